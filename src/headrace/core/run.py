@@ -1,0 +1,30 @@
+"""What a node needs to know about the pass that it is part of."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from headrace.core.scope import Scope
+
+BLOCK_BYTES = 4_000_000
+BLOCK_SECONDS = 0.004
+
+
+class Run(NamedTuple):
+    scope: Scope
+    """The worker, or plain iteration, that this pass belongs to."""
+
+    epoch: int = 0
+
+    want: int = 1
+    """How many elements the next stage needs before it can give anything. A generator is never
+    asked for more at once, because it may block while holding back those already made."""
+
+    block_bytes: int = BLOCK_BYTES
+    """A stage ends its block once the block is this large."""
+
+    def at_epoch(self, epoch: int) -> Run:
+        return Run(self.scope, epoch, self.want, self.block_bytes)
+
+    def wanting(self, count: int) -> Run:
+        return Run(self.scope, self.epoch, count, self.block_bytes)
