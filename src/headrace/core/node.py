@@ -20,6 +20,7 @@ import numpy as np
 
 from headrace.core.blocks import Block
 from headrace.core.keys import Positions
+from headrace.core.passes import HiddenPass
 from headrace.core.run import Run
 
 ENDLESS = 2**62
@@ -61,6 +62,9 @@ class Node:
 
     sequential = False
     """Whether `stream` avoids a hidden pass that `length` and `read` would have to make first."""
+
+    hidden: HiddenPass[Any] | None = None
+    """The pass that this node itself needs: always, or if `sequential` only for random access."""
 
     endless = False
     """Whether the data is known never to end. Unlike `length`, this needs no hidden pass."""

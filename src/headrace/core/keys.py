@@ -1,0 +1,45 @@
+"""Keys, which name elements, and the hashes that turn them into random numbers.
+
+Saved states rely on these values, so they never change; tests pin them.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import numpy.typing as npt
+
+from headrace.core import _native
+
+Keys = npt.NDArray[np.uint64]
+Positions = npt.NDArray[np.int64]
+
+_WORD = 2**64 - 1
+_EXTENDED = 2**63  # set in every extended key, and in no source index
+
+
+def hash_ints(*values: int) -> int:
+    """A 64-bit hash of integers of any size and sign."""
+    state = 0
+    for value in values:
+        while not 0 <= value <= _WORD and value != -1:
+            state = _native.mix(state, value & _WORD) ^ 1
+            value >>= 64
+        state = _native.mix(state, value) if value >= 0 else _native.mix(state, 0) ^ 2
+    return state
+
+
+def source_keys(positions: Positions) -> Keys:
+    return positions.view(np.uint64)
+
+
+def counted_keys(start: int, count: int) -> Keys:
+    return np.arange(start, start + count, dtype=np.uint64)
+
+
+def extend(keys: Keys | int, parts: Keys | int) -> Keys:
+    """The keys of the elements that stand at `parts` within `keys`. One of the two is an array."""
+    return _native.extend_keys(keys, parts)
+
+
+def describe_key(key: int) -> str:
+    return "" if key >= _EXTENDED else f", on element {key} of its source"

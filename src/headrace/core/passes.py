@@ -1,0 +1,68 @@
+"""Results that take a whole pass over some data: a file index, a cache."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from headrace.core.blocks import Block
+from headrace.core.progress import Progress
+from headrace.core.run import Run
+from headrace.core.scope import Scope
+
+if TYPE_CHECKING:
+    from headrace.core.node import Node
+
+T = TypeVar("T")
+
+
+class HiddenPass(Generic[T]):
+    """`build` applied to all blocks of `node`, at first need and once.
+
+    A loader runs `node` on its workers and calls `complete` before it sends them the pipeline, so
+    they get the result and never the work. Large arrays in the result are shared, not copied.
+    """
+
+    def __init__(self, title: str, node: Node, build: Callable[[Iterator[Block]], T]) -> None:
+        self.title = title
+        self._work: tuple[Node, Callable[[Iterator[Block]], T]] | None = (node, build)
+        self._result: T
+        self._lock = threading.Lock()
+
+    @property
+    def node(self) -> Node | None:
+        """What is still to be read; None once the result is there."""
+        work = self._work
+        return work[0] if work else None
+
+    def result(self) -> T:
+        node = self.node
+        if node is not None:
+            with Scope() as scope:
+                self.complete(scope.entering(node.stream(Run(scope))))
+        return self._result
+
+    def complete(self, blocks: Iterator[Block]) -> None:
+        with self._lock:
+            if self._work is None:
+                return
+            node, build = self._work
+            total = node.length() if node.indexed and not node.sequential else None
+            with Progress(self.title, total) as progress:
+                self._result = build(_counted(blocks, progress))
+            self._work = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+
+def _counted(blocks: Iterator[Block], progress: Progress) -> Iterator[Block]:
+    done = 0
+    for block in blocks:
+        done += len(block)
+        progress.show(done)
+        yield block.opened()

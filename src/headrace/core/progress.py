@@ -1,0 +1,52 @@
+"""A progress bar that appears only on a terminal, and only once the wait has become long."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import Any, Self
+
+QUIET_SECONDS = 0.5
+REDRAW_SECONDS = 0.1
+
+
+class Progress:
+    def __init__(self, title: str, total: float | None) -> None:
+        self._title = title
+        self._total = total
+        self._next_draw = time.monotonic() + QUIET_SECONDS
+        self._bar: Any = None
+        self.visible = sys.stderr is not None and not sys.stderr.closed and sys.stderr.isatty()
+
+    def show(self, done: float, detail: str | None = None) -> None:
+        if not self.visible or time.monotonic() < self._next_draw:
+            return
+        self._next_draw = time.monotonic() + REDRAW_SECONDS
+        if self._bar is None:
+            self._start()
+        self._bar.update(self._task, completed=done, detail=detail or f"{done:,.0f}", refresh=True)
+
+    def _start(self) -> None:
+        from rich import progress
+        from rich.console import Console
+
+        self._bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TextColumn("{task.fields[detail]}", markup=False),
+            progress.TimeElapsedColumn(),
+            console=Console(stderr=True),
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._task = self._bar.add_task(self._title, total=self._total, detail="")
+        self._bar.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.stop()
