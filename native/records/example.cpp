@@ -1,0 +1,153 @@
+#include "example.h"
+
+#include "wire.h"
+
+namespace headrace {
+namespace {
+
+constexpr uint32_t kFirstField = wire::tag(1, wire::kDelimited);
+constexpr uint32_t kSecondField = wire::tag(2, wire::kDelimited);
+constexpr uint32_t kThirdField = wire::tag(3, wire::kDelimited);
+
+}  // namespace
+
+[[gnu::flatten]] bool Example::parse(Bytes payload) {
+  base_ = payload.data;
+  entries_.clear();
+  features_.clear();
+  runs_.clear();
+  if (payload.size > INT32_MAX) return false;
+  for (wire::Fields field(payload, 0); !field.done();) {
+    if (!field.next()) return false;
+    if (field.tag != kFirstField && field.tag != kSecondField) continue;
+    if (!parse_map(field.body, field.tag == kSecondField)) return false;
+  }
+  return true;
+}
+
+inline bool Example::parse_map(Bytes message, bool of_lists) {
+  for (wire::Fields field(message, 1); !field.done();) {
+    if (!field.next()) return false;
+    if (field.tag == kFirstField && !parse_entry(field.body, of_lists)) return false;
+  }
+  return true;
+}
+
+inline bool Example::parse_entry(Bytes message, bool is_list) {
+  const uint32_t first_feature = features_.size();
+  if (!is_list) start_feature();
+  Bytes key;
+  bool has_unknown_field = false;
+  for (wire::Fields field(message, 2); !field.done();) {
+    if (!field.next()) return false;
+    if (field.tag == kFirstField) {
+      key = field.body;
+      if (!is_utf8(key)) return false;
+    } else if (field.tag == kSecondField) {
+      if (!(is_list ? parse_feature_list(field.body) : parse_feature(field.body, 3))) return false;
+    } else {
+      has_unknown_field = true;
+    }
+  }
+  if (has_unknown_field) return true;  // protobuf leaves such an entry out of the map
+  Entry& entry = entries_.emplace_back();
+  entry.key = key.chars();
+  entry.is_list = is_list;
+  entry.first_feature = first_feature;
+  entry.end_feature = features_.size();
+  return true;
+}
+
+inline bool Example::parse_feature_list(Bytes message) {
+  for (wire::Fields field(message, 3); !field.done();) {
+    if (!field.next()) return false;
+    if (field.tag != kFirstField) continue;
+    start_feature();
+    if (!parse_feature(field.body, 4)) return false;
+  }
+  return true;
+}
+
+inline void Example::start_feature() {
+  Feature& feature = features_.emplace_back();
+  feature.first_run = feature.end_run = runs_.size();
+}
+
+// Merges `message` into the latest feature: values of its kind are added, another kind replaces it.
+inline bool Example::parse_feature(Bytes message, int depth) {
+  Feature& feature = features_.back();
+  for (wire::Fields field(message, depth); !field.done();) {
+    if (!field.next()) return false;
+    if (field.tag != kFirstField && field.tag != kSecondField && field.tag != kThirdField) continue;
+    const Kind kind = Kind(field.tag >> 3);
+    if (kind != feature.kind) {
+      feature.kind = kind;
+      feature.count = 0;
+      feature.first_run = runs_.size();
+    }
+    if (!parse_values(field.body, depth + 1, feature)) return false;
+    feature.end_run = runs_.size();
+  }
+  return true;
+}
+
+inline bool Example::parse_values(Bytes message, int depth, Feature& feature) {
+  for (wire::Fields field(message, depth); !field.done();) {
+    if (!field.next()) return false;
+    if (feature.kind == Kind::kBytes) {
+      if (field.tag != kFirstField) continue;
+      feature.count += 1;
+    } else if (feature.kind == Kind::kFloat) {
+      if (field.tag != kFirstField && field.tag != wire::tag(1, wire::kFixed32)) continue;
+      if (field.body.size % sizeof(float)) return false;
+      feature.count += field.body.size / sizeof(float);
+    } else {
+      if (field.tag != kFirstField && field.tag != wire::tag(1, wire::kVarint)) continue;
+      if (!wire::count_varints(field.body, feature.count)) return false;
+    }
+    Run& run = runs_.emplace_back();
+    run.offset = field.body.data - base_;
+    run.size = field.body.size;
+  }
+  return true;
+}
+
+void Example::copy_numbers(const Feature& feature, uint8_t* into) const {
+  for (uint32_t index = feature.first_run; index != feature.end_run; ++index) {
+    const Bytes bytes = run(index);
+    if (feature.kind == Kind::kFloat) {
+      std::memcpy(into, bytes.data, bytes.size);
+      into += bytes.size;
+      continue;
+    }
+    for (const uint8_t* at = bytes.data; at != bytes.end(); into += sizeof(uint64_t)) {
+      uint64_t value;
+      wire::read_varint(at, bytes.end(), wire::kMaxVarintBytes, value);
+      std::memcpy(into, &value, sizeof value);
+    }
+  }
+}
+
+bool is_utf8(Bytes bytes) {
+  constexpr uint32_t kLeast[] = {0, 0x80, 0x800, 0x10000};  // anything less has a shorter form
+  for (const uint8_t* at = bytes.data; at != bytes.end();) {
+    if (bytes.end() - at >= 8 && !(load<uint64_t>(at) & 0x8080808080808080)) {
+      at += 8;
+      continue;
+    }
+    const uint8_t lead = *at++;
+    if (lead < 0x80) continue;
+    const int following = lead >= 0xF0 ? 3 : lead >= 0xE0 ? 2 : 1;
+    if (lead < 0xC0 || lead > 0xF4 || bytes.end() - at < following) return false;
+    uint32_t point = lead & 0x3F >> following;
+    for (int i = 0; i < following; ++i, ++at) {
+      if ((*at & 0xC0) != 0x80) return false;
+      point = point << 6 | (*at & 0x3F);
+    }
+    const bool is_surrogate = point >= 0xD800 && point <= 0xDFFF;
+    if (point < kLeast[following] || point > 0x10FFFF || is_surrogate) return false;
+  }
+  return true;
+}
+
+}  // namespace headrace

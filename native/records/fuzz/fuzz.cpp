@@ -1,0 +1,186 @@
+// Usage: records SECONDS SEED. The same seed makes the same inputs, so it reproduces a finding.
+#include <chrono>
+#include <cstdio>
+#include <memory>
+
+#include "inputs.h"
+#include "reading.h"
+
+using namespace headrace;
+
+namespace {
+
+void check(bool holds, int line, const char* condition) {
+  if (holds) return;
+  std::fprintf(stderr, "fuzz.cpp:%d: expected %s\n", line, condition);
+  std::abort();
+}
+
+#define CHECK(condition) check(condition, __LINE__, #condition)
+
+struct Tally {
+  size_t rounds = 0, parsed = 0, malformed = 0, rows = 0, good_frames = 0, bad_frames = 0;
+} tally;
+
+// A copy with no slack behind it, so that ASan sees any read past the end.
+class Exact {
+ public:
+  explicit Exact(const std::string& text) : size_(text.size()), data_(new uint8_t[size_]) {
+    std::copy(text.begin(), text.end(), data_.get());
+  }
+  Bytes bytes() const { return {data_.get(), size_}; }
+
+ private:
+  size_t size_;
+  std::unique_ptr<uint8_t[]> data_;
+};
+
+// Gives short reads. As a stream, it also insists on being read in order.
+class MemorySource final : public Source {
+ public:
+  MemorySource(const std::string& bytes, Inputs& inputs, bool is_stream)
+      : bytes_(bytes), inputs_(inputs), is_stream_(is_stream) {}
+
+  size_t read(uint64_t offset, uint8_t* into, size_t count) override {
+    CHECK(count > 0 && offset <= bytes_.size() && (!is_stream_ || offset == next_));
+    if (inputs_.one_in(2)) count = 1 + inputs_.below(count);
+    count = bytes_.copy(reinterpret_cast<char*>(into), count, offset);
+    next_ = offset + count;
+    return count;
+  }
+
+ private:
+  const std::string& bytes_;
+  Inputs& inputs_;
+  bool is_stream_;
+  uint64_t next_ = 0;
+};
+
+void check_checksums(Inputs& inputs) {
+  const Exact data(inputs.noise(inputs.below(inputs.one_in(20) ? 8000 : 500)));
+  const uint32_t expected = crc32c_implementations().back().compute(data.bytes());
+  for (const Crc32c& crc : crc32c_implementations()) {
+    CHECK(crc.compute(data.bytes()) == expected);
+    CHECK(crc.compute(view("123456789")) == 0xE3069283);
+  }
+  const uint64_t length = inputs.below(size_t(1) << 32);
+  const Bytes stored{reinterpret_cast<const uint8_t*>(&length), sizeof length};
+  CHECK(length_with_checksum(masked_crc32c(stored)) == length);
+}
+
+void check_values(const Example& example, Bytes payload) {
+  for (const Entry& entry : example.entries()) {
+    for (uint32_t step = 0; step < entry.steps(); ++step) {
+      const Feature& feature = example.feature(entry, step);
+      for (uint32_t run = feature.first_run; run != feature.end_run; ++run) {
+        CHECK(example.run(run).data >= payload.data && example.run(run).end() <= payload.end());
+      }
+      if (feature.kind == Kind::kBytes) {
+        CHECK(feature.count == feature.end_run - feature.first_run);
+      } else {
+        const size_t size = feature.count * (feature.kind == Kind::kFloat ? 4 : 8);
+        example.copy_numbers(feature, std::make_unique<uint8_t[]>(size).get());
+      }
+    }
+  }
+}
+
+// Python cuts arrays by these numbers, so a refused payload must leave no trace in them.
+void check_columns(const ColumnDecoder& decoder) {
+  for (const Column& column : decoder.columns) {
+    const size_t held = column.strings.ends.size() + column.numbers.size() / column.width();
+    CHECK(held == column.value_count);
+    CHECK(column.defaulted.empty() || size_t(column.defaulted.back()) < decoder.rows);
+    if (!column.whole.varying) {
+      CHECK(held == decoder.rows * column.whole.size);
+      continue;
+    }
+    CHECK(column.ends.size() == decoder.rows);
+    CHECK(held == size_t(decoder.rows ? column.ends.back() : 0));
+    CHECK(column.step_counts.size() == (column.step.varying ? decoder.rows : 0));
+    size_t step = 0;
+    for (size_t row = 0; row < column.step_counts.size(); ++row) {
+      if (column.step_counts[row] < 0) continue;
+      int64_t end = row ? column.ends[row - 1] : 0;
+      for (int64_t i = 0; i < column.step_counts[row]; ++i) end += column.step_sizes[step++];
+      CHECK(end == column.ends[row]);
+    }
+    CHECK(step == column.step_sizes.size());
+  }
+}
+
+void check_parsing(Inputs& inputs) {
+  Example example;
+  ColumnDecoder decoder(inputs.specs());
+  for (int i = 0; i < 8; ++i) {
+    const Exact payload(inputs.payload());
+    const bool parses = example.parse(payload.bytes());
+    (parses ? tally.parsed : tally.malformed) += 1;
+    if (parses) check_values(example, payload.bytes());
+    const bool added = decoder.add(payload.bytes());
+    CHECK(parses || !added);
+    tally.rows += added;
+    check_columns(decoder);
+    if (inputs.one_in(8)) decoder.clear();
+  }
+}
+
+// Scanning, reading, streaming and random access all have to find the same frames.
+void check_framing(Inputs& inputs) {
+  const std::string file = inputs.file();
+  MemorySource source(file, inputs, false), stream(file, inputs, true);
+  Framer scanner(source, file.size(), 0, kMaxRecordBytes);
+  const std::vector<int64_t> bounds = scan(scanner, SIZE_MAX);
+  CHECK(size_t(bounds.back()) == file.size());
+
+  Framer streamer(stream, kUnknownSize, 0, kMaxRecordBytes);
+  size_t good = 0, good_at_start = 0;
+  for (size_t i = 0; i + 1 < bounds.size(); ++i) {
+    Framer jumper(source, file.size(), bounds[i], kMaxRecordBytes);
+    const Frame jumped = jumper.next(bounds[i + 1]), streamed = streamer.next(kUnknownSize);
+    CHECK(jumped.status == streamed.status && int64_t(streamed.offset) == bounds[i]);
+    CHECK(jumped.payload.chars() == streamed.payload.chars());
+    CHECK(bounds[i] < bounds[i + 1] && int64_t(jumper.position()) == bounds[i + 1]);
+
+    const int64_t span[] = {bounds[i], bounds[i + 1] - bounds[i], 0};
+    const auto record = std::make_unique<uint8_t[]>(span[1]);
+    CHECK(read_spans(source, span, 1, record.get(), span[1]));
+    const bool is_good = jumped.status == Status::kGood;
+    CHECK(unframe({record.get(), size_t(span[1])}).has_value() == is_good);
+    (is_good ? tally.good_frames : tally.bad_frames) += 1;
+    good += is_good;
+    good_at_start += is_good && good_at_start == i;
+  }
+  CHECK(streamer.next(kUnknownSize).status == Status::kEnd);
+
+  PayloadDecoder decoder(false);
+  decode_records(Exact(file).bytes(), bounds.data(), bounds.size() - 1, decoder, SIZE_MAX);
+  CHECK(decoder.rows == good_at_start);
+
+  Framer reader(source, file.size(), 0, kMaxRecordBytes);
+  std::optional<Frame> last;
+  do {
+    decoder.clear();
+    last = read_block(reader, decoder, file.size(), 1 + inputs.below(5), inputs.below(1000));
+    good -= decoder.rows;
+  } while (!last || last->status != Status::kEnd);
+  CHECK(good == 0);
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  if (count != 3) return std::fprintf(stderr, "usage: %s SECONDS SEED\n", arguments[0]), 2;
+  using Clock = std::chrono::steady_clock;
+  const auto deadline = Clock::now() + std::chrono::seconds(std::stoi(arguments[1]));
+  Inputs inputs(std::stoull(arguments[2]));
+  for (; Clock::now() < deadline; ++tally.rounds) {
+    check_checksums(inputs);
+    check_parsing(inputs);
+    check_framing(inputs);
+  }
+  std::printf("No findings in %zu rounds, with %s checksums.\n", tally.rounds,
+              crc32c_implementations().front().name);
+  std::printf("Payloads: %zu parsed, %zu malformed, %zu became rows. Frames: %zu good, %zu bad.\n",
+              tally.parsed, tally.malformed, tally.rows, tally.good_frames, tally.bad_frames);
+}
