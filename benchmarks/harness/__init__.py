@@ -1,0 +1,1 @@
+"""Runs, times and reports workloads, and knows none of them."""

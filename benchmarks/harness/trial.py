@@ -1,0 +1,81 @@
+"""One measurement of one contender, in a new interpreter that leads its own process group.
+
+The runner pickles a call into a folder; this module, run as a program, makes the call and writes
+the figure beside it. Output goes to a file, because stray workers would hold a pipe open.
+"""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+_GRACE_SECONDS = 3.0
+_LOG_LINES = 25
+
+
+class TrialFailed(Exception):
+    """The contender crashed, hung or gave wrong output. The first line says which."""
+
+
+def run_trial(measure: Callable[[], float], time_limit: float) -> float:
+    """Returns what `measure()` gives in a process of its own, and leaves no process behind."""
+    with tempfile.TemporaryDirectory(prefix="headrace-trial-") as name:
+        folder = Path(name)
+        (folder / "call").write_bytes(pickle.dumps(measure))
+        with (folder / "log").open("wb") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-m", __name__, name],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        try:
+            status = process.wait(time_limit)
+        except subprocess.TimeoutExpired:
+            status = None
+        finally:
+            _end_group(process)
+        if status == 0:
+            return float((folder / "figure").read_text())
+        if status is None:
+            reason = f"still running after {time_limit:.0f} s"
+        elif (folder / "error").exists():
+            reason = (folder / "error").read_text()
+        else:
+            reason = f"exit status {status}"
+        lines = (folder / "log").read_text(errors="replace").splitlines()
+        raise TrialFailed("\n".join([reason, *lines[-_LOG_LINES:]]))
+
+
+def _end_group(process: subprocess.Popen[bytes]) -> None:
+    # SIGTERM comes first: multiprocessing's tracker outlives it and unlinks the shared memory.
+    try:
+        os.killpg(process.pid, signal.SIGTERM)
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(0.02)
+            process.poll()
+            os.killpg(process.pid, 0)
+        os.killpg(process.pid, signal.SIGKILL)
+    except ProcessLookupError:
+        pass
+    process.wait()
+
+
+def _make_call(folder: Path) -> None:
+    try:
+        figure = pickle.loads((folder / "call").read_bytes())()
+    except Exception as error:
+        (folder / "error").write_text(f"{type(error).__name__}: {error}")
+        raise
+    (folder / "figure").write_text(str(figure))
+
+
+if __name__ == "__main__":
+    _make_call(Path(sys.argv[1]))

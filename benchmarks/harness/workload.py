@@ -1,0 +1,43 @@
+"""What a workload declares."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+Contender = TypeVar("Contender")
+
+
+@dataclass(frozen=True)
+class Target:
+    """Bounds on a contender's figure over the best figure of `against`, or on the figure itself."""
+
+    contender: str
+    against: tuple[str, ...] = ()
+    must: float | None = None
+    aim: float | None = None
+
+
+@dataclass(frozen=True)
+class Workload(Generic[Contender]):
+    """One job, the contenders that do it, and Headrace's targets.
+
+    `prepare()` is entered once a run, in the runner. It makes what all contenders share (files,
+    a server, a calibration) and gives a small picklable value, the inputs.
+
+    `measure(contender, inputs, seconds)` is called in a new process for each trial. It returns the
+    figure, or raises `WrongOutput`. Contenders import their library when called, so that no
+    process holds another's.
+
+    `constants` are figures that follow from arithmetic; targets name them as they do contenders.
+    """
+
+    name: str
+    summary: str
+    unit: str
+    contenders: Mapping[str, Contender]
+    measure: Callable[[Contender, Any, float], float]
+    targets: Sequence[Target]
+    prepare: Callable[[], AbstractContextManager[Any]] = nullcontext
+    constants: Mapping[str, float] = field(default_factory=dict)
+    lower_is_better: bool = False
