@@ -1,0 +1,98 @@
+"""`gym`: Python that makes data beside Python that trains, where sharing a GIL costs half."""
+
+import itertools
+import multiprocessing
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from timeit import repeat
+
+import numpy as np
+
+from benchmarks.harness.checks import require_next
+from benchmarks.harness.timing import steady_rate
+from benchmarks.harness.workload import Target, Workload
+from benchmarks.workloads import prefetchers
+from benchmarks.workloads.prefetchers import Element, Generate, Prefetcher
+
+ROLLOUT_STEPS = 512
+TRAIN_SECONDS = 0.008
+
+
+def rollouts(first_seed: int = 0) -> Iterator[Element]:
+    """Rollouts of a random policy, each a function of its seed alone."""
+    import gymnasium
+
+    env = gymnasium.make("CartPole-v1")
+    for seed in itertools.count(first_seed):
+        actions = np.random.default_rng(seed).integers(2, size=ROLLOUT_STEPS)
+        observations = np.empty((ROLLOUT_STEPS, 4), np.float32)
+        rewards = np.empty(ROLLOUT_STEPS, np.float32)
+        observation, _ = env.reset(seed=seed)
+        for t, action in enumerate(actions.tolist()):
+            observations[t] = observation
+            observation, rewards[t], terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
+                observation, _ = env.reset()
+        yield {"observation": observations, "action": actions, "reward": rewards}
+
+
+def train_step(work: int) -> None:
+    """A fixed amount of work: a wait on the clock would hide the time lost to the GIL."""
+    total = 0
+    for i in range(work):
+        total += i & 7
+
+
+@contextmanager
+def calibrate() -> Iterator[int]:
+    """Gives the work that takes `TRAIN_SECONDS` on this machine when nothing disturbs it."""
+    probe = 100_000
+    seconds = min(repeat(partial(train_step, probe), number=1, repeat=200))
+    yield round(probe * TRAIN_SECONDS / seconds)
+
+
+def no_prefetch(generate: Generate) -> Iterable[Element]:
+    return generate()
+
+
+def limit(generate: Generate) -> Iterable[Element]:
+    """Data for free, beside an unconnected process that makes the same data."""
+    multiprocessing.Process(target=_discard, args=(generate,), daemon=True).start()
+    return itertools.repeat({})
+
+
+def _discard(generate: Generate) -> None:
+    deque(generate(), maxlen=0)
+
+
+def measure(prefetcher: Prefetcher, work: int, seconds: float) -> float:
+    elements = iter(prefetcher(rollouts))
+    rate, taken = steady_rate(elements, seconds, lambda _: train_step(work))
+    if prefetcher is not limit:
+        require_next(elements, lambda seed: next(rollouts(seed)), start=taken, count=4)
+    return rate
+
+
+GYM: Workload[Prefetcher] = Workload(
+    name="gym",
+    summary=f"CartPole rollouts of {ROLLOUT_STEPS} steps, beside a training step of "
+    f"{TRAIN_SECONDS * 1000:g} ms of pure Python. The limit is that step beside an unconnected "
+    "process that makes the same data.",
+    unit="training steps/s",
+    prepare=calibrate,
+    contenders={
+        "headrace": prefetchers.headrace,
+        "limit": limit,
+        # A deeper queue or a segment pool gains nothing for so few, small elements.
+        "spdl": partial(prefetchers.spdl, depth=4),
+        "tf.data": partial(prefetchers.tf_data, depth=8),
+        "no-prefetch": no_prefetch,
+    },
+    measure=measure,
+    targets=[
+        Target("headrace", ("limit",), must=0.95, aim=0.99),
+        Target("headrace", ("tf.data",), must=2),
+    ],
+)

@@ -1,0 +1,83 @@
+"""`http`: many blocking calls in flight, with the results in order."""
+
+import threading
+from collections.abc import Callable, Iterable
+from functools import partial
+from http.client import HTTPConnection
+
+from benchmarks.harness.checks import require_next
+from benchmarks.harness.timing import steady_rate
+from benchmarks.harness.workload import Target, Workload
+from benchmarks.workloads.page_server import DELAY_SECONDS, HOST, PAGE_BYTES, page, serve_pages
+
+Get = Callable[[int], bytes]
+Fetcher = Callable[[Get], Iterable[bytes]]
+
+IN_FLIGHT = 64
+PAGES = range(10**7)
+
+_thread = threading.local()
+
+
+def get_page(port: int, number: int) -> bytes:
+    """A blocking GET on this thread's kept-alive connection."""
+    if not hasattr(_thread, "connection"):
+        _thread.connection = HTTPConnection(HOST, port)
+    _thread.connection.request("GET", f"/{number}")
+    return _thread.connection.getresponse().read()
+
+
+def headrace(get: Get) -> Iterable[bytes]:
+    import headrace as hr
+
+    return hr.source(PAGES).map(get, concurrency=IN_FLIGHT).prefetch()
+
+
+def grain(get: Get) -> Iterable[bytes]:
+    import grain
+
+    options = grain.ReadOptions(num_threads=IN_FLIGHT, prefetch_buffer_size=2 * IN_FLIGHT)
+    return grain.MapDataset.source(PAGES).map(get).to_iter_dataset(options)
+
+
+def spdl(get: Get) -> Iterable[bytes]:
+    from spdl.pipeline import AsyncQueue, PipelineBuilder
+
+    pipeline = (
+        PipelineBuilder()
+        .add_source(PAGES)
+        .pipe(get, concurrency=IN_FLIGHT, output_order="input")
+        .add_sink(IN_FLIGHT)
+        # Plain queues and no hooks switch off its statistics, which slow it down.
+        .build(
+            num_threads=IN_FLIGHT,
+            queue_class=AsyncQueue,
+            task_hook_factory=lambda _: [],
+            use_thread_output_queue=True,
+        )
+    )
+    with pipeline.auto_stop():
+        yield from pipeline
+
+
+def measure(fetcher: Fetcher, port: int, seconds: float) -> float:
+    pages = iter(fetcher(partial(get_page, port)))
+    rate, taken = steady_rate(pages, seconds)
+    require_next(pages, page, start=taken, count=2 * IN_FLIGHT)
+    return rate
+
+
+HTTP: Workload[Fetcher] = Workload(
+    name="http",
+    summary=f"Blocking GETs of {PAGE_BYTES // 1024} KB from a loopback server that waits "
+    f"{DELAY_SECONDS * 1000:g} ms, {IN_FLIGHT} in flight, in order.",
+    unit="pages/s",
+    prepare=serve_pages,
+    contenders={"headrace": headrace, "grain": grain, "spdl": spdl},
+    constants={"limit": IN_FLIGHT / DELAY_SECONDS},
+    measure=measure,
+    targets=[
+        Target("headrace", ("grain", "spdl"), must=1),
+        Target("headrace", ("limit",), aim=0.97),
+    ],
+)
