@@ -94,7 +94,7 @@ ColumnDecoder::ColumnDecoder(const std::vector<ColumnSpec>& specs) : matches_(sp
 bool ColumnDecoder::add(Bytes payload) {
   refusal.step = -1;
   if (!example_.parse(payload)) return refuse("malformed");
-  match_entries();
+  if (!example_.same_layout()) match_entries();
   const size_t bytes_before = bytes;
   for (size_t index = 0; index < columns.size(); ++index) {
     Column& column = columns[index];

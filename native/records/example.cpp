@@ -11,8 +11,47 @@ constexpr uint32_t kThirdField = wire::tag(3, wire::kDelimited);
 
 }  // namespace
 
-[[gnu::flatten]] bool Example::parse(Bytes payload) {
+// In many files all records have one layout, and comparing it is much quicker than parsing it.
+bool Example::parse(Bytes payload) {
   base_ = payload.data;
+  const bool same_size = std::exchange(size_, payload.size) == payload.size;
+  same_layout_ = same_size && has_known_layout(payload);
+  if (same_layout_) {
+    for (Entry& entry : entries_) {
+      entry.key = Bytes{base_ + entry.key_offset, entry.key.size()}.chars();
+    }
+    return true;
+  }
+  skeleton_.resize(0);
+  if (!parse_example(payload)) return false;
+  if (same_size) learn_layout(payload);
+  return true;
+}
+
+inline bool Example::has_known_layout(Bytes payload) const {
+  if (!skeleton_.size()) return false;
+  const uint8_t *expected = skeleton_.data(), *at = payload.data;
+  for (const Run& run : runs_) {
+    const Bytes values{payload.data + run.offset, run.size};
+    if (std::memcmp(at, expected, values.data - at)) return false;
+    expected += values.data - at;
+    at = values.end();
+    uint32_t count = 0;
+    if (run.varints && !(wire::count_varints(values, count) && count == run.varints)) return false;
+  }
+  return at == payload.end() || !std::memcmp(at, expected, payload.end() - at);
+}
+
+void Example::learn_layout(Bytes payload) {
+  size_t at = 0;
+  for (const Run& run : runs_) {
+    skeleton_.append({payload.data + at, run.offset - at});
+    at = run.offset + run.size;
+  }
+  skeleton_.append({payload.data + at, payload.size - at});
+}
+
+[[gnu::flatten]] bool Example::parse_example(Bytes payload) {
   entries_.clear();
   features_.clear();
   runs_.clear();
@@ -36,7 +75,7 @@ inline bool Example::parse_map(Bytes message, bool of_lists) {
 inline bool Example::parse_entry(Bytes message, bool is_list) {
   const uint32_t first_feature = features_.size();
   if (!is_list) start_feature();
-  Bytes key;
+  Bytes key{base_, 0};
   bool has_unknown_field = false;
   for (wire::Fields field(message, 2); !field.done();) {
     if (!field.next()) return false;
@@ -52,6 +91,7 @@ inline bool Example::parse_entry(Bytes message, bool is_list) {
   if (has_unknown_field) return true;  // protobuf leaves such an entry out of the map
   Entry& entry = entries_.emplace_back();
   entry.key = key.chars();
+  entry.key_offset = key.data - base_;
   entry.is_list = is_list;
   entry.first_feature = first_feature;
   entry.end_feature = features_.size();
@@ -94,6 +134,7 @@ inline bool Example::parse_feature(Bytes message, int depth) {
 inline bool Example::parse_values(Bytes message, int depth, Feature& feature) {
   for (wire::Fields field(message, depth); !field.done();) {
     if (!field.next()) return false;
+    uint32_t varints = 0;
     if (feature.kind == Kind::kBytes) {
       if (field.tag != kFirstField) continue;
       feature.count += 1;
@@ -103,11 +144,13 @@ inline bool Example::parse_values(Bytes message, int depth, Feature& feature) {
       feature.count += field.body.size / sizeof(float);
     } else {
       if (field.tag != kFirstField && field.tag != wire::tag(1, wire::kVarint)) continue;
-      if (!wire::count_varints(field.body, feature.count)) return false;
+      if (!wire::count_varints(field.body, varints)) return false;
+      feature.count += varints;
     }
     Run& run = runs_.emplace_back();
     run.offset = field.body.data - base_;
     run.size = field.body.size;
+    run.varints = varints;
   }
   return true;
 }

@@ -16,6 +16,7 @@ enum class Kind : uint8_t { kNone, kBytes, kFloat, kInt };
 // A stretch of the payload: one bytes value, or any number of floats or varints.
 struct Run {
   uint32_t offset, size;
+  uint32_t varints;
 };
 
 struct Feature {
@@ -27,6 +28,7 @@ struct Feature {
 // A named feature, or a named feature list with a feature for each step.
 struct Entry {
   std::string_view key;
+  uint32_t key_offset;
   bool is_list;
   uint32_t first_feature, end_feature;
 
@@ -38,6 +40,9 @@ class Example {
  public:
   // False if `payload` is malformed. The results point into it.
   bool parse(Bytes payload);
+
+  // Whether the payload differed from the one before in its values only. All else is as it was.
+  bool same_layout() const { return same_layout_; }
 
   // In the order stored. Of two features or two lists with one key, the later counts.
   const std::vector<Entry>& entries() const { return entries_; }
@@ -52,6 +57,9 @@ class Example {
   void copy_numbers(const Feature& feature, uint8_t* into) const;
 
  private:
+  bool has_known_layout(Bytes payload) const;
+  void learn_layout(Bytes payload);
+  bool parse_example(Bytes payload);
   bool parse_map(Bytes message, bool of_lists);
   bool parse_entry(Bytes message, bool is_list);
   bool parse_feature_list(Bytes message);
@@ -63,6 +71,10 @@ class Example {
   std::vector<Entry> entries_;
   std::vector<Feature> features_;
   std::vector<Run> runs_;
+
+  size_t size_ = 0;
+  Buffer skeleton_;  // the payload without its runs, or empty
+  bool same_layout_ = false;
 };
 
 bool is_utf8(Bytes bytes);

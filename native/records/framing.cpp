@@ -31,8 +31,13 @@ std::optional<Bytes> unframe(Bytes bytes) {
 Frame Framer::skip(uint64_t horizon) {
   const uint64_t offset = position();
   const Bytes header = window_.view(offset, kHeaderBytes, horizon);
-  if (!has_header(header)) return step_over_damage(header);
-  const uint64_t length = load<uint64_t>(header.data);
+  // Records often have one size. A header that repeats needs no check, and the processor can go on
+  // to the next without waiting for this one to load.
+  if (header.size < kHeaderBytes || std::memcmp(header.data, last_header_, kHeaderBytes)) {
+    if (!has_header(header)) return step_over_damage(header);
+    std::memcpy(last_header_, header.data, kHeaderBytes);
+  }
+  const uint64_t length = load<uint64_t>(last_header_);
   if (length > max_length_) {
     position_ += kHeaderBytes;
     lost_ = true;

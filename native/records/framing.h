@@ -58,6 +58,7 @@ class Framer {
   uint64_t position_;
   uint64_t max_length_;
   bool lost_ = false;
+  uint8_t last_header_[kHeaderBytes] = {0, 0, 0, 0, 0, 0, 0, 0, 0x29, 0x03, 0x98, 0x07};  // valid
 };
 
 // The payload, if `bytes` are exactly one record and both of its checksums hold.

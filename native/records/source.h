@@ -32,7 +32,7 @@ class FileSource final : public Source {
 class Window {
  public:
   // Small enough to stay in the second-level cache between being read and being parsed.
-  static constexpr size_t kChunk = 128 * 1024;
+  static constexpr size_t kChunk = 256 * 1024;
 
   Window(Source& source, uint64_t size) : source_(source), size_(size) {}
 

@@ -19,7 +19,8 @@ void check(bool holds, int line, const char* condition) {
 #define CHECK(condition) check(condition, __LINE__, #condition)
 
 struct Tally {
-  size_t rounds = 0, parsed = 0, malformed = 0, rows = 0, good_frames = 0, bad_frames = 0;
+  size_t rounds = 0, parsed = 0, malformed = 0, shortcuts = 0, rows = 0;
+  size_t good_frames = 0, bad_frames = 0;
 } tally;
 
 // A copy with no slack behind it, so that ASan sees any read past the end.
@@ -68,21 +69,28 @@ void check_checksums(Inputs& inputs) {
   CHECK(length_with_checksum(masked_crc32c(stored)) == length);
 }
 
-void check_values(const Example& example, Bytes payload) {
+std::vector<std::string> contents(const Example& example, Bytes payload) {
+  std::vector<std::string> found;
   for (const Entry& entry : example.entries()) {
+    found.emplace_back(entry.key);
     for (uint32_t step = 0; step < entry.steps(); ++step) {
       const Feature& feature = example.feature(entry, step);
+      found.push_back({char(entry.is_list), char(feature.kind)});
       for (uint32_t run = feature.first_run; run != feature.end_run; ++run) {
         CHECK(example.run(run).data >= payload.data && example.run(run).end() <= payload.end());
+        found.emplace_back(example.run(run).chars());
       }
       if (feature.kind == Kind::kBytes) {
         CHECK(feature.count == feature.end_run - feature.first_run);
       } else {
         const size_t size = feature.count * (feature.kind == Kind::kFloat ? 4 : 8);
-        example.copy_numbers(feature, std::make_unique<uint8_t[]>(size).get());
+        const auto numbers = std::make_unique<uint8_t[]>(size);
+        example.copy_numbers(feature, numbers.get());
+        found.emplace_back(Bytes{numbers.get(), size}.chars());
       }
     }
   }
+  return found;
 }
 
 // Python cuts arrays by these numbers, so a refused payload must leave no trace in them.
@@ -112,11 +120,16 @@ void check_columns(const ColumnDecoder& decoder) {
 void check_parsing(Inputs& inputs) {
   Example example;
   ColumnDecoder decoder(inputs.specs());
-  for (int i = 0; i < 8; ++i) {
-    const Exact payload(inputs.payload());
+  std::string original;
+  for (int i = 0; i < 12; ++i) {
+    if (i == 0 || inputs.one_in(3)) original = inputs.payload();
+    const Exact payload(inputs.one_in(2) ? original : inputs.lookalike(original));
     const bool parses = example.parse(payload.bytes());
+    Example fresh;
+    CHECK(parses == fresh.parse(payload.bytes()));
+    CHECK(!parses || contents(example, payload.bytes()) == contents(fresh, payload.bytes()));
+    tally.shortcuts += example.same_layout();
     (parses ? tally.parsed : tally.malformed) += 1;
-    if (parses) check_values(example, payload.bytes());
     const bool added = decoder.add(payload.bytes());
     CHECK(parses || !added);
     tally.rows += added;
@@ -181,6 +194,7 @@ int main(int count, char** arguments) {
   }
   std::printf("No findings in %zu rounds, with %s checksums.\n", tally.rounds,
               crc32c_implementations().front().name);
-  std::printf("Payloads: %zu parsed, %zu malformed, %zu became rows. Frames: %zu good, %zu bad.\n",
-              tally.parsed, tally.malformed, tally.rows, tally.good_frames, tally.bad_frames);
+  std::printf("Payloads: %zu parsed (%zu by a known layout), %zu malformed, %zu became rows.\n",
+              tally.parsed, tally.shortcuts, tally.malformed, tally.rows);
+  std::printf("Frames: %zu good, %zu bad.\n", tally.good_frames, tally.bad_frames);
 }

@@ -32,6 +32,12 @@ class Inputs {
     return one_in(3) ? mutated(message) : message;
   }
 
+  // As long as `payload`, so that the parser tries the layout that it knows.
+  std::string lookalike(std::string payload) {
+    if (!payload.empty()) payload[below(payload.size())] ^= char(1 << below(8));
+    return payload;
+  }
+
   std::string file() {
     std::string bytes;
     for (size_t count = below(8); count; --count) {
