@@ -1,0 +1,177 @@
+"""Finds where the records of plain TFRecord files lie, by hopping from header to header.
+
+Random access needs every offset: an `Index`, made once. Sharing a pass among workers needs only a
+few, just ahead of them, which `ScanningSplitter` finds as it goes.
+"""
+
+from __future__ import annotations
+
+import random
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from headrace.core.blocks import Block, Rows
+from headrace.core.keys import Positions, counted_keys
+from headrace.core.node import Node
+from headrace.core.run import Run
+from headrace.formats._records import Reader
+from headrace.formats.local import LocalFile, Stamp
+from headrace.formats.records import Stretch
+
+_RECORDS_PER_SCAN = 1 << 16  # a scan cannot be interrupted
+_BYTES_PER_LANDMARK = 1 << 16
+_LANDMARK_MEMORY = 16 << 20
+_BYTES_PER_ENTRY = 512  # what a remembered file costs besides its landmarks
+
+
+class Index(NamedTuple):
+    stamps: list[Stamp]
+    firsts: Positions
+    """The position of each file's first record, and then the total."""
+    offsets: Positions
+    """File after file: the offset of each record, and then the file's size."""
+
+    @classmethod
+    def build(cls, blocks: Iterator[Block]) -> Index:
+        stamps, offsets = zip(*(row for block in blocks for row in block.rows()), strict=True)
+        firsts = np.cumsum([0, *(len(bounds) - 1 for bounds in offsets)], dtype=np.int64)
+        return cls(list(stamps), firsts, np.concatenate(offsets))
+
+    def locate(self, positions: Positions) -> tuple[Positions, Positions, Positions]:
+        """The file, offset and size of each record."""
+        files = self.firsts.searchsorted(positions, "right") - 1
+        slots = positions + files
+        starts = self.offsets[slots]
+        return files, starts, self.offsets[slots + 1] - starts
+
+    def stretches(self, start: int, stop: int) -> Iterator[Stretch]:
+        while start < stop:
+            file = int(self.firsts.searchsorted(start, "right")) - 1
+            end = min(stop, self.firsts.item(file + 1))
+            offsets = self.offsets.item(start + file), self.offsets.item(end + file)
+            number = start - self.firsts.item(file)
+            yield Stretch(file, self.stamps[file], *offsets, number, end - start, start)
+            start = end
+
+
+class FileOffsets(Node):
+    """One element for each file: its stamp, and its part of `Index.offsets`."""
+
+    indexed = True
+
+    def __init__(self, name: str, paths: list[str]) -> None:
+        super().__init__(name)
+        self._paths = paths
+
+    def length(self) -> int:
+        return len(self._paths)
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        for position in positions.tolist():
+            parts = [np.zeros(1, np.int64)]
+            with LocalFile(self._paths[position]) as file:
+                reader = Reader(file.descriptor, size=file.stamp.size)
+                while len(bounds := reader.scan(_RECORDS_PER_SCAN)) > 1:
+                    parts.append(bounds[1:])
+                file.check_unchanged()
+            yield Rows([(file.stamp, np.concatenate(parts))], counted_keys(position, 1))
+
+
+class ScanningSplitter:
+    """Cuts files into `Stretch`es. It holds no file open between calls."""
+
+    _file: int
+    _stamp: Stamp | None
+    _number: int
+    _offset: int
+    _passed: list[Positions]
+
+    def __init__(self, paths: list[str]) -> None:
+        self._paths = paths
+        self._key = 0
+        self._start_file(0)
+
+    def take(self, count: int) -> tuple[Stretch, int] | None:
+        while self._file < len(self._paths):
+            if self._stamp is None:
+                with LocalFile(self._paths[self._file]) as file:
+                    self._stamp = file.stamp
+                self._passed = [np.zeros((2, 1), np.int64)]
+            if self._offset < self._stamp.size:
+                stretch = self._next_stretch(self._stamp, min(max(count, 1), _RECORDS_PER_SCAN))
+                return stretch, stretch.records
+            self._start_file(self._file + 1)
+        return None
+
+    def _start_file(self, file: int) -> None:
+        self._file = file
+        self._stamp = None
+        self._number = self._offset = 0
+
+    def _next_stretch(self, stamp: Stamp, count: int) -> Stretch:
+        version = self._paths[self._file], stamp
+        known = _LANDMARKS.get(version)
+        if known is not None:
+            nearest = known[0].searchsorted(self._number + count, "right") - 1
+            number, offset = known[:, nearest].tolist()
+        if known is None or (2 * (number - self._number) < count and offset < stamp.size):
+            bounds = self._scan(stamp, count)
+            number, offset = self._number + len(bounds) - 1, bounds.item(-1)
+            if known is None:
+                self._note_landmarks(version, bounds)
+        records = number - self._number
+        stretch = Stretch(self._file, stamp, self._offset, offset, self._number, records, self._key)
+        self._number, self._offset = number, offset
+        self._key += records
+        return stretch
+
+    def _scan(self, stamp: Stamp, count: int) -> Positions:
+        with LocalFile(self._paths[self._file], stamp) as file:
+            bounds = Reader(file.descriptor, size=stamp.size, start=self._offset).scan(count)
+            file.check_unchanged()
+            if len(bounds) < 2:
+                raise file.changed()
+        return bounds
+
+    def _note_landmarks(self, version: tuple[str, Stamp], bounds: Positions) -> None:
+        size = version[1].size
+        gap = max(_BYTES_PER_LANDMARK, size >> 16)
+        start, stop = bounds.item(0), bounds.item(-1)
+        targets = list(range(-(-start // gap) * gap, stop, gap)) + [size] * (stop == size)
+        if targets:
+            picked = bounds.searchsorted(targets)
+            self._passed.append(np.stack([picked + self._number, bounds[picked]]))
+        if stop == size:
+            passed = np.concatenate(self._passed, axis=1)
+            _LANDMARKS.put(version, passed.take(np.unique(passed[0], return_index=True)[1], axis=1))
+
+
+class _Landmarks:
+    """For files that a splitter has been through: the numbers and offsets of some records.
+
+    With them, later passes in the same process need not read the file to cut it up.
+    """
+
+    def __init__(self) -> None:
+        self._files: dict[tuple[str, Stamp], Positions] = {}
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def get(self, version: tuple[str, Stamp]) -> Positions | None:
+        return self._files.get(version)
+
+    def put(self, version: tuple[str, Stamp], landmarks: Positions) -> None:
+        with self._lock:
+            if self._files.setdefault(version, landmarks) is not landmarks:
+                return
+            self._bytes += landmarks.nbytes + _BYTES_PER_ENTRY
+            if self._bytes > _LANDMARK_MEMORY:
+                # At random, as passes go round in a cycle: the oldest is the next to be needed.
+                for dropped in random.Random().sample(list(self._files), len(self._files) // 8 + 1):
+                    self._bytes -= self._files.pop(dropped).nbytes + _BYTES_PER_ENTRY
+
+
+_LANDMARKS = _Landmarks()

@@ -1,0 +1,163 @@
+"""Reads the records of one TFRecord file in order, with a `Failure` in place of each bad one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from headrace.core.blocks import Block, Failure
+from headrace.core.errors import DataError
+from headrace.core.keys import counted_keys
+from headrace.core.run import Run
+from headrace.formats import _records
+from headrace.formats._records import Decoder, Frame, Reader, Status
+from headrace.formats.compression import Inflater, compression_of
+from headrace.formats.examples import Decoding
+from headrace.formats.local import LocalFile, Stamp
+from headrace.formats.signatures import HEAD_BYTES, likely_format
+
+MAX_INFLATED_RECORD_BYTES = 256 << 20
+"""A thousandth of this on disk is enough to claim it, so it is less than in a plain file."""
+
+_BLOCK_BYTES = 1_000_000
+_UNBOUNDED = 2**63 - 1
+_SKIP = "Restore the file, or add skip_errors(limit) to read past the damage."
+
+
+class Stretch(NamedTuple):
+    """Consecutive records of one plain file. It is also a worker's unit of work."""
+
+    file: int
+    stamp: Stamp
+    start: int
+    stop: int
+    number: int
+    """Of the first record, within its file."""
+    records: int
+    key: int
+    """Of the first record."""
+
+
+def block_bytes(run: Run) -> int:
+    return min(run.block_bytes, _BLOCK_BYTES)
+
+
+def sniff(file: LocalFile) -> str | None:
+    """The file's compression. The header goes first, as a length can look like a signature."""
+    head = file.read(0, HEAD_BYTES)
+    return None if _records.has_header(head) else compression_of(head)
+
+
+class RecordReader:
+    """Holds no state of any read, so threads can share it."""
+
+    def __init__(self, stage: str, decoding: Decoding[Any]) -> None:
+        self.stage = stage
+        self.decoding = decoding
+
+    def plain(self, file: LocalFile, key: int, run: Run) -> Iterator[Block]:
+        """All of an uncompressed file."""
+        whole = Stretch(0, file.stamp, 0, file.stamp.size, 0, _UNBOUNDED, key)
+        return self.stretch(file, whole, run)
+
+    def stretch(self, file: LocalFile, stretch: Stretch, run: Run) -> Iterator[Block]:
+        reader = Reader(file.descriptor, size=file.stamp.size, start=stretch.start)
+        decoder = self.decoding.decoder()
+        done = 0
+        while done < stretch.records:
+            frame = reader.read(decoder, stretch.stop, stretch.records - done, block_bytes(run))
+            file.check_unchanged()
+            if rows := decoder.rows:
+                yield self.decoding.take(decoder, counted_keys(stretch.key + done, rows))
+                done += rows
+            if frame is None:
+                continue
+            if frame.status is Status.END:
+                if stretch.records != _UNBOUNDED:
+                    raise file.changed()
+                return
+            place = f"{file.path}, record {stretch.number + done} at byte offset {frame.offset}"
+            fault = self._fault(frame, decoder, file.read(0, HEAD_BYTES), _records.MAX_RECORD_BYTES)
+            yield self._failure(stretch.key + done, place, fault)
+            done += 1
+
+    def compressed(self, file: LocalFile, compression: str, key: int, run: Run) -> Iterator[Block]:
+        inflater = Inflater(file.read, compression)
+        limit = MAX_INFLATED_RECORD_BYTES
+        reader = Reader(lambda _, count: inflater.read(count), size=None, max_length=limit)
+        decoder = self.decoding.decoder()
+        ending: Inflater | None = None
+        done = 0
+        while True:
+            frame = reader.read(decoder, _UNBOUNDED, _UNBOUNDED, block_bytes(run))
+            file.check_unchanged()
+            if rows := decoder.rows:
+                yield self.decoding.take(decoder, counted_keys(key + done, rows))
+                done += rows
+            if frame is None:
+                continue
+            place = f"{file.path}, record {done} at byte offset {frame.offset} once decompressed"
+            head = b"" if frame.offset else _inflated_head(file, compression)
+            if frame.status in (Status.END, Status.CUT_HEADER, Status.CUT_PAYLOAD):
+                if fault := _stream_fault(inflater):
+                    yield self._failure(key + done, place, fault)
+                    return
+                if frame.status is Status.END:
+                    return
+            elif frame.status not in (Status.GOOD, Status.TOO_LONG) and not likely_format(head):
+                # A damaged stream inflates to nonsense long before zlib notices. That is one
+                # fault, whereas bad records in a sound stream are one each.
+                ending = ending or inflater.at_end()
+                if fault := _stream_fault(ending):
+                    yield self._failure(key + done, place, fault)
+                    return
+            yield self._failure(key + done, place, self._fault(frame, decoder, head, limit))
+            done += 1
+
+    def _fault(self, frame: Frame, decoder: Decoder, head: bytes, limit: int) -> str:
+        match frame.status:
+            case Status.GOOD:
+                return self.decoding.explain(decoder.refusal)
+            case Status.NO_HEADER | Status.CUT_HEADER if frame.offset == 0:
+                if name := likely_format(head):
+                    return f"this is not a TFRecord file. It looks like {name}."
+                return (
+                    "this is not a TFRecord file, or its start is damaged or cut. Expected a "
+                    f"length and its checksum, GZIP or ZLIB, but got {head[:12].hex(' ')}."
+                )
+            case Status.NO_HEADER | Status.BAD_HEADER:
+                return f"the record's length does not match its checksum. {_SKIP}"
+            case Status.BAD_PAYLOAD:
+                return f"the record's {frame.length:,} bytes do not match their checksum. {_SKIP}"
+            case Status.CUT_HEADER:
+                return f"the file is cut short, inside this record's header. {_SKIP}"
+            case Status.CUT_PAYLOAD:
+                return (
+                    f"the file is cut short, inside this record of {frame.length:,} bytes. {_SKIP}"
+                )
+            case _:
+                fits_plain = frame.length <= _records.MAX_RECORD_BYTES
+                fix = "Decompress the file to read records of up to 2 GiB." if fits_plain else _SKIP
+                return (
+                    f"the record claims {frame.length:,} bytes, but the limit is {limit:,}. {fix}"
+                )
+
+    def _failure(self, key: int, place: str, fault: str) -> Failure:
+        return Failure.at(self.stage, key, DataError(f"{place}: {fault}"))
+
+
+def _inflated_head(file: LocalFile, compression: str) -> bytes:
+    return Inflater(file.read, compression).read(HEAD_BYTES)
+
+
+def _stream_fault(inflater: Inflater) -> str | None:
+    if inflater.damage is not None:
+        fault = f"is damaged at or before byte {inflater.offset} of the file ({inflater.damage})"
+    elif inflater.cut:
+        fault = f"is cut short at byte {inflater.offset} of the file"
+    else:
+        return None
+    return (
+        f"the {inflater.compression} stream {fault}, so no more records are read from it. "
+        "Restore the file, or add skip_errors(limit) to go on with the next."
+    )

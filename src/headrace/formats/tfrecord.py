@@ -1,0 +1,167 @@
+"""TFRecord files as a dataset."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from headrace.dataset import Dataset, wrap
+from headrace.operators.expand import Expand
+from headrace.operators.sources import Items
+
+from headrace.core.blocks import Block
+from headrace.core.keys import Positions, source_keys
+from headrace.core.node import Node, Splitter
+from headrace.core.passes import HiddenPass
+from headrace.core.run import Run
+from headrace.formats import _records
+from headrace.formats.examples import Selected, Whole
+from headrace.formats.features import Feature
+from headrace.formats.local import LocalFile
+from headrace.formats.paths import Paths, resolve
+from headrace.formats.record_index import FileOffsets, Index, ScanningSplitter
+from headrace.formats.records import RecordReader, Stretch, block_bytes, sniff
+
+_NAME = "tfrecord"
+_RECORD_BITS = 40  # of a key, when files are read one by one; the rest is the file's number
+
+
+def tfrecord(
+    paths: Paths, features: Mapping[str, Feature] | None = None, *, raw: bool = False
+) -> Dataset[Any]:
+    """A dict for each Example or SequenceExample in some TFRecord files, in file order.
+
+    GZIP and ZLIB files are recognised by their content. Unless there is one, the result is an
+    `Indexed`: the first use of `len`, `[]` or a full `shuffle` then finds where the records lie,
+    which iterating does not need.
+
+    Both checksums of every record are verified. A record that is damaged, or does not match
+    `features`, raises `DataError` at its place; `skip_errors` counts it and reads on.
+
+    Args:
+        paths: A path, a glob, a brace range such as `"data-{000..127}.tfrecord"`, or a list of
+            them. The matches of each are sorted, and having none is an error.
+        features: The features to read, by name. Without it, each key that a record has comes as a
+            flat array, and a feature list as a list of them.
+        raw: Give each record's bytes, which can then be anything.
+    """
+    if raw and features is not None:
+        raise ValueError("raw=True gives each record's bytes unparsed, so it takes no features.")
+    reader = RecordReader(_NAME, Whole(raw=raw) if features is None else Selected(features))
+    files = resolve(paths)
+    pieces = Expand(_NAME, Items("files", list(enumerate(files))), _FileOpener(reader))
+    return wrap(pieces if any(map(_is_compressed, files)) else PlainFiles(files, reader, pieces))
+
+
+def _is_compressed(path: str) -> bool:
+    with LocalFile(path) as file:
+        return sniff(file) is not None
+
+
+class _FileOpener:
+    def __init__(self, reader: RecordReader) -> None:
+        self._reader = reader
+
+    def __call__(self, element: tuple[int, str], run: Run) -> Iterator[Block]:
+        number, path = element
+        with LocalFile(path) as file:
+            if compression := sniff(file):
+                yield from self._reader.compressed(file, compression, number << _RECORD_BITS, run)
+            else:
+                yield from self._reader.plain(file, number << _RECORD_BITS, run)
+
+
+class PlainFiles(Node):
+    """The records of uncompressed files. A record's key is its position among them all."""
+
+    indexed = True
+    hidden: HiddenPass[Index]
+
+    def __init__(self, paths: list[str], reader: RecordReader, pieces: Node) -> None:
+        super().__init__(_NAME)
+        self._paths = paths
+        self._reader = reader
+        self.pieces = pieces
+        """The same records as an expansion of the files, whose order can then be changed."""
+        self.hidden = HiddenPass("Indexing TFRecord files", FileOffsets(_NAME, paths), Index.build)
+
+    @property
+    def sequential(self) -> bool:
+        return self.hidden.node is not None
+
+    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
+        return self.pieces.with_pieces_permuted(permute)
+
+    def length(self) -> int:
+        return self.hidden.result().firsts.item(-1)
+
+    def stream(self, run: Run) -> Iterator[Block]:
+        stamps = None if self.sequential else self.hidden.result().stamps
+        key = 0
+        for number, path in enumerate(self._paths):
+            with LocalFile(path, stamps[number] if stamps else None) as file:
+                for block in self._reader.plain(file, key, run):
+                    key += len(block)
+                    yield block
+
+    def splitter(self) -> Splitter | None:
+        return ScanningSplitter(self._paths) if self.sequential else super().splitter()
+
+    def read_unit(self, unit: Stretch | range, run: Run) -> Iterator[Block]:
+        if isinstance(unit, range):
+            return self._read_range(unit.start, unit.stop, run)
+        return self._read_stretch(unit, run)
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        if not len(positions):
+            return iter(())
+        first, stop = positions.item(0), positions.item(-1) + 1
+        if stop - first == len(positions) and (positions[1:] > positions[:-1]).all():
+            return self._read_range(first, stop, run)
+        return self._read_scattered(positions, run)
+
+    def _read_stretch(self, stretch: Stretch, run: Run) -> Iterator[Block]:
+        with LocalFile(self._paths[stretch.file], stretch.stamp) as file:
+            yield from self._reader.stretch(file, stretch, run)
+
+    def _read_range(self, start: int, stop: int, run: Run) -> Iterator[Block]:
+        for stretch in self.hidden.result().stretches(start, stop):
+            yield from self._read_stretch(stretch, run)
+
+    def _read_scattered(self, positions: Positions, run: Run) -> Iterator[Block]:
+        files, starts, sizes = self.hidden.result().locate(positions)
+        bounds = np.concatenate([[0], sizes.cumsum()])
+        decoding, limit = self._reader.decoding, block_bytes(run)
+        decoder = decoding.decoder()
+        done = 0
+        while done < len(positions):
+            first, stop = done, int(bounds.searchsorted(bounds[done] + limit, "right")) - 1
+            if stop > first:
+                places = bounds[first : stop + 1] - bounds[first]
+                records = self._gather(files[first:stop], starts[first:stop], places)
+            while done < max(stop, first + 1):
+                if stop > first:
+                    _records.decode_records(records, places[done - first :], decoder, limit)
+                if rows := decoder.rows:
+                    yield decoding.take(decoder, source_keys(positions[done : done + rows]))
+                else:  # it is bad or huge, and reading in order knows what to do about both
+                    yield from self._read_range(positions.item(done), positions.item(done) + 1, run)
+                done += rows or 1
+
+    def _gather(self, files: Positions, starts: Positions, places: Positions) -> Any:
+        """The records at `starts`, end to end at `places`. Each file is opened once."""
+        stamps = self.hidden.result().stamps
+        records = np.empty(places[-1], np.uint8)
+        order = files.argsort(kind="stable")
+        files = files[order]
+        spans = np.stack([starts, np.diff(places), places[:-1]], axis=1)[order]
+        changes = (np.flatnonzero(files[1:] != files[:-1]) + 1).tolist()
+        for first, stop in pairwise([0, *changes, len(files)]):
+            number = files.item(first)
+            with LocalFile(self._paths[number], stamps[number]) as file:
+                if not _records.read_spans(file.descriptor, spans[first:stop], records):
+                    raise file.changed()
+                file.check_unchanged()
+        return records
