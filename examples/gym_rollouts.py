@@ -15,10 +15,6 @@ DISCOUNT, LEARNING_RATE = 0.99, 0.5
 policy = hr.Shared(np.zeros(4))
 
 
-def chance_of_right(weights, observations):
-    return 1 / (1 + np.exp(-observations @ weights))
-
-
 def rollouts(seed):
     """Plays for ever, an episode an element."""
     env = gym.make("CartPole-v1")
@@ -27,30 +23,26 @@ def rollouts(seed):
     while True:
         weights = policy.get()
         observation, _ = env.reset()
-        observations, actions, done = [], [], False
+        scores, done = [], False
         while not done:
-            observations.append(observation)
-            actions.append(int(rng.random() < chance_of_right(weights, observation)))
-            observation, _, terminated, truncated, _ = env.step(actions[-1])
+            chance_of_right = 1 / (1 + np.exp(-observation @ weights))
+            action = int(rng.random() < chance_of_right)
+            scores.append((action - chance_of_right) * observation)  # d log p(action) / d weights
+            observation, _, terminated, truncated, _ = env.step(action)
             done = terminated or truncated
         # Each step earns 1, so the discounted return depends only on the steps left.
-        steps_left = np.arange(len(actions), 0, -1)
-        yield {
-            "observation": np.array(observations),
-            "action": np.array(actions),
-            "return": (1 - DISCOUNT**steps_left) / (1 - DISCOUNT),
-        }
+        steps_left = np.arange(len(scores), 0, -1)
+        yield {"score": np.array(scores), "return": (1 - DISCOUNT**steps_left) / (1 - DISCOUNT)}
 
 
 def end_to_end(episodes):
     return {key: np.concatenate([episode[key] for episode in episodes]) for key in episodes[0]}
 
 
-def policy_gradient(weights, steps):
+def policy_gradient(steps):
     """The natural gradient: a least-squares fit of the advantages to the policy's scores."""
     advantage = (steps["return"] - steps["return"].mean()) / steps["return"].std()
-    surprise = steps["action"] - chance_of_right(weights, steps["observation"])
-    return np.linalg.lstsq(surprise[:, None] * steps["observation"], advantage)[0]
+    return np.linalg.lstsq(steps["score"], advantage)[0]
 
 
 batches = hr.range(ACTORS).interleave(rollouts).batch(EPISODES_PER_UPDATE, collate=end_to_end)
@@ -59,8 +51,8 @@ weights = policy.get()
 # A small buffer keeps the rollouts fresh: all that waits in it was played with older weights.
 with batches.take(UPDATES).prefetch(2) as loader:
     for update, steps in enumerate(loader, start=1):
-        weights = weights + LEARNING_RATE * policy_gradient(weights, steps)
+        weights = weights + LEARNING_RATE * policy_gradient(steps)
         policy.set(weights)
         if update == 1 or update % 10 == 0:
-            mean_return = len(steps["action"]) / EPISODES_PER_UPDATE
+            mean_return = len(steps["return"]) / EPISODES_PER_UPDATE
             print(f"update {update:3}: mean return {mean_return:3.0f} of 500")
