@@ -29,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("workloads", nargs="*", default=list(WORKLOADS), metavar="WORKLOAD", help="default: all")
     add("--rounds", type=int, default=3, metavar="N", help="trials of each contender (default: 3)")
-    add("--seconds", type=float, default=2, metavar="S", help="timed part of a trial (default: 2)")
+    add("--seconds", type=float, default=1.5, metavar="S", help="time of a trial (default: 1.5)")
     add("--only", nargs="+", default=[], metavar="CONTENDER", help="run only these contenders")
     add("--json", type=Path, metavar="FILE", help="also write every figure to this file")
     args = parser.parse_args()

@@ -74,7 +74,8 @@ def _number(value: float) -> str:
 
 
 def _spread(values: Sequence[float]) -> str:
-    return f"{_number(min(values))} to {_number(max(values))}"
+    low, high = _number(min(values)), _number(max(values))
+    return "" if low == high else f"{low} to {high}"
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:

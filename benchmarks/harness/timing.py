@@ -8,6 +8,10 @@ from benchmarks.harness.checks import WrongOutput
 
 WARM_UP_SECONDS = 1.0
 
+# Some peers take half a minute to shut down when their iterator is dropped. Kept here, it goes
+# with the trial's process group instead.
+_kept: list[Iterator[Any]] = []
+
 
 class Steady(NamedTuple):
     rate: float
@@ -20,6 +24,7 @@ def steady_rate(
     elements: Iterator[Any], seconds: float, consume: Callable[[Any], object] = id
 ) -> Steady:
     """Times an endless iterator, calling `consume` on each element."""
+    _kept.append(elements)
     # Starting workers can take longer than the warm-up, so that begins at the first element.
     first = _take_for(0, elements, consume)
     warm_up = _take_for(WARM_UP_SECONDS, elements, consume)

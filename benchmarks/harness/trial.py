@@ -11,8 +11,12 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 _GRACE_SECONDS = 3.0
 _LOG_LINES = 25
@@ -30,6 +34,7 @@ def run_trial(measure: Callable[[], float], time_limit: float) -> float:
         with (folder / "log").open("wb") as log:
             process = subprocess.Popen(
                 [sys.executable, "-m", __name__, name],
+                env=os.environ | {"TMPDIR": name},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -53,29 +58,37 @@ def run_trial(measure: Callable[[], float], time_limit: float) -> float:
         raise TrialFailed("\n".join([reason, *lines[-_LOG_LINES:]]))
 
 
-def _end_group(process: subprocess.Popen[bytes]) -> None:
+def _end_group(leader: subprocess.Popen[bytes]) -> None:
     # SIGTERM comes first: multiprocessing's tracker outlives it and unlinks the shared memory.
-    try:
-        os.killpg(process.pid, signal.SIGTERM)
+    with suppress(ProcessLookupError):
+        os.killpg(leader.pid, signal.SIGTERM)
         deadline = time.monotonic() + _GRACE_SECONDS
-        while time.monotonic() < deadline:
+        while _is_running(leader.pid) and time.monotonic() < deadline:
             time.sleep(0.02)
-            process.poll()
-            os.killpg(process.pid, 0)
-        os.killpg(process.pid, signal.SIGKILL)
-    except ProcessLookupError:
-        pass
-    process.wait()
+        os.killpg(leader.pid, signal.SIGKILL)
+    leader.wait()
 
 
-def _make_call(folder: Path) -> None:
+def _is_running(group: int) -> bool:
+    """Zombies do not count: a container's first process can be slow to reap them."""
+    for process in psutil.process_iter():
+        with suppress(OSError, psutil.Error):
+            if os.getpgid(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE:
+                return True
+    return False
+
+
+def _make_call(folder: Path) -> int:
     try:
         figure = pickle.loads((folder / "call").read_bytes())()
     except Exception as error:
         (folder / "error").write_text(f"{type(error).__name__}: {error}")
-        raise
+        traceback.print_exc()
+        return 1
     (folder / "figure").write_text(str(figure))
+    return 0
 
 
 if __name__ == "__main__":
-    _make_call(Path(sys.argv[1]))
+    # No clean-up: the runner ends the workers sooner than their libraries would.
+    os._exit(_make_call(Path(sys.argv[1])))

@@ -49,7 +49,7 @@ def train_step(work: int) -> None:
 def calibrate() -> Iterator[int]:
     """Gives the work that takes `TRAIN_SECONDS` on this machine when nothing disturbs it."""
     probe = 100_000
-    seconds = min(repeat(partial(train_step, probe), number=1, repeat=200))
+    seconds = min(repeat(partial(train_step, probe), number=1, repeat=600))
     yield round(probe * TRAIN_SECONDS / seconds)
 
 

@@ -1,7 +1,7 @@
 """`http`: many blocking calls in flight, with the results in order."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from functools import partial
 from http.client import HTTPConnection
 
@@ -43,18 +43,20 @@ def grain(get: Get) -> Iterable[bytes]:
 def spdl(get: Get) -> Iterable[bytes]:
     from spdl.pipeline import AsyncQueue, PipelineBuilder
 
+    # A plain iterable would cost a trip to a thread for each number.
+    async def numbers() -> AsyncIterator[int]:
+        for number in PAGES:
+            yield number
+
+    # The threads bound the calls in flight; more tasks than threads keep them all busy.
+    tasks = 4 * IN_FLIGHT
     pipeline = (
         PipelineBuilder()
-        .add_source(PAGES)
-        .pipe(get, concurrency=IN_FLIGHT, output_order="input")
-        .add_sink(IN_FLIGHT)
-        # Plain queues and no hooks switch off its statistics, which slow it down.
-        .build(
-            num_threads=IN_FLIGHT,
-            queue_class=AsyncQueue,
-            task_hook_factory=lambda _: [],
-            use_thread_output_queue=True,
-        )
+        .add_source(numbers())
+        .pipe(get, concurrency=tasks, output_order="input")
+        .add_sink(tasks)
+        # Plain queues and no hooks switch off its statistics.
+        .build(num_threads=IN_FLIGHT, queue_class=AsyncQueue, task_hook_factory=lambda _: [])
     )
     with pipeline.auto_stop():
         yield from pipeline
