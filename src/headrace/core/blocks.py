@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,11 @@ class Block:
 
     def nbytes(self) -> int:
         raise NotImplementedError
+
+    def with_keys(self, keys: Keys) -> Block:
+        block = self.opened()
+        block.keys = keys
+        return block
 
     def opened(self) -> Block:
         """This block as `Rows`, `Columns` or `Failure`; one that is in transit gets unpacked."""
@@ -104,15 +109,19 @@ class Columns(Block):
 class Failure(Block):
     """The place of one element that could not be made, and the reason."""
 
-    __slots__ = ("error", "keys")
+    __slots__ = ("error", "keys", "kind")
 
-    def __init__(self, error: BaseException, keys: Keys) -> None:
+    def __init__(self, error: BaseException, keys: Keys, kind: type | None = None) -> None:
         self.error = error
         self.keys = keys
+        self.kind = kind or type(error)  # they differ once an error could not leave its process
 
     @classmethod
     def at(cls, stage: str, key: int, error: BaseException) -> Failure:
         """A new failure, with the stage and the element noted on its exception."""
+        if isinstance(error, StopIteration):  # it would pass for the end of the data
+            cause, error = error, RuntimeError("A function raised StopIteration.")
+            error.__cause__ = cause
         error.add_note(f"Raised in stage {stage}{describe_key(key)}.")
         return cls(error, np.array([key], np.uint64))
 
@@ -120,7 +129,10 @@ class Failure(Block):
         raise self.error
 
     def select(self, which: slice | Positions) -> Failure:
-        return Failure(self.error, self.keys[which])
+        return self.with_keys(self.keys[which])
+
+    def with_keys(self, keys: Keys) -> Failure:
+        return Failure(self.error, keys, self.kind)
 
     def nbytes(self) -> int:
         return 0
@@ -131,14 +143,41 @@ def select_column(column: Column, which: slice | Positions) -> Column:
         return column[which]
     if isinstance(column, list):
         return _native.pick(column, which)
-    # `take` is the quicker of the two, but would first copy the whole of a strided array.
-    picked = column.take(which, axis=0) if column.flags.c_contiguous else column[which]
+    picked = _native.gather(column, which)
     picked.flags.writeable = column.flags.writeable
     return picked
 
 
+def as_rows(block: Block) -> Rows:
+    """The block as rows. A `Failure` is its own row, until `separate_failures` takes it out."""
+    block = block.opened()
+    return Rows([block] if isinstance(block, Failure) else block.rows(), block.keys)
+
+
+def separate_failures(items: list[Any], keys: Keys) -> Iterator[Block]:
+    start = 0
+    if Failure in set(map(type, items)):
+        for i, item in enumerate(items):
+            if isinstance(item, Failure):
+                if start < i:
+                    yield Rows(items[start:i], keys[start:i])
+                yield item.with_keys(keys[i : i + 1])
+                start = i + 1
+    if start < len(items):
+        yield Rows(items[start:], keys[start:]) if start else Rows(items, keys)
+
+
+def raising(blocks: Iterable[Block]) -> Iterator[Block]:
+    """The blocks, opened, up to the first failure, which is raised."""
+    for block in blocks:
+        block = block.opened()
+        if isinstance(block, Failure):
+            raise block.error
+        yield block
+
+
 def join(blocks: Sequence[Block]) -> Block:
-    """One block with the elements of several, none of which is a `Failure`."""
+    """One block with the elements of several, which it uses up. None is a `Failure`."""
     if len(blocks) == 1:
         return blocks[0]
     blocks = [block.opened() for block in blocks]
@@ -152,7 +191,9 @@ def join(blocks: Sequence[Block]) -> Block:
             return Columns(first.structure, columns, keys)
     items: list[Any] = []
     for block in blocks:
-        items += block.rows()
+        rows = block.rows()
+        items += rows
+        rows.clear()
     return Rows(items, keys)
 
 

@@ -13,12 +13,13 @@ the order as a `Failure` block; an exception is raised only when the stream cann
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, Self
 
 import numpy as np
 
-from headrace.core.blocks import Block
+from headrace.core.blocks import Block, Failure
+from headrace.core.errors import PipelineError
 from headrace.core.keys import Positions
 from headrace.core.passes import HiddenPass
 from headrace.core.run import Run
@@ -26,7 +27,9 @@ from headrace.core.run import Run
 ENDLESS = 2**62
 """The length of data that never ends. No position reaches it."""
 
+FIRST_READ = 128
 POSITIONS_PER_READ = 4096
+MAX_DEPTH = 150
 
 
 class Splitter(Protocol):
@@ -60,14 +63,20 @@ class Node:
     indexed = False
     """Whether `length` and `read` work."""
 
-    sequential = False
-    """Whether `stream` avoids a hidden pass that `length` and `read` would have to make first."""
+    endless = False
+    """Whether the data is known never to end. Unlike `length`, this needs no hidden pass."""
 
     hidden: HiddenPass[Any] | None = None
     """The pass that this node itself needs: always, or if `sequential` only for random access."""
 
-    endless = False
-    """Whether the data is known never to end. Unlike `length`, this needs no hidden pass."""
+    in_memory = False
+    """Whether reading an element again costs no more than copying it."""
+
+    order_free = False
+    """Whether input in another order gives the same elements, in another order."""
+
+    concurrency = 1
+    """How many calls this stage keeps in flight."""
 
     random_stages = 0
     """How many stages draw random numbers, this one and all upstream."""
@@ -75,18 +84,49 @@ class Node:
     unpinned: str | None = None
     """A stage, here or upstream, whose output changes with the epoch."""
 
+    depth = 1
+
     def __init__(self, name: str, *inputs: Node) -> None:
         self.name = name
         self.inputs = inputs
         for node in inputs:
             self.random_stages += node.random_stages
             self.unpinned = self.unpinned or node.unpinned
+            self.depth = max(self.depth, node.depth + 1)
+        if self.depth > MAX_DEPTH:
+            raise PipelineError(
+                f"Expected a chain of at most {MAX_DEPTH} stages, but {name} makes it longer. "
+                "Join many datasets with one call of hr.concat, and many functions in one map."
+            )
+
+    @property
+    def sequential(self) -> bool:
+        """Whether `stream` saves work that `read` must do, such as indexing files."""
+        return False
+
+    def draws_random_numbers(self) -> None:
+        self.random_stages += 1
+        self.unpinned = self.name
 
     def with_inputs(self, *inputs: Node) -> Self:
-        """The same stage, reading from other nodes that give the same elements."""
+        """The same stage, with the same randomness, reading from other nodes."""
         clone = copy.copy(self)
         clone.inputs = inputs
+        clone.indexed = self.indexed and all(node.indexed for node in inputs)
         return clone
+
+    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
+        """This stream with `permute` applied to the files or other pieces that it is read from.
+
+        Only a node whose elements do not depend on the order of those pieces passes this on.
+        """
+        if not self.order_free:
+            return self
+        return self.with_inputs(*(node.with_pieces_permuted(permute) for node in self.inputs))
+
+    def demand(self, count: int) -> int | None:
+        """How many elements of an input make `count` of this node's, if that is known."""
+        return None
 
     def length(self) -> int:
         """The number of elements of an indexed node, or `ENDLESS`."""
@@ -97,13 +137,91 @@ class Node:
         raise NotImplementedError
 
     def stream(self, run: Run) -> Iterator[Block]:
-        length = self.length()
-        for start in range(0, length, POSITIONS_PER_READ):
-            yield from self.read(np.arange(start, min(start + POSITIONS_PER_READ, length)), run)
+        length, start, count = self.length(), 0, FIRST_READ
+        while start < length:
+            stop = min(length, start + run.whole_wants(count))
+            yield from self.read(np.arange(start, stop), run)
+            start, count = stop, min(4 * count, POSITIONS_PER_READ)
 
     def splitter(self) -> Splitter | None:
         """A way to share this node's stream among workers, where there is one."""
-        return RangeSplitter(self.length()) if self.indexed else None
+        return RangeSplitter(self.length()) if self.indexed and not self.sequential else None
 
     def read_unit(self, unit: Any, run: Run) -> Iterator[Block]:
         return self.read(np.arange(unit.start, unit.stop), run)
+
+    def walk(self) -> Iterator[Node]:
+        """This node and all upstream, sources first."""
+        for node in self.inputs:
+            yield from node.walk()
+        yield self
+
+
+class Stage(Node):
+    """A node with one input. Unless it says otherwise, it has that input's length."""
+
+    def __init__(self, name: str, parent: Node) -> None:
+        super().__init__(name, parent)
+        self.indexed = parent.indexed
+        self.endless = parent.endless
+
+    @property
+    def parent(self) -> Node:
+        return self.inputs[0]
+
+    def length(self) -> int:
+        return self.parent.length()
+
+
+class Streaming(Stage):
+    """A stage that works on a stream too, and so can follow its input's preference for that."""
+
+    @property
+    def sequential(self) -> bool:
+        return self.parent.sequential
+
+
+class ElementWise(Streaming):
+    """A stage that treats each element on its own, so any worker can take any of them."""
+
+    order_free = True
+
+    one_to_one = True
+
+    def apply(self, blocks: Iterator[Block], run: Run) -> Iterator[Block]:
+        for block in blocks:
+            block = block.opened()
+            if isinstance(block, Failure):
+                yield block
+            else:
+                yield from self.apply_block(block, run)
+
+    def apply_block(self, block: Block, run: Run) -> Iterator[Block]:
+        raise NotImplementedError
+
+    def demand(self, count: int) -> int | None:
+        return count if self.one_to_one else None
+
+    def stream(self, run: Run) -> Iterator[Block]:
+        return self.apply(self.parent.stream(run if self.one_to_one else run.wanting(1)), run)
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        return self.apply(self.parent.read(positions, run), run)
+
+    def splitter(self) -> Splitter | None:
+        return self.parent.splitter()
+
+    def read_unit(self, unit: Any, run: Run) -> Iterator[Block]:
+        return self.apply(self.parent.read_unit(unit, run), run)
+
+
+class Recipe:
+    """The base of `Dataset`, by which operators know one when a user's function returns it."""
+
+    __slots__ = ("_node",)
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from headrace.core.blocks import Block
+from headrace.core.errors import PipelineError
 from headrace.core.progress import Progress
-from headrace.core.run import Run
+from headrace.core.run import HIDDEN_EPOCH, Run
 from headrace.core.scope import Scope
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class HiddenPass(Generic[T]):
         node = self.node
         if node is not None:
             with Scope() as scope:
-                self.complete(scope.entering(node.stream(Run(scope))))
+                self.complete(scope.entering(node.stream(Run(scope, HIDDEN_EPOCH))))
         return self._result
 
     def complete(self, blocks: Iterator[Block]) -> None:
@@ -66,3 +67,11 @@ def _counted(blocks: Iterator[Block], progress: Progress) -> Iterator[Block]:
         done += len(block)
         progress.show(done)
         yield block.opened()
+
+
+def refuse_unpinned(node: Node, what: str) -> None:
+    if node.unpinned:
+        raise PipelineError(
+            f"{what} is computed once, but {node.unpinned} before it differs in each epoch. "
+            f"Move that stage after {what}, or keep one epoch's draws: put .epoch(0) before {what}."
+        )

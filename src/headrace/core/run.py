@@ -9,6 +9,9 @@ from headrace.core.scope import Scope
 BLOCK_BYTES = 4_000_000
 BLOCK_SECONDS = 0.004
 
+HIDDEN_EPOCH = -1
+"""The epoch of a hidden pass. Those derived from it are negative too, until one is pinned."""
+
 
 class Run(NamedTuple):
     scope: Scope
@@ -28,3 +31,7 @@ class Run(NamedTuple):
 
     def wanting(self, count: int) -> Run:
         return Run(self.scope, self.epoch, count, self.block_bytes)
+
+    def whole_wants(self, count: int) -> int:
+        """A block length near `count` that the next stage can use up without a remainder."""
+        return max(1, count // self.want) * self.want

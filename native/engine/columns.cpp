@@ -1,0 +1,252 @@
+// Rows into columns and back.
+//
+// A structure is None for a leaf, or (kind, children). The kind is None for a tuple, the keys for a
+// dict, and otherwise a callable that builds the container from a tuple of its children.
+#include <algorithm>
+#include <cstring>
+#include <optional>
+
+#include "python.h"
+
+namespace headrace {
+namespace {
+
+constexpr npy_intp kWorthReleasingTheGil = 1 << 16;
+
+PyObject* kind_of(PyObject* structure) { return PyTuple_GET_ITEM(structure, 0); }
+PyObject* children_of(PyObject* structure) { return PyTuple_GET_ITEM(structure, 1); }
+
+class Assembler {
+public:
+    Assembler(nb::list columns, bool copy) : columns_(columns), copy_(copy) {}
+
+    nb::object row(PyObject* structure, Py_ssize_t index) {
+        next_column_ = 0;
+        return build(structure, index);
+    }
+
+private:
+    nb::list columns_;
+    bool copy_;
+    Py_ssize_t next_column_ = 0;
+
+    nb::object build(PyObject* structure, Py_ssize_t index) {
+        if (structure == Py_None) return leaf(index);
+        PyObject *kind = kind_of(structure), *children = children_of(structure);
+        const Py_ssize_t count = PyTuple_GET_SIZE(children);
+        if (PyTuple_CheckExact(kind)) {
+            nb::object dict = checked(PyDict_New());
+            for (Py_ssize_t i = 0; i < count; ++i) {
+                const nb::object child = build(PyTuple_GET_ITEM(children, i), index);
+                if (PyDict_SetItem(dict.ptr(), PyTuple_GET_ITEM(kind, i), child.ptr()) < 0) {
+                    throw nb::python_error();
+                }
+            }
+            return dict;
+        }
+        nb::object tuple = checked(PyTuple_New(count));
+        for (Py_ssize_t i = 0; i < count; ++i) {
+            PyTuple_SET_ITEM(tuple.ptr(), i, build(PyTuple_GET_ITEM(children, i), index).release().ptr());
+        }
+        return kind == Py_None ? tuple : nb::handle(kind)(tuple);
+    }
+
+    nb::object leaf(Py_ssize_t index) {
+        if (next_column_ >= PyList_GET_SIZE(columns_.ptr())) throw nb::value_error("too few columns");
+        PyObject* column = PyList_GET_ITEM(columns_.ptr(), next_column_++);
+        if (is_plain_array(column) && PyArray_NDIM(as_array(column)) > 1 &&
+            index < PyArray_DIM(as_array(column), 0)) {
+            return array_row(as_array(column), index);
+        }
+        nb::object item = checked(PySequence_GetItem(column, index));
+        const bool is_view = PyArray_Check(column) && (PyArray_NDIM(as_array(column)) > 1 ||
+                                                       PyArray_TYPE(as_array(column)) == NPY_VOID);
+        return copy_ && is_view ? item.attr("copy")() : item;
+    }
+
+    nb::object array_row(PyArrayObject* column, Py_ssize_t index) const {
+        char* data = PyArray_BYTES(column) + index * PyArray_STRIDE(column, 0);
+        const bool copy_bytes = copy_ && PyArray_IS_C_CONTIGUOUS(column);
+        Py_INCREF(PyArray_DESCR(column));
+        nb::object row = checked(PyArray_NewFromDescr(
+            &PyArray_Type, PyArray_DESCR(column), PyArray_NDIM(column) - 1, PyArray_DIMS(column) + 1,
+            copy_bytes ? nullptr : PyArray_STRIDES(column) + 1, copy_bytes ? nullptr : data,
+            copy_bytes ? 0 : PyArray_FLAGS(column) & NPY_ARRAY_WRITEABLE, nullptr));
+        if (copy_bytes) {
+            std::memcpy(PyArray_DATA(as_array(row)), data, byte_count(as_array(row)));
+            return row;
+        }
+        if (PyArray_SetBaseObject(as_array(row), Py_NewRef(column)) < 0) throw nb::python_error();
+        return copy_ ? checked(PyArray_NewCopy(as_array(row), NPY_CORDER)) : row;
+    }
+};
+
+nb::list assemble(nb::handle structure, nb::list columns, Py_ssize_t count, bool copy) {
+    Assembler assembler(columns, copy);
+    nb::list rows;
+    for (Py_ssize_t i = 0; i < count; ++i) append(rows, assembler.row(structure.ptr(), i));
+    return rows;
+}
+
+// `open_other` gives (kind, children) for containers other than plain dicts and tuples, else None.
+class Splitter {
+public:
+    Splitter(nb::list columns, nb::handle open_other) : columns_(columns), open_other_(open_other) {}
+
+    bool split(PyObject* structure, PyObject* row) {
+        next_column_ = 0;
+        return walk(structure, row);
+    }
+
+private:
+    nb::list columns_;
+    nb::handle open_other_;
+    Py_ssize_t next_column_ = 0;
+
+    static bool equal(PyObject* a, PyObject* b) {
+        if (a == b) return true;
+        const int same = Py_TYPE(a) == Py_TYPE(b) ? PyObject_RichCompareBool(a, b, Py_EQ) : 0;
+        if (same < 0) throw nb::python_error();
+        return same;
+    }
+
+    bool walk(PyObject* structure, PyObject* value) {
+        if (structure == Py_None) {
+            append(PyList_GET_ITEM(columns_.ptr(), next_column_++), value);
+            return true;
+        }
+        PyObject *kind = kind_of(structure), *children = children_of(structure);
+        if (kind == Py_None) return PyTuple_CheckExact(value) && walk_tuple(children, value);
+        if (PyTuple_CheckExact(kind)) return PyDict_CheckExact(value) && walk_dict(kind, children, value);
+        const nb::object opened = open_other_(nb::handle(value));
+        return !opened.is_none() && equal(kind, kind_of(opened.ptr())) &&
+               walk_tuple(children, children_of(opened.ptr()));
+    }
+
+    bool walk_tuple(PyObject* children, PyObject* tuple) {
+        if (PyTuple_GET_SIZE(tuple) != PyTuple_GET_SIZE(children)) return false;
+        for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tuple); ++i) {
+            if (!walk(PyTuple_GET_ITEM(children, i), PyTuple_GET_ITEM(tuple, i))) return false;
+        }
+        return true;
+    }
+
+    bool walk_dict(PyObject* keys, PyObject* children, PyObject* dict) {
+        if (PyDict_GET_SIZE(dict) != PyTuple_GET_SIZE(keys)) return false;
+        PyObject *key, *item;
+        Py_ssize_t at = 0;
+        for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(keys); ++i) {
+            if (!PyDict_Next(dict, &at, &key, &item) || !equal(PyTuple_GET_ITEM(keys, i), key) ||
+                !walk(PyTuple_GET_ITEM(children, i), item)) {
+                return false;
+            }
+        }
+        return true;
+    }
+};
+
+nb::object transpose(nb::list rows, nb::handle structure, Py_ssize_t leaves, nb::handle open_other) {
+    nb::list columns;
+    for (Py_ssize_t i = 0; i < leaves; ++i) columns.append(nb::list());
+    Splitter splitter(columns, open_other);
+    for (nb::handle row : rows) {
+        if (!splitter.split(structure.ptr(), row.ptr())) return nb::none();
+    }
+    return columns;
+}
+
+bool same_layout(PyArrayObject* a, PyArrayObject* b) {
+    return PyArray_SAMESHAPE(a, b) &&
+           (PyArray_DESCR(a) == PyArray_DESCR(b) ||
+            (PyArray_TYPE(a) == PyArray_TYPE(b) && PyArray_EquivTypes(PyArray_DESCR(a), PyArray_DESCR(b))));
+}
+
+nb::object stack_arrays(nb::list items) {
+    PyArrayObject* first = as_array(items[0]);
+    if (PyArray_NDIM(first) >= NPY_MAXDIMS) return nb::none();
+    for (nb::handle item : items) {
+        if (!is_plain_array(item.ptr()) || !same_layout(first, as_array(item))) return nb::none();
+    }
+    npy_intp shape[NPY_MAXDIMS] = {static_cast<npy_intp>(items.size())};
+    for (int axis = 0; axis < PyArray_NDIM(first); ++axis) shape[axis + 1] = PyArray_DIM(first, axis);
+    Py_INCREF(PyArray_DESCR(first));
+    nb::object stacked = checked(PyArray_NewFromDescr(
+        &PyArray_Type, PyArray_DESCR(first), PyArray_NDIM(first) + 1, shape, nullptr, nullptr, 0, nullptr));
+    const npy_intp row_bytes = byte_count(first);
+    for (npy_intp i = 0; i < shape[0]; ++i) {
+        PyObject* item = PyList_GET_ITEM(items.ptr(), i);
+        if (row_bytes < kWorthReleasingTheGil && PyArray_IS_C_CONTIGUOUS(as_array(item))) {
+            std::memcpy(PyArray_BYTES(as_array(stacked)) + i * row_bytes, PyArray_DATA(as_array(item)), row_bytes);
+        } else if (PySequence_SetItem(stacked.ptr(), i, item) < 0) {
+            throw nb::python_error();
+        }
+    }
+    return stacked;
+}
+
+nb::list pick(nb::handle items, nb::handle positions) {
+    const nb::object indices = vector_of(positions, NPY_INT64);
+    const auto* at = static_cast<const int64_t*>(PyArray_DATA(as_array(indices)));
+    nb::list picked;
+    for (npy_intp i = 0; i < PyArray_DIM(as_array(indices), 0); ++i) {
+        append(picked, checked(PySequence_GetItem(items.ptr(), at[i])));
+    }
+    return picked;
+}
+
+bool rows_are_contiguous(PyArrayObject* column) {
+    npy_intp expected = PyArray_ITEMSIZE(column);
+    for (int axis = PyArray_NDIM(column) - 1; axis > 0; --axis) {
+        if (PyArray_DIM(column, axis) != 1 && PyArray_STRIDE(column, axis) != expected) return false;
+        expected *= PyArray_DIM(column, axis);
+    }
+    return true;
+}
+
+// NumPy's `take` first copies the whole of a strided array, and its indexing is slow for short rows.
+nb::object gather(nb::handle source, nb::handle positions) {
+    PyArrayObject* column = as_array(source);
+    if (!is_plain_array(source.ptr()) || !PyArray_NDIM(column) || !rows_are_contiguous(column)) {
+        return checked(PyObject_GetItem(source.ptr(), positions.ptr()));
+    }
+    const nb::object indices = vector_of(positions, NPY_INT64);
+    const auto* at = static_cast<const int64_t*>(PyArray_DATA(as_array(indices)));
+    const npy_intp count = PyArray_DIM(as_array(indices), 0), length = PyArray_DIM(column, 0);
+    if (std::any_of(at, at + count, [&](int64_t i) { return i < 0 || i >= length; })) throw nb::index_error();
+    npy_intp shape[NPY_MAXDIMS];
+    std::copy_n(PyArray_DIMS(column), PyArray_NDIM(column), shape);
+    shape[0] = count;
+    Py_INCREF(PyArray_DESCR(column));
+    nb::object result = checked(PyArray_NewFromDescr(
+        &PyArray_Type, PyArray_DESCR(column), PyArray_NDIM(column), shape, nullptr, nullptr, 0, nullptr));
+    if (!count) return result;
+    const npy_intp row_bytes = byte_count(as_array(result)) / count, stride = PyArray_STRIDE(column, 0);
+    const char* from = PyArray_BYTES(column);
+    char* to = PyArray_BYTES(as_array(result));
+    std::optional<nb::gil_scoped_release> unlocked;
+    if (count * row_bytes >= kWorthReleasingTheGil) unlocked.emplace();
+    constexpr npy_intp kAhead = 16;
+    for (npy_intp i = 0; i < count; ++i) {
+        if (i + kAhead < count) {
+            __builtin_prefetch(from + at[i + kAhead] * stride);
+            __builtin_prefetch(from + at[i + kAhead] * stride + row_bytes - 1);
+        }
+        std::memcpy(to + i * row_bytes, from + at[i] * stride, row_bytes);
+    }
+    return result;
+}
+
+}  // namespace
+
+void bind_columns(nb::module_& module) {
+    using nb::literals::operator""_a;
+    module.def("assemble", &assemble, "structure"_a.none(), "columns"_a, "count"_a, "copy"_a);
+    module.def("transpose", &transpose, "rows"_a, "structure"_a.none(), "leaves"_a, "open_other"_a);
+    module.def("stack_arrays", [](nb::list items) {
+        return items.size() && is_plain_array(PyList_GET_ITEM(items.ptr(), 0)) ? stack_arrays(items) : nb::none();
+    });
+    module.def("gather", &gather);
+    module.def("pick", &pick);
+}
+
+}  // namespace headrace

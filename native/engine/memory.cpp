@@ -1,0 +1,218 @@
+// NumPy arrays that live in an Arena, and a NumPy allocator that makes them there to begin with.
+#include <nanobind/stl/vector.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <system_error>
+
+#include "arena.h"
+#include "python.h"
+
+namespace headrace {
+namespace {
+
+constexpr const char* kLeaseName = "headrace.lease";
+
+// One hold on a slot. It is the base of the array over that slot, so it ends with the last view.
+struct Lease {
+    std::shared_ptr<Arena> arena;
+    uint64_t address;
+    ~Lease() { arena->release(address); }
+};
+
+// Places arrays in the arena if their size is one that was sent before, so that sending them takes
+// no copy. Everything else, a user's long-lived state above all, stays with NumPy's own allocator.
+class Placer {
+public:
+    static constexpr size_t kSmallest = 1 << 15;
+
+    explicit Placer(std::shared_ptr<Arena> arena) : arena_(std::move(arena)) {
+        auto* standard = static_cast<PyDataMem_Handler*>(PyCapsule_GetPointer(PyDataMem_DefaultHandler, "mem_handler"));
+        standard_ = standard->allocator;
+        handler_ = {"headrace", 1, {this, on_malloc, on_calloc, on_realloc, on_free}};
+        capsule_ = checked(PyCapsule_New(&handler_, "mem_handler", nullptr)).release();
+    }
+
+    void install() const { checked(PyDataMem_SetHandler(capsule_.ptr())); }
+
+    void learn(size_t bytes) {
+        if (bytes >= kSmallest && !knows(bytes)) sizes_[next_++ % std::size(sizes_)] = bytes;
+    }
+
+private:
+    std::shared_ptr<Arena> arena_;
+    PyDataMemAllocator standard_;
+    PyDataMem_Handler handler_;
+    nb::handle capsule_;
+    std::atomic<size_t> sizes_[64] = {};
+    size_t next_ = 0;
+
+    bool knows(size_t bytes) const {
+        return std::find(std::begin(sizes_), std::end(sizes_), bytes) != std::end(sizes_);
+    }
+
+    void* place(size_t bytes) noexcept {
+        if (bytes < kSmallest || !knows(bytes) || arena_->forked()) return nullptr;
+        try {
+            return arena_->data(arena_->allocate(bytes));
+        } catch (const std::exception&) {
+            return nullptr;
+        }
+    }
+
+    static void* on_malloc(void* context, size_t bytes) {
+        auto* self = static_cast<Placer*>(context);
+        void* data = self->place(bytes);
+        return data ? data : self->standard_.malloc(self->standard_.ctx, bytes);
+    }
+
+    static void* on_calloc(void* context, size_t count, size_t each) {
+        auto* self = static_cast<Placer*>(context);
+        void* data = self->place(count * each);
+        return data ? std::memset(data, 0, count * each) : self->standard_.calloc(self->standard_.ctx, count, each);
+    }
+
+    static void* on_realloc(void* context, void* data, size_t bytes) {
+        auto* self = static_cast<Placer*>(context);
+        const uint64_t address = self->arena_->find(data);
+        if (!address) return self->standard_.realloc(self->standard_.ctx, data, bytes);
+        void* moved = self->standard_.malloc(self->standard_.ctx, bytes);
+        if (!moved) return nullptr;
+        std::memcpy(moved, data, std::min<uint64_t>(bytes, self->arena_->capacity(address)));
+        self->arena_->release(address);
+        return moved;
+    }
+
+    static void on_free(void* context, void* data, size_t bytes) {
+        auto* self = static_cast<Placer*>(context);
+        if (const uint64_t address = self->arena_->find(data)) return self->arena_->release(address);
+        self->standard_.free(self->standard_.ctx, data, bytes);
+    }
+};
+
+// An array over memory that `owner` keeps alive.
+nb::object array_over(char* data, nb::handle dtype, const std::vector<npy_intp>& shape, nb::object owner) {
+    if (!PyArray_DescrCheck(dtype.ptr())) throw nb::type_error("expected a NumPy dtype");
+    nb::object array = checked(PyArray_NewFromDescr(
+        &PyArray_Type, reinterpret_cast<PyArray_Descr*>(Py_NewRef(dtype.ptr())), shape.size(), shape.data(),
+        nullptr, data, NPY_ARRAY_WRITEABLE, nullptr));
+    if (PyArray_SetBaseObject(as_array(array), owner.release().ptr()) < 0) throw nb::python_error();
+    return array;
+}
+
+class Memory {
+public:
+    Memory(int descriptor, uint64_t region, uint64_t budget)
+        : arena_(std::make_shared<Arena>(descriptor, region, budget)) {}
+
+    nb::object empty(uint64_t bytes, nb::handle dtype, const std::vector<npy_intp>& shape) {
+        uint64_t address;
+        {
+            nb::gil_scoped_release unlocked;
+            address = arena_->allocate(bytes);
+        }
+        return leased(address, dtype, shape);
+    }
+
+    nb::object adopt(uint64_t address, nb::handle dtype, const std::vector<npy_intp>& shape) {
+        arena_->adopt(address);
+        return leased(address, dtype, shape);
+    }
+
+    void release(uint64_t address) {
+        arena_->adopt(address);
+        arena_->release(address);
+    }
+
+    // The list gives a way to count references: one means that nobody else can see the array.
+    uint64_t share(nb::list arrays, size_t index) {
+        PyObject* object = PyList_GetItem(arrays.ptr(), index);
+        if (!object) throw nb::python_error();
+        if (!is_plain_array(object)) return 0;
+        PyArrayObject *array = as_array(object), *owner = array;
+        if (Py_REFCNT(object) != 1 || !PyArray_IS_C_CONTIGUOUS(array)) return 0;
+        if (PyObject* base = PyArray_BASE(array); base && PyArray_CheckExact(base)) {
+            owner = as_array(base);
+            if (Py_REFCNT(base) != 1 || PyArray_DATA(owner) != PyArray_DATA(array) ||
+                byte_count(owner) != byte_count(array)) {
+                return 0;
+            }
+        }
+        const uint64_t address = slot_of(owner);
+        if (address) {
+            arena_->retain(address);
+        } else if (placer_ && PyArray_CHKFLAGS(owner, NPY_ARRAY_OWNDATA)) {
+            placer_->learn(byte_count(owner));
+        }
+        return address;
+    }
+
+    void place_arrays() {
+        // Never freed, since arrays made with it may outlive everything else.
+        if (!placer_) placer_ = new Placer(arena_);
+        placer_->install();
+    }
+
+    void retire() { arena_->retire(); }
+
+private:
+    std::shared_ptr<Arena> arena_;
+    Placer* placer_ = nullptr;
+
+    uint64_t slot_of(PyArrayObject* array) const {
+        if (PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA)) return arena_->find(PyArray_DATA(array));
+        PyObject* base = PyArray_BASE(array);
+        if (!base || !PyCapsule_IsValid(base, kLeaseName) || Py_REFCNT(base) != 1) return 0;
+        const auto* lease = static_cast<Lease*>(PyCapsule_GetPointer(base, kLeaseName));
+        return lease->arena == arena_ ? lease->address : 0;
+    }
+
+    nb::object leased(uint64_t address, nb::handle dtype, const std::vector<npy_intp>& shape) {
+        nb::object lease = checked(PyCapsule_New(new Lease{arena_, address}, kLeaseName, [](PyObject* capsule) {
+            delete static_cast<Lease*>(PyCapsule_GetPointer(capsule, kLeaseName));
+        }));
+        return array_over(arena_->data(address), dtype, shape, std::move(lease));
+    }
+};
+
+// Python's own mmap keeps a descriptor open for as long as the mapping lasts.
+nb::object map_private(int descriptor, size_t bytes) {
+    void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, descriptor, 0);
+    if (start == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "cannot map shared memory");
+    struct Mapping {
+        void* start;
+        size_t bytes;
+        ~Mapping() { munmap(start, bytes); }
+    };
+    nb::capsule owner(new Mapping{start, bytes}, [](void* mapping) noexcept { delete static_cast<Mapping*>(mapping); });
+    const nb::object byte = checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8)));
+    return array_over(static_cast<char*>(start), byte, {static_cast<npy_intp>(bytes)}, std::move(owner));
+}
+
+}  // namespace
+
+void bind_memory(nb::module_& module) {
+    nb::set_leak_warnings(false);  // a loader may well be alive when the interpreter exits
+    nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+        try {
+            std::rethrow_exception(thrown);
+        } catch (const std::system_error& error) {
+            PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
+        }
+    });
+    module.attr("MEMORY_FILE_SIZE") = Arena::kFileSize;
+    module.attr("LARGE_ARRAY_BYTES") = Placer::kSmallest;
+    module.def("map_private", &map_private);
+    nb::class_<Memory>(module, "Memory")
+        .def(nb::init<int, uint64_t, uint64_t>())
+        .def("empty", &Memory::empty)
+        .def("adopt", &Memory::adopt)
+        .def("release", &Memory::release)
+        .def("share", &Memory::share)
+        .def("place_arrays", &Memory::place_arrays)
+        .def("retire", &Memory::retire, nb::call_guard<nb::gil_scoped_release>());
+}
+
+}  // namespace headrace

@@ -1,0 +1,32 @@
+"""Input pipelines for machine learning: plain Python in, batches ready before they are needed."""
+
+from headrace.core.errors import DataError, HeadraceError, PipelineError, StateError, WorkerDied
+from headrace.core.per_worker import per_worker
+from headrace.core.shared import Shared
+from headrace.dataset import Dataset, Indexed
+from headrace.formats.files import files
+from headrace.formats.tfrecord import Feature, tfrecord
+from headrace.runtime.loader import Loader
+from headrace.sources import arrays, concat, generate, range, source, zip
+
+__all__ = [
+    "DataError",
+    "Dataset",
+    "Feature",
+    "HeadraceError",
+    "Indexed",
+    "Loader",
+    "PipelineError",
+    "Shared",
+    "StateError",
+    "WorkerDied",
+    "arrays",
+    "concat",
+    "files",
+    "generate",
+    "per_worker",
+    "range",
+    "source",
+    "tfrecord",
+    "zip",
+]

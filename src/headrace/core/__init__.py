@@ -1,0 +1,1 @@
+"""Nodes, blocks, trees, keyed randomness and errors. Nothing here knows an operator."""

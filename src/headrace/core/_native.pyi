@@ -1,0 +1,77 @@
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+_Array = np.ndarray[Any, Any]
+_Words = npt.NDArray[np.uint64]
+_Positions = npt.NDArray[np.int64]
+_Copier = Callable[[Any], Any]
+
+MEMORY_FILE_SIZE: int
+LARGE_ARRAY_BYTES: int
+
+def mix(state: int, value: int, /) -> int: ...
+def mix_each(states: _Words | int, values: _Words | int, /) -> _Words: ...
+def extend_keys(keys: _Words | int, parts: _Words | int, /) -> _Words: ...
+def permute(positions: _Positions, size: int, seed: int, /) -> _Positions:
+    """Where a permutation of `range(size)`, chosen by `seed`, sends each of `positions`."""
+
+def size_of(values: list[Any], /) -> int:
+    """About how many bytes the values keep alive."""
+
+def own(values: list[Any], copy_other: _Copier, /) -> None:
+    """Replaces each value by one that is writable and that nothing else refers to."""
+
+def call_each(
+    function: Callable[[Any], Any], items: list[Any], start: int, most_bytes: int, seconds: float, /
+) -> tuple[list[Any], Exception | None]:
+    """The results for `items[start:]` up to a limit, and the exception of the next item if any."""
+
+def test_each(
+    function: Callable[[Any], Any], items: list[Any], start: int, seconds: float, /
+) -> tuple[_Positions, int, Exception | None]:
+    """The positions that passed, the first one not decided, and its exception if any."""
+
+def pull(
+    iterator: Iterator[Any], count: int, most_bytes: int, copy_other: _Copier, /
+) -> tuple[list[Any], bool, Exception | None]:
+    """Up to `count` items as they were when yielded, whether the iterator ended, and with what."""
+
+def assemble(structure: Any, columns: list[Any], count: int, copy: bool) -> list[Any]: ...
+def transpose(
+    rows: list[Any], structure: Any, leaves: int, open_other: Callable[[Any], Any]
+) -> list[list[Any]] | None:
+    """A list for each leaf, or None unless all rows have the containers of `structure`."""
+
+def stack_arrays(items: list[Any], /) -> _Array | None:
+    """The items stacked, or None unless all are plain arrays of one dtype and shape."""
+
+def gather(column: _Array, positions: _Positions, /) -> _Array:
+    """`column[positions]`."""
+
+def pick(items: Sequence[Any], positions: _Positions, /) -> list[Any]: ...
+def map_private(descriptor: int, size: int, /) -> npt.NDArray[np.uint8]:
+    """A file's bytes, shared with other processes until they are written to."""
+
+class Memory:
+    def __init__(self, descriptor: int, region: int, budget: int, /) -> None: ...
+    def empty(self, size: int, dtype: np.dtype[Any], shape: Sequence[int], /) -> _Array:
+        """An array of `size` bytes in a new slot."""
+
+    def share(self, arrays: list[Any], index: int, /) -> int:
+        """The address of `arrays[index]`, with a new hold on it; 0 unless the array fills a slot
+        and the list is all that refers to it."""
+
+    def adopt(self, address: int, dtype: np.dtype[Any], shape: Sequence[int], /) -> _Array:
+        """The array at `address`, which takes over a hold that `share` gave."""
+
+    def release(self, address: int, /) -> None:
+        """Ends a hold that `share` gave."""
+
+    def place_arrays(self) -> None:
+        """From now on, this thread makes arrays in slots if `share` has met one of their size."""
+
+    def retire(self) -> None:
+        """Frees all but the arrays that this process still has. The others must have ended."""

@@ -1,0 +1,153 @@
+"""`Shared`: a value that the trainer changes while workers run."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import pickle
+import struct
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, Generic, Self, TypeVar
+
+from headrace.core import _native, trees
+from headrace.core.errors import PipelineError
+from headrace.core.memory_file import MemoryFile
+
+T = TypeVar("T")
+
+_HEADER = struct.Struct("<QQ")  # version, size
+
+# A worker that imports a module makes that module's `Shared` values anew. Their names, which are
+# the module's and a count, tie them to the trainer's.
+_made_at_import: weakref.WeakValueDictionary[tuple[str, int], Shared[Any]] = (
+    weakref.WeakValueDictionary()
+)
+_trainers_files: dict[tuple[str, int], MemoryFile] = {}
+
+
+class Shared(Generic[T]):
+    """A value that the trainer can change while workers run, such as a policy's weights.
+
+    `get` returns the latest value that was `set`, whole, and is cheap while that has not changed.
+    Elements already in a loader's buffer keep the value that they were made with.
+
+    >>> scale = hr.Shared(1)
+    >>> scaled = hr.range(3).map(lambda x: x * scale.get())
+    >>> scale.set(10)
+    >>> list(scaled)
+    [0, 10, 20]
+    """
+
+    def __init__(self, value: T) -> None:
+        self._lock = threading.Lock()
+        self._value = _copy(value)
+        self._version = 0
+        self._file: MemoryFile | None = None
+        if name := _name_at_import():
+            _made_at_import[name] = self
+            self._file = _trainers_files.get(name)
+
+    def get(self) -> T:
+        """The current value. Callers share it, so do not change it in place."""
+        file = self._file
+        if file is not None and _header(file)[0] != self._version:
+            with self._locked(file, exclusive=False):
+                version, size = _header(file)
+                if version != self._version:
+                    self._value = pickle.loads(bytes(file.view()[_HEADER.size :][:size]))
+                    self._version = version
+        return self._value
+
+    def set(self, value: T) -> None:
+        """Replaces the value with a copy of `value`, in every worker."""
+        value = _copy(value)
+        with self._lock:
+            file = self._file
+            if file is None:
+                self._value = value
+                return
+        with self._locked(file, exclusive=True):
+            self._write(file, value, _header(file)[0] + 1)
+
+    def _write(self, file: MemoryFile, value: T, version: int) -> None:
+        import cloudpickle
+
+        try:
+            data = cloudpickle.dumps(value)
+        except Exception as error:
+            raise PipelineError(
+                f"The value of a Shared must be pickled to reach the workers, but cannot be: {error}"
+            ) from error
+        file.write(data, _HEADER.size)
+        file.write(_HEADER.pack(version, len(data)), 0)
+        self._value, self._version = value, version
+
+    @contextlib.contextmanager
+    def _locked(self, file: MemoryFile, *, exclusive: bool) -> Iterator[None]:
+        import fcntl
+
+        with self._lock:
+            # The system lifts this lock when its holder dies.
+            fcntl.lockf(file.descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+            try:
+                yield
+            finally:
+                fcntl.lockf(file.descriptor, fcntl.LOCK_UN)
+
+    def _published(self) -> MemoryFile:
+        with self._lock:
+            if self._file is None:
+                file = MemoryFile()
+                self._write(file, self._value, 1)
+                self._file = file
+            return self._file
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _attached, (self._published(),)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+def files_made_at_import() -> dict[tuple[str, int], MemoryFile]:
+    files = {}
+    for name, shared in list(_made_at_import.items()):
+        with contextlib.suppress(PipelineError):  # it may have nothing to do with this pipeline
+            files[name] = shared._published()
+    return files
+
+
+def expect_at_import(files: dict[tuple[str, int], MemoryFile]) -> None:
+    _trainers_files.update(files)
+
+
+def _attached(file: MemoryFile) -> Shared[Any]:
+    shared = Shared.__new__(Shared)
+    shared._lock, shared._version, shared._file = threading.Lock(), 0, file
+    return shared
+
+
+def _name_at_import() -> tuple[str, int] | None:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    caller = frame and frame.f_back
+    if frame is None or caller is None or frame.f_globals.get("__name__", "__main__") == "__main__":
+        return None
+    counter = frame.f_globals.setdefault("__headrace_shared__", itertools.count())
+    return frame.f_globals["__name__"], next(counter)
+
+
+def _header(file: MemoryFile) -> tuple[int, int]:
+    return _HEADER.unpack(os.pread(file.descriptor, _HEADER.size, 0))
+
+
+def _copy(value: T) -> T:
+    box = [value]
+    _native.own(box, trees.copy_other)
+    return box[0]

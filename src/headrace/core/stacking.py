@@ -1,0 +1,215 @@
+"""Stacks elements leaf by leaf, as `batch`, `window` and batched functions need them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from headrace.core import _native, trees
+from headrace.core.arguments import type_name
+from headrace.core.blocks import Block, Column, Columns
+from headrace.core.errors import DataError
+from headrace.core.trees import describe_path
+
+Array = np.ndarray[Any, Any]
+
+_PYTHON_NUMBERS = (bool, int, float, complex)
+_NUMBERS = (*_PYTHON_NUMBERS, np.number, np.bool_, np.datetime64)
+_TEXT = (str, bytes)
+
+
+def stack_alike(items: list[Any]) -> Array | None:
+    """The items stacked, if any run of them would stack to the same dtype and shape."""
+    stacked = _native.stack_arrays(items)
+    if stacked is not None:
+        return stacked
+    kinds = set(map(type, items))
+    if len(kinds) > 1:
+        return None
+    kind = kinds.pop()
+    if kind in _TEXT:
+        return _objects(items)
+    if kind in _PYTHON_NUMBERS or (issubclass(kind, np.generic) and np.dtype(kind).kind in "biufc"):
+        try:
+            return np.array(items, kind)
+        except OverflowError:
+            return None
+    return None
+
+
+def stack_block(block: Block) -> Columns | None:
+    """The block with an array at each leaf, if its elements are alike enough for that."""
+    columns: list[Column] | list[list[Any]]
+    if isinstance(block, Columns):
+        structure, columns, borrowed = block.structure, block.columns, block.borrowed
+    else:
+        try:
+            transposed = trees.transpose(block.rows())
+        except DataError:
+            return None
+        if transposed is None:
+            return None
+        (structure, columns), borrowed = transposed, False
+    arrays: list[Column] = []
+    for column in columns:
+        # The elements of such an array are text or objects, and are stacked as those are.
+        loose = isinstance(column, list) or (column.ndim == 1 and column.dtype.kind in "OSUT")
+        array = stack_alike(list(column)) if loose else column
+        if array is None:
+            return None
+        arrays.append(array)
+    return Columns(structure, arrays, block.keys, borrowed=borrowed)
+
+
+def collate(rows: list[Any], pad: Any = None) -> Any:
+    """One element like each of `rows`, with their leaves stacked."""
+    transposed = trees.transpose(rows)
+    if transposed is None:
+        return _collate_by_name(rows, "", pad)
+    structure, columns = transposed
+    leaves = [stack_alike(column) for column in columns]
+    if any(leaf is None for leaf in leaves):
+        for i, path in enumerate(trees.paths(structure)):
+            if leaves[i] is None:
+                leaves[i] = _stack_leaf(columns[i], path, pad)
+    return trees.unflatten(structure, leaves)
+
+
+def _collate_by_name(items: list[Any], path: str, pad: Any) -> Any:
+    """For rows whose containers differ, which is fine if it is only in the order of keys."""
+    first = trees.open_container(items[0])
+    if first is None:
+        return _stack_leaf(items, path, pad)
+    kind, children = first
+    names = trees.child_names(kind, len(children))
+    by_name = []
+    for item in items:
+        opened = trees.open_container(item)
+        fields = opened and dict(
+            zip(trees.child_names(opened[0], len(opened[1])), opened[1], strict=True)
+        )
+        if not isinstance(fields, dict) or fields.keys() != set(names):
+            raise _unlike(path, items[0], item)
+        by_name.append(fields)
+    stacked = [
+        _collate_by_name([f[name] for f in by_name], f"{path}/{name}" if path else str(name), pad)
+        for name in names
+    ]
+    return trees.unflatten((kind, (None,) * len(names)), stacked)
+
+
+def _stack_leaf(items: list[Any], path: str, pad: Any) -> Array:
+    if all(isinstance(item, _NUMBERS) for item in items):
+        return _numbers(items)
+    arrays = [_as_array(item, path) for item in items]
+    for item in items:
+        if trees.open_container(item) is not None:
+            raise _unlike(path, items[0], item)
+    # An empty list could be of numbers or of anything else, so it goes along with the others.
+    telling = [i for i, item in enumerate(items) if not (type(item) is list and not item)] or [0]
+    if all(arrays[i] is None for i in telling):
+        return _objects(items)
+    found = [array for array in arrays if array is not None]
+    if len(found) < len(items):
+        numeric = next(items[i] for i in telling if arrays[i] is not None)
+        other = next(items[i] for i in telling if arrays[i] is None)
+        raise _unlike(path, numeric, other)
+    dtypes = {found[i].dtype for i in telling}
+    if len({dtype.kind if dtype.kind not in "biufc" else "f" for dtype in dtypes}) > 1:
+        raise DataError(
+            f"Expected one kind of value in {describe_path(path)}, but got the dtypes "
+            f"{' and '.join(sorted(map(str, dtypes)))}. Convert them in a map first."
+        )
+    return _stack_shapes(found, np.result_type(*dtypes), path, pad)
+
+
+def _stack_shapes(arrays: list[Array], dtype: np.dtype[Any], path: str, pad: Any) -> Array:
+    shape = arrays[0].shape
+    other = next((array.shape for array in arrays if array.shape != shape), None)
+    if other is None:
+        return np.stack(arrays, dtype=dtype, casting="unsafe")
+    fill = pad.get(path) if isinstance(pad, Mapping) else pad
+    odd_rank = next((array.shape for array in arrays if array.ndim != len(shape)), None)
+    if fill is None or odd_rank is not None:
+        fix = (
+            "Reshape them in a map first."
+            if odd_rank is not None
+            else "Pad them with batch(n, pad=0), or make them equal in a map first."
+        )
+        raise DataError(
+            f"Expected equal shapes in {describe_path(path)}, but got {shape} and "
+            f"{other if odd_rank is None else odd_rank}. {fix}"
+        )
+    largest = [max(sizes) for sizes in zip(*(array.shape for array in arrays), strict=True)]
+    padded = np.full((len(arrays), *largest), _fill_value(fill, arrays, dtype, path), dtype)
+    for row, array in zip(padded, arrays, strict=True):
+        row[tuple(map(slice, array.shape))] = array
+    return padded
+
+
+def _fill_value(fill: Any, arrays: list[Array], dtype: np.dtype[Any], path: str) -> Any:
+    if dtype.kind in "OSUT":
+        sample = next((array.flat[0] for array in arrays if array.size), None)
+        return sample[:0] if isinstance(sample, _TEXT) and not isinstance(fill, _TEXT) else fill
+    try:
+        with np.errstate(all="ignore"):
+            if dtype.kind not in "biu" or np.array(fill).astype(dtype) == fill:
+                return np.array(fill, dtype)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise DataError(
+        f"Expected a pad value that fits {dtype} in {describe_path(path)}, but got {fill}. "
+        f"Give each field its own: pad={{{path!r}: 0, ...}}."
+    )
+
+
+def _as_array(item: Any, path: str) -> Array | None:
+    """None for text and other objects, which are not taken apart."""
+    if isinstance(item, _TEXT):
+        return None
+    if not isinstance(item, list):
+        known = isinstance(item, _NUMBERS) or hasattr(type(item), "__array__")
+        return np.asarray(item) if known else None
+    first: Any = item
+    for _ in range(trees.MAX_NESTING):
+        if isinstance(first, list | tuple) and first:
+            first = first[0]
+    if not (isinstance(first, (*_NUMBERS, np.ndarray)) or (isinstance(first, list) and not first)):
+        return None
+    try:
+        array = np.asarray(item)
+    except ValueError:
+        raise DataError(
+            f"Expected lists of equal lengths within {describe_path(path)}, but one element holds "
+            "lists of different lengths. Pad them in a map first, or pass collate= to batch."
+        ) from None
+    return array if array.dtype.kind in "biufcmM" else None
+
+
+def _numbers(items: list[Any]) -> Array:
+    array = np.array(items)
+    if array.dtype.kind == "f" and all(isinstance(item, int | np.integer) for item in items):
+        return _objects(items)  # no integer dtype holds them all, and floats would round them
+    return array
+
+
+def _objects(items: list[Any]) -> Array:
+    return np.fromiter(items, object, len(items))
+
+
+def _unlike(path: str, first: Any, other: Any) -> DataError:
+    return DataError(
+        f"Expected all elements to be alike in {describe_path(path)}, but got {_sketch(first)} "
+        f"and {_sketch(other)}. Make them alike in a map first, or pass collate= to batch."
+    )
+
+
+def _sketch(value: Any) -> str:
+    opened = trees.open_container(value)
+    if opened is None:
+        return type_name(value)
+    if opened[0] is None:
+        return f"a tuple of {len(value)}"
+    return f"{type_name(value)} with {', '.join(map(str, trees.child_names(opened[0], 0))) or 'no fields'}"

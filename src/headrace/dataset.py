@@ -1,0 +1,370 @@
+"""The fluent `Dataset` and `Indexed`: signatures and docstrings. The logic is in `operators`."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, cast, overload
+
+import numpy as np
+
+from headrace.core.arguments import whole_number
+from headrace.core.node import Node, Recipe
+from headrace.operators import (
+    batching,
+    caching,
+    expand,
+    filtering,
+    mapping,
+    repeating,
+    selecting,
+    shuffling,
+    transform,
+    windowing,
+)
+from headrace.runtime import plain
+from headrace.runtime.loader import Loader
+
+T_co = TypeVar("T_co", covariant=True)
+U = TypeVar("U")
+
+
+def wrap(node: Node) -> Any:
+    """The dataset over `node`: an `Indexed` if the node allows."""
+    return Indexed(node) if node.indexed else Dataset(node)
+
+
+class Dataset(Recipe, Generic[T_co]):
+    """An immutable recipe for a stream of elements. Building one reads nothing and starts nothing.
+
+    Iterating it runs epoch 0 in the caller; `prefetch` runs it ahead of the caller.
+    """
+
+    __slots__ = ()
+
+    def __iter__(self) -> Iterator[T_co]:
+        return plain.elements(self._node)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {plain.outline(self._node)}>"
+
+    @overload
+    def map(
+        self,
+        fn: Callable[[T_co], Awaitable[U]],
+        *,
+        batched: Literal[False] = ...,
+        concurrency: int = ...,
+        retries: int = ...,
+        timeout: float | None = ...,
+    ) -> Dataset[U]: ...
+    @overload
+    def map(
+        self,
+        fn: Callable[[T_co], U],
+        *,
+        batched: Literal[False] = ...,
+        concurrency: int = ...,
+        retries: int = ...,
+    ) -> Dataset[U]: ...
+    @overload
+    def map(
+        self,
+        fn: Callable[[Any], Any],
+        *,
+        batched: bool,
+        concurrency: int = ...,
+        retries: int = ...,
+        timeout: float | None = ...,
+    ) -> Dataset[Any]: ...
+    def map(
+        self,
+        fn: Callable[[Any], Any],
+        *,
+        batched: bool = False,
+        concurrency: int = 1,
+        retries: int = 0,
+        timeout: float | None = None,
+    ) -> Any:
+        """`fn(element)` for each element. `fn` may be async.
+
+        `batched`: `fn` takes and returns any number of stacked, independent rows. `concurrency`:
+        calls in flight over all workers, for I/O. `retries`: further tries after an exception,
+        with a pause that doubles. `timeout`: seconds for each try of an async `fn`.
+
+        >>> list(hr.range(3).map(lambda x: 10 * x))
+        [0, 10, 20]
+        """
+        return wrap(
+            mapping.Map(
+                self._node,
+                fn,
+                batched=batched,
+                concurrency=concurrency,
+                retries=retries,
+                timeout=timeout,
+            )
+        )
+
+    def random_map(self, fn: Callable[[T_co, np.random.Generator], U], seed: int = 0) -> Dataset[U]:
+        """`fn(element, rng)`, with an `rng` that is valid during the call.
+
+        Its numbers depend on the seed, the epoch and the element, and never on the workers.
+
+        >>> noisy = hr.range(3).random_map(lambda x, rng: x + rng.normal())
+        >>> list(noisy) == list(noisy), list(noisy) == list(noisy.epoch(1))
+        (True, False)
+        """
+        return cast("Dataset[U]", wrap(mapping.RandomMap(self._node, fn, seed)))
+
+    def filter(self, fn: Callable[[T_co], object], *, batched: bool = False) -> Dataset[T_co]:
+        """The elements for which `fn` is true. `batched`: `fn` takes stacked rows, returns a mask.
+
+        >>> list(hr.range(5).filter(lambda x: x % 2))
+        [1, 3]
+        """
+        return Dataset(filtering.Filter(self._node, fn, batched=batched))
+
+    def interleave(
+        self,
+        fn: Callable[[T_co], Iterable[U] | AsyncIterable[U]],
+        cycle: int | None = None,
+        run: int = 1,
+    ) -> Dataset[U]:
+        """`run` elements in turn from each of `cycle` open `fn(element)`, in tf.data's order.
+
+        `fn` returns any iterable or dataset. `cycle=None` opens all, of at most 256.
+
+        >>> list(hr.source(["abc", "x"]).interleave(list))
+        ['a', 'x', 'b', 'c']
+        """
+        return Dataset(expand.ExpandByFunction("interleave", self._node, fn, cycle, run))
+
+    def flat_map(self, fn: Callable[[T_co], Iterable[U] | AsyncIterable[U]]) -> Dataset[U]:
+        """The elements of each `fn(element)`, one after the other.
+
+        >>> list(hr.range(4).flat_map(range))
+        [0, 0, 1, 0, 1, 2]
+        """
+        return Dataset(expand.ExpandByFunction("flat_map", self._node, fn, 1, 1))
+
+    def shuffle(self, seed: int = 0, *, buffer: int | str | None = None) -> Dataset[T_co]:
+        """The elements in a random order, which is new in each epoch.
+
+        Without `buffer` this is a full permutation that takes no memory, and needs an `Indexed`.
+        With `buffer` (elements, or bytes as "8GB") reads stay sequential: files are permuted, and
+        elements shuffled within the buffer.
+
+        >>> sorted(hr.range(5).shuffle())
+        [0, 1, 2, 3, 4]
+        """
+        if buffer is None:
+            return Indexed(shuffling.Shuffle(self._node, seed))
+        return Dataset(shuffling.BufferShuffle(self._node, seed, buffer))
+
+    def repeat(self, epochs: int | None = None) -> Self:
+        """The data `epochs` times over, or without end; each time at a new epoch.
+
+        >>> list(hr.range(2).repeat().take(5))
+        [0, 1, 0, 1, 0]
+        """
+        return type(self)(repeating.Repeat(self._node, epochs))
+
+    def epoch(self, k: int) -> Self:
+        """The data as it is in epoch `k`, whichever epoch reads it.
+
+        >>> first, second = hr.range(9).shuffle().epoch(0).repeat(2).batch(9)
+        >>> bool((first == second).all())
+        True
+        """
+        return type(self)(repeating.Epoch(self._node, k))
+
+    def take(self, n: int) -> Self:
+        """The first `n` elements, or all if there are fewer.
+
+        >>> list(hr.range(10).take(2))
+        [0, 1]
+        """
+        return type(self)(selecting.Span("take", self._node, 0, whole_number(n, "take's n", 0)))
+
+    def skip(self, n: int) -> Self:
+        """All but the first `n` elements.
+
+        >>> list(hr.range(10).skip(8))
+        [8, 9]
+        """
+        return type(self)(selecting.Span("skip", self._node, whole_number(n, "skip's n", 0), None))
+
+    def enumerate(self) -> Dataset[tuple[int, T_co]]:
+        """Pairs of a position and an element.
+
+        >>> list(hr.source(["a", "b"]).enumerate())
+        [(0, 'a'), (1, 'b')]
+        """
+        return type(self)(selecting.Enumerate(self._node))  # type: ignore[return-value]
+
+    def batch(
+        self,
+        n: int,
+        *,
+        drop_remainder: bool = False,
+        pad: Any = None,
+        collate: Callable[[list[T_co]], Any] | None = None,
+    ) -> Dataset[Any]:
+        """Each `n` elements as one, with their leaves stacked. Text becomes object arrays.
+
+        `pad`: the value that fills up unequal shapes, or a dict of them by path. `collate`: your
+        own function from a list of elements to a batch.
+
+        >>> next(iter(hr.source([[1], [2, 3]]).batch(2, pad=0))).tolist()
+        [[1, 0], [2, 3]]
+        """
+        node = batching.Batch(
+            self._node, n, drop_remainder=drop_remainder, pad=pad, collate=collate
+        )
+        return type(self)(node)
+
+    def unbatch(self) -> Dataset[Any]:
+        """The rows of each element, along the first axis of its leaves.
+
+        >>> list(hr.source([{"word": ["a", "b"]}]).unbatch())
+        [{'word': 'a'}, {'word': 'b'}]
+        """
+        return Dataset(batching.Unbatch(self._node))
+
+    def window(
+        self,
+        size: int,
+        shift: int | None = None,
+        stride: int = 1,
+        drop_remainder: bool = False,
+        *,
+        key: Callable[[T_co], object] | None = None,
+    ) -> Dataset[Any]:
+        """Stacks of `size` elements, `stride` apart, starting every `shift` (by default `size`).
+
+        Windows at the end are shorter, unless dropped. A change of `key(element)` is such an end.
+
+        >>> [w.tolist() for w in hr.range(4).window(3, shift=1, drop_remainder=True)]
+        [[0, 1, 2], [1, 2, 3]]
+        """
+        node = windowing.Window(self._node, size, shift, stride, drop_remainder, key)
+        return cast("Dataset[Any]", wrap(node))
+
+    def transform(self, fn: Callable[[Iterator[T_co]], Iterable[U]]) -> Dataset[U]:
+        """`fn(iterator)`: your own stage, which sees all elements of an epoch in order.
+
+        >>> import itertools
+        >>> list(hr.range(4).transform(itertools.accumulate))
+        [0, 1, 3, 6]
+        """
+        return Dataset(transform.Transform(self._node, fn))
+
+    def skip_errors(
+        self, limit: int, types: type[Exception] | tuple[type[Exception], ...] = Exception
+    ) -> Dataset[T_co]:
+        """Drops and counts up to `limit` elements a pass whose reading or mapping raised `types`.
+
+        >>> list(hr.source(["1", "x", "3"]).map(int).skip_errors(1, ValueError))
+        [1, 3]
+        """
+        return Dataset(filtering.SkipErrors(self._node, limit, types))
+
+    def cache(self) -> Indexed[T_co]:
+        """The data computed once, at first need, and kept in memory that all workers share.
+
+        >>> odd = hr.range(10).filter(lambda x: x % 2).cache()
+        >>> len(odd), odd[-1]
+        (5, 9)
+        """
+        return Indexed(caching.Cache(self._node))
+
+    def prefetch(
+        self,
+        size: int | None = None,
+        *,
+        memory: int | float | str | None = None,
+        workers: int | None = None,
+        mode: Literal["process", "thread"] = "process",
+        ordered: bool = True,
+    ) -> Loader[T_co]:
+        """A `Loader` that makes these same elements ahead of you. It comes last.
+
+        `size` bounds the elements finished or started, and `memory` ("4GB", or bytes) the finished
+        ones. Given either, the buffer fills to the first bound; given neither, it starts shallow
+        and deepens after stalls. `workers=None` grows the pool while you wait, and `workers=0`
+        runs in the caller. `ordered=False` delivers elements as they finish.
+
+        >>> with hr.range(4).map(lambda x: x * x).prefetch() as loader:
+        ...     list(loader)
+        [0, 1, 4, 9]
+        """
+        return Loader(self._node, size, memory=memory, workers=workers, mode=mode, ordered=ordered)
+
+
+class Indexed(Dataset[T_co]):
+    """A `Dataset` that also has `len()` and `[]`.
+
+    >>> squares = hr.range(100).map(lambda x: x * x)
+    >>> len(squares), squares[-1], list(squares[[2, 3]]), list(squares[:20:10])
+    (100, 9801, [4, 9], [0, 100])
+    """
+
+    __slots__ = ()
+
+    def __len__(self) -> int:
+        return plain.length(self._node)
+
+    @overload
+    def __getitem__(self, which: int | np.integer[Any]) -> T_co: ...
+    @overload
+    def __getitem__(self, which: slice | Sequence[int] | np.ndarray[Any, Any]) -> Indexed[T_co]: ...
+    def __getitem__(self, which: Any) -> Any:
+        if isinstance(which, slice):
+            return Indexed(selecting.Slice(self._node, which))
+        if hasattr(which, "__index__") and not getattr(which, "ndim", 0):
+            return plain.element_at(self._node, whole_number(which, "an index"))
+        return Indexed(selecting.Pick(self._node, which))
+
+    def split(self, fractions: Sequence[float], seed: int = 0) -> tuple[Indexed[T_co], ...]:
+        """Random, disjoint parts that hold the same elements in every epoch.
+
+        >>> train, held_out = hr.range(10).split([0.8, 0.2])
+        >>> len(train), len(held_out)
+        (8, 2)
+        """
+        return tuple(map(Indexed, shuffling.split(self._node, fractions, seed)))
+
+    if TYPE_CHECKING:  # What keeps an Indexed indexed, told to type checkers.
+        # fmt: off
+        @overload  # type: ignore[no-overload-impl]
+        def map(self, fn: Callable[[T_co], Awaitable[U]], *, batched: Literal[False] = ...,
+                concurrency: int = ..., retries: int = ..., timeout: float | None = ...,
+                ) -> Indexed[U]: ...
+        @overload
+        def map(self, fn: Callable[[T_co], U], *, batched: Literal[False] = ...,
+                concurrency: int = ..., retries: int = ...) -> Indexed[U]: ...
+        @overload
+        def map(self, fn: Callable[[Any], Any], *, batched: bool, concurrency: int = ...,
+                retries: int = ..., timeout: float | None = ...) -> Indexed[Any]: ...
+
+        def random_map(self, fn: Callable[[T_co, np.random.Generator], U], seed: int = 0,
+                       ) -> Indexed[U]: ...
+
+        @overload  # type: ignore[no-overload-impl,override]
+        def shuffle(self, seed: int = 0, *, buffer: None = None) -> Indexed[T_co]: ...
+        @overload
+        def shuffle(self, seed: int = 0, *, buffer: int | str) -> Dataset[T_co]: ...
+
+        def enumerate(self) -> Indexed[tuple[int, T_co]]: ...
+
+        def batch(self, n: int, *, drop_remainder: bool = False, pad: Any = None,
+                  collate: Callable[[list[T_co]], Any] | None = None) -> Indexed[Any]: ...
+
+        @overload  # type: ignore[no-overload-impl,override]
+        def window(self, size: int, shift: int | None = None, stride: int = 1,
+                   drop_remainder: bool = False, *, key: None = None) -> Indexed[Any]: ...
+        @overload
+        def window(self, size: int, shift: int | None = None, stride: int = 1,
+                   drop_remainder: bool = False, *, key: Callable[[T_co], object],
+                   ) -> Dataset[Any]: ...
+        # fmt: on

@@ -1,0 +1,103 @@
+"""The ways to call a user's function on a block: row by row, or on stacked rows."""
+
+from __future__ import annotations
+
+import inspect
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from headrace.core import _native, trees
+from headrace.core.blocks import Block, Failure, Rows
+from headrace.core.errors import PipelineError
+from headrace.core.keys import Positions
+from headrace.core.run import BLOCK_SECONDS, Run
+from headrace.core.stacking import collate, stack_block
+
+
+def call_rows(stage: str, fn: Callable[[Any], Any], block: Block, run: Run) -> Iterator[Block]:
+    rows, keys, start = block.rows(), block.keys, 0
+    while start < len(keys):
+        results, error = _native.call_each(fn, rows, start, run.block_bytes, BLOCK_SECONDS)
+        stop = start + len(results)
+        if stop == len(keys):
+            rows.clear()  # an array with no other owner is sent without a copy
+        if results:
+            if inspect.iscoroutine(results[0]):
+                raise _not_awaited(stage, results)
+            yield Rows(results, keys[start:stop])
+        if error is not None:
+            yield Failure.at(stage, int(keys[stop]), error)
+            stop += 1
+        start = stop
+
+
+def _not_awaited(stage: str, coroutines: list[Any]) -> PipelineError:
+    for coroutine in filter(inspect.iscoroutine, coroutines):
+        coroutine.close()
+    return PipelineError(
+        f"{stage} returned a coroutine, but is not itself async. "
+        "Pass the async function, or functools.partial of it, in place of a lambda."
+    )
+
+
+def call_stacked(stage: str, fn: Callable[[Any], Any], block: Block) -> Iterator[tuple[Block, Any]]:
+    """Parts of `block`, each with `fn` of its stacked rows. A part that failed is a `Failure`.
+
+    Where blocks end is arbitrary and must not show in the output. So a block is halved when its
+    rows are too unlike to stack or `fn` raises, until the single rows at fault are found.
+    """
+    stacked = stack_block(block)
+    try:
+        if stacked is not None:
+            columns = [c.copy() if stacked.borrowed else c for c in stacked.columns]
+            outcome = block, fn(trees.unflatten(stacked.structure, columns))
+        elif (rows := _alike_rows(block)) is not None:
+            outcome = block, fn(collate(rows))
+        else:
+            outcome = None
+    except Exception as error:
+        outcome = (Failure.at(stage, int(block.keys[0]), error), None) if len(block) == 1 else None
+    if outcome is not None:
+        yield outcome
+    else:
+        half = len(block) // 2
+        yield from call_stacked(stage, fn, block.select(slice(half)))
+        yield from call_stacked(stage, fn, block.select(slice(half, None)))
+
+
+def _alike_rows(block: Block) -> list[Any] | None:
+    """The rows, if stacking them promotes no leaf beyond the dtype that it has on its own."""
+    rows = block.rows()
+    kinds = {tuple(map(_kind, trees.flatten(row)[0])) for row in rows}
+    return rows if len(kinds) == 1 else None
+
+
+def _kind(leaf: Any) -> object:
+    if isinstance(leaf, list):
+        return frozenset(map(_kind, leaf))
+    return type(leaf), getattr(leaf, "dtype", None)
+
+
+class Pace:
+    """Cuts positions into parts for reads that cannot stop midway, by how the last part went."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._count = 8
+
+    def parts(self, positions: Positions) -> Iterator[Positions]:
+        start = 0
+        while start < len(positions):
+            part = positions[start : start + self._run.whole_wants(self._count)]
+            self._started, self._length = time.perf_counter(), len(part)
+            yield part
+            start += len(part)
+
+    def measured(self, block: Block) -> Block:
+        seconds = time.perf_counter() - self._started
+        room = min(
+            8.0, BLOCK_SECONDS / max(seconds, 1e-9), self._run.block_bytes / (block.nbytes() + 1)
+        )
+        self._count = max(1, int(self._length * room))
+        return block

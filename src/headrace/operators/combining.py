@@ -1,0 +1,169 @@
+"""`concat` and `zip`: stages with several inputs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from headrace.core import _native
+from headrace.core.blocks import Block, Columns, Failure, Rows, as_rows, join, separate_failures
+from headrace.core.errors import DataError
+from headrace.core.keys import Positions, extend
+from headrace.core.node import ENDLESS, Node
+from headrace.core.run import Run
+from headrace.core.scope import close_iterator
+from headrace.operators.calling import Pace
+from headrace.operators.selecting import describe_length
+
+
+class _Combination(Node):
+    def __init__(self, name: str, inputs: Sequence[Node]) -> None:
+        super().__init__(name, *inputs)
+        self.indexed = all(node.indexed for node in inputs)
+        self.in_memory = all(node.in_memory for node in inputs)
+
+    @property
+    def sequential(self) -> bool:
+        return any(node.sequential for node in self.inputs)
+
+    def demand(self, count: int) -> int:
+        return count
+
+
+class Concat(_Combination):
+    order_free = True
+
+    def __init__(self, inputs: Sequence[Node]) -> None:
+        super().__init__("concat", inputs)
+        for number, node in enumerate(inputs[:-1]):
+            if node.endless:
+                raise ValueError(
+                    f"concat would never get past its input {number}, which is endless. "
+                    "Repeat after concat, or end that input with take."
+                )
+        self.endless = inputs[-1].endless
+
+    def length(self) -> int:
+        return min(ENDLESS, sum(node.length() for node in self.inputs))
+
+    def stream(self, run: Run) -> Iterator[Block]:
+        for number, node in enumerate(self.inputs):
+            yield from _from_input(number, node.stream(run.wanting(1)))
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        starts = np.cumsum([0, *(node.length() for node in self.inputs[:-1])])
+        numbers = np.searchsorted(starts, positions, "right") - 1
+
+        def read_input(number: int, within: Positions) -> Iterator[Block]:
+            return _from_input(number, self.inputs[number].read(within, run))
+
+        return read_routed(numbers, positions - starts[numbers], read_input, run)
+
+
+def _from_input(number: int, blocks: Iterator[Block]) -> Iterator[Block]:
+    return (block.with_keys(extend(block.keys, number)) for block in blocks)
+
+
+def read_routed(
+    routes: Positions,
+    positions: Positions,
+    read: Callable[[int, Positions], Iterator[Block]],
+    run: Run,
+) -> Iterator[Block]:
+    """Element `i` is that at `positions[i]` of the input `routes[i]`."""
+    if (routes[1:] >= routes[:-1]).all():
+        yield from _read_runs(routes, positions, read)
+        return
+    pace = Pace(run)
+    for part in pace.parts(np.arange(len(routes))):
+        order = np.argsort(routes[part], kind="stable")
+        blocks = list(_read_runs(routes[part][order], positions[part][order], read))
+        if any(isinstance(block, Failure) for block in blocks):
+            rows = as_rows(join(list(map(as_rows, blocks))).select(np.argsort(order)))
+            yield from separate_failures(rows.items, rows.keys)
+        else:
+            yield pace.measured(join(blocks).select(np.argsort(order)))
+
+
+def _read_runs(
+    routes: Positions, positions: Positions, read: Callable[[int, Positions], Iterator[Block]]
+) -> Iterator[Block]:
+    changes = (np.flatnonzero(routes[1:] != routes[:-1]) + 1).tolist()
+    for start, stop in itertools.pairwise([0, *changes, len(routes)]):
+        yield from read(int(routes[start]), positions[start:stop])
+
+
+class Zip(_Combination):
+    """`names` makes each element a dict; without, it is a tuple."""
+
+    def __init__(self, inputs: Sequence[Node], names: tuple[Any, ...] | None, strict: bool) -> None:
+        super().__init__("zip", inputs)
+        self._names = names
+        self._strict = strict
+        self.endless = all(node.endless for node in inputs)
+        if self.indexed and not any(node.hidden for node in self.walk()):
+            self.length()
+
+    def length(self) -> int:
+        lengths = [node.length() for node in self.inputs]
+        if self._strict and len(set(lengths)) > 1:
+            raise _unequal(f"their lengths are {', '.join(map(describe_length, lengths))}")
+        return min(lengths)
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        return self._zip([node.read(positions, run) for node in self.inputs])
+
+    def stream(self, run: Run) -> Iterator[Block]:
+        if self.indexed and not self.sequential:
+            return super().stream(run)
+        return self._zip([node.stream(run) for node in self.inputs])
+
+    def _zip(self, streams: list[Iterator[Block]]) -> Iterator[Block]:
+        heads: list[Block | None] = [None] * len(streams)
+        done = 0
+        try:
+            while True:
+                for i, stream in enumerate(streams):
+                    heads[i] = heads[i] or next(stream, None)
+                    if heads[i] is None and not self._strict:
+                        return
+                present = [head for head in heads if head is not None]
+                if not present:
+                    return
+                if len(present) < len(heads):
+                    which = heads.index(None)
+                    label = self._names[which] if self._names else which
+                    raise _unequal(
+                        f"input {label} ended after {done:,} elements and others did not"
+                    )
+                count = min(map(len, present))
+                parts, rests = zip(*(head.split(count) for head in present), strict=True)
+                heads, done = list(rests), done + count
+                yield self._side_by_side([part.opened() for part in parts])
+        finally:
+            for stream in streams:
+                close_iterator(stream)
+
+    def _side_by_side(self, parts: list[Block]) -> Block:
+        keys = parts[0].keys
+        for part in parts:
+            if isinstance(part, Failure):
+                return part.with_keys(keys)
+        by_column = [part for part in parts if isinstance(part, Columns) and not part.borrowed]
+        if len(by_column) == len(parts):
+            structure = self._names, tuple(part.structure for part in by_column)
+            return Columns(structure, [c for part in by_column for c in part.columns], keys)
+        columns = [part.rows() for part in parts]
+        return Rows(
+            _native.assemble((self._names, (None,) * len(parts)), columns, len(keys), False), keys
+        )
+
+
+def _unequal(detail: str) -> DataError:
+    return DataError(
+        f"zip expected inputs of one length, but {detail}. "
+        "To stop at the shortest, pass strict=False."
+    )

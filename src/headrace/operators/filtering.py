@@ -1,0 +1,85 @@
+"""`filter` and `skip_errors`: the stages that drop elements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from headrace.core import _native
+from headrace.core.arguments import stage_name, type_name, whole_number
+from headrace.core.blocks import Block, Failure
+from headrace.core.errors import PipelineError
+from headrace.core.node import ElementWise, Node, Stage
+from headrace.core.run import BLOCK_SECONDS, Run
+from headrace.operators.calling import call_stacked
+
+
+class Filter(ElementWise):
+    one_to_one = False
+
+    def __init__(self, parent: Node, fn: Callable[[Any], Any], *, batched: bool) -> None:
+        super().__init__(stage_name("filter", fn), parent)
+        self.indexed = False
+        self._fn = fn
+        self._batched = batched
+
+    def apply_block(self, block: Block, run: Run) -> Iterator[Block]:
+        return self._by_mask(block) if self._batched else self._by_row(block)
+
+    def _by_row(self, block: Block) -> Iterator[Block]:
+        rows, start, count = block.rows(), 0, len(block)
+        while start < count:
+            kept, start, error = _native.test_each(self._fn, rows, start, BLOCK_SECONDS)
+            if len(kept):
+                yield block if len(kept) == count else block.select(kept)
+            if error is not None:
+                yield Failure.at(self.name, int(block.keys[start]), error)
+                start += 1
+
+    def _by_mask(self, block: Block) -> Iterator[Block]:
+        for part, result in call_stacked(self.name, self._fn, block):
+            if isinstance(part, Failure):
+                yield part
+                continue
+            mask = np.asarray(result)
+            if mask.dtype != bool or mask.shape != (len(part),):
+                raise PipelineError(
+                    f"{self.name} is batched and got {len(part)} rows, so it should return a bool "
+                    f"mask of shape ({len(part)},), but it returned {mask.dtype} of shape "
+                    f"{mask.shape}. Compare a whole column, as in rows['label'][:, 0] > 0."
+                )
+            kept = mask.nonzero()[0]
+            if len(kept):
+                yield part if len(kept) == len(part) else part.select(kept)
+
+
+class SkipErrors(Stage):
+    order_free = True
+
+    def __init__(self, parent: Node, limit: int, types: Any) -> None:
+        super().__init__("skip_errors", parent)
+        self.indexed = False
+        self._limit = whole_number(limit, "skip_errors' limit", 0)
+        self._types = tuple(types) if isinstance(types, tuple | list) else (types,)
+        for kind in self._types:
+            if not (isinstance(kind, type) and issubclass(kind, Exception)):
+                raise TypeError(
+                    "skip_errors expected a subclass of Exception, or a tuple of them, as types, "
+                    f"but got {kind.__name__ if isinstance(kind, type) else type_name(kind)}."
+                )
+
+    def demand(self, count: int) -> int:
+        return count
+
+    def stream(self, run: Run) -> Iterator[Block]:
+        skipped = 0
+        for block in self.parent.stream(run.wanting(1)):
+            if isinstance(block, Failure) and issubclass(block.kind, self._types):
+                if skipped < self._limit:
+                    skipped += 1
+                    run.scope.skipped += 1
+                    continue
+                block.error.add_note(f"skip_errors had reached its limit of {self._limit}.")
+            yield block

@@ -1,0 +1,108 @@
+"""`map` and `random_map`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from headrace.core import _native, trees
+from headrace.core.arguments import is_async, seconds, stage_name, type_name, whole_number
+from headrace.core.blocks import Block, Column, Columns, Failure, Rows
+from headrace.core.errors import PipelineError
+from headrace.core.keys import hash_ints
+from headrace.core.node import ElementWise, Node
+from headrace.core.run import Run
+from headrace.core.threads import EventLoop
+from headrace.operators import concurrent
+from headrace.operators.calling import call_rows, call_stacked
+
+
+class Map(ElementWise):
+    def __init__(
+        self,
+        parent: Node,
+        fn: Callable[[Any], Any],
+        *,
+        batched: bool = False,
+        concurrency: int = 1,
+        retries: int = 0,
+        timeout: float | None = None,
+    ) -> None:
+        super().__init__(stage_name("map", fn, allow_async=True), parent)
+        self.concurrency = whole_number(concurrency, "map's concurrency", 1)
+        self._batched = batched
+        self._is_async = is_async(fn)
+        if timeout is not None:
+            if not self._is_async:
+                raise ValueError(
+                    f"{self.name} has a timeout, but only an async function can be interrupted. "
+                    "Make it async, or give the timeout to the blocking call inside it."
+                )
+            fn = concurrent.TimeLimited(fn, seconds(timeout, "map's timeout"))
+        if whole_number(retries, "map's retries", 0):
+            fn = (concurrent.AsyncRetrying if self._is_async else concurrent.Retrying)(fn, retries)
+        self._fn = fn
+
+    def apply(self, blocks: Iterator[Block], run: Run) -> Iterator[Block]:
+        if self.concurrency == 1 and (self._batched or not self._is_async):
+            return super().apply(blocks, run)
+        if self._batched:
+            return concurrent.map_blocks(
+                self, lambda b: list(self.apply_block(b, run)), blocks, run
+            )
+        return concurrent.map_rows(self, self._fn, self._is_async, blocks, run)
+
+    def apply_block(self, block: Block, run: Run) -> Iterator[Block]:
+        if not self._batched:
+            return call_rows(self.name, self._fn, block, run)
+        if not self._is_async:
+            return self._map_stacked(self._fn, block)
+        loop = EventLoop.of(run.scope)
+        return self._map_stacked(lambda rows: loop.submit(self._fn(rows)).result(), block)
+
+    def _map_stacked(self, fn: Callable[[Any], Any], block: Block) -> Iterator[Block]:
+        for part, result in call_stacked(self.name, fn, block):
+            if isinstance(part, Failure):
+                yield part
+                continue
+            leaves, structure = trees.flatten(result)
+            for i, leaf in enumerate(leaves):
+                if not has_rows(leaf) or len(leaf) != len(part):
+                    got = f"{len(leaf)}" if has_rows(leaf) else type_name(leaf)
+                    raise PipelineError(
+                        f"{self.name} is batched and got {len(part)} rows, so it should return as "
+                        f"many in {trees.describe_path(list(trees.paths(structure))[i])}, but it "
+                        f"returned {got}. Keep the first axis, or drop batched=True."
+                    )
+            yield Columns(structure, list(map(as_column, leaves)), part.keys)
+
+
+def has_rows(leaf: Any) -> bool:
+    return isinstance(leaf, list) or getattr(leaf, "ndim", 0) > 0
+
+
+def as_column(leaf: Any) -> Column:
+    return leaf if type(leaf) is np.ndarray else list(leaf)
+
+
+class RandomMap(ElementWise):
+    def __init__(self, parent: Node, fn: Callable[[Any, Any], Any], seed: int) -> None:
+        super().__init__(stage_name("random_map", fn), parent)
+        self._fn = fn
+        self._seed = whole_number(seed, "random_map's seed")
+        self._upstream_stages = self.random_stages
+        self.draws_random_numbers()
+
+    def apply_block(self, block: Block, run: Run) -> Iterator[Block]:
+        from headrace.core.generators import KeyedGenerator
+
+        salt = hash_ints(self._seed, run.epoch, self._upstream_stages)
+        fn, generator = self._fn, KeyedGenerator()
+        rows = block.rows()
+        pairs = list(zip(rows, _native.mix_each(salt, block.keys).tolist(), strict=True))
+        rows.clear()
+        return call_rows(
+            self.name, lambda pair: fn(pair[0], generator.at(pair[1])), Rows(pairs, block.keys), run
+        )

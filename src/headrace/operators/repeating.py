@@ -1,0 +1,116 @@
+"""`repeat` and `epoch`: the stages that decide which epoch their input runs at."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from headrace.core.arguments import whole_number
+from headrace.core.blocks import Block
+from headrace.core.keys import Positions, extend
+from headrace.core.node import ENDLESS, Node, Splitter, Streaming
+from headrace.core.run import Run
+from headrace.operators.combining import read_routed
+
+
+class Epoch(Streaming):
+    order_free = True
+
+    def __init__(self, parent: Node, epoch: int) -> None:
+        super().__init__("epoch", parent)
+        self._epoch = whole_number(epoch, "the epoch", 0)
+        self.unpinned = None
+        self.in_memory = parent.in_memory
+
+    def with_pieces_permuted(self, permute: Any) -> Node:
+        return self  # the permutation would be pinned with the rest
+
+    def demand(self, count: int) -> int:
+        return count
+
+    def stream(self, run: Run) -> Iterator[Block]:
+        return self.parent.stream(run.at_epoch(self._epoch))
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        return self.parent.read(positions, run.at_epoch(self._epoch))
+
+    def splitter(self) -> Splitter | None:
+        return self.parent.splitter()
+
+    def read_unit(self, unit: Any, run: Run) -> Iterator[Block]:
+        return self.parent.read_unit(unit, run.at_epoch(self._epoch))
+
+
+class Repeat(Streaming):
+    order_free = True
+
+    def __init__(self, parent: Node, times: int | None) -> None:
+        super().__init__("repeat", parent)
+        self._times = None if times is None else whole_number(times, "repeat's epochs", 0)
+        self.endless = times is None or (parent.endless and times > 0)
+        self.in_memory = parent.in_memory
+
+    def demand(self, count: int) -> int:
+        return count
+
+    def length(self) -> int:
+        return min(
+            ENDLESS, self.parent.length() * (ENDLESS if self._times is None else self._times)
+        )
+
+    def stream(self, run: Run) -> Iterator[Block]:
+        for turn in itertools.count() if self._times is None else range(self._times):
+            empty = True
+            for block in self._in_turn(turn, self.parent.stream(self._run_of(turn, run))):
+                empty = False
+                yield block
+            if empty and self._times is None:
+                return  # going on would be a hang
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        def read_turn(turn: int, within: Positions) -> Iterator[Block]:
+            return self._in_turn(turn, self.parent.read(within, self._run_of(turn, run)))
+
+        return read_routed(*divmod(positions, self.parent.length()), read_turn, run)
+
+    def splitter(self) -> Splitter | None:
+        inner = self.parent.splitter() if self.indexed and self.sequential else None
+        return super().splitter() if inner is None else _RepeatSplitter(inner, self._times)
+
+    def read_unit(self, unit: Any, run: Run) -> Iterator[Block]:
+        if isinstance(unit, range):
+            return super().read_unit(unit, run)
+        turn, inner = unit
+        return self._in_turn(turn, self.parent.read_unit(inner, self._run_of(turn, run)))
+
+    def _run_of(self, turn: int, run: Run) -> Run:
+        # No pass gets through ENDLESS turns, so endless ones never meet each other's epochs.
+        per_pass = ENDLESS if self._times is None else self._times
+        return run.at_epoch(run.epoch * per_pass + turn)
+
+    @staticmethod
+    def _in_turn(turn: int, blocks: Iterator[Block]) -> Iterator[Block]:
+        """New keys, so that stages downstream draw other numbers for each repetition."""
+        if not turn:
+            return blocks
+        return (block.with_keys(extend(block.keys, turn)) for block in blocks)
+
+
+class _RepeatSplitter:
+    def __init__(self, inner: Splitter, times: int | None) -> None:
+        self._fresh = inner
+        self._times = ENDLESS if times is None else times
+        self._turn = 0
+        self._current: Splitter | None = None
+
+    def take(self, count: int) -> tuple[Any, int] | None:
+        taken = self._current and self._current.take(count)
+        if not taken:
+            self._turn += self._current is not None
+            if self._turn >= self._times:
+                return None
+            self._current = copy.deepcopy(self._fresh)
+            taken = self._current.take(count)
+        return taken and ((self._turn, taken[0]), taken[1])

@@ -1,0 +1,182 @@
+"""Stages that go by position: `take`, `skip`, slices, lists of indices and `enumerate`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from headrace.core.arguments import type_name, whole_number
+from headrace.core.blocks import Block, Columns, Failure, Rows
+from headrace.core.keys import Positions, extend, source_keys
+from headrace.core.node import ENDLESS, Node, Stage, Streaming
+from headrace.core.run import Run
+from headrace.core.scope import close_iterator
+
+
+class Span(Streaming):
+    """The elements from `start` up to `stop`. This is both `take` and `skip`."""
+
+    def __init__(self, name: str, parent: Node, start: int, stop: int | None) -> None:
+        super().__init__(name, parent)
+        self._start = min(start, ENDLESS)
+        self._stop = ENDLESS if stop is None else min(stop, ENDLESS - 1)
+        self.endless = parent.endless and stop is None
+        self.in_memory = parent.in_memory
+
+    @property
+    def sequential(self) -> bool:
+        # Skipping by position reads nothing, which a stream cannot match.
+        return not self._start and self.parent.sequential
+
+    def demand(self, count: int) -> int:
+        return min(self._start + count, self._stop)
+
+    def length(self) -> int:
+        length = min(self.parent.length(), self._stop)
+        return length if length == ENDLESS else max(0, length - self._start)
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        return self.parent.read(positions + self._start, run)
+
+    def stream(self, run: Run) -> Iterator[Block]:
+        if self.indexed and not self.sequential:
+            return super().stream(run)
+        return self._cut(self.parent.stream(run.wanting(1))) if self._stop else iter(())
+
+    def _cut(self, blocks: Iterator[Block]) -> Iterator[Block]:
+        seen = 0
+        try:
+            for block in blocks:
+                first, seen = seen, seen + len(block)
+                if self._start <= first and seen <= self._stop:
+                    yield block
+                elif seen > self._start:
+                    yield block.select(slice(max(0, self._start - first), self._stop - first))
+                elif isinstance(block, Failure):
+                    yield block  # even among skipped elements, nothing fails silently
+                if seen >= self._stop:
+                    return
+        finally:
+            close_iterator(blocks)
+
+
+class Slice(Stage):
+    def __init__(self, parent: Node, which: slice) -> None:
+        super().__init__("slice", parent)
+        start, stop, step = (
+            None if part is None else whole_number(part, "part of a slice")
+            for part in (which.start, which.stop, which.step)
+        )
+        if step == 0:
+            raise ValueError("Expected a slice with a step other than 0.")
+        if parent.endless and (
+            min(start or 0, stop or 0) < 0 or ((step or 1) < 0 and start is None)
+        ):
+            raise IndexError("Endless data has no end to count from. Use indices of 0 or more.")
+        self._slice = slice(start, stop, step)
+        self.endless = parent.endless and stop is None and (step or 1) > 0
+        self.in_memory = parent.in_memory
+
+    def _range(self) -> range:
+        return range(self.parent.length())[self._slice]
+
+    def length(self) -> int:
+        chosen = self._range()
+        return ENDLESS if self.endless and chosen else len(chosen)
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        chosen = self._range()
+        return self.parent.read(chosen.start + positions * min(chosen.step, ENDLESS), run)
+
+
+class Pick(Stage):
+    """The elements at a list of indices, or where a mask is true."""
+
+    def __init__(self, parent: Node, which: Any) -> None:
+        super().__init__("indices", parent)
+        given = np.array(which)
+        if given.ndim != 1 or (given.dtype.kind not in "biu" and given.size):
+            got = f"{given.dtype} of shape {given.shape}" if given.ndim else type_name(which)
+            raise TypeError(
+                f"Expected an index, a slice, a list of indices or a mask in [], but got {got}. "
+                "To take a field of each element, use map."
+            )
+        self._mask_length = len(given) if given.dtype == bool else None
+        self._indices = given.nonzero()[0] if given.dtype == bool else given.astype(np.int64)
+        self._extremes = (
+            (int(given.min()), int(given.max())) if self._mask_length is None and given.size else ()
+        )
+        self.endless = False
+        self.in_memory = parent.in_memory
+        if not any(node.hidden for node in parent.walk()):
+            self.length()
+
+    def length(self) -> int:
+        length = self.parent.length()
+        if self._mask_length not in (None, length):
+            raise IndexError(
+                f"Expected a mask as long as the data, {describe_length(length)}, "
+                f"but got one of {self._mask_length}."
+            )
+        for index in self._extremes:
+            position_of(index, length)
+        return len(self._indices)
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        chosen = self._indices[positions]
+        chosen[chosen < 0] += self.parent.length()
+        for block, part in with_positions(self.parent.read(chosen, run), positions):
+            yield block.with_keys(extend(block.keys, source_keys(part)))
+
+
+def position_of(index: int, length: int) -> int:
+    if not (0 if length == ENDLESS else -length) <= index < length:
+        raise IndexError(
+            f"Index {index} is outside the data, whose length is {describe_length(length)}."
+        )
+    return index % length
+
+
+def describe_length(length: int) -> str:
+    return "endless" if length == ENDLESS else f"{length:,}"
+
+
+def with_positions(
+    blocks: Iterator[Block], positions: Positions
+) -> Iterator[tuple[Block, Positions]]:
+    done = 0
+    for block in blocks:
+        done += len(block)
+        yield block, positions[done - len(block) : done]
+
+
+class Enumerate(Streaming):
+    def __init__(self, parent: Node) -> None:
+        super().__init__("enumerate", parent)
+
+    def demand(self, count: int) -> int:
+        return count
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        for block, part in with_positions(self.parent.read(positions, run), positions):
+            yield _numbered(block, part.tolist())
+
+    def stream(self, run: Run) -> Iterator[Block]:
+        done = 0
+        for block in self.parent.stream(run):
+            done += len(block)
+            yield _numbered(block, list(range(done - len(block), done)))
+
+
+def _numbered(block: Block, numbers: list[int]) -> Block:
+    block = block.opened()
+    if isinstance(block, Failure):
+        return block
+    if isinstance(block, Columns):
+        structure = None, (None, block.structure)
+        return Columns(structure, [numbers, *block.columns], block.keys, borrowed=block.borrowed)
+    rows = block.rows()
+    rows[:] = zip(numbers, rows, strict=True)
+    return Rows(rows, block.keys)

@@ -1,0 +1,193 @@
+"""Sources over what is already in Python: sequences, arrays, ranges and generators."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from headrace.core import _native, trees
+from headrace.core.arguments import type_name
+from headrace.core.blocks import Block, Column, Columns, Failure, Rows, raising, select_column
+from headrace.core.errors import DataError
+from headrace.core.keys import Positions, counted_keys, source_keys
+from headrace.core.node import Node
+from headrace.core.run import Run
+from headrace.core.scope import close_iterator
+from headrace.core.threads import EventLoop
+from headrace.operators.calling import Pace, call_rows
+
+
+class Items(Node):
+    """Anything with `len` and `[]`."""
+
+    indexed = True
+
+    def __init__(self, name: str, items: Any) -> None:
+        super().__init__(name)
+        self._items = items
+        self.in_memory = type(items) in (list, tuple, range)
+
+    def length(self) -> int:
+        return len(self._items)
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        items = self._items
+        if self.in_memory:
+            return iter([Rows(_native.pick(items, positions), source_keys(positions))])
+        if getattr(type(items), "__getitems__", None) is not None:
+            return self._read_many(positions, run)
+        return self._read_each(positions, run)
+
+    def _read_each(self, positions: Positions, run: Run) -> Iterator[Block]:
+        indices = Rows(positions.tolist(), source_keys(positions))
+        return call_rows(self.name, self._items.__getitem__, indices, run)
+
+    def _read_many(self, positions: Positions, run: Run) -> Iterator[Block]:
+        pace = Pace(run)
+        for part in pace.parts(positions):
+            try:
+                rows = list(self._items.__getitems__(part.tolist()))
+            except Exception:
+                yield from self._read_each(part, run)  # to find the elements that fail
+                continue
+            if len(rows) != len(part):
+                raise DataError(
+                    f"Expected {len(part)} elements from __getitems__ of {self.name}, one for "
+                    f"each index, but got {len(rows)}."
+                )
+            yield pace.measured(Rows(rows, source_keys(part)))
+
+
+class Arrays(Node):
+    """The first axis of a tree of arrays."""
+
+    indexed = True
+    in_memory = True
+
+    def __init__(self, tree: Any) -> None:
+        super().__init__("arrays")
+        leaves, self._structure = trees.flatten(tree)
+        paths = list(trees.paths(self._structure))
+        self._arrays = [_array_at(path, leaf) for path, leaf in zip(paths, leaves, strict=True)]
+        if not leaves:
+            raise ValueError("hr.arrays expected at least one array, but got an empty container.")
+        for path, array in zip(paths, self._arrays, strict=True):
+            if len(array) != len(self._arrays[0]):
+                raise ValueError(
+                    f"hr.arrays expected one length along the first axis, but got "
+                    f"{len(self._arrays[0])} in {paths[0]!r} and {len(array)} in {path!r}."
+                )
+
+    def length(self) -> int:
+        return len(self._arrays[0])
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        columns = [read_only(array) for array in self._arrays]
+        for part, selected in read_columns(columns, positions, run):
+            yield Columns(self._structure, selected, source_keys(part))
+
+
+def read_only(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    view = np.asarray(array).view()
+    view.flags.writeable = False
+    return view
+
+
+def read_columns(
+    columns: list[np.ndarray[Any, Any]], positions: Positions, run: Run
+) -> Iterator[tuple[Positions, list[Column]]]:
+    """The rows at `positions`, a block's worth at a time; as views where they are consecutive."""
+    row_bytes = sum(column[:1].nbytes for column in columns)
+    step = run.whole_wants(run.block_bytes // max(1, row_bytes))
+    for start in range(0, len(positions), step):
+        part = positions[start : start + step]
+        which = slice(part[0], part[-1] + 1) if is_consecutive(part) else part
+        yield part, [select_column(column, which) for column in columns]
+
+
+def is_consecutive(positions: Positions) -> bool:
+    span = int(positions[-1] - positions[0]) + 1
+    return span == len(positions) and bool((positions[1:] > positions[:-1]).all())
+
+
+def _array_at(path: str, leaf: Any) -> np.ndarray[Any, Any]:
+    where = f" at {path!r}" if path else ""
+    if isinstance(leaf, np.ndarray) and hasattr(leaf, "mask"):
+        raise TypeError(
+            f"hr.arrays would lose the mask of the masked array{where}. "
+            "Pass its .filled() and its .mask as two arrays."
+        )
+    if isinstance(leaf, list) and leaf and isinstance(leaf[0], str | bytes):
+        return np.fromiter(leaf, object, len(leaf))  # NumPy's own strings lose trailing zeros
+    try:
+        array = leaf if isinstance(leaf, np.memmap) else np.asarray(leaf)
+    except ValueError:
+        raise ValueError(
+            f"hr.arrays expected rows of one shape{where}, but they differ. "
+            "hr.source takes a list of any elements."
+        ) from None
+    if array.ndim == 0:
+        raise TypeError(
+            f"hr.arrays expected an array with a first axis{where}, but got {type_name(leaf)}. "
+            "Add constant fields in a map."
+        )
+    return array
+
+
+class Generate(Node):
+    """What `make()` gives, which is called once a pass."""
+
+    def __init__(self, name: str, make: Callable[[], Any]) -> None:
+        super().__init__(name)
+        self._make = make
+
+    def stream(self, run: Run) -> Iterator[Block]:
+        return generated(self.name, self._make, run)
+
+
+def generated(stage: str, make: Callable[[], Any], run: Run) -> Iterator[Block]:
+    """The blocks of `make()`. A generator that has raised is over, so no error can be skipped."""
+    try:
+        blocks = iterator_blocks(stage, iterator_of(make(), run, f"The function of {stage}"), run)
+    except Exception as error:
+        blocks = iter([Failure.at(stage, 0, error)])
+    try:
+        yield from raising(blocks)
+    finally:
+        close_iterator(blocks)
+
+
+def iterator_of(iterable: Any, run: Run, giver: str) -> Iterator[Any]:
+    if inspect.isgenerator(iterable):
+        return iterable
+    if hasattr(iterable, "__aiter__"):
+        return EventLoop.of(run.scope).iterate(
+            aiter(iterable), lambda box: _native.own(box, trees.copy_other)
+        )
+    if not isinstance(iterable, str | bytes | Mapping) and (
+        hasattr(iterable, "__iter__") or hasattr(iterable, "__getitem__")
+    ):
+        return iter(iterable)
+    raise TypeError(
+        f"{giver} should yield elements or return an iterable of them, but it returned "
+        f"{type_name(iterable)}. Use yield in place of return, or return a list."
+    )
+
+
+def iterator_blocks(stage: str, iterator: Iterator[Any], run: Run) -> Iterator[Block]:
+    """Blocks of what `iterator` gives, keyed by position. If it raises, a `Failure` comes last."""
+    made, ended = 0, False
+    try:
+        while not ended:
+            count = run.want - made % run.want
+            items, ended, error = _native.pull(iterator, count, run.block_bytes, trees.copy_other)
+            if items:
+                made += len(items)
+                yield Rows(items, counted_keys(made - len(items), len(items)))
+            if error is not None:
+                yield Failure.at(stage, made, error)
+    finally:
+        close_iterator(iterator)

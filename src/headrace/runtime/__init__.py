@@ -1,0 +1,1 @@
+"""Runs a pipeline ahead of its consumer."""

@@ -1,0 +1,57 @@
+"""The bounds on what a job may have made and not yet given away."""
+
+from __future__ import annotations
+
+import math
+
+from headrace.core.run import BLOCK_BYTES
+from headrace.runtime.messages import Settings, Taken
+
+
+class Depth:
+    """How many parcels a loader with neither `size` nor `memory` keeps ahead. It outlives a job.
+
+    More depth helps only if it was the depth that held the workers back, so it doubles after a
+    stall only then.
+    """
+
+    def __init__(self, adaptive: bool) -> None:
+        self._factor = 1.0 if adaptive else math.inf
+        self.was_reached = False
+
+    def parcels(self, least: int) -> float:
+        return least * self._factor
+
+    def after_stall(self) -> None:
+        if self.was_reached:
+            self._factor *= 2
+            self.was_reached = False
+
+
+class Budget:
+    def __init__(self, job: int, settings: Settings) -> None:
+        self.size = settings.size
+        self.memory = settings.memory
+        self.block_bytes = max(1, min(BLOCK_BYTES, settings.memory // (4 * settings.most_workers)))
+        self.delivered = self.taken = Taken(job, 0, 0, 0)
+        self.final_bytes = 0
+        """Of finished elements that wait for their turn, and of those expected from open pulls."""
+
+        self.earlier_bytes = 0
+        """The same for the segments before the last."""
+
+    def deliver(self, elements: int, nbytes: int) -> None:
+        job, *before = self.delivered
+        self.delivered = Taken(job, before[0] + elements, before[1] + nbytes, before[2] + 1)
+
+    @property
+    def buffered_parcels(self) -> int:
+        return self.delivered.parcels - self.taken.parcels
+
+    def free_bytes(self, *, final: bool) -> int:
+        """Earlier segments may use whatever is free, but of that only an eighth of the budget is
+        kept from the last one, so that the buffer itself can fill."""
+        earlier = max(0, self.earlier_bytes - self.memory // 8) if final else self.earlier_bytes
+        return (
+            self.memory - (self.delivered.nbytes - self.taken.nbytes) - self.final_bytes - earlier
+        )

@@ -1,0 +1,211 @@
+"""The coordinator: hands out work, runs the serial segments, and fills the consumer's buffer.
+
+    loader --(Begin, Taken, Stalled, Ask)--> coordinator <--(Start, Pull / Output)--> workers
+           <--------(Delivery, Report)------
+
+It is the same in every mode, which differ in the `Codec`, and in how `Handle`s reach their workers.
+It has no loop of its own: whichever thread brings a message takes the lock and acts on it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from headrace.core.blocks import Failure
+from headrace.core.errors import WorkerDied
+from headrace.core.keys import counted_keys
+from headrace.core.scope import Scope
+from headrace.runtime.budget import Depth
+from headrace.runtime.job import Job
+from headrace.runtime.messages import (
+    FATAL,
+    Ask,
+    Begin,
+    Codec,
+    Delivery,
+    Output,
+    Parcel,
+    Ready,
+    Report,
+    Returned,
+    Settings,
+    Stalled,
+    Stuck,
+    Taken,
+)
+from headrace.runtime.pace import Pace
+from headrace.runtime.plan import Plan
+from headrace.runtime.pool import Handle, Pool, ThreadHandle
+from headrace.runtime.watchdog import Watchdog
+
+FIRST_WORKERS = 2
+TUNING_SECONDS = 0.05
+
+
+class Coordinator:
+    def __init__(
+        self,
+        settings: Settings,
+        codec: Codec,
+        spawn: Callable[[int], Handle],
+        deliver: Callable[[Delivery], None],
+    ) -> None:
+        self.settings = settings
+        self.codec = codec
+        self.deliver = deliver
+        self.lock = threading.RLock()
+        self.pool = Pool(spawn, settings.most_workers)
+        self.depth = Depth(settings.adaptive)
+        self.paces: dict[int, Pace] = {}
+        self.task_numbers = itertools.count()
+        self._plan: Plan
+        self._job: Job | None = None
+        self._scope = Scope()
+        self._hosts: list[ThreadHandle] = []
+        self._tuner = Watchdog(TUNING_SECONDS, self._tune)
+
+    def load(self, plan: Plan) -> None:
+        """Ends the job. Workers must have the plan's programs before the next one begins."""
+        with self.lock:
+            self._end_job()
+            self._plan, self.paces = plan, {}
+            self.depth = Depth(self.settings.adaptive)
+            # Parts of a concurrency cannot be dealt out again while calls are in flight.
+            wanted = (
+                plan.useful_workers if plan.concurrent else min(plan.useful_workers, FIRST_WORKERS)
+            )
+            self.pool.least = max(self.settings.workers or wanted, len(self.pool.workers))
+            self.pool.sharers = self.pool.least if plan.concurrent else 1
+
+    def on_request(self, message: Begin | Taken | Stalled) -> None:
+        with self.lock:
+            if isinstance(message, Begin):
+                self._end_job()
+                self.pool.grow_to(self.pool.least)
+                self._job = Job(self, message.job, self._plan.root, message.epoch)
+            job = self._job
+            if job is None or job.number != message.job:
+                return
+            if isinstance(message, Taken):
+                job.budget.taken = message
+            elif isinstance(message, Stalled):
+                if job.budget.buffered_parcels:
+                    return  # it has been answered on its way here
+                job.stalled = True
+                if job.budget.delivered.parcels:
+                    self.depth.after_stall()
+            job.schedule()
+
+    def report(self, ask: Ask) -> Report:
+        with self.lock:
+            workers = self.pool.workers
+            skipped = self._scope.skipped + self.pool.skipped_by_the_dead
+            report = Report(
+                ask.number,
+                skipped=skipped + sum(worker.skipped for worker in workers),
+                workers=len(workers),
+                worker_pids=tuple(worker.pid for worker in workers if worker.pid is not None),
+            )
+            if (job := self._job) is None:
+                return report
+            if ask.filling:
+                self._grow(job)
+            return report._replace(
+                elements=job.budget.delivered.elements + job.root.unread_elements,
+                nbytes=job.budget.delivered.nbytes + job.root.unread_bytes,
+                full=job.over or job.root.at_rest,
+                ended=job.over,
+            )
+
+    def on_message(self, worker: Handle, message: Output | Stuck | Returned | Ready) -> None:
+        with self.lock:
+            if isinstance(message, Output):
+                self._on_output(worker, message)
+            elif isinstance(message, Stuck):
+                worker.stuck_in, worker.stuck_for_long = message.task, message.for_long
+            elif isinstance(message, Ready):
+                worker.ready = True
+            elif (task := worker.tasks.get(message.task)) is not None:
+                task.feed.on_returned(task, message.unit)
+            elif isinstance(message.unit, Parcel):
+                self.codec.receive(message.unit)
+            if self._job is not None:
+                self._job.schedule()
+
+    def _on_output(self, worker: Handle, output: Output) -> None:
+        worker.skipped = output.skipped
+        worker.received_bytes += sum(parcel.nbytes for parcel in output.parcels)
+        if output.ends_step and worker.stuck_in == output.task:
+            worker.stuck_in = None
+        if (task := worker.tasks.get(output.task)) is not None:
+            task.feed.on_output(task, output)
+        else:
+            for parcel in output.parcels:
+                self.codec.receive(parcel)
+
+    def on_death(self, worker: Handle, how: str) -> None:
+        """The worker's tasks fail at their places in the order."""
+        with self.lock:
+            self.pool.remove(worker)
+            lost = list(worker.tasks.values())
+            for task in lost:
+                error = WorkerDied(
+                    f"Worker {worker.pid} {how} while it had work of stage "
+                    f"{task.feed.segment.name}{task.where}. "
+                    "prefetch(workers=0) runs the same pipeline in the caller, for debugging."
+                )
+                parcel = self.codec.pack(Failure(error, counted_keys(0, 1)), final=False)
+                task.feed.on_lost(task, parcel._replace(kind=FATAL))
+            if self._job is not None and not self._job.over:
+                self.pool.grow_to(self.pool.least)
+                self._job.schedule()
+
+    def start_host(self) -> ThreadHandle:
+        """A worker for one serial segment."""
+        self._hosts = [host for host in self._hosts if host.thread.is_alive()]
+        host = ThreadHandle(-1, self._scope, self.codec, self.on_message, owns_scope=False)
+        self._hosts.append(host)
+        return host
+
+    def tune_soon(self) -> None:
+        self._tuner.arm()
+
+    def _tune(self) -> bool:
+        """The consumer has waited a while, and something other than the work holds workers back."""
+        with self.lock:
+            job = self._job
+            if job is not None and not job.over and not job.budget.buffered_parcels:
+                self.depth.after_stall()
+                self._grow(job)
+        return False
+
+    def _grow(self, job: Job) -> None:
+        workers = self.pool.workers
+        if job.lacks_workers and not self._plan.concurrent and all(w.ready for w in workers):
+            job.lacks_workers = False
+            for worker in self.pool.grow_to(min(2 * len(workers), self.pool.most)):
+                worker.ready = worker.ready_at_once  # until it has imported what the plan needs
+        job.schedule()
+
+    def _end_job(self) -> None:
+        if self._job is not None:
+            self._job.end()
+            self._job = None
+
+    def close(self, seconds: float) -> None:
+        """Tells all workers to stop, and waits up to `seconds` for those in this process."""
+        with self.lock:
+            self._end_job()
+            self._tuner.stop()
+            handles: list[Any] = [*self._hosts, *self.pool.workers]
+            for handle in handles:
+                handle.stop()
+        deadline = time.monotonic() + seconds
+        for handle in handles:
+            if isinstance(handle, ThreadHandle) and handle.thread is not threading.current_thread():
+                handle.thread.join(max(0.0, deadline - time.monotonic()))
+        self._scope.close()

@@ -1,0 +1,161 @@
+"""What a loader needs of an executor, and the two that stay in its process: inline and threads."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from headrace.core import _native, trees
+from headrace.core.blocks import Block, Failure, Rows
+from headrace.core.keys import counted_keys
+from headrace.core.node import Node
+from headrace.core.run import Run
+from headrace.core.scope import Scope, close_iterator
+from headrace.runtime.coordinator import Coordinator
+from headrace.runtime.messages import (
+    DATA,
+    FAILURE,
+    Ask,
+    Begin,
+    Codec,
+    Delivery,
+    Parcel,
+    Report,
+    Settings,
+    Stalled,
+    Taken,
+)
+from headrace.runtime.plan import make_plan
+from headrace.runtime.pool import Handle, ThreadHandle
+
+# A thread cannot be interrupted. One that is stuck for longer is left to end by itself.
+THREAD_CLOSING_SECONDS = 1.0
+
+
+class Executor(Protocol):
+    codec: Codec
+
+    def load(self, node: Node, *, ordered: bool) -> None:
+        """Makes `node` what later jobs read. Its hidden passes are done."""
+
+    def request(self, message: Begin | Taken | Stalled) -> None: ...
+
+    def poll(self) -> Delivery | None:
+        """The next delivery, if it is here."""
+
+    def wait(self) -> None:
+        """Returns when `poll` may have more. Nothing is lost if this is interrupted."""
+
+    def report(self, *, filling: bool) -> Report: ...
+
+    def close(self) -> None: ...
+
+
+class LocalCodec:
+    """Within a process a block is its own parcel. Only the consumer's elements are copied, and
+    only where something else can still reach them."""
+
+    def pack(self, block: Block, *, final: bool) -> Parcel:
+        if isinstance(block, Failure):
+            return Parcel(1, 0, FAILURE, block)
+        if final:
+            rows = block.rows()
+            _native.own(rows, trees.copy_other)
+            block = Rows(rows, block.keys)
+        return Parcel(len(block), block.nbytes(), DATA, block)
+
+    def receive(self, parcel: Parcel) -> Block:
+        block: Block = parcel.contents
+        return block
+
+    def deliver(self, parcel: Parcel) -> list[Any]:
+        return self.receive(parcel).rows()
+
+    def prepare_thread(self) -> None:
+        pass
+
+
+class InlineExecutor:
+    """Runs the pipeline in `wait`, so nothing is made ahead."""
+
+    def __init__(self) -> None:
+        self.codec: Codec = LocalCodec()
+        self._scope = Scope()
+        self._blocks: Iterator[Block] = iter(())
+        self._delivery: Delivery | None = None
+
+    def load(self, node: Node, *, ordered: bool) -> None:
+        self._node = node
+
+    def request(self, message: Begin | Taken | Stalled) -> None:
+        if isinstance(message, Begin):
+            close_iterator(self._blocks)
+            self._job = message.job
+            self._blocks = self._scope.entering(self._stream(message.epoch))
+            self._delivery = None
+
+    def _stream(self, epoch: int) -> Iterator[Block]:
+        yield from self._node.stream(Run(self._scope, epoch))
+
+    def poll(self) -> Delivery | None:
+        delivery, self._delivery = self._delivery, None
+        return delivery
+
+    def wait(self) -> None:
+        try:
+            block = next(self._blocks, None)
+        except BaseException as error:  # Ctrl-C too has ended the generators that it went through
+            block = Failure(error, counted_keys(0, 1))
+        parcel = None if block is None else self.codec.pack(block, final=True)
+        self._delivery = Delivery(self._job, parcel)
+
+    def report(self, *, filling: bool) -> Report:
+        return Report(skipped=self._scope.skipped)
+
+    def close(self) -> None:
+        with self._scope:
+            close_iterator(self._blocks)
+
+
+class ThreadExecutor:
+    def __init__(self, settings: Settings) -> None:
+        self.codec: Codec = LocalCodec()
+        self._deliveries: deque[Delivery] = deque()
+        self._arrived = threading.Event()
+        self._programs: list[Node] = []
+        self._coordinator = Coordinator(settings, self.codec, self._spawn, self._deliver)
+
+    def _spawn(self, index: int) -> Handle:
+        on_message = self._coordinator.on_message
+        handle = ThreadHandle(index, Scope(index), self.codec, on_message, owns_scope=True)
+        handle.worker.programs = lambda: self._programs
+        return handle
+
+    def _deliver(self, delivery: Delivery) -> None:
+        self._deliveries.append(delivery)
+        self._arrived.set()
+
+    def load(self, node: Node, *, ordered: bool) -> None:
+        plan = make_plan(node, self._coordinator.settings.most_workers, ordered=ordered)
+        self._coordinator.load(plan)
+        self._programs = plan.programs
+
+    def request(self, message: Begin | Taken | Stalled) -> None:
+        self._coordinator.on_request(message)
+
+    def poll(self) -> Delivery | None:
+        self._arrived.clear()
+        return self._deliveries.popleft() if self._deliveries else None
+
+    def wait(self) -> None:
+        self._arrived.wait()
+
+    def report(self, *, filling: bool) -> Report:
+        return self._coordinator.report(Ask(0, filling))
+
+    def close(self) -> None:
+        self._coordinator.close(THREAD_CLOSING_SECONDS)
+        self._deliveries.clear()
+        self._arrived.set()

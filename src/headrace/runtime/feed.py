@@ -1,0 +1,428 @@
+"""A feed: one pass over one segment, as tasks on workers and their output put back in order.
+
+    supply --(feeder thread)--> tasks --(Start, Pull)--> workers --(Output)--> reader
+
+Work happens only on credit: each `Pull` allows a number of elements, and is sent only while the
+job's bounds have room for them. Whatever the reader is waiting for gets credit regardless, so no
+bound can stop a pipeline for good. The job's lock guards everything here, and is never held while
+user code runs or a supply is read.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Self
+
+from headrace.core.blocks import Block, Failure
+from headrace.runtime.messages import DATA, FATAL, Cancel, Output, Parcel, Pull, Start
+from headrace.runtime.pace import LARGEST_UNIT, TASK_SECONDS
+from headrace.runtime.plan import Segment
+from headrace.runtime.pool import Handle
+from headrace.runtime.supply import Unit, supply_units
+from headrace.runtime.worker import Interrupted
+
+if TYPE_CHECKING:
+    from headrace.runtime.job import Job
+
+# Streams that are read side by side gain nothing from running far ahead of each other.
+MOST_PARCELS_PER_STREAM = 8
+
+
+class Task:
+    def __init__(self, feed: Feed, unit: Unit) -> None:
+        self.number = -1  # given anew each time that it is sent to a worker
+        self.feed = feed
+        self.unit = unit
+        positions = unit.contents if isinstance(unit.contents, range) else None
+        self.where = f", at positions {positions[0]} to {positions[-1]}" if positions else ""
+        self.worker: Handle | None = None
+        self.credits: deque[tuple[int, int]] = deque()
+        """The elements allowed, and the bytes expected, for each pull that is not yet answered."""
+
+        self.parcels: deque[Parcel] = deque()
+        self.done = False
+        self.made = self.nbytes = 0
+        self.seconds = 0.0
+
+
+class Feed:
+    def __init__(self, job: Job, segment: Segment, epoch: int, *, final: bool = False) -> None:
+        self.job = job
+        self.segment = segment
+        self.epoch = epoch
+        self.final = final
+        self.closed = False
+        self._order: deque[Task] = deque()  # those that the reader has not got past
+        self._running: list[Task] = []
+        self._opened: list[Task] = []  # those that it reads side by side
+        self._supplied = False
+        self._single = segment.splitter is None and segment.upstream is None
+        self.has_streams = self._single or segment.cycle > 0
+        """Whether tasks are long, and all needed at once."""
+
+        self._pace = job.pace_of(segment)
+        self._offset = job.budget.delivered.elements
+        self._committed = 0  # elements made or allowed
+        self._slack = 0
+        self._load = 0  # parcels unread or expected
+        self._step_bytes = 0
+        self.unread_elements = self.unread_bytes = 0
+        self._reader_waits = self._feeder_waits = False
+        self._awaited: Task | None = None
+        self._readable = threading.Condition(job.lock)
+        self._wants_unit = threading.Condition(job.lock)
+        job.feeds.append(self)
+        if self._single:
+            self.add(Unit(None, 1), 0)
+            self.end_supply()
+        else:
+            threading.Thread(
+                target=supply_units, args=(self,), name="headrace-feeder", daemon=True
+            ).start()
+
+    # The feeder's side.
+
+    def wait_for_room(self) -> tuple[int, int]:
+        """The size of the next unit, and the credit that it will start with."""
+        with self.job.lock:
+            while not (self.closed or (room := self._room_for_unit())):
+                self._feeder_waits = True
+                self._wants_unit.wait()
+            if self.closed or not room:
+                raise Interrupted
+            return room
+
+    def add(self, unit: Unit, credit: int) -> None:
+        with self.job.lock:
+            task = Task(self, unit)
+            self._order.append(task)
+            if unit.outcome is not None:
+                task.done = True
+                self._store(task, unit.outcome)
+            else:
+                self._running.append(task)
+                if credit:
+                    self._grant(task, unit.length if self.segment.exact else credit)
+            if self.closed:
+                self._discard()
+
+    def end_supply(self) -> None:
+        self._supplied = True
+
+    def _room_for_unit(self) -> tuple[int, int] | None:
+        segment, running = self.segment, self._running
+        if self._supplied or any(task.worker is None for task in running):
+            return None
+        if segment.cycle:
+            ahead = len(self._order) <= segment.cycle + self._least_depth()
+            return (1, 0) if len(running) < segment.cycle and ahead else None
+        credit = self._credit(due=not self._order and self._starved(), behind=bool(self._order))
+        if not credit:
+            return None
+        size = self._pace.unit_size(self.job.budget.block_bytes)
+        if segment.concurrency:
+            calls = segment.concurrency // self.job.pool.sharers
+            size = max(size, calls // (4 * segment.calls_per_element))
+        return min(size, credit if segment.exact else self._pace.inputs_for(credit)), credit
+
+    # Credit.
+
+    def _least_depth(self) -> int:
+        steps = self.job.steps_per_worker(self.segment)
+        return max(steps * len(self.job.pool.workers) + 2, 2 * self.segment.cycle)
+
+    def _starved(self) -> bool:
+        return not self.job.budget.buffered_parcels if self.final else self._reader_waits
+
+    def _credit(self, *, due: bool, behind: bool) -> int:
+        """How many elements one more pull may make. `behind`: the reader is not at its task yet."""
+        budget, segment = self.job.budget, self.segment
+        step, room = LARGEST_UNIT, self._room()
+        if budget.size is not None:
+            window = segment.demand(budget.size)
+            if window is None:
+                # No telling how much `size` needs, so reach ahead in proportion to the progress.
+                step = min(step, 1 + self._committed // (4 * self._least_depth()))
+            else:
+                sharers = segment.cycle or (2 if self._single else len(self.job.pool.workers))
+                step = min(step, max(1, window // (self.job.steps_per_worker(segment) * sharers)))
+                if behind and not segment.exact and self.unread_elements >= window / 2:
+                    return 0
+        if due:
+            return int(max(1, min(step, room)))
+        if room <= 0 or budget.free_bytes(final=self.final) <= 0:
+            return 0
+        if behind and segment.expands and self.unread_bytes >= budget.memory / 2:
+            return 0
+        load = self._load + (budget.buffered_parcels if self.final else 0)
+        if load >= self._least_depth():
+            if not (self.final or self._reader_waits):
+                return 0
+            if load >= self.job.depth.parcels(self._least_depth()):
+                self.job.depth_was_reached()
+                return 0
+        return int(min(step, room))
+
+    def _room(self) -> float:
+        """How many more elements `size` allows."""
+        budget = self.job.budget
+        if budget.size is None:
+            return math.inf
+        wanted = self.segment.demand(budget.taken.elements + budget.size - self._offset)
+        return math.inf if wanted is None else wanted + self._slack - self._committed
+
+    def _grant(self, task: Task, elements: int) -> None:
+        if not self.final and self._room() <= 0:
+            self._slack += elements  # a stage downstream needs more than it said
+        task.credits.append((elements, self._step_bytes))
+        self._account(elements, self._step_bytes, 1)
+        if task.worker is not None:
+            task.worker.steps += 1
+            task.worker.send(self._pull(task, task.worker, elements))
+
+    def _pull(self, task: Task, worker: Handle, elements: int) -> Pull:
+        free = self.job.budget.free_bytes(final=self.final) + self._step_bytes * len(self._running)
+        share = free // (1 if self._single else len(self.job.pool.workers))
+        seconds = TASK_SECONDS * (1 if self.has_streams else 4)
+        return Pull(task.number, elements, seconds, worker.received_bytes + max(1, share))
+
+    def _account(self, elements: int, nbytes: int, parcels: int) -> None:
+        self._committed += elements
+        self._load += parcels
+        if self.final:
+            self.job.budget.final_bytes += nbytes
+        else:
+            self.job.budget.earlier_bytes += nbytes
+
+    def schedule(self) -> None:
+        """Does whatever has become possible."""
+        for task in list(self._running):
+            if task.worker is None and not self._place(task):
+                continue
+            while self._extend_credit(task):
+                pass
+        if self._reader_waits and self._has_news():
+            self._reader_waits = False
+            self._readable.notify()
+        if self._feeder_waits and self._room_for_unit():
+            self._feeder_waits = False
+            self._wants_unit.notify()
+
+    def _extend_credit(self, task: Task) -> bool:
+        segment = self.segment
+        streams = self.has_streams or (segment.expands and task.made)
+        if len(task.credits) >= (2 if streams else 1):
+            return False
+        if segment.cycle and len(task.credits) + len(task.parcels) >= MOST_PARCELS_PER_STREAM:
+            return False
+        if segment.cycle and segment.ordered:
+            next_up, behind = task is self._awaited, False
+        else:
+            next_up = task is self._order[0]
+            behind = segment.ordered and not next_up
+        due = next_up and self._starved() and not (task.credits or task.parcels)
+        if behind and self.unread_bytes >= self.job.budget.memory / 2:
+            return False  # the task that is next up needs room too
+        credit = self._credit(due=due, behind=behind)
+        if credit:
+            self._grant(task, credit)
+        return bool(credit) and not segment.cycle  # side by side, each gets its turn
+
+    def _place(self, task: Task) -> bool:
+        worker = self.job.assign(task)
+        if worker is None:
+            return False
+        segment = self.segment
+        start = Start(
+            task.number,
+            max(0, segment.number),
+            task.unit.contents,
+            self.epoch,
+            self.job.budget.block_bytes,
+            length=task.unit.length if segment.exact else None,
+            final=self.final,
+            movable=not (self.has_streams or segment.concurrency),
+            concurrent=segment.concurrency > 0,
+            sharers=self.job.pool.sharers,
+        )
+        task.unit = task.unit._replace(contents=None)
+        worker.steps += len(task.credits)
+        worker.send(start, *(self._pull(task, worker, elements) for elements, _ in task.credits))
+        return True
+
+    # The workers' side.
+
+    def on_output(self, task: Task, output: Output) -> None:
+        for parcel in output.parcels:
+            self._store(task, parcel)
+        if output.parcels:
+            self._step_bytes = sum(parcel.nbytes for parcel in output.parcels)
+        task.seconds += output.seconds
+        if output.ends_task:
+            self._finish(task)
+            self._pace.record(task.unit.length, task.made, task.seconds, task.nbytes)
+        elif output.ends_step:
+            self._settle(task)
+
+    def on_returned(self, task: Task, contents: Any) -> None:
+        if task.worker is not None:
+            task.worker.steps -= len(task.credits)
+        self.job.unassign(task)
+        task.unit = task.unit._replace(contents=contents)
+
+    def on_lost(self, task: Task, error: Parcel) -> None:
+        self._store(task, error)
+        self._finish(task)
+
+    def _store(self, task: Task, parcel: Parcel) -> None:
+        task.parcels.append(parcel)
+        elements = parcel.length if parcel.kind == DATA else 0
+        task.made += elements
+        task.nbytes += parcel.nbytes
+        self.unread_elements += elements
+        self.unread_bytes += parcel.nbytes
+        self._account(elements, parcel.nbytes, 1)
+        if task.credits:  # made in the middle of a step, so no longer to be expected
+            allowed, expected = task.credits[0]
+            used = min(allowed, elements), min(expected, parcel.nbytes)
+            task.credits[0] = allowed - used[0], expected - used[1]
+            self._account(-used[0], -used[1], 0)
+
+    def _settle(self, task: Task) -> None:
+        elements, nbytes = task.credits.popleft()
+        self._account(-elements, -nbytes, -1)
+        if task.worker is not None:
+            task.worker.steps -= 1
+
+    def _finish(self, task: Task) -> None:
+        task.done = True
+        while task.credits:
+            self._settle(task)
+        self._running.remove(task)
+        self.job.unassign(task)
+        if not (task.parcels or (self.segment.cycle and self.segment.ordered)):
+            self._order.remove(task)
+
+    # The reader's side.
+
+    @property
+    def ended(self) -> bool:
+        return self._supplied and not self._order
+
+    @property
+    def all_made(self) -> bool:
+        return self._supplied and not self._running
+
+    @property
+    def at_rest(self) -> bool:
+        """Whether nothing more will be made until the consumer takes something."""
+        busy = any(task.credits or task.worker is None for task in self._running)
+        return not busy and (self._supplied or self._feeder_waits)
+
+    def pop(self) -> Parcel | None:
+        """The next parcel, if it is here."""
+        task = self._next_with_parcels()
+        if task is None:
+            return None
+        parcel = self._pop_from(task)
+        if task.done and not task.parcels:
+            self._order.remove(task)
+        return parcel
+
+    def _next_with_parcels(self) -> Task | None:
+        if self.segment.ordered:
+            return self._order[0] if self._order and self._order[0].parcels else None
+        return next((task for task in self._order if task.parcels), None)
+
+    def _pop_from(self, task: Task) -> Parcel:
+        parcel = task.parcels.popleft()
+        self.unread_elements -= parcel.length if parcel.kind == DATA else 0
+        self.unread_bytes -= parcel.nbytes
+        self._account(0, -parcel.nbytes, -1)
+        if self.segment.cycle and not task.done:  # it is now the last in line for credit
+            self._running.remove(task)
+            self._running.append(task)
+        return parcel
+
+    def _has_news(self) -> bool:
+        if self.closed:
+            return True
+        if self._awaited is not None:
+            return self._awaited.done or bool(self._awaited.parcels)
+        if self.segment.cycle and self.segment.ordered:
+            return self._supplied or bool(self._order)
+        return self.ended or self._next_with_parcels() is not None
+
+    def _wait(self, task: Task | None) -> None:
+        """Returns once `task`, or the feed as a whole, has a parcel or has ended."""
+        with self.job.lock:
+            self._awaited = task
+            ready = self._has_news()
+        if not ready:
+            self.job.flush_own_output()
+            with self.job.lock:
+                while not self._has_news():
+                    self._reader_waits = True
+                    self.job.schedule()
+                    self._readable.wait()
+                self._reader_waits = False
+        if self.closed:
+            raise Interrupted
+
+    def next_parcel(self, task: Task | None = None) -> Parcel | None:
+        self._wait(task)
+        with self.job.lock:
+            if self.closed:
+                raise Interrupted
+            parcel = self.pop() if task is None else self._pop_from(task) if task.parcels else None
+            self.job.schedule()
+            return parcel
+
+    def blocks(self, task: Task | None = None) -> Iterator[Block]:
+        while (parcel := self.next_parcel(task)) is not None:
+            block = self.job.codec.receive(parcel)
+            if parcel.kind == FATAL and isinstance(block, Failure):
+                raise block.error
+            yield block
+
+    def task_streams(self) -> Iterator[Iterator[Block]]:
+        while True:
+            self._wait(None)
+            with self.job.lock:
+                if not self._order:
+                    return
+                task = self._order.popleft()
+                self._opened.append(task)
+                self._opened = [t for t in self._opened if t.parcels or not t.done]
+                self.job.schedule()
+            yield self.blocks(task)
+
+    def close(self) -> None:
+        with self.job.lock:
+            if not self.closed:
+                self.closed = True
+                self.job.feeds.remove(self)
+                self._discard()
+                self._readable.notify()
+                self._wants_unit.notify()
+
+    def _discard(self) -> None:
+        for task in list(self._running):
+            if task.worker is not None:
+                task.worker.send(Cancel(task.number))
+            elif isinstance(task.unit.contents, Parcel):
+                self.job.codec.receive(task.unit.contents)
+            self._finish(task)
+        for task in (*self._order, *self._opened):
+            while task.parcels:
+                self.job.codec.receive(self._pop_from(task))
+        self._order.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

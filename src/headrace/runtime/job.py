@@ -1,0 +1,177 @@
+"""A job: one epoch of a plan, from its feeds to the consumer's buffer."""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING
+
+from headrace.runtime.budget import Budget
+from headrace.runtime.feed import Feed, Task
+from headrace.runtime.messages import DATA, Delivery
+from headrace.runtime.pace import Pace
+from headrace.runtime.plan import Segment, Whole
+from headrace.runtime.pool import Handle, ThreadHandle
+from headrace.runtime.worker import Interrupted
+
+if TYPE_CHECKING:
+    from headrace.runtime.coordinator import Coordinator
+
+# A worker has its next step at hand when it finishes one. Steps that wait on I/O overlap more.
+STEPS_PER_WORKER = 2
+CONCURRENT_STEPS_PER_WORKER = 8
+
+
+class _Hosting(threading.local):
+    """On the thread of a serial segment: its job, and the worker that runs it."""
+
+    job: Job
+    host: ThreadHandle | None = None
+
+
+_hosting = _Hosting()
+
+
+def open_feed(segment: Segment, epoch: int) -> Feed:
+    return _hosting.job.open(segment, epoch)
+
+
+class Job:
+    def __init__(self, coordinator: Coordinator, number: int, root: Segment, epoch: int) -> None:
+        self._coordinator = coordinator
+        self.number = number
+        self.lock = coordinator.lock
+        self.codec = coordinator.codec
+        self.pool = coordinator.pool
+        self.depth = coordinator.depth
+        self.budget = Budget(number, coordinator.settings)
+        self.feeds: list[Feed] = []
+        self.over = False
+        self.stalled = False
+        self.lacks_workers = False
+        self.root = Feed(self, root, epoch, final=True)
+
+    def open(self, segment: Segment, epoch: int) -> Feed:
+        self.flush_own_output()
+        with self.lock:
+            if self.over:
+                raise Interrupted
+            feed = Feed(self, segment, epoch)
+            self.schedule()
+            return feed
+
+    def flush_own_output(self) -> None:
+        """A serial segment that is about to wait first sends on what it has."""
+        if _hosting.host is not None:
+            _hosting.host.worker.flush()
+
+    def pace_of(self, segment: Segment) -> Pace:
+        pace = self._coordinator.paces.setdefault(segment.number, Pace())
+        pace.restart()
+        return pace
+
+    def schedule(self) -> None:
+        while not self.over and (parcel := self.root.pop()) is not None:
+            if parcel.kind == DATA:
+                self.budget.deliver(parcel.length, parcel.nbytes)
+            self.stalled = False
+            self._coordinator.deliver(Delivery(self.number, parcel))
+            if parcel.kind != DATA:
+                self.end()
+        if not self.over and self.root.ended:
+            self._coordinator.deliver(Delivery(self.number, None))
+            self.end()
+        for feed in self.feeds:
+            feed.schedule()
+
+    def end(self) -> None:
+        self.over = True
+        for feed in list(self.feeds):
+            feed.close()
+
+    def depth_was_reached(self) -> None:
+        self.depth.was_reached = True
+        if self.stalled:
+            self._coordinator.tune_soon()
+
+    def steps_per_worker(self, segment: Segment) -> int:
+        return CONCURRENT_STEPS_PER_WORKER if segment.concurrency else STEPS_PER_WORKER
+
+    def assign(self, task: Task) -> Handle | None:
+        """Finds `task` a worker, if one is free for it."""
+        segment = task.feed.segment
+        if segment.serial is not None:
+            worker: Handle | None = self._host(segment)
+        elif task.feed.has_streams:
+            worker = self._worker_for_stream()
+        else:
+            worker = self._worker_for_unit(task)
+        if worker is not None:
+            task.number, task.worker = next(self._coordinator.task_numbers), worker
+            worker.tasks[task.number] = task
+            worker.last_task = task.number
+        return worker
+
+    def unassign(self, task: Task) -> None:
+        worker, task.worker = task.worker, None
+        if worker is not None:
+            del worker.tasks[task.number]
+            if task.feed.segment.serial is not None:
+                worker.stop()
+
+    def _host(self, segment: Segment) -> Handle:
+        host = self._coordinator.start_host()
+        programs = [Whole(segment.serial)] if segment.serial else []
+        host.worker.programs = lambda: list(programs)
+        host.worker.call_soon(lambda: vars(_hosting).update(job=self, host=host))
+        return host
+
+    def _worker_for_stream(self) -> Handle:
+        """A stream stays where it starts, so the pool grows now if streams would have to share."""
+
+        def burden(worker: Handle) -> tuple[bool, int, int]:
+            streams = sum(task.feed.has_streams for task in worker.tasks.values())
+            return worker.stuck_in is not None and not streams, streams, worker.steps
+
+        worker = min(self.pool.workers, key=burden)
+        if any(burden(worker)[:2]) and len(self.pool.workers) < self.pool.most:
+            [worker] = self.pool.grow_to(len(self.pool.workers) + 1)
+        elif worker.stuck_in is not None and worker.stuck_in not in worker.tasks:
+            worker = self._spare() or worker  # stuck in an epoch that was given up
+        return worker
+
+    def _worker_for_unit(self, task: Task) -> Handle | None:
+        feed, segment = task.feed, task.feed.segment
+        # Generators may share a worker's simulator, so `flat_map` has one open on each worker.
+        most = 1 if segment.expands else self.steps_per_worker(segment)
+        free = []
+        for worker in self.pool.workers:
+            if segment.concurrency:
+                able = worker.index < min(segment.concurrency, self.pool.sharers)
+            else:
+                able = worker.ready and worker.stuck_in is None
+            own = [t for t in worker.tasks.values() if t.feed is feed]
+            if able and sum(segment.expands or bool(t.credits) for t in own) < most:
+                free.append(worker)
+        if free:
+            return min(free, key=lambda worker: (worker.steps, worker.last_task))
+        if all(self._is_held_by_others(worker, feed) for worker in self.pool.workers):
+            return self._spare()
+        self.lacks_workers = True
+        if self.stalled:
+            self._coordinator.tune_soon()
+        return None
+
+    @staticmethod
+    def _is_held_by_others(worker: Handle, feed: Feed) -> bool:
+        if worker.stuck_in is None or not worker.stuck_for_long:
+            return False
+        task = worker.tasks.get(worker.stuck_in)
+        return task is None or (task.feed is not feed and task.feed.segment.expands)
+
+    def _spare(self) -> Handle | None:
+        """Generators that block may be waiting for the consumer, and it for the stages after them.
+
+        One worker beyond the limit breaks that circle.
+        """
+        added = self.pool.grow_to(min(len(self.pool.workers), self.pool.most) + 1)
+        return added[0] if added else None

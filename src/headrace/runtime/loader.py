@@ -1,0 +1,295 @@
+"""The `Loader`: runs a dataset ahead of its consumer, and owns all that is mutable."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Generic, NoReturn, Self, TypeVar
+
+from headrace.core.arguments import byte_count, format_bytes, whole_number
+from headrace.core.errors import PipelineError
+from headrace.core.node import Node, Recipe
+from headrace.core.progress import Progress
+from headrace.core.run import HIDDEN_EPOCH
+from headrace.runtime import plain
+from headrace.runtime.messages import Report, Settings, Taken
+from headrace.runtime.receiving import Receiver
+
+if TYPE_CHECKING:
+    from headrace.runtime.executor import Executor
+    from headrace.runtime.stats import Stats
+
+T_co = TypeVar("T_co", covariant=True)
+
+MOST_WORKERS = 1024
+LONGEST_FILL_PAUSE = 0.05
+
+
+class Loader(Generic[T_co]):
+    """What `Dataset.prefetch` gives. Work starts at the first `iter` or `fill`.
+
+    Each new `iter` ends the one before, and starts the next epoch on the same workers if anything
+    was taken from this one. The elements are yours: writable, and never overwritten.
+
+    >>> with hr.range(100).batch(10).prefetch(memory="1MB") as loader:
+    ...     loader.fill()
+    ...     loader.stats().buffered_elements
+    10
+    """
+
+    def __init__(
+        self,
+        node: Node,
+        size: int | None,
+        *,
+        memory: int | float | str | None,
+        workers: int | None,
+        mode: str,
+        ordered: bool,
+    ) -> None:
+        if isinstance(size, str):
+            raise TypeError(
+                f"prefetch's size counts elements, but got {size!r}. For bytes, write "
+                f"prefetch(memory={size!r})."
+            )
+        if mode not in ("process", "thread"):
+            raise ValueError(
+                f'Expected "process" or "thread" as prefetch\'s mode, but got {mode!r}.'
+            )
+        self._node = node
+        self._size = None if size is None else whole_number(size, "prefetch's size", 1)
+        self._memory = None if memory is None else byte_count(memory, "prefetch's memory")
+        self._workers = None if workers is None else whole_number(workers, "prefetch's workers", 0)
+        if (self._workers or 0) > MOST_WORKERS:
+            raise ValueError(
+                f"Expected at most {MOST_WORKERS} workers, but got {workers}. For many calls "
+                "that wait on I/O, use map(fn, concurrency=...)."
+            )
+        self._mode = mode
+        self._ordered = ordered
+        self._executor: Executor | None = None
+        self._settings: Settings | None = None
+        self._receiver: Receiver | None = None
+        self._iterator = 0
+        self._jobs = itertools.count()
+        self._epoch = 0
+        self._loaded = False
+        self._closed = False
+        self._earlier_wait = 0.0
+        self._last_report = Report()
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is being read, or was read last."""
+        return self._epoch
+
+    def __iter__(self) -> Iterator[T_co]:
+        self._iterator += 1
+        return _Iterator(self, self._receiver_at_start(), self._iterator)
+
+    def __len__(self) -> int:
+        if not self._node.indexed:
+            raise TypeError(
+                "This loader reads a stream, whose length is not known ahead. "
+                "A .cache() before prefetch would give it one."
+            )
+        if not self._node.endless and not self._loaded:
+            self._make_hidden_passes(by_position=True)
+        return plain.length(self._node)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def fill(self) -> None:
+        """Waits until the buffer is full or the data ends, with a progress bar on a terminal."""
+        receiver = self._receiver
+        if receiver is None or receiver.ended or self._closed:
+            receiver = self._receiver_at_start()
+        executor, pause = self._running_executor(), 0.001
+        executor.request(receiver.taken())
+        with Progress("Filling the buffer", 1.0) as progress:
+            while not (report := executor.report(filling=True)).full:
+                if progress.visible:
+                    progress.show(*self._fill_level(self._stats_from(report)))
+                time.sleep(pause)
+                pause = min(2 * pause, LONGEST_FILL_PAUSE)
+
+    def stats(self) -> Stats:
+        """The buffer's contents and bounds, the time spent waiting, and the workers."""
+        if self._executor is not None and not self._closed:
+            self._last_report = self._executor.report(filling=False)
+        return self._stats_from(self._last_report)
+
+    def close(self) -> None:
+        """Ends the workers and frees the buffer. Dropping the loader does the same."""
+        if self._closed:
+            return
+        self._closed = True
+        if self._executor is not None:
+            try:
+                self._last_report = Report(skipped=self._executor.report(filling=False).skipped)
+            except Exception:
+                self._last_report = Report(skipped=self._last_report.skipped)
+            finally:
+                if self._receiver is not None:
+                    self._receiver.abandon()
+                self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A Loader owns processes and cannot be pickled. Pickle its dataset instead."
+        )
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            datasets = [*Recipe.__subclasses__(), *Recipe.__subclasses__()[0].__subclasses__()]
+            if not name.startswith("_") and any(hasattr(dataset, name) for dataset in datasets):
+                raise AttributeError(
+                    f"A Loader has no {name}(), because prefetch comes last in a pipeline. "
+                    f"Write dataset.{name}(...).prefetch(...)."
+                )
+            raise AttributeError(f"'Loader' object has no attribute {name!r}", name=name, obj=self)
+
+    def _receiver_at_start(self) -> Receiver:
+        """The current job if nothing has come of it yet; else a new one."""
+        executor, old = self._running_executor(), self._receiver
+        if old is not None:
+            if old.taken().elements:
+                self._epoch += 1
+            elif not (old.ended or old.error):
+                return old
+            self._earlier_wait += old.wait_seconds
+            self._receiver = None
+            old.abandon()
+        if not self._loaded:
+            self._make_hidden_passes(by_position=False)
+            executor.load(self._node, ordered=self._ordered)
+            self._loaded = True
+        self._receiver = Receiver(executor, next(self._jobs), self._epoch)
+        return self._receiver
+
+    def _make_hidden_passes(self, *, by_position: bool) -> None:
+        from headrace.runtime.plan import next_hidden_pass
+
+        while hidden := next_hidden_pass(self._node, by_position=by_position):
+            if (node := hidden.node) is not None:
+                executor = self._running_executor()
+                executor.load(node, ordered=True)
+                hidden.complete(Receiver(executor, next(self._jobs), HIDDEN_EPOCH).blocks())
+
+    def _running_executor(self) -> Executor:
+        if self._closed:
+            raise PipelineError("This loader is closed. Call prefetch() again for a new one.")
+        if self._executor is None:
+            self._executor = _start_executor(self._resolved_settings(), self._mode)
+            self._finalizer = weakref.finalize(self, _close, self._executor, os.getpid())
+        return self._executor
+
+    def _resolved_settings(self) -> Settings:
+        from headrace.runtime import machine
+
+        if self._settings is None:
+            self._settings = Settings(
+                self._size,
+                self._memory or machine.default_memory(),
+                adaptive=self._size is None and self._memory is None,
+                workers=self._workers,
+                most_workers=self._workers or machine.usable_cores(),
+            )
+        return self._settings
+
+    def _stats_from(self, report: Report) -> Stats:
+        from headrace.runtime.stats import Stats
+
+        receiver, settings = self._receiver, self._resolved_settings()
+        taken = receiver.taken() if receiver else Taken(0, 0, 0, 0)
+        elements = max(0, report.elements - taken.elements)
+        return Stats(
+            buffered_elements=elements,
+            buffered_bytes=max(0, report.nbytes - taken.nbytes),
+            size_limit=settings.size,
+            memory_limit=settings.memory,
+            buffer_state=self._buffer_state(report, elements),
+            taken_elements=taken.elements,
+            wait_seconds=self._earlier_wait + (receiver.wait_seconds if receiver else 0.0),
+            skipped=report.skipped,
+            workers=report.workers,
+            worker_pids=report.worker_pids,
+        )
+
+    def _buffer_state(self, report: Report, elements: int) -> str:
+        if self._closed:
+            return "The loader is closed."
+        if self._workers == 0:
+            return "With workers=0 nothing is made ahead."
+        if self._receiver is None:
+            return "Work starts at the first iter() or fill()."
+        if report.ended:
+            return "All the rest of this epoch is in the buffer."
+        if not report.full:
+            return "The buffer is filling."
+        if self._size is None and self._memory is None:
+            return 'The buffer is at a depth that grows after stalls. For more, pass memory="4GB".'
+        at_size = self._size is not None and 2 * elements >= self._size
+        return f"The buffer is full: it has reached its {'size' if at_size else 'memory'}."
+
+    def _fill_level(self, stats: Stats) -> tuple[float, str]:
+        bounds = [stats.size_limit]
+        if self._node.indexed and not self._node.sequential:
+            bounds.append(self._node.length() - stats.taken_elements)
+        shares = [stats.buffered_elements / bound for bound in bounds if bound]
+        detail = f"{stats.buffered_elements:,} elements, {format_bytes(stats.buffered_bytes)}"
+        return max([stats.buffered_bytes / stats.memory_limit, *shares]), detail
+
+
+class _Iterator(Generic[T_co]):
+    """It keeps its loader alive, so `for x in dataset.prefetch()` works and cleans up after."""
+
+    __slots__ = ("_loader", "_number", "_receiver")
+
+    def __init__(self, loader: Loader[T_co], receiver: Receiver, number: int) -> None:
+        self._loader = loader
+        self._receiver = receiver
+        self._number = number
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T_co:
+        receiver = self._receiver
+        if self._number != self._loader._iterator and receiver.error is None:
+            raise StopIteration
+        if not receiver.rows:
+            if self._loader._closed and not (receiver.ended or receiver.error):
+                raise PipelineError("This iterator's loader was closed before the data ended.")
+            if not receiver.refill():
+                raise StopIteration
+        element: T_co = receiver.rows.pop()
+        if not receiver.rows:
+            receiver.finish_parcel()
+        return element
+
+
+def _start_executor(settings: Settings, mode: str) -> Executor:
+    if settings.workers != 0 and mode == "process":
+        from headrace.runtime.processes.executor import ProcessExecutor
+
+        return ProcessExecutor(settings)
+    from headrace.runtime.executor import InlineExecutor, ThreadExecutor
+
+    return InlineExecutor() if settings.workers == 0 else ThreadExecutor(settings)
+
+
+def _close(executor: Executor, owner: int) -> None:
+    if os.getpid() == owner:  # a forked copy of the trainer must leave the workers alone
+        executor.close()

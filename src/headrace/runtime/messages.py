@@ -1,0 +1,160 @@
+"""What the loader, the coordinator and the workers say to each other, in every mode."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Protocol
+
+from headrace.core.blocks import Block
+
+DATA, FAILURE, FATAL = range(3)
+
+
+class Parcel(NamedTuple):
+    """A block on its way. Whoever holds a parcel must pass it on or `receive` it, once."""
+
+    length: int
+    nbytes: int
+    kind: int
+    """`DATA`, a `FAILURE` that can be skipped, or the `FATAL` error that ended a stream."""
+
+    contents: Any
+
+
+class Codec(Protocol):
+    """How blocks get from one worker to the next."""
+
+    def pack(self, block: Block, *, final: bool) -> Parcel:
+        """Uses up `block`. A `final` one is for the consumer. May raise `CannotTravel`."""
+
+    def receive(self, parcel: Parcel) -> Block:
+        """Dropping the block unread frees the parcel."""
+
+    def deliver(self, parcel: Parcel) -> list[Any]:
+        """The elements of a final parcel, which belong to the caller."""
+
+    def prepare_thread(self) -> None:
+        """Called by each thread that will make and pack blocks."""
+
+
+class Settings(NamedTuple):
+    size: int | None
+    memory: int
+    adaptive: bool
+    """Whether the buffer's depth follows the stalls."""
+
+    workers: int | None
+    most_workers: int
+
+
+# From the loader to the coordinator. A job is one pass over the latest plan.
+
+
+class Begin(NamedTuple):
+    job: int
+    epoch: int
+
+
+class Taken(NamedTuple):
+    """Totals since the job began."""
+
+    job: int
+    elements: int
+    nbytes: int
+    parcels: int
+
+
+class Stalled(NamedTuple):
+    job: int
+
+
+class Ask(NamedTuple):
+    """Asks for a `Report`."""
+
+    number: int
+    filling: bool
+
+
+# From the coordinator to the loader.
+
+
+class Delivery(NamedTuple):
+    job: int
+    parcel: Parcel | None
+    """None at the end of the data."""
+
+
+class Report(NamedTuple):
+    number: int = 0
+    elements: int = 0
+    nbytes: int = 0
+    full: bool = True
+    ended: bool = False
+    skipped: int = 0
+    workers: int = 0
+    worker_pids: tuple[int, ...] = ()
+
+
+# From the coordinator to a worker. A task is one unit of a segment, and gives a stream of blocks.
+
+
+class Start(NamedTuple):
+    task: int
+    segment: int
+    unit: Any
+    epoch: int
+    block_bytes: int
+    length: int | None
+    """How many elements the task gives, where that is known."""
+
+    final: bool
+    movable: bool
+    """Whether a stuck worker should hand the task back if it has not begun it."""
+
+    concurrent: bool
+    """Whether the task mostly waits, and so runs beside others."""
+
+    sharers: int
+    """Among how many workers a `concurrency` is divided."""
+
+
+class Pull(NamedTuple):
+    """Lets a task go on for one step."""
+
+    task: int
+    elements: int
+    seconds: float
+    until_bytes: int
+    """The step is declined if the worker has by then sent this many bytes in its life."""
+
+
+class Cancel(NamedTuple):
+    task: int
+
+
+# From a worker to the coordinator.
+
+
+class Output(NamedTuple):
+    task: int
+    parcels: list[Parcel]
+    ends_step: bool
+    ends_task: bool
+    seconds: float
+    skipped: int
+    """The worker's total."""
+
+
+class Stuck(NamedTuple):
+    """The current step is taking long. The worker is free again at its next `ends_step`."""
+
+    task: int
+    for_long: bool
+
+
+class Returned(NamedTuple):
+    task: int
+    unit: Any
+
+
+class Ready(NamedTuple):
+    """The worker has loaded the plan."""

@@ -1,0 +1,50 @@
+"""A dataset read in its caller, with no loader: `iter`, `len` and `[]`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from headrace.core.node import ENDLESS, Node
+from headrace.core.run import Run
+from headrace.core.scope import Scope, active_scope, close_iterator, current_scope
+from headrace.operators.selecting import position_of
+
+
+def elements(node: Node) -> Iterator[Any]:
+    # Inside a stage, a nested loop uses that worker's objects, threads and counts.
+    outer = active_scope()
+    scope = outer or Scope()
+    blocks = scope.entering(node.stream(Run(scope)))
+    try:
+        for block in blocks:
+            yield from block.rows()
+    finally:
+        close_iterator(blocks)
+        if outer is None:
+            scope.close()
+            if scope.skipped:
+                import logging
+
+                logging.getLogger("headrace").warning("Skipped %d failed elements.", scope.skipped)
+
+
+def length(node: Node) -> int:
+    count = node.length()
+    if count == ENDLESS:
+        raise TypeError("This data repeats without end, so it has no len(). End it with take(n).")
+    return count
+
+
+def element_at(node: Node, index: int) -> Any:
+    positions = np.array([position_of(index, node.length())])
+    [block] = node.read(positions, Run(current_scope()))
+    return block.rows()[0]
+
+
+def outline(node: Node) -> str:
+    if len(node.inputs) == 1:
+        return f"{outline(node.inputs[0])} -> {node.name}"
+    return f"{node.name}({', '.join(map(outline, node.inputs))})" if node.inputs else node.name

@@ -1,0 +1,308 @@
+"""Blocks into shared memory and out again.
+
+A block is packed by column. Each large array has a slot of its own, so that keeping one never keeps
+another, and is not copied at all if it was made in a slot and nothing else refers to it. All the
+rest is the parcel's body: stacked small arrays, and pickles for what is no array. The consumer gets
+small arrays as copies, which frees the body at once.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.core import _native, trees
+from headrace.core.arguments import type_name
+from headrace.core.blocks import Block, Column, Columns, Failure
+from headrace.core.errors import DataError, PipelineError
+from headrace.core.keys import Keys, Positions
+from headrace.core.memory_file import aligned
+from headrace.core.stacking import stack_alike
+from headrace.runtime.messages import DATA, FAILURE, Parcel
+from headrace.runtime.processes import exceptions
+from headrace.runtime.processes.classes import ReturningPickler
+from headrace.runtime.worker import CannotTravel
+
+Array = np.ndarray[Any, Any]
+
+LARGE = _native.LARGE_ARRAY_BYTES
+LARGEST_BODY_IN_MESSAGE = 4096
+
+_BYTE = np.dtype(np.uint8)
+_IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes})
+
+# The forms of a column.
+_STACKED, _ARRAYS, _VALUES, _OBJECTS = range(4)
+
+
+class _Contents(NamedTuple):
+    body: bytes | int
+    """The bytes themselves, or their address."""
+
+    size: int
+    layout_size: int
+    addresses: list[int]
+
+
+class SharedCodec:
+    def __init__(self, memory: _native.Memory) -> None:
+        self.memory = memory
+
+    def prepare_thread(self) -> None:
+        self.memory.place_arrays()
+
+    def pack(self, block: Block, *, final: bool) -> Parcel:
+        if isinstance(block, _Packed) and (parcel := block.pass_on()):
+            return parcel
+        block = block.opened()
+        if isinstance(block, Failure):
+            packed = int(block.keys[0]), exceptions.pack(block.error, block.kind)
+            return Parcel(1, 0, FAILURE, packed)
+        return _Writer(self.memory).pack(block)
+
+    def receive(self, parcel: Parcel) -> Block:
+        if parcel.kind == DATA:
+            return _Packed(self.memory, parcel)
+        key, packed = parcel.contents
+        error, kind = exceptions.unpack(packed)
+        return Failure(error, np.array([key], np.uint64), kind)
+
+    def deliver(self, parcel: Parcel) -> list[Any]:
+        if parcel.kind != DATA:
+            return self.receive(parcel).rows()
+        return _Reader(self.memory, parcel, for_consumer=True).block().rows()
+
+
+class _Packed(Block):
+    """Unpacked only when looked into, so a stage such as `take` passes it on untouched."""
+
+    __slots__ = ("_block", "_length", "_memory", "_nbytes", "_parcel")
+
+    def __init__(self, memory: _native.Memory, parcel: Parcel) -> None:
+        self._memory = memory
+        self._parcel: Parcel | None = parcel
+        self._length, self._nbytes = parcel.length, parcel.nbytes
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def keys(self) -> Keys:  # type: ignore[override]
+        return self.opened().keys
+
+    def nbytes(self) -> int:
+        return self._nbytes
+
+    def rows(self) -> list[Any]:
+        return self.opened().rows()
+
+    def select(self, which: slice | Positions) -> Block:
+        return self.opened().select(which)
+
+    def opened(self) -> Block:
+        if parcel := self.pass_on():
+            self._block = _Reader(self._memory, parcel, for_consumer=False).block()
+        return self._block
+
+    def pass_on(self) -> Parcel | None:
+        parcel, self._parcel = self._parcel, None
+        return parcel
+
+    def __del__(self) -> None:
+        if parcel := self.pass_on():
+            body, _, _, addresses = parcel.contents
+            for address in [body, *addresses] if isinstance(body, int) else addresses:
+                self._memory.release(address)
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) is np.ndarray and not value.dtype.hasobject and value.dtype.itemsize > 0
+
+
+class _Writer:
+    def __init__(self, memory: _native.Memory) -> None:
+        self._memory = memory
+        self._small: list[tuple[int, Array]] = []
+        self._large: list[Any] = []
+        self._size = 0
+        self._borrowed = False
+
+    def pack(self, block: Block) -> Parcel:
+        keys = block.keys
+        layout = self._describe(block)
+        nbytes = sum(array.nbytes for array in self._large)
+        addresses = [self._share(index) for index in range(len(self._large))]
+        size = self._size + len(layout)
+        inline = size <= LARGEST_BODY_IN_MESSAGE
+        bodies = [np.zeros(size, _BYTE) if inline else self._memory.empty(size, _BYTE, (size,))]
+        for offset, array in self._small:
+            np.ndarray(array.shape, array.dtype, bodies[0], offset)[...] = array
+        bodies[0][self._size :] = np.frombuffer(layout, _BYTE)
+        body = bodies[0].tobytes() if inline else self._memory.share(bodies, 0)
+        return Parcel(len(keys), nbytes + size, DATA, _Contents(body, size, len(layout), addresses))
+
+    def _describe(self, block: Block) -> bytes:
+        """Finds the block's arrays and pickles the rest. Then it drops the block's references."""
+        if isinstance(block, Columns):
+            structure, columns, source = block.structure, block.columns, block.columns
+            self._borrowed = block.borrowed
+        else:
+            source = block.rows()
+            structure, columns = _transposed(source)
+        try:
+            described = [self._column(column) for column in columns]
+            layout = _dumps((structure, described, self._array(block.keys, in_body=True)))
+        except Exception:
+            raise _first_refusal(block) from None
+        source.clear()
+        return layout
+
+    def _column(self, column: Column) -> tuple[int, Any]:
+        if isinstance(column, list):
+            column = _stacked_if_small(column)
+        if not isinstance(column, list) and _is_plain(column) and column[:1].nbytes < LARGE:
+            return _STACKED, self._array(column, in_body=True)
+        items = list(column)
+        kinds = set(map(type, items))
+        if kinds <= _IMMUTABLE:
+            return _VALUES, self._bytes(pickle.dumps(items, 5))
+        if all(map(_is_plain, items)):
+            return _ARRAYS, [self._array(item) for item in items]
+        return _OBJECTS, self._objects(items)
+
+    def _objects(self, items: list[Any]) -> tuple[Any, list[Any]]:
+        """A pickle each, so that no two elements come out sharing anything."""
+        stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+        pickler = _ObjectPickler(stream, 5, buffer_callback=lambda b: _in_band(b, buffers))
+        for item in items:
+            pickler.dump(item)
+            pickler.clear_memo()
+        arrays = [self._array(np.frombuffer(buffer.raw(), _BYTE)) for buffer in buffers]
+        return self._bytes(stream.getbuffer()), arrays
+
+    def _bytes(self, data: Any) -> tuple[Any, ...]:
+        return self._array(np.frombuffer(data, _BYTE), in_body=True)
+
+    def _array(self, array: Array, *, in_body: bool = False) -> tuple[Any, ...]:
+        """An array's place: its offset in the body, or for a large one the complement of its number."""
+        dtype = array.dtype
+        if array.nbytes >= LARGE and not in_body:
+            place = ~len(self._large)
+            self._large.append(array)
+        else:
+            place, self._size = self._size, aligned(self._size + array.nbytes)
+            self._small.append((place, array))
+        name = dtype.str if dtype.isbuiltin == 1 and dtype.char not in "qQ" else dtype
+        return place, name, array.shape, array.flags.writeable or self._borrowed
+
+    def _share(self, index: int) -> int:
+        address = self._memory.share(self._large, index)
+        if not address:
+            array = self._large[index]
+            self._large[index] = self._memory.empty(array.nbytes, array.dtype, array.shape)
+            self._large[index][...] = array
+            address = self._memory.share(self._large, index)
+        return address
+
+
+def _transposed(rows: list[Any]) -> tuple[trees.Structure, list[Any]]:
+    try:
+        return trees.transpose(rows, trees.open_plain_container) or (None, [rows])
+    except DataError:  # too deep to be a tree, but pickle may know what to do
+        return None, [rows]
+
+
+def _stacked_if_small(items: list[Any]) -> Column:
+    """One array whose rows are exactly the items, if there is such a one; else the items."""
+    first = items[0]
+    if isinstance(first, np.generic) or (_is_plain(first) and first.ndim and first.nbytes < LARGE):
+        stacked = stack_alike(items)
+        if stacked is not None:
+            stacked.flags.writeable = isinstance(first, np.generic) or first.flags.writeable
+            return stacked
+    return items
+
+
+def _in_band(buffer: pickle.PickleBuffer, buffers: list[pickle.PickleBuffer]) -> bool:
+    small = buffer.raw().nbytes < LARGE
+    if not small:
+        buffers.append(buffer)
+    return small
+
+
+class _ObjectPickler(ReturningPickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray:  # pickle would keep it read-only
+            return (value if value.flags.writeable else value.copy()).__reduce_ex__(5)
+        return super().reducer_override(value)
+
+
+def _dumps(layout: Any) -> bytes:
+    try:
+        return pickle.dumps(layout, 5)
+    except Exception:  # the structure names a class that cannot be imported
+        stream = io.BytesIO()
+        ReturningPickler(stream, 5).dump(layout)
+        return stream.getvalue()
+
+
+def _first_refusal(block: Block) -> CannotTravel:
+    for index, row in enumerate(block.rows()):
+        try:
+            _ObjectPickler(io.BytesIO(), 5).dump(row)
+        except Exception as error:
+            return CannotTravel(index, f"{error} (in {type_name(row)})")
+    return CannotTravel(0, "it failed only when pickled with others")
+
+
+class _Reader:
+    def __init__(self, memory: _native.Memory, parcel: Parcel, *, for_consumer: bool) -> None:
+        body, size, self._layout_size, self._addresses = parcel.contents
+        self._memory = memory
+        self._for_consumer = for_consumer
+        if isinstance(body, int):
+            self._body = memory.adopt(body, _BYTE, (size,))
+        else:
+            self._body = np.frombuffer(bytearray(body), _BYTE)
+
+    def block(self) -> Columns:
+        try:
+            structure, described, keys = pickle.loads(self._body[-self._layout_size :].data)
+            columns = [self._column(form, details) for form, details in described]
+        except Exception as error:
+            raise PipelineError(
+                f"An element from a worker could not be unpickled: {error}. Give plain data such "
+                'as arrays, numbers, text and containers of them, or use prefetch(mode="thread").'
+            ) from error
+        return Columns(structure, columns, self._array(keys).copy(), borrowed=self._for_consumer)
+
+    def _column(self, form: int, details: Any) -> Column:
+        if form == _STACKED:
+            return self._array(details)
+        if form == _ARRAYS:
+            return [self._array(each, own=True) for each in details]
+        if form == _VALUES:
+            values: list[Any] = pickle.loads(self._array(details).data)
+            return values
+        pickles, arrays = details
+        data = self._array(pickles)
+        stream, buffers = io.BytesIO(data), iter([self._array(each) for each in arrays])
+        items = []
+        while stream.tell() < len(data):
+            items.append(pickle.load(stream, buffers=buffers))
+        return items
+
+    def _array(self, description: tuple[Any, ...], *, own: bool = False) -> Array:
+        place, dtype, shape, writable = description
+        array: Array
+        if place < 0:
+            array = self._memory.adopt(self._addresses[~place], np.dtype(dtype), shape)
+        else:
+            array = np.ndarray(shape, dtype, self._body, place)
+            array = array.copy() if own else array
+        if not (writable or self._for_consumer):
+            array.flags.writeable = False
+        return array

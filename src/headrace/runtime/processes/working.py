@@ -1,0 +1,79 @@
+"""A worker's process: one thread reads the socket, and the main thread runs user code."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import gc
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from headrace.core import _native
+from headrace.core.memory_file import MemoryFile
+from headrace.core.scope import Scope, set_process_scope
+from headrace.runtime.messages import Ready
+from headrace.runtime.processes import shipping
+from headrace.runtime.processes.channel import Channel
+from headrace.runtime.processes.codec import SharedCodec
+from headrace.runtime.processes.launcher import Setup, Spawn
+from headrace.runtime.worker import Interrupted, Worker
+
+# How long a step may go on after the loader has closed.
+PATIENCE_SECONDS = 0.1
+
+# Blocks are thousands of short-lived containers, which need no collector to free them.
+GC_THRESHOLD = 50_000
+
+
+def open_memory(setup: Setup, region: int) -> SharedCodec:
+    gc.set_threshold(GC_THRESHOLD)
+    with contextlib.suppress(Exception):  # there may be no stderr
+        faulthandler.enable()
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    return SharedCodec(_native.Memory(setup.memory, region, setup.settings.memory))
+
+
+def attach(channel: Channel, message: shipping.Attach) -> None:
+    descriptor = channel.descriptors.popleft()
+    os.set_inheritable(descriptor, False)
+    shipping.attached.setdefault(message.token, MemoryFile(descriptor, message.token))
+
+
+def main(
+    setup: Setup, spawn: Spawn, connection: socket.socket, say_cleaning_up: Callable[[], None]
+) -> None:
+    connection.set_inheritable(False)
+    channel = Channel(connection)
+    scope = Scope(spawn.worker)
+    set_process_scope(scope)
+    worker = Worker(scope, open_memory(setup, spawn.region), channel.send)
+
+    def interrupt(*_: object) -> None:
+        if worker.in_step:
+            raise Interrupted
+
+    def listen() -> None:
+        with contextlib.suppress(EOFError):
+            while True:
+                message = channel.receive()
+                if isinstance(message, shipping.Attach):
+                    attach(channel, message)
+                elif isinstance(message, shipping.Shipment):
+                    worker.load(shipping.Unopened(message), lambda: channel.send(Ready()))
+                else:
+                    worker.handle(message)
+        worker.stop(before_clean_up=say_cleaning_up)
+        # An exception lets a generator that sleeps or loops still run its `finally`.
+        time.sleep(PATIENCE_SECONDS)
+        if worker.in_step:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+
+    signal.signal(signal.SIGURG, interrupt)
+    threading.Thread(target=listen, name="headrace-listener", daemon=True).start()
+    with scope, contextlib.suppress(Interrupted):
+        worker.serve()

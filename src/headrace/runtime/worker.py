@@ -1,0 +1,331 @@
+"""A worker: runs tasks a step at a time, as the coordinator pulls on them.
+
+    Start, Pull, Cancel --> handle() --> inbox --> serve() --> task's outbox --> Output
+
+User code runs on the thread that calls `serve`, one call at a time, as it would in a plain loop.
+The exception is a `map` with `concurrency`, whose tasks take turns on helper threads.
+
+A step gathers blocks until it has enough or its time is up. User code may block in the middle of
+one, even until the consumer has seen what it made before. So a watchdog sends what the outbox holds,
+tells the coordinator that this worker is stuck, and hands back the tasks that wait behind the step.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from headrace.core.blocks import Block, Columns, Failure, Rows, join
+from headrace.core.errors import PipelineError
+from headrace.core.keys import counted_keys
+from headrace.core.node import Node
+from headrace.core.run import Run
+from headrace.core.scope import Scope, close_iterator, taking_turn
+from headrace.core.threads import ThreadPool
+from headrace.runtime.messages import (
+    FATAL,
+    Cancel,
+    Codec,
+    Output,
+    Parcel,
+    Pull,
+    Returned,
+    Start,
+    Stuck,
+)
+from headrace.runtime.watchdog import Watchdog
+
+WATCH_SECONDS = 0.02
+STUCK_SECONDS = 0.08
+LONG_STUCK_SECONDS = 0.5
+MOST_HELPERS = 256
+
+# Joining larger blocks of columns would cost a copy to save a message.
+SMALL_BLOCK_BYTES = 64_000
+
+
+class Interrupted(BaseException):
+    """Ends the step that user code or a serial stage is in, because nobody waits for it."""
+
+
+class CannotTravel(Exception):
+    """The element at `index` of a block cannot be pickled. The block is still whole."""
+
+    def __init__(self, index: int, reason: str) -> None:
+        self.index = index
+        self.reason = reason
+
+
+class _Task:
+    def __init__(self, start: Start, programs: Callable[[], list[Node]]) -> None:
+        self.start = start
+        self.programs = programs
+        self.name = "the pipeline"
+        self.blocks: Iterator[Block] | None = None
+        self.leftover: Block | None = None
+        self.outbox: deque[Block] = deque()
+        self.made = 0
+        self.begun = False
+        self.over = False
+        self.stepping = threading.Lock()
+
+
+class Worker:
+    def __init__(self, scope: Scope, codec: Codec, send: Callable[[Any], None]) -> None:
+        self.programs: Callable[[], list[Node]] = list
+        self._scope = scope
+        self._codec = codec
+        self._send = send
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._tasks: dict[int, _Task] = {}
+        self._tasks_lock = threading.Lock()
+        self._send_lock = threading.RLock()
+        self._sent_bytes = 0
+        self._helpers = ThreadPool(MOST_HELPERS, self._prepare_thread)
+        self._turn = threading.Lock()
+        self._watchdog = Watchdog(WATCH_SECONDS, self._look_in)
+        self._step: tuple[_Task, float] | None = None
+        self._stuck_for = 0.0
+        self._stopped = False
+        self._before_clean_up: Callable[[], None] | None = None
+
+    @property
+    def in_step(self) -> bool:
+        return self._step is not None
+
+    def handle(self, message: Start | Pull | Cancel) -> None:
+        """Any thread may call this. It never waits for user code."""
+        with self._tasks_lock:
+            if isinstance(message, Start):
+                self._scope.sharers = message.sharers
+                self._tasks[message.task] = _Task(message, self.programs)
+                return
+            task = self._tasks.get(message.task)
+        if task is None:
+            return
+        if isinstance(message, Cancel):
+            task.over = True
+        pull = message if isinstance(message, Pull) else None
+        if task.start.concurrent:
+            self._helpers.start(lambda: self._advance_in_turn(task, pull))
+        else:
+            self._inbox.put(lambda: self._advance(task, pull))
+
+    def call_soon(self, job: Callable[[], None]) -> None:
+        self._inbox.put(job)
+
+    def load(self, programs: Callable[[], list[Node]], when_loaded: Callable[[], None]) -> None:
+        """Calls `programs` on the serving thread first, as it may import the user's modules."""
+        loaded = threading.Event()
+
+        def first_call() -> None:
+            with contextlib.suppress(Exception):  # each task will meet it again, and report it
+                programs()
+            loaded.set()
+            when_loaded()
+
+        self.programs = lambda: programs() if loaded.wait() else []
+        self.call_soon(first_call)
+
+    def stop(self, before_clean_up: Callable[[], None] | None = None) -> None:
+        self._before_clean_up = before_clean_up
+        self._stopped = True
+        with self._tasks_lock:
+            for task in self._tasks.values():
+                task.over = True
+        self._inbox.put(None)
+
+    def serve(self) -> None:
+        """Works until `stop`, then closes all that the tasks have open."""
+        self._prepare_thread()
+        try:
+            while (job := self._inbox.get()) is not None and not self._stopped:
+                job()
+                del job
+        finally:
+            self._step = None
+            if self._before_clean_up is not None:
+                self._before_clean_up()
+            self._watchdog.stop()
+            self._helpers.close()
+            for task in list(self._tasks.values()):
+                if not task.start.concurrent:
+                    self._close(task)
+
+    def flush(self) -> None:
+        """Sends what the current step has made so far."""
+        step = self._step
+        if step is not None and step[0].outbox:
+            self._report(step[0], ends_step=False)
+
+    def _prepare_thread(self) -> None:
+        self._scope.adopt_thread()
+        self._codec.prepare_thread()
+
+    def _advance_in_turn(self, task: _Task, pull: Pull | None) -> None:
+        with task.stepping, taking_turn(self._turn):
+            self._advance(task, pull)
+
+    def _advance(self, task: _Task, pull: Pull | None) -> None:
+        with self._tasks_lock:
+            declined = pull is None or self._sent_bytes >= pull.until_bytes
+            task.begun = task.begun or not (task.over or declined)
+        if pull is not None and not task.over:
+            if declined:
+                self._report(task, ends_step=True)
+            else:
+                self._take_step(task, pull)
+        if task.over:
+            self._close(task)
+
+    def _take_step(self, task: _Task, pull: Pull) -> None:
+        started, error, ended = time.perf_counter(), None, True
+        try:
+            try:
+                if not task.start.concurrent:
+                    self._step = task, started
+                    self._watchdog.arm()
+                ended = self._gather(task, pull.elements, started + pull.seconds)
+                if ended:
+                    close_iterator(task.blocks)
+            finally:
+                if not task.start.concurrent:
+                    self._step = None
+        except Interrupted:
+            task.over = True
+        except BaseException as raised:
+            error = raised
+        seconds = time.perf_counter() - started
+        self._report(task, ends_step=True, ended=ended, error=error, seconds=seconds)
+
+    def _gather(self, task: _Task, most: int, deadline: float) -> bool:
+        """Moves up to `most` elements to the outbox, and says whether they were the last."""
+        start, outbox, clock = task.start, task.outbox, time.perf_counter
+        if task.blocks is None:
+            unit = self._codec.receive(start.unit) if isinstance(start.unit, Parcel) else start.unit
+            task.start = start = start._replace(unit=None)
+            program = task.programs()[start.segment]
+            task.name = program.name
+            task.blocks = program.read_unit(
+                unit, Run(self._scope, start.epoch, 1, start.block_bytes)
+            )
+            del unit
+        blocks, room = task.blocks, start.block_bytes
+        while True:
+            block, task.leftover = task.leftover, None
+            if block is None and (block := next(blocks, None)) is None:
+                return True
+            count = len(block)
+            if count > most:
+                (block, task.leftover), count = block.split(most), most
+            most, room = most - count, room - block.nbytes()
+            task.made += count
+            outbox.append(block)
+            del block
+            if task.made == start.length:
+                return True
+            if not most or room <= 0 or task.over or clock() > deadline:
+                return False
+
+    def _report(
+        self,
+        task: _Task,
+        *,
+        ends_step: bool,
+        ended: bool = False,
+        error: BaseException | None = None,
+        seconds: float = 0.0,
+    ) -> None:
+        with self._send_lock:
+            if ends_step and not task.start.concurrent:
+                self._stuck_for = 0.0
+            parcels: list[Parcel] = []
+            if not task.over:
+                try:
+                    for block in _drain(task.outbox):
+                        self._pack(task, block, parcels)
+                except Exception as raised:
+                    error, ended = raised, True
+                if error is not None:
+                    failure = Failure(error, counted_keys(0, 1))
+                    parcels.append(self._codec.pack(failure, final=False)._replace(kind=FATAL))
+                task.over |= ended
+            self._sent_bytes += sum(parcel.nbytes for parcel in parcels)
+            skipped = self._scope.skipped
+            self._send(Output(task.start.task, parcels, ends_step, ended, seconds, skipped))
+
+    def _pack(self, task: _Task, block: Block, parcels: list[Parcel]) -> None:
+        try:
+            parcels.append(self._codec.pack(block, final=task.start.final))
+        except CannotTravel as refusal:
+            if refusal.index:
+                self._pack(task, block.select(slice(refusal.index)), parcels)
+            raise PipelineError(
+                f"Stage {task.name} gave an element that cannot be pickled, so it cannot leave its "
+                f"process: {refusal.reason}. Give plain data such as arrays, numbers, text and "
+                'containers of them, or use prefetch(mode="thread").'
+            ) from None
+
+    def _close(self, task: _Task) -> None:
+        with self._tasks_lock:
+            if self._tasks.pop(task.start.task, None) is None:
+                return
+        if isinstance(task.start.unit, Parcel):
+            self._codec.receive(task.start.unit)
+        try:
+            with contextlib.suppress(Interrupted):
+                close_iterator(task.blocks)
+        except Exception:
+            traceback.print_exc()  # a generator's clean-up failed, and nobody waits to hear of it
+        task.blocks = task.leftover = None
+
+    def _look_in(self) -> bool:
+        with self._send_lock:
+            step = self._step
+            if step is None:
+                return False
+            task, started = step
+            seconds = time.perf_counter() - started
+            if seconds >= WATCH_SECONDS:
+                self.flush()
+            if seconds >= STUCK_SECONDS:
+                if not self._stuck_for or self._stuck_for < LONG_STUCK_SECONDS <= seconds:
+                    self._send(Stuck(task.start.task, seconds >= LONG_STUCK_SECONDS))
+                self._stuck_for = seconds
+                self._return_waiting_tasks()
+            return True
+
+    def _return_waiting_tasks(self) -> None:
+        with self._tasks_lock:
+            waiting = [
+                task
+                for task in self._tasks.values()
+                if task.start.movable and not (task.begun or task.over)
+            ]
+            for task in waiting:
+                task.over = True
+                del self._tasks[task.start.task]
+        for task in waiting:
+            self._send(Returned(task.start.task, task.start.unit))
+
+
+def _drain(outbox: deque[Block]) -> Iterator[Block]:
+    """Empties the outbox, joining neighbours where that is cheap."""
+    small: list[Block] = []
+    for _ in range(len(outbox)):
+        kind = type(outbox[0])
+        if kind is Rows or (kind is Columns and outbox[0].nbytes() < SMALL_BLOCK_BYTES):
+            small.append(outbox.popleft())
+            continue
+        if small:
+            yield join(small)
+            small = []
+        yield outbox.popleft()
+    if small:
+        yield join(small)

@@ -1,0 +1,163 @@
+"""The datasets that start from Python objects, or from other datasets."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, TypeVar, overload
+
+from headrace.core.arguments import stage_name, type_name, whole_number
+from headrace.core.node import ENDLESS, Node
+from headrace.dataset import Dataset, Indexed, wrap
+from headrace.operators.combining import Concat, Zip
+from headrace.operators.sources import Arrays, Generate, Items
+from headrace.runtime.loader import Loader
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class _Indexable(Protocol[T_co]):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> T_co: ...
+
+
+@overload
+def source(obj: _Indexable[T]) -> Indexed[T]: ...
+@overload
+def source(obj: Iterable[T] | AsyncIterable[T]) -> Dataset[T]: ...
+def source(obj: Any) -> Any:
+    """An `Indexed` over anything with `len` and `[]`, or a stream over another re-iterable.
+
+    >>> hr.source(["a", "b", "c"])[1]
+    'b'
+    """
+    kind = type(obj)
+    if kind is list or kind is tuple:
+        return Indexed(Items("source", obj))
+    if isinstance(obj, Dataset):
+        return obj
+    if problem := _why_no_source(obj):
+        raise TypeError(f"hr.source expected a sequence or a re-iterable, but got {problem}")
+    name = f"source({kind.__name__})"
+    # torch's IterableDataset inherits a `[]` that only raises.
+    iterable_only = any(base.__name__ == "IterableDataset" for base in kind.__mro__)
+    if hasattr(kind, "__len__") and hasattr(kind, "__getitem__") and not iterable_only:
+        return Indexed(Items(name, obj))
+    return Dataset(Generate(name, lambda: obj))
+
+
+def _why_no_source(obj: object) -> str | None:
+    kind = type(obj)
+    if isinstance(obj, str | bytes) or hasattr(kind, "__fspath__"):
+        return f"one {kind.__name__}. For paths use hr.files(pattern), and for one element [value]."
+    if isinstance(obj, Mapping):
+        return "a mapping. For a dict of arrays use hr.arrays(obj), and else list(obj.items())."
+    if isinstance(obj, set | frozenset):
+        return "a set, whose order differs between processes. Use hr.source(sorted(obj))."
+    if isinstance(obj, Loader):
+        return "a Loader. Use the dataset that it was made from, and call prefetch last."
+    if isinstance(obj, Iterator) or hasattr(kind, "__anext__"):
+        return (
+            f"{kind.__name__}, an iterator, which can be read only once. Pass the function that "
+            "makes it to hr.generate, as in hr.generate(lambda: make(...)), or make it a list."
+        )
+    if hasattr(kind, "iloc"):
+        return (
+            f"a {kind.__name__}, whose [] goes by label. Use "
+            "hr.arrays({name: frame[name] for name in frame}), or hr.arrays(series)."
+        )
+    if any(hasattr(kind, method) for method in ("__iter__", "__aiter__", "__getitem__")):
+        return None
+    return f"{type_name(obj)}." + (" For a function use hr.generate(fn)." if callable(obj) else "")
+
+
+def arrays(tree: Any) -> Indexed[Any]:
+    """An `Indexed` over the first axis of an array, or of a dict or tuple of arrays.
+
+    Functions get read-only views, and workers share one copy.
+
+    >>> hr.arrays({"x": np.eye(2), "y": np.array([7, 8])})[1]
+    {'x': array([0., 1.]), 'y': np.int64(8)}
+    """
+    return Indexed(Arrays(tree))
+
+
+def range(start: int, stop: int | None = None, step: int = 1, /) -> Indexed[int]:
+    """Python's `range` as an `Indexed`.
+
+    >>> list(hr.range(1, 10, 4))
+    [1, 5, 9]
+    """
+    bounds = (0, start, step) if stop is None else (start, stop, step)
+    numbers = builtins.range(*(whole_number(bound, "an argument of hr.range") for bound in bounds))
+    if numbers[ENDLESS - 1 :]:
+        raise ValueError("hr.range expected fewer than 2**62 numbers. For no end, use repeat().")
+    return Indexed(Items("range", numbers))
+
+
+def generate(fn: Callable[[], Iterable[T] | AsyncIterable[T]]) -> Dataset[T]:
+    """A stream from `fn()`, a generator or async generator function, which is called once a pass.
+
+    What it yields is taken as it is at the `yield`, even if it reuses its buffer.
+
+    >>> def count():
+    ...     yield from (1, 2, 3)
+    >>> list(hr.generate(count))
+    [1, 2, 3]
+    """
+    name = stage_name("hr.generate", fn)
+    return Dataset(Generate(name.removeprefix("hr."), fn))
+
+
+@overload
+def concat(datasets: Iterable[Indexed[T]]) -> Indexed[T]: ...
+@overload
+def concat(datasets: Iterable[Dataset[T]]) -> Dataset[T]: ...
+def concat(datasets: Iterable[Any]) -> Any:
+    """The datasets one after the other; an `Indexed` if all are.
+
+    >>> list(hr.concat([hr.range(2), hr.source(["a"])]))
+    [0, 1, 'a']
+    """
+    return wrap(Concat(_nodes("hr.concat", datasets)))
+
+
+@overload
+def zip(
+    datasets: Sequence[Indexed[Any]] | Mapping[str, Indexed[Any]], *, strict: bool = ...
+) -> Indexed[Any]: ...
+@overload
+def zip(
+    datasets: Sequence[Dataset[Any]] | Mapping[str, Dataset[Any]], *, strict: bool = ...
+) -> Dataset[Any]: ...
+def zip(datasets: Any, *, strict: bool = True) -> Any:
+    """Tuples, or for a dict of datasets dicts, of their elements; an `Indexed` if all are.
+
+    Unequal lengths are an error, unless `strict=False`, which stops at the shortest.
+
+    >>> list(hr.zip({"x": hr.range(2), "y": hr.source(["a", "b"])}))
+    [{'x': 0, 'y': 'a'}, {'x': 1, 'y': 'b'}]
+    """
+    if isinstance(datasets, Mapping):
+        return wrap(Zip(_nodes("hr.zip", datasets.values()), tuple(datasets), strict))
+    return wrap(Zip(_nodes("hr.zip", datasets), None, strict))
+
+
+def _nodes(caller: str, datasets: Iterable[Any]) -> list[Node]:
+    if isinstance(datasets, Dataset | Loader) or not isinstance(datasets, Iterable):
+        raise TypeError(
+            f"{caller} expected a list of datasets, but got one {type_name(datasets)}. "
+            f"Write {caller}([first, second])."
+        )
+    nodes = []
+    for number, dataset in enumerate(datasets):
+        if not isinstance(dataset, Dataset):
+            fix = "Call prefetch last." if isinstance(dataset, Loader) else "Wrap it in hr.source."
+            raise TypeError(
+                f"{caller} expected datasets, but input {number} is {type_name(dataset)}. {fix}"
+            )
+        nodes.append(dataset._node)
+    if not nodes:
+        raise ValueError(f"{caller} expected at least one dataset, but got none.")
+    return nodes
