@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from headrace.dataset import Indexed
-from headrace.operators.sources import Items
-
 from headrace.formats.paths import Paths, resolve
+from headrace.operators.sources import Items
 
 
 def files(paths: Paths) -> Indexed[str]:

@@ -7,15 +7,13 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from headrace.dataset import Dataset, wrap
-from headrace.operators.expand import Expand
-from headrace.operators.sources import Items
 
 from headrace.core.blocks import Block
 from headrace.core.keys import Positions, source_keys
 from headrace.core.node import Node, Splitter
 from headrace.core.passes import HiddenPass
 from headrace.core.run import Run
+from headrace.dataset import Dataset, wrap
 from headrace.formats import _records
 from headrace.formats.examples import Selected, Whole
 from headrace.formats.features import Feature
@@ -23,6 +21,8 @@ from headrace.formats.local import LocalFile
 from headrace.formats.paths import Paths, resolve
 from headrace.formats.record_index import FileOffsets, Index, ScanningSplitter
 from headrace.formats.records import RecordReader, Stretch, block_bytes, sniff
+from headrace.operators.expand import Expand
+from headrace.operators.sources import Items
 
 _NAME = "tfrecord"
 _RECORD_BITS = 40  # of a key, when files are read one by one; the rest is the file's number
@@ -52,7 +52,9 @@ def tfrecord(
     reader = RecordReader(_NAME, Whole(raw=raw) if features is None else Selected(features))
     files = resolve(paths)
     pieces = Expand(_NAME, Items("files", list(enumerate(files))), _FileOpener(reader))
-    return wrap(pieces if any(map(_is_compressed, files)) else PlainFiles(files, reader, pieces))
+    node = pieces if any(map(_is_compressed, files)) else PlainFiles(files, reader, pieces)
+    dataset: Dataset[Any] = wrap(node)
+    return dataset
 
 
 def _is_compressed(path: str) -> bool:
