@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -97,15 +98,21 @@ def tf_vectorised(paths: list[str]) -> tf.data.Dataset:
     def windows(*rows: tf.Tensor) -> Rows:
         return tuple(tf.signal.frame(column, WINDOW, 1, axis=0) for column in rows)
 
-    # Larger chunks, `rebatch` and reading files side by side were no faster.
+    def read(path: tf.Tensor) -> tf.data.Dataset:
+        return tf.data.TFRecordDataset(path, buffer_size=1 << 20).batch(4096).map(wanted_rows)
+
+    # With autotuning, a pass often takes until the tuner next wakes, which can halve the rate.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    threads = min(os.cpu_count() or 1, len(paths))
     return (
-        tf.data.TFRecordDataset(paths, buffer_size=1 << 20)
-        .batch(4096)
-        .map(wanted_rows, num_parallel_calls=tf.data.AUTOTUNE)
+        tf.data.Dataset.from_tensor_slices(paths)
+        # Files are read side by side; a block longer than a file's chunks keeps them in order.
+        .interleave(read, cycle_length=threads, block_length=1000, num_parallel_calls=threads)
         .scan((tf.zeros((0, WIDTH - 2)), tf.zeros((0, 1))), prepend_tail)
-        .map(windows, num_parallel_calls=tf.data.AUTOTUNE)
-        .unbatch()
-        .batch(BATCH)
+        .map(windows, num_parallel_calls=threads)
+        .rebatch(BATCH)
+        .with_options(options)
     )
 
 
@@ -147,7 +154,7 @@ SERIES: Workload[Pipeline] = Workload(
         "headrace": Pipeline(headrace_per_row),
         "headrace-batched": Pipeline(headrace_batched),
         "tf.data-per-row": Pipeline(tf_per_row, prefetch=(16,), files=1),
-        "tf.data": Pipeline(tf_vectorised, prefetch=(16,)),
+        "tf.data": Pipeline(tf_vectorised, prefetch=(64,)),
     },
     measure=measure,
     targets=[
