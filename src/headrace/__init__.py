@@ -4,8 +4,9 @@ from headrace.core.errors import DataError, HeadraceError, PipelineError, StateE
 from headrace.core.per_worker import per_worker
 from headrace.core.shared import Shared
 from headrace.dataset import Dataset, Indexed
+from headrace.formats.features import Feature
 from headrace.formats.files import files
-from headrace.formats.tfrecord import Feature, tfrecord
+from headrace.formats.tfrecord import tfrecord
 from headrace.runtime.loader import Loader
 from headrace.sources import arrays, concat, generate, range, source, zip
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 
 import numpy as np
 
@@ -28,7 +28,7 @@ T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
 
 
-def wrap(node: Node) -> Any:
+def wrap(node: Node) -> Dataset[Any]:
     """The dataset over `node`: an `Indexed` if the node allows."""
     return Indexed(node) if node.indexed else Dataset(node)
 
@@ -114,7 +114,7 @@ class Dataset(Recipe, Generic[T_co]):
         >>> list(noisy) == list(noisy), list(noisy) == list(noisy.epoch(1))
         (True, False)
         """
-        return cast("Dataset[U]", wrap(mapping.RandomMap(self._node, fn, seed)))
+        return wrap(mapping.RandomMap(self._node, fn, seed))
 
     def filter(self, fn: Callable[[T_co], object], *, batched: bool = False) -> Dataset[T_co]:
         """The elements for which `fn` is true. `batched`: `fn` takes stacked rows, returns a mask.
@@ -248,7 +248,7 @@ class Dataset(Recipe, Generic[T_co]):
         [[0, 1, 2], [1, 2, 3]]
         """
         node = windowing.Window(self._node, size, shift, stride, drop_remainder, key)
-        return cast("Dataset[Any]", wrap(node))
+        return wrap(node)
 
     def transform(self, fn: Callable[[Iterator[T_co]], Iterable[U]]) -> Dataset[U]:
         """`fn(iterator)`: your own stage, which sees all elements of an epoch in order.

@@ -37,7 +37,7 @@ def stage_name(operator_name: str, fn: Callable[..., Any], *, allow_async: bool 
         raise TypeError(
             f"{operator_name} expected a function, but got the generator object that calling "
             f"{name} returns, which can run only once. Pass the function: "
-            f"{operator_name}({name}), or {operator_name}(lambda: {name}(...)) to give it arguments."
+            f"{operator_name}({name}), or {operator_name}(lambda: {name}(...)) with arguments."
             if name.isidentifier()
             else f"{operator_name} expected a function, but got a generator expression, which can "
             f"run only once. Wrap it: {operator_name}(lambda: (... for ... in ...))."

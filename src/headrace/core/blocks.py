@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -36,9 +36,9 @@ class Block:
         raise NotImplementedError
 
     def with_keys(self, keys: Keys) -> Block:
-        block = self.opened()
+        block: Any = self.opened()
         block.keys = keys
-        return block
+        return cast(Block, block)
 
     def opened(self) -> Block:
         """This block as `Rows`, `Columns` or `Failure`; one that is in transit gets unpacked."""

@@ -14,7 +14,9 @@ Keys = npt.NDArray[np.uint64]
 Positions = npt.NDArray[np.int64]
 
 _WORD = 2**64 - 1
-_EXTENDED = 2**63  # set in every extended key, and in no source index
+
+# Larger keys are hashes, or have a file's number in their high bits, and tell a user nothing.
+_LARGEST_INDEX = 2**40
 
 
 def hash_ints(*values: int) -> int:
@@ -42,4 +44,4 @@ def extend(keys: Keys | int, parts: Keys | int) -> Keys:
 
 
 def describe_key(key: int) -> str:
-    return "" if key >= _EXTENDED else f", on element {key} of its source"
+    return "" if key >= _LARGEST_INDEX else f", on element {key} of its source"

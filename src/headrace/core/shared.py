@@ -81,7 +81,7 @@ class Shared(Generic[T]):
             data = cloudpickle.dumps(value)
         except Exception as error:
             raise PipelineError(
-                f"The value of a Shared must be pickled to reach the workers, but cannot be: {error}"
+                f"A Shared value cannot be pickled, so it cannot reach the workers: {error}"
             ) from error
         file.write(data, _HEADER.size)
         file.write(_HEADER.pack(version, len(data)), 0)

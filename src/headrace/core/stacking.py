@@ -212,4 +212,5 @@ def _sketch(value: Any) -> str:
         return type_name(value)
     if opened[0] is None:
         return f"a tuple of {len(value)}"
-    return f"{type_name(value)} with {', '.join(map(str, trees.child_names(opened[0], 0))) or 'no fields'}"
+    fields = ", ".join(map(str, trees.child_names(opened[0], 0)))
+    return f"{type_name(value)} with {fields or 'no fields'}"

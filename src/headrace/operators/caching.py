@@ -125,7 +125,7 @@ class _Table(_Mapped):
 
 
 def _lay_out(block: Block) -> tuple[trees.Structure, list[Array], list[bool]] | None:
-    """The leaves as arrays from which they can be had back exactly, and which are Python numbers."""
+    """The leaves as arrays that give them back exactly, and which of them are Python numbers."""
     columns: list[Column] | list[list[Any]]
     if isinstance(block, Columns):
         structure, columns = block.structure, block.columns
@@ -175,7 +175,7 @@ class _Pickles(_Mapped):
     def get(self, index: int) -> Any:
         extents = self._extents[self._firsts[index] : self._firsts[index + 1]].tolist()
         data, *buffers = (self._bytes[start : start + size] for start, size in extents)
-        unpickler = _Unpickler(io.BytesIO(data), buffers=buffers)
+        unpickler = _Unpickler(io.BytesIO(data.data), buffers=buffers)
         unpickler.kept = self._kept
         return unpickler.load()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import time
 import weakref
@@ -146,32 +147,40 @@ class Retrying:
         self._retries = retries
 
     def __call__(self, argument: Any) -> Any:
-        for attempt in itertools.count():
+        for attempt in range(self._retries):
             try:
                 return self._fn(argument)
-            except Exception as error:
-                time.sleep(self._pause(attempt, error))
+            except Exception:
+                time.sleep(_backoff(attempt))
+        with self._last_try():
+            return self._fn(argument)
 
-    def _pause(self, attempt: int, error: Exception) -> float:
-        if attempt == self._retries:
-            error.add_note(f"Tried {attempt + 1} times.")
-            raise error
-        # Jitter from the clock keeps failed calls from returning in step, and leaves `random` alone.
-        jitter = 1 + time.perf_counter_ns() % 1009 / 2018
-        return min(
-            LONGEST_BACKOFF_SECONDS, FIRST_BACKOFF_SECONDS * 2.0 ** min(attempt, 30) * jitter
-        )
+    @contextlib.contextmanager
+    def _last_try(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            error.add_note(f"Tried {self._retries + 1} times.")
+            raise
+
+
+def _backoff(attempt: int) -> float:
+    # Jitter keeps failed calls from returning in step. The clock's leaves `random` alone.
+    jitter = 1 + time.perf_counter_ns() % 1009 / 2018
+    return min(LONGEST_BACKOFF_SECONDS, FIRST_BACKOFF_SECONDS * 2.0 ** min(attempt, 30) * jitter)
 
 
 class AsyncRetrying(Retrying):
     async def __call__(self, argument: Any) -> Any:
         import asyncio
 
-        for attempt in itertools.count():
+        for attempt in range(self._retries):
             try:
                 return await self._fn(argument)
-            except Exception as error:
-                await asyncio.sleep(self._pause(attempt, error))
+            except Exception:
+                await asyncio.sleep(_backoff(attempt))
+        with self._last_try():
+            return await self._fn(argument)
 
 
 class TimeLimited:

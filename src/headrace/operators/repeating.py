@@ -9,10 +9,13 @@ from typing import Any
 
 from headrace.core.arguments import whole_number
 from headrace.core.blocks import Block
+from headrace.core.errors import PipelineError
 from headrace.core.keys import Positions, extend
 from headrace.core.node import ENDLESS, Node, Splitter, Streaming
 from headrace.core.run import Run
 from headrace.operators.combining import read_routed
+
+MOST_EMPTY_EPOCHS = 100
 
 
 class Epoch(Streaming):
@@ -61,13 +64,22 @@ class Repeat(Streaming):
         )
 
     def stream(self, run: Run) -> Iterator[Block]:
+        last_with_data = -1
         for turn in itertools.count() if self._times is None else range(self._times):
-            empty = True
             for block in self._in_turn(turn, self.parent.stream(self._run_of(turn, run))):
-                empty = False
+                last_with_data = turn
                 yield block
-            if empty and self._times is None:
-                return  # going on would be a hang
+            if self._times is not None or last_with_data == turn:
+                continue
+            # Chance may empty one epoch, but going on for ever would be a hang.
+            if last_with_data < 0 and (turn == MOST_EMPTY_EPOCHS or not self.unpinned):
+                return
+            if turn - last_with_data > MOST_EMPTY_EPOCHS:
+                raise PipelineError(
+                    f"repeat expected more data, but {self.parent.name} gave none in "
+                    f"{MOST_EMPTY_EPOCHS} epochs in a row. If a function returns an iterator, "
+                    "it must make a new one at each call."
+                )
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         def read_turn(turn: int, within: Positions) -> Iterator[Block]:

@@ -170,7 +170,8 @@ def iterator_of(iterable: Any, run: Run, giver: str) -> Iterator[Any]:
     if not isinstance(iterable, str | bytes | Mapping) and (
         hasattr(iterable, "__iter__") or hasattr(iterable, "__getitem__")
     ):
-        return iter(iterable)
+        iterator: Iterator[Any] = iter(iterable)
+        return iterator
     raise TypeError(
         f"{giver} should yield elements or return an iterable of them, but it returned "
         f"{type_name(iterable)}. Use yield in place of return, or return a list."

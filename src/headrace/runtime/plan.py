@@ -228,7 +228,7 @@ def _concurrency(node: Node) -> int:
 
 
 def _is_generator(node: Node) -> bool:
-    """Whether this is a generator with only serial stages after it, which are best run beside it."""
+    """Whether this is a generator with only serial stages after it, which then run beside it."""
     while len(node.inputs) == 1 and not isinstance(node, ElementWise | Expand):
         node = node.inputs[0]
     return isinstance(node, Generate)

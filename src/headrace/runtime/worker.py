@@ -6,8 +6,8 @@ User code runs on the thread that calls `serve`, one call at a time, as it would
 The exception is a `map` with `concurrency`, whose tasks take turns on helper threads.
 
 A step gathers blocks until it has enough or its time is up. User code may block in the middle of
-one, even until the consumer has seen what it made before. So a watchdog sends what the outbox holds,
-tells the coordinator that this worker is stuck, and hands back the tasks that wait behind the step.
+one, even until the consumer has seen what it made before. So a watchdog sends what is in the
+outbox, tells the coordinator that this worker is stuck, and hands back the tasks that wait behind.
 """
 
 from __future__ import annotations

@@ -187,7 +187,7 @@ class _Writer:
         return self._array(np.frombuffer(data, _BYTE), in_body=True)
 
     def _array(self, array: Array, *, in_body: bool = False) -> tuple[Any, ...]:
-        """An array's place: its offset in the body, or for a large one the complement of its number."""
+        """An array's place is its offset in the body, or the complement of its slot's number."""
         dtype = array.dtype
         if array.nbytes >= LARGE and not in_body:
             place = ~len(self._large)
@@ -289,7 +289,7 @@ class _Reader:
             return values
         pickles, arrays = details
         data = self._array(pickles)
-        stream, buffers = io.BytesIO(data), iter([self._array(each) for each in arrays])
+        stream, buffers = io.BytesIO(data.data), iter([self._array(each) for each in arrays])
         items = []
         while stream.tell() < len(data):
             items.append(pickle.load(stream, buffers=buffers))

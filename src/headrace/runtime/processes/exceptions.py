@@ -53,7 +53,7 @@ def unpack(packed: PackedException) -> tuple[BaseException, type]:
 
 
 def _pickled(error: BaseException) -> bytes | None:
-    """Pickle calls the class with `args`, which is wrong for most that have their own `__init__`."""
+    """Pickle calls the class with `args`, which is wrong for most with their own `__init__`."""
     for candidate in (error, _WithoutInit(error)):
         data = _dumps(candidate)
         copy = _loads(data)

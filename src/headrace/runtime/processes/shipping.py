@@ -83,7 +83,7 @@ def _open(shipment: Shipment) -> Any:
     )
     contents = attached[shipment.file].view()
     data, *buffers = (contents[start : start + size] for start, size in shipment.extents)
-    unpickler = pickle.Unpickler(io.BytesIO(data), buffers=buffers)
+    unpickler = pickle.Unpickler(io.BytesIO(data.data), buffers=buffers)
     value = unpickler.load()
     classes.register(unpickler.load())
     return value
@@ -156,6 +156,6 @@ def _cannot_ship(pipeline: Node, error: Exception) -> PipelineError:
             break
     return PipelineError(
         f"Something that {culprit} holds or refers to cannot be pickled, so it cannot reach the "
-        f"worker processes: {error}. Make such an object in each worker with hr.per_worker(factory), "
-        'or use prefetch(mode="thread").'
+        f"worker processes: {error}. Make such an object in each worker with "
+        'hr.per_worker(factory), or use prefetch(mode="thread").'
     )

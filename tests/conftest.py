@@ -1,0 +1,21 @@
+import os
+
+import pytest
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("NO_GCE_CHECK", "true")
+
+pytest.register_assert_rewrite("support")
+
+from support import EXECUTORS  # noqa: E402
+
+
+@pytest.fixture(params=EXECUTORS)
+def executor(request):
+    """Arguments of `prefetch` for each way to run a pipeline."""
+    return EXECUTORS[request.param]
+
+
+@pytest.fixture(params=["thread", "process"])
+def mode(request):
+    return request.param

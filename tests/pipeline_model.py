@@ -1,0 +1,272 @@
+"""Random pipelines, each beside a model of it in plain Python.
+
+A model is a function from an epoch to a list of (key, value). It shares only the hash and the
+permutation with the library; tests/test_randomness.py pins those.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+
+import headrace as hr
+from headrace.core import _native
+from headrace.core.keys import hash_ints
+
+
+@dataclasses.dataclass
+class Modelled:
+    dataset: hr.Dataset
+    model: Callable
+    text: str
+    random_stages: int = 0
+    pinned: bool = True
+    has_pieces: bool = False
+    """Whether a buffered shuffle would permute the inputs of an expansion."""
+
+    def then(self, text, dataset, model, **changes):
+        changes.setdefault("has_pieces", self.has_pieces)
+        return dataclasses.replace(
+            self, dataset=dataset, model=model, text=f"{self.text}.{text}", **changes
+        )
+
+    def random(self, text, dataset, model):
+        stages = self.random_stages + 1
+        return self.then(text, dataset, model, random_stages=stages, pinned=False)
+
+    @property
+    def indexed(self):
+        return isinstance(self.dataset, hr.Indexed)
+
+
+def extend(key, part):
+    return _native.mix(key, part) | 2**63
+
+
+def checksum(values):
+    return sum((i + 1) * int(value) for i, value in enumerate(values)) % 1000
+
+
+def permutation(length, *salt):
+    return _native.permute(np.arange(length), length, hash_ints(*salt)).tolist()
+
+
+def source(rng):
+    n = rng.choice([0, 1, 7, 30, 30, 100, 300])
+    text, dataset = rng.choice(
+        [
+            (f"range({n})", hr.range(n)),
+            (f"source({n})", hr.source(list(range(n)))),
+            (f"arrays({n})", hr.arrays(np.arange(n)).map(int)),
+            (f"generate({n})", hr.generate(lambda: (i for i in range(n)))),
+        ]
+    )
+    return Modelled(dataset, lambda epoch: [(i, i) for i in range(n)], text)
+
+
+def mapped(p, rng):
+    options = rng.choice([{}, {}, {"batched": True}, {"concurrency": 2}, {"concurrency": 6}])
+    dataset = p.dataset.map(lambda x: (x * 3 + 1) % 1000, **options)
+    dataset = dataset.map(int) if "batched" in options else dataset
+    return p.then(
+        f"map({options})", dataset, lambda e: [(k, (v * 3 + 1) % 1000) for k, v in p.model(e)]
+    )
+
+
+def random_mapped(p, rng):
+    def model(epoch):
+        salt = hash_ints(5, epoch, p.random_stages)
+        return [(k, v + draw(_native.mix(salt, k))) for k, v in p.model(epoch)]
+
+    def draw(key):
+        bits = np.random.PCG64()
+        state = {
+            "state": key << 64 | _native.mix(key, 0),
+            "inc": 0x5851F42D4C957F2D14057B7EF767814F,
+        }
+        bits.state = {**bits.state, "state": state}
+        return int(np.random.Generator(bits).integers(100))
+
+    dataset = p.dataset.random_map(lambda x, rng: x + int(rng.integers(100)), seed=5)
+    return p.random("random_map()", dataset, model)
+
+
+def filtered(p, rng):
+    m, batched = rng.choice([2, 5, 40]), rng.random() < 0.5
+    dataset = p.dataset.filter(lambda x: x % m < m / 2, batched=batched)
+    return p.then(
+        f"filter({m}, {batched})", dataset, lambda e: [kv for kv in p.model(e) if kv[1] % m < m / 2]
+    )
+
+
+def interleaved(p, rng):
+    cycle, run = rng.choice([1, 1, 2, 5]), rng.choice([1, 3])
+    wrap = rng.choice([list, iter, hr.source])
+
+    def model(epoch):
+        waiting = [[(extend(k, i), v + i) for i in range(v % 4)] for k, v in p.model(epoch)]
+        slots, out = [None] * cycle, []
+        while waiting or any(slot is not None for slot in slots):
+            for i in range(cycle):
+                if slots[i] is None and waiting:
+                    slots[i] = waiting.pop(0)
+                if slots[i] is not None:
+                    out += slots[i][:run]
+                    slots[i] = slots[i][run:] if len(slots[i]) >= run else None
+        return out
+
+    dataset = p.dataset.interleave(lambda x: wrap(range(x, x + x % 4)), cycle, run)
+    return p.then(f"interleave({wrap.__name__}, {cycle}, {run})", dataset, model, has_pieces=True)
+
+
+def shuffled(p, rng):
+    def model(epoch):
+        items = p.model(epoch)
+        return [items[i] for i in permutation(len(items), 2, epoch, p.random_stages + 1, 1)]
+
+    return p.random("shuffle()", p.dataset.shuffle(2), model) if p.indexed else p
+
+
+def buffer_shuffled(p, rng):
+    size = rng.choice([1, 4, 50])
+
+    def model(epoch):
+        key, held, out = hash_ints(2, epoch, p.random_stages + 1, 2), [], []
+        waiting = p.model(epoch)[::-1]
+        while waiting or held:
+            while waiting and len(held) < size:
+                held.append(waiting.pop())
+            i = _native.mix(key, len(out)) % len(held)
+            held[i], held[-1] = held[-1], held[i]
+            out.append(held.pop())
+        return out
+
+    return (
+        p
+        if p.has_pieces
+        else p.random(f"shuffle({size})", p.dataset.shuffle(2, buffer=size), model)
+    )
+
+
+def repeated(p, rng):
+    n = rng.choice([0, 1, 2, 2, 3])
+
+    def model(epoch):
+        turns = [p.model(epoch * n + turn) for turn in range(n)]
+        return [(extend(k, j) if j else k, v) for j, turn in enumerate(turns) for k, v in turn]
+
+    return p.then(f"repeat({n})", p.dataset.repeat(n), model)
+
+
+def pinned(p, rng):
+    return p.then(
+        "epoch(3)", p.dataset.epoch(3), lambda e: p.model(3), pinned=True, has_pieces=False
+    )
+
+
+def cut(p, rng):
+    a, b = rng.choice([0, 0, 1, 9]), rng.choice([5, 40, 1000])
+    dataset = p.dataset.skip(a).take(b)
+    return p.then(
+        f"skip({a}).take({b})", dataset, lambda e: p.model(e)[a : a + b], has_pieces=False
+    )
+
+
+def sliced(p, rng):
+    which = slice(rng.choice([None, 2, -20]), rng.choice([None, -1]), rng.choice([None, 3, -1]))
+    return p.then(f"[{which}]", p.dataset[which], lambda e: p.model(e)[which]) if p.indexed else p
+
+
+def enumerated(p, rng):
+    def model(epoch):
+        return [(k, i + v) for i, (k, v) in enumerate(p.model(epoch))]
+
+    return p.then("enumerate()", p.dataset.enumerate().map(sum), model, has_pieces=False)
+
+
+def windows_of(items, size, shift, stride, drop):
+    every = (items[i : i + (size - 1) * stride + 1 : stride] for i in range(0, len(items), shift))
+    return [window for window in every if len(window) == size or not drop]
+
+
+def grouped(p, rng):
+    size, drop = rng.choice([1, 2, 5, 16]), rng.random() < 0.5
+    if rng.random() < 0.5:
+        name, shift, stride, dataset = "batch", size, 1, p.dataset.batch(size, drop_remainder=drop)
+    else:
+        name, shift, stride = "window", rng.choice([1, 2, 7]), rng.choice([1, 1, 3])
+        dataset = p.dataset.window(size, shift, stride, drop)
+    flat = shift >= size and rng.random() < 0.4
+
+    def model(epoch):
+        groups = windows_of(p.model(epoch), size, shift, stride, drop)
+        if flat:
+            return [(extend(g[0][0], i), v) for g in groups for i, (_, v) in enumerate(g)]
+        return [(group[0][0], checksum(v for _, v in group)) for group in groups]
+
+    dataset = dataset.unbatch().map(int) if flat else dataset.map(checksum)
+    return p.then(
+        f"{name}({size}, {shift}, {stride}, {drop}, {flat})", dataset, model, has_pieces=False
+    )
+
+
+def transformed(p, rng):
+    def sums(values):
+        return (total % 1000 for total in itertools.accumulate(values))
+
+    def model(epoch):
+        return list(enumerate(sums(v for _, v in p.model(epoch))))
+
+    return p.then("transform()", p.dataset.transform(sums), model, has_pieces=False)
+
+
+def failing(p, rng):
+    dataset = p.dataset.map(lambda x: x + 0 // (x % 9)).skip_errors(10**6, ZeroDivisionError)
+    return p.then("skip_errors()", dataset, lambda e: [kv for kv in p.model(e) if kv[1] % 9])
+
+
+def cached(p, rng):
+    p = p if p.pinned else pinned(p, rng)
+    return p.then("cache()", p.dataset.cache(), lambda e: p.model(0), has_pieces=False)
+
+
+def combined(p, rng):
+    other = random_pipeline(rng, 2)
+
+    def concat(epoch):
+        return [
+            (extend(k, n), v) for n, each in enumerate((p, other)) for k, v in each.model(epoch)
+        ]
+
+    def zipped(epoch):
+        return [
+            (k, a + b) for (k, a), (_, b) in zip(p.model(epoch), other.model(epoch), strict=False)
+        ]
+
+    both = [p.dataset, other.dataset]
+    dataset, model = rng.choice(
+        [(hr.concat(both), concat), (hr.zip(both, strict=False).map(sum), zipped)]
+    )
+    return p.then(
+        f"{model.__name__}({other.text})",
+        dataset,
+        model,
+        random_stages=p.random_stages + other.random_stages,
+        pinned=p.pinned and other.pinned,
+        has_pieces=p.has_pieces or other.has_pieces,
+    )
+
+
+STAGES = [
+    *(mapped, random_mapped, random_mapped, filtered, interleaved, shuffled, shuffled),
+    *(buffer_shuffled, repeated, pinned, cut, sliced, enumerated, grouped, grouped),
+    *(transformed, failing, cached, combined),
+]
+
+
+def random_pipeline(rng, most_stages=7):
+    pipeline = source(rng)
+    for _ in range(rng.randint(0, most_stages)):
+        pipeline = rng.choice(STAGES)(pipeline, rng)
+    return pipeline

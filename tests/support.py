@@ -1,0 +1,128 @@
+"""What many tests share."""
+
+import contextlib
+import dataclasses
+import os
+import subprocess
+import sys
+import textwrap
+import time
+
+import numpy as np
+import psutil
+
+EXECUTORS = {
+    "inline": {"workers": 0},
+    "thread": {"mode": "thread", "workers": 3},
+    "process": {"workers": 2},
+}
+
+MB = 1_000_000
+
+
+def assert_same(got, expected, path="output"):
+    """Equal in values, types, dtypes and order."""
+    assert type(got) is type(expected), f"{path}: {type(got)} is not {type(expected)}"
+    if isinstance(expected, np.ndarray):
+        assert (got.dtype, got.shape) == (expected.dtype, expected.shape), path
+        if expected.dtype == object:
+            assert_same(list(got.flat), list(expected.flat), path)
+        else:
+            assert np.array_equal(got, expected, equal_nan=expected.dtype.kind == "f"), path
+    elif isinstance(expected, dict):
+        assert list(got) == list(expected), path
+        assert_same(list(got.values()), list(expected.values()), path)
+    elif isinstance(expected, list | tuple):
+        assert len(got) == len(expected), f"{path}: {len(got)} items, not {len(expected)}"
+        for i, pair in enumerate(zip(got, expected, strict=True)):
+            assert_same(*pair, f"{path}[{i}]")
+    elif dataclasses.is_dataclass(expected) and not isinstance(expected, type):
+        for field in dataclasses.fields(expected):
+            assert_same(getattr(got, field.name), getattr(expected, field.name), path)
+    else:
+        assert got == expected, f"{path}: {got!r} != {expected!r}"
+
+
+def load(dataset, **options):
+    with dataset.prefetch(**options) as loader:
+        return list(loader)
+
+
+def until_error(elements):
+    """The elements before the exception, and the exception."""
+    before = []
+    try:
+        for element in elements:
+            before.append(element)
+    except Exception as error:
+        return before, error
+    raise AssertionError(f"no error came after {len(before)} elements")
+
+
+def full_text(error):
+    return "\n".join([str(error), *getattr(error, "__notes__", ())])
+
+
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+
+
+class Log:
+    """Lines that any process can add to."""
+
+    def __init__(self, path):
+        self.path = path
+        path.touch()
+
+    def add(self, line):
+        with self.path.open("a") as file:
+            file.write(f"{line}\n")
+
+    def lines(self):
+        return self.path.read_text().splitlines()
+
+
+def start_script(folder, code, *prefix, **options):
+    """An unguarded script, with the usual imports, in a process group of its own."""
+    script = folder / "script.py"
+    imports = "import os, signal, sys, time\nimport numpy as np\nimport headrace as hr\n"
+    script.write_text(imports + textwrap.dedent(code))
+    return subprocess.Popen(
+        [*prefix, sys.executable, "-u", "-W", "error", str(script)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        cwd=folder,
+        start_new_session=True,
+        **options,
+    )
+
+
+def run_script(folder, code, *prefix, **options):
+    """The output of a script that must succeed with nothing on stderr."""
+    with start_script(folder, code, *prefix, **options) as process:
+        try:
+            out, err = process.communicate(timeout=100)
+        finally:
+            process.kill()
+    assert (process.returncode, err) == (0, "")
+    return out
+
+
+def descendants(pid=None):
+    return psutil.Process(pid or os.getpid()).children(recursive=True)
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(process) if isinstance(process, int) else process
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def total_pss():
+    """Of this process and all below it."""
+    return sum(each.memory_full_info().pss for each in [psutil.Process(), *descendants()])
