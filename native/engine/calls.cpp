@@ -75,18 +75,21 @@ nb::tuple test_each(nb::handle function, nb::list items, Py_ssize_t start, doubl
     return nb::make_tuple(positions, i, error);
 }
 
-nb::tuple pull(nb::handle iterator, Py_ssize_t count, size_t most_bytes, nb::handle copy_other) {
+// Appends to `items`, where another thread can take them while the iterator blocks.
+nb::tuple pull(nb::handle iterator, nb::list items, Py_ssize_t most, size_t most_bytes, double seconds,
+               nb::handle copy_other) {
     if (!PyIter_Check(iterator.ptr())) throw nb::type_error("expected an iterator");
-    nb::list items;
+    const double deadline = now() + seconds;
+    Py_ssize_t count = 0;
     size_t bytes = 0;
-    for (Py_ssize_t i = 0; i < count && bytes < most_bytes; ++i) {
+    do {
         nb::object item = nb::steal(PyIter_Next(iterator.ptr()));
-        if (!item.is_valid()) return nb::make_tuple(items, true, PyErr_Occurred() ? caught() : nb::none());
+        if (!item.is_valid()) return nb::make_tuple(count, bytes, true, PyErr_Occurred() ? caught() : nb::none());
         item = snapshot(std::move(item), copy_other);
+        bytes += size_of(item.ptr());
         append(items, item);
-        if (count > 1) bytes += size_of(item.ptr());
-    }
-    return nb::make_tuple(items, false, nb::none());
+    } while (++count < most && bytes < most_bytes && now() < deadline);
+    return nb::make_tuple(count, bytes, false, nb::none());
 }
 
 }  // namespace

@@ -66,18 +66,20 @@ private:
 
     nb::object array_row(PyArrayObject* column, Py_ssize_t index) const {
         char* data = PyArray_BYTES(column) + index * PyArray_STRIDE(column, 0);
-        const bool copy_bytes = copy_ && PyArray_IS_C_CONTIGUOUS(column);
-        Py_INCREF(PyArray_DESCR(column));
-        nb::object row = checked(PyArray_NewFromDescr(
-            &PyArray_Type, PyArray_DESCR(column), PyArray_NDIM(column) - 1, PyArray_DIMS(column) + 1,
-            copy_bytes ? nullptr : PyArray_STRIDES(column) + 1, copy_bytes ? nullptr : data,
-            copy_bytes ? 0 : PyArray_FLAGS(column) & NPY_ARRAY_WRITEABLE, nullptr));
-        if (copy_bytes) {
+        // A column of one row that nothing else can reach is as good as a copy.
+        const bool hand_over = copy_ && PyArray_DIM(column, 0) == 1 && is_private(column);
+        if (copy_ && !hand_over && PyArray_IS_C_CONTIGUOUS(column) && PyArray_STRIDE(column, 0) < kWorthReleasingTheGil) {
+            nb::object row = new_array(PyArray_DESCR(column), PyArray_NDIM(column) - 1, PyArray_DIMS(column) + 1);
             std::memcpy(PyArray_DATA(as_array(row)), data, byte_count(as_array(row)));
             return row;
         }
+        Py_INCREF(PyArray_DESCR(column));
+        nb::object row = checked(PyArray_NewFromDescr(
+            &PyArray_Type, PyArray_DESCR(column), PyArray_NDIM(column) - 1, PyArray_DIMS(column) + 1,
+            PyArray_STRIDES(column) + 1, data, hand_over || PyArray_ISWRITEABLE(column) ? NPY_ARRAY_WRITEABLE : 0,
+            nullptr));
         if (PyArray_SetBaseObject(as_array(row), Py_NewRef(column)) < 0) throw nb::python_error();
-        return copy_ ? checked(PyArray_NewCopy(as_array(row), NPY_CORDER)) : row;
+        return copy_ && !hand_over ? copy_of(as_array(row)) : row;
     }
 };
 
@@ -161,25 +163,24 @@ bool same_layout(PyArrayObject* a, PyArrayObject* b) {
             (PyArray_TYPE(a) == PyArray_TYPE(b) && PyArray_EquivTypes(PyArray_DESCR(a), PyArray_DESCR(b))));
 }
 
-nb::object stack_arrays(nb::list items) {
-    PyArrayObject* first = as_array(items[0]);
-    if (PyArray_NDIM(first) >= NPY_MAXDIMS) return nb::none();
+bool all_alike(nb::list items) {
     for (nb::handle item : items) {
-        if (!is_plain_array(item.ptr()) || !same_layout(first, as_array(item))) return nb::none();
+        if (!is_plain_array(item.ptr()) || !same_layout(as_array(items[0]), as_array(item))) return false;
     }
+    return items.size() > 0;
+}
+
+nb::object stack_arrays(nb::list items) {
+    if (!all_alike(items) || PyArray_NDIM(as_array(items[0])) >= NPY_MAXDIMS) return nb::none();
+    PyArrayObject* first = as_array(items[0]);
     npy_intp shape[NPY_MAXDIMS] = {static_cast<npy_intp>(items.size())};
-    for (int axis = 0; axis < PyArray_NDIM(first); ++axis) shape[axis + 1] = PyArray_DIM(first, axis);
-    Py_INCREF(PyArray_DESCR(first));
-    nb::object stacked = checked(PyArray_NewFromDescr(
-        &PyArray_Type, PyArray_DESCR(first), PyArray_NDIM(first) + 1, shape, nullptr, nullptr, 0, nullptr));
+    std::copy_n(PyArray_DIMS(first), PyArray_NDIM(first), shape + 1);
+    nb::object stacked = new_array(PyArray_DESCR(first), PyArray_NDIM(first) + 1, shape);
+    char* data = PyArray_BYTES(as_array(stacked));
     const npy_intp row_bytes = byte_count(first);
+    const bool placed = is_placed(data);
     for (npy_intp i = 0; i < shape[0]; ++i) {
-        PyObject* item = PyList_GET_ITEM(items.ptr(), i);
-        if (row_bytes < kWorthReleasingTheGil && PyArray_IS_C_CONTIGUOUS(as_array(item))) {
-            std::memcpy(PyArray_BYTES(as_array(stacked)) + i * row_bytes, PyArray_DATA(as_array(item)), row_bytes);
-        } else if (PySequence_SetItem(stacked.ptr(), i, item) < 0) {
-            throw nb::python_error();
-        }
+        copy_bytes_of(as_array(PyList_GET_ITEM(items.ptr(), i)), data + i * row_bytes, placed);
     }
     return stacked;
 }
@@ -216,9 +217,7 @@ nb::object gather(nb::handle source, nb::handle positions) {
     npy_intp shape[NPY_MAXDIMS];
     std::copy_n(PyArray_DIMS(column), PyArray_NDIM(column), shape);
     shape[0] = count;
-    Py_INCREF(PyArray_DESCR(column));
-    nb::object result = checked(PyArray_NewFromDescr(
-        &PyArray_Type, PyArray_DESCR(column), PyArray_NDIM(column), shape, nullptr, nullptr, 0, nullptr));
+    nb::object result = new_array(PyArray_DESCR(column), PyArray_NDIM(column), shape);
     if (!count) return result;
     const npy_intp row_bytes = byte_count(as_array(result)) / count, stride = PyArray_STRIDE(column, 0);
     const char* from = PyArray_BYTES(column);
@@ -242,9 +241,8 @@ void bind_columns(nb::module_& module) {
     using nb::literals::operator""_a;
     module.def("assemble", &assemble, "structure"_a.none(), "columns"_a, "count"_a, "copy"_a);
     module.def("transpose", &transpose, "rows"_a, "structure"_a.none(), "leaves"_a, "open_other"_a);
-    module.def("stack_arrays", [](nb::list items) {
-        return items.size() && is_plain_array(PyList_GET_ITEM(items.ptr(), 0)) ? stack_arrays(items) : nb::none();
-    });
+    module.def("all_alike", &all_alike);
+    module.def("stack_arrays", &stack_arrays);
     module.def("gather", &gather);
     module.def("pick", &pick);
 }

@@ -37,6 +37,8 @@ public:
 
     void install() const { checked(PyDataMem_SetHandler(capsule_.ptr())); }
 
+    bool holds(const void* data) const { return arena_->find(data); }
+
     void learn(size_t bytes) {
         if (bytes >= kSmallest && !knows(bytes)) sizes_[next_++ % std::size(sizes_)] = bytes;
     }
@@ -92,12 +94,15 @@ private:
     }
 };
 
+// A process produces for one loader at most. Never freed, since arrays may outlive all else.
+Placer* placer = nullptr;
+
+nb::object byte_type() { return checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8))); }
+
 // An array over memory that `owner` keeps alive.
 nb::object array_over(char* data, nb::handle dtype, const std::vector<npy_intp>& shape, nb::object owner) {
     if (!PyArray_DescrCheck(dtype.ptr())) throw nb::type_error("expected a NumPy dtype");
-    nb::object array = checked(PyArray_NewFromDescr(
-        &PyArray_Type, reinterpret_cast<PyArray_Descr*>(Py_NewRef(dtype.ptr())), shape.size(), shape.data(),
-        nullptr, data, NPY_ARRAY_WRITEABLE, nullptr));
+    nb::object array = new_array(reinterpret_cast<PyArray_Descr*>(dtype.ptr()), shape.size(), shape.data(), data);
     if (PyArray_SetBaseObject(as_array(array), owner.release().ptr()) < 0) throw nb::python_error();
     return array;
 }
@@ -107,18 +112,15 @@ public:
     Memory(int descriptor, uint64_t region, uint64_t budget)
         : arena_(std::make_shared<Arena>(descriptor, region, budget)) {}
 
-    nb::object empty(uint64_t bytes, nb::handle dtype, const std::vector<npy_intp>& shape) {
-        uint64_t address;
-        {
-            nb::gil_scoped_release unlocked;
-            address = arena_->allocate(bytes);
-        }
-        return leased(address, dtype, shape);
-    }
+    nb::object empty(npy_intp bytes) { return leased(allocate(bytes), byte_type(), {bytes}); }
 
-    nb::object adopt(uint64_t address, nb::handle dtype, const std::vector<npy_intp>& shape) {
-        arena_->adopt(address);
-        return leased(address, dtype, shape);
+    nb::list adopt(const std::vector<uint64_t>& addresses, nb::handle dtype, const std::vector<npy_intp>& shape) {
+        nb::list arrays;
+        for (const uint64_t address : addresses) {
+            arena_->adopt(address);
+            append(arrays, leased(address, dtype, shape));
+        }
+        return arrays;
     }
 
     void release(uint64_t address) {
@@ -127,39 +129,43 @@ public:
     }
 
     // The list gives a way to count references: one means that nobody else can see the array.
-    uint64_t share(nb::list arrays, size_t index) {
-        PyObject* object = PyList_GetItem(arrays.ptr(), index);
-        if (!object) throw nb::python_error();
-        if (!is_plain_array(object)) return 0;
-        PyArrayObject *array = as_array(object), *owner = array;
-        if (Py_REFCNT(object) != 1 || !PyArray_IS_C_CONTIGUOUS(array)) return 0;
-        if (PyObject* base = PyArray_BASE(array); base && PyArray_CheckExact(base)) {
-            owner = as_array(base);
-            if (Py_REFCNT(base) != 1 || PyArray_DATA(owner) != PyArray_DATA(array) ||
-                byte_count(owner) != byte_count(array)) {
-                return 0;
-            }
+    std::vector<uint64_t> share(nb::list arrays) {
+        std::vector<uint64_t> addresses;
+        for (Py_ssize_t i = 0; i < PyList_GET_SIZE(arrays.ptr()); ++i) {
+            PyObject* array = PyList_GET_ITEM(arrays.ptr(), i);
+            if (!is_plain_array(array)) throw nb::type_error("expected plain arrays");
+            addresses.push_back(share_one(as_array(array)));
         }
-        const uint64_t address = slot_of(owner);
-        if (address) {
-            arena_->retain(address);
-        } else if (placer_ && PyArray_CHKFLAGS(owner, NPY_ARRAY_OWNDATA)) {
-            placer_->learn(byte_count(owner));
-        }
-        return address;
+        return addresses;
     }
 
     void place_arrays() {
-        // Never freed, since arrays made with it may outlive everything else.
-        if (!placer_) placer_ = new Placer(arena_);
-        placer_->install();
+        if (!placer) placer = new Placer(arena_);
+        placer->install();
     }
 
     void retire() { arena_->retire(); }
 
 private:
     std::shared_ptr<Arena> arena_;
-    Placer* placer_ = nullptr;
+
+    uint64_t allocate(uint64_t bytes) {
+        nb::gil_scoped_release unlocked;  // fresh pages take a while
+        return arena_->allocate(bytes);
+    }
+
+    uint64_t share_one(PyArrayObject* array) {
+        PyArrayObject* owner = PyArray_IS_C_CONTIGUOUS(array) ? sole_owner(array) : nullptr;
+        if (const uint64_t address = owner ? slot_of(owner) : 0) {
+            arena_->retain(address);
+            return address;
+        }
+        if (placer && owner && PyArray_CHKFLAGS(owner, NPY_ARRAY_OWNDATA)) placer->learn(byte_count(owner));
+        const Lease copy{arena_, allocate(byte_count(array))};
+        copy_bytes_of(array, arena_->data(copy.address), true);
+        arena_->retain(copy.address);
+        return copy.address;
+    }
 
     uint64_t slot_of(PyArrayObject* array) const {
         if (PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA)) return arena_->find(PyArray_DATA(array));
@@ -187,11 +193,12 @@ nb::object map_private(int descriptor, size_t bytes) {
         ~Mapping() { munmap(start, bytes); }
     };
     nb::capsule owner(new Mapping{start, bytes}, [](void* mapping) noexcept { delete static_cast<Mapping*>(mapping); });
-    const nb::object byte = checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8)));
-    return array_over(static_cast<char*>(start), byte, {static_cast<npy_intp>(bytes)}, std::move(owner));
+    return array_over(static_cast<char*>(start), byte_type(), {static_cast<npy_intp>(bytes)}, std::move(owner));
 }
 
 }  // namespace
+
+bool is_placed(const void* data) { return placer && placer->holds(data); }
 
 void bind_memory(nb::module_& module) {
     nb::set_leak_warnings(false);  // a loader may well be alive when the interpreter exits

@@ -48,6 +48,27 @@ inline nb::object vector_of(nb::handle values, int type) {
     return checked(PyArray_FROMANY(values.ptr(), type, 1, 1, NPY_ARRAY_IN_ARRAY));
 }
 
+// A C-contiguous array with memory of its own, or over `data`.
+inline nb::object new_array(PyArray_Descr* dtype, int axes, const npy_intp* shape, void* data = nullptr) {
+    Py_INCREF(dtype);
+    const int flags = data ? NPY_ARRAY_WRITEABLE : 0;
+    return checked(PyArray_NewFromDescr(&PyArray_Type, dtype, axes, shape, nullptr, data, flags, nullptr));
+}
+
+// The array that holds the memory of `array`, if `array` has one reference, covers all that memory,
+// and is the only way to reach it.
+PyArrayObject* sole_owner(PyArrayObject* array);
+
+inline bool is_private(PyArrayObject* array) {
+    PyArrayObject* owner = sole_owner(array);
+    return owner && PyArray_CHKFLAGS(owner, NPY_ARRAY_OWNDATA);
+}
+
+// Whether NumPy has allocated `data` in shared memory.
+bool is_placed(const void* data);
+void copy_bytes_of(PyArrayObject* source, char* to, bool for_another_process);
+nb::object copy_of(PyArrayObject* source);
+
 size_t size_of(PyObject* value);
 nb::object snapshot(nb::object value, nb::handle copy_other);
 

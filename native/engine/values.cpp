@@ -119,19 +119,9 @@ public:
 private:
     nb::handle copy_other_;
 
-    static bool holds_its_memory(PyArrayObject* array) {
-        if (PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA)) return true;
-        PyObject* base = PyArray_BASE(array);
-        return base && PyArray_CheckExact(base) && Py_REFCNT(base) == 1 &&
-               PyArray_CHKFLAGS(as_array(base), NPY_ARRAY_OWNDATA) && PyArray_ISONESEGMENT(array) &&
-               byte_count(array) == byte_count(as_array(base));
-    }
-
     static nb::object of_array(PyArrayObject* array, bool alone) {
-        if (alone && PyArray_ISWRITEABLE(array) && holds_its_memory(array)) {
-            return nb::borrow(reinterpret_cast<PyObject*>(array));
-        }
-        return checked(PyArray_NewCopy(array, NPY_CORDER));
+        const bool keep = alone && PyArray_ISWRITEABLE(array) && is_private(array);
+        return keep ? nb::borrow(reinterpret_cast<PyObject*>(array)) : copy_of(array);
     }
 
     nb::object of_dict(PyObject* dict, bool alone, int depth) const {

@@ -35,9 +35,16 @@ def test_each(
     """The positions that passed, the first one not decided, and its exception if any."""
 
 def pull(
-    iterator: Iterator[Any], count: int, most_bytes: int, copy_other: _Copier, /
-) -> tuple[list[Any], bool, Exception | None]:
-    """Up to `count` items as they were when yielded, whether the iterator ended, and with what."""
+    iterator: Iterator[Any],
+    items: list[Any],
+    most: int,
+    most_bytes: int,
+    seconds: float,
+    copy_other: _Copier,
+    /,
+) -> tuple[int, int, bool, Exception | None]:
+    """Appends items as they were when yielded, up to a limit. Gives their count and bytes, whether
+    the iterator ended, and its exception if any."""
 
 def assemble(structure: Any, columns: list[Any], count: int, copy: bool) -> list[Any]: ...
 def transpose(
@@ -45,8 +52,11 @@ def transpose(
 ) -> list[list[Any]] | None:
     """A list for each leaf, or None unless all rows have the containers of `structure`."""
 
+def all_alike(items: list[Any], /) -> bool:
+    """Whether all are plain arrays of one dtype and shape."""
+
 def stack_arrays(items: list[Any], /) -> _Array | None:
-    """The items stacked, or None unless all are plain arrays of one dtype and shape."""
+    """The items stacked, or None unless `all_alike`."""
 
 def gather(column: _Array, positions: _Positions, /) -> _Array:
     """`column[positions]`."""
@@ -57,15 +67,17 @@ def map_private(descriptor: int, size: int, /) -> npt.NDArray[np.uint8]:
 
 class Memory:
     def __init__(self, descriptor: int, region: int, budget: int, /) -> None: ...
-    def empty(self, size: int, dtype: np.dtype[Any], shape: Sequence[int], /) -> _Array:
-        """An array of `size` bytes in a new slot."""
+    def empty(self, size: int, /) -> npt.NDArray[np.uint8]:
+        """`size` bytes in a new slot."""
 
-    def share(self, arrays: list[Any], index: int, /) -> int:
-        """The address of `arrays[index]`, with a new hold on it; 0 unless the array fills a slot
-        and the list is all that refers to it."""
+    def share(self, arrays: list[_Array], /) -> list[int]:
+        """An address for each array, with a hold on it to pass on. An array is copied there, unless
+        it already fills a slot and the list is all that refers to it."""
 
-    def adopt(self, address: int, dtype: np.dtype[Any], shape: Sequence[int], /) -> _Array:
-        """The array at `address`, which takes over a hold that `share` gave."""
+    def adopt(
+        self, addresses: list[int], dtype: np.dtype[Any], shape: Sequence[int], /
+    ) -> list[_Array]:
+        """The arrays at `addresses`, which take over the holds that `share` gave."""
 
     def release(self, address: int, /) -> None:
         """Ends a hold that `share` gave."""

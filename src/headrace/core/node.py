@@ -21,6 +21,7 @@ import numpy as np
 from headrace.core.blocks import Block, Failure
 from headrace.core.errors import PipelineError
 from headrace.core.keys import Positions
+from headrace.core.live import Live
 from headrace.core.passes import HiddenPass
 from headrace.core.run import Run
 
@@ -149,6 +150,10 @@ class Node:
 
     def read_unit(self, unit: Any, run: Run) -> Iterator[Block]:
         return self.read(np.arange(unit.start, unit.stop), run)
+
+    def task(self, unit: Any, run: Run) -> Iterator[Block | Live]:
+        """What a worker reads when this node ends its segment: a unit, or for None everything."""
+        return self.stream(run) if unit is None else self.read_unit(unit, run)
 
     def walk(self) -> Iterator[Node]:
         """This node and all upstream, sources first."""

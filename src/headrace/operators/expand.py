@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.arguments import function_name, stage_name, whole_number
+from headrace.core.arguments import stage_name, whole_number
 from headrace.core.blocks import Block, Failure, Rows, as_rows, separate_failures
 from headrace.core.keys import counted_keys, extend, hash_ints
+from headrace.core.live import Live, read_lives
 from headrace.core.node import POSITIONS_PER_READ, Node, Recipe, Stage
 from headrace.core.passes import refuse_unpinned
 from headrace.core.run import HIDDEN_EPOCH, Run
 from headrace.core.scope import close_iterator
-from headrace.operators.sources import iterator_blocks, iterator_of
+from headrace.operators.sources import iterator_of
 
 MOST_OPEN_UNASKED = 256
 
@@ -54,15 +55,16 @@ class Expand(Stage):
         return super().with_pieces_permuted(permute)
 
     def stream(self, run: Run) -> Iterator[Block]:
-        inners = self.inners(self.parent.stream(run.wanting(1)), run)
+        each = run.wanting(1)
+        inners = (read_lives(inner, each) for inner in self._inners(self.parent.stream(each), each))
         return weave(inners, self.cycle(), self.run_length, run)
 
-    def read_unit(self, unit: Any, run: Run) -> Iterator[Block]:
+    def task(self, unit: Any, run: Run) -> Iterator[Block | Live]:
         """The inner streams of one unit of the input, end to end."""
-        return weave(self.inners(self.parent.read_unit(unit, run), run), 1, 1, run)
+        for inner in self._inners(self.parent.read_unit(unit, run), run):
+            yield from inner
 
-    def inners(self, blocks: Iterator[Block], run: Run) -> Iterator[Iterator[Block]]:
-        run = run.wanting(1)
+    def _inners(self, blocks: Iterator[Block], run: Run) -> Iterator[Iterator[Block | Live]]:
         for block in blocks:
             block = block.opened()
             if isinstance(block, Failure):
@@ -71,7 +73,7 @@ class Expand(Stage):
             for key, element in zip(block.keys.tolist(), block.rows(), strict=True):
                 yield self.inner(element, key, run)
 
-    def inner(self, element: Any, key: int, run: Run) -> Iterator[Block]:
+    def inner(self, element: Any, key: int, run: Run) -> Iterator[Block | Live]:
         blocks: Iterator[Block] = self._open_inner(element, run)
         return blocks
 
@@ -88,33 +90,39 @@ class ExpandByFunction(Expand):
         if cycle is None and not any(node.hidden for node in parent.walk()):
             self.cycle()
 
-    def inner(self, element: Any, key: int, run: Run) -> Iterator[Block]:
-        made = 0
-        blocks: Iterator[Block] = iter(())
+    def inner(self, element: Any, key: int, run: Run) -> Iterator[Block | Live]:
         try:
-            blocks = self._blocks_of(self._open_inner(element), key, run)
+            inner = self._open_inner(element)
+            if isinstance(inner, Recipe):
+                yield from self._of_dataset(inner._node, key, run)
+            elif type(inner) in (list, tuple, range, np.ndarray):
+                for start in range(0, len(inner), POSITIONS_PER_READ):
+                    part = list(inner[start : start + POSITIONS_PER_READ])
+                    yield Rows(part, extend(key, counted_keys(start, len(part))))
+            else:
+                live = Live(iterator_of(inner, run, f"The function of {self.name}"), key)
+                try:
+                    yield live
+                finally:
+                    close_iterator(live.iterator)
+                if live.error is not None:
+                    yield Failure.at(self.name, key, live.error)
+        except Exception as error:
+            yield Failure.at(self.name, key, error)
+
+    def _of_dataset(self, node: Node, key: int, run: Run) -> Iterator[Block]:
+        if run.epoch < 0:
+            refuse_unpinned(node, "cache")
+        epoch = HIDDEN_EPOCH if run.epoch < 0 else hash_ints(run.epoch, key)
+        blocks, made = node.stream(run.at_epoch(epoch)), 0
+        try:
             for block in blocks:
                 if isinstance(block, Failure):
                     block = Failure.at(self.name, key, block.error)
                 made += len(block)
                 yield block.with_keys(extend(key, counted_keys(made - len(block), len(block))))
-        except Exception as error:
-            yield Failure.at(self.name, key, error)
         finally:
             close_iterator(blocks)
-
-    def _blocks_of(self, inner: Any, key: int, run: Run) -> Iterator[Block]:
-        if isinstance(inner, Recipe):
-            if run.epoch >= 0:
-                return inner._node.stream(run.at_epoch(hash_ints(run.epoch, key)))
-            refuse_unpinned(inner._node, "cache")
-            return inner._node.stream(run.at_epoch(HIDDEN_EPOCH))
-        if type(inner) in (list, tuple, range, np.ndarray):
-            starts = range(0, len(inner), POSITIONS_PER_READ)
-            parts = (list(inner[start : start + POSITIONS_PER_READ]) for start in starts)
-            return (Rows(part, counted_keys(0, len(part))) for part in parts)
-        iterator = iterator_of(inner, run, f"The function of {self.name}")
-        return iterator_blocks(function_name(iterator), iterator, run)
 
 
 def weave(

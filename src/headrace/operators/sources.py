@@ -10,14 +10,18 @@ import numpy as np
 
 from headrace.core import _native, trees
 from headrace.core.arguments import type_name
-from headrace.core.blocks import Block, Column, Columns, Failure, Rows, raising, select_column
+from headrace.core.blocks import Block, Column, Columns, Failure, Rows, select_column
 from headrace.core.errors import DataError
-from headrace.core.keys import Positions, counted_keys, source_keys
+from headrace.core.keys import Positions, source_keys
+from headrace.core.live import Live, read_lives
 from headrace.core.node import Node
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator
 from headrace.core.threads import EventLoop
 from headrace.operators.calling import Pace, call_rows
+
+# Few enough that the objects which the next stages make of them stay in the processor's cache.
+ROWS_PER_BLOCK = 256
 
 
 class Items(Node):
@@ -36,7 +40,9 @@ class Items(Node):
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         items = self._items
         if self.in_memory:
-            return iter([Rows(_native.pick(items, positions), source_keys(positions))])
+            step = run.whole_wants(ROWS_PER_BLOCK)
+            parts = (positions[start : start + step] for start in range(0, len(positions), step))
+            return (Rows(_native.pick(items, part), source_keys(part)) for part in parts)
         if getattr(type(items), "__getitems__", None) is not None:
             return self._read_many(positions, run)
         return self._read_each(positions, run)
@@ -145,19 +151,27 @@ class Generate(Node):
         self._make = make
 
     def stream(self, run: Run) -> Iterator[Block]:
+        return read_lives(self.task(None, run), run)
+
+    def task(self, unit: None, run: Run) -> Iterator[Live]:
         return generated(self.name, self._make, run)
 
 
-def generated(stage: str, make: Callable[[], Any], run: Run) -> Iterator[Block]:
-    """The blocks of `make()`. A generator that has raised is over, so no error can be skipped."""
+def generated(stage: str, make: Callable[[], Any], run: Run) -> Iterator[Live]:
+    """A generator that has raised is over, so its error cannot be skipped."""
     try:
-        blocks = iterator_blocks(stage, iterator_of(make(), run, f"The function of {stage}"), run)
+        live = Live(iterator_of(make(), run, f"The function of {stage}"))
     except Exception as error:
-        blocks = iter([Failure.at(stage, 0, error)])
-    try:
-        yield from raising(blocks)
-    finally:
-        close_iterator(blocks)
+        failure = Failure.at(stage, 0, error)
+    else:
+        try:
+            yield live
+        finally:
+            close_iterator(live.iterator)
+        if live.error is None:
+            return
+        failure = Failure.at(stage, live.made, live.error)
+    raise failure.error
 
 
 def iterator_of(iterable: Any, run: Run, giver: str) -> Iterator[Any]:
@@ -176,19 +190,3 @@ def iterator_of(iterable: Any, run: Run, giver: str) -> Iterator[Any]:
         f"{giver} should yield elements or return an iterable of them, but it returned "
         f"{type_name(iterable)}. Use yield in place of return, or return a list."
     )
-
-
-def iterator_blocks(stage: str, iterator: Iterator[Any], run: Run) -> Iterator[Block]:
-    """Blocks of what `iterator` gives, keyed by position. If it raises, a `Failure` comes last."""
-    made, ended = 0, False
-    try:
-        while not ended:
-            count = run.want - made % run.want
-            items, ended, error = _native.pull(iterator, count, run.block_bytes, trees.copy_other)
-            if items:
-                made += len(items)
-                yield Rows(items, counted_keys(made - len(items), len(items)))
-            if error is not None:
-                yield Failure.at(stage, made, error)
-    finally:
-        close_iterator(iterator)

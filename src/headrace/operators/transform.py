@@ -7,6 +7,7 @@ from typing import Any
 
 from headrace.core.arguments import stage_name
 from headrace.core.blocks import Block
+from headrace.core.live import Live, read_lives
 from headrace.core.node import Node, Stage
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator
@@ -23,6 +24,9 @@ class Transform(Stage):
         self._fn = fn
 
     def stream(self, run: Run) -> Iterator[Block]:
+        return read_lives(self.task(None, run), run)
+
+    def task(self, unit: None, run: Run) -> Iterator[Live]:
         blocks = self.parent.stream(run.wanting(1))
         try:
             yield from generated(self.name, lambda: self._fn(_Elements(blocks)), run)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -100,6 +101,7 @@ class _Slide:
     def __init__(self, window: Window, run: Run) -> None:
         self._window = window
         self._run = run
+        self._given = 0
         self._held: list[Block] = []
         self._count = 0  # negative while elements between two windows are to be dropped
         self._failures: dict[Failure, bool] = {}  # those held, and whether each was passed on
@@ -160,5 +162,8 @@ class _Slide:
         ]
         views = Columns(block.structure, columns, block.keys[::shift][:windows], borrowed=True)
         step = self._run.whole_wants(windows * self._run.block_bytes // (views.nbytes() + 1))
-        for start in range(0, windows, step):
-            yield views.select(slice(start, start + step))
+        # Blocks end where the next stage's groups do, or it would have to join them.
+        first = -self._given % self._run.want
+        self._given += windows
+        for start, stop in pairwise([0, *range(first or step, windows, step), windows]):
+            yield views.select(slice(start, stop))

@@ -7,6 +7,11 @@ import math
 from headrace.core.run import BLOCK_BYTES
 from headrace.runtime.messages import Settings, Taken
 
+STEP_BYTES = 32_000_000
+
+# A `size` up to this is refilled after every parcel.
+SMALL_SIZE = 4096
+
 
 class Depth:
     """How many parcels a loader with neither `size` nor `memory` keeps ahead. It outlives a job.
@@ -32,7 +37,8 @@ class Budget:
     def __init__(self, job: int, settings: Settings) -> None:
         self.size = settings.size
         self.memory = settings.memory
-        self.block_bytes = max(1, min(BLOCK_BYTES, settings.memory // (4 * settings.most_workers)))
+        self.step_bytes = max(1, min(STEP_BYTES, settings.memory // (8 * settings.most_workers)))
+        self.block_bytes = min(BLOCK_BYTES, self.step_bytes)
         self.delivered = self.taken = Taken(job, 0, 0, 0)
         self.final_bytes = 0
         """Of finished elements that wait for their turn, and of those expected from open pulls."""
@@ -47,6 +53,13 @@ class Budget:
     @property
     def buffered_parcels(self) -> int:
         return self.delivered.parcels - self.taken.parcels
+
+    @property
+    def wants_receipt(self) -> bool:
+        """A receipt costs the consumer a system call, so a deep buffer may run a little short."""
+        if self.size is not None and self.size <= SMALL_SIZE:
+            return True
+        return self.delivered.parcels % min(16, 1 + self.buffered_parcels // 16) == 0
 
     def free_bytes(self, *, final: bool) -> int:
         """Earlier segments may use whatever is free, but of that only an eighth of the budget is

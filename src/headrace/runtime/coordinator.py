@@ -90,11 +90,9 @@ class Coordinator:
             job = self._job
             if job is None or job.number != message.job:
                 return
-            if isinstance(message, Taken):
-                job.budget.taken = message
-            elif isinstance(message, Stalled):
-                if job.budget.buffered_parcels:
-                    return  # it has been answered on its way here
+            if not isinstance(message, Begin):
+                job.budget.taken = max(job.budget.taken, Taken(*message))
+            if isinstance(message, Stalled) and not job.budget.buffered_parcels:
                 job.stalled = True
                 if job.budget.delivered.parcels:
                     self.depth.after_stall()

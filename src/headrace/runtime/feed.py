@@ -187,7 +187,8 @@ class Feed:
         free = self.job.budget.free_bytes(final=self.final) + self._step_bytes * len(self._running)
         share = free // (1 if self._single else len(self.job.pool.workers))
         seconds = TASK_SECONDS * (1 if self.has_streams else 4)
-        return Pull(task.number, elements, seconds, worker.received_bytes + max(1, share))
+        nbytes = self.job.budget.step_bytes
+        return Pull(task.number, elements, nbytes, seconds, worker.received_bytes + max(1, share))
 
     def _account(self, elements: int, nbytes: int, parcels: int) -> None:
         self._committed += elements

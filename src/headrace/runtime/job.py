@@ -9,7 +9,7 @@ from headrace.runtime.budget import Budget
 from headrace.runtime.feed import Feed, Task
 from headrace.runtime.messages import DATA, Delivery
 from headrace.runtime.pace import Pace
-from headrace.runtime.plan import Segment, Whole
+from headrace.runtime.plan import Segment
 from headrace.runtime.pool import Handle, ThreadHandle
 from headrace.runtime.worker import Interrupted
 
@@ -74,7 +74,7 @@ class Job:
             if parcel.kind == DATA:
                 self.budget.deliver(parcel.length, parcel.nbytes)
             self.stalled = False
-            self._coordinator.deliver(Delivery(self.number, parcel))
+            self._coordinator.deliver(Delivery(self.number, parcel, self.budget.wants_receipt))
             if parcel.kind != DATA:
                 self.end()
         if not self.over and self.root.ended:
@@ -120,7 +120,7 @@ class Job:
 
     def _host(self, segment: Segment) -> Handle:
         host = self._coordinator.start_host()
-        programs = [Whole(segment.serial)] if segment.serial else []
+        programs = [segment.serial] if segment.serial else []
         host.worker.programs = lambda: list(programs)
         host.worker.call_soon(lambda: vars(_hosting).update(job=self, host=host))
         return host

@@ -64,7 +64,12 @@ class Taken(NamedTuple):
 
 
 class Stalled(NamedTuple):
+    """A `Taken` from a consumer that has found the buffer empty."""
+
     job: int
+    elements: int
+    nbytes: int
+    parcels: int
 
 
 class Ask(NamedTuple):
@@ -81,6 +86,9 @@ class Delivery(NamedTuple):
     job: int
     parcel: Parcel | None
     """None at the end of the data."""
+
+    wants_receipt: bool = True
+    """Whether to send `Taken` after it. A deep buffer can do with a few."""
 
 
 class Report(NamedTuple):
@@ -122,6 +130,7 @@ class Pull(NamedTuple):
 
     task: int
     elements: int
+    nbytes: int
     seconds: float
     until_bytes: int
     """The step is declined if the worker has by then sent this many bytes in its life."""

@@ -57,7 +57,7 @@ class Segment:
 class Plan(NamedTuple):
     root: Segment
     programs: list[Node]
-    """For each segment that workers run, the node whose `read_unit` is a task."""
+    """For each segment that workers run, the node whose `task` they read."""
 
     useful_workers: int
     concurrent: bool
@@ -79,17 +79,6 @@ class Remote(Node):
                 yield from weave(feed.task_streams(), self._segment.cycle, self._run_length, run)
             else:
                 yield from feed.blocks()
-
-
-class Whole(Node):
-    """A node whose whole stream is one task."""
-
-    def __init__(self, node: Node) -> None:
-        super().__init__(node.name)
-        self.inputs = (node,)
-
-    def read_unit(self, unit: Any, run: Run) -> Iterator[Block]:
-        return self.inputs[0].stream(run)
 
 
 class _Inlet(Node):
@@ -145,7 +134,7 @@ class _Planner:
     def segment(self, node: Node, needs: _Needs) -> Segment:
         """The segment that ends in `node`."""
         if _is_generator(node):
-            return self._add(Whole(node), Segment(node.name, expands=True), needs, tasks=1)
+            return self._add(node, Segment(node.name, expands=True), needs, tasks=1)
         if isinstance(node, Expand):
             if node.cycle() == 1 or not needs.ordered:
                 return self._expansion(node, needs)

@@ -21,6 +21,7 @@ class Receiver:
         self._executor = executor
         self._finished = Taken(job, 0, 0, 0)
         self._parcel: Parcel | None = None
+        self._wants_receipt = True
         self.rows: list[Any] = []
         """What is left of the current parcel, last first."""
 
@@ -41,7 +42,8 @@ class Receiver:
 
     def finish_parcel(self) -> None:
         self._finished, self._parcel = self.taken(), None
-        self._executor.request(self._finished)
+        if self._wants_receipt:
+            self._executor.request(self._finished)
 
     def abandon(self) -> None:
         self._finished, self._parcel, self.rows = self.taken(), None, []
@@ -85,7 +87,7 @@ class Receiver:
                 started = time.perf_counter()
                 if not stalled:
                     stalled = True
-                    executor.request(Stalled(job))
+                    executor.request(Stalled(*self._finished))
                 executor.wait()
                 self.wait_seconds += time.perf_counter() - started
             elif delivery.job != job:
@@ -94,6 +96,7 @@ class Receiver:
             elif delivery.parcel is None:
                 self.ended, self.error = True, None
             else:
+                self._wants_receipt = delivery.wants_receipt
                 return delivery.parcel
         return None
 

@@ -21,9 +21,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from headrace.core._native import LARGE_ARRAY_BYTES
 from headrace.core.blocks import Block, Columns, Failure, Rows, join
 from headrace.core.errors import PipelineError
 from headrace.core.keys import counted_keys
+from headrace.core.live import Live
 from headrace.core.node import Node
 from headrace.core.run import Run
 from headrace.core.scope import Scope, close_iterator, taking_turn
@@ -47,7 +49,7 @@ LONG_STUCK_SECONDS = 0.5
 MOST_HELPERS = 256
 
 # Joining larger blocks of columns would cost a copy to save a message.
-SMALL_BLOCK_BYTES = 64_000
+SMALL_BLOCK_BYTES = 700_000
 
 
 class Interrupted(BaseException):
@@ -67,13 +69,18 @@ class _Task:
         self.start = start
         self.programs = programs
         self.name = "the pipeline"
-        self.blocks: Iterator[Block] | None = None
+        self.blocks: Iterator[Block | Live] | None = None
+        self.live: Live | None = None
         self.leftover: Block | None = None
         self.outbox: deque[Block] = deque()
         self.made = 0
         self.begun = False
         self.over = False
         self.stepping = threading.Lock()
+
+    def cut_live(self) -> None:
+        if self.live is not None and (block := self.live.cut()) is not None:
+            self.outbox.append(block)
 
 
 class Worker:
@@ -161,8 +168,11 @@ class Worker:
     def flush(self) -> None:
         """Sends what the current step has made so far."""
         step = self._step
-        if step is not None and step[0].outbox:
-            self._report(step[0], ends_step=False)
+        if step is not None:
+            with self._send_lock:
+                step[0].cut_live()
+                if step[0].outbox:
+                    self._report(step[0], ends_step=False)
 
     def _prepare_thread(self) -> None:
         self._scope.adopt_thread()
@@ -191,7 +201,7 @@ class Worker:
                 if not task.start.concurrent:
                     self._step = task, started
                     self._watchdog.arm()
-                ended = self._gather(task, pull.elements, started + pull.seconds)
+                ended = self._gather(task, pull, started + pull.seconds)
                 if ended:
                     close_iterator(task.blocks)
             finally:
@@ -204,34 +214,43 @@ class Worker:
         seconds = time.perf_counter() - started
         self._report(task, ends_step=True, ended=ended, error=error, seconds=seconds)
 
-    def _gather(self, task: _Task, most: int, deadline: float) -> bool:
-        """Moves up to `most` elements to the outbox, and says whether they were the last."""
-        start, outbox, clock = task.start, task.outbox, time.perf_counter
-        if task.blocks is None:
-            unit = self._codec.receive(start.unit) if isinstance(start.unit, Parcel) else start.unit
-            task.start = start = start._replace(unit=None)
-            program = task.programs()[start.segment]
-            task.name = program.name
-            task.blocks = program.read_unit(
-                unit, Run(self._scope, start.epoch, 1, start.block_bytes)
-            )
-            del unit
-        blocks, room = task.blocks, start.block_bytes
+    def _gather(self, task: _Task, pull: Pull, deadline: float) -> bool:
+        """Moves a step's elements to the outbox, and says whether they were the last."""
+        blocks = task.blocks or self._open(task)
+        most, room = pull.elements, pull.nbytes
         while True:
-            block, task.leftover = task.leftover, None
-            if block is None and (block := next(blocks, None)) is None:
-                return True
-            count = len(block)
-            if count > most:
-                (block, task.leftover), count = block.split(most), most
-            most, room = most - count, room - block.nbytes()
+            if task.live is not None:
+                count, nbytes = task.live.pull(most, room, deadline - time.perf_counter())
+                if task.live.ended:
+                    with self._send_lock:
+                        task.cut_live()
+                        task.live = None
+            else:
+                block, task.leftover = task.leftover or next(blocks, None), None
+                if block is None:
+                    return True
+                if isinstance(block, Live):
+                    task.live = block
+                    continue
+                if len(block) > most:
+                    block, task.leftover = block.split(most)
+                count, nbytes = len(block), block.nbytes()
+                task.outbox.append(block)
+                del block
+            most, room = most - count, room - nbytes
             task.made += count
-            outbox.append(block)
-            del block
-            if task.made == start.length:
+            if task.made == task.start.length:
                 return True
-            if not most or room <= 0 or task.over or clock() > deadline:
+            if not most or room <= 0 or task.over or time.perf_counter() > deadline:
                 return False
+
+    def _open(self, task: _Task) -> Iterator[Block | Live]:
+        start, task.start = task.start, task.start._replace(unit=None)
+        unit = self._codec.receive(start.unit) if isinstance(start.unit, Parcel) else start.unit
+        program = task.programs()[start.segment]
+        task.name = program.name
+        task.blocks = program.task(unit, Run(self._scope, start.epoch, 1, start.block_bytes))
+        return task.blocks
 
     def _report(
         self,
@@ -248,6 +267,7 @@ class Worker:
             parcels: list[Parcel] = []
             if not task.over:
                 try:
+                    task.cut_live()
                     for block in _drain(task.outbox):
                         self._pack(task, block, parcels)
                 except Exception as raised:
@@ -283,7 +303,7 @@ class Worker:
                 close_iterator(task.blocks)
         except Exception:
             traceback.print_exc()  # a generator's clean-up failed, and nobody waits to hear of it
-        task.blocks = task.leftover = None
+        task.blocks = task.leftover = task.live = None
 
     def _look_in(self) -> bool:
         with self._send_lock:
@@ -316,16 +336,31 @@ class Worker:
 
 
 def _drain(outbox: deque[Block]) -> Iterator[Block]:
-    """Empties the outbox, joining neighbours where that is cheap."""
-    small: list[Block] = []
+    """Empties the outbox, joining neighbours where that costs less than a parcel each would."""
+    joinable: list[Block] = []
     for _ in range(len(outbox)):
-        kind = type(outbox[0])
-        if kind is Rows or (kind is Columns and outbox[0].nbytes() < SMALL_BLOCK_BYTES):
-            small.append(outbox.popleft())
+        block = outbox.popleft()
+        if isinstance(block, Columns) and block.nbytes() >= LARGE_ARRAY_BYTES * len(block):
+            block = _as_rows(block)  # large arrays travel one by one in any case
+        if isinstance(block, Rows) or (
+            isinstance(block, Columns) and block.nbytes() < SMALL_BLOCK_BYTES
+        ):
+            joinable.append(block)
             continue
-        if small:
-            yield join(small)
-            small = []
-        yield outbox.popleft()
-    if small:
-        yield join(small)
+        if joinable:
+            yield _joined(joinable)
+        yield block
+    if joinable:
+        yield _joined(joinable)
+
+
+def _as_rows(block: Columns) -> Rows:
+    rows = Rows(block.rows(), block.keys)
+    block.columns.clear()
+    return rows
+
+
+def _joined(blocks: list[Block]) -> Block:
+    joined = join(blocks)
+    blocks.clear()
+    return joined

@@ -10,6 +10,8 @@ import threading
 from collections import deque
 from typing import Any
 
+from headrace.runtime.processes.wire import from_wire, to_wire
+
 _LENGTH = struct.Struct("<I")
 _READ_BYTES = 1 << 16
 _MOST_DESCRIPTORS = 16
@@ -114,7 +116,7 @@ class Channel:
             stop = start + _LENGTH.size + _LENGTH.unpack_from(unread, start)[0]
             if stop > len(unread):
                 break
-            self._messages.extend(pickle.loads(unread[start + _LENGTH.size : stop]))
+            self._messages.extend(map(from_wire, pickle.loads(unread[start + _LENGTH.size : stop])))
             start = stop
         del unread[:start]
 
@@ -127,5 +129,5 @@ class Channel:
 
 
 def _framed(messages: tuple[Any, ...]) -> bytes:
-    data = pickle.dumps(messages, 5)
+    data = pickle.dumps(list(map(to_wire, messages)), 5)
     return _LENGTH.pack(len(data)) + data

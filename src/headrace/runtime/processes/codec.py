@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import io
 import pickle
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -35,16 +35,12 @@ _BYTE = np.dtype(np.uint8)
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 # The forms of a column.
-_STACKED, _ARRAYS, _VALUES, _OBJECTS = range(4)
+_STACKED, _LARGE_ALIKE, _ARRAYS, _VALUES, _OBJECTS = range(5)
 
 
-class _Contents(NamedTuple):
-    body: bytes | int
-    """The bytes themselves, or their address."""
-
-    size: int
-    layout_size: int
-    addresses: list[int]
+# A parcel's contents: its body or the body's address, the body's size, the size of the layout at
+# its end, and the addresses of the large arrays.
+_Contents = tuple[bytes | int, int, int, list[int]]
 
 
 class SharedCodec:
@@ -127,22 +123,21 @@ class _Writer:
         self._memory = memory
         self._small: list[tuple[int, Array]] = []
         self._large: list[Any] = []
-        self._size = 0
+        self._size = self._large_bytes = 0
         self._borrowed = False
 
     def pack(self, block: Block) -> Parcel:
-        keys = block.keys
         layout = self._describe(block)
-        nbytes = sum(array.nbytes for array in self._large)
-        addresses = [self._share(index) for index in range(len(self._large))]
+        addresses = self._memory.share(self._large)
         size = self._size + len(layout)
         inline = size <= LARGEST_BODY_IN_MESSAGE
-        bodies = [np.zeros(size, _BYTE) if inline else self._memory.empty(size, _BYTE, (size,))]
+        bodies = [np.zeros(size, _BYTE) if inline else self._memory.empty(size)]
         for offset, array in self._small:
             np.ndarray(array.shape, array.dtype, bodies[0], offset)[...] = array
-        bodies[0][self._size :] = np.frombuffer(layout, _BYTE)
-        body = bodies[0].tobytes() if inline else self._memory.share(bodies, 0)
-        return Parcel(len(keys), nbytes + size, DATA, _Contents(body, size, len(layout), addresses))
+        bodies[0].data[self._size :] = layout
+        body = bodies[0].tobytes() if inline else self._memory.share(bodies)[0]
+        contents: _Contents = body, size, len(layout), addresses
+        return Parcel(len(block), self._large_bytes + size, DATA, contents)
 
     def _describe(self, block: Block) -> bytes:
         """Finds the block's arrays and pickles the rest. Then it drops the block's references."""
@@ -154,7 +149,8 @@ class _Writer:
             structure, columns = _transposed(source)
         try:
             described = [self._column(column) for column in columns]
-            layout = _dumps((structure, described, self._array(block.keys, in_body=True)))
+            keys = self._array(block.keys, in_body=True)
+            layout = _dumps((structure, described, keys))
         except Exception:
             raise _first_refusal(block) from None
         source.clear()
@@ -166,8 +162,12 @@ class _Writer:
         if not isinstance(column, list) and _is_plain(column) and column[:1].nbytes < LARGE:
             return _STACKED, self._array(column, in_body=True)
         items = list(column)
-        kinds = set(map(type, items))
-        if kinds <= _IMMUTABLE:
+        if _native.all_alike(items) and items[0].nbytes >= LARGE:
+            first = self._array(items[0])
+            self._large += items[1:]
+            self._large_bytes += items[0].nbytes * (len(items) - 1)
+            return _LARGE_ALIKE, first
+        if set(map(type, items)) <= _IMMUTABLE:
             return _VALUES, self._bytes(pickle.dumps(items, 5))
         if all(map(_is_plain, items)):
             return _ARRAYS, [self._array(item) for item in items]
@@ -192,20 +192,12 @@ class _Writer:
         if array.nbytes >= LARGE and not in_body:
             place = ~len(self._large)
             self._large.append(array)
+            self._large_bytes += array.nbytes
         else:
             place, self._size = self._size, aligned(self._size + array.nbytes)
             self._small.append((place, array))
         name = dtype.str if dtype.isbuiltin == 1 and dtype.char not in "qQ" else dtype
         return place, name, array.shape, array.flags.writeable or self._borrowed
-
-    def _share(self, index: int) -> int:
-        address = self._memory.share(self._large, index)
-        if not address:
-            array = self._large[index]
-            self._large[index] = self._memory.empty(array.nbytes, array.dtype, array.shape)
-            self._large[index][...] = array
-            address = self._memory.share(self._large, index)
-        return address
 
 
 def _transposed(rows: list[Any]) -> tuple[trees.Structure, list[Any]]:
@@ -263,8 +255,9 @@ class _Reader:
         body, size, self._layout_size, self._addresses = parcel.contents
         self._memory = memory
         self._for_consumer = for_consumer
+        self._length = parcel.length
         if isinstance(body, int):
-            self._body = memory.adopt(body, _BYTE, (size,))
+            [self._body] = memory.adopt([body], _BYTE, (size,))
         else:
             self._body = np.frombuffer(bytearray(body), _BYTE)
 
@@ -277,11 +270,14 @@ class _Reader:
                 f"An element from a worker could not be unpickled: {error}. Give plain data such "
                 'as arrays, numbers, text and containers of them, or use prefetch(mode="thread").'
             ) from error
-        return Columns(structure, columns, self._array(keys).copy(), borrowed=self._for_consumer)
+        keys = self._array(keys).copy()
+        return Columns(structure, columns, keys, borrowed=self._for_consumer)
 
     def _column(self, form: int, details: Any) -> Column:
         if form == _STACKED:
             return self._array(details)
+        if form == _LARGE_ALIKE:
+            return self._large(details, self._length)
         if form == _ARRAYS:
             return [self._array(each, own=True) for each in details]
         if form == _VALUES:
@@ -297,12 +293,18 @@ class _Reader:
 
     def _array(self, description: tuple[Any, ...], *, own: bool = False) -> Array:
         place, dtype, shape, writable = description
-        array: Array
         if place < 0:
-            array = self._memory.adopt(self._addresses[~place], np.dtype(dtype), shape)
-        else:
-            array = np.ndarray(shape, dtype, self._body, place)
-            array = array.copy() if own else array
+            return self._large(description, 1)[0]
+        array: Array = np.ndarray(shape, dtype, self._body, place)
+        array = array.copy() if own else array
         if not (writable or self._for_consumer):
             array.flags.writeable = False
         return array
+
+    def _large(self, description: tuple[Any, ...], count: int) -> list[Array]:
+        place, dtype, shape, writable = description
+        addresses = self._addresses[~place : ~place + count]
+        arrays = self._memory.adopt(addresses, np.dtype(dtype), shape)
+        for array in () if writable or self._for_consumer else arrays:
+            array.flags.writeable = False
+        return arrays
