@@ -1,12 +1,14 @@
 // The loops that call user code once an element. Each stops at a limit of time or bytes, so that a
 // block stays small when elements suddenly turn slow or large, and hands back an exception along
 // with the results that came before it.
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
 #include <time.h>
 
 #include <cstring>
 #include <vector>
 
-#include "python.h"
+#include "assembler.h"
 
 namespace headrace {
 namespace {
@@ -34,45 +36,51 @@ nb::object caught() {
     return nb::steal(value);
 }
 
-nb::object call_on(nb::handle function, nb::handle items, Py_ssize_t i) {
-    const nb::object item = nb::borrow(PyList_GET_ITEM(items.ptr(), i));
-    return nb::steal(PyObject_CallOneArg(function.ptr(), item.ptr()));
+nb::object positions_array(const std::vector<int64_t>& positions) {
+    npy_intp count = positions.size();
+    nb::object array = checked(PyArray_SimpleNew(1, &count, NPY_INT64));
+    if (count) std::memcpy(PyArray_DATA(as_array(array)), positions.data(), count * sizeof(int64_t));
+    return array;
 }
 
-nb::tuple call_each(nb::handle function, nb::list items, Py_ssize_t start, size_t most_bytes, double seconds) {
+// A function, and whether it is a filter's.
+using Step = std::pair<nb::object, bool>;
+
+// Each row goes through all steps before the next is made. What a step drops is then freed at once,
+// and its memory serves the next row while still in the cache.
+nb::tuple call_each(const std::vector<Step>& steps, nb::handle structure, nb::list columns, bool copy,
+                    Py_ssize_t start, Py_ssize_t stop, size_t most_bytes, double seconds) {
+    Assembler assembler(columns, copy);
     nb::list results;
+    std::vector<int64_t> kept;
     const double deadline = now() + seconds;
     size_t bytes = 0;
-    for (Py_ssize_t i = start; i < PyList_GET_SIZE(items.ptr()); ++i) {
-        const nb::object result = call_on(function, items, i);
-        if (!result.is_valid()) return nb::make_tuple(results, caught());
-        append(results, result);
-        bytes += size_of(result.ptr());
+    Py_ssize_t i = start;
+    while (i < stop) {
+        nb::object value = assembler.row(structure.ptr(), i);
+        int passes = 1;
+        for (size_t step = 0; step < steps.size() && passes; ++step) {
+            const auto& [function, is_filter] = steps[step];
+            nb::object result = nb::steal(PyObject_CallOneArg(function.ptr(), value.ptr()));
+            if (result.is_valid() && PyCoro_CheckExact(result.ptr())) {
+                return nb::make_tuple(results, positions_array(kept), i, nb::make_tuple(step, result));
+            }
+            passes = !result.is_valid() ? -1 : is_filter ? PyObject_IsTrue(result.ptr()) : 1;
+            if (passes < 0) {
+                const nb::object error = caught();
+                return nb::make_tuple(results, positions_array(kept), i, nb::make_tuple(step, error));
+            }
+            if (!is_filter) value = std::move(result);
+        }
+        if (passes) {
+            append(results, value);
+            kept.push_back(i);
+            bytes += size_of(value.ptr());
+        }
+        ++i;
         if (bytes >= most_bytes || now() > deadline) break;
     }
-    return nb::make_tuple(results, nb::none());
-}
-
-nb::tuple test_each(nb::handle function, nb::list items, Py_ssize_t start, double seconds) {
-    std::vector<int64_t> kept;
-    nb::object error = nb::none();
-    const double deadline = now() + seconds;
-    Py_ssize_t i = start;
-    while (i < PyList_GET_SIZE(items.ptr())) {
-        const nb::object verdict = call_on(function, items, i);
-        const int truth = verdict.is_valid() ? PyObject_IsTrue(verdict.ptr()) : -1;
-        if (truth < 0) {
-            error = caught();
-            break;
-        }
-        if (truth) kept.push_back(i);
-        ++i;
-        if (now() > deadline) break;
-    }
-    npy_intp count = kept.size();
-    nb::object positions = checked(PyArray_SimpleNew(1, &count, NPY_INT64));
-    if (count) std::memcpy(PyArray_DATA(as_array(positions)), kept.data(), count * sizeof(int64_t));
-    return nb::make_tuple(positions, i, error);
+    return nb::make_tuple(results, positions_array(kept), i, nb::none());
 }
 
 // Appends to `items`, where another thread can take them while the iterator blocks.
@@ -95,8 +103,9 @@ nb::tuple pull(nb::handle iterator, nb::list items, Py_ssize_t most, size_t most
 }  // namespace
 
 void bind_calls(nb::module_& module) {
-    module.def("call_each", &call_each);
-    module.def("test_each", &test_each);
+    using nb::literals::operator""_a;
+    module.def("call_each", &call_each, "steps"_a, "structure"_a.none(), "columns"_a, "copy"_a, "start"_a,
+               "stop"_a, "most_bytes"_a, "seconds"_a);
     module.def("pull", &pull);
 }
 

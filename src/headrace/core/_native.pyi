@@ -25,14 +25,18 @@ def own(values: list[Any], copy_other: _Copier, /) -> None:
     """Replaces each value by one that is writable and that nothing else refers to."""
 
 def call_each(
-    function: Callable[[Any], Any], items: list[Any], start: int, most_bytes: int, seconds: float, /
-) -> tuple[list[Any], Exception | None]:
-    """The results for `items[start:]` up to a limit, and the exception of the next item if any."""
-
-def test_each(
-    function: Callable[[Any], Any], items: list[Any], start: int, seconds: float, /
-) -> tuple[_Positions, int, Exception | None]:
-    """The positions that passed, the first one not decided, and its exception if any."""
+    steps: list[tuple[Callable[[Any], Any], bool]],
+    structure: Any,
+    columns: list[Any],
+    copy: bool,
+    start: int,
+    stop: int,
+    most_bytes: int,
+    seconds: float,
+) -> tuple[list[Any], _Positions, int, tuple[int, Any] | None]:
+    """Takes rows through maps, and filters (`True`), up to a limit. Gives the results, their
+    positions, the first position not done, and if that one failed, the step and its exception or
+    the coroutine that it returned."""
 
 def pull(
     iterator: Iterator[Any],

@@ -207,17 +207,23 @@ class ElementWise(Streaming):
     def demand(self, count: int) -> int | None:
         return count if self.one_to_one else None
 
+    def fused(self) -> list[ElementWise]:
+        """The stages whose work `apply` does, of which this is the last."""
+        return [self]
+
     def stream(self, run: Run) -> Iterator[Block]:
-        return self.apply(self.parent.stream(run if self.one_to_one else run.wanting(1)), run)
+        stages = self.fused()
+        one_to_one = all(stage.one_to_one for stage in stages)
+        return self.apply(stages[0].parent.stream(run if one_to_one else run.wanting(1)), run)
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
-        return self.apply(self.parent.read(positions, run), run)
+        return self.apply(self.fused()[0].parent.read(positions, run), run)
 
     def splitter(self) -> Splitter | None:
         return self.parent.splitter()
 
     def read_unit(self, unit: Any, run: Run) -> Iterator[Block]:
-        return self.apply(self.parent.read_unit(unit, run), run)
+        return self.apply(self.fused()[0].parent.read_unit(unit, run), run)
 
 
 class Recipe:

@@ -2,43 +2,74 @@
 
 from __future__ import annotations
 
-import inspect
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from headrace.core import _native, trees
-from headrace.core.blocks import Block, Failure, Rows
+from headrace.core.blocks import Block, Columns, Failure, Rows
 from headrace.core.errors import PipelineError
 from headrace.core.keys import Positions
+from headrace.core.node import ElementWise
 from headrace.core.run import BLOCK_SECONDS, Run
 from headrace.core.stacking import collate, stack_block
 
 
+class Step(NamedTuple):
+    stage: str
+    fn: Callable[[Any], Any]
+    is_filter: bool = False
+
+
+class RowWise(ElementWise):
+    """A stage that can be a `step`. Neighbours that are take each row through together."""
+
+    step: Step | None = None
+
+    def fused(self) -> list[ElementWise]:
+        stages: list[ElementWise] = [self]
+        while self.step and isinstance(parent := stages[0].parent, RowWise) and parent.step:
+            stages.insert(0, parent)
+        return stages
+
+    def apply_steps(self, block: Block, run: Run) -> Iterator[Block]:
+        steps = [stage.step for stage in self.fused() if isinstance(stage, RowWise) and stage.step]
+        return call_steps(steps, block, run)
+
+
 def call_rows(stage: str, fn: Callable[[Any], Any], block: Block, run: Run) -> Iterator[Block]:
-    rows, keys, start = block.rows(), block.keys, 0
+    return call_steps([Step(stage, fn)], block, run)
+
+
+def call_steps(steps: list[Step], block: Block, run: Run) -> Iterator[Block]:
+    calls = [(step.fn, step.is_filter) for step in steps]
+    only_filters = all(step.is_filter for step in steps)
+    columns: list[Any]
+    if isinstance(block, Columns):
+        structure, columns, copy = block.structure, block.columns, block.borrowed
+    else:
+        structure, columns, copy = None, [block.rows()], False
+    keys, start = block.keys, 0
     while start < len(keys):
-        results, error = _native.call_each(fn, rows, start, run.block_bytes, BLOCK_SECONDS)
-        stop = start + len(results)
-        if stop == len(keys):
-            rows.clear()  # an array with no other owner is sent without a copy
-        if results:
-            if inspect.iscoroutine(results[0]):
-                raise _not_awaited(stage, results)
-            yield Rows(results, keys[start:stop])
-        if error is not None:
-            yield Failure.at(stage, int(keys[stop]), error)
-            stop += 1
-        start = stop
-
-
-def _not_awaited(stage: str, coroutines: list[Any]) -> PipelineError:
-    for coroutine in filter(inspect.iscoroutine, coroutines):
-        coroutine.close()
-    return PipelineError(
-        f"{stage} returned a coroutine, but is not itself async. "
-        "Pass the async function, or functools.partial of it, in place of a lambda."
-    )
+        results, kept, start, fault = _native.call_each(
+            calls, structure, columns, copy, start, len(keys), run.block_bytes, BLOCK_SECONDS
+        )
+        if results and only_filters and isinstance(block, Columns) and not copy:
+            yield block.select(kept)  # still columns, for what comes next
+        elif results:
+            if start == len(keys):  # an array with no other owner is sent without a copy
+                (columns if isinstance(block, Columns) else columns[0]).clear()
+            yield Rows(results, keys[kept])
+        if fault is not None:
+            stage, error = steps[fault[0]].stage, fault[1]
+            if not isinstance(error, Exception):
+                error.close()
+                raise PipelineError(
+                    f"{stage} returned a coroutine, but is not itself async. Pass the async "
+                    "function, or functools.partial of it, to map in place of a lambda."
+                )
+            yield Failure.at(stage, int(keys[start]), error)
+            start += 1
 
 
 def call_stacked(stage: str, fn: Callable[[Any], Any], block: Block) -> Iterator[tuple[Block, Any]]:

@@ -7,36 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core import _native
 from headrace.core.arguments import stage_name, type_name, whole_number
 from headrace.core.blocks import Block, Failure
 from headrace.core.errors import PipelineError
-from headrace.core.node import ElementWise, Node, Stage
-from headrace.core.run import BLOCK_SECONDS, Run
-from headrace.operators.calling import call_stacked
+from headrace.core.node import Node, Stage
+from headrace.core.run import Run
+from headrace.operators.calling import RowWise, Step, call_stacked
 
 
-class Filter(ElementWise):
+class Filter(RowWise):
     one_to_one = False
 
     def __init__(self, parent: Node, fn: Callable[[Any], Any], *, batched: bool) -> None:
         super().__init__(stage_name("filter", fn), parent)
         self.indexed = False
         self._fn = fn
-        self._batched = batched
+        self.step = None if batched else Step(self.name, fn, is_filter=True)
 
     def apply_block(self, block: Block, run: Run) -> Iterator[Block]:
-        return self._by_mask(block) if self._batched else self._by_row(block)
-
-    def _by_row(self, block: Block) -> Iterator[Block]:
-        rows, start, count = block.rows(), 0, len(block)
-        while start < count:
-            kept, start, error = _native.test_each(self._fn, rows, start, BLOCK_SECONDS)
-            if len(kept):
-                yield block if len(kept) == count else block.select(kept)
-            if error is not None:
-                yield Failure.at(self.name, int(block.keys[start]), error)
-                start += 1
+        return self.apply_steps(block, run) if self.step else self._by_mask(block)
 
     def _by_mask(self, block: Block) -> Iterator[Block]:
         for part, result in call_stacked(self.name, self._fn, block):

@@ -16,10 +16,10 @@ from headrace.core.node import ElementWise, Node
 from headrace.core.run import Run
 from headrace.core.threads import EventLoop
 from headrace.operators import concurrent
-from headrace.operators.calling import call_rows, call_stacked
+from headrace.operators.calling import RowWise, Step, call_rows, call_stacked
 
 
-class Map(ElementWise):
+class Map(RowWise):
     def __init__(
         self,
         parent: Node,
@@ -44,6 +44,8 @@ class Map(ElementWise):
         if whole_number(retries, "map's retries", 0):
             fn = (concurrent.AsyncRetrying if self._is_async else concurrent.Retrying)(fn, retries)
         self._fn = fn
+        if not (batched or self._is_async or self.concurrency > 1):
+            self.step = Step(self.name, fn)
 
     def apply(self, blocks: Iterator[Block], run: Run) -> Iterator[Block]:
         if self.concurrency == 1 and (self._batched or not self._is_async):
@@ -56,7 +58,7 @@ class Map(ElementWise):
 
     def apply_block(self, block: Block, run: Run) -> Iterator[Block]:
         if not self._batched:
-            return call_rows(self.name, self._fn, block, run)
+            return self.apply_steps(block, run)
         if not self._is_async:
             return self._map_stacked(self._fn, block)
         loop = EventLoop.of(run.scope)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 # Streams that are read side by side gain nothing from running far ahead of each other.
 MOST_PARCELS_PER_STREAM = 8
+STREAM_STEP_SECONDS = 0.01
 
 
 class Task:
@@ -186,7 +187,7 @@ class Feed:
     def _pull(self, task: Task, worker: Handle, elements: int) -> Pull:
         free = self.job.budget.free_bytes(final=self.final) + self._step_bytes * len(self._running)
         share = free // (1 if self._single else len(self.job.pool.workers))
-        seconds = TASK_SECONDS * (1 if self.has_streams else 4)
+        seconds = STREAM_STEP_SECONDS if self.has_streams else 3 * TASK_SECONDS
         nbytes = self.job.budget.step_bytes
         return Pull(task.number, elements, nbytes, seconds, worker.received_bytes + max(1, share))
 

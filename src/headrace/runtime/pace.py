@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 # Long enough to dwarf the cost of a message, and short enough to keep all workers busy.
-TASK_SECONDS = 0.01
+TASK_SECONDS = 0.02
 LARGEST_UNIT = 65_536
 
 _MEMORY = 0.7
