@@ -110,6 +110,40 @@ nb::object stack_arrays(nb::list items) {
     return stacked;
 }
 
+template <typename Visit>
+void for_each_field(nb::list rows, Visit visit) {
+    constexpr int kMostFields = 8;
+    for (nb::handle row : rows) {
+        if (PyDict_CheckExact(row.ptr()) && PyDict_GET_SIZE(row.ptr()) <= kMostFields) {
+            PyObject *key, *field;
+            for (Py_ssize_t at = 0; PyDict_Next(row.ptr(), &at, &key, &field);) visit(field);
+        } else if (PyTuple_CheckExact(row.ptr()) && PyTuple_GET_SIZE(row.ptr()) <= kMostFields) {
+            for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(row.ptr()); ++i) visit(PyTuple_GET_ITEM(row.ptr(), i));
+        } else {
+            visit(row.ptr());
+        }
+    }
+}
+
+// Shuffled rows are a chain of cache misses each. Level by level, the misses of many rows overlap.
+void warm(nb::list rows) {
+    for (nb::handle row : rows) {
+        if (!PyDict_CheckExact(row.ptr())) continue;
+        const char* table = reinterpret_cast<char*>(reinterpret_cast<PyDictObject*>(row.ptr())->ma_keys);
+        __builtin_prefetch(table);
+        __builtin_prefetch(table + 64);
+    }
+    for_each_field(rows, [](PyObject* field) {
+        __builtin_prefetch(field);
+        __builtin_prefetch(reinterpret_cast<char*>(field) + 64);
+    });
+    for_each_field(rows, [](PyObject* field) {
+        if (!PyArray_CheckExact(field)) return;
+        __builtin_prefetch(PyArray_DIMS(as_array(field)));
+        for (int line = 0; line < 3; ++line) __builtin_prefetch(PyArray_BYTES(as_array(field)) + 64 * line);
+    });
+}
+
 nb::list pick(nb::handle items, nb::handle positions) {
     const nb::object indices = vector_of(positions, NPY_INT64);
     const auto* at = static_cast<const int64_t*>(PyArray_DATA(as_array(indices)));
@@ -117,6 +151,7 @@ nb::list pick(nb::handle items, nb::handle positions) {
     for (npy_intp i = 0; i < PyArray_DIM(as_array(indices), 0); ++i) {
         append(picked, checked(PySequence_GetItem(items.ptr(), at[i])));
     }
+    warm(picked);
     return picked;
 }
 
