@@ -21,6 +21,7 @@ class Modelled:
     model: Callable
     text: str
     random_stages: int = 0
+    repeats: int = 0
     pinned: bool = True
     has_pieces: bool = False
     """Whether a buffered shuffle would permute the inputs of an expansion."""
@@ -154,9 +155,12 @@ def repeated(p, rng):
 
     def model(epoch):
         turns = [p.model(epoch * n + turn) for turn in range(n)]
-        return [(extend(k, j) if j else k, v) for j, turn in enumerate(turns) for k, v in turn]
+        part = [hash_ints(turn, p.repeats + 1) for turn in range(n)]
+        return [
+            (extend(k, part[j]) if j else k, v) for j, turn in enumerate(turns) for k, v in turn
+        ]
 
-    return p.then(f"repeat({n})", p.dataset.repeat(n), model)
+    return p.then(f"repeat({n})", p.dataset.repeat(n), model, repeats=p.repeats + 1)
 
 
 def pinned(p, rng):
@@ -253,6 +257,7 @@ def combined(p, rng):
         dataset,
         model,
         random_stages=p.random_stages + other.random_stages,
+        repeats=p.repeats + other.repeats,
         pinned=p.pinned and other.pinned,
         has_pieces=p.has_pieces or other.has_pieces,
     )

@@ -121,8 +121,3 @@ def is_running(process):
         process = psutil.Process(process) if isinstance(process, int) else process
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
-
-
-def total_pss():
-    """Of this process and all below it."""
-    return sum(each.memory_full_info().pss for each in [psutil.Process(), *descendants()])

@@ -30,7 +30,7 @@ ENDLESS = 2**62
 
 FIRST_READ = 128
 POSITIONS_PER_READ = 4096
-MAX_DEPTH = 150
+MAX_DEPTH = 100
 
 
 class Splitter(Protocol):
@@ -85,6 +85,9 @@ class Node:
     unpinned: str | None = None
     """A stage, here or upstream, whose output changes with the epoch."""
 
+    repeats = 0
+    """How many stages repeat their input, this one and all upstream."""
+
     depth = 1
 
     def __init__(self, name: str, *inputs: Node) -> None:
@@ -92,6 +95,7 @@ class Node:
         self.inputs = inputs
         for node in inputs:
             self.random_stages += node.random_stages
+            self.repeats += node.repeats
             self.unpinned = self.unpinned or node.unpinned
             self.depth = max(self.depth, node.depth + 1)
         if self.depth > MAX_DEPTH:

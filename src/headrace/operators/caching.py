@@ -39,7 +39,7 @@ class Cache(Node):
         if parent.endless:
             raise ValueError("cache expected data with an end. Write .cache().repeat().")
         refuse_unpinned(parent, "cache")
-        self.random_stages = parent.random_stages
+        self.random_stages, self.repeats = parent.random_stages, parent.repeats
         self.hidden = HiddenPass(f"Caching {parent.name}", parent, _Store)
 
     def length(self) -> int:

@@ -58,7 +58,7 @@ def call_steps(steps: list[Step], block: Block, run: Run) -> Iterator[Block]:
             yield block.select(kept)  # still columns, for what comes next
         elif results:
             if start == len(keys):  # an array with no other owner is sent without a copy
-                (columns if isinstance(block, Columns) else columns[0]).clear()
+                (block.columns if isinstance(block, Columns) else block.rows()).clear()
             yield Rows(results, keys[kept])
         if fault is not None:
             stage, error = steps[fault[0]].stage, fault[1]

@@ -10,7 +10,7 @@ from typing import Any
 from headrace.core.arguments import whole_number
 from headrace.core.blocks import Block
 from headrace.core.errors import PipelineError
-from headrace.core.keys import Positions, extend
+from headrace.core.keys import Positions, extend, hash_ints
 from headrace.core.node import ENDLESS, Node, Splitter, Streaming
 from headrace.core.run import Run
 from headrace.operators.combining import read_routed
@@ -52,6 +52,7 @@ class Repeat(Streaming):
     def __init__(self, parent: Node, times: int | None) -> None:
         super().__init__("repeat", parent)
         self._times = None if times is None else whole_number(times, "repeat's epochs", 0)
+        self.repeats += 1
         self.endless = times is None or (parent.endless and times > 0)
         self.in_memory = parent.in_memory
 
@@ -102,12 +103,12 @@ class Repeat(Streaming):
         per_pass = ENDLESS if self._times is None else self._times
         return run.at_epoch(run.epoch * per_pass + turn)
 
-    @staticmethod
-    def _in_turn(turn: int, blocks: Iterator[Block]) -> Iterator[Block]:
+    def _in_turn(self, turn: int, blocks: Iterator[Block]) -> Iterator[Block]:
         """New keys, so that stages downstream draw other numbers for each repetition."""
         if not turn:
             return blocks
-        return (block.with_keys(extend(block.keys, turn)) for block in blocks)
+        part = hash_ints(turn, self.repeats)
+        return (block.with_keys(extend(block.keys, part)) for block in blocks)
 
 
 class _RepeatSplitter:

@@ -61,9 +61,12 @@ class Budget:
             return True
         return self.delivered.parcels % min(16, 1 + self.buffered_parcels // 16) == 0
 
+    @property
+    def earlier_are_within_share(self) -> bool:
+        return self.earlier_bytes <= self.memory // 8
+
     def free_bytes(self, *, final: bool) -> int:
-        """Earlier segments may use whatever is free, but of that only an eighth of the budget is
-        kept from the last one, so that the buffer itself can fill."""
+        """What earlier segments hold within their share does not keep the buffer from filling."""
         earlier = max(0, self.earlier_bytes - self.memory // 8) if final else self.earlier_bytes
         return (
             self.memory - (self.delivered.nbytes - self.taken.nbytes) - self.final_bytes - earlier

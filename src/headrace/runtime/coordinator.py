@@ -15,14 +15,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from headrace.core.blocks import Failure
 from headrace.core.errors import WorkerDied
-from headrace.core.keys import counted_keys
 from headrace.core.scope import Scope
 from headrace.runtime.budget import Depth
 from headrace.runtime.job import Job
 from headrace.runtime.messages import (
-    FATAL,
     Ask,
     Begin,
     Codec,
@@ -36,6 +33,7 @@ from headrace.runtime.messages import (
     Stalled,
     Stuck,
     Taken,
+    fatal_parcel,
 )
 from headrace.runtime.pace import Pace
 from headrace.runtime.plan import Plan
@@ -113,8 +111,8 @@ class Coordinator:
             if ask.filling:
                 self._grow(job)
             return report._replace(
-                elements=job.budget.delivered.elements + job.root.unread_elements,
-                nbytes=job.budget.delivered.nbytes + job.root.unread_bytes,
+                elements=job.budget.delivered.elements + job.root.ledger.unread_elements,
+                nbytes=job.budget.delivered.nbytes + job.root.ledger.unread_bytes,
                 full=job.over or job.root.at_rest,
                 ended=job.over,
             )
@@ -156,8 +154,7 @@ class Coordinator:
                     f"{task.feed.segment.name}{task.where}. "
                     "prefetch(workers=0) runs the same pipeline in the caller, for debugging."
                 )
-                parcel = self.codec.pack(Failure(error, counted_keys(0, 1)), final=False)
-                task.feed.on_lost(task, parcel._replace(kind=FATAL))
+                task.feed.on_lost(task, fatal_parcel(self.codec, error))
             if self._job is not None and not self._job.over:
                 self.pool.grow_to(self.pool.least)
                 self._job.schedule()

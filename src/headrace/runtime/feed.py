@@ -10,15 +10,15 @@ user code runs or a supply is read.
 
 from __future__ import annotations
 
-import math
 import threading
 from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 from headrace.core.blocks import Block, Failure
-from headrace.runtime.messages import DATA, FATAL, Cancel, Output, Parcel, Pull, Start
-from headrace.runtime.pace import LARGEST_UNIT, TASK_SECONDS
+from headrace.runtime.credit import Credit, Ledger, elements_in
+from headrace.runtime.messages import FATAL, Cancel, Output, Parcel, Pull, Start
+from headrace.runtime.pace import TASK_SECONDS
 from headrace.runtime.plan import Segment
 from headrace.runtime.pool import Handle
 from headrace.runtime.supply import Unit, supply_units
@@ -40,9 +40,7 @@ class Task:
         positions = unit.contents if isinstance(unit.contents, range) else None
         self.where = f", at positions {positions[0]} to {positions[-1]}" if positions else ""
         self.worker: Handle | None = None
-        self.credits: deque[tuple[int, int]] = deque()
-        """The elements allowed, and the bytes expected, for each pull that is not yet answered."""
-
+        self.credits: deque[Credit] = deque()
         self.parcels: deque[Parcel] = deque()
         self.done = False
         self.made = self.nbytes = 0
@@ -60,23 +58,14 @@ class Feed:
         self._running: list[Task] = []
         self._opened: list[Task] = []  # those that it reads side by side
         self._supplied = False
-        self._single = segment.splitter is None and segment.upstream is None
-        self.has_streams = self._single or segment.cycle > 0
-        """Whether tasks are long, and all needed at once."""
-
         self._pace = job.pace_of(segment)
-        self._offset = job.budget.delivered.elements
-        self._committed = 0  # elements made or allowed
-        self._slack = 0
-        self._load = 0  # parcels unread or expected
-        self._step_bytes = 0
-        self.unread_elements = self.unread_bytes = 0
+        self.ledger = Ledger(job, segment, final=final)
         self._reader_waits = self._feeder_waits = False
         self._awaited: Task | None = None
         self._readable = threading.Condition(job.lock)
         self._wants_unit = threading.Condition(job.lock)
         job.feeds.append(self)
-        if self._single:
+        if segment.is_one_task:
             self.add(Unit(None, 1), 0)
             self.end_supply()
         else:
@@ -118,86 +107,42 @@ class Feed:
         if self._supplied or any(task.worker is None for task in running):
             return None
         if segment.cycle:
-            ahead = len(self._order) <= segment.cycle + self._least_depth()
+            ahead = len(self._order) <= segment.cycle + self.ledger.least_depth()
             return (1, 0) if len(running) < segment.cycle and ahead else None
-        credit = self._credit(due=not self._order and self._starved(), behind=bool(self._order))
-        if not credit:
+        allowed = self.ledger.allowance(
+            due=not self._order and self._starved(),
+            behind=segment.expands and segment.ordered and bool(self._order),
+            reader_waits=self._reader_waits,
+        )
+        if not allowed:
             return None
         size = self._pace.unit_size(self.job.budget.block_bytes)
         if segment.concurrency:
             calls = segment.concurrency // self.job.pool.sharers
             size = max(size, calls // (4 * segment.calls_per_element))
-        return min(size, credit if segment.exact else self._pace.inputs_for(credit)), credit
+        size = min(size, allowed if segment.exact else self._pace.inputs_for(allowed))
+        # An expansion may wait long for a worker, and would keep credit from the others.
+        return size, 0 if segment.expands else allowed
 
-    # Credit.
-
-    def _least_depth(self) -> int:
-        steps = self.job.steps_per_worker(self.segment)
-        return max(steps * len(self.job.pool.workers) + 2, 2 * self.segment.cycle)
+    # Handing out work.
 
     def _starved(self) -> bool:
         return not self.job.budget.buffered_parcels if self.final else self._reader_waits
 
-    def _credit(self, *, due: bool, behind: bool) -> int:
-        """How many elements one more pull may make. `behind`: the reader is not at its task yet."""
-        budget, segment = self.job.budget, self.segment
-        step, room = LARGEST_UNIT, self._room()
-        if budget.size is not None:
-            window = segment.demand(budget.size)
-            if window is None:
-                # No telling how much `size` needs, so reach ahead in proportion to the progress.
-                step = min(step, 1 + self._committed // (4 * self._least_depth()))
-            else:
-                sharers = segment.cycle or (2 if self._single else len(self.job.pool.workers))
-                step = min(step, max(1, window // (self.job.steps_per_worker(segment) * sharers)))
-                if behind and not segment.exact and self.unread_elements >= window / 2:
-                    return 0
-        if due:
-            return int(max(1, min(step, room)))
-        if room <= 0 or budget.free_bytes(final=self.final) <= 0:
-            return 0
-        if behind and segment.expands and self.unread_bytes >= budget.memory / 2:
-            return 0
-        load = self._load + (budget.buffered_parcels if self.final else 0)
-        if load >= self._least_depth():
-            if not (self.final or self._reader_waits):
-                return 0
-            if load >= self.job.depth.parcels(self._least_depth()):
-                self.job.depth_was_reached()
-                return 0
-        return int(min(step, room))
-
-    def _room(self) -> float:
-        """How many more elements `size` allows."""
-        budget = self.job.budget
-        if budget.size is None:
-            return math.inf
-        wanted = self.segment.demand(budget.taken.elements + budget.size - self._offset)
-        return math.inf if wanted is None else wanted + self._slack - self._committed
-
     def _grant(self, task: Task, elements: int) -> None:
-        if not self.final and self._room() <= 0:
-            self._slack += elements  # a stage downstream needs more than it said
-        task.credits.append((elements, self._step_bytes))
-        self._account(elements, self._step_bytes, 1)
+        task.credits.append(self.ledger.grant(elements))
         if task.worker is not None:
             task.worker.steps += 1
             task.worker.send(self._pull(task, task.worker, elements))
 
     def _pull(self, task: Task, worker: Handle, elements: int) -> Pull:
-        free = self.job.budget.free_bytes(final=self.final) + self._step_bytes * len(self._running)
-        share = free // (1 if self._single else len(self.job.pool.workers))
-        seconds = STREAM_STEP_SECONDS if self.has_streams else 3 * TASK_SECONDS
-        nbytes = self.job.budget.step_bytes
-        return Pull(task.number, elements, nbytes, seconds, worker.received_bytes + max(1, share))
-
-    def _account(self, elements: int, nbytes: int, parcels: int) -> None:
-        self._committed += elements
-        self._load += parcels
-        if self.final:
-            self.job.budget.final_bytes += nbytes
-        else:
-            self.job.budget.earlier_bytes += nbytes
+        budget, segment = self.job.budget, self.segment
+        free = budget.free_bytes(final=self.final) + self.ledger.step_bytes * len(self._running)
+        share = max(1, free // (1 if segment.is_one_task else len(self.job.pool.workers)))
+        seconds = STREAM_STEP_SECONDS if segment.has_streams else 3 * TASK_SECONDS
+        return Pull(
+            task.number, elements, budget.step_bytes, seconds, worker.received_bytes + share
+        )
 
     def schedule(self) -> None:
         """Does whatever has become possible."""
@@ -215,7 +160,7 @@ class Feed:
 
     def _extend_credit(self, task: Task) -> bool:
         segment = self.segment
-        streams = self.has_streams or (segment.expands and task.made)
+        streams = segment.has_streams or (segment.expands and task.made)
         if len(task.credits) >= (2 if streams else 1):
             return False
         if segment.cycle and len(task.credits) + len(task.parcels) >= MOST_PARCELS_PER_STREAM:
@@ -226,9 +171,7 @@ class Feed:
             next_up = task is self._order[0]
             behind = segment.ordered and not next_up
         due = next_up and self._starved() and not (task.credits or task.parcels)
-        if behind and self.unread_bytes >= self.job.budget.memory / 2:
-            return False  # the task that is next up needs room too
-        credit = self._credit(due=due, behind=behind)
+        credit = self.ledger.allowance(due=due, behind=behind, reader_waits=self._reader_waits)
         if credit:
             self._grant(task, credit)
         return bool(credit) and not segment.cycle  # side by side, each gets its turn
@@ -246,13 +189,13 @@ class Feed:
             self.job.budget.block_bytes,
             length=task.unit.length if segment.exact else None,
             final=self.final,
-            movable=not (self.has_streams or segment.concurrency),
+            movable=not (segment.has_streams or segment.concurrency),
             concurrent=segment.concurrency > 0,
             sharers=self.job.pool.sharers,
         )
         task.unit = task.unit._replace(contents=None)
         worker.steps += len(task.credits)
-        worker.send(start, *(self._pull(task, worker, elements) for elements, _ in task.credits))
+        worker.send(start, *(self._pull(task, worker, credit.elements) for credit in task.credits))
         return True
 
     # The workers' side.
@@ -261,7 +204,7 @@ class Feed:
         for parcel in output.parcels:
             self._store(task, parcel)
         if output.parcels:
-            self._step_bytes = sum(parcel.nbytes for parcel in output.parcels)
+            self.ledger.step_bytes = sum(parcel.nbytes for parcel in output.parcels)
         task.seconds += output.seconds
         if output.ends_task:
             self._finish(task)
@@ -281,21 +224,12 @@ class Feed:
 
     def _store(self, task: Task, parcel: Parcel) -> None:
         task.parcels.append(parcel)
-        elements = parcel.length if parcel.kind == DATA else 0
-        task.made += elements
+        task.made += elements_in(parcel)
         task.nbytes += parcel.nbytes
-        self.unread_elements += elements
-        self.unread_bytes += parcel.nbytes
-        self._account(elements, parcel.nbytes, 1)
-        if task.credits:  # made in the middle of a step, so no longer to be expected
-            allowed, expected = task.credits[0]
-            used = min(allowed, elements), min(expected, parcel.nbytes)
-            task.credits[0] = allowed - used[0], expected - used[1]
-            self._account(-used[0], -used[1], 0)
+        self.ledger.made(parcel, task.credits[0] if task.credits else None)
 
     def _settle(self, task: Task) -> None:
-        elements, nbytes = task.credits.popleft()
-        self._account(-elements, -nbytes, -1)
+        self.ledger.settle(task.credits.popleft())
         if task.worker is not None:
             task.worker.steps -= 1
 
@@ -315,13 +249,9 @@ class Feed:
         return self._supplied and not self._order
 
     @property
-    def all_made(self) -> bool:
-        return self._supplied and not self._running
-
-    @property
     def at_rest(self) -> bool:
         """Whether nothing more will be made until the consumer takes something."""
-        busy = any(task.credits or task.worker is None for task in self._running)
+        busy = any(task.credits for task in self._running)
         return not busy and (self._supplied or self._feeder_waits)
 
     def pop(self) -> Parcel | None:
@@ -341,9 +271,7 @@ class Feed:
 
     def _pop_from(self, task: Task) -> Parcel:
         parcel = task.parcels.popleft()
-        self.unread_elements -= parcel.length if parcel.kind == DATA else 0
-        self.unread_bytes -= parcel.nbytes
-        self._account(0, -parcel.nbytes, -1)
+        self.ledger.read(parcel)
         if self.segment.cycle and not task.done:  # it is now the last in line for credit
             self._running.remove(task)
             self._running.append(task)

@@ -101,7 +101,7 @@ class Job:
         segment = task.feed.segment
         if segment.serial is not None:
             worker: Handle | None = self._host(segment)
-        elif task.feed.has_streams:
+        elif task.feed.segment.has_streams:
             worker = self._worker_for_stream()
         else:
             worker = self._worker_for_unit(task)
@@ -129,7 +129,7 @@ class Job:
         """A stream stays where it starts, so the pool grows now if streams would have to share."""
 
         def burden(worker: Handle) -> tuple[bool, int, int]:
-            streams = sum(task.feed.has_streams for task in worker.tasks.values())
+            streams = sum(task.feed.segment.has_streams for task in worker.tasks.values())
             return worker.stuck_in is not None and not streams, streams, worker.steps
 
         worker = min(self.pool.workers, key=burden)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Protocol
 
-from headrace.core.blocks import Block
+from headrace.core.blocks import Block, Failure
+from headrace.core.keys import counted_keys
 
 DATA, FAILURE, FATAL = range(3)
 
@@ -34,6 +35,10 @@ class Codec(Protocol):
 
     def prepare_thread(self) -> None:
         """Called by each thread that will make and pack blocks."""
+
+
+def fatal_parcel(codec: Codec, error: BaseException) -> Parcel:
+    return codec.pack(Failure(error, counted_keys(0, 1)), final=False)._replace(kind=FATAL)
 
 
 class Settings(NamedTuple):

@@ -47,6 +47,15 @@ class Segment:
     downstream: tuple[Node, ...] | None = ()
     """The stages from the consumer back to here, if each can tell how much input it needs."""
 
+    @property
+    def is_one_task(self) -> bool:
+        return self.splitter is None and self.upstream is None
+
+    @property
+    def has_streams(self) -> bool:
+        """Whether tasks are long, and all needed at once."""
+        return self.is_one_task or self.cycle > 0
+
     def demand(self, final_elements: int) -> int | None:
         count = final_elements
         for node in self.downstream or ():

@@ -19,6 +19,7 @@ class Receiver:
 
     def __init__(self, executor: Executor, job: int, epoch: int) -> None:
         self._executor = executor
+        self._epoch = epoch
         self._finished = Taken(job, 0, 0, 0)
         self._parcel: Parcel | None = None
         self._wants_receipt = True
@@ -56,6 +57,8 @@ class Receiver:
         try:
             rows = self._executor.codec.deliver(parcel)
         except BaseException as error:
+            position = self._finished.elements
+            error.add_note(f"It came in place of element {position} of epoch {self._epoch}.")
             self.error = error
             raise
         rows.reverse()

@@ -7,10 +7,9 @@ import copy
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from headrace.core.blocks import Block, Failure
-from headrace.core.keys import counted_keys
+from headrace.core.blocks import Block
 from headrace.core.node import Splitter
-from headrace.runtime.messages import DATA, FATAL, Parcel
+from headrace.runtime.messages import DATA, Parcel, fatal_parcel
 from headrace.runtime.worker import Interrupted
 
 if TYPE_CHECKING:
@@ -41,8 +40,7 @@ def supply_units(feed: Feed) -> None:
                     feed.add(unit, credit)
                     job.schedule()
         except Exception as error:
-            parcel = job.codec.pack(Failure(error, counted_keys(0, 1)), final=False)
-            feed.add(Unit(None, 1, parcel._replace(kind=FATAL)), 0)
+            feed.add(Unit(None, 1, fatal_parcel(job.codec, error)), 0)
         with job.lock:
             feed.end_supply()
             job.schedule()

@@ -22,16 +22,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from headrace.core._native import LARGE_ARRAY_BYTES
-from headrace.core.blocks import Block, Columns, Failure, Rows, join
+from headrace.core.blocks import Block, Columns, Rows, join
 from headrace.core.errors import PipelineError
-from headrace.core.keys import counted_keys
 from headrace.core.live import Live
 from headrace.core.node import Node
 from headrace.core.run import Run
 from headrace.core.scope import Scope, close_iterator, taking_turn
 from headrace.core.threads import ThreadPool
 from headrace.runtime.messages import (
-    FATAL,
     Cancel,
     Codec,
     Output,
@@ -40,6 +38,7 @@ from headrace.runtime.messages import (
     Returned,
     Start,
     Stuck,
+    fatal_parcel,
 )
 from headrace.runtime.watchdog import Watchdog
 
@@ -273,8 +272,7 @@ class Worker:
                 except Exception as raised:
                     error, ended = raised, True
                 if error is not None:
-                    failure = Failure(error, counted_keys(0, 1))
-                    parcels.append(self._codec.pack(failure, final=False)._replace(kind=FATAL))
+                    parcels.append(fatal_parcel(self._codec, error))
                 task.over |= ended
             self._sent_bytes += sum(parcel.nbytes for parcel in parcels)
             skipped = self._scope.skipped
@@ -304,6 +302,7 @@ class Worker:
         except Exception:
             traceback.print_exc()  # a generator's clean-up failed, and nobody waits to hear of it
         task.blocks = task.leftover = task.live = None
+        task.outbox.clear()
 
     def _look_in(self) -> bool:
         with self._send_lock:

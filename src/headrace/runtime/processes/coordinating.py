@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from headrace.runtime.coordinator import Coordinator
-from headrace.runtime.messages import Ask
+from headrace.runtime.messages import Ask, Begin, Delivery, fatal_parcel
 from headrace.runtime.pool import Handle
 from headrace.runtime.processes import classes, shipping, working
 from headrace.runtime.processes.channel import Channel
@@ -67,6 +67,7 @@ class _Server:
         self._unborn: dict[int, _ProcessHandle] = {}
         self._asks: list[Ask] = []
         self._load: Load
+        self._load_error: Exception | None = None
         self._serving = True
         self._selector = selectors.DefaultSelector()
         self._chores: deque[Callable[[], object]] = deque()
@@ -136,6 +137,9 @@ class _Server:
         elif isinstance(message, Ask):
             self._asks.append(message)
             self._answer()
+        elif isinstance(message, Begin) and self._load_error is not None:
+            parcel = fatal_parcel(self.coordinator.codec, self._load_error)
+            self.coordinator.deliver(Delivery(message.job, parcel))
         else:
             self.coordinator.on_request(message)
 
@@ -149,7 +153,11 @@ class _Server:
         with self.coordinator.lock:
             self._load = load
             classes.load_more = shipping.Unopened(load.programs)
-            self.coordinator.load(shipping.Unopened(load.plan)())
+            try:
+                self.coordinator.load(shipping.Unopened(load.plan)())
+                self._load_error = None
+            except Exception as error:
+                self._load_error = error
             for worker in self.coordinator.pool.workers:
                 if isinstance(worker, _ProcessHandle):
                     self._send_programs(worker.channel)

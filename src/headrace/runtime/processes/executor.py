@@ -48,7 +48,6 @@ class ProcessExecutor:
         self._ask_lock = threading.Lock()
         self._death: WorkerDied | None = None
         self._forked = False
-        _running.add(self)
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         try:
             self._launcher = subprocess.Popen(
@@ -61,6 +60,8 @@ class ProcessExecutor:
         finally:
             for connection in theirs:
                 connection.close()
+
+        _running.add(self)
 
         # Imported only now, while the launcher is importing too.
         from headrace.runtime.processes.codec import SharedCodec
@@ -163,6 +164,7 @@ def _disown_in_child() -> None:
     """A child's copy of the lifeline would hide the trainer's death from the launcher."""
     for executor in list(_running):
         executor._forked = True
+        executor._launcher.returncode = 0  # not this process's child, so not its to wait for
         executor._close_descriptors()
     _running.clear()
 

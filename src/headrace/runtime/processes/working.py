@@ -55,6 +55,7 @@ def main(
 
     def interrupt(*_: object) -> None:
         if worker.in_step:
+            say_cleaning_up()
             raise Interrupted
 
     def listen() -> None:

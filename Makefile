@@ -1,0 +1,33 @@
+# Each target sets up what it needs in .venv. Prerequisites: Python 3.11+, make, a C++17 compiler.
+PYTHON ?= python3
+BIN := .venv/bin
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*/*.cpp native/*/*.h native/*/*.txt)
+
+# Every loader starts an interpreter, which should not have to compile the package each time.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint bench fuzz
+
+demo: .venv/installed-base
+	$(BIN)/python examples/quickstart.py
+
+test: lint
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/installed-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+fuzz:
+	$(MAKE) -C native/records/fuzz
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed-%: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".$(if $(filter base,$*),,[$*])"
+	touch $@

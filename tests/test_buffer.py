@@ -1,0 +1,207 @@
+"""The buffer fills by itself, keeps its bounds, and never holds back what is ready."""
+
+import itertools
+import os
+import pty
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from support import MB, Log, run_script, wait_until
+
+import headrace as hr
+
+
+def counted(log):
+    return lambda x: log.add(x) or x
+
+
+def counting(log):
+    return hr.generate(lambda: map(counted(log), itertools.count()))
+
+
+# With the inputs that `size=4` allows.
+BOUNDED = {
+    "map": (lambda log: hr.range(10**9).map(counted(log)), 4),
+    "map, batch": (lambda log: hr.range(10**9).map(counted(log)).batch(5), 20),
+    "concurrent map": (lambda log: hr.range(10**9).map(counted(log), concurrency=9), 4),
+    "generator": (counting, 4),
+    "generator, batch": (lambda log: counting(log).batch(5), 20),
+    "generator, map, batch": (lambda log: counting(log).map(int).batch(5), 20),
+    "map, window": (lambda log: hr.range(10**9).map(counted(log)).window(3, shift=1), 6),
+    "interleave": (lambda log: hr.range(2).interleave(lambda _: counting(log)), 4),
+    "flat_map": (lambda log: hr.range(9).flat_map(lambda _: counting(log)), 4),
+}
+
+
+@pytest.mark.parametrize("case", BOUNDED)
+def test_size_bounds_what_is_finished_or_started(case, mode, tmp_path):
+    log = Log(tmp_path / "log")
+    build, inputs = BOUNDED[case]
+    with build(log).prefetch(4, workers=2, mode=mode) as loader:
+        assert (loader.stats().worker_pids, log.lines()) == ((), [])
+        loader.fill()
+        time.sleep(0.2)
+        assert (loader.stats().buffered_elements, len(log.lines())) == (4, inputs)
+        assert len(list(itertools.islice(loader, 30))) == 30
+        wait_until(lambda: loader.stats().buffered_elements >= 3)
+        assert loader.stats().buffered_elements <= 4
+
+
+MEGABYTES = {
+    "map": lambda make: hr.range(10**9).map(make),
+    "generator": lambda make: hr.generate(lambda: map(make, itertools.count())),
+    "generator, map": lambda make: hr.generate(itertools.count).map(make),
+    "filter, batch": lambda make: hr.range(10**9).filter(bool).map(make).batch(1),
+    "interleave": lambda make: hr.range(3).interleave(lambda _: map(make, itertools.count())),
+    "flat_map": lambda make: hr.range(10**9).flat_map(lambda _: map(make, range(30))),
+}
+
+
+@pytest.mark.parametrize("case", MEGABYTES)
+def test_the_buffer_fills_to_its_memory_by_itself(case, mode):
+    dataset = MEGABYTES[case](lambda _: np.ones(MB, np.uint8))
+    with dataset.prefetch(10**15, memory="64MB", workers=2, mode=mode) as loader:
+        elements = iter(loader)
+        for _ in range(2):
+            wait_until(lambda: loader.stats().buffered_bytes >= 54 * MB)
+            time.sleep(0.1)
+            stats = loader.stats()
+            assert stats.buffered_bytes <= 64 * MB + 2 * 5 * MB
+            assert stats.buffered_elements == stats.buffered_bytes // MB
+            assert len(list(itertools.islice(elements, 100))) == 100
+
+
+def test_an_element_larger_than_memory_still_comes(executor):
+    dataset = hr.range(6).map(lambda i: np.full(MB, i, np.uint8)).filter(len).batch(2)
+    with dataset.prefetch(memory=10, **executor) as loader:
+        loader.fill()
+        assert [batch[:, 0].tolist() for batch in loader] == [[0, 1], [2, 3], [4, 5]]
+
+
+@pytest.mark.parametrize("growth", ["gradual", "sudden"])
+@pytest.mark.parametrize(
+    "source", ["hr.range(10**5).map(make)", "hr.generate(lambda: map(make, range(10**5)))"]
+)
+def test_the_bound_holds_as_elements_grow(growth, source, tmp_path):
+    code = f"""
+        import psutil
+        def footprint():
+            me = psutil.Process()
+            return sum(p.memory_full_info().pss for p in [me, *me.children(True)])
+        def make(i):
+            gradual = int(1000 * 1.05 ** max(0, min(i - 2800, 300)))
+            size = gradual if {growth == "gradual"} else 1000 if i < 3000 else 10**9
+            return np.full(min(size, 20_000_000), i % 256, np.uint8)
+        with {source}.prefetch(memory="256MB", workers=2) as loader:
+            before, most_bytes, most_pss = footprint(), 0, 0
+            for i, element in zip(range(3100), loader):
+                assert element[0] == element[-1] == i % 256
+                if i % 500 == 0 or (i > 2900 and i % 20 == 0):
+                    loader.fill()
+                    most_bytes = max(most_bytes, loader.stats().buffered_bytes)
+                    most_pss = max(most_pss, footprint() - before)
+        print(most_bytes, most_pss)
+    """
+    buffered, pss = map(int, run_script(tmp_path, code).split())
+    block = 20 * MB + 16 * MB
+    assert 200 * MB < buffered <= 256 * MB + 2 * block
+    # Beside the buffer: the interpreters, and the element that each process has in hand.
+    assert pss <= 256 * MB + 2 * block + 40 * MB + 3 * 20 * MB
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+def test_others_go_on_past_a_slow_element(ordered, mode, tmp_path):
+    gate = tmp_path / "gate"
+
+    def work(i):
+        if i == 0:
+            wait_until(gate.exists)
+        return i
+
+    with hr.range(1000).map(work).prefetch(100, workers=3, mode=mode, ordered=ordered) as loader:
+        elements = iter(loader)
+        wait_until(lambda: loader.stats().buffered_elements == 99)
+        early = [] if ordered else list(itertools.islice(elements, 999))
+        gate.touch()
+        assert sorted(early) + list(elements) == (
+            list(range(1000)) if ordered else [*range(1, 1000), 0]
+        )
+
+
+DOWNSTREAM = {
+    "nothing": lambda data: data,
+    "map": lambda data: data.map(int),
+    "batched map": lambda data: data.map(lambda x: x + 0, batched=True),
+    "batch": lambda data: data.batch(5).unbatch(),
+    "filter, window": lambda data: data.filter(lambda _: True).window(5).unbatch(),
+    "transform": lambda data: data.map(int).transform(lambda rows: (x for x in rows)).map(int),
+    "inside flat_map": lambda data: hr.range(1).flat_map(lambda _: iter(data)).map(int),
+}
+
+
+@pytest.mark.parametrize("case", DOWNSTREAM)
+@pytest.mark.parametrize("workers", [0, 1, 2])
+def test_a_generator_that_waits_for_the_consumer(case, workers, mode):
+    rounds = hr.Shared(0)
+
+    def on_policy():
+        for round_number in range(2):
+            wait_until(lambda: rounds.get() == round_number)  # noqa: B023
+            yield from range(300)
+
+    dataset = DOWNSTREAM[case](hr.generate(on_policy))
+    with dataset.prefetch(workers=workers, mode=mode) as loader:
+        elements = iter(loader)
+        assert list(itertools.islice(elements, 300)) == list(range(300))
+        rounds.set(1)
+        assert list(elements) == list(range(300))
+
+
+def test_the_depth_starts_shallow_and_grows_after_stalls(mode):
+    def slow(i):
+        time.sleep(0.025)
+        return i
+
+    with hr.range(10**6).map(slow).prefetch(workers=1, mode=mode) as loader:
+        loader.fill()
+        first = loader.stats().buffered_elements
+        assert 1 <= first <= 8
+        list(itertools.islice(loader, first + 3))
+        loader.fill()
+        stats = loader.stats()
+        assert stats.buffered_elements > first
+        assert stats.wait_seconds > 0
+        assert "grows after stalls" in str(stats)
+
+
+def test_a_billion_shuffled_elements_take_no_memory(tmp_path):
+    code = """
+        import resource
+        list(hr.range(9).shuffle())
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        data = hr.range(10**9).shuffle()
+        first = next(iter(data))
+        assert first == data[0] == next(iter(data.prefetch())) and len(data) == 10**9
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    """
+    assert int(run_script(tmp_path, code)) * 1024 < 10 * MB
+
+
+def test_fill_shows_progress_on_a_terminal_only(tmp_path):
+    code = (
+        "import time, headrace as hr\n"
+        "hr.range(60).map(lambda x: time.sleep(0.02)).prefetch(99, workers=1).fill()"
+    )
+    assert run_script(tmp_path, code) == ""
+    screen, terminal = pty.openpty()
+    subprocess.run(
+        [sys.executable, "-c", code], stderr=terminal, env={**os.environ, "TERM": "xterm"}
+    )
+    shown = os.read(screen, 1 << 16).decode()
+    os.close(screen)
+    os.close(terminal)
+    assert "Filling the buffer" in shown
+    assert "elements" in shown

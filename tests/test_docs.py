@@ -1,0 +1,100 @@
+"""The examples in the docs, in the docstrings and in examples/ all run."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import run_script
+
+import headrace as hr
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+# What the pages take for granted.
+PREAMBLE = f"""
+sys.path.append({str(ROOT / "examples")!r})
+from pathlib import Path
+import series_files
+Path("series").mkdir()
+series_files.write_series(Path("series"), *series_files.make_series(12_000), 2)
+urls = [path.absolute().as_uri() for path in Path("series").iterdir()]
+def get(url):
+    import urllib.request
+    with urllib.request.urlopen(url) as reply:
+        return reply.read()
+"""
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path):
+    text = page.read_text()
+    run_script(tmp_path, "\n".join([PREAMBLE, *re.findall(r"```python\n(.*?)```", text, re.S)]))
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+
+
+def test_docstrings():
+    attempted = 0
+    for module in pkgutil.walk_packages(hr.__path__, "headrace."):
+        result = doctest.testmod(importlib.import_module(module.name), globs={"hr": hr, "np": np})
+        assert not result.failed, module.name
+        attempted += result.attempted
+    assert attempted > 30
+
+
+@pytest.mark.parametrize(
+    ("example", "says"),
+    [
+        ("quickstart.py", "with prefetch:"),
+        ("gym_rollouts.py", "update  60"),
+        ("http_pages.py", "1000 pages"),
+        ("time_series.py", "from the cache"),
+    ],
+)
+def test_an_example_runs(example, says, tmp_path):
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples" / example], capture_output=True, text=True, cwd=tmp_path
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert says in done.stdout
+
+
+def test_importing_loads_nothing_heavy(tmp_path):
+    heavy = ["asyncio", "cloudpickle", "google", "jax", "rich", "subprocess", "tensorflow", "torch"]
+    assert (
+        run_script(tmp_path, f"print([name for name in {heavy} if name in sys.modules])") == "[]\n"
+    )
+
+
+def test_element_types_flow_through_a_pipeline(tmp_path):
+    (tmp_path / "user.py").write_text(
+        "from collections.abc import Iterator\n"
+        "from typing import assert_type\n"
+        "import headrace as hr\n"
+        "async def fetch(url: str) -> bytes: return b''\n"
+        "def halves(n: int) -> Iterator[float]: yield n / 2\n"
+        "names = hr.range(3).map(lambda n: str(n)).shuffle().take(2)\n"
+        "assert_type(names, hr.Indexed[str])\n"
+        "assert_type(names[0], str)\n"
+        "assert_type(names.map(fetch, concurrency=2).filter(len), hr.Dataset[bytes])\n"
+        "assert_type(hr.source([1]).flat_map(halves).enumerate(), hr.Dataset[tuple[int, float]])\n"
+        "assert_type(next(iter(names.filter(bool).cache().prefetch())), str)\n"
+    )
+    command = [
+        sys.executable,
+        "-m",
+        "mypy",
+        "--strict",
+        "--cache-dir",
+        tmp_path,
+        tmp_path / "user.py",
+    ]
+    checked = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert checked.returncode == 0, checked.stdout

@@ -1,0 +1,448 @@
+"""Real worker processes: how they start, fail and end."""
+
+import collections
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+from support import (
+    MB,
+    Log,
+    descendants,
+    full_text,
+    is_running,
+    load,
+    run_script,
+    start_script,
+    until_error,
+    wait_until,
+)
+
+import headrace as hr
+
+LOCAL_CLASSES = """
+import collections, dataclasses, enum, os
+import headrace as hr
+print("top level")
+Pair = collections.namedtuple("Pair", "a b")
+class Colour(enum.Enum):
+    RED = 1
+calls = []
+@dataclasses.dataclass
+class Point:
+    x: int
+    def note(self):
+        calls.append(self.x)
+class Box:
+    def __init__(self, value):
+        self.value = value
+method = Point.note
+def make(i):
+    return Pair(Point(i), [Box(os.getpid()), Colour.RED])
+pairs = list(hr.range(4).map(lambda i: make(i)).filter(bool).shuffle(buffer=1).prefetch(workers=2))
+assert [(type(p), p.a, type(p.b[0])) for p in pairs] == [(Pair, Point(i), Box) for i in range(4)]
+assert pairs[0].b[0].value != os.getpid() and pairs[0].b[1] is Colour.RED
+pairs[3].a.note()
+assert Point.note is method and calls == [3]
+"""
+
+
+def test_lambdas_and_local_classes_in_an_unguarded_script(tmp_path):
+    assert run_script(tmp_path, LOCAL_CLASSES) == "top level\n"
+
+
+@pytest.mark.parametrize("how", ["-c", "stdin"])
+def test_lambdas_and_local_classes_without_a_script(how):
+    arguments = ["-c", LOCAL_CLASSES] if how == "-c" else ["-"]
+    done = subprocess.run(
+        [sys.executable, *arguments], input=LOCAL_CLASSES, capture_output=True, text=True
+    )
+    assert (done.stdout, done.stderr) == ("top level\n", "")
+
+
+def test_lambdas_and_local_classes_in_a_notebook():
+    from jupyter_client.manager import start_new_kernel
+
+    manager, client = start_new_kernel()
+    try:
+        asynchronous = "async def f(x): return x\nassert list(hr.range(2).map(f)) == [0, 1]"
+        for cell in (LOCAL_CLASSES, LOCAL_CLASSES, asynchronous):
+            reply = client.execute_interactive(cell, timeout=60, output_hook=id)["content"]
+            assert reply["status"] == "ok", reply
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+def test_no_stage_runs_in_the_trainer():
+    def here(pids):
+        return [*pids, os.getpid()]
+
+    dataset = (
+        hr.generate(lambda: ([os.getpid()] for _ in range(8)))
+        .map(here)
+        .transform(lambda rows: map(here, rows))
+        .cache()
+        .flat_map(lambda pids: [here(pids)])
+        .batch(2, collate=lambda rows: here(rows[0]))
+    )
+    batches = load(dataset)
+    assert [len(pids) for pids in batches] == [5] * 4
+    assert all(os.getpid() not in pids for pids in batches)
+
+
+def test_keeping_50_000_batches_with_few_descriptors(tmp_path):
+    code = """
+        import psutil, resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        me = psutil.Process()
+        data = hr.range(50_000).map(lambda i: (np.full(8200, i, np.int32), np.full(3, i))).batch(1)
+        before = len(me.memory_maps(grouped=False))
+        with data.prefetch(workers=2, memory="50MB") as loader:
+            kept = list(loader)
+            assert me.num_fds() < 16 and all(p.num_fds() < 24 for p in me.children(True))
+            assert len(me.memory_maps(grouped=False)) - before < 200
+        assert all(a[0, 0] == a[0, -1] == b[0, 0] == i for i, (a, b) in enumerate(kept))
+        print(len(kept))
+    """
+    assert run_script(tmp_path, code) == "50000\n"
+
+
+def test_batches_larger_than_dev_shm(tmp_path):
+    small_shm = 'mount -t tmpfs -o size=16m tmpfs /dev/shm && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", small_shm, "sh"]
+    if subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("mounting a small /dev/shm is not permitted here")
+    code = """
+        assert os.statvfs("/dev/shm").f_blocks * os.statvfs("/dev/shm").f_bsize == 16 << 20
+        data = hr.range(40).map(lambda i: np.full(10_000_000, i, np.uint8)).batch(10)
+        print([(b.nbytes, int(b[-1, -1])) for b in data.prefetch(2)])
+    """
+    assert run_script(tmp_path, code, *prefix) == f"{[(100 * MB, i) for i in (9, 19, 29, 39)]}\n"
+
+
+def test_starting_beside_a_held_lock_jax_and_openmp(tmp_path):
+    (tmp_path / "guarded.py").write_text(
+        "import threading\nlock = threading.Lock()\ndef double(x):\n"
+        "    with lock:\n        return 2 * x\n"
+    )
+    code = """
+        import threading, guarded, jax, torch
+        jax.numpy.ones((64, 64)).sum().block_until_ready()
+        torch.set_num_threads(2)
+        torch.ones(512, 512) @ torch.ones(512, 512)
+        threading.Thread(target=guarded.lock.acquire).start()
+        while not guarded.lock.locked():
+            time.sleep(0.01)
+        print(list(hr.range(3).map(guarded.double).prefetch(workers=2)))
+    """
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
+    assert run_script(tmp_path, code, env=environment) == "[0, 2, 4]\n"
+
+
+STUCK = {
+    "sleeping": "time.sleep(1000)",
+    "looping": "[0 for _ in itertools.count() if False]",
+    "holding the GIL": "ctypes.PyDLL(None).sleep(1000)",
+    "computing in C": "sum(itertools.count())",
+}
+
+
+def stuck_pipeline(stuck):
+    return f"""
+        import ctypes, itertools, psutil
+        def work(i):
+            if i:
+                open("stuck", "w").close()
+                {STUCK[stuck]}
+            return i
+        data = hr.range(3).map(work)
+        def wait_until_stuck():
+            while not os.path.exists("stuck"):
+                time.sleep(0.01)
+    """
+
+
+@pytest.mark.parametrize("stuck", STUCK)
+def test_break_ends_the_workers_quietly(stuck, tmp_path):
+    code = """
+        for x in data.prefetch(workers=2):
+            wait_until_stuck()
+            break
+        print(psutil.Process().children(True))
+    """
+    assert run_script(tmp_path, stuck_pipeline(stuck) + code) == "[]\n"
+
+
+@pytest.mark.parametrize("ending", ["del loader", "pass", "raise SystemExit(0)"])
+def test_dropping_a_loader_or_exiting_is_quiet(mode, ending, tmp_path):
+    code = f"""
+        loader = data.batch(1).filter(len).batch(1).prefetch(mode={mode!r})
+        print(next(iter(loader)))
+        wait_until_stuck()
+        {ending}
+    """
+    assert run_script(tmp_path, stuck_pipeline("sleeping") + code) == "[[0]]\n"
+
+
+@pytest.mark.parametrize("stuck", ["sleeping", "computing in C"])
+def test_killing_the_trainer_ends_everything(stuck, tmp_path):
+    code = """
+        loader = data.prefetch(workers=4)
+        next(iter(loader))
+        wait_until_stuck()
+        if (child := os.fork()) == 0:
+            time.sleep(1000)
+        print(child)
+        time.sleep(1000)
+    """
+    with start_script(tmp_path, stuck_pipeline(stuck) + code) as trainer:
+        forked = int(trainer.stdout.readline())
+        others = [process for process in descendants(trainer.pid) if process.pid != forked]
+        trainer.kill()
+        try:
+            assert len(others) == 6
+            wait_until(lambda: not any(map(is_running, others)))
+        finally:
+            os.kill(forked, signal.SIGKILL)
+
+
+def test_ctrl_c_gives_one_traceback(tmp_path):
+    code = """
+        for x in data.prefetch(workers=2):
+            wait_until_stuck()
+            print("waiting")
+    """
+    with start_script(tmp_path, stuck_pipeline("sleeping") + code) as trainer:
+        trainer.stdout.readline()
+        others = descendants(trainer.pid)
+        os.killpg(trainer.pid, signal.SIGINT)
+        _, err = trainer.communicate(timeout=30)
+    assert err.count("Traceback") == 1
+    assert err.endswith("KeyboardInterrupt\n")
+    assert not any(map(is_running, others))
+
+
+def test_workers_leave_signals_to_the_trainer():
+    with hr.range(100).map(str).prefetch(2, workers=2) as loader:
+        elements = iter(loader)
+        first = next(elements)
+        for process in descendants():
+            process.send_signal(signal.SIGTERM)
+            process.send_signal(signal.SIGINT)
+        assert [first, *elements] == list(map(str, range(100)))
+
+
+def test_filter_then_batch_on_ten_workers():
+    dataset = hr.range(5000).filter(lambda x: x % 7 < 3).batch(32, drop_remainder=True)
+    assert np.array_equal(load(dataset, workers=10), load(dataset, workers=0))
+
+
+@pytest.mark.parametrize("holder", ["arrays", "closure", "cache", "memmap"])
+def test_workers_share_one_copy_of_a_large_array(holder, tmp_path):
+    code = f"""
+        import psutil
+        def pss():
+            me = psutil.Process()
+            return sum(p.memory_full_info().pss for p in [me, *me.children(True)])
+        array = np.ones((200, 1_000_000), np.uint8)
+        np.save("array.npy", array)
+        data = {{
+            "arrays": lambda: hr.arrays(array),
+            "closure": lambda: hr.range(200).map(lambda i: array[i]),
+            "cache": lambda: hr.range(200).map(lambda i: np.ones(10**6, np.uint8)).cache(),
+            "memmap": lambda: hr.arrays(np.load("array.npy", mmap_mode="r")),
+        }}[{holder!r}]()
+        before = pss()
+        with data.shuffle().repeat(8).map(np.max).prefetch(workers=4, memory="10MB") as loader:
+            assert sum(map(int, loader)) == 1600
+            print((pss() - before) / array.nbytes)
+    """
+    # A cache also passes through the buffer once, as it is built.
+    assert 0.9 < float(run_script(tmp_path, code)) < (1.5 if holder == "cache" else 1.3)
+
+
+def test_workers_import_side_by_side_and_once(tmp_path):
+    # Each worker's import ends only when all three have begun it.
+    (tmp_path / "slow.py").write_text(
+        "import os, time\nopen(f'import-{os.getpid()}', 'x').close()\n"
+        "count = lambda: sum(name.startswith('import-') for name in os.listdir())\n"
+        "while 1 < count() < 4:\n    time.sleep(0.01)\ndef work(x):\n    return x\n"
+    )
+    code = """
+        import slow
+        with hr.range(50).map(slow.work).filter(bool).batch(7).prefetch(workers=3) as loader:
+            pids = [(list(loader), loader.stats().worker_pids)[1] for epoch in range(3)]
+        print(len(set(pids)), len(pids[0]), slow.count())
+    """
+    assert run_script(tmp_path, code) == "1 3 4\n"
+
+
+def test_workers_get_one_blas_thread_and_no_gpu(monkeypatch):
+    def look(_):
+        import threadpoolctl
+
+        counts = {pool["num_threads"] for pool in threadpoolctl.threadpool_info()}
+        return counts, os.environ["CUDA_VISIBLE_DEVICES"]
+
+    for name in [name for name in os.environ if name.endswith("_NUM_THREADS")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    assert load(hr.range(1).map(look)) == [({1}, "")]
+    monkeypatch.setenv("HEADRACE_WORKER_GPUS", "1")
+    assert load(hr.range(1).map(look)) == [({1}, "1")]
+
+
+def test_a_generator_may_have_children_and_cleans_up(tmp_path):
+    log = Log(tmp_path / "log")
+
+    def rollouts():
+        import gymnasium
+
+        forgotten = subprocess.Popen(["sleep", "1000"])
+        envs = gymnasium.make_vec("CartPole-v1", 2, vectorization_mode="async")
+        try:
+            yield envs.reset(seed=0)[0].shape, [forgotten.pid, *(p.pid for p in envs.processes)]
+            time.sleep(1000)
+        finally:
+            envs.close()
+            time.sleep(1.5)  # longer than a stuck worker would get
+            log.add("closed")
+
+    with hr.generate(rollouts).prefetch() as loader:
+        shape, pids = next(iter(loader))
+    assert (shape, log.lines()) == ((2, 4), ["closed"])
+    wait_until(lambda: not any(map(is_running, pids)))
+
+
+def test_a_forked_trainer_keeps_its_batch_and_disturbs_nothing(tmp_path):
+    code = """
+        import warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        elements = iter(hr.range(300).map(lambda i: np.full(100_000, i)).prefetch(2))
+        batch = next(elements)
+        done_reading, done = os.pipe()
+        if (child := os.fork()) == 0:
+            os.read(done_reading, 1)
+            assert not batch.any()
+            try:
+                list(elements)
+            except hr.PipelineError as error:
+                print("forked" in str(error))
+            sys.exit()
+        del batch
+        rest = [int(b[0] + b[-1]) for b in elements]
+        os.write(done, b"!")
+        print(os.waitpid(child, 0)[1], rest == list(range(2, 600, 2)))
+    """
+    assert run_script(tmp_path, code) == "True\n0 True\n"
+
+
+def test_two_loaders_at_once_and_one_from_a_thread_that_ends():
+    started = []
+    thread = threading.Thread(target=lambda: started.append(iter(hr.range(50).prefetch(2))))
+    thread.start()
+    thread.join()
+    with hr.range(50).map(float).prefetch(2) as other:
+        assert list(zip(started.pop(), other, strict=True)) == [(i, float(i)) for i in range(50)]
+
+
+def test_nothing_is_left_behind():
+    me = psutil.Process()
+    load(hr.range(9))
+    before = me.num_fds(), descendants(), set(os.listdir("/dev/shm"))  # noqa: PTH208
+    for _ in range(3):
+        with hr.range(99).map(lambda i: np.ones(50_000)).cache().prefetch(workers=2) as loader:
+            kept = next(iter(loader))
+    del loader
+    assert (me.num_fds(), descendants(), set(os.listdir("/dev/shm"))) == before  # noqa: PTH208
+    assert kept.sum() == 50_000
+
+
+def test_a_full_buffer_takes_no_processor_time():
+    def ticks():
+        return sum(sum(process.cpu_times()[:2]) for process in descendants())
+
+    with hr.generate(lambda: iter(int, 1)).map(str).batch(2).prefetch(8, workers=2) as loader:
+        loader.fill()
+        time.sleep(0.3)
+        before = ticks()
+        time.sleep(1)
+        assert ticks() - before <= 0.02
+
+
+def test_a_dead_worker_is_an_error_at_its_place():
+    def crash(i):
+        if i == 40:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return i
+
+    with hr.range(100).map(crash).prefetch(1, workers=2) as loader:
+        for _ in range(2):
+            before, error = until_error(loader)
+            assert before == list(range(40))
+            assert isinstance(error, hr.WorkerDied)
+            assert all(part in full_text(error) for part in ("SIGKILL", "map(crash)", "40"))
+
+
+def test_a_dead_serial_stage_is_an_error():
+    dataset = hr.range(9).transform(lambda rows: os._exit(3))
+    with dataset.prefetch() as loader, pytest.raises(hr.WorkerDied, match="status 3"):
+        list(loader)
+
+
+def test_a_generator_runs_once_and_its_map_on_all_workers(tmp_path):
+    log = Log(tmp_path / "log")
+
+    def numbers():
+        log.add("started")
+        yield from range(120)
+
+    def heavy(x):
+        time.sleep(0.01)
+        return x, os.getpid()
+
+    with hr.generate(numbers).map(heavy).prefetch(workers=4) as loader:
+        values, pids = zip(*loader, strict=True)
+        assert set(pids) == set(loader.stats().worker_pids)
+    assert (values, len(set(pids)), log.lines()) == (tuple(range(120)), 4, ["started"])
+
+
+@pytest.mark.parametrize("operator", ["interleave", "flat_map"])
+def test_expansions_run_side_by_side(operator, mode, tmp_path):
+    log = Log(tmp_path / "log")
+
+    def meeting(i):
+        log.add(i)
+        wait_until(lambda: len(log.lines()) == 3)
+        yield i
+
+    assert load(getattr(hr.range(3), operator)(meeting), workers=3, mode=mode) == [0, 1, 2]
+
+
+def test_flat_map_has_one_generator_open_on_a_worker(mode):
+    simulator = hr.per_worker(collections.Counter)
+
+    def episode(seed):
+        simulator()["seed"] = seed
+        for _ in range(50):
+            yield simulator()["seed"]
+
+    got = load(hr.range(20).flat_map(episode), size=8, workers=2, mode=mode)
+    assert got == [seed for seed in range(20) for _ in range(50)]
+
+
+def test_the_pool_grows_while_the_consumer_waits(mode, monkeypatch):
+    monkeypatch.setattr("headrace.runtime.machine.usable_cores", lambda: 6)
+    with hr.range(10**6).map(lambda _: time.sleep(0.02)).prefetch(mode=mode) as loader:
+        elements = iter(loader)
+        wait_until(lambda: [next(elements) for _ in range(9)] and loader.stats().workers == 6)
+        assert loader.stats().workers == 6
+    with hr.generate(lambda: range(9)).batch(2).prefetch(mode=mode) as loader:
+        assert (len(list(loader)), loader.stats().workers) == (5, 1)
