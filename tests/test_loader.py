@@ -49,7 +49,7 @@ def test_len_where_it_is_known(executor):
     with hr.range(10).filter(bool).cache().batch(4).prefetch(**executor) as loader:
         assert len(loader) == len(list(loader)) == 3
     for dataset in (hr.range(3).repeat(), hr.range(3).filter(bool)):
-        with pytest.raises(TypeError, match="end|stream"):
+        with pytest.raises(TypeError, match=r"end|stream"):
             len(dataset.prefetch(**executor))
 
 

@@ -200,6 +200,10 @@ nb::object gather(nb::handle source, nb::handle positions) {
 void bind_columns(nb::module_& module) {
     using nb::literals::operator""_a;
     module.def("assemble", &assemble, "structure"_a.none(), "columns"_a, "count"_a, "copy"_a);
+    module.def(
+        "assemble_row",
+        [](nb::handle structure, nb::list columns, Py_ssize_t index) { return Assembler(columns, false).row(structure.ptr(), index); },
+        "structure"_a.none(), "columns"_a, "index"_a);
     module.def("transpose", &transpose, "rows"_a, "structure"_a.none(), "leaves"_a, "open_other"_a);
     module.def("all_alike", &all_alike);
     module.def("stack_arrays", &stack_arrays);

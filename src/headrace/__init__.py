@@ -4,6 +4,9 @@ from headrace.core.errors import DataError, HeadraceError, PipelineError, StateE
 from headrace.core.per_worker import per_worker
 from headrace.core.shared import Shared
 from headrace.dataset import Dataset, Indexed
+from headrace.episodes.episode import Episode
+from headrace.episodes.sampling import anchors, steps
+from headrace.episodes.stitching import stitch
 from headrace.formats.features import Feature
 from headrace.formats.files import files
 from headrace.formats.tfrecord import tfrecord
@@ -13,6 +16,7 @@ from headrace.sources import arrays, concat, generate, range, source, zip
 __all__ = [
     "DataError",
     "Dataset",
+    "Episode",
     "Feature",
     "HeadraceError",
     "Indexed",
@@ -21,6 +25,7 @@ __all__ = [
     "Shared",
     "StateError",
     "WorkerDied",
+    "anchors",
     "arrays",
     "concat",
     "files",
@@ -28,6 +33,8 @@ __all__ = [
     "per_worker",
     "range",
     "source",
+    "steps",
+    "stitch",
     "tfrecord",
     "zip",
 ]

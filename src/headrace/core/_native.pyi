@@ -51,6 +51,7 @@ def pull(
     the iterator ended, and its exception if any."""
 
 def assemble(structure: Any, columns: list[Any], count: int, copy: bool) -> list[Any]: ...
+def assemble_row(structure: Any, columns: list[Any], index: int) -> Any: ...
 def transpose(
     rows: list[Any], structure: Any, leaves: int, open_other: Callable[[Any], Any]
 ) -> list[list[Any]] | None:

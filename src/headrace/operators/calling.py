@@ -26,6 +26,11 @@ class RowWise(ElementWise):
 
     step: Step | None = None
 
+    def rename(self, name: str) -> None:
+        """For a stage that works inside another, and should be reported as that one."""
+        self.name = name
+        self.step = self.step and self.step._replace(stage=name)
+
     def fused(self) -> list[ElementWise]:
         stages: list[ElementWise] = [self]
         while self.step and isinstance(parent := stages[0].parent, RowWise) and parent.step:
@@ -126,9 +131,11 @@ class Pace:
             start += len(part)
 
     def measured(self, block: Block) -> Block:
-        seconds = time.perf_counter() - self._started
-        room = min(
-            8.0, BLOCK_SECONDS / max(seconds, 1e-9), self._run.block_bytes / (block.nbytes() + 1)
-        )
-        self._count = max(1, int(self._length * room))
+        self.measure([block])
         return block
+
+    def measure(self, blocks: list[Block]) -> None:
+        nbytes = sum(block.nbytes() for block in blocks)
+        seconds = time.perf_counter() - self._started
+        room = min(8.0, BLOCK_SECONDS / max(seconds, 1e-9), self._run.block_bytes / (nbytes + 1))
+        self._count = max(1, int(self._length * room))

@@ -1,0 +1,1 @@
+"""Episodes of steps, samples drawn from them, and the formats that hold them."""

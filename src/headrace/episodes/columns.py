@@ -1,0 +1,246 @@
+"""The columns of an episode: arrays, or lazy ones that fetch only the steps asked for."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.core import _native
+from headrace.core.keys import Positions
+
+Array = np.ndarray[Any, Any]
+
+REFERENCE_BYTES = 200
+"""What a column that is still in its file counts for."""
+
+
+class Layout(NamedTuple):
+    """Of one step's value. Text and ragged values have the object dtype."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...]
+
+    def __str__(self) -> str:
+        return f"{self.dtype} of shape {self.shape}"
+
+
+class LazyColumn:
+    """A reference to data: small, immutable, picklable, and safe to use from several threads.
+
+    It keeps nothing that it has read. What is worth keeping goes into a `BoundedCache`.
+    """
+
+    __slots__ = ()
+
+    is_media = False
+    """Whether a step is dear enough to decode that `episode[path]` should stay lazy."""
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def layout(self) -> Layout:
+        """Known without reading, or at least without decoding."""
+        raise NotImplementedError
+
+    def take(self, steps: Positions) -> Array:
+        """The values at `steps`, stacked. There is at least one step, and all are in range.
+
+        Values of unequal shapes come as an object array of arrays.
+        """
+        raise NotImplementedError
+
+    def take_into(self, steps: Positions, out: Array) -> None:
+        """As `take`, into a contiguous array. Called only if `layout` has no unknown size."""
+        out[...] = self.take(steps)
+
+    def one(self, step: int) -> Any:
+        return self.take(np.array([step]))[0]
+
+    def encoded(self, step: int) -> bytes:
+        raise TypeError("The steps of this column are not stored as encoded files of their own.")
+
+    @property
+    def nbytes(self) -> int:
+        return REFERENCE_BYTES
+
+
+Column = Array | LazyColumn
+
+
+class LazyMeta:
+    """Episode-level fields that are read when first asked for. Small and picklable."""
+
+    __slots__ = ()
+
+    def load(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+def layout_of(column: Column) -> Layout:
+    return (
+        column.layout if isinstance(column, LazyColumn) else Layout(column.dtype, column.shape[1:])
+    )
+
+
+def is_media(column: Column) -> bool:
+    return isinstance(column, LazyColumn) and column.is_media
+
+
+def take(column: Column, steps: Positions) -> Array:
+    """The values at a flat array of `steps`, read-only."""
+    if not isinstance(column, LazyColumn):
+        return frozen(_native.gather(column, steps))
+    if len(steps):
+        return frozen(column.take(steps))
+    dtype, shape = column.layout
+    return frozen(np.empty((0, *(size or 0 for size in shape)), dtype))
+
+
+def one(column: Column, step: int) -> Any:
+    return frozen(column.one(step)) if isinstance(column, LazyColumn) else column[step]
+
+
+def whole(column: Column) -> Array:
+    return take(column, np.arange(len(column))) if isinstance(column, LazyColumn) else column
+
+
+def frozen(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        value.flags.writeable = False
+    return value
+
+
+def stack_steps(values: list[Any]) -> Array:
+    """Decoded steps as `take` returns them."""
+    stacked = _native.stack_arrays(values)
+    return np.fromiter(map(frozen, values), object, len(values)) if stacked is None else stacked
+
+
+def select(column: Column, which: range | Positions) -> Column:
+    """Some steps of a column, with no data copied or read."""
+    if isinstance(column, Selected):
+        return Selected(column.base, column.locate(which))
+    if isinstance(which, range) and not isinstance(column, LazyColumn):
+        return column[_as_slice(which)]
+    return Selected(column, which)
+
+
+def _as_slice(steps: range) -> slice:
+    return (
+        slice(steps.start, steps.stop if steps.stop >= 0 else None, steps.step)
+        if steps
+        else slice(0)
+    )
+
+
+def _encoded(column: Column, step: int) -> bytes:
+    if isinstance(column, LazyColumn):
+        return column.encoded(step)
+    raise TypeError("This step is held as an array, and has no encoded form.")
+
+
+class Selected(LazyColumn):
+    __slots__ = ("_steps", "base")
+
+    def __init__(self, base: Column, steps: range | Positions) -> None:
+        self.base: Column = frozen(base)
+        self._steps = steps
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Selected, (self.base, self._steps)
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    @property
+    def is_media(self) -> bool:  # type: ignore[override]
+        return is_media(self.base)
+
+    @property
+    def layout(self) -> Layout:
+        return layout_of(self.base)
+
+    @property
+    def nbytes(self) -> int:
+        return self.base.nbytes + getattr(self._steps, "nbytes", 0)
+
+    def locate(self, which: Any) -> Any:
+        if isinstance(which, range):
+            return self._steps[_as_slice(which)]
+        steps = self._steps
+        return steps.start + which * steps.step if isinstance(steps, range) else steps[which]
+
+    def take(self, steps: Positions) -> Array:
+        return take(self.base, self.locate(steps))
+
+    def take_into(self, steps: Positions, out: Array) -> None:
+        take_into(self.base, self.locate(steps), out)
+
+    def one(self, step: int) -> Any:
+        return one(self.base, int(self._steps[step]))
+
+    def encoded(self, step: int) -> bytes:
+        return _encoded(self.base, int(self._steps[step]))
+
+
+def take_into(column: Column, steps: Positions, out: Array) -> None:
+    if isinstance(column, LazyColumn):
+        column.take_into(steps, out)
+    else:
+        out[...] = _native.gather(column, steps)
+
+
+class Joined(LazyColumn):
+    """Columns end to end."""
+
+    __slots__ = ("_layout", "_parts", "_starts")
+
+    def __init__(self, parts: Sequence[Column], layout: Layout) -> None:
+        self._parts: list[Column] = list(map(frozen, parts))
+        self._starts = np.array([0, *itertools.accumulate(map(len, parts))])
+        self._layout = layout
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Joined, (self._parts, self._layout)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    @property
+    def is_media(self) -> bool:  # type: ignore[override]
+        return any(map(is_media, self._parts))
+
+    @property
+    def layout(self) -> Layout:
+        return self._layout
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self._parts)
+
+    def take(self, steps: Positions) -> Array:
+        numbers = self._starts.searchsorted(steps, "right") - 1
+        within = steps - self._starts[numbers]
+        if (numbers == numbers[0]).all():
+            return take(self._parts[numbers[0]], within)
+        order = numbers.argsort(kind="stable")
+        pieces = [take(self._parts[n], within[numbers == n]) for n in np.unique(numbers).tolist()]
+        if len({(piece.dtype, piece.shape[1:]) for piece in pieces}) == 1:
+            joined = np.concatenate(pieces)
+        else:
+            joined = stack_steps([value for piece in pieces for value in piece])
+        return _native.gather(joined, order.argsort())
+
+    def _find(self, step: int) -> tuple[Column, int]:
+        number = int(self._starts.searchsorted(step, "right")) - 1
+        return self._parts[number], step - int(self._starts[number])
+
+    def one(self, step: int) -> Any:
+        return one(*self._find(step))
+
+    def encoded(self, step: int) -> bytes:
+        return _encoded(*self._find(step))

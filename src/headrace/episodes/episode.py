@@ -1,0 +1,252 @@
+"""`Episode`: a table of steps, held by column."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, overload
+
+import numpy as np
+import numpy.typing as npt
+
+from headrace.core import _native, trees
+from headrace.core.arguments import type_name
+from headrace.core.keys import Positions
+from headrace.episodes import columns as lazy
+from headrace.episodes.columns import Array, Column, LazyColumn, LazyMeta
+from headrace.episodes.fields import Names, Schema, as_column, by_column, named_values, schema_of
+from headrace.episodes.media import Media, step_at, steps_at
+
+SEGMENT, SEGMENT_STEP = "segment", "segment_step"
+
+
+class Episode:
+    """A table of steps that never changes. Its arrays are read-only, and its views copy no data.
+
+    `columns` is a dict, nested or by path, with a value for each step in each entry; or a list of
+    steps, each a dict. `meta` holds what is true of the whole episode.
+
+    >>> episode = hr.Episode({"observation": {"x": [0.0, 0.5, 1.0]}, "action": [1, 1, 0]})
+    >>> len(episode), episode.paths
+    (3, ('observation/x', 'action'))
+    >>> episode[1]
+    {'observation': {'x': np.float64(0.5)}, 'action': np.int64(1)}
+    >>> episode[1:]["action"]
+    array([1, 0])
+    """
+
+    __slots__ = ("_columns", "_length", "_loaded_meta", "_meta", "_schema")
+
+    def __init__(
+        self,
+        columns: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+        meta: Mapping[str, Any] | None = None,
+    ) -> None:
+        if isinstance(columns, list | tuple):
+            columns = by_column(list(columns)) if columns else {}
+        if not isinstance(columns, Mapping):
+            raise TypeError(
+                f"Episode expected a dict of columns or a list of steps, but got {type_name(columns)}."
+            )
+        given = [(names, as_column(names, value)) for names, value in named_values(columns)]
+        self._set(*_arranged(given, None), _own_meta(meta))
+
+    def _set(
+        self, schema: Schema, columns: list[Column], length: int, meta: dict[str, Any] | LazyMeta
+    ) -> None:
+        self._schema = schema
+        self._columns = columns
+        self._length = length
+        self._meta = meta
+        self._loaded_meta: dict[str, Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return assembled, (self._schema, self._columns, self._length, self._latest_meta())
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        return f"<Episode of {self._length} steps: {', '.join(self.paths)}>"
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """The paths of the columns."""
+        return tuple(self._schema.numbers)
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        """The fields of the episode as a whole."""
+        if self._loaded_meta is None:
+            meta = self._meta
+            self._loaded_meta = meta.load() if isinstance(meta, LazyMeta) else dict(meta)
+        return self._loaded_meta
+
+    def _latest_meta(self) -> dict[str, Any] | LazyMeta:
+        return self._meta if self._loaded_meta is None else dict(self._loaded_meta)
+
+    @property
+    def nbytes(self) -> int:
+        """About how much memory it holds. Columns that are still in their files take next to none."""
+        return sum(column.nbytes for column in self._columns)
+
+    def __contains__(self, path: object) -> bool:
+        return isinstance(path, str) and any(f"{p}/".startswith(f"{path}/") for p in self.paths)
+
+    @overload
+    def __getitem__(self, which: int | np.integer[Any]) -> dict[str, Any]: ...
+    @overload
+    def __getitem__(self, which: str) -> Any: ...
+    @overload
+    def __getitem__(self, which: slice | Sequence[int] | Array) -> Episode: ...
+    def __getitem__(self, which: Any) -> Any:
+        """A step as a nested dict, a column by its path, or an episode of some of the steps."""
+        if isinstance(which, int | np.integer):
+            step = step_at(which, self._length)
+            return trees.unflatten(
+                self._schema.structure, [lazy.one(c, step) for c in self._columns]
+            )
+        if isinstance(which, str):
+            return self._column_or_group(which)
+        steps = steps_at(which, self._length)
+        columns = [lazy.select(column, steps) for column in self._columns]
+        return assembled(self._schema, columns, len(steps), self._latest_meta())
+
+    def _column_or_group(self, path: str) -> Any:
+        if path in self._schema.numbers:
+            return _exposed(self._columns[self._schema.numbers[path]])
+        kept = self.keep(path)
+        group = trees.unflatten(kept._schema.structure, list(map(_exposed, kept._columns)))
+        walked = ""
+        while len(walked) < len(path):
+            [(key, group)] = group.items()
+            walked += f"{key}/"
+        return group
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        structure, columns = self._schema.structure, list(map(_exposed, self._columns))
+        return (_native.assemble_row(structure, columns, step) for step in range(self._length))
+
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        """Several steps, with one read of each column. `hr.source` uses this."""
+        steps = np.asarray(steps_at(indices, self._length))
+        columns = [lazy.take(column, steps) for column in self._columns]
+        return _native.assemble(self._schema.structure, columns, len(steps), False)
+
+    def keep(self, paths: str | Iterable[str]) -> Episode:
+        """The episode with only these columns, or groups of them.
+
+        >>> hr.Episode({"a": [1], "b": {"c": [2], "d": [3]}}).keep(["b"]).paths
+        ('b/c', 'b/d')
+        """
+        numbers = [self._schema.numbers[path] for path in self._schema.expand(paths)]
+        kept = [(self._schema.names[number], self._columns[number]) for number in numbers]
+        return assembled(*_arranged(kept, self._length), self._latest_meta())
+
+    def replace(
+        self, columns: Mapping[str, Any], *, meta: Mapping[str, Any] | None = None
+    ) -> Episode:
+        """The episode with these columns added or replaced. None removes a column or a group.
+
+        >>> episode = hr.Episode({"a": [1, 2], "b": [3, 4]})
+        >>> list(episode.replace({"a": None, "twice": 2 * episode["b"]}))[0]
+        {'b': np.int64(3), 'twice': np.int64(6)}
+        """
+        result = dict(zip(self._schema.names, self._columns, strict=True))
+        names_by_path = dict(zip(self.paths, self._schema.names, strict=True))
+        for names, value in named_values(columns):
+            path = "/".join(names)
+            if value is not None:
+                result[names_by_path.get(path, names)] = as_column(names, value)
+            for removed in self._schema.expand(path) if value is None else ():
+                result.pop(names_by_path[removed], None)
+        new_meta = self._latest_meta() if meta is None else _own_meta(meta)
+        return assembled(*_arranged(list(result.items()), self._length), new_meta)
+
+    def at(
+        self,
+        indices: npt.ArrayLike,
+        paths: str | Iterable[str],
+        *,
+        within: npt.ArrayLike | None = None,
+    ) -> tuple[dict[str, Array], Array]:
+        """The values at `indices`, of any shape, by path; and the mask of those that were inside.
+
+        Indices are clamped to the episode, so negative ones do not wrap. With `within`, they are
+        clamped to the stitched segment that holds that step.
+
+        >>> values, valid = hr.Episode({"a": [10, 20, 30]}).at([-1, 0, 3], ["a"])
+        >>> values["a"].tolist(), valid.tolist()
+        ([10, 10, 30], [False, True, False])
+        """
+        wanted = whole_numbers(indices, "the indices of at")
+        if wanted.size and not self._length:
+            raise IndexError("An episode of 0 steps has none to clamp indices to.")
+        first, last = (0, self._length - 1) if within is None else self._segment_around(within)
+        steps = np.minimum(np.maximum(wanted, first), last)
+        values = {}
+        for path in self._schema.expand(paths):
+            flat = lazy.take(self._columns[self._schema.numbers[path]], steps.ravel())
+            values[path] = flat.reshape(steps.shape + flat.shape[1:])[()]
+        return values, steps == wanted
+
+    def _segment_around(self, within: npt.ArrayLike) -> tuple[Any, Any]:
+        """The first and the last step."""
+        given = whole_numbers(within, "within")
+        steps = np.reshape(steps_at(given.ravel(), self._length), given.shape)
+        if SEGMENT not in self._schema.numbers:
+            return 0, self._length - 1
+        segments = self[SEGMENT]
+        seams = np.flatnonzero(segments[1:] != segments[:-1]) + 1
+        starts = np.concatenate([[0], seams, [self._length]])
+        numbers = seams.searchsorted(steps, "right")
+        return starts[numbers], starts[numbers + 1] - 1
+
+
+def assembled(
+    schema: Schema, columns: list[Column], length: int, meta: dict[str, Any] | LazyMeta
+) -> Episode:
+    """An episode of `columns`, which are in the order of `schema.names`, with nothing checked."""
+    episode = Episode.__new__(Episode)
+    episode._set(schema, list(map(lazy.frozen, columns)), length, meta)
+    return episode
+
+
+def whole_numbers(values: npt.ArrayLike, what: str) -> Positions:
+    array = np.asarray(values)
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"Expected whole numbers as {what}, but got {array.dtype}.")
+    return array.astype(np.int64, copy=False)
+
+
+def _arranged(
+    named: list[tuple[Names, Column]], length: int | None
+) -> tuple[Schema, list[Column], int]:
+    expected = f"the episode has {length}"
+    if length is None:
+        length = len(named[0][1]) if named else 0
+        expected = f"{'/'.join(named[0][0])!r} has {length}" if named else ""
+    for names, column in named:
+        if len(column) != length:
+            raise ValueError(
+                f"Expected one value a step in each column, but {'/'.join(names)!r} has "
+                f"{len(column)} and {expected}. To change the length, slice the episode first."
+            )
+    schema, by_names = schema_of(tuple(names for names, _ in named)), dict(named)
+    return schema, [by_names[names] for names in schema.names], length
+
+
+def _own_meta(meta: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(meta, Mapping | None):
+        raise TypeError(f"Expected a dict as an episode's meta, but got {type_name(meta)}.")
+    box = [dict(meta or {})]
+    _native.own(box, trees.copy_other)
+    return box[0]
+
+
+def _exposed(column: Column) -> Array | Media:
+    if isinstance(column, LazyColumn) and column.is_media:
+        return Media(column)
+    return lazy.whole(column)
