@@ -10,6 +10,14 @@ pytest.register_assert_rewrite("support")
 from support import EXECUTORS  # noqa: E402
 
 
+@pytest.fixture(scope="session", autouse=True)
+def cache_folder(tmp_path_factory):
+    """Indexes go here, and never into the cache of whoever runs the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HEADRACE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(params=EXECUTORS)
 def executor(request):
     """Arguments of `prefetch` for each way to run a pipeline."""

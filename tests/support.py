@@ -11,6 +11,8 @@ import time
 import numpy as np
 import psutil
 
+import headrace as hr
+
 EXECUTORS = {
     "inline": {"workers": 0},
     "thread": {"mode": "thread", "workers": 3},
@@ -36,6 +38,8 @@ def assert_same(got, expected, path="output"):
         assert len(got) == len(expected), f"{path}: {len(got)} items, not {len(expected)}"
         for i, pair in enumerate(zip(got, expected, strict=True)):
             assert_same(*pair, f"{path}[{i}]")
+    elif isinstance(expected, hr.Episode):
+        assert_same([got.meta, *got], [expected.meta, *expected], path)
     elif dataclasses.is_dataclass(expected) and not isinstance(expected, type):
         for field in dataclasses.fields(expected):
             assert_same(getattr(got, field.name), getattr(expected, field.name), path)

@@ -65,6 +65,10 @@ def table():
     return hr.arrays({"x": np.arange(300.0).reshape(100, 3), "id": np.arange(100)})
 
 
+def episodes():
+    return hr.range(6).map(lambda n: hr.Episode([record(i) for i in range(n)], {"n": n}))
+
+
 async def double(x):
     await asyncio.sleep(0)
     return 2 * x
@@ -162,6 +166,17 @@ CASES = {
     "random_map": lambda: stream().random_map(jitter).random_map(jitter),
     "filter": lambda: records().filter(lambda r: r["id"] % 30 < 4),
     "filter, batched": lambda: table().filter(lambda r: r["id"] % 3 == 0, batched=True).batch(4),
+    "filter, indexed": lambda: records().filter(lambda r: r["id"] % 3, indexed=True).shuffle(),
+    "filter, indexed, batched": lambda: table().filter(
+        lambda r: r["id"] > 70, batched=True, indexed=True
+    ),
+    "episodes": lambda: episodes().map(lambda e: hr.stitch([e[::-1], e[:1]])).shuffle(),
+    "episodes, nested": lambda: episodes().flat_map(lambda e: hr.source(e).shuffle()),
+    "anchors": lambda: hr.anchors(episodes(), where=lambda e: e["id"] % 2 == 0).random_map(jitter),
+    "steps": lambda: hr.steps(episodes().filter(len)).shuffle().batch(4),
+    "steps with offsets": lambda: hr.steps(
+        episodes(), {"x": [[-1, 0], [1, 9]], "tag": 1}
+    ).shuffle(),
     "flat_map": lambda: hr.range(30).flat_map(lambda n: (record(i) for i in range(n % 7))),
     "flat_map of a stream": lambda: stream().flat_map(lambda r: r["x"]).random_map(jitter),
     "flat_map of datasets": lambda: hr.range(9).flat_map(lambda n: hr.range(n).shuffle()),

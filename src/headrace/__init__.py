@@ -6,6 +6,7 @@ from headrace.core.shared import Shared
 from headrace.dataset import Dataset, Indexed
 from headrace.episodes.episode import Episode
 from headrace.episodes.sampling import anchors, steps
+from headrace.episodes.statistics import Statistics, statistics
 from headrace.episodes.stitching import stitch
 from headrace.formats.features import Feature
 from headrace.formats.files import files
@@ -24,6 +25,7 @@ __all__ = [
     "PipelineError",
     "Shared",
     "StateError",
+    "Statistics",
     "WorkerDied",
     "anchors",
     "arrays",
@@ -33,6 +35,7 @@ __all__ = [
     "per_worker",
     "range",
     "source",
+    "statistics",
     "steps",
     "stitch",
     "tfrecord",

@@ -116,13 +116,27 @@ class Dataset(Recipe, Generic[T_co]):
         """
         return wrap(mapping.RandomMap(self._node, fn, seed))
 
-    def filter(self, fn: Callable[[T_co], object], *, batched: bool = False) -> Dataset[T_co]:
-        """The elements for which `fn` is true. `batched`: `fn` takes stacked rows, returns a mask.
+    @overload
+    def filter(
+        self, fn: Callable[[T_co], object], *, batched: bool = ..., indexed: Literal[True]
+    ) -> Indexed[T_co]: ...
+    @overload
+    def filter(
+        self, fn: Callable[[T_co], object], *, batched: bool = ..., indexed: bool = ...
+    ) -> Dataset[T_co]: ...
+    def filter(
+        self, fn: Callable[[T_co], object], *, batched: bool = False, indexed: bool = False
+    ) -> Dataset[T_co]:
+        """The elements for which `fn` is true.
+
+        `batched`: `fn` takes stacked rows and returns a mask. `indexed`: `fn` is evaluated once for
+        all elements, at first need, so that an `Indexed` stays one.
 
         >>> list(hr.range(5).filter(lambda x: x % 2))
         [1, 3]
         """
-        return Dataset(filtering.Filter(self._node, fn, batched=batched))
+        stage = filtering.IndexedFilter if indexed else filtering.Filter
+        return wrap(stage(self._node, fn, batched=batched))
 
     def interleave(
         self,

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from headrace.core import _native
 from headrace.core.keys import Positions
 
+T = TypeVar("T")
 Array = np.ndarray[Any, Any]
 
 REFERENCE_BYTES = 200
@@ -108,7 +109,7 @@ def whole(column: Column) -> Array:
     return take(column, np.arange(len(column))) if isinstance(column, LazyColumn) else column
 
 
-def frozen(value: Any) -> Any:
+def frozen(value: T) -> T:
     if isinstance(value, np.ndarray):
         value.flags.writeable = False
     return value

@@ -45,7 +45,7 @@ class Episode:
             columns = by_column(list(columns)) if columns else {}
         if not isinstance(columns, Mapping):
             raise TypeError(
-                f"Episode expected a dict of columns or a list of steps, but got {type_name(columns)}."
+                f"Expected a dict of columns or a list of steps, but got {type_name(columns)}."
             )
         given = [(names, as_column(names, value)) for names, value in named_values(columns)]
         self._set(*_arranged(given, None), _own_meta(meta))
@@ -89,7 +89,7 @@ class Episode:
 
     @property
     def nbytes(self) -> int:
-        """About how much memory it holds. Columns that are still in their files take next to none."""
+        """About how much memory it holds. Columns that are still in files take next to none."""
         return sum(column.nbytes for column in self._columns)
 
     def __contains__(self, path: object) -> bool:

@@ -114,12 +114,12 @@ def as_column(names: Names, value: Any) -> Column:
     if isinstance(value, Media):
         return value.column
     if isinstance(value, list | tuple | range) and len(value):
-        values = [np.array(each) if isinstance(each, tuple) else each for each in value]
+        values: list[Any] = [np.array(each) if isinstance(each, tuple) else each for each in value]
         if (
             all(isinstance(each, np.ndarray) for each in values)
             and len({v.shape for v in values}) > 1
         ):
-            return frozen(stack_steps([each.copy() for each in values]))  # type: ignore[no-any-return]
+            return frozen(stack_steps([each.copy() for each in values]))
         array = collate([{"/".join(names): each} for each in values])["/".join(names)]
     else:
         array = np.asarray(value)

@@ -99,7 +99,8 @@ def _choose(where: Where | None, paths: list[str], episode: Any) -> int | Array:
         episode._schema.expand(paths)
     if where is None:
         return len(episode)
-    return np.asarray(steps_at(where(episode), len(episode)), np.uint32)
+    chosen = steps_at(where(episode), len(episode)) if len(episode) else ()
+    return np.asarray(chosen, np.uint32)
 
 
 class Anchors(Node):
@@ -184,7 +185,8 @@ class Windows(Steps):
 
     def _sample(self, anchor: tuple[Episode, int]) -> Any:
         episode, step = anchor
-        values, valid = {}, {}
+        values: dict[str, Array] = {}
+        valid = {}
         for path, offsets in self._by_column(episode).items():
             found, valid[path] = episode.at(step + offsets, path)
             values |= found

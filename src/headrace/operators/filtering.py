@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,9 +11,13 @@ import numpy as np
 from headrace.core.arguments import stage_name, type_name, whole_number
 from headrace.core.blocks import Block, Failure
 from headrace.core.errors import PipelineError
+from headrace.core.keys import Positions
 from headrace.core.node import Node, Stage
+from headrace.core.passes import HiddenPass, refuse_unpinned
 from headrace.core.run import Run
 from headrace.operators.calling import RowWise, Step, call_stacked
+from headrace.operators.mapping import Map
+from headrace.operators.selecting import Enumerate
 
 
 class Filter(RowWise):
@@ -42,6 +47,38 @@ class Filter(RowWise):
             kept = mask.nonzero()[0]
             if len(kept):
                 yield part if len(kept) == len(part) else part.select(kept)
+
+
+class IndexedFilter(Stage):
+    """A filter that a hidden pass evaluates once, leaving the positions that passed."""
+
+    hidden: HiddenPass[Positions]
+
+    def __init__(self, parent: Node, fn: Callable[[Any], Any], *, batched: bool) -> None:
+        super().__init__(stage_name("filter", fn), parent)
+        if not parent.indexed or parent.endless:
+            raise ValueError(
+                f"filter(indexed=True) expected an Indexed with an end, but {parent.name} gives "
+                f"{'endless data' if parent.endless else 'a stream'}. Filter before that stage, or "
+                "write .filter(fn).cache()."
+            )
+        refuse_unpinned(parent, "filter(indexed=True)")
+        self.in_memory = parent.in_memory
+        passed = Filter(Enumerate(parent), lambda pair: fn(pair[1]), batched=batched)
+        passed.rename(self.name)
+        positions = Map(passed, operator.itemgetter(0), batched=batched)
+        self.hidden = HiddenPass(f"Evaluating {self.name}", positions, _collect_positions)
+
+    def length(self) -> int:
+        return len(self.hidden.result())
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        return self.parent.read(self.hidden.result()[positions], run)
+
+
+def _collect_positions(blocks: Iterator[Block]) -> Positions:
+    parts = [np.array(block.rows(), np.int64) for block in blocks]
+    return np.concatenate([np.empty(0, np.int64), *parts])
 
 
 class SkipErrors(Stage):

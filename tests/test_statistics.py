@@ -1,0 +1,113 @@
+"""`statistics`, against NumPy."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from test_episodes import episode
+
+import headrace as hr
+
+FIXTURE = Path(__file__).parent / "fixtures" / "statistics-v1.json"
+
+
+def episodes_of(values, pieces):
+    return [hr.Episode({"robot": {"x": part}}) for part in np.array_split(values, pieces)]
+
+
+@pytest.mark.parametrize("count", [1, 700, 5000])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_small_data_is_exact(count, workers):
+    values = 1e8 + np.random.default_rng(0).normal(size=(count, 2, 3))
+    got = hr.statistics(episodes_of(values, 9), "robot", workers=workers)["robot/x"]
+    assert (got.count, got.rank_error) == (count, 0)
+    for name in ("mean", "std", "min", "max"):
+        np.testing.assert_allclose(getattr(got, name), getattr(values, name)(0), rtol=0, atol=1e-5)
+    q = [0, 0.01, 0.5, 0.999, 1] + [0.12345] * (count <= 1001)
+    np.testing.assert_allclose(got.quantile(q), np.quantile(values, q, axis=0), rtol=0, atol=1e-6)
+
+
+def test_large_data_keeps_its_stated_error():
+    rng, count = np.random.default_rng(1), 1_500_001
+    values = np.stack([np.arange(count), rng.lognormal(size=count), -(np.arange(count) ** 2.0)], 1)
+    got = hr.statistics(episodes_of(values, 333), ["robot/x"])["robot/x"]
+    np.testing.assert_allclose([got.mean, got.std], [values.mean(0), values.std(0)])
+    assert 0 < got.rank_error < 1e-3
+    q = np.linspace(0, 1, 101)
+    for column, found in zip(np.sort(values, axis=0).T, got.quantile(q).T, strict=True):
+        assert np.abs(column.searchsorted(found) / count - q).max() <= got.rank_error
+
+
+def test_other_elements_count_once_and_media_is_left_alone():
+    rows = hr.range(10).map(lambda i: {"a": {"b": i}, "flag": i < 3, "name": "x"})
+    got = hr.statistics(rows, ["a/b", "flag"])
+    assert (got["a/b"].mean, got["flag"].mean, got["flag"].count) == (4.5, 0.3, 10)
+    assert hr.statistics([episode(3, broken=0)], "t", workers=0)["t"].max == 2
+
+
+@pytest.mark.parametrize("method", ["standard", "range", "quantile"])
+def test_normalize_and_back(method):
+    values = np.random.default_rng(2).normal(5, [3, 0], (500, 2)).astype(np.float32)
+    [ep] = episodes_of(values, 1)
+    stats = hr.statistics(ep, "robot/x", workers=0)
+    scaled = stats.normalize(ep, method=method)["robot/x"]
+    ends = {
+        "standard": [-scaled[:, 0].std(), scaled[:, 0].mean() + 1],
+        "range": [scaled[:, 0].min(), scaled[:, 0].max()],
+        "quantile": np.quantile(scaled[:, 0], [0.01, 0.99]),
+    }
+    np.testing.assert_allclose(ends[method], [-1, 1], atol=1e-5)
+    assert (scaled.dtype, scaled[:, 1].any()) == (np.float32, False)
+    back = stats.denormalize({"robot/x": scaled[None], "other": "kept"}, method=method)
+    np.testing.assert_allclose(back["robot/x"][0], values, atol=1e-5)
+    assert back["other"] == "kept"
+    assert stats.normalize(ep[3], method=method)["robot"]["x"].tolist() == scaled[3].tolist()
+
+
+def test_saving_and_the_first_format(tmp_path):
+    stats = hr.statistics(episodes_of(np.array([[0, 1], [2, 1], [7, 1]]), 2), "robot", workers=0)
+    stats.save(tmp_path / "saved.json")
+    assert [path.name for path in tmp_path.iterdir()] == ["saved.json"]
+    (tmp_path / "windows.json").write_text(FIXTURE.read_text(), encoding="utf-16", newline="\r\n")
+    for path in (tmp_path / "saved.json", FIXTURE, tmp_path / "windows.json"):
+        field = hr.Statistics.load(path)["robot/x"]
+        assert (field.count, field.mean.tolist(), field.max.tolist()) == (3, [3, 1], [7, 1])
+        assert (field.std.tolist(), field.quantile(0.75).tolist()) == (
+            [(26 / 3) ** 0.5, 0],
+            [4.5, 1],
+        )
+
+
+@pytest.mark.parametrize(
+    ("damage", "says"),
+    [
+        (lambda text: text[:-9], "damaged"),
+        (lambda text: "[]", "something else"),
+        (lambda text: "[" * 10**5, "something else"),
+        (lambda text: text.replace('"std"', '"sd"'), "has no 'std'"),
+        (lambda text: text.replace("[3.0, 1.0]", "[3.0]"), "do not fit"),
+        (lambda text: json.dumps(json.loads(text) | {"version": 2}), "Upgrade"),
+    ],
+)
+def test_a_bad_file(damage, says, tmp_path):
+    (tmp_path / "bad.json").write_text(damage(FIXTURE.read_text()))
+    with pytest.raises(hr.DataError, match=says):
+        hr.Statistics.load(tmp_path / "bad.json")
+
+
+@pytest.mark.parametrize(
+    ("data", "path", "says"),
+    [
+        ([episode(2)], "observation", "frames"),
+        ([episode(2)], "text", "numbers in 'text'"),
+        ([episode(2)], "txt", "Did you mean 'text'"),
+        ([{"x": 1}], "y", "no 'y'"),
+        ([hr.Episode({"x": [1, np.nan]})], "x", "step 1"),
+        ([{"x": [1]}, {"x": [1, 2]}], "x", r"\(1,\) and, in element 1, \(2,\)"),
+        ([episode(0)], "t", "none"),
+    ],
+)
+def test_bad_data(data, path, says):
+    with pytest.raises(hr.DataError, match=says):
+        hr.statistics(data, path, workers=0)
