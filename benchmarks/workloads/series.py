@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from series_files import WIDTH
+
 from benchmarks.harness.timing import pass_rate
 from benchmarks.harness.workload import Target, Workload
 from benchmarks.workloads.series_data import (
@@ -20,7 +22,6 @@ from benchmarks.workloads.series_data import (
     generate_series,
     require_pass,
 )
-from examples.series_files import WIDTH
 
 if TYPE_CHECKING:
     import tensorflow as tf

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from series_files import make_series, write_series
 
 from benchmarks.harness.checks import require, require_equal
-from examples.series_files import make_series, write_series
 
 Batch = tuple[np.ndarray, np.ndarray]
 
