@@ -5,6 +5,7 @@ from headrace.core.per_worker import per_worker
 from headrace.core.shared import Shared
 from headrace.dataset import Dataset, Indexed
 from headrace.episodes.episode import Episode
+from headrace.episodes.lerobot.source import lerobot
 from headrace.episodes.sampling import anchors, steps
 from headrace.episodes.statistics import Statistics, statistics
 from headrace.episodes.stitching import stitch
@@ -32,6 +33,7 @@ __all__ = [
     "concat",
     "files",
     "generate",
+    "lerobot",
     "per_worker",
     "range",
     "source",

@@ -1,0 +1,313 @@
+"""The lazy columns of a LeRobot episode, and the caches that they read through."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.core.bounded_cache import BoundedCache
+from headrace.core.errors import DataError
+from headrace.core.keys import Positions
+from headrace.episodes.columns import Array, Layout, LazyColumn, frozen
+from headrace.episodes.lerobot import files
+from headrace.episodes.lerobot.features import OBJECTS, BadValue, Field, to_numpy
+from headrace.episodes.lerobot.metadata import read_tasks
+from headrace.formats.images import decode_image
+from headrace.formats.local import Stamp
+from headrace.formats.video import FrameError, read_frames
+
+_LARGE_COLUMN_BYTES = 16_000_000
+
+TASK = Field("task", "text", OBJECTS)
+
+_EPISODE_INDEX = Field("episode_index", "numbers", Layout(np.dtype(np.int64), ()))
+_TASK_INDEX = _EPISODE_INDEX._replace(name="task_index")
+_TIMESTAMP = Field("timestamp", "numbers", Layout(np.dtype(np.float64), ()))
+
+
+class _Footer(NamedTuple):
+    metadata: Any
+    names: frozenset[str]
+    firsts: list[int]
+    """The first row of each row group, and then the number of rows."""
+
+
+def _weight(array: Array) -> int:
+    return 500 + array.nbytes * (16 if array.dtype == object else 1)
+
+
+# For each process. Parsed, a footer takes several times its size in the file.
+_columns: BoundedCache[Array] = BoundedCache(256_000_000, _weight)
+_row_groups: BoundedCache[Any] = BoundedCache(256_000_000, lambda values: 500 + values.nbytes)
+_footers: BoundedCache[_Footer] = BoundedCache(64_000_000, lambda f: 8 * f.metadata.serialized_size)
+_tasks: BoundedCache[dict[int, str]] = BoundedCache(
+    64_000_000, lambda tasks: 500 + 200 * len(tasks)
+)
+
+
+class Rows(NamedTuple):
+    """An episode's rows in a Parquet file."""
+
+    root: str
+    episode: int
+    path: str
+    stamp: Stamp
+    start: int
+    length: int
+    file_length: int
+    """According to the metadata."""
+
+    def error(
+        self, problem: object, field: str | None = None, step: int | None = None
+    ) -> DataError:
+        return located(self.root, self.episode, problem, field, step)
+
+    def footer(self) -> _Footer:
+        footer = _footers.get((self.path, self.stamp), self._read_footer)
+        if footer.firsts[-1] != self.file_length:
+            raise DataError(
+                f"The metadata gives {self.path} {self.file_length} rows, but it has "
+                f"{footer.firsts[-1]}. Download both again, or correct the episodes' lengths."
+            )
+        return footer
+
+    def _read_footer(self) -> _Footer:
+        with files.parquet_file(self.path, self.stamp) as file:
+            metadata = file.metadata
+            counts = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
+            names = frozenset(file.schema_arrow.names)
+        return _Footer(metadata, names, [0, *itertools.accumulate(counts)])
+
+    def values(self, name: str, first: int, stop: int, *, keep: bool = False) -> Any:
+        """Steps of a column as one Arrow array. Only the row groups that hold them are read."""
+        footer = self.footer()
+        if name not in footer.names:
+            raise DataError(
+                f"{self.path} has no such column, only {', '.join(sorted(footer.names))}. Correct "
+                "meta/info.json, or leave this field out with episode.keep(paths)."
+            )
+        if self.length < self.file_length and name != "episode_index":
+            self._check_owner(footer)
+        first, stop, parts = first + self.start, stop + self.start, []
+        group = bisect.bisect_right(footer.firsts, first) - 1
+        while (low := footer.firsts[group]) < stop:
+            high = footer.firsts[group + 1]
+            values = self._row_group(footer, name, group, keep or low < first or high > stop)
+            parts += values.slice(max(first - low, 0), min(stop, high) - max(first, low)).chunks
+            group += 1
+        return parts[0] if len(parts) == 1 else files.arrow().concat_arrays(parts)
+
+    def _row_group(self, footer: _Footer, name: str, group: int, keep: bool) -> Any:
+        key = self.path, self.stamp, name, group
+        if (values := _row_groups.find(key)) is None:
+            with files.parquet_file(self.path, self.stamp, footer.metadata) as file:
+                values = file.read_row_group(group, [name], use_threads=False)[name]
+            if keep:
+                _row_groups.put(key, values)
+        return values
+
+    def _check_owner(self, footer: _Footer) -> None:
+        """In a shared file, a wrong offset would pass another episode's steps for this one's."""
+        if "episode_index" in footer.names:
+            owners = self.array(_EPISODE_INDEX)
+            if (strange := owners != self.episode).any():
+                step = int(strange.argmax())
+                raise BadValue(
+                    f"Row {self.start + step} of {self.path} belongs to episode {owners[step]}. "
+                    "Correct dataset_from_index and dataset_to_index in meta/episodes.",
+                    step,
+                )
+
+    def array(self, field: Field) -> Array:
+        array = _columns.find((self, field))
+        if array is None:
+            array = _columns.put(
+                (self, field), to_numpy(self.values(field.name, 0, self.length), field)
+            )
+        return array
+
+
+def located(
+    root: str, episode: int, problem: object, field: str | None = None, step: int | None = None
+) -> DataError:
+    step = getattr(problem, "step", None) if step is None else step
+    place = f"{root}, episode {episode}"
+    place += ("" if step is None else f", step {step}") + (f", field {field!r}" if field else "")
+    return DataError(f"In {place}: {problem}")
+
+
+class _Column(LazyColumn):
+    __slots__ = ("_field", "_rows")
+
+    def __init__(self, rows: Rows, field: Field) -> None:
+        self._rows = rows
+        self._field = field
+
+    def __len__(self) -> int:
+        return self._rows.length
+
+    @property
+    def layout(self) -> Layout:
+        return self._field.layout
+
+
+class Values(_Column):
+    __slots__ = ()
+
+    def _all(self) -> Array:
+        try:
+            return self._rows.array(self._field)
+        except DataError as error:
+            raise self._rows.error(error, self._field.name) from error.__cause__
+
+    def take(self, steps: Positions) -> Array:
+        return self._all()[steps]
+
+    def take_into(self, steps: Positions, out: Array) -> None:
+        self._all().take(steps, 0, out, "clip")  # the default mode would copy twice
+
+    def one(self, step: int) -> Any:
+        return self._all()[step]
+
+
+class Tasks(Values):
+    """The text for each step's `task_index`."""
+
+    __slots__ = ("_table",)
+
+    def __init__(self, rows: Rows, table: tuple[str, Stamp]) -> None:
+        super().__init__(rows, TASK)
+        self._table = table
+
+    def _all(self) -> Array:
+        return _columns.get((self._rows, self._table), self._look_up)
+
+    def _look_up(self) -> Array:
+        path, _ = self._table
+        try:
+            tasks = _tasks.get(self._table, lambda: read_tasks(path))
+            numbers = self._rows.array(_TASK_INDEX).tolist()
+        except DataError as error:
+            raise self._rows.error(error, "task") from error.__cause__
+        texts = list(map(tasks.get, numbers))
+        if None in texts:
+            step = texts.index(None)
+            problem = f"{path} has no task_index {numbers[step]}. Add that task to it."
+            raise self._rows.error(problem, "task", step)
+        return frozen(np.array(texts, object))
+
+
+class _ByStep(_Column):
+    """A column that is too large to convert an episode at a time."""
+
+    __slots__ = ()
+
+    def take(self, steps: Positions) -> Array:
+        layout: Any = self._field.layout
+        out = np.empty((len(steps), *layout.shape), layout.dtype)
+        self.take_into(steps, out)
+        return out
+
+
+class LargeValues(_ByStep):
+    __slots__ = ()
+
+    def take_into(self, steps: Positions, out: Array) -> None:
+        name = self._field.name
+        for place, step in enumerate(steps.tolist()):
+            try:
+                values = self._rows.values(name, step, step + 1, keep=True)
+                out[place] = to_numpy(values, self._field)[0]
+            except DataError as error:
+                raise self._rows.error(error, name, step) from error.__cause__
+
+
+class Images(_ByStep):
+    __slots__ = ()
+
+    is_media = True
+
+    def take_into(self, steps: Positions, out: Array) -> None:
+        done: dict[int, int] = {}
+        for place, step in enumerate(steps.tolist()):
+            if done.setdefault(step, place) != place:
+                out[place] = out[done[step]]
+                continue
+            data = self.encoded(step)
+            try:
+                decode_image(data, dtype=out.dtype, out=out[place])
+            except DataError as error:
+                raise self._rows.error(error, self._field.name, step) from error
+
+    def encoded(self, step: int) -> bytes:
+        try:
+            value = self._rows.values(self._field.name, step, step + 1, keep=True)[0].as_py()
+            if isinstance(value, dict):
+                value = value.get("bytes") or value.get("path")
+            if isinstance(value, str):
+                value = files.read_bytes(files.inside(self._rows.root, value))
+            if not isinstance(value, bytes):
+                got = "a null" if value is None else f"{value!r:.40}"
+                raise DataError(f"Expected an image file, but got {got}. Record it again.")
+        except DataError as error:
+            raise self._rows.error(error, self._field.name, step) from error.__cause__
+        return value
+
+
+def stored(rows: Rows, field: Field) -> LazyColumn:
+    """The column for a field that is in the Parquet file."""
+    if field.kind == "image":
+        return Images(rows, field)
+    layout: Any = field.layout
+    is_large = rows.length * math.prod(layout.shape) * layout.dtype.itemsize > _LARGE_COLUMN_BYTES
+    return (LargeValues if is_large and layout.shape else Values)(rows, field)
+
+
+class Clip(NamedTuple):
+    """An episode's part of a video file. Times are in seconds."""
+
+    path: str
+    start: float
+    limit: float
+    """From here on, the nearest frame is another episode's."""
+
+    file_start: float
+    """The `start` of the first episode in the file."""
+
+    tolerance: float
+    fps: float | None
+    """Only for a dataset without timestamps."""
+
+
+class Video(_ByStep):
+    __slots__ = ("_clip",)
+
+    is_media = True
+
+    def __init__(self, rows: Rows, field: Field, clip: Clip) -> None:
+        super().__init__(rows, field)
+        self._clip = clip
+
+    def take_into(self, steps: Positions, out: Array) -> None:
+        path, start, limit, file_start, tolerance, fps = self._clip
+        if fps:
+            times, earliest = steps / fps, file_start
+        else:
+            timestamps = Values(self._rows, _TIMESTAMP)._all()
+            times, earliest = timestamps[steps], file_start + timestamps.item(0)
+        wanted = (start + times).tolist()
+        try:
+            if (last := max(wanted)) >= limit:
+                raise FrameError(
+                    f"Its time in {path}, {last:.4f} s, is within the next episode. Correct its "
+                    "timestamp, or from_timestamp and to_timestamp in meta/episodes.",
+                    wanted.index(last),
+                )
+            read_frames(path, wanted, out, tolerance=tolerance, earliest=earliest)
+        except FrameError as error:
+            step = steps.item(error.number)
+            raise self._rows.error(error, self._field.name, step) from error.__cause__

@@ -1,0 +1,98 @@
+"""The files of a LeRobot dataset: where they are, and how they are opened."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import string
+from collections.abc import Iterator
+from typing import Any
+
+from headrace.core.errors import DataError
+from headrace.core.extras import require
+from headrace.formats.local import Stamp
+from headrace.formats.opening import advice, unchanged
+
+_NUMBER_FORMAT = re.compile(r"(0?\d{1,2})?d?")
+
+
+def arrow(module: str = "pyarrow") -> Any:
+    require("pyarrow", extra="lerobot", purpose="hr.lerobot")
+    return require(module, extra="lerobot", purpose="hr.lerobot")
+
+
+def check_template(template: object, names: list[str], where: str) -> str:
+    """`template`, if `format` can do no more with it than to insert `names`."""
+    with contextlib.suppress(ValueError):
+        if isinstance(template, str) and all(
+            name is None
+            or (
+                name in names
+                and not conversion
+                and (not spec or (name != "video_key" and _NUMBER_FORMAT.fullmatch(spec)))
+            )
+            for _, name, spec, conversion in string.Formatter().parse(template)
+        ):
+            return template
+    raise DataError(
+        f"Expected {where} to be a path with fields such as {{{names[0]}:03d}}, but got "
+        f"{template!r}. The fields that it may use are {', '.join(names)}."
+    )
+
+
+def inside(root: str, relative: str) -> str:
+    """Links are allowed, as the Hugging Face cache consists of them."""
+    path = os.path.normpath(os.path.join(root, relative))  # noqa: PTH118
+    if "\0" in path or not path.startswith(root.rstrip(os.sep) + os.sep):
+        raise DataError(
+            f"The dataset names the file {relative!r}, which is outside its folder, {root}. "
+            "Move the file inside, and name it relative to that folder."
+        )
+    return path
+
+
+def read_bytes(path: str) -> bytes:
+    with unchanged(path) as stream:
+        return stream.readall()
+
+
+def read_json(path: str) -> dict[str, Any]:
+    return _parsed(read_bytes(path), path, path)
+
+
+def read_json_lines(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each record, after words for where it is."""
+    for number, line in enumerate(read_bytes(path).splitlines(), 1):
+        if line.removeprefix(b"\xef\xbb\xbf").strip():
+            where = f"Line {number} of {path}"
+            yield where, _parsed(line, where, path)
+
+
+def _parsed(data: bytes, where: str, path: str) -> dict[str, Any]:
+    try:
+        value = json.loads(data.decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{where} is not JSON: {error}. {advice(path, 'JSON')}") from None
+    if not isinstance(value, dict):
+        raise DataError(f"{where} should be a JSON object, but is {value!r:.60}. Correct it.")
+    return value
+
+
+@contextlib.contextmanager
+def parquet_file(path: str, stamp: Stamp | None = None, footer: Any = None) -> Iterator[Any]:
+    """Whatever goes wrong while it is open becomes a `DataError`."""
+    failures = arrow().ArrowException, OSError, UnicodeDecodeError
+    with unchanged(path, stamp) as stream:
+        try:
+            yield arrow("pyarrow.parquet").ParquetFile(
+                stream, metadata=footer, pre_buffer=False, page_checksum_verification=True
+            )
+        except MemoryError:
+            raise
+        except failures as error:
+            raise DataError(
+                f"{path} cannot be read as Parquet: {str(error).strip().rstrip('.')}. "
+                f"{advice(path, 'Parquet')}"
+            ) from error
