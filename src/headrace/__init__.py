@@ -5,12 +5,15 @@ from headrace.core.per_worker import per_worker
 from headrace.core.shared import Shared
 from headrace.dataset import Dataset, Indexed
 from headrace.episodes.episode import Episode
+from headrace.episodes.hdf5.source import hdf5_episodes
 from headrace.episodes.lerobot.source import lerobot
+from headrace.episodes.rlds import rlds
 from headrace.episodes.sampling import anchors, steps
 from headrace.episodes.statistics import Statistics, statistics
 from headrace.episodes.stitching import stitch
 from headrace.formats.features import Feature
 from headrace.formats.files import files
+from headrace.formats.tfds.source import tfds
 from headrace.formats.tfrecord import tfrecord
 from headrace.runtime.loader import Loader
 from headrace.sources import arrays, concat, generate, range, source, zip
@@ -33,13 +36,16 @@ __all__ = [
     "concat",
     "files",
     "generate",
+    "hdf5_episodes",
     "lerobot",
     "per_worker",
     "range",
+    "rlds",
     "source",
     "statistics",
     "steps",
     "stitch",
+    "tfds",
     "tfrecord",
     "zip",
 ]

@@ -34,20 +34,38 @@ class Stream(io.FileIO):
     def __del__(self) -> None:
         self.close()  # with no warning, as a pool drops its files at a fork and at exit
 
+    def fill(self, offset: int, buffer: memoryview) -> bool:
+        """Reads into all of `buffer`, unless the file ends first."""
+        self.seek(offset)
+        while buffer and (count := self.readinto(buffer)):
+            buffer = buffer[count:]
+        return not buffer
+
+
+@contextlib.contextmanager
+def watched(path: str, stamp: Stamp, *, before: bool = True) -> Iterator[None]:
+    """If the file is not the version with `stamp` before or after the block, that is the error."""
+    if before:
+        _check(path, stamp)
+    try:
+        yield
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    finally:
+        _check(path, stamp)
+
+
+def _check(path: str, stamp: Stamp) -> None:
+    if stamp_of(path) != stamp:
+        with LocalFile(path, stamp) as file:
+            raise file.changed()
+
 
 @contextlib.contextmanager
 def unchanged(path: str, stamp: Stamp | None = None) -> Iterator[Stream]:
     """The open file. If it is not the version with `stamp` at the end, that is the error."""
-    stamp = stamp or stamp_of(path)
-    try:
-        with Stream(path) as stream:
-            yield stream
-    except OSError as error:
-        raise _unreadable(path, error) from error
-    finally:
-        if stamp_of(path) != stamp:
-            with LocalFile(path, stamp) as file:
-                raise file.changed()
+    with watched(path, stamp or stamp_of(path), before=False), Stream(path) as stream:
+        yield stream
 
 
 def advice(path: str, expected: str) -> str:
