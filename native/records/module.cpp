@@ -201,4 +201,5 @@ NB_MODULE(_records, m) {
   bind_checksums(m);
   bind_decoders(m);
   bind_framing(m);
+  bind_locations(m);
 }

@@ -9,6 +9,8 @@ namespace headrace {
 
 void import_numpy();
 
+void bind_locations(nanobind::module_& m);
+
 nanobind::object to_array(const std::vector<int64_t>& values);
 
 // A list of the payloads, as bytes or as dicts. The decoder is left empty.

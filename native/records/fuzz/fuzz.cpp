@@ -2,8 +2,10 @@
 #include <chrono>
 #include <cstdio>
 #include <memory>
+#include <stdexcept>
 
 #include "inputs.h"
+#include "locations.h"
 #include "reading.h"
 
 using namespace headrace;
@@ -138,6 +140,59 @@ void check_parsing(Inputs& inputs) {
   }
 }
 
+// A table leads to the values that parsing finds. A damaged one may lead anywhere, within bounds.
+void check_locations(Inputs& inputs) {
+  const std::string text = inputs.payload();
+  const Exact payload(text);
+  Example example;
+  if (!example.parse(payload.bytes()) || example.entries().empty()) return;
+  const Entry& entry = example.entries().back();
+  if (entry.is_list || !example.feature(entry).count) return;
+  const Feature& feature = example.feature(entry);
+  const Locator locator({std::string(entry.key)}, {uint32_t(1 + inputs.below(4))});
+  std::vector<uint32_t> table = *locator.table_of(payload.bytes());
+  const bool damaged = inputs.one_in(4);
+  if (damaged) table[inputs.below(table.size())] = inputs.below(text.size() / 2 + 1);
+  const size_t width = feature.kind == Kind::kBytes ? 1 : 1 + inputs.below(feature.count);
+  std::vector<int64_t> rows(1 + inputs.below(6));
+  for (int64_t& row : rows) row = inputs.below(feature.count / width);
+
+  struct Forgiving final : Source {
+    const std::string& bytes;
+    explicit Forgiving(const std::string& bytes) : bytes(bytes) {}
+    size_t read(uint64_t offset, uint8_t* into, size_t count) override {
+      return offset < bytes.size() ? bytes.copy(reinterpret_cast<char*>(into), count, offset) : 0;
+    }
+  } source(text);
+  try {
+    const Values values(source, 0, table.data(), table.size(), 0);
+    if (feature.kind == Kind::kBytes) {
+      std::vector<std::vector<uint8_t>> got;
+      std::vector<uint8_t*> places;
+      for (const int64_t row : rows) places.push_back(got.emplace_back(values.string_size(row)).data());
+      const Outcome outcome = values.read_strings(rows.data(), rows.size(), places.data());
+      for (size_t i = 0; i < rows.size() && !damaged; ++i) {
+        const Bytes wanted = example.run(feature.first_run + rows[i]);
+        CHECK(outcome == Outcome::kRead);
+        CHECK(std::equal(got[i].begin(), got[i].end(), wanted.data, wanted.end()));
+      }
+      return;
+    }
+    const bool is_float = feature.kind == Kind::kFloat;
+    const NumberType type{is_float, size_t(is_float ? 4 : 8), INT64_MIN, INT64_MAX};
+    const size_t size = width * type.size;
+    std::vector<uint8_t> all(feature.count * type.size), got(rows.size() * size);
+    example.copy_numbers(feature, all.data());
+    int64_t culprit;
+    const Outcome outcome = values.read_rows(rows.data(), rows.size(), width, type, got.data(), culprit);
+    for (size_t i = 0; i < rows.size() && !damaged; ++i) {
+      CHECK(outcome == Outcome::kRead && !std::memcmp(&got[i * size], &all[rows[i] * size], size));
+    }
+  } catch (const std::out_of_range&) {
+    CHECK(damaged);
+  }
+}
+
 // Scanning, reading, streaming and random access all have to find the same frames.
 void check_framing(Inputs& inputs) {
   const std::string file = inputs.file();
@@ -190,6 +245,7 @@ int main(int count, char** arguments) {
   for (; Clock::now() < deadline; ++tally.rounds) {
     check_checksums(inputs);
     check_parsing(inputs);
+    check_locations(inputs);
     check_framing(inputs);
   }
   std::printf("No findings in %zu rounds, with %s checksums.\n", tally.rounds,

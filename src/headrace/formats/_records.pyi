@@ -120,3 +120,48 @@ def decode_records(
     records: npt.NDArray[np.uint8], bounds: npt.NDArray[np.int64], decoder: Decoder, max_bytes: int
 ) -> None:
     """Feed `decoder` the records between `bounds`, until one is bad or it holds `max_bytes`."""
+
+ABSENT: int
+"""In a table, the kind of a key that the Example does not have."""
+
+READ: int
+CHANGED: int
+
+class OpenFile:
+    """Owns a descriptor, of a file that should keep this size and time. Threads may share it."""
+
+    def __init__(self, descriptor: int, size: int, modified_ns: int) -> None: ...
+    def read_payload(self, offset: int, size: int, /) -> bytes | None:
+        """Of the record that fills this span. None if it is damaged or the file has changed."""
+
+class Locator:
+    """Finds where the values of some keys lie in Examples. Threads may share it."""
+
+    def __init__(self, keys: Sequence[str], strides: Sequence[int]) -> None:
+        """A key's integers can be read from each multiple of its stride on."""
+    def table_of(self, payload: bytes, /) -> npt.NDArray[np.uint32] | None:
+        """None if it is malformed. Words `4 * k` and the next are key k's kind and count."""
+
+def read_rows(
+    source: OpenFile | bytes,
+    base: int,
+    table: npt.NDArray[np.uint32],
+    key: int,
+    rows: npt.NDArray[np.int64] | int,
+    out: npt.NDArray[Any],
+    /,
+) -> int:
+    """Fills `out` with equally wide rows of a key's numbers, from the payload at offset `base`.
+
+    Gives `READ`, `CHANGED`, or else a row with a number that does not fit the dtype.
+    """
+
+def read_strings(
+    source: OpenFile | bytes,
+    base: int,
+    table: npt.NDArray[np.uint32],
+    key: int,
+    indices: npt.NDArray[np.int64] | int,
+    /,
+) -> list[bytes] | None:
+    """Some of a key's bytes values, or None if the file has changed."""
