@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,27 @@ def decode_image(
     return out
 
 
+def decoder_into(dtype: np.dtype[Any], channels: int | None) -> Callable[[bytes, Array], object]:
+    """As `decode_image` with a contiguous `out`, for many images alike. It skips the header."""
+
+    def any_image(data: bytes, out: Array) -> None:
+        decode_image(data, dtype=dtype, out=out)
+
+    def likely_jpeg(data: bytes, out: Array) -> None:
+        try:
+            # An image that is larger than the buffer is refused before it is decoded.
+            if data[:3] == JPEG and decode(data, colorspace, buffer=out).shape == out.shape:
+                return
+        except (ValueError, KeyError):
+            pass
+        any_image(data, out)
+
+    if dtype != _UINT8 or channels not in COLORSPACES:
+        return any_image
+    decode, colorspace = jpeg_library().decode_jpeg, COLORSPACES[channels]
+    return likely_jpeg
+
+
 @functools.cache
 def jpeg_library() -> Any:
     import simplejpeg
@@ -96,7 +118,7 @@ def _decode_jpeg(data: bytes, channels: int | None, out: Array | None) -> Array:
 
 
 def _decode_other(data: bytes, channels: int | None, dtype: np.dtype[Any]) -> Array:
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     is_png = data.startswith(_PNG) and len(data) > 25
     if is_png:
@@ -118,7 +140,7 @@ def _decode_other(data: bytes, channels: int | None, dtype: np.dtype[Any]) -> Ar
         if image.mode == "P" and "transparency" in image.info:
             image = image.convert("RGBA")
         pixels = np.asarray(image if image.mode == mode else image.convert(mode))
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         looks = likely_format(data[:HEAD_BYTES])
         raise DataError(
             f"Expected an image ({', '.join(_FORMATS)}), but these {len(data):,} bytes are none, "

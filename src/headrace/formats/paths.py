@@ -26,13 +26,13 @@ def resolve(paths: Paths) -> list[str]:
         raise ValueError(
             "The list of paths is empty. Give at least one file, or a pattern such as 'data/*'."
         )
-    found = [_matches(_as_text(pattern)) for pattern in patterns]
+    found = [_matches(as_text(pattern)) for pattern in patterns]
     if isinstance(paths, set | frozenset):  # their order differs from process to process
         found.sort()
     return [path for matches in found for path in matches]
 
 
-def _as_text(pattern: object) -> str:
+def as_text(pattern: object) -> str:
     if not isinstance(pattern, str | bytes | os.PathLike):
         raise TypeError(
             f"Expected a path, a pattern or a list of them, but got {type(pattern).__name__}."

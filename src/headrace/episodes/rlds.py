@@ -1,0 +1,186 @@
+"""`rlds`: the episodes of an RLDS dataset, as references into its shards."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from headrace.core.errors import DataError
+from headrace.core.keys import Positions
+from headrace.core.node import Node
+from headrace.dataset import Indexed
+from headrace.episodes.columns import Array, Column, Layout, LazyColumn, LazyMeta, stack_steps
+from headrace.episodes.episode import Episode, assembled
+from headrace.episodes.fields import schema_of
+from headrace.formats.tfds.directory import Directory
+from headrace.formats.tfds.fields import Features, Field, Tree, common_length
+from headrace.formats.tfds.index import FAULTY, ShardIndex
+from headrace.formats.tfds.shards import Record, Shard
+from headrace.formats.tfds.source import SplitNode, checked_features
+
+STEPS = "steps"
+
+
+def rlds(dir: str | os.PathLike[str], split: str = "train") -> Indexed[Episode]:
+    """The episodes of an RLDS dataset, such as one of Open X-Embodiment, in file order.
+
+    `dir` and `split` are as in `tfds`. A record is an episode, whatever its flags say. The fields
+    of its `steps` are the columns, and all others are its `meta`. Values are read, and frames
+    decoded, only when they are asked for.
+
+    That takes an index, which is made in one pass over each shard and kept in the cache folder.
+    """
+    directory = Directory(dir)
+    steps = [leaf for leaf in directory.leaves if leaf.names[0] == STEPS]
+    if not steps or not all(leaf.levels and leaf.names[1:] for leaf in steps):
+        names = ", ".join(dict.fromkeys(leaf.names[0] for leaf in directory.leaves))
+        raise DataError(
+            f"{directory.name} in {directory.folder} is not an RLDS dataset: expected {STEPS!r} to "
+            f"be a sequence of dicts among its features, which are {names}. Read it with hr.tfds."
+        )
+    return Indexed(Rlds(directory, split, _form_of(checked_features(directory))))
+
+
+class _Form:
+    """What the episodes of a dataset have in common."""
+
+    def __init__(self, features: Features) -> None:
+        self.features = features
+        self._fields = [field for field in features.fields if field.leaf.names[0] == STEPS]
+        self.meta = Tree([field for field in features.fields if field.leaf.names[0] != STEPS])
+        self.schema = schema_of(tuple(field.leaf.names[1:] for field in self._fields))
+        self.columns = [_Described(self, n, field) for n, field in enumerate(self._fields)]
+        self.optional = [each for each in self.columns if each.field.leaf.optional]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _form_of, (self.features,)
+
+    def length(self, record: Record) -> int:
+        self.meta.lengths(record)
+        return common_length(self._fields, record, _path_in_step)
+
+
+@functools.lru_cache(maxsize=256)
+def _form_of(features: Features) -> _Form:
+    return _Form(features)
+
+
+def _path_in_step(field: Field) -> str:
+    return field.path.removeprefix(f"{STEPS}/")
+
+
+class _Described:
+    """What a column is in every episode."""
+
+    def __init__(self, form: _Form, number: int, field: Field) -> None:
+        self.form, self.number, self.field, self.values = form, number, field, field.values
+        self.is_flat = not field.inner_levels
+        """Whether a step has one item, and not a sequence of them."""
+        self.layout = Layout(self.values.dtype, field.inner_levels + self.values.shape)
+        if field.inner_levels[1:] and None in (*field.inner_levels[1:], *self.values.shape):
+            self.layout = Layout(np.dtype(object), ())  # a step's value is a list
+
+
+class Rlds(SplitNode):
+    in_memory = True
+
+    def __init__(self, directory: Directory, split: str, form: _Form) -> None:
+        super().__init__("rlds", "episode", directory, split, form)
+        self._form = form
+
+    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
+        return permute(self)
+
+    def element(self, shard: Shard, index: ShardIndex, number: int) -> Episode:
+        form, length, offset = self._form, index.lengths.item(number), index.offsets.item(number)
+        if length == FAULTY:
+            whole = form.features.record(shard, number, offset, index.offsets.item(number + 1))
+            length, table = form.length(whole), whole.table
+        else:
+            table = index.tables[index.bounds.item(number) : index.bounds.item(number + 1)]
+        record = Record(shard, number, offset, table)
+        columns: list[Column] = [_Stored(each, record, length) for each in form.columns]
+        for each in form.optional:
+            if each.field.is_missing(record):
+                columns[each.number] = np.full(length, None)
+        return assembled(form.schema, columns, length, _Meta(form, record))
+
+
+class _Meta(LazyMeta):
+    __slots__ = ("_form", "_record")
+
+    def __init__(self, form: _Form, record: Record) -> None:
+        self._form = form
+        self._record = record
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Meta, (self._form, self._record)
+
+    def load(self) -> dict[str, Any]:
+        return self._form.meta.decode(self._record)
+
+
+class _Stored(LazyColumn):
+    __slots__ = ("_described", "_length", "_record")
+
+    def __init__(self, described: _Described, record: Record, length: int) -> None:
+        self._described = described
+        self._record = record
+        self._length = length
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _stored, (self._described.form, self._described.number, self._record, self._length)
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def is_media(self) -> bool:  # type: ignore[override]
+        return self._described.values.is_media
+
+    @property
+    def layout(self) -> Layout:
+        return self._described.layout
+
+    def take(self, steps: Positions) -> Array:
+        try:
+            found = self._described.field.take(self._record, steps, self._length)
+        except DataError as error:
+            raise self._blamed(error, steps.tolist()) from None
+        return stack_steps(found) if isinstance(found, list) else found
+
+    def take_into(self, steps: Positions, out: Array) -> None:
+        if not self._described.is_flat or not out.size:
+            return super().take_into(steps, out)
+        try:
+            return self._described.values.fill(self._record, steps, out)
+        except DataError as error:
+            raise self._blamed(error, steps.tolist()) from None
+
+    def one(self, step: int) -> Any:
+        if not self._described.is_flat:
+            return super().one(step)
+        try:
+            return self._described.values.one(self._record, step, self._length)
+        except DataError as error:
+            raise self._blamed(error, [step]) from None
+
+    def encoded(self, step: int) -> bytes:
+        if not (self._described.is_flat and self.is_media):
+            return super().encoded(step)
+        try:
+            return self._record.strings(self._described.values.key, step)[0]
+        except DataError as error:
+            raise self._blamed(error, [step]) from None
+
+    def _blamed(self, error: DataError, steps: list[int]) -> DataError:
+        field = self._described.field
+        return field.blame(self._record, error, _path_in_step(field), steps, self._length)
+
+
+def _stored(form: _Form, number: int, record: Record, length: int) -> _Stored:
+    return _Stored(form.columns[number], record, length)

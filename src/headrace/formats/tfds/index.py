@@ -1,0 +1,174 @@
+"""Where a shard's records lie and, for episodes, where each of their values does.
+
+Working that out takes a pass over the shard, so the result is kept in the cache folder, in a file
+of little-endian numbers: `_HEADER`, the arrays of `ShardIndex` in order, and a CRC-32C of all that.
+Its name is a hash of the shard's path and the features, so a changed shard replaces its old index.
+"""
+
+from __future__ import annotations
+
+import os
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from headrace.core.blocks import Block, Rows, raising
+from headrace.core.errors import DataError
+from headrace.core.keys import Positions, source_keys
+from headrace.core.node import Node
+from headrace.core.passes import HiddenPass
+from headrace.core.run import Run
+from headrace.formats import cache_folder
+from headrace.formats._records import crc32c
+from headrace.formats.tfds.fields import Features
+from headrace.formats.tfds.shards import Record, Shard, Table
+
+VERSION = 1
+FAULTY = -1
+"""The length of an episode that cannot be read."""
+
+_MAGIC = b"HRACEIDX"
+# Magic and version; the shard's fingerprint, size and time; the length of each array.
+_HEADER = struct.Struct("<8sIIqq4q")
+_IDENTITY_BYTES = 32
+_DTYPES = "<i8", "<i8", "<i8", "<u4"
+
+
+class Survey(Protocol):
+    """What to note of each record, besides its place."""
+
+    features: Features
+
+    def length(self, record: Record) -> int:
+        """Raises `DataError` unless the record fits the features."""
+
+
+class ShardIndex(NamedTuple):
+    offsets: Positions
+    """Of each record, and then of the end. The other arrays are empty without a `Survey`."""
+    lengths: Positions
+    bounds: Positions
+    """Of each record's table in `tables`, and then of the end."""
+    tables: Table
+
+
+def index_of(shard: Shard, survey: Survey | None) -> ShardIndex:
+    name = file_name(shard, survey)
+    identity = _MAGIC, VERSION, shard.fingerprint(), shard.size, shard.modified_ns
+    index = _parsed(cache_folder.recall(name), _HEADER.pack(*identity, 0, 0, 0, 0))
+    if index is None:
+        index = _built(shard, survey)
+        # A damaged shard may be put right by a copy with the same size, time and ends.
+        if len(index.offsets) == shard.records + 1 and FAULTY not in index.lengths:
+            arrays = [np.asarray(a, dtype) for a, dtype in zip(index, _DTYPES, strict=True)]
+            header = _HEADER.pack(*identity, *map(len, arrays))
+            contents = b"".join([header, *(array.tobytes() for array in arrays)])
+            cache_folder.publish(name, contents + crc32c(contents).to_bytes(4, "little"))
+    return index
+
+
+def file_name(shard: Shard, survey: Survey | None) -> str:
+    import hashlib
+
+    described = survey.features.description.encode() if survey else b""
+    digest = hashlib.sha256(os.fsencode(shard.path) + b"\0" + described).hexdigest()
+    return f"tfds-index-{VERSION}/{digest[:40]}"
+
+
+def _parsed(contents: bytes | None, header: bytes) -> ShardIndex | None:
+    """None unless it is sound, and of the version of the shard that `header` tells."""
+    if not contents or len(contents) < _HEADER.size + 4:
+        return None
+    counts = _HEADER.unpack_from(contents)[-4:]
+    sizes = [count * np.dtype(dtype).itemsize for count, dtype in zip(counts, _DTYPES, strict=True)]
+    if (
+        contents[:_IDENTITY_BYTES] != header[:_IDENTITY_BYTES]
+        or crc32c(contents[:-4]) != int.from_bytes(contents[-4:], "little")
+        or min(counts) < 0
+        or _HEADER.size + sum(sizes) + 4 != len(contents)
+    ):
+        return None
+    starts = np.cumsum([_HEADER.size, *sizes]).tolist()
+    return ShardIndex._make(map(np.frombuffer, [contents] * 4, _DTYPES, counts, starts))
+
+
+def _built(shard: Shard, survey: Survey | None) -> ShardIndex:
+    offsets, nothing = shard.offsets(), np.empty(0, np.int64)
+    tables = [np.empty(0, np.uint32)]
+    if survey is None or len(offsets) != shard.records + 1:
+        return ShardIndex(offsets, nothing, nothing, tables[0])
+    lengths = np.full(shard.records, FAULTY)
+    for number in range(shard.records):
+        try:
+            record = survey.features.record(shard, number, *offsets[number : number + 2].tolist())
+            lengths[number] = survey.length(record)
+            tables.append(record.table)
+        except DataError:  # it is raised again, at its place in the order, when the record is read
+            tables.append(tables[0])
+    return ShardIndex(offsets, lengths, np.cumsum(list(map(len, tables))), np.concatenate(tables))
+
+
+class _EachShard(Node):
+    """The index of each shard, worked out at first need."""
+
+    indexed = True
+
+    def __init__(self, name: str, shards: list[Shard], survey: Survey | None) -> None:
+        super().__init__(name)
+        self._shards = shards
+        self._survey = survey
+        self.known: dict[int, ShardIndex] = {}
+
+    def length(self) -> int:
+        return len(self._shards)
+
+    def get(self, number: int) -> ShardIndex:
+        if number not in self.known:
+            self.known[number] = index_of(self._shards[number], self._survey)
+        return self.known[number]
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        for i, number in enumerate(positions.tolist()):
+            index = self.known.get(number) or index_of(self._shards[number], self._survey)
+            yield Rows([tuple(index)], source_keys(positions[i : i + 1]))
+
+
+class _AllShards:
+    """Their indexes end to end, since workers share large arrays and copy small ones."""
+
+    def __init__(self, blocks: Iterator[Block]) -> None:
+        # Copies, as the originals would hold on to a loader's shared memory.
+        rows = [[part.copy() for part in row] for b in raising(blocks) for row in b.rows()]
+        self._bounds = [np.cumsum([0, *map(len, parts)]) for parts in zip(*rows, strict=True)]
+        self._arrays = [np.concatenate(parts) for parts in zip(*rows, strict=True)]
+
+    def get(self, number: int) -> ShardIndex:
+        pairs = zip(self._arrays, self._bounds, strict=True)
+        return ShardIndex._make(array[at[number] : at[number + 1]] for array, at in pairs)
+
+
+class Indexes:
+    """A loader makes them all in a hidden pass. Without one, each is made when it is first needed,
+    so that a look at one episode of a terabyte does not wait for the rest."""
+
+    def __init__(self, name: str, shards: list[Shard], survey: Survey | None) -> None:
+        self._each = _EachShard(name, shards, survey)
+        self.hidden = HiddenPass(f"Indexing {len(shards):,} shards", self._each, self._gathered)
+
+    def _gathered(self, blocks: Iterator[Block]) -> _AllShards:
+        result = _AllShards(blocks)
+        self._each.known = {}
+        return result
+
+    def __getstate__(self) -> dict[str, object]:
+        if self.hidden.node is None:
+            self._each.known = {}  # views, which would be sent as copies
+        return vars(self)
+
+    def get(self, number: int) -> ShardIndex:
+        index = self._each.known.get(number)
+        if index is None and self.hidden.node is None:
+            index = self._each.known[number] = self.hidden.result().get(number)
+        return index or self._each.get(number)

@@ -1,0 +1,138 @@
+"""`tfds`: the records of a prepared dataset."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from headrace.core.blocks import Block, Rows
+from headrace.core.errors import DataError
+from headrace.core.keys import Positions, source_keys
+from headrace.core.node import Node
+from headrace.core.run import Run
+from headrace.dataset import Indexed
+from headrace.formats.tfds.directory import INFO, Directory
+from headrace.formats.tfds.fields import Features, features_of
+from headrace.formats.tfds.index import Indexes, ShardIndex, Survey
+from headrace.formats.tfds.shards import Misfit, Shard, located, stat_shard
+from headrace.formats.tfds.splits import Piece, pieces_of
+from headrace.operators.calling import call_rows
+from headrace.operators.expand import Expand
+from headrace.operators.sources import Items
+
+
+def tfds(
+    dir: str | os.PathLike[str], split: str = "train", *, decode: bool = True
+) -> Indexed[dict[str, Any]]:
+    """A nested dict for each record of a dataset that TensorFlow Datasets prepared, in file order.
+
+    Args:
+        dir: The folder with `dataset_info.json`, or the dataset's folder above it, of which the
+            latest version is read.
+        split: As in TFDS: `"train"`, `"train[:75%]"`, `"train[10:200]+test"`, `"all"`.
+        decode: With False, images, video frames and sound files stay `bytes`.
+    """
+    directory = Directory(dir)
+    return Indexed(Tfds(directory, split, checked_features(directory, decode=decode)))
+
+
+def checked_features(directory: Directory, *, decode: bool = True) -> Features:
+    try:
+        return features_of(directory.leaves, decode=bool(decode))
+    except Misfit as error:
+        raise DataError(f"{directory.folder}: {error} Rename one in features.json.") from None
+
+
+class SplitNode(Node):
+    """An element for each record of a split."""
+
+    indexed = True
+
+    def __init__(
+        self, name: str, noun: str, directory: Directory, split: str, survey: Survey | None
+    ) -> None:
+        super().__init__(name)
+        lengths = {key: each.shard_lengths for key, each in directory.splits.items()}
+        pieces = pieces_of(split, lengths, directory.name)
+        shards = _shards(directory, pieces, noun)
+        pieces = [piece for piece in pieces if piece.start < piece.stop]
+        numbers = {key: n for n, key in enumerate(dict.fromkeys(piece[:2] for piece in pieces))}
+        self._shards = [shards[key] for key in numbers]
+        self._firsts = [0, *itertools.accumulate(piece.stop - piece.start for piece in pieces)]
+        self._pieces = [(numbers[piece[:2]], piece.start) for piece in pieces]
+        self._indexes = Indexes(name, self._shards, survey)
+        self.hidden = self._indexes.hidden
+
+    def length(self) -> int:
+        return self._firsts[-1]
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        return call_rows(self.name, self._at, Rows(positions.tolist(), source_keys(positions)), run)
+
+    def _at(self, position: int) -> Any:
+        piece = bisect.bisect_right(self._firsts, position) - 1
+        which, start = self._pieces[piece]
+        shard, number = self._shards[which], start + position - self._firsts[piece]
+        try:
+            index = self._indexes.get(which)
+        except DataError as error:
+            raise located(shard, number, str(error)) from None
+        if len(index.offsets) != shard.records + 1:
+            raise located(shard, number, _miscounted(shard, index.offsets))
+        return self.element(shard, index, number)
+
+    def element(self, shard: Shard, index: ShardIndex, number: int) -> Any:
+        raise NotImplementedError
+
+
+class Tfds(SplitNode):
+    def __init__(self, directory: Directory, split: str, features: Features) -> None:
+        super().__init__("tfds", "record", directory, split, None)
+        self._features = features
+
+    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
+        shards = Items("shards", list(itertools.pairwise(self._firsts)))
+        return Expand(self.name, shards, self._read_between).with_pieces_permuted(permute)
+
+    def _read_between(self, bounds: tuple[int, int], run: Run) -> Iterator[Block]:
+        return self.read(np.arange(*bounds), run)
+
+    def element(self, shard: Shard, index: ShardIndex, number: int) -> Any:
+        start, stop = index.offsets.item(number), index.offsets.item(number + 1)
+        return self._features.tree.decode(self._features.record(shard, number, start, stop))
+
+
+def _shards(directory: Directory, pieces: list[Piece], noun: str) -> dict[tuple[str, int], Shard]:
+    paths = {(p.split, p.shard): directory.shard_path(p.split, p.shard) for p in pieces}
+    stamps = {key: stamp for key, path in paths.items() if (stamp := stat_shard(path))}
+    if missing := [key for key in paths if key not in stamps]:
+        split, number = missing[0]
+        others = f", and so are {len(missing) - 1:,} more" if missing[1:] else ""
+        part = f", or read those before it with split='{split}[:{number}shard]'" if number else ""
+        raise DataError(
+            f"{directory.name}, split {split!r}: the shard {paths[split, number]} is missing"
+            f"{others}. Download the rest of the dataset{part}."
+        )
+    shards = {}
+    for split, number, first, _, _ in pieces:
+        key, label = (split, number), f"{directory.name}, split {split!r}, {noun}"
+        records = directory.splits[split].shard_lengths[number]
+        shard = shards[key] = Shard(paths[key], *stamps[key], records, label, first)
+        if shard.size and not records:  # no read would ever come to it
+            fault = _miscounted(shard, shard.offsets())
+            raise DataError(f"{directory.name}, split {split!r}: {fault}")
+    return shards
+
+
+def _miscounted(shard: Shard, offsets: Positions) -> str:
+    found = len(offsets) - 1
+    fault = shard.fault(found - 1, *offsets[-2:].tolist()) if found else None
+    return (
+        f"{INFO} gives {shard.path} {shard.records:,} records, but it has {found:,}. "
+        f"{fault or 'Download both again, as they do not belong together.'}"
+    )
