@@ -21,7 +21,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PREAMBLE = f"""
 sys.path.append({str(ROOT / "examples")!r})
 from pathlib import Path
-import series_files
+import robot_files, series_files
+robot_files.write_demo(Path())
 Path("series").mkdir()
 series_files.write_series(Path("series"), *series_files.make_series(12_000), 2)
 urls = [path.absolute().as_uri() for path in Path("series").iterdir()]
@@ -30,12 +31,18 @@ def get(url):
     with urllib.request.urlopen(url) as reply:
         return reply.read()
 """
+LEROBOT = f"""
+sys.path.append({str(ROOT / "tests" / "episodes")!r})
+import lerobot_files
+lerobot_files.write_dataset(Path("demo_lerobot"), "v3.0", [9, 7])
+"""
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path):
     text = page.read_text()
-    run_script(tmp_path, "\n".join([PREAMBLE, *re.findall(r"```python\n(.*?)```", text, re.S)]))
+    preamble = PREAMBLE + LEROBOT * ("demo_lerobot" in text)
+    run_script(tmp_path, "\n".join([preamble, *re.findall(r"```python\n(.*?)```", text, re.S)]))
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists(), target
 
