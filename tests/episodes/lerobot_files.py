@@ -32,9 +32,9 @@ def number_in(image):
     return sum(int(stripe > 120) << bit for bit, stripe in enumerate(stripes))
 
 
-def write_video(path, numbers, codec=H264, *, fps=FPS, first_pts=0):
+def write_video(path, numbers, codec=H264, *, fps=FPS, first_pts=0, muxing=None):
     path.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(str(path), "w") as container:
+    with av.open(str(path), "w", container_options=muxing) as container:
         stream = container.add_stream(codec[0], Fraction(fps), options=codec[1])
         stream.height, stream.width, stream.pix_fmt = HEIGHT, WIDTH, "yuv420p"
         stream.codec_context.thread_count = 1

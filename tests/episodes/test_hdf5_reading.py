@@ -193,7 +193,9 @@ def test_other_kinds_of_column(path):
 @pytest.mark.parametrize("storage", STORAGES)
 @pytest.mark.parametrize("options", [{"userblock_size": 512}, {"libver": "latest"}], ids=str)
 def test_other_kinds_of_file(path, storage, options):
-    expected = write_aloha(path, 5, storage, **options)
+    expected = write_aloha(path, 5, storage, **options) | {"unwritten": np.zeros(5)}
+    with h5py.File(path, "a") as file:
+        file.create_dataset("unwritten", (5,), float)
     assert_holds(hr.hdf5_episodes(path), [expected])
 
 

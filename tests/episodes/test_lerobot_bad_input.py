@@ -9,6 +9,7 @@ import headrace as hr
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
 SECOND = "data/chunk-000/episode_000001.parquet"
 EPISODES = "meta/episodes/chunk-000/file-000.parquet"
+HUGE = {"video.height": 10**6, "video.width": 10**6}
 GOOD = {"bytes": png(frame(0)[:8]), "path": None}
 
 
@@ -65,6 +66,7 @@ def test_an_unknown_path_suggests_the_nearest(v2):
         ({"features": {"force": {"dtype": "int8", "shape": [1]}}}, "'force'.*no such column"),
         ({"features": {CAMERA: {"dtype": "video", "shape": [8, 8, 3]}}}, r"\(64, 96\), but \(8, 8"),
         ({"features": {CAMERA: {"dtype": "video", "shape": [10**6] * 2}}}, "the limit is"),
+        ({"features": {CAMERA: {"dtype": "video", "shape": [8, 8], "info": HUGE}}}, "the limit is"),
     ],
 )
 def test_wrong_info(v2, changes, says):

@@ -83,6 +83,14 @@ def test_samples_are_those_of_episodes_in_memory(root, executor):
     assert_same(load(samples(hr.lerobot(root)), **executor), expected)
 
 
+def test_stitching_across_files(root, executor):
+    episodes = hr.lerobot(root)
+    spliced = hr.stitch([episodes[5][:2], episodes[2], episodes[0][15:], episodes[3][:1]])
+    samples = load(hr.steps([spliced], {CAMERA: [0, 1]}), **executor)
+    got = [list(map(number_in, values[CAMERA])) for values, _ in samples]
+    assert got == [[53, 54], [54, 15], [15, 16], [16, 18], [18, 18]]
+
+
 def test_episodes_travel_as_references(root):
     episodes = hr.lerobot(root)
     assert_same(load(episodes, workers=2), list(episodes))

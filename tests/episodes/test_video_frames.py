@@ -4,6 +4,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
+import av
 import numpy as np
 import psutil
 import pytest
@@ -57,6 +58,41 @@ def test_any_order_gives_the_frames_decoded_in_order(codec, tmp_path):
 def test_other_clocks(name, fps, first_pts, tmp_path):
     write_video(tmp_path / name, range(COUNT), fps=fps, first_pts=first_pts)
     assert_any_order_is_exact(tmp_path / name, float(fps))
+
+
+def test_avi_is_exact_or_refused(tmp_path):
+    write_video(tmp_path / "a.avi", range(COUNT), ("mpeg4", {}))
+    assert_any_order_is_exact(tmp_path / "a.avi")
+    for codec in "mpeg4 with B-frames", "h264 with B-frames":
+        write_video(tmp_path / f"{codec}.avi", range(COUNT), CODECS[codec])
+        with pytest.raises(video.FrameError, match="Encode it as MP4"):
+            read(tmp_path / f"{codec}.avi", [27])
+
+
+@pytest.mark.parametrize("codec", ["h264 with B-frames", "mpeg4 with B-frames"])
+@pytest.mark.parametrize(
+    "muxing",
+    [
+        {"use_editlist": "0"},
+        {"movflags": "faststart"},
+        {"movflags": "frag_keyframe+empty_moov"},
+        {"movflags": "negative_cts_offsets"},
+    ],
+    ids=str,
+)
+def test_other_kinds_of_mp4(codec, muxing, tmp_path):
+    write_video(tmp_path / "a.mp4", range(COUNT), CODECS[codec], muxing=muxing)
+    assert_any_order_is_exact(tmp_path / "a.mp4")
+
+
+def test_deep_grey_is_not_cut_to_8_bits(tmp_path):
+    with av.open(str(tmp_path / "a.mkv"), "w") as container:
+        stream = container.add_stream("ffv1", FPS)
+        stream.height, stream.width, stream.pix_fmt = HEIGHT, WIDTH, "gray16le"
+        depth = av.VideoFrame.from_ndarray(np.ones((HEIGHT, WIDTH), np.uint16), "gray16le")
+        container.mux(stream.encode(depth) + stream.encode())
+    with pytest.raises(video.FrameError, match="gray16le depth"):
+        read(tmp_path / "a.mkv", [0])
 
 
 def test_times_on_the_clock_of_a_file_that_starts_late(tmp_path):
@@ -128,6 +164,14 @@ def test_a_file_that_is_no_video(content, says, tmp_path):
     (tmp_path / "a.mp4").write_bytes(real[content] if isinstance(content, slice) else content)
     with pytest.raises(video.FrameError, match=rf"a\.mp4 cannot be decoded.*{says}"):
         read(tmp_path / "a.mp4", [0])
+
+
+def test_open_groups_are_not_decoded_from_the_start(tmp_path, monkeypatch):
+    write_video(tmp_path / "a.mp4", range(COUNT), CODECS["h264 with open groups"])
+    calls, advance = [], video._Decoder._advance
+    monkeypatch.setattr(video._Decoder, "_advance", lambda self: calls.append(1) or advance(self))
+    assert number_in(read(tmp_path / "a.mp4", [65])[0]) == 65
+    assert len(calls) < 20
 
 
 def test_damage_fails_its_frames_and_spares_later_groups(tmp_path):

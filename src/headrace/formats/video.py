@@ -114,6 +114,9 @@ class _Decoder:
             raise DataError("has no video stream that PyAV can decode. Encode it again.")
         self._stream = stream = streams[0]
         codec = stream.codec_context
+        if self._container.format.name == "avi" and codec.has_b_frames:
+            self.close()
+            raise DataError("is AVI, which keeps no times for its B-frames. Encode it as MP4.")
         codec.thread_count = 1  # workers are the parallelism, and frame threads delay each seek
         codec.options = {"err_detect": "explode"}  # or damage would be painted over
         self.start = float((stream.start_time or 0) * stream.time_base)

@@ -91,9 +91,9 @@ def describe(names: Names, dataset: Any, *, from_opencv: bool = False) -> Field:
     if is_padded or is_blob:
         field = _as_image(field, dataset, from_opencv)
     if has_whole_rows and plain.kind in "biuf" and _is_as_in_memory(dataset, dtype):
-        if chunk is None:
+        if chunk is None and dataset.get_storage_size() == rows * row_bytes:
             field = field._replace(offsets=dataset.get_offset())
-        elif chunk[0] == 1 and field.kind != "numbers":
+        elif chunk and chunk[0] == 1 and field.kind != "numbers":
             field = field._replace(offsets=_chunk_offsets(dataset, rows, row_bytes))
     return field
 

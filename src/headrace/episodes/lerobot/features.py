@@ -53,6 +53,11 @@ def declared(name: str, feature: Any, where: str) -> Field:
                 f"Expected the shape of {name!r} in {where} to be a height, a width and 1, 3 or 4 "
                 f"channels, but got {shape}. Correct it."
             )
+        if math.prod(frame) > _MAX_VALUES:
+            raise DataError(
+                f"The frames of {name!r} in {where} have the shape {frame}, but the limit is "
+                f"{_MAX_VALUES:,} values a step. Correct video.height and video.width."
+            )
         return Field(name, "image" if dtype == "image" else "video", Layout(np.dtype("u1"), frame))
     if is_fixed and (dtype in _NUMBERS or dtype == "string"):
         sizes = () if shape == [1] else tuple(shape)
