@@ -5,6 +5,7 @@ import itertools
 import os
 import pickle
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -64,6 +65,16 @@ def test_a_closed_loader_says_so(executor):
     assert loader.stats().buffered_elements == 0
     with pytest.raises(TypeError, match="dataset"):
         pickle.dumps(loader)
+
+
+def test_closing_wakes_a_thread_that_waits(mode):
+    loader = hr.range(3).map(lambda _: time.sleep(3)).prefetch(mode=mode)
+    elements = iter(loader)
+    closer = threading.Timer(0.3, loader.close)
+    closer.start()
+    with pytest.raises(hr.PipelineError, match="closed"):
+        next(elements)
+    closer.join()
 
 
 def test_stats_is_a_frozen_record_that_prints():

@@ -29,6 +29,7 @@ from headrace.runtime.messages import (
 )
 from headrace.runtime.plan import make_plan
 from headrace.runtime.pool import Handle, ThreadHandle
+from headrace.runtime.receiving import closed_early
 
 # A thread cannot be interrupted. One that is stuck for longer is left to end by itself.
 THREAD_CLOSING_SECONDS = 1.0
@@ -125,6 +126,7 @@ class ThreadExecutor:
         self._deliveries: deque[Delivery] = deque()
         self._arrived = threading.Event()
         self._programs: list[Node] = []
+        self._closed = False
         self._coordinator = Coordinator(settings, self.codec, self._spawn, self._deliver)
 
     def _spawn(self, index: int) -> Handle:
@@ -147,6 +149,8 @@ class ThreadExecutor:
 
     def poll(self) -> Delivery | None:
         self._arrived.clear()
+        if self._closed:
+            raise closed_early()
         return self._deliveries.popleft() if self._deliveries else None
 
     def wait(self) -> None:
@@ -156,6 +160,7 @@ class ThreadExecutor:
         return self._coordinator.report(Ask(0, filling))
 
     def close(self) -> None:
+        self._closed = True
         self._coordinator.close(THREAD_CLOSING_SECONDS)
         self._deliveries.clear()
         self._arrived.set()

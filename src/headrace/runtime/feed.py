@@ -139,7 +139,10 @@ class Feed:
         budget, segment = self.job.budget, self.segment
         free = budget.free_bytes(final=self.final) + self.ledger.step_bytes * len(self._running)
         share = max(1, free // (1 if segment.is_one_task else len(self.job.pool.workers)))
-        seconds = STREAM_STEP_SECONDS if segment.has_streams else 3 * TASK_SECONDS
+        seconds = 3 * TASK_SECONDS
+        # With a buffer to live on, fewer messages count for more than haste.
+        if segment.has_streams:
+            seconds = min(seconds, STREAM_STEP_SECONDS * (1 + 2 * budget.buffered_parcels))
         return Pull(
             task.number, elements, budget.step_bytes, seconds, worker.received_bytes + share
         )

@@ -16,7 +16,7 @@ from headrace.core.progress import Progress
 from headrace.core.run import HIDDEN_EPOCH
 from headrace.runtime import plain
 from headrace.runtime.messages import Report, Settings, Taken
-from headrace.runtime.receiving import Receiver
+from headrace.runtime.receiving import Receiver, closed_early
 
 if TYPE_CHECKING:
     from headrace.runtime.executor import Executor
@@ -255,26 +255,32 @@ class Loader(Generic[T_co]):
 class _Iterator(Generic[T_co]):
     """It keeps its loader alive, so `for x in dataset.prefetch()` works and cleans up after."""
 
-    __slots__ = ("_loader", "_number", "_receiver")
+    __slots__ = ("_loader", "_number", "_receiver", "_rows")
 
     def __init__(self, loader: Loader[T_co], receiver: Receiver, number: int) -> None:
         self._loader = loader
         self._receiver = receiver
         self._number = number
+        self._rows: list[T_co] = []
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> T_co:
+        rows = self._rows
+        return rows.pop() if len(rows) > 1 else self._next_at_an_edge()
+
+    def _next_at_an_edge(self) -> T_co:
         receiver = self._receiver
         if self._number != self._loader._iterator and receiver.error is None:
             raise StopIteration
         if not receiver.rows:
             if self._loader._closed and not (receiver.ended or receiver.error):
-                raise PipelineError("This iterator's loader was closed before the data ended.")
+                raise closed_early()
             if not receiver.refill():
                 raise StopIteration
-        element: T_co = receiver.rows.pop()
+        self._rows = receiver.rows
+        element = self._rows.pop()
         if not receiver.rows:
             receiver.finish_parcel()
         return element

@@ -47,7 +47,8 @@ class Receiver:
             self._executor.request(self._finished)
 
     def abandon(self) -> None:
-        self._finished, self._parcel, self.rows = self.taken(), None, []
+        self._finished, self._parcel = self.taken(), None
+        self.rows.clear()
 
     def refill(self) -> bool:
         """Puts the next parcel into `rows`. False at the end of the data."""
@@ -102,6 +103,10 @@ class Receiver:
                 self._wants_receipt = delivery.wants_receipt
                 return delivery.parcel
         return None
+
+
+def closed_early() -> PipelineError:
+    return PipelineError("This iterator's loader was closed before the data ended.")
 
 
 _INTERRUPTED = PipelineError(

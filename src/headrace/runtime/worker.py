@@ -43,7 +43,9 @@ from headrace.runtime.messages import (
 from headrace.runtime.watchdog import Watchdog
 
 WATCH_SECONDS = 0.02
-STUCK_SECONDS = 0.08
+
+# How far past its time a step is.
+STUCK_SECONDS = 0.03
 LONG_STUCK_SECONDS = 0.5
 MOST_HELPERS = 256
 
@@ -96,7 +98,7 @@ class Worker:
         self._helpers = ThreadPool(MOST_HELPERS, self._prepare_thread)
         self._turn = threading.Lock()
         self._watchdog = Watchdog(WATCH_SECONDS, self._look_in)
-        self._step: tuple[_Task, float] | None = None
+        self._step: tuple[_Task, float] | None = None  # with the time that it should end
         self._stuck_for = 0.0
         self._stopped = False
         self._before_clean_up: Callable[[], None] | None = None
@@ -198,7 +200,7 @@ class Worker:
         try:
             try:
                 if not task.start.concurrent:
-                    self._step = task, started
+                    self._step = task, started + pull.seconds
                     self._watchdog.arm()
                 ended = self._gather(task, pull, started + pull.seconds)
                 if ended:
@@ -309,9 +311,9 @@ class Worker:
             step = self._step
             if step is None:
                 return False
-            task, started = step
-            seconds = time.perf_counter() - started
-            if seconds >= WATCH_SECONDS:
+            task, deadline = step
+            seconds = time.perf_counter() - deadline
+            if seconds >= WATCH_SECONDS / 2:
                 self.flush()
             if seconds >= STUCK_SECONDS:
                 if not self._stuck_for or self._stuck_for < LONG_STUCK_SECONDS <= seconds:

@@ -102,8 +102,10 @@ class Channel:
         try:
             space = socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS)
             data, extras, status, _ = self.socket.recvmsg(_READ_BYTES, space, flags)
-        except ConnectionError:
-            raise EOFError from None
+        except OSError as error:
+            if isinstance(error, ConnectionError) or self.socket.fileno() < 0:
+                raise EOFError from None
+            raise
         if not data:
             raise EOFError
         if status & socket.MSG_CTRUNC:

@@ -13,11 +13,12 @@ import weakref
 from typing import NoReturn
 
 from headrace.core import _native
-from headrace.core.errors import PipelineError, WorkerDied
+from headrace.core.errors import HeadraceError, PipelineError, WorkerDied
 from headrace.core.memory_file import MemoryFile
 from headrace.core.node import Node
 from headrace.runtime.messages import Ask, Begin, Codec, Delivery, Report, Settings, Stalled, Taken
 from headrace.runtime.processes.channel import Channel
+from headrace.runtime.receiving import closed_early
 
 _BOOT = """\
 import sys
@@ -46,7 +47,7 @@ class ProcessExecutor:
         lifeline, control, deliveries = (connection.fileno() for connection in theirs)
         self._ask_numbers = itertools.count()
         self._ask_lock = threading.Lock()
-        self._death: WorkerDied | None = None
+        self._death: HeadraceError | None = None
         self._forked = False
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         try:
@@ -117,6 +118,7 @@ class ProcessExecutor:
         from headrace.runtime.processes.launcher import Closing
 
         _running.discard(self)
+        self._death = closed_early()  # for a thread that is still waiting
         self._lifeline.send(Closing())
         for channel in (self._control, self._deliveries):
             channel.hang_up()
