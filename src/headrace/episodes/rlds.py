@@ -54,7 +54,6 @@ class _Form:
         self.meta = Tree([field for field in features.fields if field.leaf.names[0] != STEPS])
         self.schema = schema_of(tuple(field.leaf.names[1:] for field in self._fields))
         self.columns = [_Described(self, n, field) for n, field in enumerate(self._fields)]
-        self.optional = [each for each in self.columns if each.field.leaf.optional]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _form_of, (self.features,)
@@ -104,9 +103,6 @@ class Rlds(SplitNode):
             table = index.tables[index.bounds.item(number) : index.bounds.item(number + 1)]
         record = Record(shard, number, offset, table)
         columns: list[Column] = [_Stored(each, record, length) for each in form.columns]
-        for each in form.optional:
-            if each.field.is_missing(record):
-                columns[each.number] = np.full(length, None)
         return assembled(form.schema, columns, length, _Meta(form, record))
 
 

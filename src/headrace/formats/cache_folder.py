@@ -11,7 +11,7 @@ _ABANDONED_SECONDS = 3600
 
 
 def cache_folder() -> Path | None:
-    """`HEADRACE_CACHE`, or else `headrace` in the XDG cache folder. None for a user with no home."""
+    """`HEADRACE_CACHE`, or else `headrace` in the XDG cache folder. None if there is no home."""
     if chosen := os.environ.get("HEADRACE_CACHE"):
         return Path(os.path.expanduser(chosen))  # noqa: PTH111 (Path's raises where it has none)
     for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):  # noqa: PTH111

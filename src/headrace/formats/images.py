@@ -75,7 +75,8 @@ def decoder_into(dtype: np.dtype[Any], channels: int | None) -> Callable[[bytes,
     def likely_jpeg(data: bytes, out: Array) -> None:
         try:
             # An image that is larger than the buffer is refused before it is decoded.
-            if data[:3] == JPEG and decode(data, colorspace, buffer=out).shape == out.shape:
+            found = library.decode_jpeg(data, colorspace, buffer=out) if data[:3] == JPEG else None
+            if found is not None and found.shape == out.shape:
                 return
         except (ValueError, KeyError):
             pass
@@ -83,7 +84,7 @@ def decoder_into(dtype: np.dtype[Any], channels: int | None) -> Callable[[bytes,
 
     if dtype != _UINT8 or channels not in COLORSPACES:
         return any_image
-    decode, colorspace = jpeg_library().decode_jpeg, COLORSPACES[channels]
+    library, colorspace = jpeg_library(), COLORSPACES[channels]
     return likely_jpeg
 
 

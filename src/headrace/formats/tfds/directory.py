@@ -113,7 +113,7 @@ def _version_folder(given: object) -> Path:
         )
     unfinished = any(folder.glob("*incomplete*"))
     raise FileNotFoundError(
-        f"{folder} is not a prepared TFDS dataset: there is no {INFO} in it or in a version folder. "
+        f"{folder} is not a prepared TFDS dataset: neither it nor a version in it has {INFO}. "
         + ("Its preparation has not finished." if unfinished else "hr.tfrecord reads bare shards.")
     )
 

@@ -31,6 +31,7 @@ class Field:
         self.path = "/".join(leaf.names)
         self.values = values_of(leaf, key, decode=decode)
         self.inner_levels = leaf.levels[1:]
+        self._is_optional = leaf.optional and not leaf.levels  # TFDS leaves no sequence out
         self._has_shapes = leaf.storage in ("bytes", "zlib") and leaf.shape.count(None) > 1
         stems = [f"{self.path}/value", f"{self.path}/shape"] if self._has_shapes else [self.path]
         rows = [f"{stems[0]}/ragged_row_lengths_{i}" for i in range(len(self.inner_levels))]
@@ -41,10 +42,10 @@ class Field:
         self.strides = [-(-_STRIDE // width) * width] + [_STRIDE] * (len(self.keys) - 1)
 
     def is_missing(self, record: Record) -> bool:
-        return self.leaf.optional and record.kind(self.values.key) == _records.ABSENT
+        return self._is_optional and record.kind(self.values.key) == _records.ABSENT
 
     def stored_length(self, record: Record) -> int | None:
-        """That of the outermost sequence, if this field tells it. It also checks the keys' kinds."""
+        """That of the outermost sequence, if this field tells it. It checks the keys' kinds."""
         for key, kind in enumerate(self._kinds, self.values.key):
             found = record.kind(key)
             if found != kind and (found == _records.ABSENT or record.count(key)):
@@ -57,7 +58,7 @@ class Field:
         return record.count(self.values.key) // width if width else None
 
     def check(self, record: Record, length: int) -> None:
-        """That the counts of its keys fit an outermost sequence of `length`, which is 1 for none."""
+        """That the counts of its keys fit an outermost sequence of `length`, or 1 if none."""
         total, values = length, self.values
         for key, level in zip(self._row_keys, self.inner_levels, strict=True):
             rows = _row_lengths(record, key)

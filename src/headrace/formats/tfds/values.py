@@ -207,14 +207,13 @@ class Images(Values):
         return image
 
     def fill(self, record: Record, items: Positions, out: Array) -> None:
-        previous = None
+        numbers = items.tolist()
         try:
             for i, data in enumerate(record.strings(self.key, items)):
-                if data == previous:  # as steps are that were clamped to an episode's end
+                if i and numbers[i] == numbers[i - 1]:  # clamped to an episode's end
                     out[i] = out[i - 1]
                 else:
                     self._decode_into(data, out[i])
-                previous = data
         except DataError as error:
             raise Misfit(str(error)) from None
 
