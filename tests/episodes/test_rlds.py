@@ -72,6 +72,32 @@ def test_windows_of_any_kind_are_its_steps(name):
                 assert_same(value, by_path(episode[step])[path], path)
 
 
+def random_view(episode, rng, turn):
+    length, paths = len(episode), episode.paths
+    low, high = sorted(rng.integers(length + 1, size=2).tolist())
+    picks, stride = rng.integers(length or 1, size=length), int(rng.choice([1, 2, -1, -3]))
+    path, kept = str(rng.choice(paths)), rng.permutation(paths)[:3].tolist()
+    changes = [
+        lambda e: e[low:high],
+        lambda e: e[::stride],
+        lambda e: e[picks],
+        lambda e: e.keep(kept),
+        lambda e: e.replace({path: None, f"moved/{turn}": e[path], "new": picks}),
+        lambda e: pickle.loads(pickle.dumps(e)),
+    ]
+    return changes[rng.integers(len(changes))]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_views_match_those_of_an_episode_in_memory(tmp_path, seed):
+    stored, rng = hr.rlds(write_robot(tmp_path, [20]))[0], np.random.default_rng(seed)
+    pair = [stored, hr.Episode(list(stored), stored.meta)]
+    for turn in range(6):
+        pair = list(map(random_view(pair[0], rng, turn), pair))
+        assert_same(*pair)
+        assert_same(*(list(hr.steps([e], dict.fromkeys(e.paths, (-1, 2)))) for e in pair))
+
+
 def test_an_episode_of_no_steps_has_its_columns():
     empty = hr.rlds(FIXTURES / "episodes")[2]
     assert (list(empty), empty["plain/int8"].shape, len(empty["jpeg"])) == ([], (0, 2), 0)

@@ -61,6 +61,10 @@ class LazyColumn:
     def one(self, step: int) -> Any:
         return self.take(np.array([step]))[0]
 
+    def in_order(self) -> Any:
+        """For a loop over media: something quicker than `one`, to index with rising steps."""
+        return None
+
     def encoded(self, step: int) -> bytes:
         raise TypeError("The steps of this column are not stored as encoded files of their own.")
 
@@ -130,6 +134,16 @@ def select(column: Column, which: range | Positions) -> Column:
     return Selected(column, which)
 
 
+def within(steps: range | Positions, which: Any) -> Any:
+    """`steps[which]`, for a range or an array of each."""
+    if isinstance(which, range):
+        return steps[_as_slice(which)]
+    if not isinstance(steps, range):
+        return steps[which]
+    scaled = which if steps.step == 1 else which * steps.step
+    return scaled + steps.start if steps.start else scaled
+
+
 def _as_slice(steps: range) -> slice:
     return (
         slice(steps.start, steps.stop if steps.stop >= 0 else None, steps.step)
@@ -170,10 +184,7 @@ class Selected(LazyColumn):
         return self.base.nbytes + getattr(self._steps, "nbytes", 0)
 
     def locate(self, which: Any) -> Any:
-        if isinstance(which, range):
-            return self._steps[_as_slice(which)]
-        steps = self._steps
-        return steps.start + which * steps.step if isinstance(steps, range) else steps[which]
+        return within(self._steps, which)
 
     def take(self, steps: Positions) -> Array:
         return take(self.base, self.locate(steps))

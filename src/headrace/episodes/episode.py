@@ -13,10 +13,13 @@ from headrace.core.arguments import type_name
 from headrace.core.keys import Positions
 from headrace.episodes import columns as lazy
 from headrace.episodes.columns import Array, Column, LazyColumn, LazyMeta
+from headrace.episodes.deferred import Deferred
 from headrace.episodes.fields import Names, Schema, as_column, by_column, named_values, schema_of
 from headrace.episodes.media import Media, step_at, steps_at
 
 SEGMENT, SEGMENT_STEP = "segment", "segment_step"
+
+Held = list[Column] | Deferred
 
 
 class Episode:
@@ -51,7 +54,7 @@ class Episode:
         self._set(*_arranged(given, None), _own_meta(meta))
 
     def _set(
-        self, schema: Schema, columns: list[Column], length: int, meta: dict[str, Any] | LazyMeta
+        self, schema: Schema, columns: Held, length: int, meta: dict[str, Any] | LazyMeta
     ) -> None:
         self._schema = schema
         self._columns = columns
@@ -90,6 +93,8 @@ class Episode:
     @property
     def nbytes(self) -> int:
         """About how much memory it holds. Columns that are still in files take next to none."""
+        if isinstance(self._columns, Deferred):
+            return self._columns.nbytes
         return sum(column.nbytes for column in self._columns)
 
     def __contains__(self, path: object) -> bool:
@@ -111,8 +116,12 @@ class Episode:
         if isinstance(which, str):
             return self._column_or_group(which)
         steps = steps_at(which, self._length)
-        columns = [lazy.select(column, steps) for column in self._columns]
-        return assembled(self._schema, columns, len(steps), self._latest_meta())
+        held = self._columns
+        if isinstance(held, Deferred):
+            held = held.select(steps)
+        else:
+            held = [lazy.select(column, steps) for column in held]
+        return assembled(self._schema, held, len(steps), self._latest_meta())
 
     def _column_or_group(self, path: str) -> Any:
         if path in self._schema.numbers:
@@ -126,7 +135,7 @@ class Episode:
         return group
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        structure, columns = self._schema.structure, list(map(_exposed, self._columns))
+        structure, columns = self._schema.structure, list(map(_for_loop, self._columns))
         return (_native.assemble_row(structure, columns, step) for step in range(self._length))
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
@@ -142,8 +151,20 @@ class Episode:
         ('b/c', 'b/d')
         """
         numbers = [self._schema.numbers[path] for path in self._schema.expand(paths)]
-        kept = [(self._schema.names[number], self._columns[number]) for number in numbers]
-        return assembled(*_arranged(kept, self._length), self._latest_meta())
+        entries = self._entries()
+        kept = [(self._schema.names[number], entries[number]) for number in numbers]
+        return self._rearranged(kept, self._latest_meta())
+
+    def _entries(self) -> Sequence[Any]:
+        return self._columns.entries if isinstance(self._columns, Deferred) else self._columns
+
+    def _rearranged(
+        self, named: list[tuple[Names, Any]], meta: dict[str, Any] | LazyMeta
+    ) -> Episode:
+        schema, entries, length = _arranged(named, self._length)
+        if isinstance(self._columns, Deferred):
+            return assembled(schema, self._columns.with_entries(entries), length, meta)
+        return assembled(schema, entries, length, meta)
 
     def replace(
         self, columns: Mapping[str, Any], *, meta: Mapping[str, Any] | None = None
@@ -154,7 +175,7 @@ class Episode:
         >>> list(episode.replace({"a": None, "twice": 2 * episode["b"]}))[0]
         {'b': np.int64(3), 'twice': np.int64(6)}
         """
-        result = dict(zip(self._schema.names, self._columns, strict=True))
+        result = dict(zip(self._schema.names, self._entries(), strict=True))
         names_by_path = dict(zip(self.paths, self._schema.names, strict=True))
         for names, value in named_values(columns):
             path = "/".join(names)
@@ -163,7 +184,7 @@ class Episode:
             for removed in self._schema.expand(path) if value is None else ():
                 result.pop(names_by_path[removed], None)
         new_meta = self._latest_meta() if meta is None else _own_meta(meta)
-        return assembled(*_arranged(list(result.items()), self._length), new_meta)
+        return self._rearranged(list(result.items()), new_meta)
 
     def at(
         self,
@@ -206,11 +227,12 @@ class Episode:
 
 
 def assembled(
-    schema: Schema, columns: list[Column], length: int, meta: dict[str, Any] | LazyMeta
+    schema: Schema, columns: Held, length: int, meta: dict[str, Any] | LazyMeta
 ) -> Episode:
     """An episode of `columns`, which are in the order of `schema.names`, with nothing checked."""
     episode = Episode.__new__(Episode)
-    episode._set(schema, list(map(lazy.frozen, columns)), length, meta)
+    held = columns if isinstance(columns, Deferred) else list(map(lazy.frozen, columns))
+    episode._set(schema, held, length, meta)
     return episode
 
 
@@ -221,15 +243,14 @@ def whole_numbers(values: npt.ArrayLike, what: str) -> Positions:
     return array.astype(np.int64, copy=False)
 
 
-def _arranged(
-    named: list[tuple[Names, Column]], length: int | None
-) -> tuple[Schema, list[Column], int]:
+def _arranged(named: list[tuple[Names, Any]], length: int | None) -> tuple[Schema, list[Any], int]:
+    """The values are columns, or other entries of a `Deferred`."""
     expected = f"the episode has {length}"
     if length is None:
         length = len(named[0][1]) if named else 0
         expected = f"{'/'.join(named[0][0])!r} has {length}" if named else ""
     for names, column in named:
-        if len(column) != length:
+        if not isinstance(column, int) and len(column) != length:
             raise ValueError(
                 f"Expected one value a step in each column, but {'/'.join(names)!r} has "
                 f"{len(column)} and {expected}. To change the length, slice the episode first."
@@ -250,3 +271,8 @@ def _exposed(column: Column) -> Array | Media:
     if isinstance(column, LazyColumn) and column.is_media:
         return Media(column)
     return lazy.whole(column)
+
+
+def _for_loop(column: Column) -> Any:
+    quicker = column.in_order() if isinstance(column, LazyColumn) else None
+    return _exposed(column) if quicker is None else quicker

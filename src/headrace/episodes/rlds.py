@@ -14,6 +14,7 @@ from headrace.core.keys import Positions
 from headrace.core.node import Node
 from headrace.dataset import Indexed
 from headrace.episodes.columns import Array, Column, Layout, LazyColumn, LazyMeta, stack_steps
+from headrace.episodes.deferred import Deferred
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import schema_of
 from headrace.formats.tfds.directory import Directory
@@ -21,8 +22,11 @@ from headrace.formats.tfds.fields import Features, Field, Tree, common_length
 from headrace.formats.tfds.index import FAULTY, ShardIndex
 from headrace.formats.tfds.shards import Record, Shard
 from headrace.formats.tfds.source import SplitNode, checked_features
+from headrace.formats.tfds.values import Images
 
 STEPS = "steps"
+
+_FRAMES_PER_READ = 16
 
 
 def rlds(dir: str | os.PathLike[str], split: str = "train") -> Indexed[Episode]:
@@ -54,6 +58,7 @@ class _Form:
         self.meta = Tree([field for field in features.fields if field.leaf.names[0] != STEPS])
         self.schema = schema_of(tuple(field.leaf.names[1:] for field in self._fields))
         self.columns = [_Described(self, n, field) for n, field in enumerate(self._fields)]
+        self.numbers = tuple(range(len(self.columns)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _form_of, (self.features,)
@@ -101,23 +106,26 @@ class Rlds(SplitNode):
             length, table = form.length(whole), whole.table
         else:
             table = index.tables[index.bounds.item(number) : index.bounds.item(number + 1)]
-        record = Record(shard, number, offset, table)
-        columns: list[Column] = [_Stored(each, record, length) for each in form.columns]
-        return assembled(form.schema, columns, length, _Meta(form, record))
+        stored = _StoredEpisode(form, Record(shard, number, offset, table), length)
+        return assembled(form.schema, Deferred(stored, form.numbers), length, stored)
 
 
-class _Meta(LazyMeta):
-    __slots__ = ("_form", "_record")
+class _StoredEpisode(LazyMeta):
+    __slots__ = ("_form", "_length", "_record")
 
-    def __init__(self, form: _Form, record: Record) -> None:
+    def __init__(self, form: _Form, record: Record, length: int) -> None:
         self._form = form
         self._record = record
+        self._length = length
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Meta, (self._form, self._record)
+        return _StoredEpisode, (self._form, self._record, self._length)
 
     def load(self) -> dict[str, Any]:
         return self._form.meta.decode(self._record)
+
+    def column(self, number: int) -> Column:
+        return _Stored(self._form.columns[number], self._record, self._length)
 
 
 class _Stored(LazyColumn):
@@ -146,7 +154,7 @@ class _Stored(LazyColumn):
         try:
             found = self._described.field.take(self._record, steps, self._length)
         except DataError as error:
-            raise self._blamed(error, steps.tolist()) from None
+            raise self.blamed(error, steps.tolist()) from None
         return stack_steps(found) if isinstance(found, list) else found
 
     def take_into(self, steps: Positions, out: Array) -> None:
@@ -155,7 +163,7 @@ class _Stored(LazyColumn):
         try:
             return self._described.values.fill(self._record, steps, out)
         except DataError as error:
-            raise self._blamed(error, steps.tolist()) from None
+            raise self.blamed(error, steps.tolist()) from None
 
     def one(self, step: int) -> Any:
         if not self._described.is_flat:
@@ -163,7 +171,13 @@ class _Stored(LazyColumn):
         try:
             return self._described.values.one(self._record, step, self._length)
         except DataError as error:
-            raise self._blamed(error, [step]) from None
+            raise self.blamed(error, [step]) from None
+
+    def in_order(self) -> _FramesInOrder | None:
+        values = self._described.values
+        if self._described.is_flat and isinstance(values, Images):
+            return _FramesInOrder(self, values, self._record)
+        return None
 
     def encoded(self, step: int) -> bytes:
         if not (self._described.is_flat and self.is_media):
@@ -171,12 +185,32 @@ class _Stored(LazyColumn):
         try:
             return self._record.strings(self._described.values.key, step)[0]
         except DataError as error:
-            raise self._blamed(error, [step]) from None
+            raise self.blamed(error, [step]) from None
 
-    def _blamed(self, error: DataError, steps: list[int]) -> DataError:
+    def blamed(self, error: DataError, steps: list[int]) -> DataError:
         field = self._described.field
         return field.blame(self._record, error, _path_in_step(field), steps, self._length)
 
 
 def _stored(form: _Form, number: int, record: Record, length: int) -> _Stored:
     return _Stored(form.columns[number], record, length)
+
+
+class _FramesInOrder:
+    """Reads several frames at once, and decodes each when its step comes."""
+
+    def __init__(self, column: _Stored, images: Images, record: Record) -> None:
+        self._column, self._images, self._record = column, images, record
+        self._files: dict[int, bytes] = {}
+
+    def __getitem__(self, step: int) -> Array:
+        try:
+            if step not in self._files:
+                steps = np.arange(step, min(step + _FRAMES_PER_READ, len(self._column)))
+                files = self._record.strings(self._images.key, steps)
+                self._files = dict(enumerate(files, step))
+            frame = self._images.decoded(self._files[step])
+        except DataError as error:
+            raise self._column.blamed(error, [step]) from None
+        frame.setflags(write=False)
+        return frame
