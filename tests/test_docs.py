@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import run_script
+from tfds_files import SAMPLES, needs_samples
 
 import headrace as hr
 
@@ -63,12 +64,27 @@ def test_docstrings():
         ("gym_rollouts.py", "update  60"),
         ("http_pages.py", "1000 pages"),
         ("time_series.py", "from the cache"),
+        ("robot_nested.py", "Decoded 364 steps"),
+        ("robot_octo.py", "goal_image    uint8[64, 57, 57, 3]"),
+        ("robot_stitching.py", "3 contexts give 364 chunks"),
     ],
 )
 def test_an_example_runs(example, says, tmp_path):
     done = subprocess.run(
         [sys.executable, ROOT / "examples" / example], capture_output=True, text=True, cwd=tmp_path
     )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert says in done.stdout
+
+
+@needs_samples
+@pytest.mark.parametrize(
+    ("example", "says"),
+    [("nested", "Decoded 250 steps"), ("octo", "kept 225 of 250"), ("stitching", "250 chunks")],
+)
+def test_a_robot_example_runs_on_a_given_directory(example, says):
+    script, directory = ROOT / f"examples/robot_{example}.py", SAMPLES / "tfds/octo/bridge_dataset"
+    done = subprocess.run([sys.executable, script, directory], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert says in done.stdout
 
