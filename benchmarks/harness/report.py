@@ -13,14 +13,17 @@ from benchmarks.harness.results import Results, Verdict
 _PACKAGES = ("headrace", "numpy", "torch", "grain", "spdl", "tensorflow", "tensorflow-cpu")
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def describe_machine() -> str:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     versions = [
         f"{name} {package.version}"
         for name in _PACKAGES
         for package in list(metadata.distributions(name=name))[:1]
     ]
-    system = f"{cores} cores, {platform.system()} {platform.machine()}"
+    system = f"{usable_cores()} cores, {platform.system()} {platform.machine()}"
     return ", ".join([system, f"Python {platform.python_version()}", *versions])
 
 

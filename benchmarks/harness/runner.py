@@ -1,7 +1,10 @@
 """Runs a workload's contenders in turn, round after round."""
 
+import os
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,9 +17,9 @@ def run_workload(
     workload: Workload[Any], names: Sequence[str], rounds: int, seconds: float
 ) -> Results:
     """Measures the named contenders. One that fails is left out of the later rounds."""
-    figures: dict[str, list[float]] = {name: [] for name in names}
+    trials: dict[str, list[dict[str, float]]] = {name: [] for name in names}
     failures: dict[str, str] = {}
-    with workload.prepare() as inputs:
+    with _temporary_cache(), workload.prepare() as inputs:
         for number in range(1, rounds + 1):
             # Every other round runs backwards, so that a drifting machine favours nobody.
             for name in names if number % 2 else reversed(names):
@@ -24,12 +27,22 @@ def run_workload(
                     continue
                 measure = partial(workload.measure, workload.contenders[name], inputs, seconds)
                 try:
-                    figures[name].append(run_trial(measure, time_limit=60 + 5 * seconds))
-                    outcome = f"{figures[name][-1]:,.2f} {workload.unit}"
+                    trial = run_trial(measure, time_limit=60 + 5 * seconds)
+                    trials[name].append(trial.named(name))
+                    outcome = f"{trial.main:,.2f} {workload.unit}"
                 except TrialFailed as failure:
-                    del figures[name]
+                    del trials[name]
                     failures[name] = str(failure).splitlines()[0]
                     outcome = f"FAILED: {failure}"
                 print(f"{workload.name} {number}/{rounds} {name}: {outcome}", file=sys.stderr)
+    figures = {key: [each[key] for each in own] for own in trials.values() for key in own[0]}
     constants = {name: [value] * rounds for name, value in workload.constants.items()}
     return Results(workload, figures | constants, failures)
+
+
+@contextmanager
+def _temporary_cache() -> Iterator[None]:
+    """Keeps the indexes of generated files out of the user's cache folder."""
+    with tempfile.TemporaryDirectory(prefix="headrace-cache-") as folder:
+        os.environ["HEADRACE_CACHE"] = folder
+        yield

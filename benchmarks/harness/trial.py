@@ -1,7 +1,7 @@
 """One measurement of one contender, in a new interpreter that leads its own process group.
 
 The runner pickles a call into a folder; this module, run as a program, makes the call and writes
-the figure beside it. Output goes to a file, because stray workers would hold a pipe open.
+the figures beside it. Output goes to a file, because stray workers would hold a pipe open.
 """
 
 import os
@@ -18,6 +18,8 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.harness.workload import Figures
+
 _GRACE_SECONDS = 3.0
 _LOG_LINES = 25
 
@@ -26,7 +28,7 @@ class TrialFailed(Exception):
     """The contender crashed, hung or gave wrong output. The first line says which."""
 
 
-def run_trial(measure: Callable[[], float], time_limit: float) -> float:
+def run_trial(measure: Callable[[], float | Figures], time_limit: float) -> Figures:
     """Returns what `measure()` gives in a process of its own, and leaves no process behind."""
     with tempfile.TemporaryDirectory(prefix="headrace-trial-") as name:
         folder = Path(name)
@@ -47,7 +49,7 @@ def run_trial(measure: Callable[[], float], time_limit: float) -> float:
         finally:
             _end_group(process)
         if status == 0:
-            return float((folder / "figure").read_text())
+            return pickle.loads((folder / "figures").read_bytes())
         if status is None:
             reason = f"still running after {time_limit:.0f} s"
         elif (folder / "error").exists():
@@ -85,7 +87,8 @@ def _make_call(folder: Path) -> int:
         (folder / "error").write_text(f"{type(error).__name__}: {error}")
         traceback.print_exc()
         return 1
-    (folder / "figure").write_text(str(figure))
+    figures = figure if isinstance(figure, Figures) else Figures(figure)
+    (folder / "figures").write_bytes(pickle.dumps(figures))
     return 0
 
 

@@ -9,6 +9,21 @@ Contender = TypeVar("Contender")
 
 
 @dataclass(frozen=True)
+class Figures:
+    """A trial's figure in the workload's unit, and others by their own units.
+
+    Tables and targets name each of the others "contender (unit)".
+    """
+
+    main: float
+    others: Mapping[str, float] = field(default_factory=dict)
+
+    def named(self, contender: str) -> dict[str, float]:
+        others = {f"{contender} ({unit})": value for unit, value in self.others.items()}
+        return {name: float(value) for name, value in ({contender: self.main} | others).items()}
+
+
+@dataclass(frozen=True)
 class Target:
     """Bounds on a contender's figure over the best figure of `against`, or on the figure itself."""
 
@@ -26,8 +41,8 @@ class Workload(Generic[Contender]):
     a server, a calibration) and gives a small picklable value, the inputs.
 
     `measure(contender, inputs, seconds)` is called in a new process for each trial. It returns the
-    figure, or raises `WrongOutput`. Contenders import their library when called, so that no
-    process holds another's.
+    figure or `Figures`, or raises `WrongOutput`. Contenders import their library when called, so
+    that no process holds another's.
 
     `constants` are figures that follow from arithmetic; targets name them as they do contenders.
     """
@@ -36,7 +51,7 @@ class Workload(Generic[Contender]):
     summary: str
     unit: str
     contenders: Mapping[str, Contender]
-    measure: Callable[[Contender, Any, float], float]
+    measure: Callable[[Contender, Any, float], float | Figures]
     targets: Sequence[Target]
     prepare: Callable[[], AbstractContextManager[Any]] = nullcontext
     constants: Mapping[str, float] = field(default_factory=dict)

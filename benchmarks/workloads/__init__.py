@@ -3,7 +3,18 @@
 from typing import Any
 
 from benchmarks.harness.workload import Workload
-from benchmarks.workloads import gym, http, rows, series, stall, transport
+from benchmarks.workloads import (
+    gym,
+    http,
+    inner,
+    memory,
+    nested,
+    rows,
+    series,
+    stall,
+    transport,
+    windows,
+)
 
 WORKLOADS: dict[str, Workload[Any]] = {
     workload.name: workload
@@ -15,6 +26,10 @@ WORKLOADS: dict[str, Workload[Any]] = {
         http.HTTP,
         series.SERIES,
         rows.ROWS,
+        inner.INNER,
+        nested.NESTED,
+        windows.WINDOWS,
         stall.STALL,
+        memory.MEMORY,
     )
 }
