@@ -212,6 +212,23 @@ def test_a_value_that_does_not_fit_its_feature(kind, stored, part, tmp_path):
     says(lambda: records[0], "toy, split 'train', record 0", "field 'x'", part)
 
 
+def test_a_bad_record_after_a_good_one_is_still_found(tmp_path):
+    for kind, good, bad in [
+        (tensor("int32"), {"x": 1}, {"x": [1, 2]}),
+        (RAGGED, ragged([1, 2], [1, 1]), ragged([1, 2], [1, 0])),
+    ]:
+        before, error = until_error(hr.tfds(write_dataset(tmp_path, group(x=kind), [good, bad])))
+        assert (len(before), "record 1, field 'x'" in str(error)) == (1, True)
+
+
+def test_samples_of_the_episodes_that_are_left(tmp_path, executor):
+    [shard] = shards_in(write_robot(tmp_path, [2, 2, 2]))
+    flip(shard, shard.stat().st_size // 2)
+    says(lambda: load(hr.steps(hr.rlds(tmp_path)), **executor), "episode 1", "skip_errors")
+    steps = load(hr.steps(hr.rlds(tmp_path).skip_errors(1)), **executor)
+    assert [step["action"].tolist() for step in steps] == [[0, 0], [0, 1], [2, 0], [2, 1]]
+
+
 def nested(depth):
     return group(x=nested(depth - 1)) if depth else tensor("int32")
 
@@ -228,6 +245,7 @@ def nested(depth):
         (tensor("int64", 2**20, 2**20), "over the limit"),
         (image(8, 8), "(height, width, channels)"),
         (sequence(None), "a feature"),
+        (group(**{"\ud800": tensor("int32")}), "valid Unicode"),
         (nested(40), "nested deeper"),
     ],
 )

@@ -29,6 +29,7 @@ from tfds_files import (
 )
 
 import headrace as hr
+from headrace.formats.tfds.schema import leaves_of
 
 IDS = group(id=tensor("int64"))
 
@@ -131,6 +132,11 @@ def test_shards_outside_the_split_string_need_not_be_there(tmp_path):
     assert ids(hr.tfds(directory, "train[:1shard] + dev-2[:1]")) == [*range(12), 100]
 
 
+def test_a_split_with_no_records(executor):
+    assert load(hr.tfds(FIXTURES / "splits", "train[25:]"), **executor) == []
+    assert load(hr.steps(hr.rlds(FIXTURES / "episodes", "train[:0]")), **executor) == []
+
+
 def test_a_field_may_be_called_features_or_type(tmp_path):
     for name in ("features", "type", "content"):
         assert one_record(tmp_path / name, {name: tensor("int32")}, {name: 3}) == {name: 3}
@@ -221,3 +227,19 @@ def test_every_real_schema_opens(tmp_path):
         assert len(hr.tfds(directory)) == 0
         if "steps" in path.read_text():
             assert len(hr.rlds(directory)) == 0
+
+
+@needs_samples
+@pytest.mark.parametrize(
+    ("name", "path", "described"),
+    [
+        ("robomimic_ph", "steps/states", ((None,), "zlib", "float64", (32,))),
+        ("youtube_vis", "tracks/segmentations", ((None, None), "image", "uint8", (None, None, 1))),
+        ("abstract_reasoning", "context", ((8,), "image", "uint8", (160, 160, 1))),
+        ("accentdb", "audio", ((), "none", "int64", (None,))),
+    ],
+)
+def test_real_features_of_each_spelling(name, path, described):
+    [file] = SAMPLES.glob(f"features_json/*/{name}/**/features.json")
+    [leaf] = [x for x in leaves_of(json.loads(file.read_text())) if "/".join(x.names) == path]
+    assert (leaf.levels, leaf.storage, leaf.dtype, leaf.shape) == described

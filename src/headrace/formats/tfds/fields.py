@@ -221,9 +221,18 @@ class Tree:
         self._groups = list(groups.values())
         numbers = {id(f): number for number, group in enumerate(self._groups) for f in group}
         self._fields = [(field, numbers[id(field)]) for field in fields]
+        self._keys = max((field.values.key + len(field.keys) for field in fields), default=0)
+        self._is_ragged = any(field.inner_levels for field in fields)
+        self._latest: tuple[bytes | None, list[int]] = None, []
 
     def lengths(self, record: Record) -> list[int]:
-        return [common_length(group, record, _path) for group in self._groups]
+        """Of each group. Without ragged fields, like kinds and counts give a like answer."""
+        entries = record.entries(self._keys)
+        known, lengths = self._latest
+        if entries != known or self._is_ragged:
+            lengths = [common_length(group, record, _path) for group in self._groups]
+            self._latest = entries, lengths
+        return lengths
 
     def decode(self, record: Record) -> dict[str, Any]:
         lengths, leaves = self.lengths(record), []

@@ -46,6 +46,8 @@ class _Place(NamedTuple):
     group: int = 0
 
     def child(self, name: str) -> _Place:
+        if name.encode(errors="replace").decode() != name:
+            raise Malformed(f"expected a name that is valid Unicode, but got {name!a:.40}.")
         return self._replace(names=(*self.names, name))
 
     def repeated(self, length: int | None) -> _Place:

@@ -137,6 +137,10 @@ class Record:
     def kind(self, key: int) -> int:
         return self.table.item(4 * key)
 
+    def entries(self, keys: int) -> bytes:
+        """Equal for two records only if these first keys have the same kinds and counts."""
+        return self.table[: 4 * keys].tobytes()
+
     def numbers(self, key: int, rows: Positions | int, out: npt.NDArray[Any]) -> None:
         """Fills `out` with these rows, which are as wide as it takes."""
         source = self._payload or self.shard.opened()
