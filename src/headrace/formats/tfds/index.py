@@ -139,10 +139,14 @@ class _AllShards:
     """Their indexes end to end, since workers share large arrays and copy small ones."""
 
     def __init__(self, blocks: Iterator[Block]) -> None:
-        # Copies, as the originals would hold on to a loader's shared memory.
-        rows = [[part.copy() for part in row] for b in raising(blocks) for row in b.rows()]
-        self._bounds = [np.cumsum([0, *map(len, parts)]) for parts in zip(*rows, strict=True)]
-        self._arrays = [np.concatenate(parts) for parts in zip(*rows, strict=True)]
+        # Grown in place, as parts that are joined and freed would stay in the heap as holes.
+        buffers, sizes = [bytearray() for _ in _DTYPES], [[0] * len(_DTYPES)]
+        for row in (row for block in raising(blocks) for row in block.rows()):
+            sizes.append(list(map(len, row)))
+            for buffer, part, dtype in zip(buffers, row, _DTYPES, strict=True):
+                buffer.extend(np.asarray(part, dtype).tobytes())
+        self._bounds = list(np.cumsum(sizes, axis=0).T)
+        self._arrays = [np.frombuffer(b, dtype) for b, dtype in zip(buffers, _DTYPES, strict=True)]
 
     def get(self, number: int) -> ShardIndex:
         pairs = zip(self._arrays, self._bounds, strict=True)
