@@ -5,6 +5,7 @@ import random
 
 import pytest
 from pipeline_model import random_pipeline
+from resuming import check_any_order, check_every_step, states_and_elements
 from support import assert_same
 
 # More, for a long run by hand.
@@ -51,3 +52,32 @@ def test_inline_and_threads(batch, workers):
 def test_processes(batch, workers):
     for seed in range(1000 + 8 * batch, 1000 + 8 * batch + 8):
         check_loader(seed + 1000 * (workers or 0), workers=workers)
+
+
+def check_restores(seed, saver, restorer):
+    pipeline = random_pipeline(random.Random(seed))
+    with pipeline.dataset.prefetch(**saver) as loader:
+        states, _ = states_and_elements(loader, 60)
+    with random_pipeline(random.Random(seed)).dataset.prefetch(**restorer) as loader:
+        check_every_step(loader, states, values(pipeline, 0), pipeline.text)
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 3), (1, 0), (4, 2)])
+@pytest.mark.parametrize("batch", range(3 * SCALE))
+def test_states_restore_on_other_worker_counts(batch, before, after):
+    for seed in range(20 * batch, 20 * batch + 20):
+        kinds = ({"mode": "thread", "workers": workers} for workers in (before, after))
+        check_restores(seed + 10_000 * before, *kinds)
+
+
+@pytest.mark.parametrize("batch", range(3 * SCALE))
+def test_states_restore_on_processes(batch):
+    for seed in range(5000 + 4 * batch, 5000 + 4 * batch + 4):
+        check_restores(seed, {"workers": 2}, {"workers": 3})
+
+
+@pytest.mark.parametrize("batch", range(3 * SCALE))
+def test_unordered_states(batch):
+    for seed in range(15 * batch, 15 * batch + 15):
+        pipeline = random_pipeline(random.Random(seed))
+        check_any_order(pipeline.dataset, seed, pipeline.text)

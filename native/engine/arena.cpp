@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -21,12 +22,11 @@ struct alignas(64) Arena::Header {
 
 struct Arena::Control {
     std::atomic<uint64_t> resident_bytes;
-    std::atomic<uint64_t> returns[kRegions];
+    std::atomic<uint64_t> returns[kMostRegions];
 };
 
 namespace {
 
-constexpr uint64_t kRegionMask = (uint64_t{1} << Arena::kRegionBits) - 1;
 constexpr uint64_t kAlwaysKept = 4 << 20;
 constexpr uint64_t kMostCopiedForFork = 256 << 20;
 
@@ -47,27 +47,6 @@ char* map(int descriptor, uint64_t offset, uint64_t bytes) {
     return static_cast<char*>(start);
 }
 
-int chunk_bits(uint64_t address) { return 63 - __builtin_clzll(address & kRegionMask); }
-uint64_t chunk_size(uint64_t address) { return uint64_t{1} << chunk_bits(address); }
-uint64_t chunk_start(uint64_t address) { return (address & ~kRegionMask) + chunk_size(address); }
-
-// Chunks are mapped apart, so extents never merge across their borders.
-void give(std::map<uint64_t, uint64_t>& extents, uint64_t address, uint64_t bytes) {
-    auto next = extents.lower_bound(address);
-    if (next != extents.end() && next->first == address + bytes && chunk_start(next->first) != next->first) {
-        bytes += next->second;
-        next = extents.erase(next);
-    }
-    if (next != extents.begin() && chunk_start(address) != address) {
-        auto previous = std::prev(next);
-        if (previous->first + previous->second == address) {
-            previous->second += bytes;
-            return;
-        }
-    }
-    extents.emplace_hint(next, address, bytes);
-}
-
 // The lowest fit, which keeps the memory in use compact and so in the processor's cache.
 uint64_t take(std::map<uint64_t, uint64_t>& extents, uint64_t bytes) {
     for (auto extent = extents.begin(); extent != extents.end(); ++extent) {
@@ -82,12 +61,19 @@ uint64_t take(std::map<uint64_t, uint64_t>& extents, uint64_t bytes) {
 
 }  // namespace
 
-Arena::Arena(int descriptor, uint64_t region, uint64_t budget)
-    : descriptor_(descriptor), region_(region), budget_(budget) {
-    if (region >= kRegions) fail(ENOSPC, "a loader has started too many processes");
+Arena::Arena(int descriptor, uint64_t region, uint64_t budget, int region_bits, bool portable)
+    : descriptor_(descriptor), region_(region), budget_(budget), region_bits_(region_bits),
+      region_mask_((uint64_t{1} << region_bits) - 1), portable_(portable) {
+    struct stat status;
+    if (fstat(descriptor, &status) < 0) fail(errno, "cannot open shared memory");
+    file_size_ = status.st_size;
+    if (region >= std::min(kMostRegions, file_size_ >> region_bits)) {
+        fail(ENOSPC, "a loader has started too many processes");
+    }
+    if (const int code = region ? 0 : reserve(0, sizeof(Control))) fail(code, "cannot allocate shared memory");
     control_ = reinterpret_cast<Control*>(map(descriptor, 0, sizeof(Control)));
-    for (int bits = kFirstChunk; region && bits < kRegionBits; ++bits) {
-        cold_[(region << kRegionBits) + (uint64_t{1} << bits)] = uint64_t{1} << bits;
+    for (int bits = kFirstChunk; region && bits < region_bits_; ++bits) {
+        cold_[(region << region_bits_) + (uint64_t{1} << bits)] = uint64_t{1} << bits;
     }
     static const int registered = pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
     (void)registered;
@@ -104,13 +90,48 @@ Arena::~Arena() {
     munmap(control_, sizeof(Control));
 }
 
+// Chunks are mapped apart, so extents never merge across their borders.
+void Arena::give(Extents& extents, uint64_t address, uint64_t bytes) const {
+    auto next = extents.lower_bound(address);
+    if (next != extents.end() && next->first == address + bytes && chunk_start(next->first) != next->first) {
+        bytes += next->second;
+        next = extents.erase(next);
+    }
+    if (next != extents.begin() && chunk_start(address) != address) {
+        auto previous = std::prev(next);
+        if (previous->first + previous->second == address) {
+            previous->second += bytes;
+            return;
+        }
+    }
+    extents.emplace_hint(next, address, bytes);
+}
+
+// Gives 0 or the error. Pages that only a mapping has touched would fail as a bus error.
+int Arena::reserve(uint64_t address, uint64_t bytes) const {
+#ifdef __linux__
+    while (!portable_) {
+        if (fallocate(descriptor_, 0, address, bytes) == 0) return 0;
+        if (errno == EOPNOTSUPP) break;
+        if (errno != EINTR) return errno;
+    }
+#endif
+    static char zeros[1 << 18];
+    for (uint64_t done = 0; done < bytes;) {
+        const ssize_t written = pwrite(descriptor_, zeros, std::min<uint64_t>(sizeof zeros, bytes - done), address + done);
+        if (written < 0 && errno != EINTR) return errno;
+        done += std::max<ssize_t>(written, 0);
+    }
+    return 0;
+}
+
 char* Arena::locate(uint64_t address) {
     const uint64_t start = chunk_start(address);
     auto chunk = chunks_.find(start);
     if (chunk == chunks_.end()) {
         if (retired_) fail(EBADF, "the loader's shared memory is closed");
         chunk = chunks_.emplace(start, map(descriptor_, start, chunk_size(start))).first;
-        if (address >> kRegionBits == region_) own_chunks_[chunk_bits(start)] = chunk->second;
+        if (address >> region_bits_ == region_) own_chunks_[chunk_bits(start)] = chunk->second;
     }
     return chunk->second + (address - start);
 }
@@ -130,10 +151,10 @@ uint64_t Arena::capacity(uint64_t address) {
 uint64_t Arena::find(const void* pointer) const noexcept {
     const auto place = reinterpret_cast<uintptr_t>(pointer) - sizeof(Header);
     if (place % 4096) return 0;
-    for (int bits = kFirstChunk; bits < kRegionBits; ++bits) {
+    for (int bits = kFirstChunk; bits < region_bits_; ++bits) {
         const auto start = reinterpret_cast<uintptr_t>(own_chunks_[bits].load());
         const uint64_t size = uint64_t{1} << bits;
-        if (start && place - start < size) return (region_ << kRegionBits) + size + (place - start);
+        if (start && place - start < size) return (region_ << region_bits_) + size + (place - start);
     }
     return 0;
 }
@@ -151,14 +172,16 @@ uint64_t Arena::allocate(uint64_t bytes) {
         if (control_->resident_bytes + bytes > budget_) trim(kAlwaysKept);
         address = take(cold_, bytes);
         if (!address) fail(ENOMEM, "cannot allocate shared memory");
-#ifdef __linux__
-        while (fallocate(descriptor_, 0, address, bytes) < 0 && errno != EOPNOTSUPP) {
-            if (errno == EINTR) continue;
-            const int code = errno;
+        int code = reserve(address, bytes);
+        if (code && warm_bytes_) {
+            trim(0);
+            code = reserve(address, bytes);
+        }
+        if (code) {
+            discard(address, bytes);
             give(cold_, address, bytes);
             fail(code, "cannot allocate shared memory");
         }
-#endif
 #ifdef MADV_POPULATE_WRITE
         madvise(locate(address), bytes, MADV_POPULATE_WRITE);  // one call, not a fault a page
 #endif
@@ -198,6 +221,9 @@ void Arena::discard([[maybe_unused]] uint64_t address, [[maybe_unused]] uint64_t
     } else {
         fallocate(descriptor_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, address, bytes);
     }
+#elif defined(F_PUNCHHOLE)
+    fpunchhole_t hole = {0, 0, static_cast<off_t>(address), static_cast<off_t>(bytes)};
+    if (!retired_) fcntl(descriptor_, F_PUNCHHOLE, &hole);  // later the descriptor is closed
 #endif
 }
 
@@ -222,7 +248,7 @@ void Arena::release(uint64_t address) noexcept {
     if (retired_) {
         if (last_here) discard(address, slot->bytes);
     } else if (--slot->holders == 0) {
-        auto& returns = control_->returns[address >> kRegionBits];
+        auto& returns = control_->returns[address >> region_bits_];
         slot->next_return = returns.load();
         while (!returns.compare_exchange_weak(slot->next_return, address)) {}
     }
@@ -233,8 +259,8 @@ void Arena::retire() {
     if (retired_ || forked_) return;
     Extents kept;
     for (const auto& [address, uses] : in_use_) kept[address] = header(address)->bytes;
-    kept[kFileSize] = 0;
-    uint64_t from = uint64_t{1} << kRegionBits;
+    kept[file_size_] = 0;
+    uint64_t from = uint64_t{1} << region_bits_;
     for (const auto& [address, bytes] : kept) {
         if (address > from) discard(from, address - from);
         from = address + bytes;

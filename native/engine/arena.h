@@ -21,13 +21,13 @@ namespace headrace {
 
 class Arena {
 public:
-    static constexpr int kRegionBits = 40;
-    static constexpr uint64_t kRegions = 8192;
-    static constexpr uint64_t kFileSize = kRegions << kRegionBits;
+    static constexpr int kMostRegionBits = 40;
+    static constexpr uint64_t kMostRegions = 2048;
 
     // Region 0 holds the bookkeeping; a process that only reads passes 0. The descriptor stays the
     // caller's. Free pages go back to the system while the file holds more than `budget` bytes.
-    Arena(int descriptor, uint64_t region, uint64_t budget);
+    // `portable` reserves pages as systems without fallocate must.
+    Arena(int descriptor, uint64_t region, uint64_t budget, int region_bits, bool portable);
     ~Arena();
     Arena(const Arena&) = delete;
     Arena& operator=(const Arena&) = delete;
@@ -57,6 +57,11 @@ private:
     using Extents = std::map<uint64_t, uint64_t>;
     static constexpr int kFirstChunk = 26;
 
+    uint64_t chunk_size(uint64_t address) const { return uint64_t{1} << chunk_bits(address); }
+    int chunk_bits(uint64_t address) const { return 63 - __builtin_clzll(address & region_mask_); }
+    uint64_t chunk_start(uint64_t address) const { return (address & ~region_mask_) + chunk_size(address); }
+    void give(Extents& extents, uint64_t address, uint64_t bytes) const;
+    int reserve(uint64_t address, uint64_t bytes) const;
     char* locate(uint64_t address);
     Header* header(uint64_t address);
     void collect_returns();
@@ -69,10 +74,14 @@ private:
 
     const int descriptor_;
     const uint64_t region_, budget_;
+    const int region_bits_;
+    const uint64_t region_mask_;
+    const bool portable_;
+    uint64_t file_size_;
     Control* control_;
     std::mutex mutex_;
     std::unordered_map<uint64_t, char*> chunks_;
-    std::atomic<char*> own_chunks_[kRegionBits] = {};
+    std::atomic<char*> own_chunks_[kMostRegionBits] = {};
     Extents warm_, cold_;
     uint64_t warm_bytes_ = 0;
     std::unordered_map<uint64_t, uint32_t> in_use_;

@@ -10,6 +10,7 @@ namespace {
 
 constexpr uint64_t kGolden = 0x9E3779B97F4A7C15;
 constexpr uint64_t kExtended = uint64_t{1} << 63;
+constexpr uint64_t kFiller = ~uint64_t{0};
 
 // The finaliser of SplitMix64, a bijection.
 uint64_t scramble(uint64_t x) {
@@ -50,7 +51,9 @@ nb::object mix_each(nb::handle states, nb::handle values, uint64_t flag) {
     }
     nb::object result = checked(PyArray_SimpleNew(1, &count, NPY_UINT64));
     auto* out = static_cast<uint64_t*>(PyArray_DATA(as_array(result)));
-    for (npy_intp i = 0; i < count; ++i) out[i] = mix(a[i], b[i]) | flag;
+    for (npy_intp i = 0; i < count; ++i) {
+        out[i] = flag && a[i] == kFiller ? kFiller : mix(a[i], b[i]) | flag;
+    }
     return result;
 }
 

@@ -109,8 +109,8 @@ nb::object array_over(char* data, nb::handle dtype, const std::vector<npy_intp>&
 
 class Memory {
 public:
-    Memory(int descriptor, uint64_t region, uint64_t budget)
-        : arena_(std::make_shared<Arena>(descriptor, region, budget)) {}
+    Memory(int descriptor, uint64_t region, uint64_t budget, int region_bits, bool portable)
+        : arena_(std::make_shared<Arena>(descriptor, region, budget, region_bits, portable)) {}
 
     nb::object empty(npy_intp bytes) { return leased(allocate(bytes), byte_type(), {bytes}); }
 
@@ -209,11 +209,11 @@ void bind_memory(nb::module_& module) {
             PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
         }
     });
-    module.attr("MEMORY_FILE_SIZE") = Arena::kFileSize;
+    module.attr("MOST_REGION_BITS") = Arena::kMostRegionBits;
     module.attr("LARGE_ARRAY_BYTES") = Placer::kSmallest;
     module.def("map_private", &map_private);
     nb::class_<Memory>(module, "Memory")
-        .def(nb::init<int, uint64_t, uint64_t>())
+        .def(nb::init<int, uint64_t, uint64_t, int, bool>())
         .def("empty", &Memory::empty)
         .def("adopt", &Memory::adopt)
         .def("release", &Memory::release)

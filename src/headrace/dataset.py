@@ -11,12 +11,14 @@ from headrace.core.arguments import whole_number
 from headrace.core.node import Node, Recipe
 from headrace.operators import (
     batching,
+    buffer_shuffle,
     caching,
     expand,
     filtering,
     mapping,
     repeating,
     selecting,
+    sharding,
     shuffling,
     transform,
     windowing,
@@ -173,7 +175,7 @@ class Dataset(Recipe, Generic[T_co]):
         """
         if buffer is None:
             return Indexed(shuffling.Shuffle(self._node, seed))
-        return Dataset(shuffling.BufferShuffle(self._node, seed, buffer))
+        return Dataset(buffer_shuffle.BufferShuffle(self._node, seed, buffer))
 
     def repeat(self, epochs: int | None = None) -> Self:
         """The data `epochs` times over, or without end; each time at a new epoch.
@@ -208,6 +210,24 @@ class Dataset(Recipe, Generic[T_co]):
         """
         return type(self)(selecting.Span("skip", self._node, whole_number(n, "skip's n", 0), None))
 
+    def shard(
+        self,
+        index: int | None = None,
+        count: int | None = None,
+        *,
+        remainder: Literal["drop", "pad", "keep"] | None = None,
+    ) -> Self:
+        """Every `count`-th element from `index` on: one rank's part of the data.
+
+        Without arguments they come from torch.distributed, JAX or the launcher's environment.
+        Unless the data is endless or divides evenly, choose a `remainder`: "drop" or "pad" give
+        all ranks the same length, and "keep" gives each element to exactly one.
+
+        >>> list(hr.range(5).shard(1, 2, remainder="keep"))
+        [1, 3]
+        """
+        return type(self)(sharding.Shard(self._node, index, count, remainder))
+
     def enumerate(self) -> Dataset[tuple[int, T_co]]:
         """Pairs of a position and an element.
 
@@ -222,18 +242,20 @@ class Dataset(Recipe, Generic[T_co]):
         *,
         drop_remainder: bool = False,
         pad: Any = None,
+        mask: str | None = None,
         collate: Callable[[list[T_co]], Any] | None = None,
     ) -> Dataset[Any]:
         """Each `n` elements as one, with their leaves stacked. Text becomes object arrays.
 
-        `pad`: the value that fills up unequal shapes, or a dict of them by path. `collate`: your
-        own function from a list of elements to a batch.
+        `pad`: the value that fills up unequal shapes, or a dict of them by path. `mask`: fills
+        up the last batch, and adds a field of this name that is false for all filler, `shard`'s
+        too. `collate`: your own function from a list of elements to a batch.
 
         >>> next(iter(hr.source([[1], [2, 3]]).batch(2, pad=0))).tolist()
         [[1, 0], [2, 3]]
         """
         node = batching.Batch(
-            self._node, n, drop_remainder=drop_remainder, pad=pad, collate=collate
+            self._node, n, drop_remainder=drop_remainder, pad=pad, mask=mask, collate=collate
         )
         return type(self)(node)
 
@@ -372,7 +394,8 @@ class Indexed(Dataset[T_co]):
         def enumerate(self) -> Indexed[tuple[int, T_co]]: ...
 
         def batch(self, n: int, *, drop_remainder: bool = False, pad: Any = None,
-                  collate: Callable[[list[T_co]], Any] | None = None) -> Indexed[Any]: ...
+                  mask: str | None = None, collate: Callable[[list[T_co]], Any] | None = None,
+                  ) -> Indexed[Any]: ...
 
         @overload  # type: ignore[no-overload-impl,override]
         def window(self, size: int, shift: int | None = None, stride: int = 1,

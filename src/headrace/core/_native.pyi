@@ -9,7 +9,7 @@ _Words = npt.NDArray[np.uint64]
 _Positions = npt.NDArray[np.int64]
 _Copier = Callable[[Any], Any]
 
-MEMORY_FILE_SIZE: int
+MOST_REGION_BITS: int
 LARGE_ARRAY_BYTES: int
 
 def mix(state: int, value: int, /) -> int: ...
@@ -71,7 +71,9 @@ def map_private(descriptor: int, size: int, /) -> npt.NDArray[np.uint8]:
     """A file's bytes, shared with other processes until they are written to."""
 
 class Memory:
-    def __init__(self, descriptor: int, region: int, budget: int, /) -> None: ...
+    def __init__(
+        self, descriptor: int, region: int, budget: int, region_bits: int, portable: bool, /
+    ) -> None: ...
     def empty(self, size: int, /) -> npt.NDArray[np.uint8]:
         """`size` bytes in a new slot."""
 

@@ -19,3 +19,7 @@ class WorkerDied(HeadraceError):
 
 class PipelineError(HeadraceError):
     """The pipeline cannot run as written, or one of its values cannot leave its process."""
+
+
+class Breakdown(BaseException):
+    """For the loader, which acts on it. It is no `Exception`, so that no stage can swallow it."""

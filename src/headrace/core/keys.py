@@ -15,6 +15,9 @@ Positions = npt.NDArray[np.int64]
 
 _WORD = 2**64 - 1
 
+FILLER = _WORD
+"""The key of an element that only pads a shard or a batch. Extending it leaves it as it is."""
+
 # Larger keys are hashes, or have a file's number in their high bits, and tell a user nothing.
 _LARGEST_INDEX = 2**40
 

@@ -2,7 +2,7 @@
 
 A node is an immutable description. It can be read in up to three ways:
 
-- `stream(run)`: every element, in order. All nodes can.
+- `stream(run, cursor)`: every element from the cursor on, in order. All nodes can.
 - `read(positions, run)`: the elements at any positions. Nodes that are `indexed` can.
 - `read_unit(unit, run)`: one piece of the stream, as cut by `splitter()`. Workers do this.
 
@@ -14,12 +14,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, cast
 
 import numpy as np
 
 from headrace.core.blocks import Block, Failure
+from headrace.core.cursor import START, Cursor
 from headrace.core.errors import PipelineError
+from headrace.core.hints import Hint
 from headrace.core.keys import Positions
 from headrace.core.live import Live
 from headrace.core.passes import HiddenPass
@@ -33,6 +35,13 @@ POSITIONS_PER_READ = 4096
 MAX_DEPTH = 100
 
 
+class Cut(NamedTuple):
+    unit: Any
+    length: int
+    hint: Hint = None
+    """For each count from the unit's start to its end."""
+
+
 class Splitter(Protocol):
     """Cuts one pass over a node into units of work, in order.
 
@@ -40,8 +49,11 @@ class Splitter(Protocol):
     fresh copy.
     """
 
-    def take(self, count: int) -> tuple[Any, int] | None:
-        """The next unit, of about `count` source elements, and its true count; None at the end."""
+    def seek(self, count: int, hint: Hint) -> None:
+        """Goes on to a later place. `hint` may be None."""
+
+    def take(self, count: int) -> Cut | None:
+        """The next unit, of at most `count` source elements; None at the end."""
 
 
 class RangeSplitter:
@@ -49,10 +61,13 @@ class RangeSplitter:
         self._length = length
         self._next = 0
 
-    def take(self, count: int) -> tuple[range, int] | None:
+    def seek(self, count: int, hint: Hint) -> None:
+        self._next = count
+
+    def take(self, count: int) -> Cut | None:
         unit = range(self._next, min(self._next + count, self._length))
-        self._next = unit.stop
-        return (unit, len(unit)) if unit else None
+        self._next += len(unit)
+        return Cut(unit, len(unit)) if unit else None
 
 
 class Node:
@@ -88,6 +103,9 @@ class Node:
     repeats = 0
     """How many stages repeat their input, this one and all upstream."""
 
+    sharded = False
+    """Whether there is a `shard`, here or upstream."""
+
     depth = 1
 
     def __init__(self, name: str, *inputs: Node) -> None:
@@ -97,6 +115,7 @@ class Node:
             self.random_stages += node.random_stages
             self.repeats += node.repeats
             self.unpinned = self.unpinned or node.unpinned
+            self.sharded |= node.sharded
             self.depth = max(self.depth, node.depth + 1)
         if self.depth > MAX_DEPTH:
             raise PipelineError(
@@ -108,6 +127,19 @@ class Node:
     def sequential(self) -> bool:
         """Whether `stream` saves work that `read` must do, such as indexing files."""
         return False
+
+    @property
+    def hint_layers(self) -> int:
+        """In a unit of work: how many stages up to this one wrap the hint of the unit's source."""
+        return 0
+
+    def arguments(self) -> dict[str, Any]:
+        """The plain arguments that shape the output. A saved state must have the same."""
+        return {}
+
+    def size(self) -> dict[str, Any]:
+        """The same for how much data a source has."""
+        return {"length": self.length()} if self.indexed and not self.inputs else {}
 
     def draws_random_numbers(self) -> None:
         self.random_stages += 1
@@ -141,8 +173,13 @@ class Node:
         """Exactly one element for each of `positions`, which are in range, in their order."""
         raise NotImplementedError
 
-    def stream(self, run: Run) -> Iterator[Block]:
-        length, start, count = self.length(), 0, FIRST_READ
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        if cursor.kept:
+            cursor.hint = None
+        return self.read_range(cursor.count, ENDLESS, run)
+
+    def read_range(self, start: int, stop: int, run: Run) -> Iterator[Block]:
+        length, count = min(stop, self.length()), FIRST_READ
         while start < length:
             stop = min(length, start + run.whole_wants(count))
             yield from self.read(np.arange(start, stop), run)
@@ -155,15 +192,35 @@ class Node:
     def read_unit(self, unit: Any, run: Run) -> Iterator[Block]:
         return self.read(np.arange(unit.start, unit.stop), run)
 
-    def task(self, unit: Any, run: Run) -> Iterator[Block | Live]:
-        """What a worker reads when this node ends its segment: a unit, or for None everything."""
-        return self.stream(run) if unit is None else self.read_unit(unit, run)
+    def task(self, unit: Any, run: Run, cursor: Cursor) -> Iterator[Block | Live]:
+        """What a worker reads when this node ends its segment: a unit, or for None the stream."""
+        return self.stream(run, cursor) if unit is None else self.read_unit(unit, run)
+
+    def input_for(
+        self, unit: Any, run: Run, cursor: Cursor, hint: Hint
+    ) -> tuple[Iterator[Block], Cursor]:
+        """This node's blocks and cursor, for a stage whose `hint` begins with their place."""
+        own = cursor.upstream(*hint[:2]) if hint else cursor.upstream()
+        if unit is None:
+            return self.stream(run, own), own
+        inlet = own.inlet = cursor.inlet
+        layers = self.hint_layers
+        blocks = cast(Iterator[Block], self.task(unit, run, own))
+        if cursor.hint is not None:
+            blocks = _feeding(blocks, inlet, layers + 1)
+        return blocks, own if layers else inlet
 
     def walk(self) -> Iterator[Node]:
         """This node and all upstream, sources first."""
         for node in self.inputs:
             yield from node.walk()
         yield self
+
+
+def _feeding(blocks: Iterator[Block], inlet: Cursor, layer: int) -> Iterator[Block]:
+    for block in blocks:
+        inlet.fed = max(inlet.fed, layer)
+        yield block
 
 
 class Stage(Node):
@@ -215,10 +272,18 @@ class ElementWise(Streaming):
         """The stages whose work `apply` does, of which this is the last."""
         return [self]
 
-    def stream(self, run: Run) -> Iterator[Block]:
-        stages = self.fused()
-        one_to_one = all(stage.one_to_one for stage in stages)
-        return self.apply(stages[0].parent.stream(run if one_to_one else run.wanting(1)), run)
+    @property
+    def hint_layers(self) -> int:
+        return self.parent.hint_layers + (not self.one_to_one)
+
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        return self.task(None, run, cursor)
+
+    def task(self, unit: Any, run: Run, cursor: Cursor) -> Iterator[Block]:
+        """A stage that is not `one_to_one` has its own, which keeps a log."""
+        parent = self.fused()[0].parent
+        blocks = parent.stream(run, cursor) if unit is None else parent.task(unit, run, cursor)
+        return self.apply(cast(Iterator[Block], blocks), run)
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         return self.apply(self.fused()[0].parent.read(positions, run), run)

@@ -18,13 +18,18 @@ class Progress:
         self._bar: Any = None
         self.visible = sys.stderr is not None and not sys.stderr.closed and sys.stderr.isatty()
 
-    def show(self, done: float, detail: str | None = None) -> None:
-        if not self.visible or time.monotonic() < self._next_draw:
+    @property
+    def is_due(self) -> bool:
+        return self.visible and time.monotonic() >= self._next_draw
+
+    def show(self, done: float, detail: str | None = None, total: float | None = None) -> None:
+        if not self.is_due:
             return
         self._next_draw = time.monotonic() + REDRAW_SECONDS
         if self._bar is None:
             self._start()
-        self._bar.update(self._task, completed=done, detail=detail or f"{done:,.0f}", refresh=True)
+        detail = detail or f"{done:,.0f}"
+        self._bar.update(self._task, completed=done, total=total, detail=detail, refresh=True)
 
     def _start(self) -> None:
         from rich import progress

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self, TypeVar
@@ -19,8 +20,27 @@ class _Current(threading.local):
 _current = _Current()
 
 
+class Replay:
+    """How many elements have been made again only to get past them, and how many will be."""
+
+    def __init__(self) -> None:
+        self.done = self.total = 0
+        self.watcher: Callable[[], object] | None = None
+
+    def expect(self, count: int) -> None:
+        self.total += count
+
+    def advance(self, count: int) -> None:
+        self.done += count
+        if self.watcher is not None:
+            self.watcher()
+
+
 class Scope:
     """Making one costs next to nothing; all that it holds is made at first use."""
+
+    tracer: Callable[[str, int], None] | None = None
+    """Told of the stage and the key before each call, while the loader looks for a crash."""
 
     def __init__(self, worker: int = 0) -> None:
         self._worker = worker
@@ -29,6 +49,10 @@ class Scope:
         self._objects: dict[Hashable, Any] = {}
         self._closers: list[Callable[[], object]] = []
         self._lock = threading.RLock()
+
+    @functools.cached_property
+    def replay(self) -> Replay:
+        return Replay()
 
     def once(self, key: Hashable, make: Callable[[], T], close: Callable[[T], object]) -> T:
         """The object under `key`, made at the first call and closed when the scope ends."""

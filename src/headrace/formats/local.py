@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import zlib
 from typing import NamedTuple, Self
 
 from headrace.core.errors import DataError
@@ -52,3 +53,12 @@ class LocalFile:
     def _now(self) -> tuple[int, int]:
         status = os.fstat(self.descriptor)
         return status.st_size, status.st_mtime_ns
+
+
+def file_sizes(paths: list[str]) -> dict[str, int]:
+    """What a saved state knows of a source's files. They may move, but not change in size."""
+    sizes = []
+    for path in paths:
+        with LocalFile(path) as file:
+            sizes.append(file.stamp.size)
+    return {"files": len(sizes), "bytes": sum(sizes), "digest": zlib.crc32(str(sizes).encode())}

@@ -14,8 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.core.blocks import Block, Rows
+from headrace.core.hints import Hint
 from headrace.core.keys import Positions, counted_keys
-from headrace.core.node import Node
+from headrace.core.node import Cut, Node
 from headrace.core.run import Run
 from headrace.formats._records import Reader
 from headrace.formats.local import LocalFile, Stamp
@@ -94,15 +95,28 @@ class ScanningSplitter:
         self._key = 0
         self._start_file(0)
 
-    def take(self, count: int) -> tuple[Stretch, int] | None:
+    def seek(self, count: int, hint: Hint) -> None:
+        """The hint is a record at or before `count`: its file, number there, offset and key."""
+        if hint is not None and hint[3] > self._key:
+            self._start_file(hint[0])
+            _, self._number, self._offset, self._key = hint
+        while self._key < count and self.take(count - self._key):
+            pass
+
+    @property
+    def place(self) -> tuple[int, int, int, int]:
+        return self._file, self._number, self._offset, self._key
+
+    def take(self, count: int) -> Cut | None:
         while self._file < len(self._paths):
             if self._stamp is None:
                 with LocalFile(self._paths[self._file]) as file:
                     self._stamp = file.stamp
                 self._passed = [np.zeros((2, 1), np.int64)]
             if self._offset < self._stamp.size:
+                place = self.place
                 stretch = self._next_stretch(self._stamp, min(max(count, 1), _RECORDS_PER_SCAN))
-                return stretch, stretch.records
+                return Cut(stretch, stretch.records, place)
             self._start_file(self._file + 1)
         return None
 

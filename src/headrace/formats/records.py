@@ -55,10 +55,12 @@ class RecordReader:
         self.stage = stage
         self.decoding = decoding
 
-    def plain(self, file: LocalFile, key: int, run: Run) -> Iterator[Block]:
-        """All of an uncompressed file."""
-        whole = Stretch(0, file.stamp, 0, file.stamp.size, 0, _UNBOUNDED, key)
-        return self.stretch(file, whole, run)
+    def plain(
+        self, file: LocalFile, key: int, run: Run, number: int = 0, offset: int = 0
+    ) -> Iterator[Block]:
+        """An uncompressed file, from its record `number` at `offset` to its end."""
+        rest = Stretch(0, file.stamp, offset, file.stamp.size, number, _UNBOUNDED, key)
+        return self.stretch(file, rest, run)
 
     def stretch(self, file: LocalFile, stretch: Stretch, run: Run) -> Iterator[Block]:
         reader = Reader(file.descriptor, size=file.stamp.size, start=stretch.start)

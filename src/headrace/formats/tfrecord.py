@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from headrace.core.blocks import Block
+from headrace.core.cursor import START, Cursor, Marks
 from headrace.core.keys import Positions, source_keys
 from headrace.core.node import Node, Splitter
 from headrace.core.passes import HiddenPass
@@ -17,7 +18,7 @@ from headrace.dataset import Dataset, wrap
 from headrace.formats import _records
 from headrace.formats.examples import Selected, Whole
 from headrace.formats.features import Feature
-from headrace.formats.local import LocalFile
+from headrace.formats.local import LocalFile, file_sizes
 from headrace.formats.paths import Paths, resolve
 from headrace.formats.record_index import FileOffsets, Index, ScanningSplitter
 from headrace.formats.records import RecordReader, Stretch, block_bytes, sniff
@@ -51,7 +52,7 @@ def tfrecord(
         raise ValueError("raw=True gives each record's bytes unparsed, so it takes no features.")
     reader = RecordReader(_NAME, Whole(raw=raw) if features is None else Selected(features))
     files = resolve(paths)
-    pieces = Expand(_NAME, Items("files", list(enumerate(files))), _FileOpener(reader))
+    pieces = _FileByFile(files, reader, {"features": features and list(features), "raw": raw})
     node = pieces if any(map(_is_compressed, files)) else PlainFiles(files, reader, pieces)
     dataset: Dataset[Any] = wrap(node)
     return dataset
@@ -60,6 +61,20 @@ def tfrecord(
 def _is_compressed(path: str) -> bool:
     with LocalFile(path) as file:
         return sniff(file) is not None
+
+
+class _FileByFile(Expand):
+    def __init__(self, paths: list[str], reader: RecordReader, arguments: dict[str, Any]) -> None:
+        super().__init__(_NAME, Items("files", list(enumerate(paths))), _FileOpener(reader))
+        self._paths = paths
+        self._arguments = arguments
+
+    def arguments(self) -> dict[str, Any]:
+        return self._arguments
+
+    def size(self) -> dict[str, Any]:
+        """Counting the records would take a pass over them."""
+        return file_sizes(self._paths)
 
 
 class _FileOpener:
@@ -99,14 +114,30 @@ class PlainFiles(Node):
     def length(self) -> int:
         return self.hidden.result().firsts.item(-1)
 
-    def stream(self, run: Run) -> Iterator[Block]:
-        stamps = None if self.sequential else self.hidden.result().stamps
-        key = 0
-        for number, path in enumerate(self._paths):
-            with LocalFile(path, stamps[number] if stamps else None) as file:
-                for block in self._reader.plain(file, key, run):
+    def arguments(self) -> dict[str, Any]:
+        return self.pieces.arguments()
+
+    def size(self) -> dict[str, Any]:
+        return self.pieces.size()
+
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        if not self.sequential:
+            return self._read_range(cursor.count, self.length(), run)
+        return self._scan(run, cursor)
+
+    def _scan(self, run: Run, cursor: Cursor) -> Iterator[Block]:
+        splitter = ScanningSplitter(self._paths)
+        splitter.seek(cursor.count, cursor.hint)
+        first, number, offset, key = splitter.place
+        marks = Marks(cursor.count, splitter.place)
+        cursor.follow(lambda counts: marks.hints(counts, lambda place, _: place))
+        for i in range(first, len(self._paths)):
+            marks.note(key + 1, (i, number, offset, key))
+            with LocalFile(self._paths[i]) as file:
+                for block in self._reader.plain(file, key, run, number, offset):
                     key += len(block)
                     yield block
+            number = offset = 0
 
     def splitter(self) -> Splitter | None:
         return ScanningSplitter(self._paths) if self.sequential else super().splitter()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,10 @@ import numpy as np
 from headrace.core import trees
 from headrace.core.arguments import stage_name, type_name, whole_number
 from headrace.core.blocks import Block, Column, Columns, Failure, Rows, join
+from headrace.core.cursor import START, Cursor, Marks, Tally, replaying
 from headrace.core.errors import DataError
-from headrace.core.keys import Positions, counted_keys, extend
+from headrace.core.hints import Hints
+from headrace.core.keys import FILLER, Keys, Positions, counted_keys, extend
 from headrace.core.node import ENDLESS, POSITIONS_PER_READ, ElementWise, Node, Streaming
 from headrace.core.run import Run
 from headrace.core.stacking import collate, stack_block
@@ -33,6 +35,7 @@ class Grouping(Streaming):
         self._drop_remainder = drop_remainder
         self._pad: Any = None
         self._collate: Callable[[list[Any]], Any] | None = None
+        self._mask: str | None = None
 
     def demand(self, count: int) -> int | None:
         return (count - 1) * self._shift + self._span if count else 0
@@ -55,11 +58,13 @@ class Grouping(Streaming):
                 yield from self._read_groups(members.ravel(), self._size, run)
             if stop < len(positions):
                 members = np.arange(int(positions[stop]) * self._shift, length, self._stride)
-                yield from self._read_groups(members, len(members), run)
+                size = len(members) if self._mask is None else self._size
+                yield from self._read_groups(members, size, run)
             start = stop + 1
 
     def _read_groups(self, members: Positions, size: int, run: Run) -> Iterator[Block]:
-        blocks = self.parent.read(members, run.wanting(size * min(run.want, len(members) // size)))
+        want = min(size * run.want, len(members))
+        blocks = self.parent.read(members, run.wanting(want))
         return self._groups(blocks, size, run)
 
     def _groups(self, blocks: Iterator[Block], size: int, run: Run) -> Iterator[Block]:
@@ -88,11 +93,44 @@ class Grouping(Streaming):
             if rest is not None:
                 held, count = [rest], len(rest)
         if held and not self._drop_remainder:
-            yield from self._stack(join(held), count, run)
+            short = join(held)
+            if self._mask is not None:
+                short, count = _filled_up(short, size), size
+            yield from self._stack(short, count, run)
 
     def _stack(self, block: Block, size: int, run: Run) -> Iterator[Block]:
         block = block.opened()
         keys = block.keys[::size]
+        if self._mask is None:
+            return self._stack_members(block, keys, size, run)
+        valid = block.keys.reshape(-1, size) != FILLER
+        return self._with_mask(self._stack_members(block, keys, size, run), valid)
+
+    def _with_mask(self, blocks: Iterator[Block], valid: Any) -> Iterator[Block]:
+        for block in blocks:
+            own, valid = valid[: len(block)], valid[len(block) :]
+            if isinstance(block, Failure):
+                yield block
+                continue
+            batches = block.rows()
+            for batch, mask in zip(batches, own, strict=True):
+                if not isinstance(batch, MutableMapping) or self._mask in batch:
+                    raise self._no_place_for_mask(batch)
+                batch[self._mask] = mask.copy()
+            yield Rows(batches, block.keys)
+
+    def _no_place_for_mask(self, batch: Any) -> DataError:
+        if isinstance(batch, MutableMapping):
+            return DataError(
+                f"batch would add the field {self._mask!r} as its mask, but the elements already "
+                "have one of that name. Choose another."
+            )
+        return DataError(
+            f"batch expected dicts, to add the field {self._mask!r} to, but got a batch that is "
+            f"{type_name(batch)}. Name the parts first, as in .map(lambda x: {{'x': x}})."
+        )
+
+    def _stack_members(self, block: Block, keys: Keys, size: int, run: Run) -> Iterator[Block]:
         if isinstance(block, Columns) and self._collate is None:
             stacked = stack_block(block)
             if stacked is not None:
@@ -109,6 +147,14 @@ class Grouping(Streaming):
         return collate(rows, self._pad) if self._collate is None else self._collate(rows)
 
 
+def _filled_up(block: Block, size: int) -> Block:
+    """Copies of a real element are safe in any model, where zeros may give a NaN."""
+    count = len(block)
+    filled = block.select(np.minimum(np.arange(size), count - 1))
+    filled.keys[count:] = FILLER
+    return filled
+
+
 class Batch(Grouping):
     def __init__(
         self,
@@ -117,6 +163,7 @@ class Batch(Grouping):
         *,
         drop_remainder: bool,
         pad: Any,
+        mask: str | None,
         collate: Callable[[list[Any]], Any] | None,
     ) -> None:
         size = whole_number(size, "the batch size", 1)
@@ -124,13 +171,41 @@ class Batch(Grouping):
         super().__init__(name, parent, size, size, 1, drop_remainder)
         if pad is not None and collate is not None:
             raise ValueError("batch got both pad and collate, but collate does all the stacking.")
+        if not isinstance(mask, str | None):
+            raise TypeError(
+                f"Expected a field's name as batch's mask, such as \"valid\", but got "
+                f"{type_name(mask)}."
+            )
         self._pad = pad
+        self._mask = mask
         self._collate = collate
 
-    def stream(self, run: Run) -> Iterator[Block]:
+    def arguments(self) -> dict[str, Any]:
+        options = {"drop_remainder": self._drop_remainder, "pad": self._pad, "mask": self._mask}
+        return {"n": self._size, **options}
+
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        """The hint is the input's place, with None for a count that follows from this stage's.
+
+        A batch fails as soon as one member has, so the place can lie within the last batch.
+        """
         if self._drop_remainder and self.indexed and not self.sequential:
-            return super().stream(run)  # the remainder is then never read, as in workers
-        return self._groups(self.parent.stream(run.wanting(self._size * run.want)), self._size, run)
+            return super().stream(run, cursor)  # the remainder is then never read, as in workers
+        size, wanted = self._size, run.wanting(self._size * run.want)
+        start = cursor.count * size
+        count, hint = cursor.hint or (None, None)
+        place = start if count is None else count, hint
+        blocks, source = self.parent.input_for(None, wanted, cursor, place)
+        read = Tally(source)
+
+        def hints(counts: Positions) -> Hints:
+            if source.trail is None:
+                return None if source.hint is None else (None, source.hint)
+            return source.places(np.minimum(counts * size, read.count))
+
+        cursor.follow(hints)
+        blocks = replaying(read.of(blocks), start - source.count, run.scope)
+        return self._groups(blocks, size, run)
 
 
 class Unbatch(ElementWise):
@@ -140,7 +215,34 @@ class Unbatch(ElementWise):
         super().__init__("unbatch", parent)
         self.indexed = False
 
-    def apply_block(self, block: Block, run: Run) -> Iterator[Block]:
+    def task(self, unit: Any, run: Run, cursor: Cursor) -> Iterator[Block]:
+        """The hint is the input's place before the current batch, and the rows given of that."""
+        blocks, source = self.parent.input_for(unit, run.wanting(1), cursor, cursor.hint)
+        before = cursor.hint[2] if cursor.hint else 0
+        marks = Marks(cursor.count, (source.count, cursor.count - before))
+
+        def hints(counts: Positions) -> Hints:
+            numbers, starts = marks.numbers(counts)
+            return *source.places(numbers), counts - starts
+
+        def rows() -> Iterator[Block]:
+            given = cursor.count - before
+            parts = (part for block in blocks for part in self._rows_of(block.opened()))
+            for number, part in enumerate(parts, source.count):
+                if part is not None:
+                    if cursor.kept and given >= cursor.count:
+                        marks.note(given + 1, (number, given))
+                    given += len(part)
+                    yield part
+
+        cursor.follow(hints)
+        return replaying(rows(), before, run.scope)
+
+    def _rows_of(self, block: Block) -> Iterator[Block | None]:
+        """A block for each batch, or None for an empty one."""
+        if isinstance(block, Failure):
+            yield block
+            return
         for key, batch in zip(block.keys.tolist(), block.rows(), strict=True):
             try:
                 leaves, structure = trees.flatten(batch)
@@ -148,9 +250,8 @@ class Unbatch(ElementWise):
             except DataError as error:
                 yield Failure.at(self.name, key, error)
                 continue
-            if count:
-                keys = extend(key, counted_keys(0, count))
-                yield Columns(structure, list(map(as_column, leaves)), keys)
+            keys = extend(key, counted_keys(0, count))
+            yield Columns(structure, list(map(as_column, leaves)), keys) if count else None
 
 
 def _batch_length(leaves: list[Any], structure: trees.Structure) -> int:

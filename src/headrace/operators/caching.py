@@ -13,6 +13,7 @@ import numpy as np
 
 from headrace.core import trees
 from headrace.core.blocks import Block, Column, Columns, Rows, raising
+from headrace.core.describing import describe
 from headrace.core.errors import DataError
 from headrace.core.keys import Keys, Positions
 from headrace.core.memory_file import MemoryFile
@@ -40,7 +41,12 @@ class Cache(Node):
             raise ValueError("cache expected data with an end. Write .cache().repeat().")
         refuse_unpinned(parent, "cache")
         self.random_stages, self.repeats = parent.random_stages, parent.repeats
+        self.sharded = parent.sharded
+        self._stages = [describe(node) for node in parent.walk()]
         self.hidden = HiddenPass(f"Caching {parent.name}", parent, _Store)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"of": self._stages}
 
     def length(self) -> int:
         return len(self.hidden.result().keys)

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from headrace.core import _native, trees
 from headrace.core.blocks import Block, Columns, Failure, Rows
+from headrace.core.cursor import Cursor, Log
 from headrace.core.errors import PipelineError
+from headrace.core.hints import Hints
 from headrace.core.keys import Positions
 from headrace.core.node import ElementWise
 from headrace.core.run import BLOCK_SECONDS, Run
 from headrace.core.stacking import collate, stack_block
+
+Note = Callable[[Positions], None]
+"""Is told which rows of the input a block was made from, before the block is given."""
 
 
 class Step(NamedTuple):
@@ -37,17 +45,59 @@ class RowWise(ElementWise):
             stages.insert(0, parent)
         return stages
 
-    def apply_steps(self, block: Block, run: Run) -> Iterator[Block]:
+    def apply_steps(self, block: Block, run: Run, note: Note | None = None) -> Iterator[Block]:
         steps = [stage.step for stage in self.fused() if isinstance(stage, RowWise) and stage.step]
-        return call_steps(steps, block, run)
+        return call_steps(steps, block, run, note)
+
+    def task(self, unit: Any, run: Run, cursor: Cursor) -> Iterator[Block]:
+        """A filter's hint is the place of its input. Those fused after it add a layer with 0."""
+        stages = self.fused()
+        filters = sum(not stage.one_to_one for stage in stages)
+        if not filters:
+            return super().task(unit, run, cursor)
+        hint = cursor.hint
+        for _ in range(filters - 1):
+            hint = hint and hint[1]
+        blocks, source = stages[0].parent.input_for(unit, run.wanting(1), cursor, hint)
+        if not cursor.kept:
+            return self.apply(blocks, run)
+        log = Log(cursor.count, np.array([source.count]))
+
+        def hints(counts: Positions) -> Hints:
+            layers: Hints = source.places(log.hints(counts))
+            for _ in range(filters - 1):
+                layers = 0, layers
+            return layers
+
+        cursor.follow(hints)
+        return self._logging(blocks, run, source.count, log)
+
+    def _logging(self, blocks: Iterator[Block], run: Run, read: int, log: Log) -> Iterator[Block]:
+        def note(rows: Positions) -> None:
+            log.add(len(rows), rows + (read + 1))
+
+        for block in blocks:
+            block, length = block.opened(), len(block)
+            if isinstance(block, Failure):
+                note(np.zeros(1, np.int64))
+                yield block
+            else:
+                yield from self.thin(block, run, note)
+            read += length
+
+    def thin(self, block: Block, run: Run, note: Note) -> Iterator[Block]:
+        return self.apply_steps(block, run, note)
 
 
 def call_rows(stage: str, fn: Callable[[Any], Any], block: Block, run: Run) -> Iterator[Block]:
     return call_steps([Step(stage, fn)], block, run)
 
 
-def call_steps(steps: list[Step], block: Block, run: Run) -> Iterator[Block]:
+def call_steps(
+    steps: list[Step], block: Block, run: Run, note: Note | None = None
+) -> Iterator[Block]:
     calls = [(step.fn, step.is_filter) for step in steps]
+    tracer = run.scope.tracer
     only_filters = all(step.is_filter for step in steps)
     columns: list[Any]
     if isinstance(block, Columns):
@@ -56,9 +106,15 @@ def call_steps(steps: list[Step], block: Block, run: Run) -> Iterator[Block]:
         structure, columns, copy = None, [block.rows()], False
     keys, start = block.keys, 0
     while start < len(keys):
+        stop = len(keys)
+        if tracer is not None:
+            stop, key = start + 1, int(keys[start])
+            calls = [(functools.partial(_traced, tracer, s, key), s.is_filter) for s in steps]
         results, kept, start, fault = _native.call_each(
-            calls, structure, columns, copy, start, len(keys), run.block_bytes, BLOCK_SECONDS
+            calls, structure, columns, copy, start, stop, run.block_bytes, BLOCK_SECONDS
         )
+        if results and note is not None:
+            note(kept)
         if results and only_filters and isinstance(block, Columns) and not copy:
             yield block.select(kept)  # still columns, for what comes next
         elif results:
@@ -73,8 +129,15 @@ def call_steps(steps: list[Step], block: Block, run: Run) -> Iterator[Block]:
                     f"{stage} returned a coroutine, but is not itself async. Pass the async "
                     "function, or functools.partial of it, to map in place of a lambda."
                 )
+            if note is not None:
+                note(np.array([start]))
             yield Failure.at(stage, int(keys[start]), error)
             start += 1
+
+
+def _traced(tracer: Callable[[str, int], None], step: Step, key: int, row: Any) -> Any:
+    tracer(step.stage, key)
+    return step.fn(row)
 
 
 def call_stacked(stage: str, fn: Callable[[Any], Any], block: Block) -> Iterator[tuple[Block, Any]]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from headrace.core import _native
 from headrace.core.blocks import Block, Columns, Failure, Rows, as_rows, join, separate_failures
+from headrace.core.cursor import START, Cursor, Succession
 from headrace.core.errors import DataError
 from headrace.core.keys import Positions, extend
 from headrace.core.node import ENDLESS, Node
@@ -32,6 +34,9 @@ class _Combination(Node):
     def demand(self, count: int) -> int:
         return count
 
+    def arguments(self) -> dict[str, Any]:
+        return {"inputs": len(self.inputs)}
+
 
 class Concat(_Combination):
     order_free = True
@@ -49,12 +54,22 @@ class Concat(_Combination):
     def length(self) -> int:
         return min(ENDLESS, sum(node.length() for node in self.inputs))
 
-    def stream(self, run: Run) -> Iterator[Block]:
-        for number, node in enumerate(self.inputs):
-            yield from _from_input(number, node.stream(run.wanting(1)))
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        hint = cursor.hint
+        if cursor.count and hint is None:
+            starts = self._starts()
+            number = int(starts.searchsorted(cursor.count)) - 1
+            hint = number, starts.item(number), None
+        parts = Succession(cursor, hint)
+        for number in range(parts.first, len(self.inputs)):
+            blocks = parts.stream(number, partial(self.inputs[number].stream, run.wanting(1)))
+            yield from _from_input(number, blocks)
+
+    def _starts(self) -> Positions:
+        return np.cumsum([0, *(node.length() for node in self.inputs[:-1])])
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
-        starts = np.cumsum([0, *(node.length() for node in self.inputs[:-1])])
+        starts = self._starts()
         numbers = np.searchsorted(starts, positions, "right") - 1
 
         def read_input(number: int, within: Positions) -> Iterator[Block]:
@@ -116,14 +131,20 @@ class Zip(_Combination):
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         return self._zip([node.read(positions, run) for node in self.inputs])
 
-    def stream(self, run: Run) -> Iterator[Block]:
-        if self.indexed and not self.sequential:
-            return super().stream(run)
-        return self._zip([node.stream(run) for node in self.inputs])
+    def arguments(self) -> dict[str, Any]:
+        return {**super().arguments(), "names": self._names, "strict": self._strict}
 
-    def _zip(self, streams: list[Iterator[Block]]) -> Iterator[Block]:
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        if self.indexed and not self.sequential:
+            return super().stream(run, cursor)
+        hints = cursor.hint or [None] * len(self.inputs)
+        sources = [cursor.upstream(cursor.count, hint) for hint in hints]
+        cursor.follow(lambda counts: tuple([source.hints(counts) for source in sources]))
+        streams = [node.stream(run, c) for node, c in zip(self.inputs, sources, strict=True)]
+        return self._zip(streams, cursor.count)
+
+    def _zip(self, streams: list[Iterator[Block]], done: int = 0) -> Iterator[Block]:
         heads: list[Block | None] = [None] * len(streams)
-        done = 0
         try:
             while True:
                 for i, stream in enumerate(streams):

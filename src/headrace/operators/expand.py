@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, Self
 
 import numpy as np
 
 from headrace.core.arguments import stage_name, whole_number
-from headrace.core.blocks import Block, Failure, Rows, as_rows, separate_failures
-from headrace.core.keys import counted_keys, extend, hash_ints
+from headrace.core.blocks import Block, Failure, Rows
+from headrace.core.cursor import START, Cursor, Marks, by_value, replaying
+from headrace.core.hints import Hints
+from headrace.core.keys import Positions, counted_keys, extend, hash_ints
 from headrace.core.live import Live, read_lives
 from headrace.core.node import POSITIONS_PER_READ, Node, Recipe, Stage
 from headrace.core.passes import refuse_unpinned
+from headrace.core.remainder import Remainder, Span
 from headrace.core.run import HIDDEN_EPOCH, Run
 from headrace.core.scope import close_iterator
 from headrace.operators.sources import iterator_of
+from headrace.operators.weaving import Lane, weave
 
 MOST_OPEN_UNASKED = 256
+
+Parts = Generator[Block | Live, None, None]
 
 
 class Expand(Stage):
@@ -28,6 +37,9 @@ class Expand(Stage):
     run_length = 1
     _cycle: int | None = 1
 
+    reordered = False
+    """Whether the planner may let the inner streams overtake each other."""
+
     def __init__(self, name: str, parent: Node, open_inner: Callable[..., Any]) -> None:
         super().__init__(name, parent)
         self.indexed = False
@@ -36,6 +48,10 @@ class Expand(Stage):
     @property
     def opens_all(self) -> bool:
         return self._cycle is None
+
+    @property
+    def interleaves(self) -> bool:
+        return self._cycle != 1
 
     def cycle(self) -> int:
         if self._cycle is not None:
@@ -54,28 +70,75 @@ class Expand(Stage):
             return self.with_inputs(permute(self.parent))
         return super().with_pieces_permuted(permute)
 
-    def stream(self, run: Run) -> Iterator[Block]:
-        each = run.wanting(1)
-        inners = (read_lives(inner, each) for inner in self._inners(self.parent.stream(each), each))
-        return weave(inners, self.cycle(), self.run_length, run)
+    def in_any_order(self) -> Self:
+        clone = copy.copy(self)
+        clone.reordered = True
+        return clone
 
-    def task(self, unit: Any, run: Run) -> Iterator[Block | Live]:
-        """The inner streams of one unit of the input, end to end."""
-        for inner in self._inners(self.parent.read_unit(unit, run), run):
-            yield from inner
+    @property
+    def hint_layers(self) -> int:
+        return self.parent.hint_layers + 1
 
-    def _inners(self, blocks: Iterator[Block], run: Run) -> Iterator[Iterator[Block | Live]]:
-        for block in blocks:
-            block = block.opened()
-            if isinstance(block, Failure):
-                yield iter([block])
-                continue
-            for key, element in zip(block.keys.tolist(), block.rows(), strict=True):
-                yield self.inner(element, key, run)
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        """The hint is a `Remainder` of the input."""
+        rest, each = Remainder.at(cursor.count, cursor.hint), run.wanting(1)
+        if self.cycle() == 1 and len(rest.spans) == 1:
+            return read_lives(self.task(None, each, cursor), each)
+        lanes = self._lanes(rest, each, cursor)
+        return weave(lanes, rest, self.cycle(), self.run_length, run, cursor)
 
-    def inner(self, element: Any, key: int, run: Run) -> Iterator[Block | Live]:
-        blocks: Iterator[Block] = self._open_inner(element, run)
-        return blocks
+    def _lanes(self, rest: Remainder, run: Run, cursor: Cursor) -> Iterator[Lane]:
+        source = cursor.upstream(rest.count, rest.hint)
+        begun = {span.start: span for span in rest.spans}
+        for first, block in rest.read(self.parent, run, source):
+            for number, opener in enumerate(self._openers(block, run), first):
+                inner = cursor.upstream(*begun.get(number, Span(number))[2:])
+                blocks = read_lives(opener(inner), run)
+                yield Lane(number, source.hint_at(number), blocks, inner)
+
+    def task(self, unit: Any, run: Run, cursor: Cursor) -> Iterator[Block | Live]:
+        """The inner streams of one unit of the input, or of all of it, end to end."""
+        rest = Remainder.at(cursor.count, cursor.hint)
+        blocks, source = self.parent.input_for(unit, run, cursor, rest)
+        inner, given = cursor.upstream(*rest.spans[0][2:]), cursor.count
+        # The input that is being expanded, the count before its first element, and its cursor.
+        marks = Marks(given, (source.count, given - inner.count, inner))
+        cursor.follow(functools.partial(_hints, marks, source))
+        openers = (opener for block in blocks for opener in self._openers(block, run))
+        try:
+            for number, opener in enumerate(openers, source.count):
+                if cursor.kept:
+                    marks.note(given + 1, (number, given - inner.count, inner))
+                start = given - inner.count
+                with contextlib.closing(opener(inner)) as parts:
+                    for part in parts:
+                        given += len(part) if isinstance(part, Block) else 0
+                        yield part
+                        given = start + max(part.made, inner.count) if type(part) is Live else given
+                inner = cursor.upstream()
+        finally:
+            close_iterator(blocks)
+
+    def _openers(self, block: Block, run: Run) -> Iterator[Callable[[Cursor], Parts]]:
+        block = block.opened()
+        if isinstance(block, Failure):
+            yield lambda cursor: (failure for failure in [block][cursor.count :])
+            return
+        for key, element in zip(block.keys.tolist(), block.rows(), strict=True):
+            yield functools.partial(self.inner, element, key, run)
+
+    def inner(self, element: Any, key: int, run: Run, cursor: Cursor) -> Parts:
+        yield from replaying(self._open_inner(element, run), cursor.count, run.scope)
+
+
+def _hints(marks: Marks[tuple[int, int, Cursor]], source: Cursor, counts: Positions) -> Hints:
+    values, which = marks.spread(counts)
+    numbers, starts, inners = zip(*values, strict=True)
+    number, hint = source.places(np.array(numbers)[which])
+    inner = None
+    if any(each.trail or each.hint is not None for each in inners):
+        inner = by_value(values, which, counts, lambda mark, part: mark[2].hints(part - mark[1]))
+    return number, hint, ((number, None, counts - np.array(starts)[which], inner),), None
 
 
 class ExpandByFunction(Expand):
@@ -90,31 +153,46 @@ class ExpandByFunction(Expand):
         if cycle is None and not any(node.hidden for node in parent.walk()):
             self.cycle()
 
-    def inner(self, element: Any, key: int, run: Run) -> Iterator[Block | Live]:
+    def arguments(self) -> dict[str, Any]:
+        return {"cycle": self._cycle, "run": self.run_length} if self.interleaves else {}
+
+    def inner(self, element: Any, key: int, run: Run, cursor: Cursor) -> Parts:
+        made = 0
         try:
             inner = self._open_inner(element)
             if isinstance(inner, Recipe):
-                yield from self._of_dataset(inner._node, key, run)
+                made = cursor.count
+                for block in self._of_dataset(inner._node, key, run, made):
+                    made += len(block)
+                    yield block
             elif type(inner) in (list, tuple, range, np.ndarray):
-                for start in range(0, len(inner), POSITIONS_PER_READ):
+                for start in range(cursor.count, len(inner), POSITIONS_PER_READ):
                     part = list(inner[start : start + POSITIONS_PER_READ])
                     yield Rows(part, extend(key, counted_keys(start, len(part))))
             else:
                 live = Live(iterator_of(inner, run, f"The function of {self.name}"), key)
                 try:
+                    live.resume(cursor, self.name, run.scope)
                     yield live
                 finally:
+                    made = live.made
                     close_iterator(live.iterator)
                 if live.error is not None:
-                    yield Failure.at(self.name, key, live.error)
+                    raise live.error
         except Exception as error:
-            yield Failure.at(self.name, key, error)
+            if made + 1 != cursor.count:  # or else it is the last thing that was given before
+                yield Failure.at(self.name, key, error)
 
-    def _of_dataset(self, node: Node, key: int, run: Run) -> Iterator[Block]:
+    def _of_dataset(self, node: Node, key: int, run: Run, made: int) -> Iterator[Block]:
+        """Only an `Indexed` goes straight to its place. A stream has no hints here, as a state
+        could not tell whether the function still returns the same stages."""
         if run.epoch < 0:
             refuse_unpinned(node, "cache")
-        epoch = HIDDEN_EPOCH if run.epoch < 0 else hash_ints(run.epoch, key)
-        blocks, made = node.stream(run.at_epoch(epoch)), 0
+        run = run.at_epoch(HIDDEN_EPOCH if run.epoch < 0 else hash_ints(run.epoch, key))
+        if node.indexed:
+            blocks = node.stream(run, START.upstream(made))
+        else:
+            blocks = replaying(_ending_in_failure(node, run), made, run.scope)
         try:
             for block in blocks:
                 if isinstance(block, Failure):
@@ -125,68 +203,9 @@ class ExpandByFunction(Expand):
             close_iterator(blocks)
 
 
-def weave(
-    inners: Iterator[Iterator[Block]], cycle: int, run_length: int, run: Run
-) -> Iterator[Block]:
-    """Takes `run_length` elements in turn from each of `cycle` open inner streams."""
-    if cycle == 1:
-        for inner in inners:
-            yield from inner
-        return
-    slots: list[_Slot | None] = [None] * cycle
-    items: list[Any] = []
-    keys: list[int] = []
-    given, more = 0, True
-
-    def flush() -> Iterator[Block]:
-        nonlocal items, keys, given
-        blocks = separate_failures(items, np.array(keys, np.uint64))
-        given, items, keys = given + len(keys), [], []
-        return blocks
-
+def _ending_in_failure(node: Node, run: Run) -> Iterator[Block]:
+    """The error that ends an inner stream counts as its last element, in a replay too."""
     try:
-        while more or any(slots):
-            for i, slot in enumerate(slots):
-                needed = run_length
-                while needed and (slot or more):
-                    # What is ready goes out before a call that may block, if it is of use alone.
-                    if not (slot and slot.items) and given % run.want + len(keys) >= run.want:
-                        yield from flush()
-                    if slot is None:
-                        opened = next(inners, None)
-                        more = opened is not None
-                        slot = slots[i] = None if opened is None else _Slot(opened)
-                    elif slot.items:
-                        items.append(slot.items.pop())
-                        keys.append(slot.keys.pop())
-                        needed -= 1
-                    elif not slot.refill():
-                        slots[i] = None
-                        break
-        yield from flush()
-    except Exception:
-        yield from flush()
-        raise
-    finally:
-        for slot in filter(None, slots):
-            close_iterator(slot.blocks)
-
-
-class _Slot:
-    """An open inner stream, with its next elements in reverse."""
-
-    __slots__ = ("blocks", "items", "keys")
-
-    def __init__(self, blocks: Iterator[Block]) -> None:
-        self.blocks = blocks
-        self.items: list[Any] = []
-        self.keys: list[int] = []
-
-    def refill(self) -> bool:
-        block = next(self.blocks, None)
-        if block is None:
-            return False
-        rows = as_rows(block)
-        self.items, self.keys = rows.items, rows.keys[::-1].tolist()
-        self.items.reverse()
-        return True
+        yield from node.stream(run)
+    except Exception as error:
+        yield Failure(error, counted_keys(0, 1))

@@ -10,12 +10,14 @@ import numpy as np
 
 from headrace.core.arguments import stage_name, type_name, whole_number
 from headrace.core.blocks import Block, Failure
+from headrace.core.cursor import START, Cursor, Marks
 from headrace.core.errors import PipelineError
+from headrace.core.hints import Hints, uniform
 from headrace.core.keys import Positions
 from headrace.core.node import Node, Stage
 from headrace.core.passes import HiddenPass, refuse_unpinned
 from headrace.core.run import Run
-from headrace.operators.calling import RowWise, Step, call_stacked
+from headrace.operators.calling import Note, RowWise, Step, call_stacked
 from headrace.operators.mapping import Map
 from headrace.operators.selecting import Enumerate
 
@@ -30,11 +32,17 @@ class Filter(RowWise):
         self.step = None if batched else Step(self.name, fn, is_filter=True)
 
     def apply_block(self, block: Block, run: Run) -> Iterator[Block]:
-        return self.apply_steps(block, run) if self.step else self._by_mask(block)
+        return self.apply_steps(block, run) if self.step else self._by_mask(block, lambda _: None)
 
-    def _by_mask(self, block: Block) -> Iterator[Block]:
+    def thin(self, block: Block, run: Run, note: Note) -> Iterator[Block]:
+        return self.apply_steps(block, run, note) if self.step else self._by_mask(block, note)
+
+    def _by_mask(self, block: Block, note: Note) -> Iterator[Block]:
+        done = 0
         for part, result in call_stacked(self.name, self._fn, block):
+            first, done = done, done + len(part)
             if isinstance(part, Failure):
+                note(np.array([first]))
                 yield part
                 continue
             mask = np.asarray(result)
@@ -46,6 +54,7 @@ class Filter(RowWise):
                 )
             kept = mask.nonzero()[0]
             if len(kept):
+                note(kept + first)
                 yield part if len(kept) == len(part) else part.select(kept)
 
 
@@ -68,6 +77,9 @@ class IndexedFilter(Stage):
         passed.rename(self.name)
         positions = Map(passed, operator.itemgetter(0), batched=batched)
         self.hidden = HiddenPass(f"Evaluating {self.name}", positions, _collect_positions)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"indexed": True}
 
     def length(self) -> int:
         return len(self.hidden.result())
@@ -99,13 +111,28 @@ class SkipErrors(Stage):
     def demand(self, count: int) -> int:
         return count
 
-    def stream(self, run: Run) -> Iterator[Block]:
-        skipped = 0
-        for block in self.parent.stream(run.wanting(1)):
+    def arguments(self) -> dict[str, Any]:
+        return {"limit": self._limit}
+
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        """The hint is the input's place, and how many were skipped."""
+        blocks, source = self.parent.input_for(None, run.wanting(1), cursor, cursor.hint)
+        skipped = cursor.hint[2] if cursor.hint else 0
+        marks, given = Marks(cursor.count, (skipped,)), cursor.count
+
+        def hints(counts: Positions) -> Hints:
+            [before] = marks.numbers(counts)
+            return *source.places(counts + before), uniform(before)
+
+        cursor.follow(hints)
+        for block in blocks:
             if isinstance(block, Failure) and issubclass(block.kind, self._types):
                 if skipped < self._limit:
                     skipped += 1
                     run.scope.skipped += 1
+                    if cursor.kept:
+                        marks.note(given + 1, (skipped,))
                     continue
                 block.error.add_note(f"skip_errors had reached its limit of {self._limit}.")
+            given += len(block)
             yield block

@@ -97,6 +97,9 @@ class RandomMap(ElementWise):
         self._upstream_stages = self.random_stages
         self.draws_random_numbers()
 
+    def arguments(self) -> dict[str, Any]:
+        return {"seed": self._seed}
+
     def apply_block(self, block: Block, run: Run) -> Iterator[Block]:
         from headrace.core.generators import KeyedGenerator
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import copy
-import itertools
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from headrace.core.arguments import whole_number
 from headrace.core.blocks import Block
+from headrace.core.cursor import START, Cursor, Succession
 from headrace.core.errors import PipelineError
+from headrace.core.hints import Hint
 from headrace.core.keys import Positions, extend, hash_ints
-from headrace.core.node import ENDLESS, Node, Splitter, Streaming
+from headrace.core.live import Live
+from headrace.core.node import ENDLESS, Cut, Node, Splitter, Streaming
 from headrace.core.run import Run
 from headrace.operators.combining import read_routed
 
@@ -33,8 +36,20 @@ class Epoch(Streaming):
     def demand(self, count: int) -> int:
         return count
 
-    def stream(self, run: Run) -> Iterator[Block]:
-        return self.parent.stream(run.at_epoch(self._epoch))
+    def arguments(self) -> dict[str, Any]:
+        return {"k": self._epoch}
+
+    @property
+    def hint_layers(self) -> int:
+        return self.parent.hint_layers
+
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        return self.parent.stream(run.at_epoch(self._epoch), cursor)
+
+    def task(self, unit: Any, run: Run, cursor: Cursor) -> Iterator[Block | Live]:
+        if unit is None:
+            return self.stream(run, cursor)
+        return self.parent.task(unit, run.at_epoch(self._epoch), cursor)
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         return self.parent.read(positions, run.at_epoch(self._epoch))
@@ -64,10 +79,19 @@ class Repeat(Streaming):
             ENDLESS, self.parent.length() * (ENDLESS if self._times is None else self._times)
         )
 
-    def stream(self, run: Run) -> Iterator[Block]:
-        last_with_data = -1
-        for turn in itertools.count() if self._times is None else range(self._times):
-            for block in self._in_turn(turn, self.parent.stream(self._run_of(turn, run))):
+    def arguments(self) -> dict[str, Any]:
+        return {"epochs": self._times}
+
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        hint = cursor.hint
+        if cursor.count and hint is None:
+            turn = (cursor.count - 1) // self.parent.length()
+            hint = turn, turn * self.parent.length(), None
+        turns = Succession(cursor, hint)
+        last_with_data = turns.first if cursor.count else -1
+        for turn in range(turns.first, ENDLESS if self._times is None else self._times):
+            blocks = turns.stream(turn, partial(self.parent.stream, self._run_of(turn, run)))
+            for block in self._in_turn(turn, blocks):
                 last_with_data = turn
                 yield block
             if self._times is not None or last_with_data == turn:
@@ -115,15 +139,28 @@ class _RepeatSplitter:
     def __init__(self, inner: Splitter, times: int | None) -> None:
         self._fresh = inner
         self._times = ENDLESS if times is None else times
-        self._turn = 0
-        self._current: Splitter | None = None
+        self._begin(0, 0)
 
-    def take(self, count: int) -> tuple[Any, int] | None:
-        taken = self._current and self._current.take(count)
-        if not taken:
-            self._turn += self._current is not None
-            if self._turn >= self._times:
-                return None
-            self._current = copy.deepcopy(self._fresh)
-            taken = self._current.take(count)
-        return taken and ((self._turn, taken[0]), taken[1])
+    def _begin(self, turn: int, count: int) -> None:
+        self._turn, self._current = turn, copy.deepcopy(self._fresh)
+        self._start = self._count = count
+
+    def seek(self, count: int, hint: Hint) -> None:
+        if hint is not None:
+            self._begin(*hint[:2])
+            self._current.seek(count - self._start, hint[2])
+            self._count = count
+        while self._count < count and self.take(count - self._count):
+            if self._turn:  # now the length of a turn is known
+                turn, within = divmod(count, self._start // self._turn)
+                self.seek(count, (turn, count - within, None))
+
+    def take(self, count: int) -> Cut | None:
+        cut = self._current.take(count) if self._turn < self._times else None
+        if cut is None and self._turn + 1 < self._times:
+            self._begin(self._turn + 1, self._count)
+            cut = self._current.take(count)
+        if cut is None:
+            return None
+        self._count += cut.length
+        return Cut((self._turn, cut.unit), cut.length, (self._turn, self._start, cut.hint))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,8 @@ import numpy as np
 
 from headrace.core.arguments import type_name, whole_number
 from headrace.core.blocks import Block, Columns, Failure, Rows
+from headrace.core.cursor import START, Cursor, Marks
+from headrace.core.hints import Hint, Hints
 from headrace.core.keys import Positions, extend, source_keys
 from headrace.core.node import ENDLESS, Node, Stage, Streaming
 from headrace.core.run import Run
@@ -40,21 +43,40 @@ class Span(Streaming):
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         return self.parent.read(positions + self._start, run)
 
-    def stream(self, run: Run) -> Iterator[Block]:
-        if self.indexed and not self.sequential:
-            return super().stream(run)
-        return self._cut(self.parent.stream(run.wanting(1))) if self._stop else iter(())
+    def arguments(self) -> dict[str, Any]:
+        return {"n": self._start if self._stop == ENDLESS else self._stop}
 
-    def _cut(self, blocks: Iterator[Block]) -> Iterator[Block]:
-        seen = 0
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        """The hint is the input's place."""
+        if self.indexed and not self.sequential:
+            return super().stream(run, cursor)
+        hint = cursor.hint or (cursor.count, None)
+        return self._cut(hint, run, cursor) if hint[0] < self._stop else iter(())
+
+    def _cut(self, hint: Hint, run: Run, cursor: Cursor) -> Iterator[Block]:
+        blocks, source = self.parent.input_for(None, run.wanting(1), cursor, hint)
+        seen, given = source.count, cursor.count
+        leads: Marks[int | None] = Marks(given, None)  # how far the input's count is ahead
+
+        def hints(lead: int | None, counts: Positions) -> Hints:
+            return hint if lead is None else source.places(counts + lead)
+
+        cursor.follow(lambda counts: leads.hints(counts, hints))
+        leads.note(given + 1, seen - given)
         try:
             for block in blocks:
                 first, seen = seen, seen + len(block)
+                if first <= self._start and cursor.kept:
+                    failed = seen <= self._start and isinstance(block, Failure)
+                    leads.note(given + 1, (first if failed else self._start) - given)
+                    if given == cursor.count:
+                        source.hint_at(first)  # lets the input forget what is skipped
                 if self._start <= first and seen <= self._stop:
                     yield block
                 elif seen > self._start:
                     yield block.select(slice(max(0, self._start - first), self._stop - first))
                 elif isinstance(block, Failure):
+                    given += 1
                     yield block  # even among skipped elements, nothing fails silently
                 if seen >= self._stop:
                     return
@@ -78,6 +100,9 @@ class Slice(Stage):
         self._slice = slice(start, stop, step)
         self.endless = parent.endless and stop is None and (step or 1) > 0
         self.in_memory = parent.in_memory
+
+    def arguments(self) -> dict[str, Any]:
+        return {"start": self._slice.start, "stop": self._slice.stop, "step": self._slice.step}
 
     def _range(self) -> range:
         return range(self.parent.length())[self._slice]
@@ -112,6 +137,10 @@ class Pick(Stage):
         self.in_memory = parent.in_memory
         if not any(node.hidden for node in parent.walk()):
             self.length()
+
+    def arguments(self) -> dict[str, Any]:
+        digest = zlib.crc32(self._indices.astype("<i8").data)
+        return {"count": len(self._indices), "digest": digest}
 
     def length(self) -> int:
         length = self.parent.length()
@@ -163,9 +192,9 @@ class Enumerate(Streaming):
         for block, part in with_positions(self.parent.read(positions, run), positions):
             yield _numbered(block, part.tolist())
 
-    def stream(self, run: Run) -> Iterator[Block]:
-        done = 0
-        for block in self.parent.stream(run):
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        done = cursor.count
+        for block in self.parent.stream(run, cursor):
             done += len(block)
             yield _numbered(block, list(range(done - len(block), done)))
 

@@ -1,4 +1,4 @@
-"""Both shuffles, and `split`."""
+"""The full shuffle, and `split`."""
 
 from __future__ import annotations
 
@@ -7,20 +7,15 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
-from headrace.core import _native, trees
-from headrace.core.arguments import byte_count, whole_number
-from headrace.core.blocks import Block, Failure, Rows
-from headrace.core.keys import Positions, counted_keys, hash_ints
-from headrace.core.node import POSITIONS_PER_READ, Node, Stage
+from headrace.core import _native
+from headrace.core.arguments import whole_number
+from headrace.core.blocks import Block
+from headrace.core.keys import Positions, hash_ints
+from headrace.core.node import Node, Stage
 from headrace.core.run import Run
 
 # Tags that keep apart the hashes of stages with one seed.
-_PERMUTATION, _BUFFER, _SPLIT = 1, 2, 3
-
-LEAF_BYTES = 128
-"""What a buffer counts for each leaf beyond its data. The order depends on it, so it is fixed."""
+_PERMUTATION, BUFFER_TAG, _SPLIT = 1, 2, 3
 
 
 class Shuffle(Stage):
@@ -44,100 +39,13 @@ class Shuffle(Stage):
         self._fixed = fixed
         self.draws_random_numbers()
 
+    def arguments(self) -> dict[str, Any]:
+        return {"seed": self.seed}
+
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         epoch = 0 if self._fixed else run.epoch
         key = hash_ints(self.seed, epoch, self.random_stages, _PERMUTATION)
         return self.parent.read(_native.permute(positions, self.parent.length(), key), run)
-
-
-class BufferShuffle(Stage):
-    """Each element joins a buffer, and random ones leave while that is full."""
-
-    order_free = True
-
-    def __init__(self, parent: Node, seed: int, buffer: int | str) -> None:
-        self._seed = whole_number(seed, "shuffle's seed")
-        super().__init__("shuffle", parent.with_pieces_permuted(lambda n: Shuffle(n, seed)))
-        self.indexed = False
-        self._by_bytes = isinstance(buffer, str)
-        what = "shuffle's buffer"
-        self._capacity = (
-            byte_count(buffer, what) if self._by_bytes else whole_number(buffer, what, 1)
-        )
-        self.random_stages = parent.random_stages
-        self.draws_random_numbers()
-
-    def demand(self, count: int) -> int | None:
-        return None if self._by_bytes else count + self._capacity - 1
-
-    def stream(self, run: Run) -> Iterator[Block]:
-        draws = _draws(hash_ints(self._seed, run.epoch, self.random_stages, _BUFFER))
-        held: list[tuple[Any, int, int]] = []
-        weight = 0
-
-        def take() -> tuple[Any, int, int]:
-            i = next(draws) % len(held)
-            held[i], held[-1] = held[-1], held[i]
-            return held.pop()
-
-        for block in self.parent.stream(run.wanting(1)):
-            if isinstance(block, Failure):
-                yield block
-                continue
-            block = block.opened()
-            rows = block.rows()
-            _native.own(rows, _itself)  # a view would keep its whole block in memory
-            weights = map(_weight, rows) if self._by_bytes else itertools.repeat(1, len(rows))
-            leaving = []
-            for entry in zip(rows, block.keys.tolist(), weights, strict=True):
-                held.append(entry)
-                weight += entry[2]
-                while weight >= self._capacity:
-                    leaving.append(take())
-                    weight -= leaving[-1][2]
-            rows.clear()
-            if leaving:
-                yield _block_of(leaving)
-        while held:
-            count = run.block_bytes // _native.size_of([held[-1][0]])
-            yield _block_of([take() for _ in range(max(1, min(count, len(held))))])
-
-
-def _block_of(entries: list[tuple[Any, int, int]]) -> Rows:
-    block = Rows([entry[0] for entry in entries], np.array([e[1] for e in entries], np.uint64))
-    entries.clear()
-    return block
-
-
-def _itself(value: Any) -> Any:
-    return value
-
-
-def _draws(key: int) -> Iterator[int]:
-    start, count = 0, 16
-    while True:
-        yield from _native.mix_each(key, counted_keys(start, count)).tolist()
-        start, count = start + count, min(4 * count, POSITIONS_PER_READ)
-
-
-def _weight(value: Any, objects_left: int = 2) -> int:
-    """Bytes by a rule that depends on values alone, so that it is the same in every process."""
-    total = 0
-    for leaf in trees.flatten(value)[0]:
-        total += LEAF_BYTES
-        if isinstance(leaf, str | bytes | bytearray):
-            total += len(leaf)
-        elif isinstance(leaf, list) or (isinstance(leaf, np.ndarray) and leaf.dtype == object):
-            items = leaf if isinstance(leaf, list) else leaf.ravel().tolist()
-            if items and isinstance(items[0], int | float):
-                total += 32 * len(items)
-            elif objects_left:
-                total += _weight(tuple(items), objects_left - 1)
-        elif hasattr(type(leaf), "nbytes"):
-            total += int(leaf.nbytes)
-        elif objects_left and isinstance(getattr(leaf, "__dict__", None), dict):
-            total += _weight(vars(leaf), objects_left - 1)
-    return max(total, 1)
 
 
 class Part(Stage):
@@ -146,8 +54,12 @@ class Part(Stage):
     def __init__(self, parent: Node, start: float, stop: float, seed: int) -> None:
         super().__init__("split", parent)
         self._fractions = start, stop
+        self._seed = seed
         self._key = hash_ints(seed, _SPLIT)
         self.in_memory = parent.in_memory
+
+    def arguments(self) -> dict[str, Any]:
+        return {"part": [float(edge) for edge in self._fractions], "seed": self._seed}
 
     def _bounds(self) -> tuple[int, ...]:
         length = self.parent.length()

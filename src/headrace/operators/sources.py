@@ -11,6 +11,7 @@ import numpy as np
 from headrace.core import _native, trees
 from headrace.core.arguments import type_name
 from headrace.core.blocks import Block, Column, Columns, Failure, Rows, select_column
+from headrace.core.cursor import START, Cursor
 from headrace.core.errors import DataError
 from headrace.core.keys import Positions, source_keys
 from headrace.core.live import Live, read_lives
@@ -33,6 +34,10 @@ class Items(Node):
         super().__init__(name)
         self._items = items
         self.in_memory = type(items) in (list, tuple, range)
+
+    def arguments(self) -> dict[str, Any]:
+        items = self._items
+        return {"start": items.start, "step": items.step} if type(items) is range else {}
 
     def length(self) -> int:
         return len(self._items)
@@ -150,14 +155,18 @@ class Generate(Node):
         super().__init__(name)
         self._make = make
 
-    def stream(self, run: Run) -> Iterator[Block]:
-        return read_lives(self.task(None, run), run)
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        return read_lives(self.task(None, run, cursor), run)
 
-    def task(self, unit: None, run: Run) -> Iterator[Live]:
-        return generated(self.name, self._make, run)
+    def task(self, unit: None, run: Run, cursor: Cursor) -> Iterator[Live]:
+        return generated(
+            self.name, self._make, run, lambda live: live.resume(cursor, self.name, run.scope)
+        )
 
 
-def generated(stage: str, make: Callable[[], Any], run: Run) -> Iterator[Live]:
+def generated(
+    stage: str, make: Callable[[], Any], run: Run, resume: Callable[[Live], None]
+) -> Iterator[Live]:
     """A generator that has raised is over, so its error cannot be skipped."""
     try:
         live = Live(iterator_of(make(), run, f"The function of {stage}"))
@@ -165,6 +174,7 @@ def generated(stage: str, make: Callable[[], Any], run: Run) -> Iterator[Live]:
         failure = Failure.at(stage, 0, error)
     else:
         try:
+            resume(live)
             yield live
         finally:
             close_iterator(live.iterator)

@@ -7,8 +7,11 @@ from typing import Any
 
 from headrace.core.arguments import stage_name
 from headrace.core.blocks import Block
+from headrace.core.cursor import START, Cursor
+from headrace.core.hints import Hints
 from headrace.core.live import Live, read_lives
 from headrace.core.node import Node, Stage
+from headrace.core.own_state import has_own_state
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator
 from headrace.operators.sources import generated
@@ -23,29 +26,67 @@ class Transform(Stage):
         self.endless = False
         self._fn = fn
 
-    def stream(self, run: Run) -> Iterator[Block]:
-        return read_lives(self.task(None, run), run)
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        return read_lives(self.task(None, run, cursor), run)
 
-    def task(self, unit: None, run: Run) -> Iterator[Live]:
-        blocks = self.parent.stream(run.wanting(1))
+    def task(self, unit: None, run: Run, cursor: Cursor) -> Iterator[Live]:
+        """If the iterator has its own state, the hint is that and then the input's hint."""
+        elements = _Elements(self.parent, run.wanting(1), cursor.upstream())
+
+        def resume(live: Live) -> None:
+            stateful = has_own_state(live.iterator)
+            if stateful and isinstance(cursor.hint, tuple):
+                elements.restart(cursor.upstream(*cursor.hint[2:]))
+            elif not stateful:
+                elements.keep_no_log()
+            live.resume(cursor, self.name, run.scope, lambda: elements.count)
+            if (snapshots := cursor.trail) is not None:
+                cursor.follow(lambda counts: _with_input(snapshots(counts), elements.cursor))
+
         try:
-            yield from generated(self.name, lambda: self._fn(_Elements(blocks)), run)
+            yield from generated(self.name, lambda: self._fn(elements), run, resume)
         finally:
-            close_iterator(blocks)
+            close_iterator(elements.blocks)
+
+
+def _with_input(snapshots: Hints, source: Cursor) -> Hints:
+    return *snapshots[:2], *source.places(snapshots[2])
 
 
 class _Elements:
     """Not a generator, so that a function which catches an element's error can go on after it."""
 
-    def __init__(self, blocks: Iterator[Block]) -> None:
-        self._blocks = blocks
+    def __init__(self, node: Node, run: Run, cursor: Cursor) -> None:
+        self._node = node
+        self._run = run
+        self._forgets = False
+        self.blocks: Iterator[Block] | None = None
+        self.restart(cursor)
+
+    def restart(self, cursor: Cursor) -> None:
+        close_iterator(self.blocks)
+        self.blocks, self.cursor, self._read = None, cursor, cursor.count
         self._rows: list[Any] = []
+
+    def keep_no_log(self) -> None:
+        if self.blocks is None:
+            self.cursor = START
+        self._forgets = self.cursor.kept
+
+    @property
+    def count(self) -> int:
+        return self._read - len(self._rows)
 
     def __iter__(self) -> Iterator[Any]:
         return self
 
     def __next__(self) -> Any:
         if not self._rows:
-            self._rows = next(self._blocks).rows()
+            self.blocks = self.blocks or self._node.stream(self._run, self.cursor)
+            block = next(self.blocks)
+            self._read += len(block)
+            if self._forgets:
+                self.cursor.hint_at(self._read)
+            self._rows = block.rows()
             self._rows.reverse()
         return self._rows.pop()

@@ -12,7 +12,10 @@ from numpy.lib.stride_tricks import as_strided
 
 from headrace.core.arguments import stage_name, whole_number
 from headrace.core.blocks import Block, Column, Columns, Failure, as_rows, join
-from headrace.core.node import Node
+from headrace.core.cursor import START, Cursor, Marks, replaying
+from headrace.core.hints import Hints, uniform
+from headrace.core.keys import Positions
+from headrace.core.node import ENDLESS, Node
 from headrace.core.run import Run
 from headrace.core.stacking import stack_block
 from headrace.operators.batching import Grouping
@@ -42,24 +45,42 @@ class Window(Grouping):
 
     @property
     def sequential(self) -> bool:
-        # By position, an element is made again for each window that it is in.
-        overlapping = self._shift < self._span
-        return self.parent.sequential or (overlapping and not self.parent.in_memory)
+        return self.parent.sequential or self.rereads
+
+    @property
+    def rereads(self) -> bool:
+        """Whether reading by position makes an element again for each window that it is in."""
+        return self._shift < self._span and not self.parent.in_memory
+
+    def arguments(self) -> dict[str, Any]:
+        names = "size", "shift", "stride", "drop_remainder"
+        return {name: getattr(self, f"_{name}") for name in names} | {"key": bool(self._key)}
 
     def demand(self, count: int) -> int | None:
         return super().demand(count) if self._key is None else None
 
-    def stream(self, run: Run) -> Iterator[Block]:
-        if self.indexed and not self.sequential and self._shift >= self._span:
-            yield from super().stream(run)
-            return
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        """The hint is the input's place, the inputs from there to the next window, and the outputs
+        from there that were given."""
+        if self.indexed and not self.sequential and self._shift >= self._span and not cursor.hint:
+            return super().stream(run, cursor)
+        hint = cursor.hint or (cursor.count * self._shift, None, 0, 0)
         want = math.gcd(self._span, self._shift) if self._key is None else 1
-        slide = _Slide(self, run)
-        for block in self._runs(self.parent.stream(run.wanting(want))):
+        blocks, source = self.parent.input_for(None, run.wanting(want), cursor, hint)
+        restarts = _Restarts(cursor, source, *hint[2:], witness=self._key is not None)
+        cursor.follow(restarts.hints)
+        return replaying(self._slid(blocks, restarts, hint[2], run), hint[3], run.scope)
+
+    def _slid(
+        self, blocks: Iterator[Block], restarts: _Restarts, gap: int, run: Run
+    ) -> Iterator[Block]:
+        slide = _Slide(self, run, restarts, gap)
+        for block in self._runs(blocks):
             if block is None:
                 yield from slide.finish()
-                slide = _Slide(self, run)
+                slide = _Slide(self, run, restarts, 0)
             else:
+                restarts.read += len(block)
                 yield from slide.add(block)
         yield from slide.finish()
 
@@ -91,6 +112,41 @@ class Window(Grouping):
                 yield block.select(slice(start, None))
 
 
+class _Restarts:
+    """After a window that was cut with no failure near, a slide can start afresh at the next one.
+
+    With a key it starts one element earlier, which tells whether the key has changed since.
+    """
+
+    def __init__(self, cursor: Cursor, source: Cursor, gap: int, replayed: int, *, witness: bool):
+        self._cursor, self._source, self._witness = cursor, source, witness
+        self.read = source.count
+        self.given = cursor.count - replayed
+        # From a count on: the first and last count with a restart, and for the first of them the
+        # next window's start; the shift; how far before that start the input is read; its end.
+        self._marks = Marks(0, (self.given, self.given, self.read + gap, 0, gap, ENDLESS))
+
+    def after_windows(self, windows: int, start: int, shift: int, span: int) -> None:
+        if self._cursor.kept:
+            first, last, back = self.given + 1, self.given + windows, max(0, shift - span)
+            mark = (
+                first,
+                last,
+                start + shift,
+                shift,
+                back + self._witness,
+                self.read - self._witness,
+            )
+            self._marks.note(first, mark)
+
+    def hints(self, counts: Positions) -> Hints:
+        first, last, start, shift, back, end = self._marks.numbers(counts)
+        restart = np.minimum(counts, last)
+        start = start + (restart - first) * shift
+        inputs = np.minimum(start - back, end)
+        return *self._source.places(inputs), uniform(start - inputs), uniform(counts - restart)
+
+
 class _Slide:
     """The elements that windows are still to be cut from, starting with the next window's first.
 
@@ -98,18 +154,20 @@ class _Slide:
     passed on by itself.
     """
 
-    def __init__(self, window: Window, run: Run) -> None:
+    def __init__(self, window: Window, run: Run, restarts: _Restarts, gap: int) -> None:
         self._window = window
+        self._restarts = restarts
         self._run = run
         self._given = 0
         self._held: list[Block] = []
-        self._count = 0  # negative while elements between two windows are to be dropped
+        self._count = -gap  # negative while elements between two windows are to be dropped
         self._failures: dict[Failure, bool] = {}  # those held, and whether each was passed on
 
     def add(self, block: Block) -> Iterator[Block]:
         skip, self._count = -self._count, self._count + len(block)
         if self._count <= 0:
             if isinstance(block, Failure):
+                self._restarts.given += 1
                 yield block
             return
         if isinstance(block, Failure):
@@ -122,11 +180,18 @@ class _Slide:
     def finish(self) -> Iterator[Block]:
         if self._count > 0 and not self._window._drop_remainder:
             yield from self._cut(self._window._count(self._count, whole_only=False))
-        yield from (failure for failure, passed in self._failures.items() if not passed)
+        for failure in [failure for failure, passed in self._failures.items() if not passed]:
+            self._restarts.given += 1
+            yield failure
 
     def _cut(self, windows: int) -> Iterator[Block]:
-        window, block = self._window, join(self._held).opened()
+        window, block, restarts = self._window, join(self._held).opened(), self._restarts
         whole = self._count >= window._span
+        if not self._failures:
+            restarts.after_windows(
+                windows, restarts.read - self._count, window._shift, window._span
+            )
+        restarts.given += windows
         stacked = stack_block(block) if whole and not self._failures else None
         used = windows * window._shift
         self._count -= used
@@ -143,9 +208,10 @@ class _Slide:
                 yield failures[0].with_keys(members.keys[:1])
             else:
                 yield from window._stack(members, len(members), self._run)
-        for row in rows.items[:used]:
-            if isinstance(row, Failure) and not self._failures.pop(row):
-                yield row
+            for row in rows.items[start : start + window._shift] if self._failures else ():
+                if isinstance(row, Failure) and not self._failures.pop(row):
+                    restarts.given += 1
+                    yield row
 
     def _views(self, block: Columns, windows: int) -> Iterator[Block]:
         """The windows as views. They are copied once, by whichever stage first needs them whole."""

@@ -15,18 +15,19 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from headrace.core.errors import WorkerDied
 from headrace.core.scope import Scope
 from headrace.runtime.budget import Depth
 from headrace.runtime.job import Job
 from headrace.runtime.messages import (
     Ask,
     Begin,
+    Calling,
     Codec,
     Delivery,
     Output,
     Parcel,
     Ready,
+    Replayed,
     Report,
     Returned,
     Settings,
@@ -38,6 +39,7 @@ from headrace.runtime.messages import (
 from headrace.runtime.pace import Pace
 from headrace.runtime.plan import Plan
 from headrace.runtime.pool import Handle, Pool, ThreadHandle
+from headrace.runtime.recovery import Lost, cautions_for, whereabouts
 from headrace.runtime.watchdog import Watchdog
 
 FIRST_WORKERS = 2
@@ -62,6 +64,8 @@ class Coordinator:
         self.task_numbers = itertools.count()
         self._plan: Plan
         self._job: Job | None = None
+        self._lost: Lost | None = None
+        self._replayed_before = 0, 0
         self._scope = Scope()
         self._hosts: list[ThreadHandle] = []
         self._tuner = Watchdog(TUNING_SECONDS, self._tune)
@@ -83,8 +87,12 @@ class Coordinator:
         with self.lock:
             if isinstance(message, Begin):
                 self._end_job()
+                if self._lost is not None:
+                    self.deliver(Delivery(message.job, fatal_parcel(self.codec, self._lost)))
+                    return
                 self.pool.grow_to(self.pool.least)
-                self._job = Job(self, message.job, self._plan.root, message.epoch)
+                self._replayed_before = self._replayed()
+                self._job = Job(self, message, self._plan.root)
             job = self._job
             if job is None or job.number != message.job:
                 return
@@ -100,11 +108,14 @@ class Coordinator:
         with self.lock:
             workers = self.pool.workers
             skipped = self._scope.skipped + self.pool.skipped_by_the_dead
+            (done, total), before = self._replayed(), self._replayed_before
             report = Report(
                 ask.number,
                 skipped=skipped + sum(worker.skipped for worker in workers),
                 workers=len(workers),
                 worker_pids=tuple(worker.pid for worker in workers if worker.pid is not None),
+                replay=(done - before[0], total - before[1]),
+                lost=self._lost,
             )
             if (job := self._job) is None:
                 return report
@@ -117,7 +128,15 @@ class Coordinator:
                 ended=job.over,
             )
 
-    def on_message(self, worker: Handle, message: Output | Stuck | Returned | Ready) -> None:
+    def _replayed(self) -> tuple[int, int]:
+        done, total = self._scope.replay.done, self._scope.replay.total
+        for worker in self.pool.workers:
+            done, total = done + worker.replayed[0], total + worker.replayed[1]
+        return done, total
+
+    def on_message(
+        self, worker: Handle, message: Output | Stuck | Returned | Ready | Replayed | Calling
+    ) -> None:
         with self.lock:
             if isinstance(message, Output):
                 self._on_output(worker, message)
@@ -125,6 +144,11 @@ class Coordinator:
                 worker.stuck_in, worker.stuck_for_long = message.task, message.for_long
             elif isinstance(message, Ready):
                 worker.ready = True
+            elif isinstance(message, Replayed):
+                worker.replayed = message
+            elif isinstance(message, Calling):
+                if (task := worker.tasks.get(message.task)) is not None:
+                    task.calling = message.stage, message.key
             elif (task := worker.tasks.get(message.task)) is not None:
                 task.feed.on_returned(task, message.unit)
             elif isinstance(message.unit, Parcel):
@@ -144,20 +168,22 @@ class Coordinator:
                 self.codec.receive(parcel)
 
     def on_death(self, worker: Handle, how: str) -> None:
-        """The worker's tasks fail at their places in the order."""
+        """The loader hears of it at the place of the first lost task, or now if there is none."""
         with self.lock:
             self.pool.remove(worker)
-            lost = list(worker.tasks.values())
-            for task in lost:
-                error = WorkerDied(
-                    f"Worker {worker.pid} {how} while it had work of stage "
-                    f"{task.feed.segment.name}{task.where}. "
-                    "prefetch(workers=0) runs the same pipeline in the caller, for debugging."
-                )
-                task.feed.on_lost(task, fatal_parcel(self.codec, error))
-            if self._job is not None and not self._job.over:
-                self.pool.grow_to(self.pool.least)
-                self._job.schedule()
+            who, tasks = f"Worker {worker.pid}", list(worker.tasks.values())
+            cautions = cautions_for(tasks)
+            losses = [Lost(who, how, whereabouts(task), cautions) for task in tasks]
+            self._lost = losses[0] if losses else Lost(who, how, "while it was idle", {})
+            for task, lost in zip(tasks, losses, strict=True):
+                task.feed.on_lost(task, fatal_parcel(self.codec, lost))
+            self.pool.grow_to(self.pool.least)  # to finish what comes before that place
+            if self._job is None or self._job.over:
+                return
+            if not tasks:
+                self.deliver(Delivery(self._job.number, fatal_parcel(self.codec, self._lost)))
+                self._job.end()
+            self._job.schedule()
 
     def start_host(self) -> ThreadHandle:
         """A worker for one serial segment."""

@@ -9,10 +9,11 @@ from typing import Any, Protocol
 
 from headrace.core import _native, trees
 from headrace.core.blocks import Block, Failure, Rows
+from headrace.core.cursor import Cursor
 from headrace.core.keys import counted_keys
 from headrace.core.node import Node
 from headrace.core.run import Run
-from headrace.core.scope import Scope, close_iterator
+from headrace.core.scope import Replay, Scope, close_iterator
 from headrace.runtime.coordinator import Coordinator
 from headrace.runtime.messages import (
     DATA,
@@ -29,7 +30,7 @@ from headrace.runtime.messages import (
 )
 from headrace.runtime.plan import make_plan
 from headrace.runtime.pool import Handle, ThreadHandle
-from headrace.runtime.receiving import closed_early
+from headrace.runtime.receiving import TICK_SECONDS, Tick, closed_early
 
 # A thread cannot be interrupted. One that is stuck for longer is left to end by itself.
 THREAD_CLOSING_SECONDS = 1.0
@@ -46,8 +47,11 @@ class Executor(Protocol):
     def poll(self) -> Delivery | None:
         """The next delivery, if it is here."""
 
-    def wait(self) -> None:
+    def wait(self, tick: Tick | None) -> None:
         """Returns when `poll` may have more. Nothing is lost if this is interrupted."""
+
+    def restart(self) -> None:
+        """After a `Lost`: new processes and memory, with the pipeline that was loaded last."""
 
     def report(self, *, filling: bool) -> Report: ...
 
@@ -94,26 +98,37 @@ class InlineExecutor:
         if isinstance(message, Begin):
             close_iterator(self._blocks)
             self._job = message.job
+            self._count = message.taken
+            self._cursor = Cursor(message.taken, message.hint, kept=True)
             self._blocks = self._scope.entering(self._stream(message.epoch))
+            self._scope.replay = Replay()
             self._delivery = None
 
     def _stream(self, epoch: int) -> Iterator[Block]:
-        yield from self._node.stream(Run(self._scope, epoch))
+        yield from self._node.stream(Run(self._scope, epoch), self._cursor)
 
     def poll(self) -> Delivery | None:
         delivery, self._delivery = self._delivery, None
         return delivery
 
-    def wait(self) -> None:
+    def wait(self, tick: Tick | None) -> None:
+        self._scope.replay.watcher = tick
         try:
             block = next(self._blocks, None)
         except BaseException as error:  # Ctrl-C too has ended the generators that it went through
             block = Failure(error, counted_keys(0, 1))
         parcel = None if block is None else self.codec.pack(block, final=True)
+        if parcel is not None and parcel.kind == DATA:
+            parcel = Parcel(*parcel[:4], self._cursor.hints_after(self._count, parcel.length))
+            self._count += parcel.length
         self._delivery = Delivery(self._job, parcel)
 
+    def restart(self) -> None:
+        """Nothing can be lost here."""
+
     def report(self, *, filling: bool) -> Report:
-        return Report(skipped=self._scope.skipped)
+        replay = self._scope.replay
+        return Report(skipped=self._scope.skipped, replay=(replay.done, replay.total))
 
     def close(self) -> None:
         with self._scope:
@@ -153,8 +168,12 @@ class ThreadExecutor:
             raise closed_early()
         return self._deliveries.popleft() if self._deliveries else None
 
-    def wait(self) -> None:
-        self._arrived.wait()
+    def wait(self, tick: Tick | None) -> None:
+        while not self._arrived.wait(tick and TICK_SECONDS) and tick:
+            tick()
+
+    def restart(self) -> None:
+        """A thread cannot die alone."""
 
     def report(self, *, filling: bool) -> Report:
         return self._coordinator.report(Ask(0, filling))

@@ -16,6 +16,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 from headrace.core.blocks import Block, Failure
+from headrace.core.cursor import Cursor, Log
+from headrace.core.hints import Hint, Witness, row
+from headrace.core.remainder import Span
+from headrace.operators.weaving import Lane
+from headrace.runtime import overtaking
 from headrace.runtime.credit import Credit, Ledger, elements_in
 from headrace.runtime.messages import FATAL, Cancel, Output, Parcel, Pull, Start
 from headrace.runtime.pace import TASK_SECONDS
@@ -37,8 +42,12 @@ class Task:
         self.number = -1  # given anew each time that it is sent to a worker
         self.feed = feed
         self.unit = unit
-        positions = unit.contents if isinstance(unit.contents, range) else None
-        self.where = f", at positions {positions[0]} to {positions[-1]}" if positions else ""
+        self.left = unit.span
+        self.before = row(unit.hints, 0)
+        """What the reader has not got of the unit, and the input's hint where that starts."""
+
+        self.calling: tuple[str, int] | None = None
+        self.caution = feed.job.cautions.get((feed.segment.number, unit.span.start))
         self.worker: Handle | None = None
         self.credits: deque[Credit] = deque()
         self.parcels: deque[Parcel] = deque()
@@ -48,12 +57,16 @@ class Task:
 
 
 class Feed:
-    def __init__(self, job: Job, segment: Segment, epoch: int, *, final: bool = False) -> None:
+    def __init__(
+        self, job: Job, segment: Segment, epoch: int, count: int, hint: Hint, *, final: bool = False
+    ) -> None:
         self.job = job
         self.segment = segment
         self.epoch = epoch
         self.final = final
         self.closed = False
+        self.rest, self.resume = segment.input_at(count, hint)
+        self._unsupplied = self.rest.count
         self._order: deque[Task] = deque()  # those that the reader has not got past
         self._running: list[Task] = []
         self._opened: list[Task] = []  # those that it reads side by side
@@ -66,7 +79,7 @@ class Feed:
         self._wants_unit = threading.Condition(job.lock)
         job.feeds.append(self)
         if segment.is_one_task:
-            self.add(Unit(None, 1), 0)
+            self.add(Unit(None, 1, Span(0, 1, count), resume=hint), 0)
             self.end_supply()
         else:
             threading.Thread(
@@ -93,6 +106,7 @@ class Feed:
                 task.done = True
                 self._store(task, unit.outcome)
             else:
+                self._unsupplied = unit.span.end
                 self._running.append(task)
                 if credit:
                     self._grant(task, unit.length if self.segment.exact else credit)
@@ -106,6 +120,8 @@ class Feed:
         segment, running = self.segment, self._running
         if self._supplied or any(task.worker is None for task in running):
             return None
+        if self.resume is not None and running:
+            return None  # a filter may drop all of the unit, and leave the hint to the next
         if segment.cycle:
             ahead = len(self._order) <= segment.cycle + self.ledger.least_depth()
             return (1, 0) if len(running) < segment.cycle and ahead else None
@@ -130,6 +146,9 @@ class Feed:
         return not self.job.budget.buffered_parcels if self.final else self._reader_waits
 
     def _grant(self, task: Task, elements: int) -> None:
+        if task.caution is not None:
+            allowed = task.made + sum(credit.elements for credit in task.credits)
+            elements = task.caution.limit(task.unit.span.given + allowed, elements)
         task.credits.append(self.ledger.grant(elements))
         if task.worker is not None:
             task.worker.steps += 1
@@ -195,6 +214,10 @@ class Feed:
             movable=not (segment.has_streams or segment.concurrency),
             concurrent=segment.concurrency > 0,
             sharers=self.job.pool.sharers,
+            first=task.unit.span.given if segment.is_one_task else task.unit.span.start,
+            hints=task.unit.hints,
+            resume=task.unit.resume,
+            traced=(segment.number, None) in self.job.cautions and task.unit.length == 1,
         )
         task.unit = task.unit._replace(contents=None)
         worker.steps += len(task.credits)
@@ -209,6 +232,9 @@ class Feed:
         if output.parcels:
             self.ledger.step_bytes = sum(parcel.nbytes for parcel in output.parcels)
         task.seconds += output.seconds
+        if self.resume is not None and (task.made or output.ends_task):
+            unused = 0 if task.made else self.segment.layers - output.fed
+            self.resume = _outer_layers(self.resume, unused)
         if output.ends_task:
             self._finish(task)
             self._pace.record(task.unit.length, task.made, task.seconds, task.nbytes)
@@ -263,6 +289,9 @@ class Feed:
         if task is None:
             return None
         parcel = self._pop_from(task)
+        if self.segment.reordered and parcel.kind != FATAL:
+            hints = overtaking.hints_of(parcel, task, self._order, self._unsupplied)
+            parcel = parcel._replace(hints=hints)
         if task.done and not task.parcels:
             self._order.remove(task)
         return parcel
@@ -314,14 +343,23 @@ class Feed:
             self.job.schedule()
             return parcel
 
-    def blocks(self, task: Task | None = None) -> Iterator[Block]:
+    def blocks(self, cursor: Cursor, task: Task | None = None) -> Iterator[Block]:
+        """Of the feed as a whole, or of the one inner stream that is `task`."""
+        log = Log(cursor.count, cursor.hint)
         while (parcel := self.next_parcel(task)) is not None:
             block = self.job.codec.receive(parcel)
             if parcel.kind == FATAL and isinstance(block, Failure):
                 raise block.error
+            if cursor.kept:
+                hints = parcel.hints if task is None else parcel.hints[2][0][3]
+                log.add(parcel.length, hints)
+                if cursor.trail is None and isinstance(hints, Witness | None):
+                    cursor.hint = hints  # the usual case, which needs no log
+                else:
+                    cursor.follow(log.hints)
             yield block
 
-    def task_streams(self) -> Iterator[Iterator[Block]]:
+    def lanes(self, cursor: Cursor) -> Iterator[Lane]:
         while True:
             self._wait(None)
             with self.job.lock:
@@ -331,7 +369,8 @@ class Feed:
                 self._opened.append(task)
                 self._opened = [t for t in self._opened if t.parcels or not t.done]
                 self.job.schedule()
-            yield self.blocks(task)
+            inner = cursor.upstream(*task.unit.span[2:])
+            yield Lane(task.unit.span.start, task.before, self.blocks(inner, task), inner)
 
     def close(self) -> None:
         with self.job.lock:
@@ -359,3 +398,7 @@ class Feed:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _outer_layers(hint: Hint, count: int) -> Hint:
+    return (hint[0], _outer_layers(hint[1], count - 1), *hint[2:]) if hint and count else None

@@ -5,9 +5,10 @@ from __future__ import annotations
 import threading
 from typing import TYPE_CHECKING
 
+from headrace.core.hints import Hint
 from headrace.runtime.budget import Budget
 from headrace.runtime.feed import Feed, Task
-from headrace.runtime.messages import DATA, Delivery
+from headrace.runtime.messages import DATA, Begin, Delivery
 from headrace.runtime.pace import Pace
 from headrace.runtime.plan import Segment
 from headrace.runtime.pool import Handle, ThreadHandle
@@ -31,31 +32,32 @@ class _Hosting(threading.local):
 _hosting = _Hosting()
 
 
-def open_feed(segment: Segment, epoch: int) -> Feed:
-    return _hosting.job.open(segment, epoch)
+def open_feed(segment: Segment, epoch: int, count: int, hint: Hint) -> Feed:
+    return _hosting.job.open(segment, epoch, count, hint)
 
 
 class Job:
-    def __init__(self, coordinator: Coordinator, number: int, root: Segment, epoch: int) -> None:
+    def __init__(self, coordinator: Coordinator, begin: Begin, root: Segment) -> None:
         self._coordinator = coordinator
-        self.number = number
+        self.number = begin.job
+        self.cautions = begin.cautions
         self.lock = coordinator.lock
         self.codec = coordinator.codec
         self.pool = coordinator.pool
         self.depth = coordinator.depth
-        self.budget = Budget(number, coordinator.settings)
+        self.budget = Budget(begin.job, coordinator.settings)
         self.feeds: list[Feed] = []
         self.over = False
         self.stalled = False
         self.lacks_workers = False
-        self.root = Feed(self, root, epoch, final=True)
+        self.root = Feed(self, root, begin.epoch, begin.taken, begin.hint, final=True)
 
-    def open(self, segment: Segment, epoch: int) -> Feed:
+    def open(self, segment: Segment, epoch: int, count: int, hint: Hint) -> Feed:
         self.flush_own_output()
         with self.lock:
             if self.over:
                 raise Interrupted
-            feed = Feed(self, segment, epoch)
+            feed = Feed(self, segment, epoch, count, hint)
             self.schedule()
             return feed
 

@@ -5,18 +5,23 @@ from __future__ import annotations
 import itertools
 import os
 import time
+import warnings
 import weakref
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Generic, NoReturn, Self, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
 from headrace.core.arguments import byte_count, format_bytes, whole_number
 from headrace.core.errors import PipelineError
+from headrace.core.hints import Texts
 from headrace.core.node import Node, Recipe
 from headrace.core.progress import Progress
 from headrace.core.run import HIDDEN_EPOCH
+from headrace.operators.reordering import reordered
 from headrace.runtime import plain
 from headrace.runtime.messages import Report, Settings, Taken
+from headrace.runtime.rank_risks import rank_risk
 from headrace.runtime.receiving import Receiver, closed_early
+from headrace.runtime.state import Dealing, Place, States
 
 if TYPE_CHECKING:
     from headrace.runtime.executor import Executor
@@ -75,8 +80,10 @@ class Loader(Generic[T_co]):
         self._receiver: Receiver | None = None
         self._iterator = 0
         self._jobs = itertools.count()
-        self._epoch = 0
-        self._loaded = False
+        self._start = Place()
+        self._loaded: tuple[int, bool] | None = None  # the offset and reordering of the plan
+        self._states: States | None = None
+        self._warned = False
         self._closed = False
         self._earlier_wait = 0.0
         self._last_report = Report()
@@ -84,11 +91,47 @@ class Loader(Generic[T_co]):
     @property
     def epoch(self) -> int:
         """The epoch that is being read, or was read last."""
-        return self._epoch
+        return self._start.epoch
+
+    def set_epoch(self, k: int) -> None:
+        """Makes the next `iter` start epoch `k`. For the current epoch this does nothing.
+
+        >>> with hr.range(3).shuffle().prefetch(workers=0) as loader:
+        ...     loader.set_epoch(5)
+        ...     list(loader) == list(hr.range(3).shuffle().epoch(5))
+        True
+        """
+        if whole_number(k, "the epoch", 0) != self.epoch:
+            self._move_to(Place(int(k)))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where you are in the data, as JSON. It is cheap enough to call at every step.
+
+        >>> squares = hr.range(5).map(lambda x: x * x)
+        >>> with squares.prefetch() as loader:
+        ...     first = next(iter(loader))
+        ...     state = loader.state_dict()
+        >>> with squares.prefetch() as loader:
+        ...     loader.load_state_dict(state)
+        ...     list(loader)
+        [1, 4, 9, 16]
+        """
+        states, receiver = self._states or self._make_states(), self._receiver
+        if receiver is None or (place := receiver.place())[0] == receiver.start.taken:
+            return states.write(self._start, self._start.taken, Texts(self._start.hint).at(0))
+        return states.write(receiver.start, place[0], place[1].at(place[2]))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next `iter` go on from a `state_dict()`, whatever workers had made it.
+
+        A state that is damaged or from another pipeline raises `StateError`, and changes nothing.
+        """
+        self._move_to((self._states or self._make_states()).read(state))
 
     def __iter__(self) -> Iterator[T_co]:
+        receiver = self._receiver_at_start()
         self._iterator += 1
-        return _Iterator(self, self._receiver_at_start(), self._iterator)
+        return _Iterator(self, receiver, self._iterator)
 
     def __len__(self) -> int:
         if not self._node.indexed:
@@ -96,8 +139,8 @@ class Loader(Generic[T_co]):
                 "This loader reads a stream, whose length is not known ahead. "
                 "A .cache() before prefetch would give it one."
             )
-        if not self._node.endless and not self._loaded:
-            self._make_hidden_passes(by_position=True)
+        if not self._node.endless and self._receiver is None:
+            self._make_hidden_passes(self._node, by_position=True)
         return plain.length(self._node)
 
     def __bool__(self) -> bool:
@@ -108,6 +151,12 @@ class Loader(Generic[T_co]):
         receiver = self._receiver
         if receiver is None or receiver.ended or self._closed:
             receiver = self._receiver_at_start()
+        # A second death may be an element's doing, which is dealt with at that element's place.
+        if (lost := self._fill_once(receiver).lost) is not None and receiver.error is None:
+            receiver.recover(lost)
+            self._fill_once(receiver)
+
+    def _fill_once(self, receiver: Receiver) -> Report:
         executor, pause = self._running_executor(), 0.001
         executor.request(receiver.taken())
         with Progress("Filling the buffer", 1.0) as progress:
@@ -116,6 +165,7 @@ class Loader(Generic[T_co]):
                     progress.show(*self._fill_level(self._stats_from(report)))
                 time.sleep(pause)
                 pause = min(2 * pause, LONGEST_FILL_PAUSE)
+        return report
 
     def stats(self) -> Stats:
         """The buffer's contents and bounds, the time spent waiting, and the workers."""
@@ -160,32 +210,53 @@ class Loader(Generic[T_co]):
                 )
             raise AttributeError(f"'Loader' object has no attribute {name!r}", name=name, obj=self)
 
-    def _receiver_at_start(self) -> Receiver:
-        """The current job if nothing has come of it yet; else a new one."""
-        executor, old = self._running_executor(), self._receiver
-        if old is not None:
-            if old.taken().elements:
-                self._epoch += 1
-            elif not (old.ended or old.error):
-                return old
+    def _move_to(self, start: Place) -> None:
+        if (old := self._receiver) is not None:
             self._earlier_wait += old.wait_seconds
             self._receiver = None
+            self._iterator += 1
             old.abandon()
-        if not self._loaded:
-            self._make_hidden_passes(by_position=False)
-            executor.load(self._node, ordered=self._ordered)
-            self._loaded = True
-        self._receiver = Receiver(executor, next(self._jobs), self._epoch)
+        self._start = start
+
+    def _receiver_at_start(self) -> Receiver:
+        """The current job if nothing has come of it yet; else a new one."""
+        if not self._warned:
+            self._warned = True
+            if risk := rank_risk(self._node):
+                warnings.warn(risk, stacklevel=3)
+        executor, old, start = self._running_executor(), self._receiver, self._start
+        if old is not None:
+            if old.place()[0] > start.taken or (old.ended and (start.taken or start.offset)):
+                start = Place(start.epoch + 1)
+            elif not (old.ended or old.error):
+                return old
+            self._move_to(start)
+        if not self._ordered and self._workers != 0:
+            start = start._replace(reordered=True)
+        if self._loaded != (start.offset, start.reordered):
+            self._make_hidden_passes(self._node, by_position=False)
+            dealing = Dealing.of(self._node) if start.offset else None
+            node = self._node if dealing is None else dealing.from_offset(start.offset)
+            executor.load(reordered(node) if start.reordered else node, ordered=self._ordered)
+            self._loaded = start.offset, start.reordered
+        self._receiver = Receiver(executor, self._jobs, start)
         return self._receiver
 
-    def _make_hidden_passes(self, *, by_position: bool) -> None:
+    def _make_states(self) -> States:
+        for node in self._node.walk():
+            if not node.inputs and not self._closed:
+                self._make_hidden_passes(node, by_position=False)  # for the source's length
+        self._states = States(self._node)
+        return self._states
+
+    def _make_hidden_passes(self, root: Node, *, by_position: bool) -> None:
         from headrace.runtime.plan import next_hidden_pass
 
-        while hidden := next_hidden_pass(self._node, by_position=by_position):
+        while hidden := next_hidden_pass(root, by_position=by_position):
             if (node := hidden.node) is not None:
-                executor = self._running_executor()
+                executor, self._loaded = self._running_executor(), None
                 executor.load(node, ordered=True)
-                hidden.complete(Receiver(executor, next(self._jobs), HIDDEN_EPOCH).blocks())
+                hidden.complete(Receiver(executor, self._jobs, Place(HIDDEN_EPOCH)).blocks())
 
     def _running_executor(self) -> Executor:
         if self._closed:
@@ -220,7 +291,7 @@ class Loader(Generic[T_co]):
             size_limit=settings.size,
             memory_limit=settings.memory,
             buffer_state=self._buffer_state(report, elements),
-            taken_elements=taken.elements,
+            taken_elements=receiver.place()[0] if receiver else self._start.taken,
             wait_seconds=self._earlier_wait + (receiver.wait_seconds if receiver else 0.0),
             skipped=report.skipped,
             workers=report.workers,

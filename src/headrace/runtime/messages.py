@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple, Protocol
 
 from headrace.core.blocks import Block, Failure
+from headrace.core.hints import Hint, Hints
 from headrace.core.keys import counted_keys
+from headrace.runtime.recovery import Cautions, Lost
 
 DATA, FAILURE, FATAL = range(3)
 
@@ -19,6 +21,8 @@ class Parcel(NamedTuple):
     """`DATA`, a `FAILURE` that can be skipped, or the `FATAL` error that ended a stream."""
 
     contents: Any
+    hints: Hints = None
+    """For the count after each of its elements."""
 
 
 class Codec(Protocol):
@@ -57,6 +61,9 @@ class Settings(NamedTuple):
 class Begin(NamedTuple):
     job: int
     epoch: int
+    taken: int
+    hint: Hint
+    cautions: Cautions
 
 
 class Taken(NamedTuple):
@@ -105,6 +112,10 @@ class Report(NamedTuple):
     skipped: int = 0
     workers: int = 0
     worker_pids: tuple[int, ...] = ()
+    replay: tuple[int, int] = (0, 0)
+    """The elements that this job has replayed, and those that it is known to have to."""
+
+    lost: Lost | None = None
 
 
 # From the coordinator to a worker. A task is one unit of a segment, and gives a stream of blocks.
@@ -128,6 +139,18 @@ class Start(NamedTuple):
 
     sharers: int
     """Among how many workers a `concurrency` is divided."""
+
+    first: int
+    """The count before the unit in the segment's input; without a unit, in its output."""
+
+    hints: Hints
+    """The input's, for each count from the unit's start to its end."""
+
+    resume: Hint
+    """The segment's own hint, unless the task starts from scratch."""
+
+    traced: bool
+    """Whether to send `Calling`."""
 
 
 class Pull(NamedTuple):
@@ -157,12 +180,28 @@ class Output(NamedTuple):
     skipped: int
     """The worker's total."""
 
+    fed: int
+    """How many layers of `Start.resume` have been used."""
+
 
 class Stuck(NamedTuple):
     """The current step is taking long. The worker is free again at its next `ends_step`."""
 
     task: int
     for_long: bool
+
+
+class Calling(NamedTuple):
+    task: int
+    stage: str
+    key: int
+
+
+class Replayed(NamedTuple):
+    """The worker's totals."""
+
+    done: int
+    total: int
 
 
 class Returned(NamedTuple):

@@ -13,12 +13,17 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from headrace.core.blocks import Block
+from headrace.core.cursor import START, Cursor
+from headrace.core.hints import Hint
 from headrace.core.node import ElementWise, Node, Splitter
 from headrace.core.passes import HiddenPass
+from headrace.core.remainder import Remainder, Span
 from headrace.core.run import Run
 from headrace.operators.batching import Batch
-from headrace.operators.expand import Expand, weave
+from headrace.operators.expand import Expand
+from headrace.operators.reordering import Reordered, on_top, remainder_at, split_chain
 from headrace.operators.sources import Generate
+from headrace.operators.weaving import weave
 
 
 @dataclasses.dataclass
@@ -41,6 +46,12 @@ class Segment:
     cycle: int = 0
     """How many tasks are read side by side; 0 where they are read one after the other."""
 
+    layers: int = 0
+    """How many stages wrap the hint of the segment's input in their own."""
+
+    reordered: bool = False
+    """Whether its hints tell what is left of each unit, so that it need not be `ordered`."""
+
     ordered: bool = True
     concurrency: int = 0
     calls_per_element: int = 1
@@ -55,6 +66,19 @@ class Segment:
     def has_streams(self) -> bool:
         """Whether tasks are long, and all needed at once."""
         return self.is_one_task or self.cycle > 0
+
+    def input_at(self, count: int, hint: Hint) -> tuple[Remainder, Hint]:
+        """What is left of the input at a place of the output, and the hint for the first unit."""
+        if self.is_one_task:
+            return Remainder(), hint
+        if self.reordered and not self.expands:
+            return remainder_at(count, hint, self.layers), None
+        if self.expands and self.layers == 1:
+            return Remainder.at(count, hint), None
+        place = count, hint
+        for _ in range(self.layers):
+            place = place[1][:2] if place[1] else (0, None)
+        return Remainder(*place, (Span(place[0]),)), hint if self.layers else None
 
     def demand(self, final_elements: int) -> int | None:
         count = final_elements
@@ -80,14 +104,16 @@ class Remote(Node):
         self._segment = segment
         self._run_length = run_length
 
-    def stream(self, run: Run) -> Iterator[Block]:
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         from headrace.runtime.job import open_feed
 
-        with open_feed(self._segment, run.epoch) as feed:
-            if self._segment.cycle and self._segment.ordered:
-                yield from weave(feed.task_streams(), self._segment.cycle, self._run_length, run)
+        segment = self._segment
+        with open_feed(segment, run.epoch, cursor.count, cursor.hint) as feed:
+            if segment.cycle and segment.ordered:
+                lanes = feed.lanes(cursor)
+                yield from weave(lanes, feed.rest, segment.cycle, self._run_length, run, cursor)
             else:
-                yield from feed.blocks()
+                yield from feed.blocks(cursor)
 
 
 class _Inlet(Node):
@@ -113,90 +139,103 @@ def next_hidden_pass(node: Node, *, by_position: bool = False) -> HiddenPass[Any
 
 
 def make_plan(node: Node, workers: int, *, ordered: bool) -> Plan:
-    planner = _Planner(workers)
-    root = planner.segment(node, _Needs(ordered, ()))
+    """Unless `ordered`, elements overtake each other where `node` has been `reordered`."""
+    planner = _Planner(workers, ordered)
+    root = planner.segment(node, ())
     return Plan(root, planner.programs, min(workers, planner.useful_workers), planner.concurrent)
 
 
-class _Needs(NamedTuple):
-    """What the stages downstream ask of a node."""
+_Downstream = tuple[Node, ...] | None
 
-    ordered: bool
-    downstream: tuple[Node, ...] | None
 
-    def before(self, node: Node) -> _Needs:
-        ordered = self.ordered or not node.order_free
-        if self.downstream is None or node.demand(1) is None:
-            return _Needs(ordered, None)
-        if isinstance(node, ElementWise):
-            return _Needs(ordered, self.downstream)
-        return _Needs(ordered, (*self.downstream, node.with_inputs()))
+def _with_stage(downstream: _Downstream, node: Node) -> _Downstream:
+    if downstream is None or node.demand(1) is None:
+        return None
+    return downstream if isinstance(node, ElementWise) else (*downstream, node.with_inputs())
 
 
 class _Planner:
-    def __init__(self, workers: int) -> None:
+    def __init__(self, workers: int, ordered: bool) -> None:
         self._workers = workers
+        self._ordered = ordered
         self.programs: list[Node] = []
         self.useful_workers = 0
         self.concurrent = False
 
-    def segment(self, node: Node, needs: _Needs) -> Segment:
+    def segment(self, node: Node, downstream: _Downstream) -> Segment:
         """The segment that ends in `node`."""
         if _is_generator(node):
-            return self._add(node, Segment(node.name, expands=True), needs, tasks=1)
+            return self._add(node, Segment(node.name, expands=True), downstream, tasks=1)
         if isinstance(node, Expand):
-            if node.cycle() == 1 or not needs.ordered:
-                return self._expansion(node, needs)
-        elif segment := self._parallel(node, needs):
+            if node.cycle() == 1 or (node.reordered and not self._ordered):
+                return self._expansion(node, downstream)
+        elif segment := self._parallel(node, downstream):
             return segment
-        serial = self._serial(node, needs)
-        return Segment(node.name, serial=serial, downstream=needs.downstream)
+        return Segment(node.name, serial=self._serial(node, downstream), downstream=downstream)
 
-    def _serial(self, node: Node, needs: _Needs) -> Node:
+    def _serial(self, node: Node, downstream: _Downstream) -> Node:
         if isinstance(node, Expand):
-            return Remote(self._expansion(node, needs), node.run_length)
+            return Remote(self._expansion(node, downstream), node.run_length)
         inputs = []
         for parent in node.inputs:
-            segment = self.segment(parent, needs.before(node))
+            segment = self.segment(parent, _with_stage(downstream, node))
             inputs.append(segment.serial or Remote(segment))
         return node.with_inputs(*inputs)
 
-    def _parallel(self, node: Node, needs: _Needs) -> Segment | None:
-        splitter = None if self._held_back(node) else node.splitter()
-        if splitter is not None:
-            segment = Segment(node.name, splitter=splitter, exact=node.indexed)
-            return self._add(node, segment, needs)
-        if not isinstance(node, ElementWise):
+    def _parallel(self, node: Node, downstream: _Downstream) -> Segment | None:
+        segment = Segment(node.name, reordered=isinstance(node, Reordered))
+        if isinstance(node, Reordered):  # its hints count in `base`, so no other cut will do
+            node = node.parent
+            chain, base = split_chain(node)
+            segment.splitter = node.splitter() if base.indexed else None
+        else:
+            chain = self._chain(node)
+            segment.splitter = None if self._held_back(node) else node.splitter()
+        if segment.splitter is not None:
+            segment.exact = node.indexed
+            return self._add(node, segment, downstream)
+        if not chain:
             return None
-        chain = [node]
-        while isinstance(parent := chain[-1].parent, ElementWise) and not self._is_narrow(parent):
-            chain.append(parent)
-        program: Node = _Inlet("inlet")
-        before = needs
-        for stage in reversed(chain):
-            program, before = stage.with_inputs(program), before.before(stage)
-        upstream = self.segment(chain[-1].parent, before)
-        exact = all(stage.one_to_one for stage in chain)
-        return self._add(program, Segment(node.name, upstream=upstream, exact=exact), needs)
+        before = downstream
+        for stage in chain:
+            before = _with_stage(before, stage)
+        segment.upstream = self.segment(chain[-1].parent, before)
+        segment.exact = all(stage.one_to_one for stage in chain)
+        return self._add(on_top(chain, _Inlet("inlet")), segment, downstream)
 
-    def _expansion(self, node: Expand, needs: _Needs) -> Segment:
+    def _chain(self, node: Node) -> list[ElementWise]:
+        """The element-wise stages that end in `node` and can share a segment, last first."""
+        chain: list[ElementWise] = []
+        while isinstance(node, ElementWise) and not (chain and self._is_narrow(node)):
+            chain.append(node)
+            node = node.parent
+        return chain
+
+    def _expansion(self, node: Expand, downstream: _Downstream) -> Segment:
         cycle, parent = node.cycle(), node.parent
         segment = Segment(node.name, expands=True, cycle=cycle if cycle > 1 else 0)
+        segment.reordered = node.reordered and (cycle == 1 or not self._ordered)
         # Side by side, a task is exactly one inner stream, so units must be single elements.
-        fits = cycle == 1 or (parent.indexed and not parent.sequential)
+        if cycle > 1:
+            fits = parent.indexed and not parent.sequential
+        else:
+            fits = parent.indexed or not node.reordered
         if fits and not _concurrency(parent):
             segment.splitter = parent.splitter()
         if segment.splitter is None:
-            segment.upstream = self.segment(parent, _Needs(needs.ordered, None))
+            segment.upstream = self.segment(parent, None)
             node = node.with_inputs(_Inlet("inlet"))
-        return self._add(node, segment, needs, tasks=segment.cycle)
+        return self._add(node, segment, downstream, tasks=segment.cycle)
 
-    def _add(self, program: Node, segment: Segment, needs: _Needs, tasks: int = 0) -> Segment:
+    def _add(
+        self, program: Node, segment: Segment, downstream: _Downstream, tasks: int = 0
+    ) -> Segment:
         segment.number = len(self.programs)
-        segment.ordered = needs.ordered
+        segment.layers = 0 if segment.is_one_task else program.hint_layers
+        segment.ordered = self._ordered or not segment.reordered
         # Rows that a filter has passed on to a batch or a window are not yet final elements.
-        unbounded = not (segment.exact or segment.expands) and bool(needs.downstream)
-        segment.downstream = None if unbounded else needs.downstream
+        unbounded = not (segment.exact or segment.expands) and bool(downstream)
+        segment.downstream = None if unbounded else downstream
         segment.concurrency = _concurrency(program)
         for node in program.walk() if segment.concurrency else ():
             if isinstance(node, Batch) and _concurrency(node):

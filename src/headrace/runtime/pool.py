@@ -32,6 +32,7 @@ class Handle:
         self.stuck_for_long = False
         self.received_bytes = 0
         self.skipped = 0
+        self.replayed = 0, 0
 
     def send(self, *messages: Any) -> None:
         raise NotImplementedError

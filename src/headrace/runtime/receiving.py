@@ -1,38 +1,77 @@
-"""The consumer's end of one job."""
+"""The consumer's end of one epoch."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+import warnings
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from headrace.core.blocks import Block
-from headrace.core.errors import PipelineError
-from headrace.runtime.messages import Begin, Parcel, Stalled, Taken
+from headrace.core.blocks import Block, Failure
+from headrace.core.errors import Breakdown, PipelineError
+from headrace.core.hints import Hints, Texts, row
+from headrace.core.progress import Progress
+from headrace.runtime.messages import DATA, Begin, Parcel, Stalled, Taken
+from headrace.runtime.recovery import Cautions, Deaths, Lost, not_replayable
 
 if TYPE_CHECKING:
     from headrace.runtime.executor import Executor
+    from headrace.runtime.state import Place
+
+
+Tick = Callable[[], None]
+"""Is called now and then during a wait."""
+
+TICK_SECONDS = 0.1
+
+
+class _Reading(NamedTuple):
+    """One value, so that a signal handler which saves a state never finds it half changed."""
+
+    rows: list[Any]
+    """What is left of the current parcel, last first."""
+
+    first: int
+    end: int
+    hints: Texts
+    before: tuple[Texts, int]
+    """The hints of the last element before this parcel, and its row in them."""
 
 
 class Receiver:
     """Takes parcels from the buffer, and tells the coordinator of the room that this makes."""
 
-    def __init__(self, executor: Executor, job: int, epoch: int) -> None:
+    def __init__(self, executor: Executor, jobs: Iterator[int], start: Place) -> None:
         self._executor = executor
-        self._epoch = epoch
-        self._finished = Taken(job, 0, 0, 0)
-        self._parcel: Parcel | None = None
-        self._wants_receipt = True
+        self._jobs = jobs
+        self.start = start
         self.rows: list[Any] = []
-        """What is left of the current parcel, last first."""
-
+        hints = Texts(start.hint)
+        self._reading = _Reading(self.rows, start.taken, start.taken, hints, (hints, 0))
+        self._deaths = Deaths()
+        self._last_loss: Lost | None = None
         self.ended = False
         self.error: BaseException | None = None
         self.wait_seconds = 0.0
-        executor.request(Begin(job, epoch))
+        self._begin({})
+
+    def _begin(self, cautions: Cautions) -> None:
+        self._finished = Taken(next(self._jobs), 0, 0, 0)
+        self._parcel: Parcel | None = None
+        self._wants_receipt = True
+        count, hints, index = self.place()
+        self._resuming = count > 0
+        hint = row(hints.hints, index)
+        self._executor.request(Begin(self._finished.job, self.start.epoch, count, hint, cautions))
+
+    def place(self) -> tuple[int, Texts, int]:
+        """How many elements of the epoch have been taken, and where the hint for that is."""
+        rows, first, end, hints, before = self._reading
+        count = end - len(rows)
+        return (count, hints, count - first - 1) if count > first else (count, *before)
 
     def taken(self) -> Taken:
-        """With the part of the current parcel that is gone."""
+        """Since the job began, with the part of the current parcel that is gone."""
         job, elements, nbytes, parcels = self._finished
         parcel, left = self._parcel, len(self.rows)
         if parcel is None:
@@ -48,7 +87,14 @@ class Receiver:
 
     def abandon(self) -> None:
         self._finished, self._parcel = self.taken(), None
-        self.rows.clear()
+        rows = self.rows
+        self._read([], 0, None)
+        rows.clear()
+
+    def _read(self, rows: list[Any], length: int, hints: Hints) -> None:
+        count, texts, index = self.place()
+        self._reading = _Reading(rows, count, count + length, Texts(hints), (texts, index))
+        self.rows = rows
 
     def refill(self) -> bool:
         """Puts the next parcel into `rows`. False at the end of the data."""
@@ -58,25 +104,74 @@ class Receiver:
         try:
             rows = self._executor.codec.deliver(parcel)
         except BaseException as error:
-            position = self._finished.elements
-            error.add_note(f"It came in place of element {position} of epoch {self._epoch}.")
-            self.error = error
+            self._fail(error)
             raise
         rows.reverse()
-        self._parcel, self.rows = parcel, rows
+        self._parcel = parcel
+        self._read(rows, parcel.length, parcel.hints)
         self.error = None
         return True
 
     def blocks(self) -> Iterator[Block]:
         while (parcel := self._next_parcel()) is not None:
             self._parcel, self.error = parcel, None
+            self._read([], parcel.length, parcel.hints)
             self.finish_parcel()
             yield self._executor.codec.receive(parcel)
+
+    def _fail(self, error: BaseException) -> BaseException:
+        position, epoch = self.place()[0], self.start.epoch
+        if epoch >= 0:
+            error.add_note(f"It came in place of element {position} of epoch {epoch}.")
+        self.error = error
+        return error
 
     def _next_parcel(self) -> Parcel | None:
         """Leaves `error` set, for the caller to clear once the parcel is safe with it."""
         if self.error is not None:
             raise self.error
+        while True:
+            try:
+                parcel = self._await_parcel()
+            except Lost as lost:
+                failure: BaseException = lost
+            else:
+                if parcel is None or parcel.kind == DATA:
+                    return parcel
+                block = self._executor.codec.receive(parcel)
+                failure = block.error if isinstance(block, Failure) else _INTERRUPTED
+            if not isinstance(failure, Lost):
+                if isinstance(failure, Breakdown):
+                    failure = not_replayable(self._last_loss, *failure.args)
+                raise self._fail(failure)
+            self.recover(failure)
+
+    def recover(self, lost: Lost) -> None:
+        self.error = _INTERRUPTED
+        self.abandon()
+        self._executor.restart()
+        if error := self._deaths.verdict(lost, self.place()[0]):
+            raise self._fail(error)
+        self._begin(lost.cautions)
+        self._last_loss, self.error = lost, None
+        message = f"{lost}. The loader has started new workers, which redo what was lost."
+        warnings.warn(message, RuntimeWarning, stacklevel=5)
+
+    def _await_parcel(self) -> Parcel | None:
+        if not self._resuming:
+            return self._receive(None)
+        self._resuming = False
+        with Progress("Resuming", None) as progress:
+
+            def show() -> None:
+                if progress.is_due:
+                    done, total = self._executor.report(filling=False).replay
+                    detail = f"{done:,} of {total:,} elements replayed" if total else "reading"
+                    progress.show(done, detail, total or None)
+
+            return self._receive(show if progress.visible else None)
+
+    def _receive(self, tick: Tick | None) -> Parcel | None:
         executor, job, stalled = self._executor, self._finished.job, False
         while not self.ended:
             # A Ctrl-C outside `wait` may lose a parcel, and going on would hide that.
@@ -92,7 +187,7 @@ class Receiver:
                 if not stalled:
                     stalled = True
                     executor.request(Stalled(*self._finished))
-                executor.wait()
+                executor.wait(tick)
                 self.wait_seconds += time.perf_counter() - started
             elif delivery.job != job:
                 if delivery.parcel is not None:
@@ -110,6 +205,6 @@ def closed_early() -> PipelineError:
 
 
 _INTERRUPTED = PipelineError(
-    "This iterator was interrupted while it received elements, and may have lost some. "
-    "Iterate the loader anew."
+    "This iterator was interrupted while it received elements, and may have lost some. To go on "
+    "from here, call loader.load_state_dict(loader.state_dict()) and iterate the loader anew."
 )

@@ -23,18 +23,22 @@ from typing import Any
 
 from headrace.core._native import LARGE_ARRAY_BYTES
 from headrace.core.blocks import Block, Columns, Rows, join
+from headrace.core.cursor import START, Cursor
 from headrace.core.errors import PipelineError
+from headrace.core.hints import Runs, pick
 from headrace.core.live import Live
 from headrace.core.node import Node
 from headrace.core.run import Run
 from headrace.core.scope import Scope, close_iterator, taking_turn
 from headrace.core.threads import ThreadPool
 from headrace.runtime.messages import (
+    Calling,
     Cancel,
     Codec,
     Output,
     Parcel,
     Pull,
+    Replayed,
     Returned,
     Start,
     Stuck,
@@ -75,6 +79,8 @@ class _Task:
         self.leftover: Block | None = None
         self.outbox: deque[Block] = deque()
         self.made = 0
+        self.cursor = START
+        self.sent = 0
         self.begun = False
         self.over = False
         self.stepping = threading.Lock()
@@ -100,6 +106,7 @@ class Worker:
         self._watchdog = Watchdog(WATCH_SECONDS, self._look_in)
         self._step: tuple[_Task, float] | None = None  # with the time that it should end
         self._stuck_for = 0.0
+        self._replayed = Replayed(0, 0)
         self._stopped = False
         self._before_clean_up: Callable[[], None] | None = None
 
@@ -200,6 +207,7 @@ class Worker:
         try:
             try:
                 if not task.start.concurrent:
+                    self._scope.tracer = self._tracer(task.start)
                     self._step = task, started + pull.seconds
                     self._watchdog.arm()
                 ended = self._gather(task, pull, started + pull.seconds)
@@ -207,13 +215,16 @@ class Worker:
                     close_iterator(task.blocks)
             finally:
                 if not task.start.concurrent:
-                    self._step = None
+                    self._step = self._scope.tracer = None
         except Interrupted:
             task.over = True
         except BaseException as raised:
             error = raised
         seconds = time.perf_counter() - started
         self._report(task, ends_step=True, ended=ended, error=error, seconds=seconds)
+
+    def _tracer(self, start: Start) -> Callable[[str, int], None] | None:
+        return (lambda *call: self._send(Calling(start.task, *call))) if start.traced else None
 
     def _gather(self, task: _Task, pull: Pull, deadline: float) -> bool:
         """Moves a step's elements to the outbox, and says whether they were the last."""
@@ -250,7 +261,9 @@ class Worker:
         unit = self._codec.receive(start.unit) if isinstance(start.unit, Parcel) else start.unit
         program = task.programs()[start.segment]
         task.name = program.name
-        task.blocks = program.task(unit, Run(self._scope, start.epoch, 1, start.block_bytes))
+        task.cursor = _cursor_for(start, program)
+        run = Run(self._scope, start.epoch, 1, start.block_bytes)
+        task.blocks = program.task(unit, run, task.cursor)
         return task.blocks
 
     def _report(
@@ -277,12 +290,12 @@ class Worker:
                     parcels.append(fatal_parcel(self._codec, error))
                 task.over |= ended
             self._sent_bytes += sum(parcel.nbytes for parcel in parcels)
-            skipped = self._scope.skipped
-            self._send(Output(task.start.task, parcels, ends_step, ended, seconds, skipped))
+            counts = self._scope.skipped, getattr(task.cursor, "inlet", START).fed
+            self._send(Output(task.start.task, parcels, ends_step, ended, seconds, *counts))
 
     def _pack(self, task: _Task, block: Block, parcels: list[Parcel]) -> None:
         try:
-            parcels.append(self._codec.pack(block, final=task.start.final))
+            parcel = self._codec.pack(block, final=task.start.final)
         except CannotTravel as refusal:
             if refusal.index:
                 self._pack(task, block.select(slice(refusal.index)), parcels)
@@ -291,6 +304,9 @@ class Worker:
                 f"process: {refusal.reason}. Give plain data such as arrays, numbers, text and "
                 'containers of them, or use prefetch(mode="thread").'
             ) from None
+        hints = task.cursor.hints_after(task.cursor.count + task.sent, parcel.length)
+        task.sent += parcel.length
+        parcels.append(Parcel(*parcel[:4], hints))
 
     def _close(self, task: _Task) -> None:
         with self._tasks_lock:
@@ -312,6 +328,10 @@ class Worker:
             if step is None:
                 return False
             task, deadline = step
+            replayed = Replayed(self._scope.replay.done, self._scope.replay.total)
+            if replayed != self._replayed:
+                self._replayed = replayed
+                self._send(replayed)
             seconds = time.perf_counter() - deadline
             if seconds >= WATCH_SECONDS / 2:
                 self.flush()
@@ -334,6 +354,19 @@ class Worker:
                 del self._tasks[task.start.task]
         for task in waiting:
             self._send(Returned(task.start.task, task.start.unit))
+
+
+def _cursor_for(start: Start, program: Node) -> Cursor:
+    if start.unit is None:
+        return Cursor(start.first, start.resume, kept=True)
+    inlet = Cursor(start.first, start.hints, kept=True)
+    if isinstance(start.hints, tuple | Runs):
+        inlet.follow(lambda counts: pick(start.hints, counts - start.first))
+    if not program.hint_layers:
+        return inlet
+    cursor = Cursor(0, start.resume, kept=True)
+    cursor.inlet = inlet
+    return cursor
 
 
 def _drain(outbox: deque[Block]) -> Iterator[Block]:

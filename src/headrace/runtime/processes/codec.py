@@ -24,6 +24,7 @@ from headrace.core.stacking import stack_alike
 from headrace.runtime.messages import DATA, FAILURE, Parcel
 from headrace.runtime.processes import exceptions
 from headrace.runtime.processes.classes import ReturningPickler
+from headrace.runtime.processes.portability import out_of_memory
 from headrace.runtime.worker import CannotTravel
 
 Array = np.ndarray[Any, Any]
@@ -57,7 +58,10 @@ class SharedCodec:
         if isinstance(block, Failure):
             packed = int(block.keys[0]), exceptions.pack(block.error, block.kind)
             return Parcel(1, 0, FAILURE, packed)
-        return _Writer(self.memory).pack(block)
+        try:
+            return _Writer(self.memory).pack(block)
+        except OSError as error:
+            raise out_of_memory(error) from None
 
     def receive(self, parcel: Parcel) -> Block:
         if parcel.kind == DATA:

@@ -10,15 +10,20 @@ import subprocess
 import sys
 import threading
 import weakref
-from typing import NoReturn
+from typing import TYPE_CHECKING
 
 from headrace.core import _native
-from headrace.core.errors import HeadraceError, PipelineError, WorkerDied
+from headrace.core.errors import PipelineError
 from headrace.core.memory_file import MemoryFile
 from headrace.core.node import Node
 from headrace.runtime.messages import Ask, Begin, Codec, Delivery, Report, Settings, Stalled, Taken
+from headrace.runtime.processes import portability
 from headrace.runtime.processes.channel import Channel
-from headrace.runtime.receiving import closed_early
+from headrace.runtime.receiving import TICK_SECONDS, Tick, closed_early
+from headrace.runtime.recovery import Lost
+
+if TYPE_CHECKING:
+    from headrace.runtime.processes.coordinating import Load
 
 _BOOT = """\
 import sys
@@ -39,25 +44,35 @@ _running: weakref.WeakSet[ProcessExecutor] = weakref.WeakSet()
 class ProcessExecutor:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._file = MemoryFile()
-        os.ftruncate(self._file.descriptor, _native.MEMORY_FILE_SIZE)
-        self._memory = _native.Memory(self._file.descriptor, 0, settings.memory)
+        self._environment = _worker_environment()
+        self._loaded: tuple[dict[bytes, MemoryFile], Load] | None = None
+        self._ask_numbers = itertools.count()
+        self._ask_lock = threading.Lock()
+        self._last_report = Report()
+        self._skipped_before = 0
+        self._closed = self._forked = False
+        self._start()
+
+    def _start(self) -> None:
+        settings = self._settings
+        self._file, layout = portability.create_memory(settings)
+        self._memory = _native.Memory(self._file.descriptor, 0, *layout)
         own, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
         self._lifeline, self._control, self._deliveries = map(Channel, own)
         lifeline, control, deliveries = (connection.fileno() for connection in theirs)
-        self._ask_numbers = itertools.count()
-        self._ask_lock = threading.Lock()
-        self._death: HeadraceError | None = None
-        self._forked = False
+        self._lost: Lost | None = None
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         try:
             self._launcher = subprocess.Popen(
                 [sys.executable, *flags, "-c", _BOOT, str(lifeline), *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
-                env=_worker_environment(),
+                env=self._environment,
                 pass_fds=(lifeline, control, deliveries, self._file.descriptor),
                 start_new_session=True,  # Ctrl-C is for the trainer
             )
+        except (OSError, TypeError) as error:
+            self._close_descriptors()
+            raise portability.cannot_run(f"starting {sys.executable!r} failed: {error}") from error
         finally:
             for connection in theirs:
                 connection.close()
@@ -69,21 +84,36 @@ class ProcessExecutor:
         from headrace.runtime.processes.launcher import Setup
 
         self.codec: Codec = SharedCodec(self._memory)
-        self._lifeline.send(Setup(settings, sys.argv, self._file.descriptor, control, deliveries))
+        setup = Setup(settings, sys.argv, self._file.descriptor, layout, control, deliveries)
+        self._lifeline.send(setup)
 
     def load(self, node: Node, *, ordered: bool) -> None:
         from headrace.runtime.plan import make_plan
         from headrace.runtime.processes.coordinating import Load
-        from headrace.runtime.processes.shipping import Attach, ship
+        from headrace.runtime.processes.shipping import ship
 
         plan = make_plan(node, self._settings.most_workers, ordered=ordered)
         files: dict[bytes, MemoryFile] = {}
         programs = ship(plan.programs, node, files)
         for_workers = list(files)
         segments = ship(plan._replace(programs=[]), node, files)
-        for token, file in files.items():
-            self._control.send(Attach(token), attach=file)
-        self._control.send(Load(segments, programs, for_workers))
+        self._loaded = files, Load(segments, programs, for_workers)
+        self._send_pipeline()
+
+    def _send_pipeline(self) -> None:
+        from headrace.runtime.processes.shipping import Attach
+
+        if self._loaded is not None:
+            files, load = self._loaded
+            for token, file in files.items():
+                self._control.send(Attach(token), attach=file)
+            self._control.send(load)
+
+    def restart(self) -> None:
+        self._skipped_before = self.report(filling=False).skipped
+        self._stop()
+        self._start()
+        self._send_pipeline()
 
     def request(self, message: Begin | Taken | Stalled) -> None:
         self._refuse_if_forked()
@@ -94,11 +124,12 @@ class ProcessExecutor:
         try:
             delivery: Delivery | None = self._deliveries.poll()
         except EOFError:
-            self._raise_death()
+            raise self._loss() from None
         return delivery
 
-    def wait(self) -> None:
-        self._deliveries.wait()
+    def wait(self, tick: Tick | None) -> None:
+        while not self._deliveries.wait(tick and TICK_SECONDS) and tick:
+            tick()
 
     def report(self, *, filling: bool) -> Report:
         self._refuse_if_forked()
@@ -110,15 +141,20 @@ class ProcessExecutor:
                     self._control.wait()
                     report: Report = self._control.receive()
                     if report.number == number:
-                        return report
+                        skipped = self._skipped_before + report.skipped
+                        self._last_report = report._replace(skipped=skipped)
+                        return self._last_report
             except EOFError:
-                self._raise_death()
+                return Report(skipped=self._last_report.skipped, lost=self._loss())
 
     def close(self) -> None:
+        self._closed, self._loaded = True, None
+        self._stop()
+
+    def _stop(self) -> None:
         from headrace.runtime.processes.launcher import Closing
 
         _running.discard(self)
-        self._death = closed_early()  # for a thread that is still waiting
         self._lifeline.send(Closing())
         for channel in (self._control, self._deliveries):
             channel.hang_up()
@@ -133,16 +169,16 @@ class ProcessExecutor:
             channel.socket.close()
         self._file.close()
 
-    def _raise_death(self) -> NoReturn:
-        if self._death is None:
+    def _loss(self) -> Lost:
+        if self._closed:  # by another thread
+            raise closed_early()
+        if self._lost is None:
             how = "ended"
             with contextlib.suppress(EOFError, OSError, ValueError):
                 how = self._lifeline.receive().how if self._lifeline.wait(1.0) else how
-            self._death = WorkerDied(
-                f"The process that coordinates the workers and runs serial stages {how} before its "
-                "work was done. prefetch(workers=0) runs the same pipeline in the caller."
-            )
-        raise self._death
+            who = "The process that coordinates the workers and runs serial stages"
+            self._lost = Lost(who, how, "before its work was done", {})
+        return self._lost
 
     def _refuse_if_forked(self) -> None:
         if self._forked:

@@ -24,6 +24,7 @@ from typing import NamedTuple, NoReturn
 
 from headrace.runtime.messages import Settings
 from headrace.runtime.processes.channel import Channel
+from headrace.runtime.processes.portability import Layout
 
 GRACE_SECONDS = 1.0
 
@@ -37,6 +38,7 @@ class Setup(NamedTuple):
     settings: Settings
     argv: list[str]
     memory: int
+    layout: Layout
     control: int
     deliveries: int
 

@@ -1,0 +1,1 @@
+"""What Headrace knows of torch, JAX and the launchers of distributed jobs."""

@@ -1,0 +1,140 @@
+"""`shard`: one rank's part of the data."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from headrace.core.arguments import whole_number
+from headrace.core.blocks import Block
+from headrace.core.cursor import START, Cursor
+from headrace.core.hints import Hints
+from headrace.core.keys import FILLER, Positions
+from headrace.core.node import ENDLESS, Node, Stage
+from headrace.core.run import Run
+from headrace.frameworks.ranks import rank_and_count
+from headrace.operators.selecting import with_positions
+from headrace.operators.windowing import Window
+
+REMAINDERS = "drop", "pad", "keep"
+
+
+class Shard(Stage):
+    """Every `count`-th element from `index` on. A filler is a copy of the data's last element."""
+
+    offset = 0
+    """How many elements all ranks had taken when their number changed within an epoch."""
+
+    def __init__(
+        self, parent: Node, index: int | None, count: int | None, remainder: str | None
+    ) -> None:
+        super().__init__("shard", parent)
+        if (index is None) != (count is None):
+            raise TypeError(
+                "shard expected both an index and a count, as in shard(rank, world_size), or "
+                "neither, to find them itself."
+            )
+        if index is None or count is None:
+            index, count = rank_and_count()
+        self.count = whole_number(count, "shard's count", 1)
+        self.index = whole_number(index, "shard's index", 0)
+        if self.index >= self.count:
+            raise ValueError(
+                f"Expected shard's index to be below its count, {count}, but got {index}. "
+                "The index comes first, and starts at 0."
+            )
+        if remainder is not None and remainder not in REMAINDERS:
+            raise ValueError(
+                f'Expected "drop", "pad" or "keep" as shard\'s remainder, but got {remainder!r}.'
+            )
+        self.remainder = remainder
+        self.sharded = True
+        self.in_memory = parent.in_memory
+        if self.indexed and not any(node.hidden for node in parent.walk()):
+            self.length()
+
+    @property
+    def sequential(self) -> bool:
+        """Reading by position skips the other ranks' records, but makes overlaps many times."""
+        return self.parent.sequential and any(
+            isinstance(node, Window) and node.rereads for node in self.parent.walk()
+        )
+
+    def after(self, offset: int) -> Self:
+        clone = copy.copy(self)
+        clone.offset = offset
+        return clone
+
+    def arguments(self) -> dict[str, Any]:
+        return {"index": self.index, "count": self.count, "remainder": self.remainder}
+
+    def demand(self, count: int) -> int:
+        return self.offset + count * self.count
+
+    def length(self) -> int:
+        total = self.parent.length()
+        if total == ENDLESS:
+            return ENDLESS
+        rounds, over = divmod(max(0, total - self.offset), self.count)
+        return rounds + self._has_last_round(total, over)
+
+    def _has_last_round(self, total: int, over: int) -> bool:
+        """Whether this rank gives an element for the `over` that are left at the end."""
+        if over and self.remainder is None:
+            raise ValueError(
+                f"shard cannot divide {total - self.offset:,} elements evenly among {self.count} "
+                f'ranks. Choose what becomes of the last {over}: remainder="drop" or "pad" for '
+                'equal lengths, which training in step needs, or "keep".'
+            )
+        if self.remainder == "keep":
+            return self.index < over
+        return self.remainder == "pad" and over > 0
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        chosen = positions * self.count + (self.offset + self.index)
+        last = self.parent.length() - 1
+        if self.remainder != "pad" or chosen.max(initial=0) <= last:
+            return self.parent.read(chosen, run)
+        blocks = with_positions(self.parent.read(np.minimum(chosen, last), run), chosen)
+        return (b.with_keys(np.where(at > last, np.uint64(FILLER), b.keys)) for b, at in blocks)
+
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        if self.indexed and not self.sequential:
+            return super().stream(run, cursor)
+        return self._picked(run, cursor)
+
+    def _picked(self, run: Run, cursor: Cursor) -> Iterator[Block]:
+        """An element waits until its round is complete, as the last one may be dropped."""
+        hint = cursor.hint or (self.demand(cursor.count), None)
+        blocks, source = self.parent.input_for(None, run.wanting(self.count), cursor, hint)
+        seen = source.count
+
+        def hints(counts: Positions) -> Hints:
+            return source.places(np.minimum(counts * self.count + self.offset, seen))
+
+        cursor.follow(hints)
+        waiting: Block | None = None
+        last: Block | None = None
+        for block in blocks:
+            first, seen = seen - self.offset, seen + len(block)
+            whole = (seen - self.offset) // self.count * self.count - first
+            if waiting is not None and whole > 0:
+                yield waiting
+                waiting = None
+            own = np.arange((self.index - first) % self.count, len(block), self.count)
+            ready = int(own.searchsorted(whole))
+            if ready < len(own):
+                waiting = block.select(own[ready:])
+            if self.remainder == "pad":
+                last = block.select(np.array([len(block) - 1]))
+            if ready:
+                yield block.select(own[:ready])
+        over = (seen - self.offset) % self.count
+        if self._has_last_round(seen, over):
+            if waiting is not None:
+                yield waiting
+            elif last is not None:
+                yield last.with_keys(np.array([FILLER], np.uint64))

@@ -1,0 +1,114 @@
+"""What the loader does when one of its processes dies.
+
+The death takes its place in the order as a `Lost`. When the consumer gets there, the loader starts
+all its processes anew and resumes, as it would from a saved state. A dead worker leaves shared
+memory half written and held for ever, and only new memory is sure to be free of that.
+
+The work that was lost is redone in smaller units. So if one element is to blame, a few rounds bring
+all the elements before it to the consumer, and name it and its stage.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from headrace.core.errors import Breakdown, WorkerDied
+from headrace.core.keys import describe_key
+
+if TYPE_CHECKING:
+    from headrace.runtime.feed import Task
+
+DEATHS_AT_ONE_PLACE = 3
+DEATHS_WITHOUT_PROGRESS = 8
+NARROWING = 64
+
+_DEBUGGING = "prefetch(workers=0) runs the same pipeline in the caller, for debugging."
+
+
+class Caution(NamedTuple):
+    """Between two counts, work is done `most` elements at a time."""
+
+    start: int
+    stop: int
+    most: int
+
+    def limit(self, count: int, size: int) -> int:
+        if count >= self.stop:
+            return size
+        return min(size, self.most if count >= self.start else self.start - count)
+
+
+Cautions = dict[tuple[int, int | None], Caution]
+"""By segment and None, for its inputs; by segment and input, for what that input expands into."""
+
+
+class Lost(Breakdown):
+    def __init__(self, who: str, how: str, where: str, cautions: Cautions) -> None:
+        super().__init__(who, how, where, cautions)
+        self.who, self.how, self.where, self.cautions = who, how, where, cautions
+
+    def __str__(self) -> str:
+        return f"{self.who} {self.how} {self.where}"
+
+
+def cautions_for(lost: list[Task]) -> Cautions:
+    cautions: Cautions = {}
+    for task in lost:
+        segment, span = task.feed.segment.number, task.unit.span
+        if not task.feed.segment.is_one_task:
+            own = Caution(span.start, span.end, -(-task.unit.length // NARROWING))
+            other = cautions.get((segment, None), own)
+            cautions[segment, None] = Caution(
+                min(own.start, other.start), max(own.stop, other.stop), max(own.most, other.most)
+            )
+        if task.feed.segment.expands and task.unit.length == 1 and task.credits:
+            made, allowed = span.given + task.made, max(1, task.credits[0].elements)
+            cautions[segment, span.start] = Caution(made, made + allowed, -(-allowed // NARROWING))
+    return cautions
+
+
+def whereabouts(task: Task) -> str:
+    if task.calling is not None:
+        stage, key = task.calling
+        return f"in stage {stage}{describe_key(key) or _positions(task)}"
+    return f"with work of stage {task.feed.segment.name}{_positions(task)}"
+
+
+def _positions(task: Task) -> str:
+    segment, span, text = task.feed.segment, task.unit.span, ""
+    if not segment.is_one_task:
+        more = f"s {span.start} to {span.end - 1}" if task.unit.length > 1 else f" {span.start}"
+        text = f", at position{more}"
+    if segment.expands and task.unit.length == 1:
+        text += f", after {span.given + task.made} of its elements"
+        if task.credits and task.credits[0].elements > 1:
+            text += f" and within the next {task.credits[0].elements}"
+    return text
+
+
+class Deaths:
+    """Those since the consumer last got an element."""
+
+    def __init__(self) -> None:
+        self._taken = -1
+        self._places: list[str] = []
+
+    def verdict(self, lost: Lost, taken: int) -> WorkerDied | None:
+        """The error to end with, if it is time to give up."""
+        if taken != self._taken:
+            self._taken, self._places = taken, []
+        self._places.append(lost.where)
+        count = len(self._places)
+        if self._places.count(lost.where) < DEATHS_AT_ONE_PLACE and count < DEATHS_WITHOUT_PROGRESS:
+            return None
+        return WorkerDied(
+            f"{lost}. That makes {count} deaths with no element between. {_DEBUGGING}"
+        )
+
+
+def not_replayable(lost: Lost | None, stage: str) -> WorkerDied:
+    return WorkerDied(
+        f"{lost}, and the work cannot be redone: stage {stage} gave other data when it was run "
+        "again. Seed it, or give its iterator state_dict and load_state_dict, and the loader will "
+        f"recover from this. {_DEBUGGING}"
+    )

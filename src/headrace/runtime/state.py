@@ -1,0 +1,197 @@
+"""Saved states: a loader's place as JSON, and the checks that it fits the loader it is given to.
+
+Every field is a scalar or a list of text, and the same fields are always there, so that checkpoint
+libraries which flatten or retype nested values leave a state whole.
+"""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Mapping
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+from headrace.core import hints
+from headrace.core.arguments import type_name
+from headrace.core.describing import describe
+from headrace.core.errors import StateError
+from headrace.core.node import ElementWise, Node
+from headrace.operators.batching import Batch
+from headrace.operators.sharding import Shard
+
+VERSION = 1
+
+_FIELDS: dict[str, type] = {
+    "version": int,
+    "pipeline": list,
+    "epoch": int,
+    "taken": int,
+    "hint": str,
+    "dealt": int,
+    "reordered": bool,
+    "checksum": str,
+}
+
+_RANK_ARGUMENTS = re.compile(r"^shard\(.*|^batch\(n=\d+")
+
+
+class Place(NamedTuple):
+    """Where a job begins."""
+
+    epoch: int = 0
+    taken: int = 0
+    hint: hints.Hint = None
+    offset: int = 0
+    """For the pipeline's `shard`, in an epoch that began on another number of ranks."""
+
+    reordered: bool = False
+    """Whether elements may have overtaken each other in this epoch."""
+
+
+class Dealing(NamedTuple):
+    """A `shard` of an `Indexed` with only maps and one batch after it. Then all ranks take from
+    one sequence at one pace, and how far they have got says all, on any number of ranks."""
+
+    shard: Shard
+    after: list[Node]
+    """Last first."""
+
+    per_step: int
+
+    @classmethod
+    def of(cls, node: Node) -> Dealing | None:
+        after: list[Node] = []
+        while node.indexed and isinstance(node, ElementWise | Batch):
+            after.append(node)
+            node = node.parent
+        sizes = [stage.demand(1) or 1 for stage in after if isinstance(stage, Batch)]
+        if not (isinstance(node, Shard) and node.indexed) or len(sizes) > 1:
+            return None
+        return cls(node, after, node.count * max(sizes, default=1))
+
+    def from_offset(self, offset: int) -> Node:
+        node: Node = self.shard.after(offset)
+        for stage in reversed(self.after):
+            node = stage.with_inputs(node)
+        return node
+
+
+class States:
+    """Writes and reads the states of one pipeline."""
+
+    def __init__(self, node: Node) -> None:
+        self._pipeline = [describe(stage, **stage.size()) for stage in node.walk()]
+        self._digest = _digest(self._pipeline)
+        self._dealing = Dealing.of(node)
+
+    def write(self, start: Place, taken: int, hint: str) -> dict[str, Any]:
+        epoch, _, _, offset, reordered = start
+        dealing = self._dealing
+        dealt = 0 if dealing is None else offset + taken * dealing.per_step
+        return {
+            "version": VERSION,
+            "pipeline": self._pipeline.copy(),
+            "epoch": epoch,
+            "taken": taken,
+            "hint": hint,
+            "dealt": dealt,
+            "reordered": reordered,
+            "checksum": _checksum(self._digest, epoch, taken, hint, dealt, reordered),
+        }
+
+    def read(self, state: Any) -> Place:
+        _check_whole(state)
+        pipeline, epoch, dealt = state["pipeline"], state["epoch"], state["dealt"]
+        dealing = self._dealing
+        if pipeline == self._pipeline or dealing is None or state["reordered"]:
+            _compare(pipeline, self._pipeline, self._advice(state))
+            offset = dealt % dealing.per_step if dealing else 0
+            hint = hints.parse(state["hint"])
+            return Place(epoch, state["taken"], hint, offset, state["reordered"])
+        kept = len(self._pipeline) - len(dealing.after) - 1
+        _compare(pipeline, self._pipeline, "", lenient_from=kept)
+        return _dealt_anew(dealing, epoch, dealt)
+
+    def _advice(self, state: Mapping[str, Any]) -> str:
+        if not any(line.startswith("shard(") for line in state["pipeline"]):
+            return ""
+        if self._dealing is not None and state["reordered"]:
+            return " With ordered=False, each rank needs the state that it saved itself."
+        return (
+            " Each rank needs the state that it saved itself, unless shard takes an Indexed and "
+            "only maps and one batch follow."
+        )
+
+
+def _dealt_anew(dealing: Dealing, epoch: int, dealt: int) -> Place:
+    taken, offset = divmod(dealt, dealing.per_step)
+    if dealt >= dealing.shard.parent.length():
+        return Place(epoch, taken + 1)
+    try:
+        dealing.from_offset(offset).length()
+    except ValueError:
+        left = dealing.shard.parent.length() - dealt
+        raise StateError(
+            f"The state leaves {left:,} elements of its epoch, which do not divide evenly among "
+            f'{dealing.shard.count} ranks. Give shard a remainder: "drop", "pad" or "keep".'
+        ) from None
+    return Place(epoch, taken, None, offset)
+
+
+def _check_whole(state: Any) -> None:
+    if not isinstance(state, Mapping):
+        fix = "Parse it with json.loads first." if isinstance(state, str | bytes) else _AS_SAVED
+        raise StateError(f"Expected the dict from state_dict(), but got {type_name(state)}. {fix}")
+    version = state.get("version")
+    if type(version) is int and version > VERSION and "checksum" in state:
+        raise StateError(
+            f"This state has format version {version}, from a newer Headrace. This one reads up "
+            f"to version {VERSION}. Upgrade it with pip install --upgrade headrace."
+        )
+    if missing := [name for name in _FIELDS if name not in state]:
+        cause = "is not a Headrace loader's" if len(missing) > len(_FIELDS) - 3 else "is cut"
+        raise StateError(f"This state {cause}: it lacks {', '.join(missing)}. {_AS_SAVED}")
+    if extra := [name for name in state if name not in _FIELDS]:
+        raise StateError(f"This state was edited: it has the field {extra[0]!a}. {_AS_SAVED}")
+    for name, kind in _FIELDS.items():
+        if type(state[name]) is not kind:
+            raise StateError(
+                f"This state was edited: expected {kind.__name__} as its {name}, but got "
+                f"{type_name(state[name])}. {_AS_SAVED}"
+            )
+    values = (state[name] for name in ("epoch", "taken", "hint", "dealt", "reordered"))
+    if (
+        version != VERSION
+        or not all(type(line) is str for line in state["pipeline"])
+        or state["checksum"] != _checksum(_digest(state["pipeline"]), *values)
+    ):
+        raise StateError(
+            f"This state was edited or cut: its contents do not match its checksum. {_AS_SAVED} "
+            "To start another epoch, call set_epoch."
+        )
+
+
+_AS_SAVED = "Pass it whole, as state_dict() gave it."
+
+
+def _compare(saved: list[str], own: list[str], advice: str, lenient_from: int = 2**31) -> None:
+    for number, pair in enumerate(zip_longest(saved, own, fillvalue="")):
+        then, now = pair
+        if number >= lenient_from:
+            then, now = (_RANK_ARGUMENTS.sub(lambda m: m[0][:5], line) for line in pair)
+        if then != now:
+            then, now = (line.encode("unicode_escape").decode() or "nothing" for line in pair)
+            raise StateError(
+                f"This state is from another pipeline: its stage {number + 1} is {then}, but this "
+                f"loader's is {now}. Build the pipeline as it was, or start afresh.{advice}"
+            )
+
+
+def _digest(pipeline: list[str]) -> int:
+    return zlib.crc32("\n".join(pipeline).encode("ascii", "replace"))
+
+
+def _checksum(digest: int, epoch: int, taken: int, hint: str, dealt: int, reordered: bool) -> str:
+    text = f"{epoch} {taken} {hint} {dealt} {reordered:d}"
+    return f"{zlib.crc32(text.encode('ascii', 'replace'), digest):08x}"

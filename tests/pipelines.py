@@ -1,0 +1,314 @@
+"""A small pipeline for each operator and each way through it. The conformance tests run them all."""
+
+import asyncio
+import collections
+import dataclasses
+import itertools
+
+import numpy as np
+from tfrecord_writer import example, write_tfrecord
+
+import headrace as hr
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    state: np.ndarray
+    reward: float
+
+
+@dataclasses.dataclass
+class Opaque:
+    """With its own pickling it is no container."""
+
+    value: object
+
+    def __reduce__(self):
+        return Opaque, (self.value,)
+
+
+class Squares:
+    def __len__(self):
+        return 50
+
+    def __getitem__(self, index):
+        return index * index
+
+
+class ManySquares(Squares):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+class Letters:
+    def __iter__(self):
+        return iter("headrace")
+
+
+class Counter:
+    """An iterator with a state of its own."""
+
+    def __init__(self, stop=30):
+        self.i, self.stop = 0, stop
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.i == self.stop:
+            raise StopIteration
+        self.i += 1
+        return self.i
+
+    def state_dict(self):
+        return {"i": self.i}
+
+    def load_state_dict(self, state):
+        self.i = state["i"]
+
+
+class RunningSum(Counter):
+    def __init__(self, elements):
+        super().__init__()
+        self.elements = elements
+
+    def __next__(self):
+        self.i += next(self.elements) + next(self.elements)
+        return self.i
+
+
+def record(i):
+    return {"x": np.full(3, i, np.float32), "id": i, "tag": f"t{i % 3}"}
+
+
+def records():
+    return hr.range(100).map(record)
+
+
+def stream():
+    return hr.generate(lambda: map(record, range(100)))
+
+
+def table():
+    return hr.arrays({"x": np.arange(300.0).reshape(100, 3), "id": np.arange(100)})
+
+
+def episodes():
+    return hr.range(6).map(lambda n: hr.Episode([record(i) for i in range(n)], {"n": n}))
+
+
+async def double(x):
+    await asyncio.sleep(0)
+    return 2 * x
+
+
+async def count_up(stop=20):
+    for i in range(stop):
+        await asyncio.sleep(0)
+        yield {"i": i}
+
+
+def reusing_its_buffer():
+    element = {"small": np.zeros(2), "large": np.zeros(10_000), "seen": [], "step": Opaque([0])}
+    for i in range(12):
+        element["small"][:] = element["large"][:] = element["step"].value[0] = i
+        element["seen"].append(i)
+        yield element
+
+
+def fails_on_sevens(x):
+    if np.any(np.asarray(x) % 7 == 0):
+        raise ValueError("a seven")
+    return x
+
+
+def failing_after(n):
+    yield from range(n)
+    raise ValueError("no more")
+
+
+def odd_values():
+    wide = np.arange(40_000.0).reshape(200, 200)
+    return [
+        *(None, True, 2**70, -1.5, 2j, "text", b"by\0tes\0", bytearray(b"a"), (), {}, [], {1, 2}),
+        *(np.float16(1), np.bool_(True), np.str_("a"), np.datetime64("2020-01-01"), np.array(3)),
+        *(np.zeros((0, 3)), wide, wide.T, wide[::2, ::-1], np.arange(3, dtype=">i4")),
+        np.array([1, "a", None], object),
+        np.array(["ab", "c"]),
+        np.array(["ab", "c"], np.dtypes.StringDType()),
+        np.zeros(2, [("a", "i2"), ("b", "f8", (2,))]),
+        np.array([1, 2], "m8[s]"),
+        np.ma.masked_array([1, 2], [False, False]),
+        collections.OrderedDict(b=1, a=wide),
+        collections.defaultdict(list, a=[1]),
+        Pair(wide, [wide[0], {"deep": wide}]),
+        Step(np.ones(2), 0.5),
+        Opaque(wide),
+        {1: "int key", ("a", 2): "tuple key"},
+    ]
+
+
+def tfrecords(folder, compression=None):
+    for file in range(3):
+        rows = [{"x": [float(i), 0.5], "id": [100 * file + i]} for i in range(40 * file)]
+        write_tfrecord(folder / f"{file}.tfrecord", map(example, rows), compression)
+    features = {"x": hr.Feature("float32", (2,)), "id": hr.Feature("int64")}
+    return hr.tfrecord(folder / "*.tfrecord", features)
+
+
+def files_of(folder):
+    tfrecords(folder, "zlib")
+    return hr.files(folder / "*")
+
+
+def jitter(x, rng):
+    return x, rng.random()
+
+
+CASES = {
+    "range": lambda: hr.range(5, 500, 3),
+    "empty": lambda: hr.range(0).shuffle().map(str).batch(2).window(2).repeat(2),
+    "source of odd values": lambda: hr.source(odd_values()),
+    "source of odd values, each many times": lambda: hr.source(odd_values()).flat_map(
+        lambda value: [{"value": value}] * 3
+    ),
+    "source with []": lambda: hr.source(Squares()).shuffle(),
+    "source with __getitems__": lambda: hr.source(ManySquares()).shuffle().batch(8),
+    "source of an iterable": lambda: hr.source(Letters()),
+    "arrays": table,
+    "arrays of images": lambda: hr.arrays(np.arange(2e5).reshape(20, 100, 100)).shuffle().batch(3),
+    "arrays of text": lambda: hr.arrays((np.array(["a", "bc", ""]), ["x\0", "y", "z"])).batch(2),
+    "generate": stream,
+    "generate, async": lambda: hr.generate(count_up).batch(3),
+    "generate, reusing a buffer": lambda: hr.generate(reusing_its_buffer),
+    "concat": lambda: hr.concat([records(), hr.range(0), hr.range(9)]).shuffle().random_map(jitter),
+    "concat of streams": lambda: hr.concat([stream(), records()]).random_map(jitter).batch(7),
+    "zip": lambda: hr.zip([table(), table().shuffle()]).shuffle(1),
+    "zip of streams": lambda: hr.zip({"a": stream(), "b": hr.range(7).repeat()}, strict=False),
+    "map": lambda: records().map(lambda r: Step(r["x"], float(r["id"]))),
+    "map of a stream": lambda: stream().map(lambda r: Pair(r["x"], r["tag"])),
+    "map, batched": lambda: table().shuffle().map(lambda r: (r["x"] * 2, r["id"]), batched=True),
+    "map, batched, of rows": lambda: records().map(lambda r: r, batched=True),
+    "map, batched, of unlike rows": lambda: hr.source([1, 2.5, [1, 2], [3], np.int8(4), 5]).map(
+        lambda x: x * 2, batched=True
+    ),
+    "map, concurrent": lambda: records().map(lambda r: r["id"], concurrency=5).batch(3),
+    "map, narrow": lambda: hr.range(60).map(str, concurrency=2).map(int).batch(4),
+    "map, async": lambda: hr.range(60).map(double, concurrency=8, retries=1, timeout=30),
+    "map, async, batched": lambda: hr.range(60).map(double, batched=True, concurrency=3),
+    "random_map": lambda: stream().random_map(jitter).random_map(jitter),
+    "filter": lambda: records().filter(lambda r: r["id"] % 30 < 4),
+    "filter, batched": lambda: table().filter(lambda r: r["id"] % 3 == 0, batched=True).batch(4),
+    "filter, indexed": lambda: records().filter(lambda r: r["id"] % 3, indexed=True).shuffle(),
+    "filter, indexed, batched": lambda: table().filter(
+        lambda r: r["id"] > 70, batched=True, indexed=True
+    ),
+    "episodes": lambda: episodes().map(lambda e: hr.stitch([e[::-1], e[:1]])).shuffle(),
+    "episodes, nested": lambda: episodes().flat_map(lambda e: hr.source(e).shuffle()),
+    "anchors": lambda: hr.anchors(episodes(), where=lambda e: e["id"] % 2 == 0).random_map(jitter),
+    "steps": lambda: hr.steps(episodes().filter(len)).shuffle().batch(4),
+    "steps with offsets": lambda: hr.steps(
+        episodes(), {"x": [[-1, 0], [1, 9]], "tag": 1}
+    ).shuffle(),
+    "flat_map": lambda: hr.range(30).flat_map(lambda n: (record(i) for i in range(n % 7))),
+    "flat_map of a stream": lambda: stream().flat_map(lambda r: r["x"]).random_map(jitter),
+    "flat_map of datasets": lambda: hr.range(9).flat_map(lambda n: hr.range(n).shuffle()),
+    "flat_map, async": lambda: hr.range(5).flat_map(count_up),
+    "interleave": lambda: hr.range(5).interleave(lambda n: map(record, range(9 * n))).batch(4),
+    "interleave, refilled": lambda: (
+        hr.range(20).filter(bool).interleave(lambda n: range(n % 6), cycle=3, run=2)
+    ),
+    "interleave, endless": lambda: hr.range(3).interleave(itertools.count).take(200),
+    "interleave of iterators with a state": lambda: hr.range(9).interleave(Counter, 3, 2),
+    "interleave, failing": lambda: (
+        hr.range(15).map(fails_on_sevens).interleave(failing_after, 4).skip_errors(99)
+    ),
+    "flat_map, failing": lambda: (
+        hr.range(9).filter(bool).flat_map(lambda n: hr.generate(lambda: failing_after(n % 3)))
+    ).skip_errors(8),
+    "flat_map of iterators with a state": lambda: hr.range(7).flat_map(Counter),
+    "generate, with a state": lambda: hr.generate(Counter).filter(lambda i: i % 3).batch(2),
+    "transform, with a state": lambda: hr.range(60).filter(lambda i: i % 3).transform(RunningSum),
+    "filters in a row": lambda: (
+        hr.range(40).filter(lambda i: i % 2).map(int, concurrency=2).filter(lambda i: i % 3)
+    ).filter(lambda i: i % 5),
+    "unbatch between filters": lambda: (
+        hr.range(12).filter(bool).map(lambda n: np.arange(n % 5)).unbatch().filter(bool)
+    ),
+    "shard": lambda: records().shuffle().shard(1, 3, remainder="keep").random_map(jitter),
+    "shard, padded": lambda: records().shard(2, 3, remainder="pad").batch(8, mask="valid"),
+    "shard of a stream": lambda: stream().shard(0, 3, remainder="drop"),
+    "shard of a stream, padded": lambda: (
+        records().filter(bool).shard(5, 7, remainder="pad").repeat(2).batch(4, mask="valid")
+    ),
+    "shard of windows": lambda: records().window(3, 1, 1, True).shard(2, 3, remainder="pad"),
+    "shuffle, buffered by changing bytes": lambda: (
+        hr.range(150).map(lambda i: b"x" * (i * 37 % 90 * (1 + i // 50) ** 2)).shuffle(buffer="4kB")
+    ),
+    "shuffle past failures": lambda: (
+        hr.range(60).map(fails_on_sevens).shuffle(buffer=5).skip_errors(9)
+    ),
+    "skip past failures": lambda: hr.generate(Counter).map(fails_on_sevens).skip(9).skip_errors(9),
+    "window by key, with gaps": lambda: table().window(2, 5, key=lambda r: r["id"] // 7),
+    "windows between failures": lambda: (
+        hr.generate(lambda: range(90)).map(lambda i: i // (i % 23)).window(2, 3, 2).skip_errors(50)
+    ),
+    "skip_errors of batches": lambda: (
+        hr.range(90).filter(bool).map(lambda i: i // (i % 17)).batch(4).skip_errors(9)
+    ),
+    "shuffle": lambda: hr.range(3000).shuffle(3).batch(100),
+    "shuffle, buffered": lambda: stream().shuffle(buffer=16).map(lambda r: r["id"]),
+    "shuffle, buffered by bytes": lambda: table().shuffle(buffer="3kB"),
+    "shuffle of pieces": lambda: hr.range(9).flat_map(range).shuffle(buffer=2),
+    "split": lambda: records().shuffle().split([0.7, 0.3])[1],
+    "repeat": lambda: hr.range(9).shuffle().repeat(3).random_map(jitter).shuffle(),
+    "repeat of a stream": lambda: stream().shuffle(buffer=5).repeat().take(250).random_map(jitter),
+    "repeat of a filter": lambda: hr.range(9).shuffle().filter(bool).repeat(3).batch(5),
+    "epoch": lambda: hr.range(9).shuffle().filter(bool).epoch(4).random_map(jitter),
+    "take and skip": lambda: records().skip(10).take(20),
+    "take and skip of a stream": lambda: records().filter(bool).skip(10).take(20),
+    "enumerate": lambda: table().shuffle().enumerate().batch(9),
+    "enumerate of a stream": lambda: table().filter(lambda r: r["id"] % 2).enumerate(),
+    "slice": lambda: records()[90:5:-4],
+    "indices": lambda: records()[[3, 3, -1, 50]].random_map(jitter),
+    "batch": lambda: records().batch(16).shuffle(),
+    "batch, dropping": lambda: stream().batch(16, drop_remainder=True).batch(2),
+    "batch, padded": lambda: hr.range(20).map(lambda n: [1] * (n % 5)).batch(3, pad=-1),
+    "batch, collated": lambda: records().filter(bool).batch(8, collate=tuple),
+    "unbatch": lambda: records().batch(7).unbatch().random_map(jitter),
+    "window": lambda: table().window(5, 2, 3).shuffle().take(9),
+    "window of rows": lambda: records().window(5, shift=1).batch(2, pad=0),
+    "window of a stream": lambda: stream().window(3, shift=5, drop_remainder=True),
+    "window by key": lambda: table().window(4, shift=1, key=lambda r: r["id"] // 10),
+    "transform": lambda: records().transform(itertools.pairwise).map(lambda pair: pair[1]),
+    "skip_errors": lambda: hr.range(50).map(fails_on_sevens).skip_errors(8).batch(4),
+    "skip_errors, batched": lambda: hr.range(50).map(fails_on_sevens, batched=True).skip_errors(8),
+    "skip_errors of groups": lambda: (
+        hr.range(50).map(fails_on_sevens).window(3, shift=2).skip_errors(50)
+    ),
+    "cache": lambda: stream().map(lambda r: (r["x"], r["id"])).cache().shuffle().batch(8),
+    "cache of odd values": lambda: hr.source([1, 2, *odd_values()]).cache().shuffle(),
+    "cache of a cache": lambda: hr.range(9).filter(bool).cache().shuffle().epoch(1).cache(),
+}
+
+FILE_CASES = {
+    "files": files_of,
+    "tfrecord": lambda folder: tfrecords(folder).repeat(2).random_map(jitter).batch(7),
+    "tfrecord, filtered": lambda folder: tfrecords(folder).filter(lambda r: r["id"] % 9 < 4),
+    "tfrecord, joined": lambda folder: hr.zip(
+        [hr.concat([hr.range(3), tfrecords(folder)]).take(50), tfrecords(folder).window(3, 2)],
+        strict=False,
+    ).enumerate(),
+    "tfrecord, sharded": lambda folder: tfrecords(folder).shard(1, 2).batch(7),
+    "tfrecord, shuffled": lambda folder: tfrecords(folder).shuffle().batch(7),
+    "tfrecord, files permuted": lambda folder: tfrecords(folder).shuffle(buffer=4),
+    "tfrecord, compressed": lambda folder: tfrecords(folder, "gzip").random_map(jitter),
+    "tfrecord, interleaved": lambda folder: files_of(folder).interleave(hr.tfrecord),
+}
+
+
+def build(case, folder):
+    """Anew at each call, so that a loader makes the hidden passes itself."""
+    return CASES[case]() if case in CASES else FILE_CASES[case](folder)
