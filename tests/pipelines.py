@@ -1,4 +1,4 @@
-"""A small pipeline for each operator and each way through it. The conformance tests run them all."""
+"""A small pipeline for each operator and each way through it, for the conformance tests."""
 
 import asyncio
 import collections

@@ -141,7 +141,7 @@ def test_nodes_splitters_and_units_travel(shards):
     node = node_of(hr.tfrecord(shards, FEATURES))
     splitter = node.splitter()
     splitter.take(30)
-    unit, size = copied(splitter).take(30)
+    unit, size, _ = copied(splitter).take(30)
     assert size == 10
     for _ in ("without the index", "with it"):
         found = outcomes(copied(node).read_unit(copied(unit), new_run()))
@@ -185,7 +185,7 @@ def test_a_changed_file_is_an_error(tmp_path, payloads):
     indexed, scanned = (node_of(hr.tfrecord(path, raw=True)) for _ in range(2))
     indexed.length()
     splitter = scanned.splitter()
-    unit, _ = splitter.take(2)
+    unit = splitter.take(2).unit
     halfway = scanned.stream(new_run(block_bytes=1))
     next(halfway)
 

@@ -44,7 +44,7 @@ def streamed(dataset):
 
 def units_of(node, count):
     splitter = node.splitter()
-    return list(iter(lambda: splitter.take(count), None))
+    return [cut[:2] for cut in iter(lambda: splitter.take(count), None)]
 
 
 def by_units(node, count, run):
