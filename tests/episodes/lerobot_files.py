@@ -3,6 +3,7 @@
 import io
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -32,7 +33,13 @@ def number_in(image):
     return sum(int(stripe > 120) << bit for bit, stripe in enumerate(stripes))
 
 
-def write_video(path, numbers, codec=H264, *, fps=FPS, first_pts=0, muxing=None):
+def write_video(*arguments, **options):
+    """On a thread of its own: under root, SVT-AV1 leaves its caller with real-time priority."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(_encode, *arguments, **options).result()
+
+
+def _encode(path, numbers, codec=H264, *, fps=FPS, first_pts=0, muxing=None):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", container_options=muxing) as container:
         stream = container.add_stream(codec[0], Fraction(fps), options=codec[1])
