@@ -1,0 +1,89 @@
+"""Local files, opened for reading at any offset and watched for changes."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from headrace.core.errors import DataError
+from headrace.formats.storage.refs import FileRef, Handle, Stamp, changed
+
+
+class LocalRef(FileRef):
+    __slots__ = ()
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LocalRef, (self.path,)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is LocalRef and other.path == self.path
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
+    def __truediv__(self, name: str) -> LocalRef:
+        return LocalRef(f"{self.path.rstrip('/')}/{name}")
+
+    def find(self) -> Stamp | None:
+        try:
+            status = os.stat(self.path)  # noqa: PTH116 (this runs for every sample)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise unreadable(self, error) from None
+        return Stamp(status.st_size, status.st_mtime_ns)
+
+    def entries(self) -> dict[str, bool]:
+        try:
+            with os.scandir(self.path) as entries:
+                return {entry.name: entry.is_dir() for entry in entries}
+        except OSError:
+            return {}
+
+    def open(self, stamp: Stamp | None = None) -> LocalFile:
+        return LocalFile(self, stamp)
+
+
+class LocalFile(Handle):
+    __slots__ = ("descriptor",)
+
+    def __init__(self, ref: LocalRef, stamp: Stamp | None) -> None:
+        self.ref = ref
+        self.path = ref.path
+        self.descriptor = os.open(ref.path, os.O_RDONLY)
+        self.stamp = stamp or Stamp(*self._now())
+
+    def close(self) -> None:
+        descriptor, self.descriptor = self.descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    @property
+    def source(self) -> int:
+        return self.descriptor
+
+    def read(self, offset: int, count: int) -> bytes:
+        data = os.pread(self.descriptor, count, offset)
+        while len(data) < count and offset + len(data) < self.stamp.size:  # over 2 GiB
+            if not (more := os.pread(self.descriptor, count - len(data), offset + len(data))):
+                break
+            data += more
+        return data
+
+    def check_unchanged(self) -> None:
+        if self._now() != self.stamp:
+            raise self.changed()
+
+    def changed(self) -> DataError:
+        return changed(self.path, self.stamp, self._now()[0])
+
+    def _now(self) -> tuple[int, int]:
+        status = os.fstat(self.descriptor)
+        return status.st_size, status.st_mtime_ns
+
+
+def unreadable(ref: FileRef, error: OSError) -> DataError:
+    return DataError(f"{ref} cannot be read: {error.strerror}. Check the file and its name.")
