@@ -163,6 +163,19 @@ def files_of(folder):
     return hr.files(folder / "*")
 
 
+def document(i):
+    size = (i * 7 + i // 3) % 9
+    return {"tokens": np.arange(size, dtype=np.int16) + 10 * i, "loss": [i % 2 == 0] * size}
+
+
+def documents(n=45):
+    return hr.range(n).map(document)
+
+
+def size_of(document):
+    return len(document["tokens"])
+
+
 def jitter(x, rng):
     return x, rng.random()
 
@@ -185,6 +198,47 @@ CASES = {
     "generate, reusing a buffer": lambda: hr.generate(reusing_its_buffer),
     "concat": lambda: hr.concat([records(), hr.range(0), hr.range(9)]).shuffle().random_map(jitter),
     "concat of streams": lambda: hr.concat([stream(), records()]).random_map(jitter).batch(7),
+    "mix": lambda: (
+        hr.mix([hr.range(5).shuffle(), hr.range(10, 13)], [2, 1]).take(30).random_map(jitter)
+    ),
+    "mix of columns": lambda: hr.mix({"a": table(), "b": table().shuffle()}).batch(4).take(9),
+    "mix of streams": lambda: hr.mix(
+        {"a": hr.generate(Letters), "b": hr.range(9).shuffle().filter(bool), "c": hr.range(2)},
+        [3, 4, 1],
+    ).take(36),
+    "mix past failures": lambda: (
+        hr.mix([hr.generate(Counter).map(fails_on_sevens), hr.range(9).map(fails_on_sevens)])
+        .skip_errors(99)
+        .take(30)
+    ),
+    "mix, filtered and packed": lambda: (
+        hr.mix({"a": documents(9).shuffle(), "b": documents().filter(size_of)})
+        .filter(lambda d: size_of(d) != 3)
+        .pack(11)
+        .take(25)
+    ),
+    "bucket": lambda: documents().shuffle().bucket(size_of, [3, 8], [4, 2, 9]),
+    "bucket past failures": lambda: (
+        hr.range(1, 45)
+        .filter(lambda i: i % 5)
+        .map(fails_on_sevens)
+        .bucket(lambda i: 12 // (i % 4), [5], [3, 4])
+        .skip_errors(99)
+    ),
+    "bucket of a padded shard": lambda: (
+        documents(20).shard(2, 3, remainder="pad").repeat(2).bucket(size_of, [4], [3, 2]).unbatch()
+    ).batch(4, pad=0, mask="valid"),
+    "pack": lambda: documents().shuffle().pack(10).random_map(jitter),
+    "pack, split": lambda: documents(25).filter(size_of).pack(3, split=True).random_map(jitter),
+    "pack past failures": lambda: (
+        hr.range(50).map(fails_on_sevens).map(document).pack(7).skip_errors(99)
+    ),
+    "pack, split, past failures": lambda: (
+        hr.range(30).map(fails_on_sevens).map(document).pack(5, split=True).skip_errors(99)
+    ),
+    "pack of a padded shard": lambda: (
+        documents(23).shard(2, 3, remainder="pad").repeat(2).pack(12).batch(2, mask="valid")
+    ),
     "zip": lambda: hr.zip([table(), table().shuffle()]).shuffle(1),
     "zip of streams": lambda: hr.zip({"a": stream(), "b": hr.range(7).repeat()}, strict=False),
     "map": lambda: records().map(lambda r: Step(r["x"], float(r["id"]))),

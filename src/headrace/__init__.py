@@ -16,7 +16,7 @@ from headrace.formats.files import files
 from headrace.formats.tfds.source import tfds
 from headrace.formats.tfrecord import tfrecord
 from headrace.runtime.loader import Loader
-from headrace.sources import arrays, concat, generate, range, source, zip
+from headrace.sources import arrays, concat, generate, mix, range, source, zip
 
 __all__ = [
     "DataError",
@@ -38,6 +38,7 @@ __all__ = [
     "generate",
     "hdf5_episodes",
     "lerobot",
+    "mix",
     "per_worker",
     "range",
     "rlds",

@@ -11,11 +11,13 @@ from headrace.core.arguments import whole_number
 from headrace.core.node import Node, Recipe
 from headrace.operators import (
     batching,
+    bucketing,
     buffer_shuffle,
     caching,
     expand,
     filtering,
     mapping,
+    packing,
     repeating,
     selecting,
     sharding,
@@ -285,6 +287,35 @@ class Dataset(Recipe, Generic[T_co]):
         """
         node = windowing.Window(self._node, size, shift, stride, drop_remainder, key)
         return wrap(node)
+
+    def bucket(
+        self,
+        length: Callable[[T_co], int],
+        boundaries: Sequence[int],
+        batch_sizes: Sequence[int],
+        *,
+        pad: Any = 0,
+    ) -> Dataset[Any]:
+        """Padded batches of like `length(element)`, as tf.data's `bucket_by_sequence_length`.
+
+        Each boundary is the least length of the next bucket, and each bucket has its batch size.
+
+        >>> [b.tolist() for b in hr.source([[1], [2, 3, 4], [5, 6]]).bucket(len, [3], [2, 2])]
+        [[[1, 0], [5, 6]], [[2, 3, 4]]]
+        """
+        return Dataset(bucketing.Bucket(self._node, length, boundaries, batch_sizes, pad))
+
+    def pack(self, length: int, *, split: bool = False) -> Dataset[dict[str, Any]]:
+        """Dicts of equally long sequences as rows of `length`, with `segment_ids` and `positions`.
+
+        Padding is 0 in every field. Sequences stay whole, and an overlong one is an error, unless
+        `split`, which joins them in order and cuts wherever a row ends.
+
+        >>> [row] = hr.source([{"tokens": [7, 8]}, {"tokens": [9]}]).pack(4)
+        >>> {name: array.tolist() for name, array in row.items()}
+        {'tokens': [7, 8, 9, 0], 'segment_ids': [1, 1, 2, 0], 'positions': [0, 1, 0, 0]}
+        """
+        return Dataset(packing.Pack(self._node, length, split))
 
     def transform(self, fn: Callable[[Iterator[T_co]], Iterable[U]]) -> Dataset[U]:
         """`fn(iterator)`: your own stage, which sees all elements of an epoch in order.

@@ -10,6 +10,7 @@ from headrace.core.arguments import stage_name, type_name, whole_number
 from headrace.core.node import ENDLESS, Node
 from headrace.dataset import Dataset, Indexed, wrap
 from headrace.operators.combining import Concat, Zip
+from headrace.operators.mixing import Mix
 from headrace.operators.sources import Arrays, Generate, Items
 from headrace.runtime.loader import Loader
 
@@ -142,6 +143,40 @@ def zip(datasets: Any, *, strict: bool = True) -> Any:
     if isinstance(datasets, Mapping):
         return wrap(Zip(_nodes("hr.zip", datasets.values()), tuple(datasets), strict))
     return wrap(Zip(_nodes("hr.zip", datasets), None, strict))
+
+
+_Weights = Sequence[float] | Mapping[str, float] | None
+
+
+@overload
+def mix(
+    datasets: Sequence[Indexed[T]] | Mapping[str, Indexed[T]],
+    weights: _Weights = ...,
+    *,
+    seed: int = ...,
+) -> Indexed[T]: ...
+@overload
+def mix(
+    datasets: Sequence[Dataset[T]] | Mapping[str, Dataset[T]],
+    weights: _Weights = ...,
+    *,
+    seed: int = ...,
+) -> Dataset[T]: ...
+def mix(datasets: Any, weights: _Weights = None, *, seed: int = 0) -> Any:
+    """The datasets' elements in proportion to `weights`, without end; an `Indexed` if all are.
+
+    An input that ends starts its next epoch. In any prefix, each input's count is within 4 of its
+    share. With a dict of datasets, weights and inputs may change when a state is restored, and each
+    input goes on where it was.
+
+    >>> mixed = hr.mix({"a": hr.source(["a"]), "b": hr.source(["b"])}, {"a": 3, "b": 1})
+    >>> list(mixed.take(100)).count("a")
+    75
+    """
+    named = isinstance(datasets, Mapping)
+    nodes = _nodes("hr.mix", datasets.values() if named else datasets)
+    inputs = builtins.zip(datasets, nodes, strict=True) if named else enumerate(nodes)
+    return wrap(Mix(dict(inputs), weights, seed, named=named))
 
 
 def _nodes(caller: str, datasets: Iterable[Any]) -> list[Node]:

@@ -16,12 +16,11 @@ from headrace.core.hints import Texts
 from headrace.core.node import Node, Recipe
 from headrace.core.progress import Progress
 from headrace.core.run import HIDDEN_EPOCH
-from headrace.operators.reordering import reordered
 from headrace.runtime import plain
 from headrace.runtime.messages import Report, Settings, Taken
 from headrace.runtime.rank_risks import rank_risk
 from headrace.runtime.receiving import Receiver, closed_early
-from headrace.runtime.state import Dealing, Place, States
+from headrace.runtime.state import Place, States, resumed
 
 if TYPE_CHECKING:
     from headrace.runtime.executor import Executor
@@ -81,7 +80,7 @@ class Loader(Generic[T_co]):
         self._iterator = 0
         self._jobs = itertools.count()
         self._start = Place()
-        self._loaded: tuple[int, bool] | None = None  # the offset and reordering of the plan
+        self._loaded: tuple[int, bool, str] | None = None  # what `resumed` made the plan for
         self._states: States | None = None
         self._warned = False
         self._closed = False
@@ -233,12 +232,10 @@ class Loader(Generic[T_co]):
             self._move_to(start)
         if not self._ordered and self._workers != 0:
             start = start._replace(reordered=True)
-        if self._loaded != (start.offset, start.reordered):
+        if self._loaded != (start.offset, start.reordered, start.mixed):
             self._make_hidden_passes(self._node, by_position=False)
-            dealing = Dealing.of(self._node) if start.offset else None
-            node = self._node if dealing is None else dealing.from_offset(start.offset)
-            executor.load(reordered(node) if start.reordered else node, ordered=self._ordered)
-            self._loaded = start.offset, start.reordered
+            executor.load(resumed(self._node, start), ordered=self._ordered)
+            self._loaded = start.offset, start.reordered, start.mixed
         self._receiver = Receiver(executor, self._jobs, start)
         return self._receiver
 

@@ -18,7 +18,9 @@ from headrace.core.describing import describe
 from headrace.core.errors import StateError
 from headrace.core.node import ElementWise, Node
 from headrace.operators.batching import Batch
+from headrace.operators.reordering import reordered
 from headrace.operators.sharding import Shard
+from headrace.runtime import remixing
 
 VERSION = 1
 
@@ -30,6 +32,7 @@ _FIELDS: dict[str, type] = {
     "hint": str,
     "dealt": int,
     "reordered": bool,
+    "mixed": str,
     "checksum": str,
 }
 
@@ -47,6 +50,9 @@ class Place(NamedTuple):
 
     reordered: bool = False
     """Whether elements may have overtaken each other in this epoch."""
+
+    mixed: str = ""
+    """The eras of the pipeline's named mix, as JSON, in an epoch in which that has changed."""
 
 
 class Dealing(NamedTuple):
@@ -77,6 +83,14 @@ class Dealing(NamedTuple):
         return node
 
 
+def resumed(node: Node, start: Place) -> Node:
+    """The pipeline as it runs in the rest of the epoch of `start`."""
+    node = remixing.in_eras(node, start.mixed)
+    if start.offset and (dealing := Dealing.of(node)):
+        node = dealing.from_offset(start.offset)
+    return reordered(node) if start.reordered else node
+
+
 class States:
     """Writes and reads the states of one pipeline."""
 
@@ -84,9 +98,10 @@ class States:
         self._pipeline = [describe(stage, **stage.size()) for stage in node.walk()]
         self._digest = _digest(self._pipeline)
         self._dealing = Dealing.of(node)
+        self._node = node
 
     def write(self, start: Place, taken: int, hint: str) -> dict[str, Any]:
-        epoch, _, _, offset, reordered = start
+        epoch, _, _, offset, reordered, mixed = start
         dealing = self._dealing
         dealt = 0 if dealing is None else offset + taken * dealing.per_step
         return {
@@ -97,12 +112,31 @@ class States:
             "hint": hint,
             "dealt": dealt,
             "reordered": reordered,
-            "checksum": _checksum(self._digest, epoch, taken, hint, dealt, reordered),
+            "mixed": mixed,
+            "checksum": _checksum(self._digest, epoch, taken, hint, dealt, reordered, mixed),
         }
 
     def read(self, state: Any) -> Place:
         _check_whole(state)
-        pipeline, epoch, dealt = state["pipeline"], state["epoch"], state["dealt"]
+        pipeline, mixed = state["pipeline"], state["mixed"]
+        found = None if pipeline == self._pipeline else remixing.named_mix(self._node)
+        if found is not None:
+            at = len(pipeline) - len(found[1]) - 1
+            own_at = len(self._pipeline) - len(found[1]) - 1
+            before = remixing.inputs_in(pipeline, at, found[0].seed)
+            if before is not None and pipeline[at] != self._pipeline[own_at]:
+                now = remixing.inputs_in(self._pipeline, own_at, found[0].seed) or {}
+                for name in sorted(before.keys() & now.keys()):
+                    advice = f" For new data, give the mix's input {name!r} a new name."
+                    _compare(before[name].lines, now[name].lines, advice, first=before[name].first)
+                start = self._place(state, self._pipeline[: own_at + 1] + pipeline[at + 1 :])
+                node = resumed(self._node, start)
+                mixed = remixing.changed(node, (start.taken, start.hint), mixed, before)
+                return start._replace(mixed=mixed)
+        return self._place(state, pipeline)._replace(mixed=mixed)
+
+    def _place(self, state: Mapping[str, Any], pipeline: list[str]) -> Place:
+        epoch, dealt = state["epoch"], state["dealt"]
         dealing = self._dealing
         if pipeline == self._pipeline or dealing is None or state["reordered"]:
             _compare(pipeline, self._pipeline, self._advice(state))
@@ -160,7 +194,7 @@ def _check_whole(state: Any) -> None:
                 f"This state was edited: expected {kind.__name__} as its {name}, but got "
                 f"{type_name(state[name])}. {_AS_SAVED}"
             )
-    values = (state[name] for name in ("epoch", "taken", "hint", "dealt", "reordered"))
+    values = (state[name] for name in ("epoch", "taken", "hint", "dealt", "reordered", "mixed"))
     if (
         version != VERSION
         or not all(type(line) is str for line in state["pipeline"])
@@ -175,8 +209,10 @@ def _check_whole(state: Any) -> None:
 _AS_SAVED = "Pass it whole, as state_dict() gave it."
 
 
-def _compare(saved: list[str], own: list[str], advice: str, lenient_from: int = 2**31) -> None:
-    for number, pair in enumerate(zip_longest(saved, own, fillvalue="")):
+def _compare(
+    saved: list[str], own: list[str], advice: str, lenient_from: int = 2**31, first: int = 0
+) -> None:
+    for number, pair in enumerate(zip_longest(saved, own, fillvalue=""), first):
         then, now = pair
         if number >= lenient_from:
             then, now = (_RANK_ARGUMENTS.sub(lambda m: m[0][:5], line) for line in pair)
@@ -192,6 +228,8 @@ def _digest(pipeline: list[str]) -> int:
     return zlib.crc32("\n".join(pipeline).encode("ascii", "replace"))
 
 
-def _checksum(digest: int, epoch: int, taken: int, hint: str, dealt: int, reordered: bool) -> str:
-    text = f"{epoch} {taken} {hint} {dealt} {reordered:d}"
+def _checksum(
+    digest: int, epoch: int, taken: int, hint: str, dealt: int, reordered: bool, mixed: str
+) -> str:
+    text = f"{epoch} {taken} {hint} {dealt} {reordered:d}{mixed}"
     return f"{zlib.crc32(text.encode('ascii', 'replace'), digest):08x}"
