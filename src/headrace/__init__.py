@@ -11,8 +11,11 @@ from headrace.episodes.rlds import rlds
 from headrace.episodes.sampling import anchors, steps
 from headrace.episodes.statistics import Statistics, statistics
 from headrace.episodes.stitching import stitch
+from headrace.formats.array_record import array_record
 from headrace.formats.features import Feature
 from headrace.formats.files import files
+from headrace.formats.lines.sources import csv, jsonl, text
+from headrace.formats.parquet import parquet
 from headrace.formats.tfds.source import tfds
 from headrace.formats.tfrecord import tfrecord
 from headrace.runtime.loader import Loader
@@ -32,13 +35,17 @@ __all__ = [
     "Statistics",
     "WorkerDied",
     "anchors",
+    "array_record",
     "arrays",
     "concat",
+    "csv",
     "files",
     "generate",
     "hdf5_episodes",
+    "jsonl",
     "lerobot",
     "mix",
+    "parquet",
     "per_worker",
     "range",
     "rlds",
@@ -46,6 +53,7 @@ __all__ = [
     "statistics",
     "steps",
     "stitch",
+    "text",
     "tfds",
     "tfrecord",
     "zip",

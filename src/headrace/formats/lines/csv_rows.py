@@ -1,0 +1,214 @@
+"""What a record means in CSV."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from headrace.core.blocks import Block
+from headrace.core.errors import DataError
+from headrace.core.keys import Keys
+from headrace.formats.arrow_values import Table, arrow, chosen_columns
+from headrace.formats.lines import csv_types
+from headrace.formats.lines.csv_header import Dialect, fields_of, find_layout
+from headrace.formats.lines.csv_types import Numbers, Odd
+from headrace.formats.lines.files import LineFiles, Records
+from headrace.formats.lines.grammars import Grammar, Misread, Windows
+from headrace.formats.lines.scanning import CR, LF, QUOTE, SPACE, Layout
+
+SAMPLE_BYTES = 1 << 20
+"""Types depend on this and the next, so they are fixed."""
+SAMPLE_FILES = 32
+
+_TOTAL = re.compile(r"(?i)\s*(grand )?(totals?|sum):?\s*")
+
+
+class Csv(Grammar):
+    name = "csv"
+
+    def __init__(self, dialect: Dialect, columns: Sequence[str] | None) -> None:
+        self.has_quotes = dialect.quoted
+        self._dialect = dialect
+        self._columns = columns
+        self._types: dict[str, str] = {}
+        self._chosen: dict[str, str] = {}
+        self._numbers = Numbers()
+        self._first = ""
+
+    def arguments(self) -> dict[str, Any]:
+        return {"types": self._types, **self._dialect._asdict(), **self._numbers._asdict()}
+
+    def layout(self, marked: Layout, head: str, windows: Windows) -> Layout:
+        layout = find_layout(self._dialect, marked, head, windows)
+        if layout.names and self._types:
+            differing = self._types.keys() - layout.names
+            if self._columns is None:
+                differing |= set(layout.names) - self._types.keys() - {""}
+            if differing:
+                raise Misread(
+                    f"expected the columns of {self._first}, but only one of the two files has "
+                    f"{sorted(differing)!r:.200}. Choose those that all have with columns=[...].",
+                    1,
+                )
+        return layout
+
+    def choose_types(
+        self, files: LineFiles, chosen: Mapping[str, Any], decimal: str | None, thousands: str
+    ) -> None:
+        count = len(files.refs)
+        first = next((number for number in range(count) if files.layout(number).names), None)
+        if first is None:
+            raise DataError(f"{files.refs[0]} is empty. Expected a header. Export it again.")
+        self._first, layout = str(files.refs[first]), files.layout(first)
+        present = list(filter(None, layout.names))
+        names = chosen_columns(self._columns, present, self._first)
+        if chosen:
+            chosen_columns(list(chosen), present, self._first)
+        self._chosen = {name: csv_types.checked_type(name, kind) for name, kind in chosen.items()}
+        self._types = dict.fromkeys(names, csv_types.TEXT)
+
+        parts = list(self._sample(files, range(first, min(count, first + SAMPLE_FILES))))
+        pa = arrow()
+        sample = {
+            name: pa.concat_arrays([pa.array([], "string"), *(part[2][name] for part in parts)])
+            for name in names
+        }
+        places = [(number, offset) for number, offsets, _ in parts for offset in offsets.tolist()]
+        if decimal is None and thousands in (".", ","):
+            decimal = "," if thousands == "." else "."
+        unsettled = [cells for name, cells in sample.items() if self._chosen.get(name) != "str"]
+        decimal = decimal or csv_types.likely_decimal(unsettled, layout.delimiter)
+        self._numbers = Numbers(decimal, thousands)
+        try:
+            if len(places) > 1 and len(names) > 1 and names[0] not in chosen:
+                _check_for_totals(names[0], sample[names[0]])
+            self._types = {
+                name: self._chosen.get(name) or csv_types.likely_type(name, cells, self._numbers)
+                for name, cells in sample.items()
+            }
+        except Odd as odd:
+            number, offset = places[odd.row]
+            line = files.line_at(number, files.layout(number), offset)
+            raise files.error(number, line, odd) from None
+
+    def _sample(self, files: LineFiles, numbers: range) -> Iterator[tuple[int, Any, Any]]:
+        """Runs of good rows, as their file, offsets and cells. Faults wait for their turn."""
+        left = SAMPLE_BYTES
+        for number in numbers:
+            layout = files.layout(number)
+            try:
+                for window in files.windows(number, layout, ahead=False):
+                    within = window.starts.searchsorted(left)
+                    records = Records.of(
+                        window._replace(starts=window.starts[:within], stops=window.stops[:within])
+                    )
+                    for span, cells in records.parsed(
+                        lambda data, at, layout=layout: self._cells(
+                            data, layout, at.stop - at.start
+                        )  # type: ignore[misc]
+                    ):
+                        if not isinstance(cells, ValueError):
+                            yield number, records.offsets[span], cells
+                    if (left := left - len(window.data)) <= 0:
+                        return
+            except DataError:
+                continue
+
+    def parse(self, data: bytes, layout: Layout, keys: Keys) -> Block:
+        arrays = {
+            name: csv_types.converted(
+                name, cells, self._types[name], self._numbers, chosen=name in self._chosen
+            )
+            for name, cells in self._cells(data, layout, len(keys)).items()
+        }
+        return Table(arrays).block(slice(None), keys)
+
+    def _cells(self, data: bytes, layout: Layout, count: int) -> dict[str, Any]:
+        """The text of each column."""
+        pa, csv = arrow(), arrow("pyarrow.csv")
+        text = (
+            data.decode(layout.encoding)
+            if layout.encoding != "utf-8" or not data.isascii()
+            else None
+        )
+        if text is not None and layout.encoding != "utf-8":
+            data, layout = text.encode(), layout._replace(encoding="utf-8")
+        if layout.quoted and b'"' in data:
+            _check_quotes(data, layout)
+        if layout.spaced:
+            data = _without_spaces(data, layout)
+        # Arrow would take a first field's U+FEFF for a byte-order mark, and so gets an empty line.
+        data = b"\n" + data
+        names = [name or f"\0{i}" for i, name in enumerate(layout.names)]
+        nameless = [name for name in names if name[0] == "\0"]
+        wanted = [*self._types, *nameless]
+        try:
+            table = csv.read_csv(
+                pa.BufferReader(data),
+                csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
+                csv.ParseOptions(
+                    delimiter=layout.delimiter,
+                    quote_char=layout.quoted and '"',
+                    newlines_in_values=True,
+                ),
+                csv.ConvertOptions(
+                    check_utf8=False,
+                    column_types=dict.fromkeys(wanted, pa.string()),
+                    include_columns=wanted,
+                ),
+            )
+        except pa.ArrowInvalid:
+            table = None
+        if table is None or table.num_rows != count:
+            raise _misshapen(data[1:].decode() if count == 1 else "", layout)
+        for name in nameless:
+            if any(map(str.strip, table.column(name).unique().to_pylist())):
+                raise Misread(f"column {int(name[1:]) + 1} has a value, but no name. Give it one.")
+        return {name: table.column(name).combine_chunks() for name in self._types}
+
+
+def _misshapen(record: str, layout: Layout) -> Misread:
+    return Misread(
+        f"expected {len(layout.names)} fields with {layout.delimiter!r} between them, but got "
+        f"{len(fields_of(record, layout))} in {record.strip()!r:.80}. Correct the row, putting "
+        "quotes around any value that holds the delimiter, or add skip_errors(limit)."
+    )
+
+
+def _check_quotes(data: bytes, layout: Layout) -> None:
+    """Arrow forgives these faults, and would then take the lines that follow for one value."""
+    units = layout.units(data + b"\n")
+    quotes = layout.quotes(units)
+    after = units[quotes[1::2] + 1]
+    for at in quotes[1::2][after == SPACE].tolist():  # padding, if nothing else follows
+        if re.compile(rb" +[\r\n%b]| +\Z" % re.escape(layout.delimiter.encode())).match(
+            data, at + 1
+        ):
+            after[quotes[1::2].searchsorted(at)] = LF
+    if len(quotes) % 2 or not np.isin(after, [LF, CR, QUOTE, ord(layout.delimiter)]).all():
+        raise Misread(
+            f"a field starts with a quote, but does not end with one, in "
+            f"{data[:200].decode(errors='replace')!r:.80}. Close it and double the quotes within. "
+            "If quotes are ordinary characters in this file, pass quoted=False."
+        )
+
+
+def _without_spaces(data: bytes, layout: Layout) -> bytes:
+    units = layout.units(data)
+    spaces = np.flatnonzero((units[1:] == SPACE) & (units[:-1] == ord(layout.delimiter))) + 1
+    if layout.quoted:
+        spaces = spaces[layout.quotes(units).searchsorted(spaces) % 2 == 0]
+    return np.delete(units, spaces).tobytes()
+
+
+def _check_for_totals(name: str, cells: Any) -> None:
+    last = cells[-1].as_py()
+    if _TOTAL.fullmatch(last) and cells.index(last).as_py() == len(cells) - 1:
+        raise Odd(
+            f"the row starts with {last!r}, and looks like a row of totals. Remove it, or pass "
+            f"types={{{name!r}: 'str'}} to read it as data.",
+            len(cells) - 1,
+        )

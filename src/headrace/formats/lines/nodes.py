@@ -1,0 +1,267 @@
+"""Text files as nodes: by position, in stretches for workers, and piece by piece."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.core.blocks import Block, Failure, raising
+from headrace.core.cursor import START, Cursor, Marks
+from headrace.core.errors import DataError
+from headrace.core.hints import Hint
+from headrace.core.keys import Positions, counted_keys, source_keys
+from headrace.core.node import Cut, Node, Splitter
+from headrace.core.passes import HiddenPass
+from headrace.core.run import Run
+from headrace.formats.lines.files import LineFiles, Records
+from headrace.formats.lines.scanning import WINDOW_BYTES, Window
+from headrace.formats.pieces import EachFile, PieceByPiece, PieceNumbers, cutting
+from headrace.formats.storage import file_sizes
+from headrace.operators.combining import read_routed
+from headrace.operators.sources import Items, is_consecutive
+
+PIECE_BYTES = 4 << 20
+"""The order of `shuffle(buffer=)` depends on this and the next, so they are fixed."""
+
+UNSCANNED_PIECES = 8
+"""A CSV file of up to so many is left whole, as it takes a pass to find where to cut one."""
+
+_RECORD_BITS = 40  # of a key, when pieces are read one by one; the rest is the piece's number
+_NOWHERE = np.empty(0, np.int64)
+
+
+def node_of(files: LineFiles) -> Node:
+    if not any(files.compressed):
+        return Lines(files)
+    numbers = Items("files", list(range(len(files.refs))))
+    return _piece_by_piece(files, numbers, _WholeFiles(files))
+
+
+def _piece_by_piece(
+    files: LineFiles, pieces: Node, read: Callable[[int, Run], Iterator[Block]]
+) -> Node:
+    return PieceByPiece(files.grammar.name, pieces, read, files.refs, _arguments(files))
+
+
+def _arguments(files: LineFiles) -> dict[str, Any]:
+    return {"encoding": files.encoding, **files.grammar.arguments()}
+
+
+class _WholeFiles(NamedTuple):
+    files: LineFiles
+
+    def __call__(self, number: int, run: Run) -> Iterator[Block]:
+        """A fault that ends a file is its last element, so that `skip_errors` can go on."""
+        key = number << _RECORD_BITS
+        try:
+            for block in self.files.stream(number, key):
+                key += len(block)
+                yield block
+        except DataError as error:
+            yield Failure.at(self.files.grammar.name, key, error)
+
+
+class _Ranges:
+    """Plain files in pieces of about `PIECE_BYTES`."""
+
+    def __init__(self, files: LineFiles) -> None:
+        self._files = files
+        self.pieces = cutting(files.grammar.name, len(files.refs), _Cuts(files))
+
+    def __call__(self, piece: int, run: Run) -> Iterator[Block]:
+        pieces = self.pieces.result()
+        number = pieces.files.item(piece)
+        start, stop = (
+            self._line_from(number, at.item(piece)) for at in (pieces.starts, pieces.stops)
+        )
+        return self._files.stream(number, piece << _RECORD_BITS, start, stop)
+
+    def _line_from(self, number: int, offset: int) -> int:
+        """The first offset from this one on at which a record can begin."""
+        layout = self._files.layout(number)
+        if layout.quoted or offset <= layout.start or offset == self._files.stamps[number].size:
+            return offset
+        before = offset - layout.units(b"").itemsize
+        windows = self._files.windows(
+            number, layout._replace(blank=""), before, size=1 << 14, ahead=False
+        )
+        return before + next(windows).stops.item(0)
+
+
+class _Cuts(NamedTuple):
+    files: LineFiles
+
+    def __call__(self, number: int) -> list[int]:
+        files, size = self.files, self.files.stamps[number].size
+        if not files.grammar.has_quotes:
+            return [*range(0, size, PIECE_BYTES), size]
+        cuts = [0]
+        if size > UNSCANNED_PIECES * PIECE_BYTES:
+            for window in files.windows(number, files.layout(number)):
+                if window.offset >= cuts[-1] + PIECE_BYTES:
+                    cuts.append(window.offset)
+        return [*cuts, size]
+
+
+class _Index(NamedTuple):
+    firsts: Positions
+    """The position of each file's first record, and then the total."""
+    starts: Positions
+    sizes: np.ndarray[Any, np.dtype[np.int32]]
+
+    @classmethod
+    def build(cls, blocks: Iterator[Block]) -> _Index:
+        starts, sizes = zip(*(row for b in raising(blocks) for row in b.rows()), strict=True)
+        firsts = np.cumsum([0, *map(len, starts)], dtype=np.int64)
+        return cls(firsts, np.concatenate(starts), np.concatenate(sizes))
+
+
+class _Survey(NamedTuple):
+    files: LineFiles
+
+    def __call__(self, number: int) -> tuple[Any, Any]:
+        starts, sizes = [_NOWHERE], [np.empty(0, np.int32)]
+        for window in self.files.windows(number, self.files.layout(number)):
+            starts.append(window.starts + window.offset)
+            sizes.append((window.stops - window.starts).astype(np.int32))
+        return np.concatenate(starts), np.concatenate(sizes)
+
+
+class _Stretch(NamedTuple):
+    file: int
+    start: int
+    stop: int
+    key: int
+
+
+class _Scanner:
+    """Cuts files into stretches just ahead of the workers. It holds no file open between calls."""
+
+    def __init__(self, files: LineFiles) -> None:
+        self._files = files
+        self._go_to(0, 0, 0)
+
+    def _go_to(self, file: int, offset: int, key: int) -> None:
+        self._file, self._offset, self._key = file, offset, key
+        self._starts = self._stops = _NOWHERE
+        self._size = WINDOW_BYTES // 4
+
+    @property
+    def place(self) -> tuple[int, int, int]:
+        return self._file, self._offset, self._key
+
+    def seek(self, count: int, hint: Hint) -> None:
+        """The hint is a record at or before `count`: its file, offset and key."""
+        if hint is not None and hint[2] > self._key:
+            self._go_to(*hint)
+        while self._key < count and self.take(count - self._key):
+            pass
+
+    def take(self, count: int) -> Cut | None:
+        while not len(self._starts):
+            if self._file == len(self._files.refs):
+                return None
+            if (window := self._next_window()) is None:
+                self._go_to(self._file + 1, 0, self._key)
+            else:
+                self._starts = window.starts + window.offset
+                self._stops = window.stops + window.offset
+        place, count = self.place, min(max(count, 1), len(self._starts))
+        stretch = _Stretch(self._file, self._starts.item(0), self._stops.item(count - 1), self._key)
+        self._starts, self._stops = self._starts[count:], self._stops[count:]
+        self._offset, self._key = stretch.stop, self._key + count
+        return Cut(stretch, count, place)
+
+    def _next_window(self) -> Window | None:
+        files, self._size = self._files, min(2 * self._size, PIECE_BYTES)
+        layout = files.layout(self._file)
+        windows = files.windows(self._file, layout, self._offset, size=self._size, ahead=False)
+        return next((window for window in windows if len(window.starts)), None)
+
+
+class Lines(Node):
+    """The records of uncompressed files. A record's key is its position among them all."""
+
+    indexed = True
+    hidden: HiddenPass[_Index]
+
+    def __init__(self, files: LineFiles) -> None:
+        super().__init__(files.grammar.name)
+        self._files = files
+        each = EachFile(self.name, len(files.refs), _Survey(files))
+        self.hidden = HiddenPass(f"Indexing {len(files.refs):,} text files", each, _Index.build)
+
+    @property
+    def sequential(self) -> bool:
+        return self.hidden.node is not None
+
+    def length(self) -> int:
+        return self.hidden.result().firsts.item(-1)
+
+    def arguments(self) -> dict[str, Any]:
+        return _arguments(self._files)
+
+    def size(self) -> dict[str, Any]:
+        return file_sizes(self._files.refs)
+
+    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
+        ranges = _Ranges(self._files)
+        return _piece_by_piece(self._files, permute(PieceNumbers(ranges.pieces)), ranges)
+
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        return self._scan(cursor) if self.sequential else super().stream(run, cursor)
+
+    def _scan(self, cursor: Cursor) -> Iterator[Block]:
+        scanner, files = _Scanner(self._files), self._files
+        scanner.seek(cursor.count, cursor.hint)
+        first, offset, key = scanner.place
+        marks = Marks(cursor.count, scanner.place)
+        cursor.follow(lambda counts: marks.hints(counts, lambda place, _: place))
+        for number in range(first, len(files.refs)):
+            for window in files.windows(number, files.layout(number), offset):
+                if cursor.kept:
+                    marks.note(key + 1, (number, window.offset, key))
+                keys = counted_keys(key, len(window.starts))
+                key += len(keys)
+                yield from files.blocks(number, Records.of(window), keys)
+            offset = 0
+
+    def splitter(self) -> Splitter | None:
+        return _Scanner(self._files) if self.sequential else super().splitter()
+
+    def read_unit(self, unit: _Stretch | range, run: Run) -> Iterator[Block]:
+        if isinstance(unit, range):
+            return super().read_unit(unit, run)
+        return self._files.stream(unit.file, unit.key, unit.start, unit.stop)
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        if not len(positions):
+            return iter(())
+        numbers = self.hidden.result().firsts.searchsorted(positions, "right") - 1
+        return read_routed(numbers, positions, self._read_in_file, run)
+
+    def _read_in_file(self, number: int, positions: Positions) -> Iterator[Block]:
+        index, files = self.hidden.result(), self._files
+        starts, sizes = index.starts[positions], index.sizes[positions]
+        if is_consecutive(positions):
+            stop = starts.item(-1) + sizes.item(-1)
+            yield from files.stream(number, positions.item(0), starts.item(0), stop)
+            return
+        ends, done = np.cumsum(sizes, dtype=np.int64), 0
+        while done < len(positions):
+            stop = max(done + 1, int(ends.searchsorted(ends[done] + WINDOW_BYTES)))
+            records = self._gathered(number, starts[done:stop], sizes[done:stop])
+            yield from files.blocks(number, records, source_keys(positions[done:stop]))
+            done = stop
+
+    def _gathered(self, number: int, starts: Positions, sizes: Any) -> Records:
+        with self._files.open(number) as file:
+            parts = file.read_ranges(zip(starts.tolist(), sizes.tolist(), strict=True))
+            file.check_unchanged()
+        layout = self._files.layout(number)
+        for i in np.flatnonzero(starts + sizes == file.stamp.size).tolist():
+            if not parts[i].endswith(ending := "\n".encode(layout.encoding)):
+                parts[i] += ending  # or it would run into the record after it
+        return Records(b"".join(parts), np.cumsum([0, *map(len, parts)]), starts)

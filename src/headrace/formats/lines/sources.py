@@ -1,0 +1,110 @@
+"""`text`, `jsonl` and `csv`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from headrace.core.arguments import whole_number
+from headrace.dataset import Dataset, wrap
+from headrace.formats.arrow_values import arrow
+from headrace.formats.lines.csv_header import Dialect
+from headrace.formats.lines.csv_rows import Csv
+from headrace.formats.lines.files import LineFiles
+from headrace.formats.lines.grammars import JsonLines, Text
+from headrace.formats.lines.nodes import node_of
+from headrace.formats.storage import Paths, StorageOptions, resolve
+
+
+def text(
+    paths: Paths, *, encoding: str = "utf-8", storage_options: StorageOptions | None = None
+) -> Dataset[str]:
+    """Each line of some text files, blank ones too, without its line end.
+
+    Compressed files are recognised by their content. Unless there is one, the result is an
+    `Indexed`: the first use of `len`, `[]`, `shard` or a full `shuffle` then finds where the lines
+    lie, which iterating does not need.
+
+    Args:
+        paths: A path, a glob, a brace range, an fsspec URL or a list of them.
+        encoding: That of files with no byte-order mark.
+        storage_options: For the fsspec file system of URLs.
+    """
+    return _dataset(LineFiles(resolve(paths, storage_options), Text(), encoding))
+
+
+def jsonl(
+    paths: Paths, *, encoding: str = "utf-8", storage_options: StorageOptions | None = None
+) -> Dataset[Any]:
+    """What `json.loads` gives for each line that is not blank. All else is as in `text`."""
+    return _dataset(LineFiles(resolve(paths, storage_options), JsonLines(), encoding))
+
+
+def csv(
+    paths: Paths,
+    columns: Sequence[str] | None = None,
+    *,
+    types: Mapping[str, Any] | None = None,
+    names: Sequence[str] | None = None,
+    skip: int | None = None,
+    delimiter: str | None = None,
+    quoted: bool = True,
+    decimal: str | None = None,
+    thousands: str | None = None,
+    encoding: str = "utf-8",
+    storage_options: StorageOptions | None = None,
+) -> Dataset[dict[str, Any]]:
+    """A dict for each row of some CSV or TSV files. Compression and indexing are as in `text`.
+
+    This call reads the first megabyte to choose each column's type: bool, int64, float64 or else
+    text, which codes such as `007` are too. A later value that does not fit is a `DataError`.
+
+    Args:
+        paths: A path, a glob, a brace range, an fsspec URL or a list of them.
+        columns: The columns to read, in the order wanted. The default is all.
+        types: By column: `"str"`, `"bool"`, `"float32"`, `"float64"` or an integer type.
+        names: The names of all columns, for files that have no header.
+        skip: How many lines come before the header. Once it is given, the header is not doubted.
+        delimiter: One character. The default is each file's comma, semicolon, tab or bar.
+        quoted: With False, a quote is a character like any other.
+        decimal: `"."` or `","`. The default is a point, unless the first rows prove a comma.
+        thousands: What separates groups of digits, if anything does: `","`, `"."`, `" "` or `"'"`.
+        encoding: That of files with no byte-order mark.
+        storage_options: For the fsspec file system of URLs.
+    """
+    arrow()
+    if delimiter is not None and (
+        not isinstance(delimiter, str)
+        or len(delimiter) != 1
+        or delimiter in '\0\r\n"'
+        or not delimiter.isascii()
+    ):
+        raise ValueError(f"Expected one ASCII character as the delimiter, but got {delimiter!r}.")
+    if (
+        decimal not in (None, ".", ",")
+        or thousands not in (None, ",", ".", " ", "'")
+        or (decimal and decimal == thousands)
+    ):
+        raise ValueError(
+            "Expected '.' or ',' as decimal, and another of those, a space or an apostrophe as "
+            f"thousands, but got {decimal!r} and {thousands!r}."
+        )
+    if names is not None and (
+        isinstance(names, str)
+        or not names
+        or not all(isinstance(name, str) and name for name in names)
+        or len(set(names)) < len(names)
+    ):
+        raise ValueError(f"Expected a list of distinct names, but got {names!r:.200}.")
+    skip = None if skip is None else whole_number(skip, "csv's skip", 0)
+    grammar = Csv(
+        Dialect(delimiter, None if names is None else tuple(names), skip, bool(quoted)), columns
+    )
+    files = LineFiles(resolve(paths, storage_options), grammar, encoding)
+    grammar.choose_types(files, types or {}, decimal, thousands or "")
+    return _dataset(files)
+
+
+def _dataset(files: LineFiles) -> Dataset[Any]:
+    dataset: Dataset[Any] = wrap(node_of(files))
+    return dataset

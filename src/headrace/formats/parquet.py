@@ -1,0 +1,154 @@
+"""Parquet files as a dataset."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+from typing import Any
+
+from headrace.core.blocks import Block
+from headrace.core.bounded_cache import BoundedCache
+from headrace.core.errors import DataError
+from headrace.core.keys import Positions
+from headrace.core.run import Run
+from headrace.dataset import Indexed
+from headrace.formats.arrow_values import Table, arrow, chosen_columns
+from headrace.formats.parquet_files import group_bounds, read_group, schema_of
+from headrace.formats.pieces import CountedFiles
+from headrace.formats.storage import FileRef, Paths, StorageOptions, resolve
+
+RECENT_BYTES = 32 << 20
+SCATTERED_BYTES = 1 << 30
+
+
+def parquet(
+    paths: Paths,
+    columns: Sequence[str] | None = None,
+    *,
+    storage_options: StorageOptions | None = None,
+) -> Indexed[dict[str, Any]]:
+    """A dict for each row of some Parquet files, in file order.
+
+    Numbers and lists of them come as NumPy values. A null is NaN among floats, NaT among times,
+    and None otherwise. A row group is decoded whole, so shuffle large data with `buffer=`.
+
+    Args:
+        paths: A path, a glob, a brace range, an fsspec URL or a list of them.
+        columns: The top-level columns to read, in the order wanted. The default is all.
+        storage_options: For the fsspec file system of URLs.
+    """
+    arrow()
+    refs = resolve(paths, storage_options)
+    refs = [ref for ref in refs if not _is_marker(ref.name)] or refs
+    return Indexed(Parquet(_Files(refs, columns)))
+
+
+def _is_marker(name: str) -> bool:
+    """What Spark and macOS leave beside the data."""
+    return bool(re.fullmatch(r"_SUCCESS|_(common_)?metadata|\..*\.crc|\._.*", name))
+
+
+class _Files:
+    def __init__(self, refs: list[FileRef], columns: Sequence[str] | None) -> None:
+        self.refs = refs
+        self.stamps = [ref.stamp() for ref in refs]
+        self.all_columns = columns is None
+        schema = schema_of(refs[0], self.stamps[0])
+        self.names = chosen_columns(columns, schema.names, str(refs[0]))
+        self._kinds = {field.name: _kind(field.type) for field in schema}
+
+    def cuts(self, number: int) -> list[int]:
+        ref, stamp = self.refs[number], self.stamps[number]
+        kinds = {field.name: _kind(field.type) for field in schema_of(ref, stamp)}
+        for name in [*self.names, *(kinds if self.all_columns else ())]:
+            here, first = kinds.get(name, "absent"), self._kinds.get(name, "absent")
+            if here != first:
+                raise DataError(
+                    f"Expected files with the same columns, but {name!r} is {first} in "
+                    f"{self.refs[0]} and {here} in {ref}. Leave it out with columns=[...], or "
+                    "read the files apart, make them alike in a map, and join them with hr.concat."
+                )
+        return group_bounds(ref, stamp)
+
+
+def _kind(kind: Any) -> str:
+    """The type, less what makes no difference to the values."""
+    types = arrow().types
+    if types.is_dictionary(kind):
+        return _kind(kind.value_type)
+    if types.is_list(kind) or types.is_large_list(kind):
+        return f"list<{_kind(kind.value_type)}>"
+    if types.is_fixed_size_list(kind):
+        return f"list<{_kind(kind.value_type)}>[{kind.list_size}]"
+    if types.is_struct(kind):
+        return f"struct<{', '.join(f'{field.name}: {_kind(field.type)}' for field in kind)}>"
+    return str(kind).removeprefix("large_").removesuffix("_view")
+
+
+class Parquet(CountedFiles):
+    def __init__(self, files: _Files) -> None:
+        super().__init__("parquet", files.refs, files.cuts)
+        self._files = files
+        self._recent: BoundedCache[Table] = BoundedCache(RECENT_BYTES, attrgetter("nbytes"))
+        self._scattered: BoundedCache[Table] = BoundedCache(SCATTERED_BYTES, attrgetter("nbytes"))
+        self._scattered_sizes: dict[int, int] = {}
+
+    def arguments(self) -> dict[str, Any]:
+        return {"columns": None if self._files.all_columns else self._files.names}
+
+    def read_piece(
+        self, piece: int, rows: Positions, run: Run, *, scattered: bool
+    ) -> Iterator[Block]:
+        keys = self.keys(piece, rows)
+        try:
+            table = self._table(piece, scattered)
+        except DataError as error:
+            yield from self.failures(error, keys)
+            return
+        step = run.whole_wants(run.block_bytes * table.length // (table.nbytes + 1))
+        for start in range(0, len(rows), step):
+            part = rows[start : start + step]
+            first, stop = part.item(0), part.item(-1) + 1
+            in_a_row = not scattered and stop - first == len(part)
+            try:
+                block = table.block(slice(first, stop) if in_a_row else part, keys[start:][:step])
+            except (ValueError, OverflowError):
+                yield from self._one_by_one(table, piece, part)
+            else:
+                yield block
+
+    def _one_by_one(self, table: Table, piece: int, rows: Positions) -> Iterator[Block]:
+        """To find the values that Python cannot hold, such as text that is not UTF-8."""
+        pieces = self.hidden.result()
+        for i, row in enumerate(rows.tolist()):
+            keys = self.keys(piece, rows[i : i + 1])
+            try:
+                block = table.block(slice(row, row + 1), keys)
+            except (ValueError, OverflowError) as error:
+                place = f"{self.refs[pieces.files[piece]]}, row {pieces.starts[piece] + row}"
+                fault = f"{place}: {error}. Write the file again, or leave that column out."
+                yield from self.failures(DataError(fault), keys)
+            else:
+                yield block
+
+    def _table(self, piece: int, scattered: bool) -> Table:
+        table = self._recent.find(piece) or self._scattered.find(piece)
+        if table is not None:
+            return table
+        pieces, files = self.hidden.result(), self._files
+        file, group = pieces.files.item(piece), pieces.numbers.item(piece)
+        table = Table(read_group(files.refs[file], files.stamps[file], group, files.names))
+        if not scattered:
+            return self._recent.put(piece, table)
+        sizes = self._scattered_sizes
+        if sizes.setdefault(piece, table.nbytes) and sum(sizes.copy().values()) > SCATTERED_BYTES:
+            sizes.clear()
+            warnings.warn(
+                f"hr.parquet is read in random order, and its row groups exceed the "
+                f"{SCATTERED_BYTES:,} bytes that a process keeps, so each is decoded again and "
+                'again. Use shuffle(buffer="1GB"), or cache(path) before shuffle().',
+                stacklevel=1,
+            )
+        return self._scattered.put(piece, table)

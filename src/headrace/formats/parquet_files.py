@@ -1,0 +1,140 @@
+"""Opens Parquet files, and decodes their row groups within a limit of memory."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from headrace.core.bounded_cache import BoundedCache
+from headrace.core.errors import DataError, HeadraceError
+from headrace.formats.arrow_values import arrow
+from headrace.formats.storage import FileRef, Stamp, advice
+
+MAX_GROUP_BYTES = 4 << 30
+
+_FOOTER_BYTES = 16 << 20  # as stored; parsed, they are several times as large
+_VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
+
+
+def _footer_bytes(footer: Any) -> int:
+    return int(footer.serialized_size)
+
+
+_footers: BoundedCache[Any] = BoundedCache(_FOOTER_BYTES, _footer_bytes)
+
+
+@contextlib.contextmanager
+def _opened(ref: FileRef, stamp: Stamp, place: str = "", **options: Any) -> Iterator[Any]:
+    failures = arrow().ArrowException, OSError, UnicodeDecodeError
+    with ref.open(stamp) as file:
+        try:
+            yield (
+                arrow("pyarrow.parquet").ParquetFile(
+                    file.seekable(),
+                    metadata=_footers.find((ref, stamp)),
+                    pre_buffer=False,
+                    page_checksum_verification=True,
+                    **options,
+                ),
+                file,
+            )
+        except (MemoryError, HeadraceError):
+            raise
+        except failures as error:
+            raise DataError(
+                f"{ref}{place} cannot be read as Parquet: {str(error).strip().rstrip('.')}. "
+                f"{advice(ref, 'Parquet')}"
+            ) from error
+        finally:
+            file.check_unchanged()
+
+
+def footer_of(ref: FileRef, stamp: Stamp) -> Any:
+    def read() -> Any:
+        with _opened(ref, stamp) as (parquet, _):
+            return parquet.metadata
+
+    return _footers.get((ref, stamp), read)
+
+
+def schema_of(ref: FileRef, stamp: Stamp) -> Any:
+    footer_of(ref, stamp)
+    with _opened(ref, stamp) as (parquet, _):
+        return parquet.schema_arrow
+
+
+def group_bounds(ref: FileRef, stamp: Stamp) -> list[int]:
+    """The first row of each row group, and then the number of rows."""
+    footer, bounds = footer_of(ref, stamp), [0]
+    for number in range(footer.num_row_groups):
+        rows = footer.row_group(number).num_rows
+        if not 0 <= rows <= 8 * MAX_GROUP_BYTES:
+            raise DataError(f"{ref}: row group {number} claims {rows:,} rows. Download it again.")
+        bounds.append(bounds[-1] + rows)
+    return bounds
+
+
+def read_group(ref: FileRef, stamp: Stamp, number: int, names: Sequence[str]) -> dict[str, Any]:
+    """An Arrow array for each of `names`."""
+    group = footer_of(ref, stamp).row_group(number)
+    wanted = set(names)
+    chunks = [
+        chunk
+        for chunk in map(group.column, range(group.num_columns))
+        if any(start in wanted for start in _prefixes(chunk.path_in_schema))
+    ]
+    starts = [_start_of(chunk) for chunk in chunks]
+    place = f", row group {number} at byte offset {min(starts, default=0)},"
+    size = sum(
+        max(
+            chunk.total_uncompressed_size,
+            chunk.num_values * _VALUE_BYTES.get(chunk.physical_type, 8),
+        )
+        for chunk in chunks
+    )
+    if size > MAX_GROUP_BYTES:
+        raise DataError(
+            f"{ref}{place} takes {size:,} bytes once decoded, but the limit is "
+            f"{MAX_GROUP_BYTES:,}. Read fewer columns, or write it with smaller row groups."
+        )
+    # A repeated text then stays one object, however long it is and however often it comes.
+    repeated = [
+        chunk.path_in_schema
+        for chunk in chunks
+        if chunk.physical_type == "BYTE_ARRAY"
+        and chunk.has_dictionary_page
+        and chunk.path_in_schema in wanted
+    ]
+    with _opened(ref, stamp, place, read_dictionary=repeated) as (parquet, file):
+        if chunks:
+            stop = max(s + c.total_compressed_size for s, c in zip(starts, chunks, strict=True))
+            if 10 * sum(chunk.total_compressed_size for chunk in chunks) > 9 * (stop - min(starts)):
+                file.read_ahead(min(starts), stop)
+        # Arrow's threads would compete with the workers, and may outlive the interpreter.
+        table = parquet.read_row_group(number, names, use_threads=False)
+        if table.num_rows != group.num_rows:
+            raise OSError(f"expected {group.num_rows:,} rows, but got {table.num_rows:,}")
+        return {name: _one_array(table.column(name)) for name in names}
+
+
+def _prefixes(path: str) -> Iterator[str]:
+    """A column's name may hold dots itself."""
+    while path:
+        yield path
+        path = path.rpartition(".")[0]
+
+
+def _start_of(chunk: Any) -> int:
+    first = chunk.dictionary_page_offset if chunk.has_dictionary_page else None
+    return int(min(first or chunk.data_page_offset, chunk.data_page_offset))
+
+
+def _one_array(column: Any) -> Any:
+    if column.num_chunks == 1:
+        return column.chunk(0)
+    pa = arrow()
+    wide = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}  # for over 2 GB
+    if pa.types.is_dictionary(column.type) and column.type.value_type in wide:
+        return column.cast(pa.dictionary(pa.int32(), wide[column.type.value_type])).combine_chunks()
+    return column.cast(wide.get(column.type, column.type)).combine_chunks()

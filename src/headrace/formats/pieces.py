@@ -1,0 +1,156 @@
+"""Files as pieces that can be read apart from each other: row groups, or ranges of a file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.core.blocks import Block, Failure, Rows, raising
+from headrace.core.errors import DataError
+from headrace.core.keys import Keys, Positions, counted_keys
+from headrace.core.node import Node
+from headrace.core.passes import HiddenPass
+from headrace.core.run import Run
+from headrace.formats.storage import FileRef, file_sizes
+from headrace.operators.combining import read_routed
+from headrace.operators.expand import Expand
+
+
+class EachFile(Node):
+    """What `survey` gives for each file's number, as the work of a hidden pass."""
+
+    indexed = True
+
+    def __init__(self, name: str, count: int, survey: Callable[[int], Any]) -> None:
+        super().__init__(name)
+        self._count = count
+        self._survey = survey
+
+    def length(self) -> int:
+        return self._count
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        for number in positions.tolist():
+            yield Rows([self._survey(number)], counted_keys(number, 1))
+
+
+class Pieces(NamedTuple):
+    """An entry for each piece of all files. Its bounds count rows or bytes within its file."""
+
+    files: Positions
+    numbers: Positions
+    """Within its file."""
+    starts: Positions
+    stops: Positions
+    firsts: Positions
+    """The sizes of all pieces before it, summed; and then the total."""
+
+    @classmethod
+    def build(cls, blocks: Iterator[Block]) -> Pieces:
+        """From the bounds of each file's pieces."""
+        cuts = [np.asarray(row, np.int64) for block in raising(blocks) for row in block.rows()]
+        files = np.repeat(np.arange(len(cuts)), [len(each) - 1 for each in cuts])
+        numbers = np.concatenate([np.arange(len(each) - 1) for each in cuts])
+        starts = np.concatenate([each[:-1] for each in cuts])
+        stops = np.concatenate([each[1:] for each in cuts])
+        return cls(files, numbers, starts, stops, np.concatenate([[0], np.cumsum(stops - starts)]))
+
+
+def cutting(name: str, count: int, cuts: Callable[[int], Any]) -> HiddenPass[Pieces]:
+    return HiddenPass(f"Indexing {count:,} {name} files", EachFile(name, count, cuts), Pieces.build)
+
+
+class PieceNumbers(Node):
+    indexed = True
+    hidden: HiddenPass[Pieces]
+
+    def __init__(self, pieces: HiddenPass[Pieces]) -> None:
+        super().__init__("pieces")
+        self.hidden = pieces
+
+    def length(self) -> int:
+        return len(self.hidden.result().files)
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        yield Rows(positions.tolist(), positions.astype(np.uint64))
+
+
+class PieceByPiece(Expand):
+    """The elements of `source` as an expansion of its pieces, whose order can then be changed."""
+
+    def __init__(
+        self,
+        name: str,
+        pieces: Node,
+        read_piece: Callable[[int, Run], Iterator[Block]],
+        refs: list[FileRef],
+        arguments: dict[str, Any],
+    ) -> None:
+        super().__init__(name, pieces, read_piece)
+        self._refs = refs
+        self._arguments = arguments
+
+    def arguments(self) -> dict[str, Any]:
+        return self._arguments
+
+    def size(self) -> dict[str, Any]:
+        return file_sizes(self._refs)
+
+
+class CountedFiles(Node):
+    """Files that tell how many rows each of their pieces has. A row's key is its position."""
+
+    indexed = True
+    hidden: HiddenPass[Pieces]
+
+    def __init__(self, name: str, refs: list[FileRef], cuts: Callable[[int], Any]) -> None:
+        super().__init__(name)
+        self.refs = refs
+        self.hidden = cutting(name, len(refs), cuts)
+
+    def read_piece(
+        self, piece: int, rows: Positions, run: Run, *, scattered: bool
+    ) -> Iterator[Block]:
+        """`rows` count within the piece. If `scattered`, other reads will come back to it."""
+        raise NotImplementedError
+
+    def length(self) -> int:
+        return self.hidden.result().firsts.item(-1)
+
+    def size(self) -> dict[str, Any]:
+        return file_sizes(self.refs)
+
+    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
+        numbers = permute(PieceNumbers(self.hidden))
+        return PieceByPiece(self.name, numbers, self._whole_piece, self.refs, self.arguments())
+
+    def _whole_piece(self, piece: int, run: Run) -> Iterator[Block]:
+        firsts = self.hidden.result().firsts
+        count = firsts.item(piece + 1) - firsts.item(piece)
+        for start in range(0, count, 1 << 20):
+            rows = np.arange(start, min(count, start + (1 << 20)))
+            yield from self.read_piece(piece, rows, run, scattered=False)
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        if not len(positions):
+            return iter(())
+        firsts = self.hidden.result().firsts
+        scattered = not (positions[1:] > positions[:-1]).all()
+        first, last = (firsts.searchsorted(positions[[0, -1]], "right") - 1).tolist()
+        if first == last and not scattered:
+            return self.read_piece(first, positions - firsts[first], run, scattered=False)
+
+        def read(piece: int, rows: Positions) -> Iterator[Block]:
+            return self.read_piece(piece, rows, run, scattered=scattered)
+
+        pieces = firsts.searchsorted(positions, "right") - 1
+        return read_routed(pieces, positions - firsts[pieces], read, run)
+
+    def keys(self, piece: int, rows: Positions) -> Keys:
+        return (rows + self.hidden.result().firsts.item(piece)).view(np.uint64)
+
+    def failures(self, fault: DataError, keys: Keys) -> Iterator[Block]:
+        for key in keys.tolist():
+            yield Failure.at(self.name, key, DataError(str(fault)))
