@@ -47,13 +47,15 @@ class OpenFile {
   int64_t size_, modified_ns_;
 };
 
-// An `OpenFile` or a `bytes`.
+// An `OpenFile`, a `bytes`, or a function that reads.
 class Origin final : public Source {
  public:
   explicit Origin(nb::handle from) {
     if (PyBytes_Check(from.ptr())) {
       bytes_ = {reinterpret_cast<uint8_t*>(PyBytes_AS_STRING(from.ptr())),
                 size_t(PyBytes_GET_SIZE(from.ptr()))};
+    } else if (PyCallable_Check(from.ptr())) {
+      read_ = from;
     } else {
       file_ = &nb::cast<OpenFile&>(from);
     }
@@ -61,6 +63,12 @@ class Origin final : public Source {
 
   size_t read(uint64_t offset, uint8_t* into, size_t count) override {
     if (file_) return file_->source.read(offset, into, count);
+    if (read_) {
+      const auto got = nb::cast<nb::bytes>(read_(offset, count));
+      count = std::min(count, got.size());
+      std::memcpy(into, got.data(), count);
+      return count;
+    }
     if (offset >= bytes_.size) return 0;
     count = std::min<uint64_t>(count, bytes_.size - offset);
     std::memcpy(into, bytes_.data + offset, count);
@@ -78,6 +86,7 @@ class Origin final : public Source {
 
  private:
   OpenFile* file_ = nullptr;
+  nb::handle read_;
   Bytes bytes_;
 };
 

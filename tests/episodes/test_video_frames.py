@@ -11,6 +11,7 @@ import pytest
 from lerobot_files import FPS, HEIGHT, WIDTH, decoded_in_order, number_in, write_video
 
 from headrace.formats import video
+from headrace.formats.storage import locate
 
 COUNT = 70
 X264 = "b-adapt=0:scenecut=0:"
@@ -32,7 +33,7 @@ CODECS = {
 def read(path, steps, fps=FPS, **options):
     out = np.empty((len(steps), HEIGHT, WIDTH, 3), np.uint8)
     times = [float(np.float32(step / fps)) for step in steps]
-    video.read_frames(str(path), times, out, **{"tolerance": 0.25 / fps} | options)
+    video.read_frames(locate(path), times, out, **{"tolerance": 0.25 / fps} | options)
     return out
 
 

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from headrace.core import _native
+from headrace.core.errors import DataError
 from headrace.core.keys import Positions
+from headrace.formats.storage import Span
 
 T = TypeVar("T")
 Array = np.ndarray[Any, Any]
@@ -68,6 +70,10 @@ class LazyColumn:
     def encoded(self, step: int) -> bytes:
         raise TypeError("The steps of this column are not stored as encoded files of their own.")
 
+    def spans(self) -> list[Span]:
+        """What is worth fetching ahead to read all steps, if the column is in a remote file."""
+        return []
+
     @property
     def nbytes(self) -> int:
         return REFERENCE_BYTES
@@ -93,6 +99,13 @@ def layout_of(column: Column) -> Layout:
 
 def is_media(column: Column) -> bool:
     return isinstance(column, LazyColumn) and column.is_media
+
+
+def spans_of(column: Column) -> list[Span]:
+    try:
+        return column.spans() if isinstance(column, LazyColumn) else []
+    except DataError:  # reading raises it again, and knows the step
+        return []
 
 
 def take(column: Column, steps: Positions) -> Array:
@@ -183,6 +196,10 @@ class Selected(LazyColumn):
     def nbytes(self) -> int:
         return self.base.nbytes + getattr(self._steps, "nbytes", 0)
 
+    def spans(self) -> list[Span]:
+        """A short clip of a long column is better read on its own."""
+        return spans_of(self.base) if 2 * len(self) >= len(self.base) else []
+
     def locate(self, which: Any) -> Any:
         return within(self._steps, which)
 
@@ -246,6 +263,9 @@ class Joined(LazyColumn):
         else:
             joined = stack_steps([value for piece in pieces for value in piece])
         return _native.gather(joined, order.argsort())
+
+    def spans(self) -> list[Span]:
+        return [span for part in self._parts for span in spans_of(part)]
 
     def _find(self, step: int) -> tuple[Column, int]:
         number = int(self._starts.searchsorted(step, "right")) - 1

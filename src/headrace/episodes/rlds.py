@@ -17,6 +17,7 @@ from headrace.episodes.columns import Array, Column, Layout, LazyColumn, LazyMet
 from headrace.episodes.deferred import Deferred
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import schema_of
+from headrace.formats.storage import Span, StorageOptions
 from headrace.formats.tfds.directory import Directory
 from headrace.formats.tfds.fields import Features, Field, Tree, common_length
 from headrace.formats.tfds.index import FAULTY, ShardIndex
@@ -29,16 +30,18 @@ STEPS = "steps"
 _FRAMES_PER_READ = 16
 
 
-def rlds(dir: str | os.PathLike[str], split: str = "train") -> Indexed[Episode]:
+def rlds(
+    dir: str | os.PathLike[str], split: str = "train", *, storage_options: StorageOptions = None
+) -> Indexed[Episode]:
     """The episodes of an RLDS dataset, such as one of Open X-Embodiment, in file order.
 
-    `dir` and `split` are as in `tfds`. A record is an episode, whatever its flags say. The fields
+    The arguments are as in `tfds`. A record is an episode, whatever its flags say. The fields
     of its `steps` are the columns, and all others are its `meta`. Values are read, and frames
     decoded, only when they are asked for.
 
     That takes an index, which is made in one pass over each shard and kept in the cache folder.
     """
-    directory = Directory(dir)
+    directory = Directory(dir, storage_options)
     steps = [leaf for leaf in directory.leaves if leaf.names[0] == STEPS]
     if not steps or not all(leaf.levels and leaf.names[1:] for leaf in steps):
         names = ", ".join(dict.fromkeys(leaf.names[0] for leaf in directory.leaves))
@@ -186,6 +189,11 @@ class _Stored(LazyColumn):
             return self._record.strings(self._described.values.key, step)[0]
         except DataError as error:
             raise self.blamed(error, [step]) from None
+
+    def spans(self) -> list[Span]:
+        field, record = self._described.field, self._record
+        keys = range(field.values.key, field.values.key + len(field.keys))
+        return list(map(record.span, keys)) if record.shard.remote else []
 
     def blamed(self, error: DataError, steps: list[int]) -> DataError:
         field = self._described.field

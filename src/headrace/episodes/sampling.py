@@ -23,6 +23,8 @@ from headrace.episodes import columns as lazy
 from headrace.episodes.columns import Array
 from headrace.episodes.episode import Episode, whole_numbers
 from headrace.episodes.media import steps_at
+from headrace.episodes.pool import Pool
+from headrace.formats.storage import Unreachable
 from headrace.operators.caching import Cache
 from headrace.operators.calling import Pace, call_rows
 from headrace.operators.mapping import Map
@@ -59,6 +61,9 @@ def steps(
 
     Steps beyond an episode's ends are clamped to them, and are false in `valid`. A sample reads and
     decodes only what it asks for. `where` is as in `anchors`.
+
+    With `shuffle(buffer=...)`, which suits remote data, samples come from a pool of episodes that
+    are each fetched once and stay encoded.
 
     >>> episodes = [hr.Episode({"action": [1, 2, 3]})]
     >>> values, valid = hr.steps(episodes, {"action": range(3)})[1]
@@ -121,6 +126,17 @@ class Anchors(Node):
         chooser.rename(name if where is None else stage_name(name, where))
         self.hidden = HiddenPass("Counting steps", chooser, _Index.build)
         self._open: BoundedCache[Episode] = BoundedCache(OPEN_EPISODES)
+        self._chooses = where is not None
+
+    def arguments(self) -> dict[str, Any]:
+        return {"where": True} if self._chooses else {}
+
+    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
+        return Pool(self, permute)
+
+    def columns_read(self, number: int, run: Run) -> Iterable[lazy.Column]:
+        """Those of an episode that its samples are made from."""
+        return ()
 
     def length(self) -> int:
         return int(self.hidden.result().firsts[-1])
@@ -154,6 +170,9 @@ class Anchors(Node):
 
 
 class Steps(Anchors):
+    def columns_read(self, number: int, run: Run) -> Iterable[lazy.Column]:
+        return self._episodes([number], run)[0]._columns
+
     def _samples(
         self, episodes: list[Episode], steps: Positions, keys: Keys, run: Run
     ) -> Iterable[Block]:
@@ -177,6 +196,14 @@ class Windows(Steps):
         }
         super().__init__("steps", episodes, where, offsets)
 
+    def arguments(self) -> dict[str, Any]:
+        offsets = {path: each.tolist() for path, each in self._offsets.items()}
+        return {"offsets": offsets, **super().arguments()}
+
+    def columns_read(self, number: int, run: Run) -> Iterable[lazy.Column]:
+        [episode] = self._episodes([number], run)
+        return episode.keep(list(self._offsets))._columns
+
     def _by_column(self, episode: Episode) -> dict[str, Positions]:
         """A column's own offsets count for more than those of its group."""
         groups_first = sorted(self._offsets, key=len)
@@ -198,6 +225,8 @@ class Windows(Steps):
         try:
             if block := self._by_columns(episodes, steps, keys):
                 return [block]
+        except Unreachable:
+            raise  # it has been tried often enough
         except Exception:
             pass  # one by one, the samples at fault are found
         return super()._samples(episodes, steps, keys, run)

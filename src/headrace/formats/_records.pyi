@@ -143,7 +143,7 @@ class Locator:
         """None if it is malformed. Words `4 * k` and the next are key k's kind and count."""
 
 def read_rows(
-    source: OpenFile | bytes,
+    source: OpenFile | bytes | Callable[[int, int], bytes],
     base: int,
     table: npt.NDArray[np.uint32],
     key: int,
@@ -157,7 +157,7 @@ def read_rows(
     """
 
 def read_strings(
-    source: OpenFile | bytes,
+    source: OpenFile | bytes | Callable[[int, int], bytes],
     base: int,
     table: npt.NDArray[np.uint32],
     key: int,

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from headrace.dataset import Indexed
-from headrace.formats.paths import Paths, resolve
+from headrace.formats.storage import Paths, StorageOptions, resolve
 from headrace.operators.sources import Items
 
 
-def files(paths: Paths) -> Indexed[str]:
-    """The absolute path of each file that `paths` matches. No file is opened.
+def files(paths: Paths, *, storage_options: StorageOptions = None) -> Indexed[str]:
+    """The absolute path, or the URL, of each file that `paths` matches. No file is opened.
 
     `paths` is a path, a glob (`**` descends into folders), a brace range or list such as
-    `"part-{000..127}.jpg"`, or a list of them. The matches of each are sorted, and having none is
-    an error.
+    `"part-{000..127}.jpg"`, an fsspec URL with any of these, or a list of them. The matches of each
+    are sorted, and having none is an error. `storage_options` go to fsspec.
     """
-    return Indexed(Items("files", resolve(paths)))
+    return Indexed(Items("files", [ref.address for ref in resolve(paths, storage_options)]))

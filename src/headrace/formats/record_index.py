@@ -19,10 +19,9 @@ from headrace.core.keys import Positions, counted_keys
 from headrace.core.node import Cut, Node
 from headrace.core.run import Run
 from headrace.formats._records import Reader
-from headrace.formats.local import LocalFile, Stamp
-from headrace.formats.records import Stretch
+from headrace.formats.records import RECORDS_PER_SCAN, Stretch, offsets_in
+from headrace.formats.storage import FileRef, Stamp
 
-_RECORDS_PER_SCAN = 1 << 16  # a scan cannot be interrupted
 _BYTES_PER_LANDMARK = 1 << 16
 _LANDMARK_MEMORY = 16 << 20
 _BYTES_PER_ENTRY = 512  # what a remembered file costs besides its landmarks
@@ -63,22 +62,18 @@ class FileOffsets(Node):
 
     indexed = True
 
-    def __init__(self, name: str, paths: list[str]) -> None:
+    def __init__(self, name: str, files: list[FileRef]) -> None:
         super().__init__(name)
-        self._paths = paths
+        self._files = files
 
     def length(self) -> int:
-        return len(self._paths)
+        return len(self._files)
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         for position in positions.tolist():
-            parts = [np.zeros(1, np.int64)]
-            with LocalFile(self._paths[position]) as file:
-                reader = Reader(file.descriptor, size=file.stamp.size)
-                while len(bounds := reader.scan(_RECORDS_PER_SCAN)) > 1:
-                    parts.append(bounds[1:])
-                file.check_unchanged()
-            yield Rows([(file.stamp, np.concatenate(parts))], counted_keys(position, 1))
+            with self._files[position].open() as file:
+                offsets = offsets_in(file)
+            yield Rows([(file.stamp, offsets)], counted_keys(position, 1))
 
 
 class ScanningSplitter:
@@ -90,8 +85,8 @@ class ScanningSplitter:
     _offset: int
     _passed: list[Positions]
 
-    def __init__(self, paths: list[str]) -> None:
-        self._paths = paths
+    def __init__(self, files: list[FileRef]) -> None:
+        self._files = files
         self._key = 0
         self._start_file(0)
 
@@ -108,14 +103,14 @@ class ScanningSplitter:
         return self._file, self._number, self._offset, self._key
 
     def take(self, count: int) -> Cut | None:
-        while self._file < len(self._paths):
+        while self._file < len(self._files):
             if self._stamp is None:
-                with LocalFile(self._paths[self._file]) as file:
+                with self._files[self._file].open() as file:
                     self._stamp = file.stamp
                 self._passed = [np.zeros((2, 1), np.int64)]
             if self._offset < self._stamp.size:
                 place = self.place
-                stretch = self._next_stretch(self._stamp, min(max(count, 1), _RECORDS_PER_SCAN))
+                stretch = self._next_stretch(self._stamp, min(max(count, 1), RECORDS_PER_SCAN))
                 return Cut(stretch, stretch.records, place)
             self._start_file(self._file + 1)
         return None
@@ -126,7 +121,7 @@ class ScanningSplitter:
         self._number = self._offset = 0
 
     def _next_stretch(self, stamp: Stamp, count: int) -> Stretch:
-        version = self._paths[self._file], stamp
+        version = self._files[self._file], stamp
         known = _LANDMARKS.get(version)
         if known is not None:
             nearest = known[0].searchsorted(self._number + count, "right") - 1
@@ -143,14 +138,15 @@ class ScanningSplitter:
         return stretch
 
     def _scan(self, stamp: Stamp, count: int) -> Positions:
-        with LocalFile(self._paths[self._file], stamp) as file:
-            bounds = Reader(file.descriptor, size=stamp.size, start=self._offset).scan(count)
+        with self._files[self._file].open(stamp) as file:
+            file.read_ahead(self._offset)
+            bounds = Reader(file.source, size=stamp.size, start=self._offset).scan(count)
             file.check_unchanged()
             if len(bounds) < 2:
                 raise file.changed()
         return bounds
 
-    def _note_landmarks(self, version: tuple[str, Stamp], bounds: Positions) -> None:
+    def _note_landmarks(self, version: tuple[FileRef, Stamp], bounds: Positions) -> None:
         size = version[1].size
         gap = max(_BYTES_PER_LANDMARK, size >> 16)
         start, stop = bounds.item(0), bounds.item(-1)
@@ -170,14 +166,14 @@ class _Landmarks:
     """
 
     def __init__(self) -> None:
-        self._files: dict[tuple[str, Stamp], Positions] = {}
+        self._files: dict[tuple[FileRef, Stamp], Positions] = {}
         self._bytes = 0
         self._lock = threading.Lock()
 
-    def get(self, version: tuple[str, Stamp]) -> Positions | None:
+    def get(self, version: tuple[FileRef, Stamp]) -> Positions | None:
         return self._files.get(version)
 
-    def put(self, version: tuple[str, Stamp], landmarks: Positions) -> None:
+    def put(self, version: tuple[FileRef, Stamp], landmarks: Positions) -> None:
         with self._lock:
             if self._files.setdefault(version, landmarks) is not landmarks:
                 return

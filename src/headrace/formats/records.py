@@ -5,19 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from headrace.core.blocks import Block, Failure
 from headrace.core.errors import DataError
-from headrace.core.keys import counted_keys
+from headrace.core.keys import Positions, counted_keys
 from headrace.core.run import Run
 from headrace.formats import _records
 from headrace.formats._records import Decoder, Frame, Reader, Status
-from headrace.formats.compression import Inflater, compression_of
 from headrace.formats.examples import Decoding
-from headrace.formats.local import LocalFile, Stamp
 from headrace.formats.signatures import HEAD_BYTES, likely_format
+from headrace.formats.storage import Handle, Stamp, compression_of
+from headrace.formats.storage.compression import Inflater
 
 MAX_INFLATED_RECORD_BYTES = 256 << 20
 """A thousandth of this on disk is enough to claim it, so it is less than in a plain file."""
+
+RECORDS_PER_SCAN = 1 << 16  # a scan cannot be interrupted
 
 _BLOCK_BYTES = 1_000_000
 _UNBOUNDED = 2**63 - 1
@@ -42,10 +46,27 @@ def block_bytes(run: Run) -> int:
     return min(run.block_bytes, _BLOCK_BYTES)
 
 
-def sniff(file: LocalFile) -> str | None:
+def sniff(file: Handle) -> str | None:
     """The file's compression. The header goes first, as a length can look like a signature."""
-    head = file.read(0, HEAD_BYTES)
+    head = file.head()
     return None if _records.has_header(head) else compression_of(head)
+
+
+def checksum(data: bytes) -> bytes:
+    """As it is stored after a record's length, and after its payload."""
+    crc = _records.crc32c(data)
+    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
+
+
+def offsets_in(file: Handle) -> Positions:
+    """Of each record, and then of the end. A damaged stretch counts as a record."""
+    parts = [np.zeros(1, np.int64)]
+    file.read_ahead()
+    reader = Reader(file.source, size=file.stamp.size)
+    while len(bounds := reader.scan(RECORDS_PER_SCAN)) > 1:
+        parts.append(bounds[1:])
+    file.check_unchanged()
+    return np.concatenate(parts)
 
 
 class RecordReader:
@@ -56,14 +77,15 @@ class RecordReader:
         self.decoding = decoding
 
     def plain(
-        self, file: LocalFile, key: int, run: Run, number: int = 0, offset: int = 0
+        self, file: Handle, key: int, run: Run, number: int = 0, offset: int = 0
     ) -> Iterator[Block]:
         """An uncompressed file, from its record `number` at `offset` to its end."""
         rest = Stretch(0, file.stamp, offset, file.stamp.size, number, _UNBOUNDED, key)
         return self.stretch(file, rest, run)
 
-    def stretch(self, file: LocalFile, stretch: Stretch, run: Run) -> Iterator[Block]:
-        reader = Reader(file.descriptor, size=file.stamp.size, start=stretch.start)
+    def stretch(self, file: Handle, stretch: Stretch, run: Run) -> Iterator[Block]:
+        file.read_ahead(stretch.start, stretch.stop)
+        reader = Reader(file.source, size=file.stamp.size, start=stretch.start)
         decoder = self.decoding.decoder()
         done = 0
         while done < stretch.records:
@@ -79,11 +101,12 @@ class RecordReader:
                     raise file.changed()
                 return
             place = f"{file.path}, record {stretch.number + done} at byte offset {frame.offset}"
-            fault = self._fault(frame, decoder, file.read(0, HEAD_BYTES), _records.MAX_RECORD_BYTES)
+            fault = self._fault(frame, decoder, file.head(), _records.MAX_RECORD_BYTES)
             yield self._failure(stretch.key + done, place, fault)
             done += 1
 
-    def compressed(self, file: LocalFile, compression: str, key: int, run: Run) -> Iterator[Block]:
+    def compressed(self, file: Handle, compression: str, key: int, run: Run) -> Iterator[Block]:
+        file.read_ahead()
         inflater = Inflater(file.read, compression)
         limit = MAX_INFLATED_RECORD_BYTES
         reader = Reader(lambda _, count: inflater.read(count), size=None, max_length=limit)
@@ -148,18 +171,12 @@ class RecordReader:
         return Failure.at(self.stage, key, DataError(f"{place}: {fault}"))
 
 
-def _inflated_head(file: LocalFile, compression: str) -> bytes:
+def _inflated_head(file: Handle, compression: str) -> bytes:
     return Inflater(file.read, compression).read(HEAD_BYTES)
 
 
 def _stream_fault(inflater: Inflater) -> str | None:
-    if inflater.damage is not None:
-        fault = f"is damaged at or before byte {inflater.offset} of the file ({inflater.damage})"
-    elif inflater.cut:
-        fault = f"is cut short at byte {inflater.offset} of the file"
-    else:
-        return None
-    return (
-        f"the {inflater.compression} stream {fault}, so no more records are read from it. "
-        "Restore the file, or add skip_errors(limit) to go on with the next."
+    return inflater.fault and (
+        f"{inflater.fault}, so no more records are read from it. "
+        f"{inflater.fix}, or add skip_errors(limit) to go on with the next."
     )

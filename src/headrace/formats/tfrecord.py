@@ -18,10 +18,18 @@ from headrace.dataset import Dataset, wrap
 from headrace.formats import _records
 from headrace.formats.examples import Selected, Whole
 from headrace.formats.features import Feature
-from headrace.formats.local import LocalFile, file_sizes
-from headrace.formats.paths import Paths, resolve
 from headrace.formats.record_index import FileOffsets, Index, ScanningSplitter
 from headrace.formats.records import RecordReader, Stretch, block_bytes, sniff
+from headrace.formats.storage import (
+    FileRef,
+    Paths,
+    Span,
+    StorageOptions,
+    file_sizes,
+    for_each,
+    holding,
+    resolve,
+)
 from headrace.operators.expand import Expand
 from headrace.operators.sources import Items
 
@@ -30,11 +38,15 @@ _RECORD_BITS = 40  # of a key, when files are read one by one; the rest is the f
 
 
 def tfrecord(
-    paths: Paths, features: Mapping[str, Feature] | None = None, *, raw: bool = False
+    paths: Paths,
+    features: Mapping[str, Feature] | None = None,
+    *,
+    raw: bool = False,
+    storage_options: StorageOptions = None,
 ) -> Dataset[Any]:
     """A dict for each Example or SequenceExample in some TFRecord files, in file order.
 
-    GZIP and ZLIB files are recognised by their content. Unless there is one, the result is an
+    Compressed files are recognised by their content. Unless there is one, the result is an
     `Indexed`: the first use of `len`, `[]` or a full `shuffle` then finds where the records lie,
     which iterating does not need.
 
@@ -42,29 +54,32 @@ def tfrecord(
     `features`, raises `DataError` at its place; `skip_errors` counts it and reads on.
 
     Args:
-        paths: A path, a glob, a brace range such as `"data-{000..127}.tfrecord"`, or a list of
-            them. The matches of each are sorted, and having none is an error.
+        paths: A path, a glob, a brace range such as `"data-{000..127}.tfrecord"`, an fsspec URL,
+            or a list of them. The matches of each are sorted, and having none is an error.
         features: The features to read, by name. Without it, each key that a record has comes as a
             flat array, and a feature list as a list of them.
         raw: Give each record's bytes, which can then be anything.
+        storage_options: For fsspec, such as credentials.
     """
     if raw and features is not None:
         raise ValueError("raw=True gives each record's bytes unparsed, so it takes no features.")
     reader = RecordReader(_NAME, Whole(raw=raw) if features is None else Selected(features))
-    files = resolve(paths)
+    files = resolve(paths, storage_options)
     pieces = _FileByFile(files, reader, {"features": features and list(features), "raw": raw})
-    node = pieces if any(map(_is_compressed, files)) else PlainFiles(files, reader, pieces)
+    node = pieces if any(for_each(_is_compressed, files)) else PlainFiles(files, reader, pieces)
     dataset: Dataset[Any] = wrap(node)
     return dataset
 
 
-def _is_compressed(path: str) -> bool:
-    with LocalFile(path) as file:
+def _is_compressed(path: FileRef) -> bool:
+    with path.open() as file:
         return sniff(file) is not None
 
 
 class _FileByFile(Expand):
-    def __init__(self, paths: list[str], reader: RecordReader, arguments: dict[str, Any]) -> None:
+    def __init__(
+        self, paths: list[FileRef], reader: RecordReader, arguments: dict[str, Any]
+    ) -> None:
         super().__init__(_NAME, Items("files", list(enumerate(paths))), _FileOpener(reader))
         self._paths = paths
         self._arguments = arguments
@@ -81,9 +96,9 @@ class _FileOpener:
     def __init__(self, reader: RecordReader) -> None:
         self._reader = reader
 
-    def __call__(self, element: tuple[int, str], run: Run) -> Iterator[Block]:
+    def __call__(self, element: tuple[int, FileRef], run: Run) -> Iterator[Block]:
         number, path = element
-        with LocalFile(path) as file:
+        with path.open() as file:
             if compression := sniff(file):
                 yield from self._reader.compressed(file, compression, number << _RECORD_BITS, run)
             else:
@@ -96,9 +111,10 @@ class PlainFiles(Node):
     indexed = True
     hidden: HiddenPass[Index]
 
-    def __init__(self, paths: list[str], reader: RecordReader, pieces: Node) -> None:
+    def __init__(self, paths: list[FileRef], reader: RecordReader, pieces: Node) -> None:
         super().__init__(_NAME)
         self._paths = paths
+        self._remote = any(path.remote for path in paths)
         self._reader = reader
         self.pieces = pieces
         """The same records as an expansion of the files, whose order can then be changed."""
@@ -133,14 +149,17 @@ class PlainFiles(Node):
         cursor.follow(lambda counts: marks.hints(counts, lambda place, _: place))
         for i in range(first, len(self._paths)):
             marks.note(key + 1, (i, number, offset, key))
-            with LocalFile(self._paths[i]) as file:
+            with self._paths[i].open() as file:
                 for block in self._reader.plain(file, key, run, number, offset):
                     key += len(block)
                     yield block
             number = offset = 0
 
     def splitter(self) -> Splitter | None:
-        return ScanningSplitter(self._paths) if self.sequential else super().splitter()
+        if not self.sequential:
+            return super().splitter()
+        # To cut up remote files would be to fetch them twice, so one process reads them ahead.
+        return None if self._remote else ScanningSplitter(self._paths)
 
     def read_unit(self, unit: Stretch | range, run: Run) -> Iterator[Block]:
         if isinstance(unit, range):
@@ -156,7 +175,7 @@ class PlainFiles(Node):
         return self._read_scattered(positions, run)
 
     def _read_stretch(self, stretch: Stretch, run: Run) -> Iterator[Block]:
-        with LocalFile(self._paths[stretch.file], stretch.stamp) as file:
+        with self._paths[stretch.file].open(stretch.stamp) as file:
             yield from self._reader.stretch(file, stretch, run)
 
     def _read_range(self, start: int, stop: int, run: Run) -> Iterator[Block]:
@@ -191,10 +210,16 @@ class PlainFiles(Node):
         files = files[order]
         spans = np.stack([starts, np.diff(places), places[:-1]], axis=1)[order]
         changes = (np.flatnonzero(files[1:] != files[:-1]) + 1).tolist()
-        for first, stop in pairwise([0, *changes, len(files)]):
-            number = files.item(first)
-            with LocalFile(self._paths[number], stamps[number]) as file:
-                if not _records.read_spans(file.descriptor, spans[first:stop], records):
-                    raise file.changed()
-                file.check_unchanged()
+        with holding(self._spans(files, spans) if self._remote else ()):
+            for first, stop in pairwise([0, *changes, len(files)]):
+                number = files.item(first)
+                with self._paths[number].open(stamps[number]) as file:
+                    if not _records.read_spans(file.source, spans[first:stop], records):
+                        raise file.changed()
+                    file.check_unchanged()
         return records
+
+    def _spans(self, files: Positions, spans: Positions) -> Iterator[Span]:
+        stamps = self.hidden.result().stamps
+        for number, (start, size, _) in zip(files.tolist(), spans.tolist(), strict=True):
+            yield Span(self._paths[number], stamps[number], start, start + size)

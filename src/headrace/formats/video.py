@@ -19,8 +19,8 @@ import numpy as np
 
 from headrace.core.errors import DataError
 from headrace.core.extras import require
-from headrace.formats.local import Stamp
-from headrace.formats.opening import Stream, advice, stamp_of
+from headrace.formats.opening import stream_of
+from headrace.formats.storage import FileRef, Span, Stamp, advice
 
 OPEN_DECODERS = 16
 _DECODERS_PER_FILE = 4
@@ -43,7 +43,7 @@ class FrameError(DataError):
 
 
 def read_frames(
-    path: str,
+    path: FileRef,
     times: list[float],
     out: np.ndarray[Any, Any],
     *,
@@ -64,7 +64,7 @@ def read_frames(
             f"Expected a time, but got {times[number]}. Repair the timestamps.", number
         )
     try:
-        file = path, stamp_of(path)
+        file = path, path.stamp()
     except DataError as error:
         raise FrameError(str(error), number) from None
     try:
@@ -87,8 +87,18 @@ def read_frames(
         ) from error
 
 
+def span_between(path: FileRef, start: float, stop: float) -> Span:
+    """The bytes that frames between these times are decoded from, or all if PyAV cannot tell."""
+    av = require("av", extra="lerobot", purpose="Decoding video")
+    file = path, path.stamp()
+    if start > 0 or stop < math.inf:
+        with contextlib.suppress(av.FFmpegError, OSError), _pool.borrowed(file, start) as decoder:
+            return Span(*file, *decoder.offsets_between(start, stop))
+    return Span(*file, 0, file[1].size)
+
+
 class _Decoder:
-    def __init__(self, path: str, stamp: Stamp) -> None:
+    def __init__(self, path: FileRef, stamp: Stamp) -> None:
         import av.video.reformatter
 
         self.file = path, stamp
@@ -104,7 +114,7 @@ class _Decoder:
     def _open(self) -> None:
         import av
 
-        self._bytes = Stream(self.file[0])
+        self._bytes = stream_of(*self.file)
         self._container: Any = av.open(
             self._bytes, "r", container_options=dict(_CONTAINERS), metadata_errors="replace"
         )
@@ -128,6 +138,18 @@ class _Decoder:
     def close(self) -> None:
         self._container.close()
         self._bytes.close()
+
+    def offsets_between(self, start: float, stop: float) -> tuple[int, int]:
+        entries: Any = getattr(self._stream, "index_entries", ())
+        size = self.file[1].size
+        if not len(entries):
+            return 0, size
+        ticks = 1 / float(self._stream.time_base)
+        first = entries.search_timestamp(int(start * ticks))
+        after = -1
+        if stop < math.inf:
+            after = entries.search_timestamp(int((self.start + stop) * ticks), backward=False)
+        return entries[max(first, 0)].pos, size if after < 0 else entries[after].pos
 
     def is_near(self, time: float) -> bool:
         """Whether going on is cheaper than a seek, which lands half a key interval early."""
@@ -255,7 +277,7 @@ class _Pool:
         self._returned = threading.Condition()
 
     @contextlib.contextmanager
-    def borrowed(self, file: tuple[str, Stamp], time: float) -> Iterator[_Decoder]:
+    def borrowed(self, file: tuple[FileRef, Stamp], time: float) -> Iterator[_Decoder]:
         with self._returned:
             self._returned.wait_for(lambda: self._lent < OPEN_DECODERS)
             decoder = self._choose(file, time)
@@ -274,7 +296,7 @@ class _Pool:
                 self._idle += [decoder] if decoder else []
                 self._returned.notify()
 
-    def _choose(self, file: tuple[str, Stamp], time: float) -> _Decoder | None:
+    def _choose(self, file: tuple[FileRef, Stamp], time: float) -> _Decoder | None:
         """An idle decoder of `file`; or None, with room made for a new one."""
         same = [decoder for decoder in self._idle if decoder.file == file]
         near = [each for each in same if each.is_near(time) or each.is_near(time + each.start)]

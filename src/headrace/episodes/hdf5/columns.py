@@ -22,7 +22,8 @@ from headrace.episodes.hdf5.fields import MAX_STEP_BYTES, Field, has_filter
 from headrace.episodes.hdf5.files import File, library
 from headrace.formats.image_headers import image_header
 from headrace.formats.images import JPEG, decode_image, jpeg_library
-from headrace.formats.opening import unchanged
+from headrace.formats.opening import fill, unchanged
+from headrace.formats.storage import Span
 
 _LARGE_COLUMN_BYTES = 1_000_000
 
@@ -86,6 +87,30 @@ class _Column(LazyColumn):
         self.take_into(steps, out)
         return out
 
+    def spans(self) -> list[Span]:
+        rows, field = self._rows, self._field
+        if not rows.file.path.remote or field.problem:
+            return []
+        stored: Any = field.stored
+        if field.offsets is None:
+            return [Span(*rows.file, *chunk) for chunk in self._chunks()]
+        size = math.prod(stored.shape) * stored.dtype.itemsize
+        if isinstance(field.offsets, int):
+            start = field.offsets + rows.start * size
+            return [Span(*rows.file, start, start + rows.length * size)]
+        starts = field.offsets[rows.start : rows.start + rows.length].tolist()
+        return [Span(*rows.file, start, start + size) for start in starts]
+
+    def _chunks(self) -> list[tuple[int, int]]:
+        """Of a dataset that is this episode's alone. Those of a shared one are kept as bands."""
+        chunks: list[Any] = []
+        if self._rows.length == self._field.rows:
+            with self._rows.file.opened() as opened:
+                dataset = _dataset(opened, self._rows.group, self._field.names)
+                if dataset.chunks and hasattr(dataset.id, "chunk_iter"):
+                    dataset.id.chunk_iter(chunks.append)
+        return [(chunk.byte_offset, chunk.byte_offset + chunk.size) for chunk in chunks]
+
     def _error(self, problem: object, step: int | None = None) -> DataError:
         return self._rows.file.error(problem, self._rows.episode, "/".join(self._field.names), step)
 
@@ -117,7 +142,7 @@ class _Column(LazyColumn):
             pieces = list(zip(offsets[first : first + len(data)].tolist(), data, strict=True))
         with unchanged(*self._rows.file) as stream:
             for offset, piece in pieces:
-                if not stream.fill(offset, piece.data):
+                if not fill(stream, offset, piece.data):
                     raise DataError("Its values lie beyond the end of the file. Download it again.")
 
     def _read_bands(self, first: int, out: Array) -> None:
@@ -144,6 +169,10 @@ class Values(_Column):
         key = self._rows, self._field.names
         array = _columns.find(key)
         return _columns.put(key, frozen(self._load())) if array is None else array
+
+    def spans(self) -> list[Span]:
+        is_kept = _columns.find((self._rows, self._field.names)) is not None
+        return [] if is_kept else super().spans()
 
     def _load(self) -> Array:
         stored = self._read(0, len(self))
@@ -241,7 +270,7 @@ class Meta(LazyMeta):
 
     def load(self) -> dict[str, Any]:
         file, group, episode, _, _ = self._rows
-        meta: dict[str, Any] = {"file": file.path}
+        meta: dict[str, Any] = {"file": str(file.path)}
         meta |= {} if episode is None else {"episode": episode}
         try:
             with file.opened() as opened:

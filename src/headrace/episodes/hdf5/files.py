@@ -13,8 +13,8 @@ from headrace.core.bounded_cache import BoundedCache
 from headrace.core.errors import DataError
 from headrace.core.extras import require
 from headrace.episodes.fields import Names
-from headrace.formats.local import Stamp
-from headrace.formats.opening import Stream, advice, watched
+from headrace.formats.opening import stream_of, watched
+from headrace.formats.storage import FileRef, Stamp, advice
 
 OPEN_FILES = 32
 MAX_DEPTH = 16
@@ -35,7 +35,7 @@ def library() -> Any:
 
 
 class File(NamedTuple):
-    path: str
+    path: FileRef
     stamp: Stamp
 
     @contextlib.contextmanager
@@ -51,7 +51,7 @@ class File(NamedTuple):
                 ) from error
 
     def _open(self) -> Any:
-        return library().File(Stream(self.path), "r", rdcc_nbytes=_CHUNK_CACHE_BYTES)
+        return library().File(stream_of(*self), "r", rdcc_nbytes=_CHUNK_CACHE_BYTES)
 
     def error(
         self,

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,15 +20,18 @@ from headrace.episodes.fields import schema_of
 from headrace.episodes.hdf5 import columns
 from headrace.episodes.hdf5.files import File, library
 from headrace.episodes.hdf5.layouts import Table, tables_in
-from headrace.formats.opening import stamp_of
-from headrace.formats.paths import Paths, resolve
+from headrace.formats.storage import FileRef, Paths, StorageOptions, resolve
 from headrace.operators.calling import call_rows
 
 _NAME = "hdf5_episodes"
 
 
 def hdf5_episodes(
-    paths: Paths, *, split: str | None = None, max_steps: int | None = None
+    paths: Paths,
+    *,
+    split: str | None = None,
+    max_steps: int | None = None,
+    storage_options: StorageOptions = None,
 ) -> Indexed[Episode]:
     """The episodes of HDF5 files in the layout of robomimic, ALOHA or D4RL, told by their contents.
 
@@ -36,9 +39,10 @@ def hdf5_episodes(
     decoded, only when they are asked for.
 
     Args:
-        paths: A path, a glob, a brace range or a list of them.
+        paths: A path, a glob, a brace range, an fsspec URL or a list of them.
         split: For robomimic, the name of a list of demonstrations under `mask`, such as `"train"`.
         max_steps: For D4RL, also ends an episode at this length, for files without `timeouts`.
+        storage_options: For fsspec, such as credentials.
     """
     if not isinstance(split, str | None):
         raise TypeError(
@@ -47,7 +51,7 @@ def hdf5_episodes(
     if max_steps is not None:
         max_steps = whole_number(max_steps, "max_steps", 1)
     library()
-    return Indexed(Hdf5Episodes(_Tables(resolve(paths), split, max_steps)))
+    return Indexed(Hdf5Episodes(_Tables(resolve(paths, storage_options), split, max_steps)))
 
 
 class _Tables(Node):
@@ -55,10 +59,13 @@ class _Tables(Node):
 
     indexed = True
 
-    def __init__(self, paths: list[str], split: str | None, max_steps: int | None) -> None:
+    def __init__(self, paths: list[FileRef], split: str | None, max_steps: int | None) -> None:
         super().__init__(_NAME)
         self._paths = paths
         self._options = split, max_steps
+
+    def arguments(self) -> dict[str, Any]:
+        return dict(zip(("split", "max_steps"), self._options, strict=True))
 
     def length(self) -> int:
         return len(self._paths)
@@ -66,7 +73,7 @@ class _Tables(Node):
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         for position in positions.tolist():
             path = self._paths[position]
-            tables = tables_in(File(path, stamp_of(path)), *self._options)
+            tables = tables_in(File(path, path.stamp()), *self._options)
             yield Rows([tables], counted_keys(position, 1))
 
 
@@ -89,6 +96,13 @@ class Hdf5Episodes(Node):
     def __init__(self, tables: _Tables) -> None:
         super().__init__(_NAME)
         self.hidden = HiddenPass("Indexing HDF5 files", tables, _Index.build)
+        self._arguments = tables.arguments()
+
+    def arguments(self) -> dict[str, Any]:
+        return self._arguments
+
+    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
+        return permute(self)
 
     def length(self) -> int:
         return int(self.hidden.result().firsts[-1])

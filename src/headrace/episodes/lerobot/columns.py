@@ -17,8 +17,8 @@ from headrace.episodes.lerobot import files
 from headrace.episodes.lerobot.features import OBJECTS, BadValue, Field, to_numpy
 from headrace.episodes.lerobot.metadata import read_tasks
 from headrace.formats.images import decode_image
-from headrace.formats.local import Stamp
-from headrace.formats.video import FrameError, read_frames
+from headrace.formats.storage import FileRef, Span, Stamp
+from headrace.formats.video import FrameError, read_frames, span_between
 
 _LARGE_COLUMN_BYTES = 16_000_000
 
@@ -52,9 +52,9 @@ _tasks: BoundedCache[dict[int, str]] = BoundedCache(
 class Rows(NamedTuple):
     """An episode's rows in a Parquet file."""
 
-    root: str
+    root: FileRef
     episode: int
-    path: str
+    path: FileRef
     stamp: Stamp
     start: int
     length: int
@@ -101,6 +101,20 @@ class Rows(NamedTuple):
             group += 1
         return parts[0] if len(parts) == 1 else files.arrow().concat_arrays(parts)
 
+    def spans(self, name: str) -> list[Span]:
+        """Of a column in a file that is this episode's alone. A shared one's are kept decoded."""
+        if not self.path.remote or self.length < self.file_length:
+            return []
+        metadata = self.footer().metadata
+        groups = map(metadata.row_group, range(metadata.num_row_groups))
+        chunks = (group.column(n) for group in groups for n in range(group.num_columns))
+        return [
+            Span(self.path, self.stamp, start, start + chunk.total_compressed_size)
+            for chunk in chunks
+            if f"{chunk.path_in_schema}.".startswith(f"{name}.")
+            for start in [chunk.dictionary_page_offset or chunk.data_page_offset]
+        ]
+
     def _row_group(self, footer: _Footer, name: str, group: int, keep: bool) -> Any:
         key = self.path, self.stamp, name, group
         if (values := _row_groups.find(key)) is None:
@@ -132,7 +146,7 @@ class Rows(NamedTuple):
 
 
 def located(
-    root: str, episode: int, problem: object, field: str | None = None, step: int | None = None
+    root: FileRef, episode: int, problem: object, field: str | None = None, step: int | None = None
 ) -> DataError:
     step = getattr(problem, "step", None) if step is None else step
     place = f"{root}, episode {episode}"
@@ -154,9 +168,15 @@ class _Column(LazyColumn):
     def layout(self) -> Layout:
         return self._field.layout
 
+    def spans(self) -> list[Span]:
+        return self._rows.spans(self._field.name)
+
 
 class Values(_Column):
     __slots__ = ()
+
+    def spans(self) -> list[Span]:
+        return [] if _columns.find((self._rows, self._field)) is not None else super().spans()
 
     def _all(self) -> Array:
         try:
@@ -179,7 +199,7 @@ class Tasks(Values):
 
     __slots__ = ("_table",)
 
-    def __init__(self, rows: Rows, table: tuple[str, Stamp]) -> None:
+    def __init__(self, rows: Rows, table: tuple[FileRef, Stamp]) -> None:
         super().__init__(rows, TASK)
         self._table = table
 
@@ -270,7 +290,7 @@ def stored(rows: Rows, field: Field) -> LazyColumn:
 class Clip(NamedTuple):
     """An episode's part of a video file. Times are in seconds."""
 
-    path: str
+    path: FileRef
     start: float
     limit: float
     """From here on, the nearest frame is another episode's."""
@@ -291,6 +311,10 @@ class Video(_ByStep):
     def __init__(self, rows: Rows, field: Field, clip: Clip) -> None:
         super().__init__(rows, field)
         self._clip = clip
+
+    def spans(self) -> list[Span]:
+        path, start, limit, *_ = self._clip
+        return [span_between(path, start, limit)] if path.remote else []
 
     def take_into(self, steps: Positions, out: Array) -> None:
         path, start, limit, file_start, tolerance, fps = self._clip

@@ -12,8 +12,8 @@ from typing import Any
 
 from headrace.core.errors import DataError
 from headrace.core.extras import require
-from headrace.formats.local import Stamp
-from headrace.formats.opening import advice, unchanged
+from headrace.formats.opening import unchanged
+from headrace.formats.storage import FileRef, Stamp, advice
 
 _NUMBER_FORMAT = re.compile(r"(0?\d{1,2})?d?")
 
@@ -42,27 +42,29 @@ def check_template(template: object, names: list[str], where: str) -> str:
     )
 
 
-def inside(root: str, relative: str) -> str:
+def inside(root: FileRef, relative: str) -> FileRef:
     """Links are allowed, as the Hugging Face cache consists of them."""
-    path = os.path.normpath(os.path.join(root, relative))  # noqa: PTH118
-    if "\0" in path or not path.startswith(root.rstrip(os.sep) + os.sep):
+    base = root.path.rstrip("/") + "/" if not root.remote else "/dataset/"
+    path = os.path.normpath(os.path.join(base, relative))  # noqa: PTH118
+    leaves_url = root.remote and (relative.startswith("/") or ".." in relative.split("/"))
+    if "\0" in path or not path.startswith(base) or leaves_url:
         raise DataError(
             f"The dataset names the file {relative!r}, which is outside its folder, {root}. "
             "Move the file inside, and name it relative to that folder."
         )
-    return path
+    return root / path.removeprefix(base)
 
 
-def read_bytes(path: str) -> bytes:
+def read_bytes(path: FileRef) -> bytes:
     with unchanged(path) as stream:
         return stream.readall()
 
 
-def read_json(path: str) -> dict[str, Any]:
-    return _parsed(read_bytes(path), path, path)
+def read_json(path: FileRef) -> dict[str, Any]:
+    return _parsed(read_bytes(path), str(path), path)
 
 
-def read_json_lines(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_json_lines(path: FileRef) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each record, after words for where it is."""
     for number, line in enumerate(read_bytes(path).splitlines(), 1):
         if line.removeprefix(b"\xef\xbb\xbf").strip():
@@ -70,7 +72,7 @@ def read_json_lines(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
             yield where, _parsed(line, where, path)
 
 
-def _parsed(data: bytes, where: str, path: str) -> dict[str, Any]:
+def _parsed(data: bytes, where: str, path: FileRef) -> dict[str, Any]:
     try:
         value = json.loads(data.decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:
@@ -81,7 +83,7 @@ def _parsed(data: bytes, where: str, path: str) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def parquet_file(path: str, stamp: Stamp | None = None, footer: Any = None) -> Iterator[Any]:
+def parquet_file(path: FileRef, stamp: Stamp | None = None, footer: Any = None) -> Iterator[Any]:
     """Whatever goes wrong while it is open becomes a `DataError`."""
     failures = arrow().ArrowException, OSError, UnicodeDecodeError
     with unchanged(path, stamp) as stream:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from headrace.core.errors import DataError
 from headrace.episodes.lerobot import files
 from headrace.episodes.lerobot.features import Field, declared
+from headrace.formats.storage import FileRef
 
 _VERSIONS = "v2.0", "v2.1", "v3.0"
 _V2_NAMES = ["episode_chunk", "chunk_index", "episode_index"]
@@ -21,7 +21,7 @@ _PLACES = "data/", "videos/", "meta/", "dataset_from_index", "dataset_to_index"
 class Place(NamedTuple):
     """Of an episode in a file that it may share: in rows, or for video in seconds."""
 
-    path: str
+    path: FileRef
     start: Any
     stop: float = math.inf
 
@@ -38,10 +38,10 @@ class Entry(NamedTuple):
 
 
 class Metadata:
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: FileRef) -> None:
         self.root = root
-        self._where = where = files.inside(root, "meta/info.json")
-        info = files.read_json(where)
+        self._where = where = str(root / "meta/info.json")
+        info = files.read_json(root / "meta/info.json")
         self.version = info.get("codebase_version")
         if self.version not in _VERSIONS:
             raise DataError(
@@ -64,7 +64,7 @@ class Metadata:
                 info.get("video_path"), [*names, "video_key"], f"video_path in {where}"
             )
         self.tasks_path = files.inside(root, "meta/tasks.parquet" if is_v3 else "meta/tasks.jsonl")
-        self._paths: dict[str, str] = {}
+        self._paths: dict[str, FileRef] = {}
         entries = self._v3_entries() if is_v3 else self._v2_entries(info)
         self.entries = sorted(entries, key=lambda entry: entry.number)
         self._check_count(info.get("total_episodes"))
@@ -81,7 +81,7 @@ class Metadata:
                 "beside it. Download the meta folder again, or correct total_episodes."
             )
 
-    def _path(self, template: str, **values: object) -> str:
+    def _path(self, template: str, **values: object) -> FileRef:
         relative = template.format(**values)
         if relative not in self._paths:
             self._paths[relative] = files.inside(self.root, relative)
@@ -122,19 +122,24 @@ class Metadata:
             yield entry
 
     def _v3_records(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        folder = Path(self.root, "meta", "episodes")
-        paths = sorted(folder.glob("*/[!.]*.parquet"))
+        folder = self.root / "meta/episodes"
+        paths = [
+            folder / chunk / name
+            for chunk in sorted(folder.entries())
+            for name in sorted((folder / chunk).entries())
+            if name.endswith(".parquet") and not name.startswith(".")
+        ]
         if not paths:
             raise DataError(f"{folder} has no chunk-*/file-*.parquet. Download the meta folder.")
         for path in paths:
-            with files.parquet_file(str(path)) as file:
+            with files.parquet_file(path) as file:
                 names = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
                 records = file.read(names, use_threads=False).to_pylist()
             yield from ((f"Row {row} of {path}", record) for row, record in enumerate(records))
 
 
-def read_tasks(path: str) -> dict[int, str]:
-    if path.endswith(".jsonl"):
+def read_tasks(path: FileRef) -> dict[int, str]:
+    if path.name.endswith(".jsonl"):
         records = list(files.read_json_lines(path))
     else:
         with files.parquet_file(path) as file:

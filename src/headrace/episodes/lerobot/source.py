@@ -7,7 +7,7 @@ import copy
 import itertools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,7 @@ from headrace.episodes.lerobot import columns, files
 from headrace.episodes.lerobot.features import Field, undeclared
 from headrace.episodes.lerobot.metadata import Entry, Metadata, Place
 from headrace.formats.image_headers import image_header
-from headrace.formats.local import Stamp
-from headrace.formats.opening import stamp_of
+from headrace.formats.storage import FileRef, Stamp, StorageOptions, locate
 from headrace.operators.calling import call_rows
 
 # Some writers declare these and store none.
@@ -36,7 +35,12 @@ _BOOKKEEPING = "timestamp", "frame_index", "episode_index", "index", "task_index
 _FILES_TRIED = 8
 
 
-def lerobot(dir: str | os.PathLike[str], *, tolerance: float | None = None) -> Indexed[Episode]:
+def lerobot(
+    dir: str | os.PathLike[str],
+    *,
+    tolerance: float | None = None,
+    storage_options: StorageOptions = None,
+) -> Indexed[Episode]:
     """The episodes of a LeRobot dataset of version 2.0, 2.1 or 3.0, by `episode_index`.
 
     `dir` is the folder that holds `meta/info.json`. A column's path is its feature's name, such as
@@ -45,19 +49,27 @@ def lerobot(dir: str | os.PathLike[str], *, tolerance: float | None = None) -> I
 
     A step's video frame is the one nearest its timestamp. If that is more than `tolerance` seconds
     away, by default a quarter of a step, it is an error.
+
+    `dir` may be an fsspec URL, with `storage_options` such as credentials.
     """
     if tolerance is not None:
         tolerance = seconds(tolerance, "lerobot's tolerance")
     files.arrow()
-    return Indexed(LeRobot(Metadata(_root(dir)), tolerance))
+    return Indexed(LeRobot(Metadata(_root(dir, storage_options)), tolerance))
 
 
-def _root(given: object) -> str:
+def _root(given: object, storage_options: StorageOptions) -> FileRef:
     if not isinstance(given, str | os.PathLike):
         raise TypeError(f"hr.lerobot expected the path of a folder, but got {type_name(given)}.")
-    root = Path(os.path.expanduser(given)).resolve()  # noqa: PTH111
-    if (root / "meta" / "info.json").is_file():
-        return str(root)
+    ref = locate(given, storage_options)
+    if (ref / "meta/info.json").find():
+        return ref
+    if ref.remote:
+        raise FileNotFoundError(
+            f"{ref} is not a LeRobot dataset: it has no meta/info.json. Give the folder that "
+            "holds meta."
+        )
+    root = Path(ref.path)
     if not root.exists():
         raise FileNotFoundError(
             f"There is no folder {root}. Download the dataset, and give its folder's path."
@@ -82,17 +94,17 @@ class LeRobot(Node):
         self._fields = _fields(metadata)
         names = [field.name for field in self._fields]
         self._fps = None if "timestamp" in names else metadata.fps
-        self._task_table: tuple[str, Stamp] | None = None
+        self._task_table: tuple[FileRef, Stamp] | None = None
         if "task" not in names and "task_index" in names:
-            self._task_table = metadata.tasks_path, stamp_of(metadata.tasks_path)
+            self._task_table = metadata.tasks_path, metadata.tasks_path.stamp()
         self._adds_task = "task" not in names and (
             "task_index" in names or all(len(e.tasks) == 1 for e in self._entries if e.length)
         )
         self._schema = schema_of(tuple((name,) for name in names + ["task"] * self._adds_task))
 
-        self._starts: dict[str, list[Any]] = {}
+        self._starts: dict[FileRef, list[Any]] = {}
         """Of the episodes in each file, in order."""
-        self._stops: dict[str, int] = {}
+        self._stops: dict[FileRef, int] = {}
         for entry in self._entries:
             for path, start, _ in (entry.data, *entry.videos):
                 bisect.insort(self._starts.setdefault(path, []), start)
@@ -101,6 +113,9 @@ class LeRobot(Node):
 
     def length(self) -> int:
         return len(self._entries)
+
+    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
+        return permute(self)
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         numbers = Rows(positions.tolist(), source_keys(positions))
@@ -135,8 +150,8 @@ class LeRobot(Node):
     def _rows(self, entry: Entry) -> columns.Rows:
         path, start, _ = entry.data
         first = self._starts[path][0]  # version 3 counts rows over the dataset, not the file
-        has_file = entry.length or Path(path).exists()
-        stamp = stamp_of(path) if has_file else Stamp(0, 0)
+        has_file = entry.length or path.find()
+        stamp = path.stamp() if has_file else Stamp(0, 0)
         span = start - first, entry.length, self._stops[path] - first
         rows = columns.Rows(self._root, entry.number, path, stamp, *span)
         if has_file and not entry.length:
@@ -147,7 +162,7 @@ class LeRobot(Node):
 def _fields(metadata: Metadata) -> list[Field]:
     """The declared fields, put right by what the first readable data file stores."""
     paths = dict.fromkeys(entry.data.path for entry in metadata.entries if entry.length)
-    for path in itertools.islice(filter(os.path.exists, paths), _FILES_TRIED):
+    for path in itertools.islice((path for path in paths if path.find()), _FILES_TRIED):
         try:
             with files.parquet_file(path) as file:
                 stored = {column.name: column.type for column in file.schema_arrow}

@@ -23,17 +23,21 @@ cut, damaged or a bomb (see `compression`). A remote read is retried with back-o
 not turn `Unreachable` into a `DataError`: the data may be sound.
 
 A remote request costs tens of milliseconds, so where `ref.remote` is true, read large pieces.
+`with holding(spans)` fetches them at once for any reads in its block, and `for_each(ask, refs)`
+asks something small of many files at a time.
 """
 
 from headrace.formats.storage.compression import compression_of, contents
 from headrace.formats.storage.patterns import Paths, locate, resolve, stamp_all
 from headrace.formats.storage.refs import FileRef, Handle, Stamp, advice, file_sizes
-from headrace.formats.storage.stores import StorageOptions, Unreachable
+from headrace.formats.storage.remote import Span, holding
+from headrace.formats.storage.stores import StorageOptions, Unreachable, for_each
 
 __all__ = [
     "FileRef",
     "Handle",
     "Paths",
+    "Span",
     "Stamp",
     "StorageOptions",
     "Unreachable",
@@ -41,6 +45,8 @@ __all__ = [
     "compression_of",
     "contents",
     "file_sizes",
+    "for_each",
+    "holding",
     "locate",
     "resolve",
     "stamp_all",

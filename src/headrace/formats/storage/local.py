@@ -86,4 +86,6 @@ class LocalFile(Handle):
 
 
 def unreadable(ref: FileRef, error: OSError) -> DataError:
-    return DataError(f"{ref} cannot be read: {error.strerror}. Check the file and its name.")
+    return DataError(
+        f"{ref} cannot be read: {error.strerror or error}. Check the file and its name."
+    )

@@ -18,6 +18,7 @@ from headrace.formats.storage.stores import (
     REQUESTS_AT_ONCE,
     StorageOptions,
     Store,
+    for_each,
     in_background,
     without_secrets,
 )
@@ -111,14 +112,7 @@ def _remote_matches(urls: list[str], options: dict[str, Any]) -> list[list[FileR
 
 def stamp_all(refs: Sequence[FileRef]) -> list[Stamp | None]:
     """What `find` gives for each. Servers are asked about many at a time."""
-    if not any(ref.remote for ref in refs):
-        return [ref.find() for ref in refs]
-    asked = [in_background(ref.find) for ref in refs]
-    try:
-        return [answer.result() for answer in asked]
-    finally:
-        for answer in asked:
-            answer.cancel()
+    return for_each(lambda ref: ref.find(), refs)
 
 
 def _place_of(url: str, options: dict[str, Any], stores: dict[str, Store]) -> tuple[Store, str]:

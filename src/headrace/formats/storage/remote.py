@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import bisect
+import contextlib
+import operator
+import os
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -61,7 +65,17 @@ class RemoteRef(FileRef):
         return RemoteFile(self, stamp or self.stamp())
 
 
-class _Span(NamedTuple):
+class Span(NamedTuple):
+    ref: FileRef
+    stamp: Stamp
+    start: int
+    stop: int
+
+
+_Piece = tuple[int, int, Future[bytes]]
+
+
+class _Fetched(NamedTuple):
     start: int
     stop: int
     data: bytes
@@ -81,8 +95,8 @@ class RemoteFile(Handle):
         self.path = ref.path
         self.stamp = stamp
         self._lock = threading.Lock()
-        self._kept: deque[_Span] = deque(maxlen=_SPANS_KEPT)
-        self._coming: deque[tuple[int, int, Future[bytes]]] = deque()
+        self._kept: deque[_Fetched] = deque(maxlen=_SPANS_KEPT)
+        self._coming: deque[_Piece] = deque()
         self._unasked = range(0)
         """What is left of the promised span, after the pieces that are coming."""
         self._pieces = 0
@@ -114,34 +128,21 @@ class RemoteFile(Handle):
         return b"".join(parts)
 
     def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
-        size = self.stamp.size
-        wanted = [(min(offset, size), min(offset + count, size)) for offset, count in ranges]
-        groups: list[list[int]] = []
-        group_of = {}
-        for start, stop in sorted(wanted):
-            if not groups or (
-                start > groups[-1][1] + _GAP_WORTH_READING or stop - groups[-1][0] > PIECE_BYTES
-            ):
-                groups.append([start, stop])
-            groups[-1][1] = max(groups[-1][1], stop)
-            group_of[start, stop] = len(groups) - 1
-        fetches = [in_background(self.fetch, *group) for group in groups]
-        try:
-            spans = [_Span(*g, f.result()) for g, f in zip(groups, fetches, strict=True)]  # type: ignore[call-arg,arg-type]
-        finally:
-            for fetch in fetches:
-                fetch.cancel()
-        found = ((spans[group_of[each]], *each) for each in wanted)
-        return [span.data[start - span.start : stop - span.start] for span, start, stop in found]
+        ranges = list(ranges)
+        spans = [Span(self.ref, self.stamp, offset, offset + count) for offset, count in ranges]
+        with holding(spans):
+            return [self.read(offset, count) for offset, count in ranges]
 
     def fetch(self, start: int, stop: int) -> bytes:
         """Exactly these bytes, which lie within the file, from the server."""
         return self.ref.store.fetch(self.ref.key, self.stamp, start, stop) if start < stop else b""
 
-    def _kept_at(self, offset: int) -> _Span | None:
+    def _kept_at(self, offset: int) -> _Fetched | None:
         return next((span for span in self._kept if span.start <= offset < span.stop), None)
 
-    def _span_at(self, offset: int, stop: int) -> _Span:
+    def _span_at(self, offset: int, stop: int) -> _Fetched:
+        if held := _held.find(self.ref, self.stamp, offset):
+            return _Fetched(held[0], held[1], held[2].result())
         with self._lock:
             if span := self._kept_at(offset):
                 return span
@@ -149,9 +150,9 @@ class RemoteFile(Handle):
             if piece is None:
                 stop = self._rounded_up(offset, stop)
         if piece is None:
-            span = _Span(offset, stop, self.fetch(offset, stop))
+            span = _Fetched(offset, stop, self.fetch(offset, stop))
         else:
-            span = _Span(piece[0], piece[1], piece[2].result())
+            span = _Fetched(piece[0], piece[1], piece[2].result())
         with self._lock:
             self._kept.appendleft(span)
             while len(self._kept) > 1 and sum(len(s.data) for s in self._kept) > _BYTES_KEPT:
@@ -165,7 +166,7 @@ class RemoteFile(Handle):
         least = max(_LEAST_READ, min(self._run // 2, PIECE_BYTES))
         return min(max(stop, offset + least), self.stamp.size)
 
-    def _piece_at(self, offset: int) -> tuple[int, int, Future[bytes]] | None:
+    def _piece_at(self, offset: int) -> _Piece | None:
         coming = self._coming
         if not (coming[0][0] if coming else self._unasked.start) <= offset < self._unasked.stop:
             return None
@@ -173,9 +174,76 @@ class RemoteFile(Handle):
             coming.popleft()[2].cancel()
         if not coming:
             self._unasked = range(offset, self._unasked.stop)
-        while self._unasked and len(coming) <= min(self._pieces, PIECES_AHEAD):
+        while self._unasked and len(coming) <= min(self._pieces + 1, PIECES_AHEAD):
             size = min(_FIRST_PIECE_BYTES << 2 * min(self._pieces, 8), PIECE_BYTES)
             part, self._unasked = self._unasked[:size], self._unasked[size:]
             coming.append((part.start, part.stop, in_background(self.fetch, part.start, part.stop)))
         self._pieces += 1
         return coming.popleft()
+
+
+@contextlib.contextmanager
+def holding(spans: Iterable[Span]) -> Iterator[None]:
+    """Starts to fetch the remote ones in large pieces, from which any handle reads meanwhile."""
+    by_file: dict[tuple[FileRef, Stamp], list[tuple[int, int]]] = {}
+    for ref, stamp, start, stop in spans:
+        if ref.remote and start < min(stop, stamp.size):
+            by_file.setdefault((ref, stamp), []).append((start, min(stop, stamp.size)))
+    mine = []
+    try:
+        for (ref, stamp), ranges in by_file.items():
+            assert isinstance(ref, RemoteRef)
+            fetch = ref.open(stamp).fetch
+            pieces = [(*each, in_background(fetch, *each)) for each in _in_pieces(ranges)]
+            _held.add((ref, stamp), pieces)
+            mine.append(((ref, stamp), pieces))
+        yield
+    finally:
+        for version, pieces in mine:
+            _held.remove(version, pieces)
+
+
+def _in_pieces(ranges: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    joined: list[list[int]] = []
+    for start, stop in sorted(ranges):
+        if joined and start <= joined[-1][1] + _GAP_WORTH_READING:
+            joined[-1][1] = max(joined[-1][1], stop)
+        else:
+            joined.append([start, stop])
+    for start, stop in joined:
+        yield from ((at, min(at + PIECE_BYTES, stop)) for at in range(start, stop, PIECE_BYTES))
+
+
+class _Held:
+    """For each version of a file, the pieces of each `holding` in this process."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self._files: dict[tuple[FileRef, Stamp], list[list[_Piece]]] = {}
+        self._lock = threading.RLock()  # a collected generator may let go at any time
+
+    def add(self, version: tuple[FileRef, Stamp], pieces: list[_Piece]) -> None:
+        with self._lock:
+            self._files[version] = [*self._files.get(version, ()), pieces]
+
+    def remove(self, version: tuple[FileRef, Stamp], pieces: list[_Piece]) -> None:
+        """Pieces under way are left to arrive, since another thread may be waiting for one."""
+        with self._lock:
+            if others := [each for each in self._files.get(version, ()) if each is not pieces]:
+                self._files[version] = others
+            else:
+                self._files.pop(version, None)
+
+    def find(self, ref: FileRef, stamp: Stamp, offset: int) -> _Piece | None:
+        for pieces in self._files.get((ref, stamp), ()):
+            piece = pieces[bisect.bisect_right(pieces, offset, key=_START) - 1]
+            if piece[0] <= offset < piece[1]:
+                return piece
+        return None
+
+
+_START = operator.itemgetter(0)
+_held = _Held()
+os.register_at_fork(after_in_child=_held.clear)

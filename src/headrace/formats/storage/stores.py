@@ -10,7 +10,7 @@ import re
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeAlias, TypeVar
@@ -19,7 +19,7 @@ from urllib.parse import unquote
 from headrace.core.bounded_cache import BoundedCache
 from headrace.core.errors import DataError, HeadraceError
 from headrace.core.extras import require
-from headrace.formats.storage.refs import Stamp, changed
+from headrace.formats.storage.refs import FileRef, Stamp, changed
 
 T = TypeVar("T")
 StorageOptions: TypeAlias = Mapping[str, Any] | None
@@ -40,8 +40,9 @@ _VERSION_FIELDS = (
 _PASSING_STATUSES = (408, 425, 429)
 
 
-class Unreachable(HeadraceError, ConnectionError):
-    """A server did not give what was asked of it. That says nothing of the data."""
+class Unreachable(HeadraceError):
+    """A server did not give what was asked of it. That says nothing of the data, so it is no
+    `DataError`, nor an `OSError`, which the readers of Parquet, video and HDF5 take for damage."""
 
 
 class Modified(Exception):
@@ -112,7 +113,11 @@ class Store:
         """The files that match. A listing may leave their stamps to be asked for."""
         self.system.invalidate_cache()
         found = self.retrying(pattern, lambda: self.system.glob(pattern, detail=True))
-        return {key: stamp_from(info) for key, info in found.items() if info["type"] != "directory"}
+        return {  # a time, unlike a tag, may be spelled otherwise than when it is asked for
+            key: stamp_from(info) if info.get("ETag") or info.get("etag") else None
+            for key, info in found.items()
+            if info["type"] != "directory"
+        }
 
     def entries(self, key: str) -> dict[str, bool]:
         self.system.invalidate_cache()
@@ -260,6 +265,18 @@ def _fulfil(future: Future[T], request: Callable[[], T]) -> None:
 def in_background(request: Callable[..., T], *arguments: Any) -> Future[T]:
     """`request` must not wait for another one."""
     return _requests.get(None, _Requests).submit(functools.partial(request, *arguments))
+
+
+def for_each(ask: Callable[[FileRef], T], refs: Sequence[FileRef]) -> list[T]:
+    """Servers are asked many at a time. `ask` may `read`, but not ahead or in ranges."""
+    if not any(ref.remote for ref in refs):
+        return list(map(ask, refs))
+    asked = [in_background(ask, ref) for ref in refs]
+    try:
+        return [answer.result() for answer in asked]
+    finally:
+        for answer in asked:
+            answer.cancel()
 
 
 _jitter = random.SystemRandom()  # the global generator is the user's, and may be seeded alike

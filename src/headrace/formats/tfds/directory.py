@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from headrace.core.arguments import type_name
 from headrace.core.errors import DataError
-from headrace.formats.paths import as_text
+from headrace.formats.storage import FileRef, StorageOptions, locate
 from headrace.formats.tfds import documents
 from headrace.formats.tfds.documents import Malformed, blaming, expect, integer, member
 from headrace.formats.tfds.schema import Leaf, leaves_of
@@ -26,8 +26,8 @@ class Split(NamedTuple):
 
 
 class Directory:
-    def __init__(self, given: object) -> None:
-        self.folder = _version_folder(given)
+    def __init__(self, given: object, storage_options: StorageOptions = None) -> None:
+        self.folder = _version_folder(given, storage_options)
         with blaming(self.folder / INFO):
             info = documents.load(self.folder / INFO)
             self.name = member(info, "name", "")
@@ -40,7 +40,7 @@ class Directory:
 
     def _leaves(self, inline: dict[str, Any]) -> tuple[Leaf, ...]:
         path = self.folder / FEATURES
-        if path.exists():
+        if path.find():
             with blaming(path):
                 return leaves_of(documents.load(path))
         if not inline:
@@ -51,7 +51,7 @@ class Directory:
         with blaming(self.folder / INFO):
             return leaves_of(inline)
 
-    def shard_path(self, split: str, number: int) -> str:
+    def shard_path(self, split: str, number: int) -> FileRef:
         template, lengths = self.splits[split]
         digits = max(5, len(str(len(lengths))))
         index, count = f"{number:0{digits}}", f"{len(lengths):0{digits}}"
@@ -62,7 +62,7 @@ class Directory:
             raise DataError(
                 f"{self.folder / INFO}: expected shards inside that folder, but it names {name!r}."
             )
-        return f"{self.folder}/{name}"
+        return self.folder / name
 
 
 def _check_format(info: dict[str, Any]) -> None:
@@ -86,11 +86,32 @@ def _split(entry: Any) -> tuple[str, Split]:
     return name, Split(member(entry, "filepathTemplate", "") or _TEMPLATE, lengths)
 
 
-def _version_folder(given: object) -> Path:
+def _version_folder(given: object, storage_options: StorageOptions) -> FileRef:
     """The folder itself, or the latest version in it, of the only or the default configuration."""
     if not isinstance(given, str | os.PathLike):
         raise TypeError(f"Expected the path of a dataset's folder, but got {type_name(given)}.")
-    folder = Path(as_text(given)).resolve()
+    folder = locate(given, storage_options)
+    if not folder.remote:
+        _check_local(Path(folder.path))
+    if found := _latest(folder):
+        return found
+    choices = {name: found for name in _subfolders(folder) if (found := _latest(folder / name))}
+    default = _default_configuration(folder)
+    if default in choices or len(choices) == 1:
+        return choices.get(default) or choices.popitem()[1]
+    if choices:
+        raise ValueError(
+            f"{folder} holds several datasets or configurations: {', '.join(choices)}. "
+            "Give the folder of one."
+        )
+    unfinished = any("incomplete" in name for name in folder.entries())
+    raise FileNotFoundError(
+        f"{folder} is not a prepared TFDS dataset: neither it nor a version in it has {INFO}. "
+        + ("Its preparation has not finished." if unfinished else "hr.tfrecord reads bare shards.")
+    )
+
+
+def _check_local(folder: Path) -> None:
     if not folder.exists():
         raise FileNotFoundError(
             f"There is no folder {folder}. Give the path of a prepared dataset, such as "
@@ -100,43 +121,29 @@ def _version_folder(given: object) -> Path:
         raise NotADirectoryError(
             f"Expected a folder, but {folder} is a file. Give {folder.parent}."
         )
-    if found := _latest(folder):
-        return found
-    choices = {child.name: found for child in _subfolders(folder) if (found := _latest(child))}
-    default = _default_configuration(folder)
-    if default in choices or len(choices) == 1:
-        return choices.get(default) or choices.popitem()[1]
-    if choices:
-        raise ValueError(
-            f"{folder} holds several datasets or configurations: {', '.join(choices)}. "
-            "Give the folder of one."
-        )
-    unfinished = any(folder.glob("*incomplete*"))
-    raise FileNotFoundError(
-        f"{folder} is not a prepared TFDS dataset: neither it nor a version in it has {INFO}. "
-        + ("Its preparation has not finished." if unfinished else "hr.tfrecord reads bare shards.")
-    )
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    found = (child for child in folder.iterdir() if "incomplete" not in child.name)
+def _subfolders(folder: FileRef) -> list[str]:
     return sorted(
-        child for child in found if child.is_dir() and os.access(child, os.R_OK | os.X_OK)
+        name
+        for name, is_folder in folder.entries().items()
+        if is_folder and "incomplete" not in name
+        if folder.remote or os.access((folder / name).path, os.R_OK | os.X_OK)
     )
 
 
-def _latest(folder: Path) -> Path | None:
-    if (folder / INFO).exists():
+def _latest(folder: FileRef) -> FileRef | None:
+    if (folder / INFO).find():
         return folder
     versions = [
-        (tuple(map(int, found.groups())), child)
-        for child in _subfolders(folder)
-        if (found := _VERSION.fullmatch(child.name)) and (child / INFO).exists()
+        (tuple(map(int, found.groups())), name)
+        for name in _subfolders(folder)
+        if (found := _VERSION.fullmatch(name)) and (folder / name / INFO).find()
     ]
-    return max(versions)[1] if versions else None
+    return folder / max(versions)[1] if versions else None
 
 
-def _default_configuration(folder: Path) -> str:
+def _default_configuration(folder: FileRef) -> str:
     path = folder / ".config" / "metadata.json"
     with blaming(path):
-        return member(documents.load(path), "defaultConfigName", "") if path.exists() else ""
+        return member(documents.load(path), "defaultConfigName", "") if path.find() else ""

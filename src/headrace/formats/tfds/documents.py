@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, TypeVar
 
 from headrace.core.arguments import type_name
 from headrace.core.errors import DataError
 from headrace.formats.signatures import HEAD_BYTES, likely_format
+from headrace.formats.storage import FileRef
 
 T = TypeVar("T")
 
@@ -22,19 +22,19 @@ class Malformed(Exception):
 
 
 @contextlib.contextmanager
-def blaming(path: Path) -> Iterator[None]:
+def blaming(path: FileRef) -> Iterator[None]:
     try:
         yield
     except Malformed as error:
         raise DataError(f"{path}: {error}") from None
 
 
-def load(path: Path) -> dict[str, Any]:
+def load(path: FileRef) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_DOCUMENT_BYTES + 1)
+        with path.open() as file:
+            data = file.read(0, min(file.stamp.size, MAX_DOCUMENT_BYTES + 1))
     except OSError as error:
-        raise Malformed(f"it cannot be read: {error.strerror}.") from None
+        raise Malformed(f"it cannot be read: {error.strerror or error}.") from None
     if len(data) > MAX_DOCUMENT_BYTES:
         raise Malformed(f"it is larger than the limit of {MAX_DOCUMENT_BYTES:,} bytes.")
     try:

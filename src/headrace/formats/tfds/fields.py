@@ -165,6 +165,9 @@ class Features:
             payload = shard.payload(number, start, stop)
         except DataError as error:
             raise located(shard, number, str(error)) from None
+        return self.record_from(shard, number, start, payload)
+
+    def record_from(self, shard: Shard, number: int, start: int, payload: bytes) -> Record:
         table = self._locator.table_of(payload)
         if table is None:
             raise located(shard, number, "expected an Example, but it does not parse.", "", start)

@@ -56,7 +56,7 @@ class ShardIndex(NamedTuple):
 
 def index_of(shard: Shard, survey: Survey | None) -> ShardIndex:
     name = file_name(shard, survey)
-    identity = _MAGIC, VERSION, shard.fingerprint(), shard.size, shard.modified_ns
+    identity = _MAGIC, VERSION, shard.fingerprint(), shard.size, shard.version
     index = _parsed(cache_folder.recall(name), _HEADER.pack(*identity, 0, 0, 0, 0))
     if index is None:
         index = _built(shard, survey)
@@ -95,6 +95,8 @@ def _parsed(contents: bytes | None, header: bytes) -> ShardIndex | None:
 
 
 def _built(shard: Shard, survey: Survey | None) -> ShardIndex:
+    if shard.remote and survey and (index := _built_in_one_pass(shard, survey)):
+        return index
     offsets, nothing = shard.offsets(), np.empty(0, np.int64)
     tables = [np.empty(0, np.uint32)]
     if survey is None or len(offsets) != shard.records + 1:
@@ -108,6 +110,23 @@ def _built(shard: Shard, survey: Survey | None) -> ShardIndex:
         except DataError:  # it is raised again, at its place in the order, when the record is read
             tables.append(tables[0])
     return ShardIndex(offsets, lengths, np.cumsum(list(map(len, tables))), np.concatenate(tables))
+
+
+def _built_in_one_pass(shard: Shard, survey: Survey) -> ShardIndex | None:
+    """None if there is any fault."""
+    offsets, lengths, tables = [0], [], [np.empty(0, np.uint32)]
+    for number, (start, stop, payload) in enumerate(shard.sound_records()):
+        try:
+            record = survey.features.record_from(shard, number, start, payload)
+            lengths.append(survey.length(record))
+        except DataError:
+            return None
+        offsets.append(stop)
+        tables.append(record.table)
+    if not lengths or len(lengths) != shard.records:
+        return None
+    bounds = np.cumsum(list(map(len, tables)))
+    return ShardIndex(np.array(offsets), np.array(lengths), bounds, np.concatenate(tables))
 
 
 class _EachShard(Node):

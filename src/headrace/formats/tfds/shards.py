@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +17,9 @@ from headrace.core.scope import Scope
 from headrace.formats import _records
 from headrace.formats._records import OpenFile
 from headrace.formats.examples import Whole
-from headrace.formats.local import LocalFile, Stamp
-from headrace.formats.records import RecordReader, Stretch, sniff
+from headrace.formats.records import RecordReader, Stretch, checksum, offsets_in, sniff
+from headrace.formats.storage import FileRef, Handle, Span, Stamp
+from headrace.formats.storage.local import LocalRef
 
 Table = npt.NDArray[np.uint32]
 """Where a record's values lie. See native/records/locations.h."""
@@ -27,10 +28,12 @@ OPEN_FILES = 128
 """For each process. macOS allows 256 in all by default."""
 
 _HEADER_BYTES = 12
-_RECORDS_PER_SCAN = 1 << 16  # a scan cannot be interrupted
+_FRAMING_BYTES = 16
+_REMOTE_FILES = 16  # each keeps what it fetched last
 _SAMPLED_BYTES = 4096
 
 _open_files: BoundedCache[OpenFile] = BoundedCache(OPEN_FILES)
+_remote_files: BoundedCache[Handle] = BoundedCache(_REMOTE_FILES)
 
 
 class Shard(NamedTuple):
@@ -38,34 +41,55 @@ class Shard(NamedTuple):
 
     path: str
     size: int
-    modified_ns: int
+    version: int
     records: int
     """As the metadata has it."""
     label: str
     """How errors name its records, such as "bridge, split 'train', episode"."""
     first: int
     """The number of its first record in the split."""
+    remote: FileRef | None = None
+    """A local shard goes by its path, which is quicker to hash and to pickle."""
 
-    def _local(self) -> LocalFile:
+    @classmethod
+    def of(cls, ref: FileRef, stamp: Stamp, records: int, label: str, first: int) -> Shard:
+        return cls(ref.path, *stamp, records, label, first, ref if ref.remote else None)
+
+    @property
+    def ref(self) -> FileRef:
+        return self.remote or LocalRef(self.path)
+
+    @property
+    def stamp(self) -> Stamp:
+        return Stamp(self.size, self.version)
+
+    def span(self, start: int, stop: int) -> Span:
+        return Span(self.ref, self.stamp, start, stop)
+
+    def open(self) -> Handle:
         try:
-            return LocalFile(self.path, Stamp(self.size, self.modified_ns))
+            return self.ref.open(self.stamp)
         except OSError as error:
             raise DataError(f"{self.path} cannot be read: {error.strerror}.") from None
 
-    def opened(self) -> OpenFile:
+    def opened(self) -> OpenFile | Callable[[int, int], bytes]:
+        """What native code reads from, kept for the next time."""
         file = _open_files.find(self)
         if file is None:
-            file = OpenFile(self._local().descriptor, self.size, self.modified_ns)
-            _open_files.put(self, file)
+            if self.remote:
+                return _remote_files.get(self, self.open).read
+            file = _open_files.put(self, OpenFile(self.open().source, self.size, self.version))
         return file
 
     def changed(self) -> DataError:
-        with self._local() as file:
+        with self.open() as file:
             return file.changed()
 
     def fingerprint(self) -> int:
         """Of both ends, for copies and archives that keep a file's size and time."""
-        with self._local() as file:
+        if self.remote and self.version:
+            return 0
+        with self.open() as file:
             last = max(0, self.size - _SAMPLED_BYTES)
             ends = file.read(0, _SAMPLED_BYTES) + file.read(last, _SAMPLED_BYTES)
             file.check_unchanged()
@@ -73,24 +97,42 @@ class Shard(NamedTuple):
 
     def offsets(self) -> Positions:
         """Of each record, and then of the end. A damaged stretch counts as a record."""
-        parts = [np.zeros(1, np.int64)]
-        with self._local() as file:
-            reader = _records.Reader(file.descriptor, size=self.size)
-            while len(bounds := reader.scan(_RECORDS_PER_SCAN)) > 1:
-                parts.append(bounds[1:])
-            file.check_unchanged()
-        return np.concatenate(parts)
+        with self.open() as file:
+            return offsets_in(file)
+
+    def sound_records(self) -> Iterator[tuple[int, int, bytes]]:
+        """The start, stop and payload of each, in one pass and with no index.
+
+        It ends early at any damage, and before the last record if the count turns out wrong.
+        """
+        with self.open() as file:
+            file.read_ahead()
+            start = 0
+            for number in range(self.records):
+                header = file.read(start, _HEADER_BYTES)
+                stop = start + int.from_bytes(header[:8], "little") + _FRAMING_BYTES
+                if stop > self.size or (stop == self.size) != (number == self.records - 1):
+                    return
+                if (payload := _payload_of(file.read, start, stop)) is None:
+                    return
+                file.check_unchanged()
+                yield start, stop, payload
+                start = stop
 
     def payload(self, number: int, start: int, stop: int) -> bytes:
         """Of the record between these offsets, with its checksums verified."""
-        payload = self.opened().read_payload(start, stop - start)
+        file = self.opened()
+        if isinstance(file, OpenFile):
+            payload = file.read_payload(start, stop - start)
+        else:
+            payload = _payload_of(file, start, stop)
         if payload is None:
             raise self.fault(number, start, stop) or self.changed()
         return payload
 
     def fault(self, number: int, start: int, stop: int) -> DataError | None:
         """What is wrong with the framing of a record, if anything is."""
-        with self._local() as file, Scope() as scope:
+        with self.open() as file, Scope() as scope:
             if compression := sniff(file):
                 return DataError(
                     f"{self.path} is compressed with {compression}, which TFDS never does to a "
@@ -101,12 +143,15 @@ class Shard(NamedTuple):
         return DataError(str(block.error)) if isinstance(block, Failure) else None
 
 
-def stat_shard(path: str) -> Stamp | None:
-    try:
-        status = os.stat(path)  # noqa: PTH116 (Path would treble the time for a thousand shards)
-    except (FileNotFoundError, NotADirectoryError):
+def _payload_of(read: Callable[[int, int], bytes], start: int, stop: int) -> bytes | None:
+    header, length = read(start, _HEADER_BYTES), stop - start - _FRAMING_BYTES
+    if not _records.has_header(header) or int.from_bytes(header[:8], "little") != length:
         return None
-    return Stamp(status.st_size, status.st_mtime_ns)
+    if length > _records.MAX_RECORD_BYTES:
+        return None
+    rest = read(start + _HEADER_BYTES, length + 4)
+    payload = rest[:length]
+    return payload if checksum(payload) == rest[length:] else None
 
 
 class Misfit(DataError):
@@ -140,6 +185,15 @@ class Record:
     def entries(self, keys: int) -> bytes:
         """Equal for two records only if these first keys have the same kinds and counts."""
         return self.table[: 4 * keys].tobytes()
+
+    def span(self, key: int) -> Span:
+        """Of the file, from the first of a key's values to the last."""
+        kind, _, first, pieces = self.table[4 * key : 4 * key + 4].tolist()
+        width = 2 if kind == _records.Kind.BYTES.value else 3
+        places = self.table[first : first + width * pieces].astype(np.int64)
+        starts, base = places[::width], self.offset + _HEADER_BYTES
+        stop = int((starts + places[1::width]).max(initial=0))
+        return self.shard.span(base + int(starts.min(initial=stop)), base + stop)
 
     def numbers(self, key: int, rows: Positions | int, out: npt.NDArray[Any]) -> None:
         """Fills `out` with these rows, which are as wide as it takes."""

@@ -12,32 +12,40 @@ import numpy as np
 
 from headrace.core.blocks import Block, Rows
 from headrace.core.errors import DataError
-from headrace.core.keys import Positions, source_keys
+from headrace.core.keys import Positions, counted_keys, source_keys
 from headrace.core.node import Node
 from headrace.core.run import Run
 from headrace.dataset import Indexed
+from headrace.formats.storage import Span, StorageOptions, holding, stamp_all
 from headrace.formats.tfds.directory import INFO, Directory
 from headrace.formats.tfds.fields import Features, features_of
 from headrace.formats.tfds.index import Indexes, ShardIndex, Survey
-from headrace.formats.tfds.shards import Misfit, Shard, located, stat_shard
+from headrace.formats.tfds.shards import Misfit, Shard, located
 from headrace.formats.tfds.splits import Piece, pieces_of
 from headrace.operators.calling import call_rows
 from headrace.operators.expand import Expand
 from headrace.operators.sources import Items
 
+_REMOTE_READ_BYTES = 32 << 20
+
 
 def tfds(
-    dir: str | os.PathLike[str], split: str = "train", *, decode: bool = True
+    dir: str | os.PathLike[str],
+    split: str = "train",
+    *,
+    decode: bool = True,
+    storage_options: StorageOptions = None,
 ) -> Indexed[dict[str, Any]]:
     """A nested dict for each record of a dataset that TensorFlow Datasets prepared, in file order.
 
     Args:
         dir: The folder with `dataset_info.json`, or the dataset's folder above it, of which the
-            latest version is read.
+            latest version is read. It may be an fsspec URL.
         split: As in TFDS: `"train"`, `"train[:75%]"`, `"train[10:200]+test"`, `"all"`.
         decode: With False, images, video frames and sound files stay `bytes`.
+        storage_options: For fsspec, such as credentials.
     """
-    directory = Directory(dir)
+    directory = Directory(dir, storage_options)
     return Indexed(Tfds(directory, split, checked_features(directory, decode=decode)))
 
 
@@ -67,6 +75,10 @@ class SplitNode(Node):
         self._pieces = [(numbers[piece[:2]], piece.start) for piece in pieces]
         self._indexes = Indexes(name, self._shards, survey)
         self.hidden = self._indexes.hidden
+        self._split = split
+
+    def arguments(self) -> dict[str, Any]:
+        return {"split": self._split}
 
     def length(self) -> int:
         return self._firsts[-1]
@@ -74,10 +86,15 @@ class SplitNode(Node):
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         return call_rows(self.name, self._at, Rows(positions.tolist(), source_keys(positions)), run)
 
-    def _at(self, position: int) -> Any:
+    def _place(self, position: int) -> tuple[int, int]:
+        """The shard's number, and the record's number in it."""
         piece = bisect.bisect_right(self._firsts, position) - 1
         which, start = self._pieces[piece]
-        shard, number = self._shards[which], start + position - self._firsts[piece]
+        return which, start + position - self._firsts[piece]
+
+    def _at(self, position: int) -> Any:
+        which, number = self._place(position)
+        shard = self._shards[which]
         try:
             index = self._indexes.get(which)
         except DataError as error:
@@ -94,22 +111,77 @@ class Tfds(SplitNode):
     def __init__(self, directory: Directory, split: str, features: Features) -> None:
         super().__init__("tfds", "record", directory, split, None)
         self._features = features
+        self._remote = directory.folder.remote
 
     def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
         shards = Items("shards", list(itertools.pairwise(self._firsts)))
-        return Expand(self.name, shards, self._read_between).with_pieces_permuted(permute)
+        return _ShardByShard(self, shards, self._read_between).with_pieces_permuted(permute)
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        return self._read_remote(positions, run) if self._remote else super().read(positions, run)
+
+    def _read_remote(self, positions: Positions, run: Run) -> Iterator[Block]:
+        first, spans, size = 0, [], 0
+        for stop, position in enumerate(positions.tolist(), 1):
+            if span := self._span(position):
+                spans.append(span)
+                size += span.stop - span.start
+            if size >= _REMOTE_READ_BYTES or stop == len(positions):
+                with holding(spans):
+                    yield from super().read(positions[first:stop], run)
+                first, spans, size = stop, [], 0
+
+    def _span(self, position: int) -> Span | None:
+        which, number = self._place(position)
+        try:
+            bounds = self._indexes.get(which).offsets[number : number + 2].tolist()
+        except DataError:  # it is raised again at its place
+            return None
+        return self._shards[which].span(*bounds) if len(bounds) == 2 else None
 
     def _read_between(self, bounds: tuple[int, int], run: Run) -> Iterator[Block]:
-        return self.read(np.arange(*bounds), run)
+        position, stop = bounds
+        which, number = self._place(position)
+        if self._remote and not number:  # an index would cost a pass of its own
+            shard = self._shards[which]
+
+            def decode(record: tuple[int, tuple[int, int, bytes]]) -> Any:
+                number, (start, _, payload) = record
+                features = self._features
+                return features.tree.decode(features.record_from(shard, number, start, payload))
+
+            records = enumerate(itertools.islice(shard.sound_records(), stop - position))
+            count = 1
+            while some := list(itertools.islice(records, count)):
+                rows = Rows(some, counted_keys(position, len(some)))
+                yield from call_rows(self.name, decode, rows, run)
+                position += len(some)
+                count = min(256, 1 + run.block_bytes // (1 + len(some[-1][1][2])))
+        if position < stop:
+            yield from self.read(np.arange(position, stop), run)
 
     def element(self, shard: Shard, index: ShardIndex, number: int) -> Any:
         start, stop = index.offsets.item(number), index.offsets.item(number + 1)
         return self._features.tree.decode(self._features.record(shard, number, start, stop))
 
 
+class _ShardByShard(Expand):
+    def __init__(self, whole: Node, shards: Node, read: Callable[..., Iterator[Block]]) -> None:
+        super().__init__(whole.name, shards, read)
+        self._described = whole.arguments(), whole.size()
+
+    def arguments(self) -> dict[str, Any]:
+        return self._described[0]
+
+    def size(self) -> dict[str, Any]:
+        return self._described[1]
+
+
 def _shards(directory: Directory, pieces: list[Piece], noun: str) -> dict[tuple[str, int], Shard]:
     paths = {(p.split, p.shard): directory.shard_path(p.split, p.shard) for p in pieces}
-    stamps = {key: stamp for key, path in paths.items() if (stamp := stat_shard(path))}
+    stamps = {
+        key: stamp for key, stamp in zip(paths, stamp_all([*paths.values()]), strict=True) if stamp
+    }
     if missing := [key for key in paths if key not in stamps]:
         split, number = missing[0]
         others = f", and so are {len(missing) - 1:,} more" if missing[1:] else ""
@@ -122,7 +194,7 @@ def _shards(directory: Directory, pieces: list[Piece], noun: str) -> dict[tuple[
     for split, number, first, _, _ in pieces:
         key, label = (split, number), f"{directory.name}, split {split!r}, {noun}"
         records = directory.splits[split].shard_lengths[number]
-        shard = shards[key] = Shard(paths[key], *stamps[key], records, label, first)
+        shard = shards[key] = Shard.of(paths[key], stamps[key], records, label, first)
         if shard.size and not records:  # no read would ever come to it
             fault = _miscounted(shard, shard.offsets())
             raise DataError(f"{directory.name}, split {split!r}: {fault}")
