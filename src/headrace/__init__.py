@@ -14,10 +14,13 @@ from headrace.episodes.stitching import stitch
 from headrace.formats.array_record import array_record
 from headrace.formats.features import Feature
 from headrace.formats.files import files
+from headrace.formats.image_files import decode_image
 from headrace.formats.lines.sources import csv, jsonl, text
 from headrace.formats.parquet import parquet
 from headrace.formats.tfds.source import tfds
 from headrace.formats.tfrecord import tfrecord
+from headrace.formats.tfrecord_writer import write_tfrecord
+from headrace.formats.webdataset.source import webdataset
 from headrace.runtime.loader import Loader
 from headrace.sources import arrays, concat, generate, mix, range, source, zip
 
@@ -39,6 +42,7 @@ __all__ = [
     "arrays",
     "concat",
     "csv",
+    "decode_image",
     "files",
     "generate",
     "hdf5_episodes",
@@ -56,5 +60,7 @@ __all__ = [
     "text",
     "tfds",
     "tfrecord",
+    "webdataset",
+    "write_tfrecord",
     "zip",
 ]

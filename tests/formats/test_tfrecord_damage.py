@@ -173,7 +173,7 @@ def npy():
         (b"PAR1" + bytes(100), "Parquet"),
         (npy(), "NumPy"),
         (bytes(5000), "zeros"),
-        (bz2.compress(FILE), "bzip2"),
+        (gzip.compress(bz2.compress(FILE)), "bzip2"),
         (gzip.compress(b"name,age\nada,36\n"), "text"),
         (gzip.compress(gzip.compress(FILE)), "GZIP"),
         (bytes(range(200, 256)), "got c8 c9"),

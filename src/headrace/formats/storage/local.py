@@ -73,6 +73,9 @@ class LocalFile(Handle):
             data += more
         return data
 
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        return os.preadv(self.descriptor, [buffer], offset)
+
     def check_unchanged(self) -> None:
         if self._now() != self.stamp:
             raise self.changed()

@@ -94,6 +94,11 @@ class Handle:
     def read(self, offset: int, count: int) -> bytes:
         raise NotImplementedError
 
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        data = self.read(offset, len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
     def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
         """The bytes of each `(offset, count)`."""
         return [self.read(offset, count) for offset, count in ranges]
@@ -158,9 +163,12 @@ class _Positioned(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")
-        data = self.read(len(view))
-        view[: len(data)] = data
-        return len(data)
+        view = view[: max(0, self._stop - self._position)]
+        count = self._file.read_into(self._position, view) if view else 0
+        if view and not count:
+            raise self._file.changed()
+        self._position += count
+        return count
 
 
 def changed(path: str, before: Stamp, size: int | None) -> DataError:

@@ -1,0 +1,210 @@
+"""`webdataset`: the samples of tar shards."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from headrace.core.blocks import Block, Failure, Rows
+from headrace.core.cursor import START, Cursor, Marks
+from headrace.core.errors import DataError
+from headrace.core.keys import Positions
+from headrace.core.node import Node, Splitter
+from headrace.core.passes import HiddenPass
+from headrace.core.run import Run
+from headrace.dataset import Dataset, wrap
+from headrace.formats.pieces import EachFile, PieceByPiece
+from headrace.formats.record_index import Index
+from headrace.formats.records import Stretch, block_bytes
+from headrace.formats.storage import (
+    FileRef,
+    Handle,
+    Paths,
+    Span,
+    Stamp,
+    StorageOptions,
+    file_sizes,
+    for_each,
+    holding,
+    resolve,
+)
+from headrace.formats.webdataset.samples import Found, all_samples, is_compressed, samples_between
+from headrace.operators.sources import Items
+
+_NAME = "webdataset"
+_SAMPLE_BITS = 40  # of a key, when shards are read one by one; the rest is the shard's number
+_SAMPLES_PER_BLOCK = 256
+_HELD_BYTES = 32 << 20
+
+
+def webdataset(
+    paths: Paths, *, decode: bool = True, storage_options: StorageOptions = None
+) -> Dataset[dict[str, Any]]:
+    """A dict for each sample in some tar shards, in file order.
+
+    The adjacent members `a.jpg` and `a.cls` give `{"__key__": "a", "__url__": ..., "jpg": ...,
+    "cls": ...}`. Unless a shard is compressed, the result is an `Indexed`: the first use of `len`,
+    `[]` or a full `shuffle` then finds where the samples lie, which iterating does not need.
+
+    Args:
+        paths: A path, a glob, a brace range such as `"train-{000..127}.tar"`, an fsspec URL, or a
+            list of them.
+        decode: Whether to decode text, integers, JSON and arrays by their suffix. Images stay
+            `bytes`, for `hr.decode_image` in a `map`, and so do pickles.
+        storage_options: For fsspec, such as credentials.
+    """
+    shards = _Shards(resolve(paths, storage_options), bool(decode))
+    numbers = Items("shards", range(len(shards.refs)))
+    pieces = PieceByPiece(_NAME, numbers, shards.whole, shards.refs, {"decode": shards.decode})
+    has_compressed = any(for_each(_is_compressed, shards.refs))
+    dataset: Dataset[dict[str, Any]] = wrap(pieces if has_compressed else _Plain(shards, pieces))
+    return dataset
+
+
+def _is_compressed(ref: FileRef) -> bool:
+    with ref.open() as file:
+        return is_compressed(file)
+
+
+class _Shards:
+    def __init__(self, refs: list[FileRef], decode: bool) -> None:
+        self.refs = refs
+        self.decode = decode
+
+    def whole(self, number: int, run: Run) -> Iterator[Block]:
+        with self.refs[number].open() as file:
+            found = all_samples(file, decode=self.decode)
+            yield from _blocks(enumerate(found, number << _SAMPLE_BITS), run, file)
+
+    def offsets(self, number: int) -> tuple[Stamp, Positions]:
+        """Of each sample, and then the shard's size."""
+        with self.refs[number].open() as file:
+            found = samples_between(file, 0, file.stamp.size, decode=False, contents=False)
+            offsets = np.array([*(offset for offset, _, _ in found), file.stamp.size], np.int64)
+            file.check_unchanged()
+        return file.stamp, offsets
+
+    def stretch(self, stretch: Stretch) -> Iterator[tuple[int, Found]]:
+        with self.refs[stretch.file].open(stretch.stamp) as file:
+            key = stretch.key
+            for found in samples_between(file, stretch.start, stretch.stop, decode=self.decode):
+                file.check_unchanged()
+                yield key, found
+                key += 1
+            if key != stretch.key + stretch.records:
+                raise file.changed()
+
+
+class _Plain(Node):
+    """The samples of uncompressed shards. A sample's key is its position among them all."""
+
+    indexed = True
+    hidden: HiddenPass[Index]
+
+    def __init__(self, shards: _Shards, pieces: Node) -> None:
+        super().__init__(_NAME)
+        self._shards = shards
+        self._pieces = pieces
+        each = EachFile(_NAME, len(shards.refs), shards.offsets)
+        self.hidden = HiddenPass("Indexing tar shards", each, Index.build)
+
+    @property
+    def sequential(self) -> bool:
+        return self.hidden.node is not None
+
+    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
+        return self._pieces.with_pieces_permuted(permute)
+
+    def length(self) -> int:
+        return self.hidden.result().firsts.item(-1)
+
+    def arguments(self) -> dict[str, Any]:
+        return self._pieces.arguments()
+
+    def size(self) -> dict[str, Any]:
+        return file_sizes(self._shards.refs)
+
+    def splitter(self) -> Splitter | None:
+        """To find where samples begin is most of the work, so with no index one process reads."""
+        return None if self.sequential else super().splitter()
+
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        return self._scan(run, cursor) if self.sequential else super().stream(run, cursor)
+
+    def _scan(self, run: Run, cursor: Cursor) -> Iterator[Block]:
+        """The hint is a sample at or before the count: its shard, offset and key."""
+        first, start, key = place = cursor.hint or (0, 0, 0)
+        count, marks = cursor.count, Marks(cursor.count, place)
+        cursor.follow(lambda counts: marks.hints(counts, lambda place, _: place))
+
+        def numbered(number: int, found: Iterator[Found]) -> Iterator[tuple[int, Found]]:
+            nonlocal key
+            for i, each in enumerate(found):
+                if key >= count:
+                    if cursor.kept and not i % _SAMPLES_PER_BLOCK:
+                        marks.note(key + 1, (number, each[0], key))
+                    yield key, each
+                key += 1
+
+        for number, ref in itertools.islice(enumerate(self._shards.refs), first, None):
+            with ref.open() as file:
+                found = samples_between(file, start, file.stamp.size, decode=self._shards.decode)
+                yield from _blocks(numbered(number, found), run, file)
+            start = 0
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        index = self.hidden.result()
+        runs = np.split(positions, np.flatnonzero(np.diff(positions) != 1) + 1)
+        bounds = ((part.item(0), part.item(-1) + 1) for part in runs if len(part))
+        stretches = (each for start, stop in bounds for each in index.stretches(start, stop))
+        return _blocks(self._fetched(stretches), run)
+
+    def _fetched(self, stretches: Iterator[Stretch]) -> Iterator[tuple[int, Found]]:
+        """Short stretches of remote shards are fetched many at a time."""
+        refs = self._shards.refs
+        while some := _up_to(_HELD_BYTES, stretches):
+            short = (each for each in some if each.stop - each.start < _HELD_BYTES)
+            with holding(Span(refs[s.file], s.stamp, s.start, s.stop) for s in short):
+                for stretch in some:
+                    yield from self._shards.stretch(stretch)
+
+
+def _up_to(size: int, stretches: Iterator[Stretch]) -> list[Stretch]:
+    taken = []
+    for stretch in stretches:
+        taken.append(stretch)
+        if (size := size - (stretch.stop - stretch.start)) <= 0:
+            break
+    return taken
+
+
+def _blocks(
+    samples: Iterable[tuple[int, Found]], run: Run, file: Handle | None = None
+) -> Iterator[Block]:
+    """`file` is checked before each block, if the samples have not been yet."""
+    rows: list[Any] = []
+    keys: list[int] = []
+    size, limit = 0, block_bytes(run)
+
+    def flush() -> Iterator[Block]:
+        nonlocal rows, keys, size
+        if file:
+            file.check_unchanged()
+        if rows:
+            block, rows, keys, size = Rows(rows, np.array(keys, np.uint64)), [], [], 0
+            yield block
+
+    for key, (_, weight, sample) in samples:
+        if isinstance(sample, DataError):
+            yield from flush()
+            yield Failure.at(_NAME, key, sample)
+            continue
+        rows.append(sample)
+        keys.append(key)
+        size += weight
+        if size >= limit or len(rows) >= _SAMPLES_PER_BLOCK:
+            yield from flush()
+    yield from flush()
