@@ -6,7 +6,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*/*.cpp native/*
 # Every loader starts an interpreter, which should not have to compile the package each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench fuzz
+.PHONY: demo test lint bench soak fuzz
 
 demo: .venv/installed-base
 	$(BIN)/python examples/quickstart.py
@@ -21,6 +21,9 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: .venv/installed-dev
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 fuzz:
 	$(MAKE) -C native/records/fuzz

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import pty
 import subprocess
 import sys
 import textwrap
@@ -114,6 +115,20 @@ def run_script(folder, code, *prefix, **options):
             process.kill()
     assert (process.returncode, err) == (0, "")
     return out
+
+
+def shown_on_terminal(code):
+    """What a script writes to a stderr that is a terminal."""
+    screen, terminal = pty.openpty()
+    command = [sys.executable, "-c", f"import time\nimport headrace as hr\n{code}"]
+    shown = b""
+    with subprocess.Popen(command, stderr=terminal, env={**os.environ, "TERM": "xterm"}):
+        os.close(terminal)
+        with contextlib.suppress(OSError):
+            while more := os.read(screen, 1 << 16):
+                shown += more
+    os.close(screen)
+    return shown.decode()
 
 
 def descendants(pid=None):

@@ -1,15 +1,11 @@
 """The buffer fills by itself, keeps its bounds, and never holds back what is ready."""
 
 import itertools
-import os
-import pty
-import subprocess
-import sys
 import time
 
 import numpy as np
 import pytest
-from support import MB, Log, run_script, wait_until
+from support import MB, Log, run_script, shown_on_terminal, wait_until
 
 import headrace as hr
 
@@ -196,12 +192,6 @@ def test_fill_shows_progress_on_a_terminal_only(tmp_path):
         "hr.range(60).map(lambda x: time.sleep(0.02)).prefetch(99, workers=1).fill()"
     )
     assert run_script(tmp_path, code) == ""
-    screen, terminal = pty.openpty()
-    subprocess.run(
-        [sys.executable, "-c", code], stderr=terminal, env={**os.environ, "TERM": "xterm"}
-    )
-    shown = os.read(screen, 1 << 16).decode()
-    os.close(screen)
-    os.close(terminal)
+    shown = shown_on_terminal(code)
     assert "Filling the buffer" in shown
     assert "elements" in shown

@@ -12,6 +12,7 @@ from benchmarks.workloads import (
     rows,
     series,
     stall,
+    state,
     transport,
     windows,
 )
@@ -30,6 +31,7 @@ WORKLOADS: dict[str, Workload[Any]] = {
         nested.NESTED,
         windows.WINDOWS,
         stall.STALL,
+        state.STATE,
         memory.MEMORY,
     )
 }

@@ -17,8 +17,9 @@ from headrace.core.keys import Positions
 
 # A state this cheap is taken after every element. A dearer one gets a share of the time, and the
 # elements since the last one are replayed.
-CHEAP_SECONDS = 50e-6
+CHEAP_SECONDS = 30e-6
 TIME_SHARE = 0.03
+WARM_UP_STATES = 4
 
 
 def has_own_state(iterator: object) -> bool:
@@ -33,6 +34,7 @@ class Snapshots:
         self._count = count
         self._inputs = inputs
         self._least_cost = math.inf
+        self._warm_at = count + WARM_UP_STATES
         self._marks = Marks(count, self._take())
 
     def __iter__(self) -> Iterator[Any]:
@@ -56,7 +58,8 @@ class Snapshots:
             )
         now = time.perf_counter()
         self._least_cost = min(self._least_cost, now - started)
-        self._due = now + (0 if self._least_cost < CHEAP_SECONDS else self._least_cost / TIME_SHARE)
+        cheap = self._least_cost < CHEAP_SECONDS or self._count < self._warm_at
+        self._due = now + (0 if cheap else self._least_cost / TIME_SHARE)
         return self._count, text, self._inputs()
 
     def hints(self, counts: Positions) -> Hints:

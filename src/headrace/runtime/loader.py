@@ -152,7 +152,7 @@ class Loader(Generic[T_co]):
             receiver = self._receiver_at_start()
         # A second death may be an element's doing, which is dealt with at that element's place.
         if (lost := self._fill_once(receiver).lost) is not None and receiver.error is None:
-            receiver.recover(lost)
+            receiver.recover(lost, stacklevel=3)
             self._fill_once(receiver)
 
     def _fill_once(self, receiver: Receiver) -> Report:

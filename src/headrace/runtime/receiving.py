@@ -144,9 +144,9 @@ class Receiver:
                 if isinstance(failure, Breakdown):
                     failure = not_replayable(self._last_loss, *failure.args)
                 raise self._fail(failure)
-            self.recover(failure)
+            self.recover(failure, stacklevel=6)
 
-    def recover(self, lost: Lost) -> None:
+    def recover(self, lost: Lost, stacklevel: int) -> None:
         self.error = _INTERRUPTED
         self.abandon()
         self._executor.restart()
@@ -155,7 +155,7 @@ class Receiver:
         self._begin(lost.cautions)
         self._last_loss, self.error = lost, None
         message = f"{lost}. The loader has started new workers, which redo what was lost."
-        warnings.warn(message, RuntimeWarning, stacklevel=5)
+        warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
 
     def _await_parcel(self) -> Parcel | None:
         if not self._resuming:

@@ -24,7 +24,7 @@ from headrace.core.stacking import stack_alike
 from headrace.runtime.messages import DATA, FAILURE, Parcel
 from headrace.runtime.processes import exceptions
 from headrace.runtime.processes.classes import ReturningPickler
-from headrace.runtime.processes.portability import out_of_memory
+from headrace.runtime.processes.portability import Layout, out_of_memory
 from headrace.runtime.worker import CannotTravel
 
 Array = np.ndarray[Any, Any]
@@ -45,8 +45,9 @@ _Contents = tuple[bytes | int, int, int, list[int]]
 
 
 class SharedCodec:
-    def __init__(self, memory: _native.Memory) -> None:
+    def __init__(self, memory: _native.Memory, layout: Layout) -> None:
         self.memory = memory
+        self._layout = layout
 
     def prepare_thread(self) -> None:
         self.memory.place_arrays()
@@ -61,7 +62,7 @@ class SharedCodec:
         try:
             return _Writer(self.memory).pack(block)
         except OSError as error:
-            raise out_of_memory(error) from None
+            raise out_of_memory(error, self._layout) from None
 
     def receive(self, parcel: Parcel) -> Block:
         if parcel.kind == DATA:

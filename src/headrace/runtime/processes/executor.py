@@ -83,7 +83,7 @@ class ProcessExecutor:
         from headrace.runtime.processes.codec import SharedCodec
         from headrace.runtime.processes.launcher import Setup
 
-        self.codec: Codec = SharedCodec(self._memory)
+        self.codec: Codec = SharedCodec(self._memory, layout)
         setup = Setup(settings, sys.argv, self._file.descriptor, layout, control, deliveries)
         self._lifeline.send(setup)
 

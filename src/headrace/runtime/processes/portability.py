@@ -47,9 +47,9 @@ def create_memory(settings: Settings) -> tuple[MemoryFile, Layout]:
     raise cannot_run(f"shared memory needs a large sparse file ({refusal}); see ulimit -f")
 
 
-def out_of_memory(error: OSError) -> PipelineError:
-    where = "" if hasattr(os, "memfd_create") else ", or set TMPDIR to a folder with more room"
+def out_of_memory(error: OSError, layout: Layout) -> PipelineError:
+    where = ", or set TMPDIR to a folder with more room" if layout.portable else ""
     return PipelineError(
         f"A worker could not get shared memory for its elements ({error}). Lower the buffer's "
-        f'bound, as in prefetch(memory="1GB"), keep fewer elements{where}.'
+        f'bound, as in prefetch(memory="1GB"), or keep fewer elements{where}.'
     )

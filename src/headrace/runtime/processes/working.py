@@ -35,7 +35,7 @@ def open_memory(setup: Setup, region: int) -> SharedCodec:
     with contextlib.suppress(Exception):  # there may be no stderr
         faulthandler.enable()
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    return SharedCodec(_native.Memory(setup.memory, region, *setup.layout))
+    return SharedCodec(_native.Memory(setup.memory, region, *setup.layout), setup.layout)
 
 
 def attach(channel: Channel, message: shipping.Attach) -> None:

@@ -1,0 +1,61 @@
+"""Which worker gets what."""
+
+import collections
+import os
+import time
+
+import pytest
+from support import Log, load, wait_until
+
+import headrace as hr
+
+
+def test_a_generator_runs_once_and_its_map_on_all_workers(tmp_path):
+    log = Log(tmp_path / "log")
+
+    def numbers():
+        log.add("started")
+        yield from range(120)
+
+    def heavy(x):
+        time.sleep(0.01)
+        return x, os.getpid()
+
+    with hr.generate(numbers).map(heavy).prefetch(workers=4) as loader:
+        values, pids = zip(*loader, strict=True)
+        assert set(pids) == set(loader.stats().worker_pids)
+    assert (values, len(set(pids)), log.lines()) == (tuple(range(120)), 4, ["started"])
+
+
+@pytest.mark.parametrize("operator", ["interleave", "flat_map"])
+def test_expansions_run_side_by_side(operator, mode, tmp_path):
+    log = Log(tmp_path / "log")
+
+    def meeting(i):
+        log.add(i)
+        wait_until(lambda: len(log.lines()) == 3)
+        yield i
+
+    assert load(getattr(hr.range(3), operator)(meeting), workers=3, mode=mode) == [0, 1, 2]
+
+
+def test_flat_map_has_one_generator_open_on_a_worker(mode):
+    simulator = hr.per_worker(collections.Counter)
+
+    def episode(seed):
+        simulator()["seed"] = seed
+        for _ in range(50):
+            yield simulator()["seed"]
+
+    got = load(hr.range(20).flat_map(episode), size=8, workers=2, mode=mode)
+    assert got == [seed for seed in range(20) for _ in range(50)]
+
+
+def test_the_pool_grows_while_the_consumer_waits(mode, monkeypatch):
+    monkeypatch.setattr("headrace.runtime.machine.usable_cores", lambda: 6)
+    with hr.range(10**6).map(lambda _: time.sleep(0.02)).prefetch(mode=mode) as loader:
+        elements = iter(loader)
+        wait_until(lambda: [next(elements) for _ in range(9)] and loader.stats().workers == 6)
+        assert loader.stats().workers == 6
+    with hr.generate(lambda: range(9)).batch(2).prefetch(mode=mode) as loader:
+        assert (len(list(loader)), loader.stats().workers) == (5, 1)
