@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import random
+import re
 import time
 
 from support import assert_same
@@ -13,6 +14,11 @@ from headrace.runtime.worker import Worker
 
 def saved(loader):
     return json.loads(json.dumps(loader.state_dict()))
+
+
+def digest(element):
+    """Enough of an element to tell it from its neighbours in another process."""
+    return re.sub(r"0x[0-9a-f]+", "", repr(element))[:500]
 
 
 def states_and_elements(loader, most=None):

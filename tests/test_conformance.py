@@ -1,9 +1,12 @@
 """Every operator, on every executor: a loader gives what plain iteration gives, from any state."""
 
+import json
+import sys
+
 import pytest
 from pipelines import CASES, FILE_CASES, build
-from resuming import check_any_order, check_every_step, states_and_elements
-from support import EXECUTORS, assert_same
+from resuming import check_any_order, check_every_step, digest, states_and_elements
+from support import EXECUTORS, assert_same, run_script
 
 import headrace as hr
 
@@ -60,3 +63,29 @@ def test_a_state_from_any_step_restores_on_another_executor(case, saver, restore
 @pytest.mark.parametrize("case", [*CASES, *FILE_CASES])
 def test_unordered_states_lose_and_repeat_nothing(case, tmp_path):
     check_any_order(build(case, tmp_path), seed=case)
+
+
+def test_every_operator_restores_in_a_new_process(tmp_path):
+    states, expected = {}, {}
+    for number, case in enumerate([*CASES, *FILE_CASES]):
+        (folder := tmp_path / str(number)).mkdir()
+        with build(case, folder).prefetch(mode="thread", workers=2) as loader:
+            every, elements = states_and_elements(loader)
+        middle = len(elements) // 2
+        states[case] = every[middle]
+        expected[case] = [digest(element) for element in elements[middle:]]
+    (tmp_path / "states").write_text(json.dumps(states))
+    code = f"""
+        import json, pathlib
+        sys.path[:0] = {sys.path!r}
+        from pipelines import build
+        from resuming import digest
+        rests = {{}}
+        states = json.loads(pathlib.Path("states").read_text())
+        for number, (case, state) in enumerate(states.items()):
+            with build(case, pathlib.Path.cwd() / str(number)).prefetch(workers=0) as loader:
+                loader.load_state_dict(state)
+                rests[case] = [digest(element) for element in loader]
+        print(json.dumps(rests))
+    """
+    assert json.loads(run_script(tmp_path, code)) == expected

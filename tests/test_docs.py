@@ -121,3 +121,10 @@ def test_element_types_flow_through_a_pipeline(tmp_path):
     ]
     checked = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert checked.returncode == 0, checked.stdout
+
+
+def test_the_guarantees_name_tests_that_exist():
+    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/guarantees.md").read_text()))
+    code = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    assert named
+    assert named - set(re.findall(r"def (test_\w+)", code)) == set()

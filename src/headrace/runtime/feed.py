@@ -70,7 +70,7 @@ class Feed:
         self._order: deque[Task] = deque()  # those that the reader has not got past
         self._running: list[Task] = []
         self._opened: list[Task] = []  # those that it reads side by side
-        self._supplied = False
+        self._supplied = self._all_opened = False
         self._pace = job.pace_of(segment)
         self.ledger = Ledger(job, segment, final=final)
         self._reader_waits = self._feeder_waits = False
@@ -193,6 +193,9 @@ class Feed:
             next_up = task is self._order[0]
             behind = segment.ordered and not next_up
         due = next_up and self._starved() and not (task.credits or task.parcels)
+        self._all_opened |= self._supplied or len(self._running) >= segment.cycle
+        if not (due or self._all_opened or self.job.budget.size is None):
+            return False  # the first streams would use up the share of those yet to open
         credit = self.ledger.allowance(due=due, behind=behind, reader_waits=self._reader_waits)
         if credit:
             self._grant(task, credit)
