@@ -4,6 +4,7 @@ from headrace.core.errors import DataError, HeadraceError, PipelineError, StateE
 from headrace.core.per_worker import per_worker
 from headrace.core.shared import Shared
 from headrace.dataset import Dataset, Indexed
+from headrace.episodes import on_disk as _on_disk  # noqa: F401 (it tells caches of episodes)
 from headrace.episodes.episode import Episode
 from headrace.episodes.hdf5.source import hdf5_episodes
 from headrace.episodes.lerobot.source import lerobot

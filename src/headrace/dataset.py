@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 
@@ -25,6 +26,7 @@ from headrace.operators import (
     transform,
     windowing,
 )
+from headrace.operators.disk_cache.node import DiskCache
 from headrace.runtime import plain
 from headrace.runtime.loader import Loader
 
@@ -336,14 +338,17 @@ class Dataset(Recipe, Generic[T_co]):
         """
         return Dataset(filtering.SkipErrors(self._node, limit, types))
 
-    def cache(self) -> Indexed[T_co]:
+    def cache(self, path: str | os.PathLike[str] | None = None) -> Indexed[T_co]:
         """The data computed once, at first need, and kept in memory that all workers share.
+
+        With `path`, it is kept in a file in that folder, which later runs use too, unless the
+        pipeline, its functions or its input files have changed.
 
         >>> odd = hr.range(10).filter(lambda x: x % 2).cache()
         >>> len(odd), odd[-1]
         (5, 9)
         """
-        return Indexed(caching.Cache(self._node))
+        return Indexed(caching.Cache(self._node) if path is None else DiskCache(self._node, path))
 
     def prefetch(
         self,

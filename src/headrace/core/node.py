@@ -141,6 +141,14 @@ class Node:
         """The same for how much data a source has."""
         return {"length": self.length()} if self.indexed and not self.inputs else {}
 
+    def made_from(self) -> object:
+        """All that the output depends on, by which a cache on disk knows that it is stale.
+
+        Each `FileRef` in it counts with its version. A source that names files in another way, or
+        that fills an attribute as it is read, overrides this.
+        """
+        return {name: value for name, value in vars(self).items() if name != "concurrency"}
+
     def draws_random_numbers(self) -> None:
         self.random_stages += 1
         self.unpinned = self.name

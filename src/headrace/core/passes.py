@@ -27,6 +27,9 @@ class HiddenPass(Generic[T]):
 
     def __init__(self, title: str, node: Node, build: Callable[[Iterator[Block]], T]) -> None:
         self.title = title
+        self.origin: Node | None = node
+        """`node`, still known once the pass is made. Workers have no need of it then."""
+
         self._work: tuple[Node, Callable[[Iterator[Block]], T]] | None = (node, build)
         self._result: T
         self._lock = threading.Lock()
@@ -54,8 +57,12 @@ class HiddenPass(Generic[T]):
                 self._result = build(_counted(blocks, progress))
             self._work = None
 
+    def made_from(self) -> object:
+        return self._result if self.origin is None else self.origin
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_lock"}
+        state = {name: value for name, value in vars(self).items() if name != "_lock"}
+        return state if self._work else state | {"origin": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())

@@ -34,6 +34,9 @@ class _PerWorker(Generic[T]):
         self._factory = factory
         self._token = os.urandom(16)  # the same in every copy that a worker receives
 
+    def made_from(self) -> object:
+        return self._factory
+
     def __call__(self) -> T:
         scope = current_scope()
         return scope.once(self._token, self._factory, lambda made: _close(made, scope))

@@ -70,6 +70,11 @@ class LazyColumn:
     def encoded(self, step: int) -> bytes:
         raise TypeError("The steps of this column are not stored as encoded files of their own.")
 
+    @property
+    def encoding(self) -> str | None:
+        """What `encoded` gives, if anything: "image", "opencv image" or "sound"."""
+        return None
+
     def spans(self) -> list[Span]:
         """What is worth fetching ahead to read all steps, if the column is in a remote file."""
         return []
@@ -267,12 +272,12 @@ class Joined(LazyColumn):
     def spans(self) -> list[Span]:
         return [span for part in self._parts for span in spans_of(part)]
 
-    def _find(self, step: int) -> tuple[Column, int]:
+    def find(self, step: int) -> tuple[Column, int]:
         number = int(self._starts.searchsorted(step, "right")) - 1
         return self._parts[number], step - int(self._starts[number])
 
     def one(self, step: int) -> Any:
-        return one(*self._find(step))
+        return one(*self.find(step))
 
     def encoded(self, step: int) -> bytes:
-        return _encoded(*self._find(step))
+        return _encoded(*self.find(step))

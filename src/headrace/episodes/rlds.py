@@ -182,6 +182,12 @@ class _Stored(LazyColumn):
             return _FramesInOrder(self, values, self._record)
         return None
 
+    @property
+    def encoding(self) -> str | None:
+        if not (self._described.is_flat and self.is_media):
+            return None
+        return "image" if isinstance(self._described.values, Images) else "sound"
+
     def encoded(self, step: int) -> bytes:
         if not (self._described.is_flat and self.is_media):
             return super().encoded(step)
@@ -193,7 +199,9 @@ class _Stored(LazyColumn):
     def spans(self) -> list[Span]:
         field, record = self._described.field, self._record
         keys = range(field.values.key, field.values.key + len(field.keys))
-        return list(map(record.span, keys)) if record.shard.remote else []
+        return (
+            list(map(record.span, keys)) if record.shard.remote and record.shard.is_framed else []
+        )
 
     def blamed(self, error: DataError, steps: list[int]) -> DataError:
         field = self._described.field

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from headrace.core.file_version import FileVersion
 from headrace.dataset import Indexed
-from headrace.formats.storage import Paths, StorageOptions, resolve
+from headrace.formats.storage import FileRef, Paths, StorageOptions, resolve
 from headrace.operators.sources import Items
 
 
@@ -14,4 +15,13 @@ def files(paths: Paths, *, storage_options: StorageOptions = None) -> Indexed[st
     `"part-{000..127}.jpg"`, an fsspec URL with any of these, or a list of them. The matches of each
     are sorted, and having none is an error. `storage_options` go to fsspec.
     """
-    return Indexed(Items("files", [ref.address for ref in resolve(paths, storage_options)]))
+    return Indexed(_Files(resolve(paths, storage_options)))
+
+
+class _Files(Items):
+    def __init__(self, refs: list[FileRef]) -> None:
+        super().__init__("files", [ref.address for ref in refs])
+        self._remote = [ref for ref in refs if ref.remote]
+
+    def made_from(self) -> object:
+        return [FileVersion.of(path) for path in self._items], self._remote

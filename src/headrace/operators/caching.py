@@ -33,7 +33,7 @@ class Cache(Node):
 
     indexed = True
     in_memory = True
-    hidden: HiddenPass[_Store]
+    hidden: HiddenPass[Any]
 
     def __init__(self, parent: Node) -> None:
         super().__init__("cache")
@@ -52,7 +52,8 @@ class Cache(Node):
         return len(self.hidden.result().keys)
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
-        return self.hidden.result().read(positions, run)
+        blocks: Iterator[Block] = self.hidden.result().read(positions, run)
+        return blocks
 
 
 class _Store:
@@ -105,7 +106,7 @@ class _Table(_Mapped):
     _layout: tuple[trees.Structure, np.dtype[Any], list[bool]]
 
     def add(self, block: Block) -> bool:
-        laid_out = _lay_out(block)
+        laid_out = lay_out(block)
         if laid_out is None:
             return False
         structure, arrays, as_python = laid_out
@@ -130,7 +131,7 @@ class _Table(_Mapped):
             yield Columns(structure, columns, keys[part])
 
 
-def _lay_out(block: Block) -> tuple[trees.Structure, list[Array], list[bool]] | None:
+def lay_out(block: Block) -> tuple[trees.Structure, list[Array], list[bool]] | None:
     """The leaves as arrays that give them back exactly, and which of them are Python numbers."""
     columns: list[Column] | list[list[Any]]
     if isinstance(block, Columns):

@@ -273,7 +273,8 @@ def _checked_weights(weights: Any, names: list[Name], named: bool) -> dict[Name,
             )
         if not 0 <= float(weight) < math.inf:
             raise ValueError(
-                f"hr.mix expected a finite weight of 0 or more for input {name!r}, but got {weight}."
+                f"hr.mix expected a finite weight of 0 or more for input {name!r}, but got "
+                f"{weight}."
             )
     by_name = dict(zip(names, map(float, given), strict=True))
     total = sum(by_name.values())

@@ -1,9 +1,9 @@
 """`pack`: sequences side by side in rows of one length.
 
-A row begins with the oldest waiting sequence, and takes the next ones while they fit. If that leaves
-a gap, its last few and those that follow are searched for a choice that closes it. So sequences stay
-near their order, few are held, and a row depends on nothing but those still waiting. To resume, it
-is enough to know which ones after the oldest have already left.
+A row begins with the oldest waiting sequence, and takes the next ones while they fit. If that
+leaves a gap, its last few and those that follow are searched for a choice that closes it. So
+sequences stay near their order, few are held, and a row depends on nothing but those still waiting.
+To resume, it is enough to know which ones after the oldest have already left.
 """
 
 from __future__ import annotations

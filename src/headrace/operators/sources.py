@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from headrace.core.arguments import type_name
 from headrace.core.blocks import Block, Column, Columns, Failure, Rows, select_column
 from headrace.core.cursor import START, Cursor
 from headrace.core.errors import DataError
+from headrace.core.file_version import FileVersion
 from headrace.core.keys import Positions, source_keys
 from headrace.core.live import Live, read_lives
 from headrace.core.node import Node
@@ -38,6 +40,14 @@ class Items(Node):
     def arguments(self) -> dict[str, Any]:
         items = self._items
         return {"start": items.start, "step": items.step} if type(items) is range else {}
+
+    def made_from(self) -> object:
+        """A list that starts with the path of a file is taken for a list of input files."""
+        items = self._items
+        paths = items if type(items) in (list, tuple) else ()
+        if paths and isinstance(paths[0], str | os.PathLike) and FileVersion.of(paths[0]).version:
+            return items, [FileVersion.of(p) for p in paths if isinstance(p, str | os.PathLike)]
+        return items
 
     def length(self) -> int:
         return len(self._items)

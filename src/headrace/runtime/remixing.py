@@ -1,8 +1,8 @@
 """A restore into a named mix whose weights or inputs have changed.
 
 Stages after the mix may hold elements, which they read again and must find as they were. So the old
-order stays up to the last element that the state has used, and the new one begins there, as an `Era`
-that later states carry. The hints tell which stretch of the mix is read again, stage by stage.
+order stays up to the last element that the state has used, and the new one begins there, as an
+`Era` that later states carry. Stage by stage, the hints tell which stretch is read again.
 """
 
 from __future__ import annotations

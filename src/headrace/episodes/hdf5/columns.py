@@ -219,6 +219,10 @@ class Images(_Column):
 
     is_media = True
 
+    @property
+    def encoding(self) -> str:
+        return self._field.kind
+
     def encoded(self, step: int) -> bytes:
         """Without the zeros that pad a row. Neither a JPEG nor a PNG file ends in one."""
         return bytes(self._read(step, 1)[0]).rstrip(b"\0")
@@ -232,14 +236,14 @@ class Images(_Column):
             data = self.encoded(step)
             try:
                 if self._field.kind == "opencv image" and out.shape[3] >= 3:
-                    _decode_as_opencv(data, out[place])
+                    decode_as_opencv(data, out[place])
                 else:
                     decode_image(data, dtype=out.dtype, out=out[place])
             except DataError as error:
                 raise self._error(error, step) from error
 
 
-def _decode_as_opencv(data: bytes, out: Array) -> None:
+def decode_as_opencv(data: bytes, out: Array) -> None:
     """OpenCV takes any array for blue, green, red. This gives back the array that it was given."""
     if data.startswith(JPEG) and image_header(data) == (out.dtype, out.shape):
         with contextlib.suppress(ValueError):  # the slow way knows what to forgive and what to say

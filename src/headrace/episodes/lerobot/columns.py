@@ -263,6 +263,10 @@ class Images(_ByStep):
             except DataError as error:
                 raise self._rows.error(error, self._field.name, step) from error
 
+    @property
+    def encoding(self) -> str:
+        return "image"
+
     def encoded(self, step: int) -> bytes:
         try:
             value = self._rows.values(self._field.name, step, step + 1, keep=True)[0].as_py()
@@ -316,7 +320,8 @@ class Video(_ByStep):
         path, start, limit, *_ = self._clip
         return [span_between(path, start, limit)] if path.remote else []
 
-    def take_into(self, steps: Positions, out: Array) -> None:
+    def frames_at(self, steps: Positions) -> tuple[FileRef, list[float], float, float]:
+        """The file, the times, the tolerance and the earliest time, for `read_frames`."""
         path, start, limit, file_start, tolerance, fps = self._clip
         if fps:
             times, earliest = steps / fps, file_start
@@ -324,13 +329,18 @@ class Video(_ByStep):
             timestamps = Values(self._rows, _TIMESTAMP)._all()
             times, earliest = timestamps[steps], file_start + timestamps.item(0)
         wanted = (start + times).tolist()
+        if (last := max(wanted)) >= limit:
+            raise self._rows.error(
+                f"Its time in {path}, {last:.4f} s, is within the next episode. Correct its "
+                "timestamp, or from_timestamp and to_timestamp in meta/episodes.",
+                self._field.name,
+                steps.item(wanted.index(last)),
+            )
+        return path, wanted, tolerance, earliest
+
+    def take_into(self, steps: Positions, out: Array) -> None:
+        path, wanted, tolerance, earliest = self.frames_at(steps)
         try:
-            if (last := max(wanted)) >= limit:
-                raise FrameError(
-                    f"Its time in {path}, {last:.4f} s, is within the next episode. Correct its "
-                    "timestamp, or from_timestamp and to_timestamp in meta/episodes.",
-                    wanted.index(last),
-                )
             read_frames(path, wanted, out, tolerance=tolerance, earliest=earliest)
         except FrameError as error:
             step = steps.item(error.number)

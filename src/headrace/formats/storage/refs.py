@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 from headrace.core.errors import DataError
+from headrace.core.file_version import FileVersion
 from headrace.formats.signatures import HEAD_BYTES, likely_format
 
 _STREAM_BUFFER = 1 << 18
@@ -57,6 +58,10 @@ class FileRef:
         if stamp := self.find():
             return stamp
         raise DataError(f"{self.path} is missing. Download the rest of the dataset.")
+
+    def made_from(self) -> FileVersion:
+        """What a cache on disk knows this file by."""
+        return FileVersion(self.path, self.find()) if self.remote else FileVersion.of(self.path)
 
     def entries(self) -> dict[str, bool]:
         """For each name in this folder, whether that is a folder. Empty if it cannot be listed."""

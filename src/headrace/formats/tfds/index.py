@@ -180,6 +180,10 @@ class Indexes:
         self._each = _EachShard(name, shards, survey)
         self.hidden = HiddenPass(f"Indexing {len(shards):,} shards", self._each, self._gathered)
 
+    def made_from(self) -> object:
+        """Nothing but the shards, which their source has too."""
+        return None
+
     def _gathered(self, blocks: Iterator[Block]) -> _AllShards:
         result = _AllShards(blocks)
         self._each.known = {}

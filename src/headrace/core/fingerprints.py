@@ -1,0 +1,237 @@
+"""Digests of all that a pipeline's output is made from: stages, code, captured values and files.
+
+Your own code is followed through the globals, closures and classes that it names. An installed
+library counts by its name and version. Other objects count by what pickle would save of them.
+A difference that does not matter costs a rebuild, and one that is missed serves stale data, so
+in doubt a value is taken in.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import dis
+import enum
+import functools
+import hashlib
+import marshal
+import sys
+import sysconfig
+import types
+from collections.abc import Iterable, Iterator
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.core.file_version import FileVersion
+from headrace.core.shared import Shared
+
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_PLAIN_MARSHAL = 2  # later versions also record which equal values are one object
+_BYTES_AT_ONCE = 2**24
+
+
+class Fingerprint(NamedTuple):
+    files: str
+    code: str
+    """Of everything but the files."""
+
+    classes: list[type]
+    """All that were met."""
+
+
+def fingerprint(root: object) -> Fingerprint:
+    files, code = hashlib.sha256(), hashlib.sha256()
+    met: dict[int, tuple[int, object]] = {}  # it keeps each value alive, and so its id unique
+    waiting = [root]
+    while waiting:
+        value = waiting.pop()
+        kind = type(value)
+        if kind in _ATOMS:
+            code.update(marshal.dumps(value, _PLAIN_MARSHAL))  # type: ignore[arg-type]
+        elif kind is memoryview:
+            code.update(value)  # type: ignore[arg-type]
+        elif isinstance(value, FileVersion):
+            files.update(ascii(tuple(value)).encode())
+        elif id(value) in met:
+            code.update(b"@%d;" % met[id(value)][0])
+        else:
+            if kind not in (tuple, frozenset, types.CodeType):
+                met[id(value)] = len(met), value
+            parts = _parts(value)
+            code.update(b"(%d;" % len(parts))
+            waiting += reversed(parts)
+    classes = [value for _, value in met.values() if isinstance(value, type)]
+    return Fingerprint(files.hexdigest(), code.hexdigest(), classes)
+
+
+def _parts(value: Any) -> list[Any]:
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return [kind.__name__, *_together(value)]
+    if kind is dict or kind is types.MappingProxyType:
+        return ["dict", *_together(value), *_together(value.values())]
+    if kind is set or kind is frozenset:
+        return ["set", *_together(sorted(value, key=_rank))]
+    if kind is np.ndarray or kind is np.memmap:
+        return _of_array(value)
+    if kind is types.FunctionType:
+        return _of_function(value)
+    if kind is types.CodeType:
+        names = value.co_names, value.co_varnames, value.co_argcount
+        return [value.co_code, value.co_exceptiontable, value.co_consts, names]
+    if isinstance(value, types.ModuleType):
+        return _library_name(value.__name__, "")
+    if isinstance(value, type):
+        return _of_class(value)
+    if isinstance(value, property):
+        return [value.fget, value.fset]
+    if isinstance(value, functools.cached_property):
+        return [value.func]
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, Shared):
+        return [value.get()]
+    if hasattr(kind, "made_from") and any(map(_is_ours, kind.__mro__)):
+        return [kind, value.made_from()]
+    try:
+        return [kind, *_of_object(value)]
+    except Exception:
+        return [kind]  # a handle, such as a lock or a connection
+
+
+def _together(values: Iterable[Any]) -> list[Any]:
+    items = list(values)
+    return (
+        [marshal.dumps(items, _PLAIN_MARSHAL)] if set(map(type, items)) <= _ATOMS else [0, *items]
+    )
+
+
+def _rank(member: Any) -> str:
+    """An order for a set that is the same in every process."""
+    if type(member) is tuple:
+        return ",".join(map(_rank, member))
+    if type(member) in _ATOMS or isinstance(member, enum.Enum | np.generic | Path):
+        return ascii(member)
+    return type(member).__name__
+
+
+def _of_array(array: Any) -> list[Any]:
+    head = ["array", str(array.dtype), array.shape]
+    whole = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    if isinstance(whole, np.memmap) and whole.filename and whole.mode == "r":
+        offset = whole.offset + array.ctypes.data - whole.ctypes.data
+        return [*head, offset, array.strides, FileVersion.of(whole.filename)]
+    if array.dtype.hasobject:
+        return [*head, array.tolist()]
+    digest, rows = hashlib.sha256(), np.atleast_1d(array)
+    step = max(1, _BYTES_AT_ONCE // max(1, rows[:1].nbytes))
+    for start in range(0, len(rows) if rows.nbytes else 0, step):
+        digest.update(np.ascontiguousarray(rows[start : start + step]).view(np.uint8).data)
+    return [*head, digest.digest()]
+
+
+def _of_object(value: Any) -> list[Any]:
+    if hasattr(type(value), "__dlpack__") and hasattr(value, "detach"):
+        value = value.detach().cpu()  # a tensor's pickle holds the address of its memory
+        return [str(value.dtype), (value.float() if value.dtype.itemsize == 2 else value).numpy()]
+    reduce = copyreg.dispatch_table.get(type(value))
+    reduced = reduce(value) if reduce else value.__reduce_ex__(4)
+    if isinstance(reduced, str):
+        return [reduced, getattr(value, "__wrapped__", None)]
+    return [*reduced[:3], *(list(items or ()) for items in reduced[3:5])]
+
+
+def _of_class(cls: type) -> list[Any]:
+    if _is_installed(sys.modules.get(cls.__module__)):
+        return _library_name(cls.__module__, cls.__qualname__)
+    members = {
+        name: member
+        for name, member in vars(cls).items()
+        if isinstance(member, types.FunctionType) or not name.startswith(("__", "_abc_"))
+    }
+    return [cls.__qualname__, cls.__bases__, members]
+
+
+def _of_function(fn: types.FunctionType) -> list[Any]:
+    cells = []
+    for cell in fn.__closure__ or ():
+        try:
+            cells.append(cell.cell_contents)
+        except ValueError:
+            cells.append(None)  # it has no value yet
+    parts = [fn.__defaults__, fn.__kwdefaults__, cells]
+    if _is_ours(fn):
+        return [*parts, fn.__qualname__]
+    if _is_library_file(fn.__code__.co_filename):
+        return [*parts, fn.__code__, *_library_name(fn.__module__ or "", fn.__qualname__)]
+    steps = list(_instructions(fn.__code__))
+    names = dict.fromkeys(s.argval for s in steps if s.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    used = {name: fn.__globals__[name] for name in names if name in fn.__globals__}
+    attributes = dict.fromkeys(s.argval for s in steps if s.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+    package = fn.__globals__.get("__package__")
+    imported = [s.argval for s in steps if s.opname == "IMPORT_NAME"]
+    imported += [f"{package}.{name}" for name in imported if package]
+    reached = _in_own_modules([*used.values(), *cells], attributes)
+    return [*parts, fn.__code__, vars(fn), used, reached, list(map(_own_source, imported))]
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)
+
+
+def _in_own_modules(values: list[Any], attributes: Iterable[str]) -> list[Any]:
+    """What `helpers.text.clean` stands for, in a function that has `helpers` among `values`."""
+    reached: list[Any] = []
+    seen = set()
+    while values:
+        module = values.pop()
+        if isinstance(module, types.ModuleType) and not (module in seen or _is_installed(module)):
+            seen.add(module)
+            found = [vars(module)[name] for name in attributes if name in vars(module)]
+            reached += found
+            values += found
+    return reached
+
+
+def _own_source(name: str) -> bytes | None:
+    """The text of a module of yours that a function imports. Finding it imports nothing."""
+    spec, folders = None, None
+    for part in name.split("."):
+        spec = PathFinder.find_spec(part, folders)
+        if spec is None:
+            return None
+        folders = list(spec.submodule_search_locations or ())
+    if spec is None or spec.origin is None or _is_library_file(spec.origin):
+        return None
+    return Path(spec.origin).read_bytes() if Path(spec.origin).is_file() else None
+
+
+def _library_name(module: str, name: str) -> list[Any]:
+    package = sys.modules.get(module.partition(".")[0])
+    version = vars(package).get("__version__") if package else None
+    return [module, name, version if isinstance(version, str) else None]
+
+
+def _is_ours(definition: Any) -> bool:
+    return str(definition.__module__).partition(".")[0] == "headrace"
+
+
+def _is_installed(module: types.ModuleType | None) -> bool:
+    if module is None or module.__name__ == "__main__":
+        return False
+    top = module.__name__.partition(".")[0]
+    file = vars(module).get("__file__")
+    return top in ("headrace", *sys.builtin_module_names) or _is_library_file(file or "")
+
+
+@functools.cache
+def _is_library_file(path: str) -> bool:
+    standard = f"{sysconfig.get_path('stdlib')}/", "<frozen "
+    return path.startswith(standard) or "/site-packages/" in path or "/dist-packages/" in path

@@ -1,0 +1,276 @@
+"""Episodes in a cache's file. Images, sounds and video go there as they are encoded."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from headrace.core.errors import DataError
+from headrace.core.keys import Positions
+from headrace.episodes import columns as lazy
+from headrace.episodes.columns import Array, Column, Joined, Layout, LazyColumn, Selected
+from headrace.episodes.episode import Episode, assembled
+from headrace.episodes.fields import schema_of
+from headrace.episodes.hdf5.columns import decode_as_opencv
+from headrace.episodes.lerobot.columns import Video
+from headrace.formats.audio import decode_audio
+from headrace.formats.images import decode_image
+from headrace.formats.storage import FileRef, Handle, Stamp
+from headrace.formats.tfds.schema import MAX_VALUE_BYTES
+from headrace.formats.video import read_frames
+from headrace.operators.disk_cache.files import MappedFile
+from headrace.operators.disk_cache.values import Reader, Writer, plain_dtype, register
+
+_COPY_BYTES = 1 << 24
+_RAW = "raw"
+
+
+def _take_apart(episode: Episode, writer: Writer) -> list[Any]:
+    columns = [_of_column(column, writer) for column in episode._columns]
+    return [episode._schema.names, len(episode), writer.plain(episode.meta), columns]
+
+
+def _of_column(column: Column, writer: Writer) -> Any:
+    """An array; or for media its layout, and a description of each stretch that has one source."""
+    if not lazy.is_media(column):
+        return writer.plain(lazy.whole(column))
+    stretches = _stretches(column, np.arange(len(column)))
+    return [_of_layout(column), [_of_stretch(*each, writer) for each in stretches]]
+
+
+def _of_layout(column: Column) -> list[Any]:
+    dtype, shape = lazy.layout_of(column)
+    return [dtype.str, shape]
+
+
+def _stretches(column: Column, steps: Positions) -> Iterator[tuple[Column, Positions]]:
+    if isinstance(column, Selected):
+        yield from _stretches(column.base, column.locate(steps))
+    elif isinstance(column, Joined):
+        found = [column.find(step) for step in steps.tolist()]
+        for _, alike in itertools.groupby(found, lambda each: id(each[0])):
+            parts, within = zip(*alike, strict=True)
+            yield from _stretches(parts[0], np.array(within))
+    elif len(steps):
+        yield column, steps
+
+
+def _of_stretch(column: Column, steps: Positions, writer: Writer) -> Any:
+    if not isinstance(column, LazyColumn) or not column.is_media:
+        return writer.plain(lazy.take(column, steps))
+    if isinstance(column, Video | _Video):
+        file, times, tolerance, earliest = column.frames_at(steps)
+        where = [_embedded(file, writer), writer.plain(np.array(times)), tolerance, earliest]
+        return ["video", _of_layout(column), *where]
+    encoding = column.encoding or _RAW
+    if encoding == _RAW and (None in column.layout.shape or column.layout.dtype.hasobject):
+        return ["values", _of_layout(column), writer.plain(lazy.take(column, steps))]
+    spans = {}
+    for step in dict.fromkeys(steps.tolist()):
+        data = column.encoded(step) if column.encoding else column.one(step).tobytes()
+        spans[step] = writer.draft.append(data, aligned=not column.encoding)
+    extents = np.array([spans[step] for step in steps.tolist()], np.int64)
+    return [encoding, _of_layout(column), writer.plain(extents)]
+
+
+def _embedded(file: FileRef, writer: Writer) -> tuple[int, int]:
+    """All of the file, since frames depend on others and episodes share files."""
+    stamp = file.stamp()
+    if (file, stamp) not in writer.shared:
+        start, _ = writer.draft.append(b"")
+        with file.open(stamp) as handle:
+            for offset in range(0, stamp.size, _COPY_BYTES):
+                writer.draft.append(handle.read(offset, _COPY_BYTES))
+            handle.check_unchanged()
+        writer.shared[file, stamp] = start, stamp.size
+    span: tuple[int, int] = writer.shared[file, stamp]
+    return span
+
+
+def _put_together(parts: list[Any], reader: Reader) -> Episode:
+    names, length, meta, described = parts
+    columns = [_column(each, reader.file) for each in described]
+    if len(columns) != len(names) or any(len(column) != length for column in columns):
+        raise ValueError("an episode's columns do not fit it")
+    return assembled(schema_of(tuple(map(tuple, names))), columns, length, meta)
+
+
+def _column(described: Any, file: MappedFile) -> Column:
+    if isinstance(described, np.ndarray):
+        return described
+    layout = _layout(*described[0])
+    parts = [_stretch(each, file) for each in described[1]]
+    if not parts:
+        return _Files(file, _RAW, layout, np.empty((0, 2), np.int64))
+    is_whole = len(parts) == 1 and lazy.is_media(parts[0]) and lazy.layout_of(parts[0]) == layout
+    return parts[0] if is_whole else Joined(parts, layout)
+
+
+def _layout(dtype: str, shape: list[int | None]) -> Layout:
+    return Layout(np.dtype(object) if dtype == "|O" else plain_dtype(dtype), tuple(shape))
+
+
+def _stretch(described: Any, file: MappedFile) -> Column:
+    if isinstance(described, np.ndarray):
+        return described
+    kind, layout, *where = described
+    if kind == "values":
+        return _Values(_layout(*layout), *where)
+    if kind == "video":
+        return _Video(_layout(*layout), _Embedded(file, *where[0]), *where[1:])
+    return _Files(file, kind, _layout(*layout), *where)
+
+
+class _Media(LazyColumn):
+    __slots__ = ("_layout", "_steps")
+
+    is_media = True
+
+    def __init__(self, layout: Layout, steps: Array) -> None:
+        self._layout = layout
+        self._steps = steps
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    @property
+    def layout(self) -> Layout:
+        return self._layout
+
+    def take(self, steps: Positions) -> Array:
+        shape: Any = self._layout.shape
+        if None in shape:
+            return lazy.stack_steps([self.one(step) for step in steps.tolist()])
+        out = np.empty((len(steps), *shape), self._layout.dtype)
+        self.take_into(steps, out)
+        return out
+
+
+class _Values(_Media):
+    """Media of no fixed shape that had no file for each step."""
+
+    __slots__ = ()
+
+    def take(self, steps: Positions) -> Array:
+        taken = self._steps[steps]
+        is_ragged = taken.dtype.hasobject and not self._layout.dtype.hasobject
+        return lazy.stack_steps(list(taken)) if is_ragged else taken
+
+
+class _Files(_Media):
+    """For each step, the offset and size of its file."""
+
+    __slots__ = ("_file", "_kind")
+
+    def __init__(self, file: MappedFile, kind: str, layout: Layout, extents: Array) -> None:
+        super().__init__(layout, extents)
+        self._file = file
+        self._kind = kind
+
+    @property
+    def encoding(self) -> str | None:
+        return None if self._kind == _RAW else self._kind
+
+    def encoded(self, step: int) -> bytes:
+        if self._kind == _RAW:
+            return super().encoded(step)
+        return self._file.span(*self._steps[step].tolist()).tobytes()
+
+    def take_into(self, steps: Positions, out: Array) -> None:
+        done: dict[int, int] = {}
+        for place, step in enumerate(steps.tolist()):
+            if done.setdefault(step, place) != place:
+                out[place] = out[done[step]]
+            elif self._kind in (_RAW, "sound"):
+                out[place] = self._decoded(step, None)
+            else:
+                self._decoded(step, out[place])
+
+    def one(self, step: int) -> Any:
+        return self._decoded(step, None) if None in self._layout.shape else super().one(step)
+
+    def _decoded(self, step: int, out: Array | None) -> Array:
+        dtype, shape = self._layout
+        offset, size = self._steps[step].tolist()
+        if self._kind == _RAW:
+            return self._file.span(offset, size).view(dtype).reshape(shape)  # type: ignore[arg-type]
+        data = self.encoded(step)
+        try:
+            if self._kind == "sound":
+                samples = decode_audio(data, dtype, shape[1] if shape[1:] else 1, MAX_VALUE_BYTES)
+                return samples if shape[1:] else samples[:, 0]
+            if self._kind == "opencv image" and out is not None and out.shape[2] >= 3:
+                decode_as_opencv(data, out)
+                return out
+            return decode_image(data, channels=shape[2], dtype=dtype, out=out)
+        except DataError as error:
+            raise DataError(
+                f"In the cache {self._file.path}, at byte {offset:,}, step {step}: {error}"
+            ) from error
+
+
+class _Video(_Media):
+    """For each step, its frame's time."""
+
+    __slots__ = ("_file", "_timing")
+
+    def __init__(
+        self, layout: Layout, file: FileRef, times: Array, tolerance: float, earliest: float
+    ) -> None:
+        super().__init__(layout, times)
+        self._file = file
+        self._timing = tolerance, earliest
+
+    def frames_at(self, steps: Positions) -> tuple[FileRef, list[float], float, float]:
+        return self._file, self._steps[steps].tolist(), *self._timing
+
+    def take_into(self, steps: Positions, out: Array) -> None:
+        file, times, tolerance, earliest = self.frames_at(steps)
+        read_frames(file, times, out, tolerance=tolerance, earliest=earliest)
+
+
+class _Embedded(FileRef):
+    """A file within a cache's."""
+
+    __slots__ = ("_file", "_offset", "_size")
+
+    remote = True  # it has no path to be opened by
+
+    def __init__(self, file: MappedFile, offset: int, size: int) -> None:
+        self.path = f"The video at byte {offset:,} of {file.path}"
+        self._file, self._offset, self._size = file, offset, size
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Embedded) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[bytes, int]:
+        return self._file.file.token, self._offset
+
+    def find(self) -> Stamp:
+        return Stamp(self._size, 0)
+
+    def open(self, stamp: Stamp | None = None) -> Handle:
+        return _InMemory(self, self._file.span(self._offset, self._size))
+
+
+class _InMemory(Handle):
+    __slots__ = ("_contents",)
+
+    def __init__(self, ref: FileRef, contents: Array) -> None:
+        self.ref, self.path, self.stamp = ref, ref.path, ref.stamp()
+        self._contents = contents
+
+    def read(self, offset: int, count: int) -> bytes:
+        return self._contents[offset : offset + count].tobytes()
+
+    def close(self) -> None:
+        pass
+
+
+register(Episode, "episode", _take_apart, _put_together)
