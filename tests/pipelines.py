@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 
 import numpy as np
+from table_files import TABLE_CASES
 from tfrecord_writer import example, write_tfrecord
 
 import headrace as hr
@@ -348,6 +349,7 @@ CASES = {
 }
 
 FILE_CASES = {
+    **TABLE_CASES,
     "files": files_of,
     "tfrecord": lambda folder: tfrecords(folder).repeat(2).random_map(jitter).batch(7),
     "tfrecord, filtered": lambda folder: tfrecords(folder).filter(lambda r: r["id"] % 9 < 4),

@@ -270,7 +270,7 @@ def test_metadata_that_is_something_else(name, text, tmp_path):
 @pytest.mark.parametrize(
     ("change", "part"),
     [
-        ({"fileFormat": "array_record"}, "'array_record' files"),
+        ({"fileFormat": "riegeli"}, "'riegeli' files"),
         ({"splits": [{"name": "train", "numShards": "2"}]}, "no 'shardLengths'"),
         ({"splits": [{"name": "train", "shardLengths": ["-1"]}]}, "'-1'"),
         (

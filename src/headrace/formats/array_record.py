@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterator
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ _indexes: BoundedCache[Chunks] = BoundedCache(256 << 20, attrgetter("nbytes"))
 _readers: BoundedCache[Any] = BoundedCache(96)
 
 
-def array_record(paths: Paths, *, storage_options: StorageOptions | None = None) -> Indexed[bytes]:
+def array_record(paths: Paths, *, storage_options: StorageOptions = None) -> Indexed[bytes]:
     """The bytes of each record in some ArrayRecord files, in file order.
 
     Args:
@@ -126,13 +127,15 @@ class ArrayRecordFile(NamedTuple):
     @contextlib.contextmanager
     def _reader(self, file: Handle, chunks: Chunks, wanted: Positions) -> Iterator[Any]:
         """The library opens only paths, so of a remote file it gets a copy with holes."""
-        open_path = library().ArrayRecordReader
+        open_path = partial(
+            library().ArrayRecordReader, options=_OPTIONS, file_reader_buffer_size=_BUFFER_BYTES
+        )
         if not self.ref.remote:
             key = self, threading.get_ident()
             reader = _readers.find(key)
             if reader is None or not reader.ok():
                 path = f"/dev/fd/{file.source}"  # a path need not be text, and may change hands
-                reader = _readers.put(key, open_path(path, _OPTIONS, _BUFFER_BYTES))
+                reader = _readers.put(key, open_path(path))
             yield reader
             return
         import tempfile
@@ -148,20 +151,17 @@ class ArrayRecordFile(NamedTuple):
             copy.seek(chunks.offsets.item(-1))
             copy.write(chunks.tail)
             copy.flush()
-            yield open_path(f"/dev/fd/{copy.fileno()}", _OPTIONS, _BUFFER_BYTES)
+            yield open_path(f"/dev/fd/{copy.fileno()}")
 
 
-class _Cuts(NamedTuple):
-    files: list[ArrayRecordFile]
-
-    def __call__(self, number: int) -> list[int]:
-        return self.files[number].cuts()
+def _cuts(files: list[ArrayRecordFile], number: int) -> list[int]:
+    return files[number].cuts()
 
 
 class ArrayRecords(CountedFiles):
     def __init__(self, refs: list[FileRef]) -> None:
         self._files = [ArrayRecordFile(ref, ref.stamp()) for ref in refs]
-        super().__init__("array_record", refs, _Cuts(self._files))
+        super().__init__("array_record", refs, partial(_cuts, self._files))
 
     def read_piece(
         self, piece: int, rows: Positions, run: Run, *, scattered: bool

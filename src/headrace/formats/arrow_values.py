@@ -80,7 +80,7 @@ def _prepared(array: Any) -> Any:
 
 def _taken(leaf: Any, which: slice | Positions) -> Column:
     if isinstance(leaf, np.ndarray):
-        return leaf[which].tolist() if leaf.dtype.hasobject else leaf[which]  # type: ignore[no-any-return]
+        return leaf[which].tolist() if leaf.dtype.hasobject else leaf[which]
     return _values(leaf[which] if isinstance(which, slice) else leaf.take(which))
 
 

@@ -27,7 +27,7 @@ def parquet(
     paths: Paths,
     columns: Sequence[str] | None = None,
     *,
-    storage_options: StorageOptions | None = None,
+    storage_options: StorageOptions = None,
 ) -> Indexed[dict[str, Any]]:
     """A dict for each row of some Parquet files, in file order.
 

@@ -40,10 +40,9 @@ def fields_of(text: str, layout: Layout) -> list[str]:
     delimiter, text = re.escape(layout.delimiter), text.rstrip("\r\n")
     if not layout.quoted or '"' not in text:
         return text.split(layout.delimiter)
-    field = rf'(?:^|{delimiter}){" ?" * layout.spaced}(?:"((?:[^"]++|"")*+)")?([^{delimiter}]*)'
-    found = re.findall(field, layout.delimiter + text if text[0] == layout.delimiter else text)
-    fields = [quoted.replace('""', '"') + bare for quoted, bare in found]
-    return fields[1:] if text[0] == layout.delimiter else fields
+    field = rf'{delimiter}{" ?" * layout.spaced}(?:"((?:[^"]++|"")*+)")?([^{delimiter}]*)'
+    found = re.findall(field, layout.delimiter + text)
+    return [quoted.replace('""', '"') + bare for quoted, bare in found]
 
 
 def find_layout(dialect: Dialect, marked: Layout, head: str, windows: Windows) -> Layout:
@@ -55,9 +54,8 @@ def find_layout(dialect: Dialect, marked: Layout, head: str, windows: Windows) -
         if not dialect.skip:
             line, start = 2, _after_lines(marked, 1, windows)
     rest = head[sum(len(found[0]) for found in islice(_LINE.finditer(head), line - 1)) :]
-    rest = rest or next(windows(marked._replace(start=start)), _NOTHING)[0].decode(
-        marked.encoding, "replace"
-    )
+    if not rest and (window := next(windows(marked._replace(start=start)), None)):
+        rest = window.data.decode(marked.encoding, "replace")
     delimiter = delimiter or _likely_delimiter(rest, dialect.quoted, line)
     top = _QUOTED.sub("x", next(_LINE.finditer(rest.lstrip()))[0]).strip().rstrip(delimiter)
     layout = marked._replace(
@@ -75,13 +73,11 @@ def find_layout(dialect: Dialect, marked: Layout, head: str, windows: Windows) -
     table = [[field.strip() for field in fields_of(row.text, layout)] for row in rows]
     if len(table[0]) > MAX_COLUMNS:
         raise Misread(f"expected at most {MAX_COLUMNS:,} columns, but got {len(table[0]):,}.", 1)
+    table[0] = _padded_like(table[0], table[1:])
     if dialect.skip is None:
         _check_for_title(table, rows)
         _check_is_header(table, rows[0].line)
     return layout._replace(start=rows[0].stop, names=_names(table, rows[0].line))
-
-
-_NOTHING = (b"",)
 
 
 def _after_lines(marked: Layout, count: int, windows: Windows) -> int:
@@ -97,13 +93,13 @@ def _likely_delimiter(text: str, quoted: bool, line: int) -> str:
     """The one that cuts the most lines into one number of fields."""
     bare = _QUOTED.sub("x", text) if quoted else text
     lines = [each for each in re.split(r"[\r\n]+", bare, maxsplit=_ROWS_SEEN) if each.strip()]
-    lines = lines[:-1] if len(lines) > 2 else lines  # the last may be cut
+    del lines[_ROWS_SEEN - 1 :]  # the last is all the rest
     scores = {}
     for delimiter in _DELIMITERS:
         counts = [each.count(delimiter) for each in lines]
         for count, agreeing in Counter(filter(None, counts)).most_common(1):
             if 2 * agreeing >= len(lines) or counts[0]:
-                scores[delimiter] = counts[0] == count, agreeing, count
+                scores[delimiter] = agreeing, counts[0] == count, count
     best = [each for each, score in scores.items() if score == max(scores.values())]
     if len(best) > 1 and best[0] != "\t":
         raise Misread(
@@ -128,6 +124,14 @@ def _first_rows(layout: Layout, line: int, windows: Windows) -> list[_Row]:
     return rows
 
 
+def _padded_like(header: list[str], rows: list[list[str]]) -> list[str]:
+    """Some programs end only the header, or only the rows, with a delimiter."""
+    widths = set(map(len, rows))
+    if widths == {len(header) + 1} and not any(row[-1] for row in rows):
+        return [*header, ""]
+    return header[:-1] if widths == {len(header) - 1} and not header[-1] else header
+
+
 def _check_for_title(table: list[list[str]], rows: list[_Row]) -> None:
     """A title has fewer fields than the table, or as many with a spreadsheet's padding."""
     width = Counter(map(len, reversed(table))).most_common(1)[0][0]
@@ -142,8 +146,8 @@ def _check_for_title(table: list[list[str]], rows: list[_Row]) -> None:
     raise Misread(
         f"expected a name for each of the {width} columns, but got {rows[0].text.strip()!r:.80}. "
         f"If that is a title, and the header is {below.text.strip()!r:.80} on line {below.line}, "
-        f"pass skip={below.line - 1}. If it is the header, name the columns with names=[...] and "
-        f"pass skip={rows[0].line}, or correct the delimiter with delimiter=.",
+        f"pass skip={below.line - 1}. If it is the header, say so with skip={rows[0].line - 1}, "
+        "and check delimiter=.",
         rows[0].line,
     )
 

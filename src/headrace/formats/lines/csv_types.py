@@ -41,7 +41,7 @@ def checked_type(name: str, kind: Any) -> str:
         if kind is not None and dtype.kind == "U":
             return TEXT
         if kind is not None and (dtype.kind in "biu" or dtype.name in ("float32", "float64")):
-            return dtype.name
+            return str(dtype.name)
     raise ValueError(
         f'Expected "str", "bool", "float32", "float64" or an integer type for the column '
         f"{name!r}, but got {kind!r}. Read it as text, and convert it in a map."

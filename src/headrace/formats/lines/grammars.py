@@ -41,15 +41,19 @@ class Grammar:
         raise NotImplementedError
 
     def parse(self, data: bytes, layout: Layout, keys: Keys) -> Block:
-        """`data` is a record for each key. If any is bad, this raises `ValueError`."""
+        """`data` is a record for each key. This raises `ValueError` if any is bad, and also if
+        two have run together, as a file's last line does when it has no line end."""
         raise NotImplementedError
 
 
-def _lines(data: bytes, layout: Layout) -> list[str]:
+def _lines(data: bytes, layout: Layout, count: int) -> list[str]:
     text = data.decode(layout.encoding)
     if "\r" in text:
         text = _LINE_END.sub("\n", text) if layout.lone_cr else text.replace("\r\n", "\n")
-    return text.removesuffix("\n").split("\n")
+    lines = text.removesuffix("\n").split("\n")
+    if len(lines) != count:
+        raise Misread(f"expected {count} lines, but got {len(lines)}.")
+    return lines
 
 
 class Text(Grammar):
@@ -60,7 +64,7 @@ class Text(Grammar):
         return marked._replace(lone_cr="\r" in head and "\n" not in head)
 
     def parse(self, data: bytes, layout: Layout, keys: Keys) -> Block:
-        return Rows(_lines(data, layout), keys)
+        return Rows(_lines(data, layout, len(keys)), keys)
 
 
 class JsonLines(Grammar):
@@ -75,7 +79,7 @@ class JsonLines(Grammar):
         return layout
 
     def parse(self, data: bytes, layout: Layout, keys: Keys) -> Block:
-        return Rows(list(map(_value, _lines(data, layout))), keys)
+        return Rows(list(map(_value, _lines(data, layout, len(keys)))), keys)
 
 
 _WHOLE = "Read a plain JSON file with hr.source(json.load(file))."

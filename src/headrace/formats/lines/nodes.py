@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +37,7 @@ def node_of(files: LineFiles) -> Node:
     if not any(files.compressed):
         return Lines(files)
     numbers = Items("files", list(range(len(files.refs))))
-    return _piece_by_piece(files, numbers, _WholeFiles(files))
+    return _piece_by_piece(files, numbers, partial(_whole_file, files))
 
 
 def _piece_by_piece(
@@ -49,18 +50,15 @@ def _arguments(files: LineFiles) -> dict[str, Any]:
     return {"encoding": files.encoding, **files.grammar.arguments()}
 
 
-class _WholeFiles(NamedTuple):
-    files: LineFiles
-
-    def __call__(self, number: int, run: Run) -> Iterator[Block]:
-        """A fault that ends a file is its last element, so that `skip_errors` can go on."""
-        key = number << _RECORD_BITS
-        try:
-            for block in self.files.stream(number, key):
-                key += len(block)
-                yield block
-        except DataError as error:
-            yield Failure.at(self.files.grammar.name, key, error)
+def _whole_file(files: LineFiles, number: int, run: Run) -> Iterator[Block]:
+    """A fault that ends a file is its last element, so that `skip_errors` can go on."""
+    key = number << _RECORD_BITS
+    try:
+        for block in files.stream(number, key):
+            key += len(block)
+            yield block
+    except DataError as error:
+        yield Failure.at(files.grammar.name, key, error)
 
 
 class _Ranges:
@@ -68,7 +66,7 @@ class _Ranges:
 
     def __init__(self, files: LineFiles) -> None:
         self._files = files
-        self.pieces = cutting(files.grammar.name, len(files.refs), _Cuts(files))
+        self.pieces = cutting(files.grammar.name, len(files.refs), partial(_cuts, files))
 
     def __call__(self, piece: int, run: Run) -> Iterator[Block]:
         pieces = self.pieces.result()
@@ -90,19 +88,16 @@ class _Ranges:
         return before + next(windows).stops.item(0)
 
 
-class _Cuts(NamedTuple):
-    files: LineFiles
-
-    def __call__(self, number: int) -> list[int]:
-        files, size = self.files, self.files.stamps[number].size
-        if not files.grammar.has_quotes:
-            return [*range(0, size, PIECE_BYTES), size]
-        cuts = [0]
-        if size > UNSCANNED_PIECES * PIECE_BYTES:
-            for window in files.windows(number, files.layout(number)):
-                if window.offset >= cuts[-1] + PIECE_BYTES:
-                    cuts.append(window.offset)
-        return [*cuts, size]
+def _cuts(files: LineFiles, number: int) -> list[int]:
+    size = files.stamps[number].size
+    if not files.grammar.has_quotes:
+        return [*range(0, size, PIECE_BYTES), size]
+    cuts = [0]
+    if size > UNSCANNED_PIECES * PIECE_BYTES:
+        for window in files.windows(number, files.layout(number)):
+            if window.offset >= cuts[-1] + PIECE_BYTES:
+                cuts.append(window.offset)
+    return [*cuts, size]
 
 
 class _Index(NamedTuple):
@@ -118,15 +113,12 @@ class _Index(NamedTuple):
         return cls(firsts, np.concatenate(starts), np.concatenate(sizes))
 
 
-class _Survey(NamedTuple):
-    files: LineFiles
-
-    def __call__(self, number: int) -> tuple[Any, Any]:
-        starts, sizes = [_NOWHERE], [np.empty(0, np.int32)]
-        for window in self.files.windows(number, self.files.layout(number)):
-            starts.append(window.starts + window.offset)
-            sizes.append((window.stops - window.starts).astype(np.int32))
-        return np.concatenate(starts), np.concatenate(sizes)
+def _survey(files: LineFiles, number: int) -> tuple[Any, Any]:
+    starts, sizes = [_NOWHERE], [np.empty(0, np.int32)]
+    for window in files.windows(number, files.layout(number)):
+        starts.append(window.starts + window.offset)
+        sizes.append((window.stops - window.starts).astype(np.int32))
+    return np.concatenate(starts), np.concatenate(sizes)
 
 
 class _Stretch(NamedTuple):
@@ -190,7 +182,7 @@ class Lines(Node):
     def __init__(self, files: LineFiles) -> None:
         super().__init__(files.grammar.name)
         self._files = files
-        each = EachFile(self.name, len(files.refs), _Survey(files))
+        each = EachFile(self.name, len(files.refs), partial(_survey, files))
         self.hidden = HiddenPass(f"Indexing {len(files.refs):,} text files", each, _Index.build)
 
     @property
@@ -260,8 +252,4 @@ class Lines(Node):
         with self._files.open(number) as file:
             parts = file.read_ranges(zip(starts.tolist(), sizes.tolist(), strict=True))
             file.check_unchanged()
-        layout = self._files.layout(number)
-        for i in np.flatnonzero(starts + sizes == file.stamp.size).tolist():
-            if not parts[i].endswith(ending := "\n".encode(layout.encoding)):
-                parts[i] += ending  # or it would run into the record after it
-        return Records(b"".join(parts), np.cumsum([0, *map(len, parts)]), starts)
+        return Records(b"".join(parts), np.append(0, np.cumsum(sizes, dtype=np.int64)), starts)

@@ -17,7 +17,7 @@ from headrace.formats.storage import Paths, StorageOptions, resolve
 
 
 def text(
-    paths: Paths, *, encoding: str = "utf-8", storage_options: StorageOptions | None = None
+    paths: Paths, *, encoding: str = "utf-8", storage_options: StorageOptions = None
 ) -> Dataset[str]:
     """Each line of some text files, blank ones too, without its line end.
 
@@ -34,7 +34,7 @@ def text(
 
 
 def jsonl(
-    paths: Paths, *, encoding: str = "utf-8", storage_options: StorageOptions | None = None
+    paths: Paths, *, encoding: str = "utf-8", storage_options: StorageOptions = None
 ) -> Dataset[Any]:
     """What `json.loads` gives for each line that is not blank. All else is as in `text`."""
     return _dataset(LineFiles(resolve(paths, storage_options), JsonLines(), encoding))
@@ -52,7 +52,7 @@ def csv(
     decimal: str | None = None,
     thousands: str | None = None,
     encoding: str = "utf-8",
-    storage_options: StorageOptions | None = None,
+    storage_options: StorageOptions = None,
 ) -> Dataset[dict[str, Any]]:
     """A dict for each row of some CSV or TSV files. Compression and indexing are as in `text`.
 

@@ -12,6 +12,7 @@ from headrace.core.errors import DataError
 from headrace.formats.storage import FileRef, StorageOptions, locate
 from headrace.formats.tfds import documents
 from headrace.formats.tfds.documents import Malformed, blaming, expect, integer, member
+from headrace.formats.tfds.packed import SHARD_TYPES
 from headrace.formats.tfds.schema import Leaf, leaves_of
 
 INFO, FEATURES = "dataset_info.json", "features.json"
@@ -33,7 +34,7 @@ class Directory:
             self.name = member(info, "name", "")
             if not self.name:
                 raise Malformed("expected the dataset's 'name', but there is none.")
-            _check_format(info)
+            self.format = _format(info)
             self.splits = dict(map(_split, member(info, "splits", list[Any]())))
             inline = member(info, "features", dict[str, Any]())
         self.leaves = self._leaves(inline)
@@ -55,7 +56,7 @@ class Directory:
         template, lengths = self.splits[split]
         digits = max(5, len(str(len(lengths))))
         index, count = f"{number:0{digits}}", f"{len(lengths):0{digits}}"
-        values = {"DATASET": self.name, "SPLIT": split, "FILEFORMAT": "tfrecord"}
+        values = {"DATASET": self.name, "SPLIT": split, "FILEFORMAT": self.format}
         values |= {"SHARD_INDEX": index, "NUM_SHARDS": count, "SHARD_X_OF_Y": f"{index}-of-{count}"}
         name = re.sub(r"\{(\w+)\}", lambda found: values.get(found[1], found[0]), template)
         if name.startswith("/") or ".." in name.split("/") or "\0" in name:
@@ -65,13 +66,17 @@ class Directory:
         return self.folder / name
 
 
-def _check_format(info: dict[str, Any]) -> None:
+def _format(info: dict[str, Any]) -> str:
     stored = member(info, "fileFormat", "") or "tfrecord"
-    if "tfrecord" not in [stored, *member(info, "alternativeFileFormats", list[Any]())]:
-        raise Malformed(
-            f"the shards are {stored!r:.40} files, but only TFRecord ones are read. Prepare the "
-            "dataset with file_format='tfrecord', or add those with `tfds convert_format`."
-        )
+    offered = [stored, *member(info, "alternativeFileFormats", list[Any]())]
+    for name in SHARD_TYPES:
+        if name in offered:
+            return name
+    raise Malformed(
+        f"the shards are {stored!r:.40} files, but only TFRecord, ArrayRecord and Parquet ones are "
+        "read. Prepare the dataset with file_format='tfrecord', or add those with "
+        "`tfds convert_format`."
+    )
 
 
 def _split(entry: Any) -> tuple[str, Split]:

@@ -27,7 +27,7 @@ Table = npt.NDArray[np.uint32]
 OPEN_FILES = 128
 """For each process. macOS allows 256 in all by default."""
 
-_HEADER_BYTES = 12
+HEADER_BYTES = 12
 _FRAMING_BYTES = 16
 _REMOTE_FILES = 16  # each keeps what it fetched last
 _SAMPLED_BYTES = 4096
@@ -62,6 +62,11 @@ class Shard(NamedTuple):
     @property
     def stamp(self) -> Stamp:
         return Stamp(self.size, self.version)
+
+    @property
+    def is_framed(self) -> bool:
+        """Whether offsets are those of the file, as they are in TFRecord. See `packed`."""
+        return True
 
     def span(self, start: int, stop: int) -> Span:
         return Span(self.ref, self.stamp, start, stop)
@@ -109,7 +114,7 @@ class Shard(NamedTuple):
             file.read_ahead()
             start = 0
             for number in range(self.records):
-                header = file.read(start, _HEADER_BYTES)
+                header = file.read(start, HEADER_BYTES)
                 stop = start + int.from_bytes(header[:8], "little") + _FRAMING_BYTES
                 if stop > self.size or (stop == self.size) != (number == self.records - 1):
                     return
@@ -144,12 +149,12 @@ class Shard(NamedTuple):
 
 
 def _payload_of(read: Callable[[int, int], bytes], start: int, stop: int) -> bytes | None:
-    header, length = read(start, _HEADER_BYTES), stop - start - _FRAMING_BYTES
+    header, length = read(start, HEADER_BYTES), stop - start - _FRAMING_BYTES
     if not _records.has_header(header) or int.from_bytes(header[:8], "little") != length:
         return None
     if length > _records.MAX_RECORD_BYTES:
         return None
-    rest = read(start + _HEADER_BYTES, length + 4)
+    rest = read(start + HEADER_BYTES, length + 4)
     payload = rest[:length]
     return payload if checksum(payload) == rest[length:] else None
 
@@ -171,10 +176,11 @@ class Record:
         self.offset = offset
         self.table = table
         self._payload = payload
-        self._base = offset + _HEADER_BYTES if payload is None else 0
+        self._base = offset + HEADER_BYTES if payload is None else 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _record_from, (tuple(self.shard), self.number, self.offset, self.table.tobytes())
+        shard = type(self.shard), tuple(self.shard)
+        return _record_from, (*shard, self.number, self.offset, self.table.tobytes())
 
     def count(self, key: int) -> int:
         return self.table.item(4 * key + 1)
@@ -191,7 +197,7 @@ class Record:
         kind, _, first, pieces = self.table[4 * key : 4 * key + 4].tolist()
         width = 2 if kind == _records.Kind.BYTES.value else 3
         places = self.table[first : first + width * pieces].astype(np.int64)
-        starts, base = places[::width], self.offset + _HEADER_BYTES
+        starts, base = places[::width], self.offset + HEADER_BYTES
         stop = int((starts + places[1::width]).max(initial=0))
         return self.shard.span(base + int(starts.min(initial=stop)), base + stop)
 
@@ -220,9 +226,12 @@ def located(
     shard: Shard, number: int, fault: str, place: str = "", offset: int | None = None
 ) -> DataError:
     named = offset is None or shard.path in fault
-    file = "" if named else f" It is in {shard.path}, record {number} at byte offset {offset}."
+    at = f" at byte offset {offset}" if shard.is_framed else ""
+    file = "" if named else f" It is in {shard.path}, record {number}{at}."
     return DataError(f"{shard.label} {shard.first + number}{place}: {fault}{file}")
 
 
-def _record_from(shard: tuple[Any, ...], number: int, offset: int, table: bytes) -> Record:
-    return Record(Shard._make(shard), number, offset, np.frombuffer(table, np.uint32))
+def _record_from(
+    kind: type[Shard], shard: tuple[Any, ...], number: int, offset: int, table: bytes
+) -> Record:
+    return Record(kind._make(shard), number, offset, np.frombuffer(table, np.uint32))

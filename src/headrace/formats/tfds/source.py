@@ -20,6 +20,7 @@ from headrace.formats.storage import Span, StorageOptions, holding, stamp_all
 from headrace.formats.tfds.directory import INFO, Directory
 from headrace.formats.tfds.fields import Features, features_of
 from headrace.formats.tfds.index import Indexes, ShardIndex, Survey
+from headrace.formats.tfds.packed import SHARD_TYPES
 from headrace.formats.tfds.shards import Misfit, Shard, located
 from headrace.formats.tfds.splits import Piece, pieces_of
 from headrace.operators.calling import call_rows
@@ -118,7 +119,8 @@ class Tfds(SplitNode):
         return _ShardByShard(self, shards, self._read_between).with_pieces_permuted(permute)
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
-        return self._read_remote(positions, run) if self._remote else super().read(positions, run)
+        in_spans = self._remote and all(shard.is_framed for shard in self._shards[:1])
+        return self._read_remote(positions, run) if in_spans else super().read(positions, run)
 
     def _read_remote(self, positions: Positions, run: Run) -> Iterator[Block]:
         first, spans, size = 0, [], 0
@@ -154,9 +156,9 @@ class Tfds(SplitNode):
             count = 1
             while some := list(itertools.islice(records, count)):
                 rows = Rows(some, counted_keys(position, len(some)))
-                yield from call_rows(self.name, decode, rows, run)
                 position += len(some)
                 count = min(256, 1 + run.block_bytes // (1 + len(some[-1][1][2])))
+                yield from call_rows(self.name, decode, rows, run)
         if position < stop:
             yield from self.read(np.arange(position, stop), run)
 
@@ -194,9 +196,11 @@ def _shards(directory: Directory, pieces: list[Piece], noun: str) -> dict[tuple[
     for split, number, first, _, _ in pieces:
         key, label = (split, number), f"{directory.name}, split {split!r}, {noun}"
         records = directory.splits[split].shard_lengths[number]
-        shard = shards[key] = Shard.of(paths[key], stamps[key], records, label, first)
-        if shard.size and not records:  # no read would ever come to it
-            fault = _miscounted(shard, shard.offsets())
+        shard = shards[key] = SHARD_TYPES[directory.format].of(
+            paths[key], stamps[key], records, label, first
+        )
+        if shard.size and not records and len(offsets := shard.offsets()) > 1:
+            fault = _miscounted(shard, offsets)  # no read would ever come to it
             raise DataError(f"{directory.name}, split {split!r}: {fault}")
     return shards
 
