@@ -9,6 +9,7 @@ from benchmarks.workloads import (
     inner,
     memory,
     nested,
+    parquet,
     rows,
     series,
     stall,
@@ -33,5 +34,6 @@ WORKLOADS: dict[str, Workload[Any]] = {
         stall.STALL,
         state.STATE,
         memory.MEMORY,
+        parquet.PARQUET,
     )
 }
