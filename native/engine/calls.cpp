@@ -1,14 +1,16 @@
 // The loops that call user code once an element. Each stops at a limit of time or bytes, so that a
 // block stays small when elements suddenly turn slow or large, and hands back an exception along
 // with the results that came before it.
-#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 #include <time.h>
 
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "assembler.h"
+#include "meter.h"
 
 namespace headrace {
 namespace {
@@ -19,9 +21,7 @@ double now() {
 #else
     constexpr clockid_t kClock = CLOCK_MONOTONIC;
 #endif
-    timespec time;
-    clock_gettime(kClock, &time);
-    return time.tv_sec + time.tv_nsec * 1e-9;
+    return seconds_on(kClock);
 }
 
 // The exception being raised. KeyboardInterrupt and its kind are no element's fault and go on up.
@@ -43,29 +43,64 @@ nb::object positions_array(const std::vector<int64_t>& positions) {
     return array;
 }
 
-// A function, and whether it is a filter's.
-using Step = std::pair<nb::object, bool>;
+// A function, whether it is a filter's, and its stage's number.
+using Step = std::tuple<nb::object, bool, int>;
+
+// The elements and ticks of each step. The last step's elements are counted with its blocks.
+class Tally {
+public:
+    Tally(const std::vector<Step>& steps, Meter* meter) : steps_(steps), meter_(meter), sums_(steps.size()) {}
+
+    void after(size_t step, bool passed) {
+        const double before = std::exchange(time, now());
+        sums_[step].ticks += time - before;
+        sums_[step].elements += passed;
+    }
+
+    ~Tally() {
+        for (size_t step = 0; meter_ && step < steps_.size(); ++step) {
+            const int stage = std::get<2>(steps_[step]);
+            meter_->add(stage, Meter::kTicks, sums_[step].ticks);
+            if (step + 1 == steps_.size()) break;
+            meter_->add(stage, Meter::kElements, sums_[step].elements);
+            meter_->add(stage, Meter::kFused, 1);
+        }
+    }
+
+    double time = now();
+
+private:
+    struct Sums {
+        double ticks = 0;
+        size_t elements = 0;
+    };
+    const std::vector<Step>& steps_;
+    Meter* meter_;
+    std::vector<Sums> sums_;
+};
 
 // Each row goes through all steps before the next is made. What a step drops is then freed at once,
 // and its memory serves the next row while still in the cache.
 nb::tuple call_each(const std::vector<Step>& steps, nb::handle structure, nb::list columns, bool copy,
-                    Py_ssize_t start, Py_ssize_t stop, size_t most_bytes, double seconds) {
+                    Py_ssize_t start, Py_ssize_t stop, size_t most_bytes, double seconds, Meter* meter) {
     Assembler assembler(columns, copy);
     nb::list results;
     std::vector<int64_t> kept;
-    const double deadline = now() + seconds;
+    Tally tally(steps, meter);
+    const double deadline = tally.time + seconds;
     size_t bytes = 0;
     Py_ssize_t i = start;
     while (i < stop) {
         nb::object value = assembler.row(structure.ptr(), i);
         int passes = 1;
         for (size_t step = 0; step < steps.size() && passes; ++step) {
-            const auto& [function, is_filter] = steps[step];
+            const auto& [function, is_filter, stage] = steps[step];
             nb::object result = nb::steal(PyObject_CallOneArg(function.ptr(), value.ptr()));
             if (result.is_valid() && PyCoro_CheckExact(result.ptr())) {
                 return nb::make_tuple(results, positions_array(kept), i, nb::make_tuple(step, result));
             }
             passes = !result.is_valid() ? -1 : is_filter ? PyObject_IsTrue(result.ptr()) : 1;
+            tally.after(step, passes);
             if (passes < 0) {
                 const nb::object error = caught();
                 return nb::make_tuple(results, positions_array(kept), i, nb::make_tuple(step, error));
@@ -78,7 +113,7 @@ nb::tuple call_each(const std::vector<Step>& steps, nb::handle structure, nb::li
             bytes += size_of(value.ptr());
         }
         ++i;
-        if (bytes >= most_bytes || now() > deadline) break;
+        if (bytes >= most_bytes || tally.time > deadline) break;
     }
     return nb::make_tuple(results, positions_array(kept), i, nb::none());
 }
@@ -105,8 +140,21 @@ nb::tuple pull(nb::handle iterator, nb::list items, Py_ssize_t most, size_t most
 void bind_calls(nb::module_& module) {
     using nb::literals::operator""_a;
     module.def("call_each", &call_each, "steps"_a, "structure"_a.none(), "columns"_a, "copy"_a, "start"_a,
-               "stop"_a, "most_bytes"_a, "seconds"_a);
+               "stop"_a, "most_bytes"_a, "seconds"_a, "meter"_a.none());
     module.def("pull", &pull);
+    nb::class_<Meter>(module, "Meter")
+        .def(nb::init<>())
+        .def("enter", &Meter::enter)
+        .def("leave", [](Meter& meter, int outer, double elements) {
+            meter.add(meter.enter(outer), Meter::kElements, elements);
+        })
+        .def("add_call", [](Meter& meter, int stage, double seconds, double blocked) {
+            meter.add(stage, Meter::kSeconds, seconds);
+            meter.add(stage, Meter::kBlocked, blocked);
+        })
+        .def("table", [](const Meter& meter) {
+            return nb::bytes(meter.rows.data(), meter.rows.size() * sizeof meter.rows[0]);
+        });
 }
 
 }  // namespace headrace

@@ -358,19 +358,29 @@ class Dataset(Recipe, Generic[T_co]):
         workers: int | None = None,
         mode: Literal["process", "thread"] = "process",
         ordered: bool = True,
+        timeout: float | None = None,
     ) -> Loader[T_co]:
         """A `Loader` that makes these same elements ahead of you. It comes last.
 
         `size` bounds the elements finished or started, and `memory` ("4GB", or bytes) the finished
         ones. Given either, the buffer fills to the first bound; given neither, it starts shallow
         and deepens after stalls. `workers=None` grows the pool while you wait, and `workers=0`
-        runs in the caller. `ordered=False` delivers elements as they finish.
+        runs in the caller. `ordered=False` delivers elements as they finish. After `timeout`
+        seconds without an element, it raises `TimeoutError` with each worker's stack.
 
         >>> with hr.range(4).map(lambda x: x * x).prefetch() as loader:
         ...     list(loader)
         [0, 1, 4, 9]
         """
-        return Loader(self._node, size, memory=memory, workers=workers, mode=mode, ordered=ordered)
+        return Loader(
+            self._node,
+            size,
+            memory=memory,
+            workers=workers,
+            mode=mode,
+            ordered=ordered,
+            timeout=timeout,
+        )
 
 
 class Indexed(Dataset[T_co]):

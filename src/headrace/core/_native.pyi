@@ -25,7 +25,7 @@ def own(values: list[Any], copy_other: _Copier, /) -> None:
     """Replaces each value by one that is writable and that nothing else refers to."""
 
 def call_each(
-    steps: list[tuple[Callable[[Any], Any], bool]],
+    steps: list[tuple[Callable[[Any], Any], bool, int]],
     structure: Any,
     columns: list[Any],
     copy: bool,
@@ -33,6 +33,7 @@ def call_each(
     stop: int,
     most_bytes: int,
     seconds: float,
+    meter: Meter | None,
 ) -> tuple[list[Any], _Positions, int, tuple[int, Any] | None]:
     """Takes rows through maps, and filters (`True`), up to a limit. Gives the results, their
     positions, the first position not done, and if that one failed, the step and its exception or
@@ -69,6 +70,17 @@ def gather(column: _Array, positions: _Positions, /) -> _Array:
 def pick(items: Sequence[Any], positions: _Positions, /) -> list[Any]: ...
 def map_private(descriptor: int, size: int, /) -> npt.NDArray[np.uint8]:
     """A file's bytes, shared with other processes until they are written to."""
+
+class Meter:
+    def enter(self, stage: int, /) -> int:
+        """Charges this thread's time to `stage` from now on, and gives the stage before."""
+
+    def leave(self, outer: int, elements: int, /) -> None:
+        """Counts `elements` for the current stage, and enters `outer`."""
+
+    def add_call(self, stage: int, seconds: float, blocked: float, /) -> None: ...
+    def table(self) -> bytes:
+        """A row of doubles for each stage."""
 
 class Memory:
     def __init__(

@@ -24,6 +24,12 @@ def function_name(fn: object) -> str:
     return name if isinstance(name, str) else type(fn).__name__
 
 
+def printable(text: str, longest: int | None = None) -> str:
+    """With control characters escaped, so that a user's text cannot act on a terminal."""
+    text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return text if longest is None or len(text) <= longest else f"{text[: longest - 3]}..."
+
+
 def is_async(fn: object) -> bool:
     while isinstance(fn, functools.partial):
         fn = fn.func

@@ -26,6 +26,7 @@ from headrace.core.keys import Positions
 from headrace.core.live import Live
 from headrace.core.passes import HiddenPass
 from headrace.core.run import Run
+from headrace.core.scope import IDLE
 
 ENDLESS = 2**62
 """The length of data that never ends. No position reaches it."""
@@ -105,6 +106,9 @@ class Node:
 
     sharded = False
     """Whether there is a `shard`, here or upstream."""
+
+    number = IDLE
+    """Its row in a loader's statistics."""
 
     depth = 1
 

@@ -9,7 +9,12 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self, TypeVar
 
+from headrace.core import _native
+
 T = TypeVar("T")
+
+IDLE = -1
+"""In place of a stage's number, for time that counts for none."""
 
 
 class _Current(threading.local):
@@ -49,6 +54,19 @@ class Scope:
         self._objects: dict[Hashable, Any] = {}
         self._closers: list[Callable[[], object]] = []
         self._lock = threading.RLock()
+
+    @functools.cached_property
+    def meter(self) -> _native.Meter:
+        return _native.Meter()
+
+    @contextlib.contextmanager
+    def idling(self) -> Iterator[None]:
+        """For a wait that is not the current stage's own."""
+        outer = self.meter.enter(IDLE)
+        try:
+            yield
+        finally:
+            self.meter.enter(outer)
 
     @functools.cached_property
     def replay(self) -> Replay:

@@ -17,6 +17,7 @@ from headrace.core.hints import Hints
 from headrace.core.keys import Positions
 from headrace.core.node import ElementWise
 from headrace.core.run import BLOCK_SECONDS, Run
+from headrace.core.scope import IDLE
 from headrace.core.stacking import collate, stack_block
 
 Note = Callable[[Positions], None]
@@ -27,6 +28,7 @@ class Step(NamedTuple):
     stage: str
     fn: Callable[[Any], Any]
     is_filter: bool = False
+    number: int = IDLE
 
 
 class RowWise(ElementWise):
@@ -46,7 +48,11 @@ class RowWise(ElementWise):
         return stages
 
     def apply_steps(self, block: Block, run: Run, note: Note | None = None) -> Iterator[Block]:
-        steps = [stage.step for stage in self.fused() if isinstance(stage, RowWise) and stage.step]
+        steps = [
+            Step(*stage.step[:3], stage.number)
+            for stage in self.fused()
+            if isinstance(stage, RowWise) and stage.step
+        ]
         return call_steps(steps, block, run, note)
 
     def task(self, unit: Any, run: Run, cursor: Cursor) -> Iterator[Block]:
@@ -96,7 +102,8 @@ def call_rows(stage: str, fn: Callable[[Any], Any], block: Block, run: Run) -> I
 def call_steps(
     steps: list[Step], block: Block, run: Run, note: Note | None = None
 ) -> Iterator[Block]:
-    calls = [(step.fn, step.is_filter) for step in steps]
+    calls = [step[1:] for step in steps]
+    meter = None if steps[0].number == IDLE or len(steps) == 1 else run.scope.meter
     tracer = run.scope.tracer
     only_filters = all(step.is_filter for step in steps)
     columns: list[Any]
@@ -109,9 +116,9 @@ def call_steps(
         stop = len(keys)
         if tracer is not None:
             stop, key = start + 1, int(keys[start])
-            calls = [(functools.partial(_traced, tracer, s, key), s.is_filter) for s in steps]
+            calls = [(functools.partial(_traced, tracer, s, key), *s[2:]) for s in steps]
         results, kept, start, fault = _native.call_each(
-            calls, structure, columns, copy, start, stop, run.block_bytes, BLOCK_SECONDS
+            calls, structure, columns, copy, start, stop, run.block_bytes, BLOCK_SECONDS, meter
         )
         if results and note is not None:
             note(kept)

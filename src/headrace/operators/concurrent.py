@@ -15,7 +15,7 @@ import numpy as np
 from headrace.core.blocks import Block, Failure, separate_failures
 from headrace.core.node import Node
 from headrace.core.run import Run
-from headrace.core.scope import Scope, giving_up_turn
+from headrace.core.scope import IDLE, Scope, giving_up_turn
 from headrace.core.threads import EventLoop, ThreadPool
 
 if TYPE_CHECKING:
@@ -78,7 +78,9 @@ def _in_order(
             if not pending:
                 break
             if not isinstance(first := pending[0][1], Failure) and not first.done():
-                with giving_up_turn():
+                # The calls time themselves, except in a nested dataset.
+                nested = stage.number == IDLE
+                with contextlib.nullcontext() if nested else run.scope.idling(), giving_up_turn():
                     first.exception()
             keys, results = [], []
             while pending and _is_done(pending[0][1]):
@@ -124,7 +126,16 @@ def _thread_submitter(
     stage: Node, fn: Callable[[Any], Any], scope: Scope
 ) -> Callable[[Any], Future[Any]]:
     pool: ThreadPool = _for_stage(stage, scope, lambda limit: ThreadPool(limit, scope.adopt_thread))
-    return lambda argument: pool.submit(fn, argument)
+
+    def call(argument: Any) -> Any:
+        started, computed = time.perf_counter(), time.thread_time()
+        try:
+            return fn(argument)
+        finally:
+            seconds = time.perf_counter() - started
+            scope.meter.add_call(stage.number, seconds, seconds - time.thread_time() + computed)
+
+    return lambda argument: pool.submit(call, argument)
 
 
 def _async_submitter(
@@ -136,7 +147,12 @@ def _async_submitter(
 
     async def call(argument: Any) -> Any:
         async with permits:
-            return await fn(argument)
+            started = time.perf_counter()
+            try:
+                return await fn(argument)
+            finally:
+                seconds = time.perf_counter() - started
+                scope.meter.add_call(stage.number, seconds, seconds)
 
     return lambda argument: loop.submit(call(argument))
 

@@ -16,7 +16,9 @@ from collections.abc import Callable
 from typing import Any
 
 from headrace.core.scope import Scope
-from headrace.runtime.budget import Depth
+from headrace.runtime.budget import Budget, Depth
+from headrace.runtime.diagnosis.history import Recorder
+from headrace.runtime.diagnosis.metering import summed
 from headrace.runtime.job import Job
 from headrace.runtime.messages import (
     Ask,
@@ -64,9 +66,12 @@ class Coordinator:
         self.task_numbers = itertools.count()
         self._plan: Plan
         self._job: Job | None = None
+        self._recorder = Recorder()
+        self._ready_at = self._element_bytes = 0.0
+        self._most_buffered = 0
         self._lost: Lost | None = None
         self._replayed_before = 0, 0
-        self._scope = Scope()
+        self.scope = Scope()
         self._hosts: list[ThreadHandle] = []
         self._tuner = Watchdog(TUNING_SECONDS, self._tune)
 
@@ -107,15 +112,20 @@ class Coordinator:
     def report(self, ask: Ask) -> Report:
         with self.lock:
             workers = self.pool.workers
-            skipped = self._scope.skipped + self.pool.skipped_by_the_dead
+            everyone = workers + self.pool.dead
             (done, total), before = self._replayed(), self._replayed_before
             report = Report(
                 ask.number,
-                skipped=skipped + sum(worker.skipped for worker in workers),
+                skipped=self.scope.skipped + sum(worker.skipped for worker in everyone),
                 workers=len(workers),
                 worker_pids=tuple(worker.pid for worker in workers if worker.pid is not None),
                 replay=(done - before[0], total - before[1]),
                 lost=self._lost,
+                meter=summed([self.scope.meter.table(), *(worker.meter for worker in everyone)]),
+                most_buffered=self._most_buffered,
+                element_bytes=self._element_bytes,
+                ready_at=self._ready_at,
+                history=self._recorder.history() if ask.history else None,
             )
             if (job := self._job) is None:
                 return report
@@ -126,10 +136,35 @@ class Coordinator:
                 nbytes=job.budget.delivered.nbytes + job.root.ledger.unread_bytes,
                 full=job.over or job.root.at_rest,
                 ended=job.over,
+                depth=self._chosen_depth(job),
             )
 
+    def _chosen_depth(self, job: Job) -> int | None:
+        _, elements, nbytes, parcels = job.budget.delivered
+        if not (self.settings.adaptive and parcels):
+            return None
+        depth = self.depth.parcels(job.root.ledger.least_depth()) * elements / parcels
+        return max(1, round(min(depth, self.settings.memory * elements / (nbytes + 1))))
+
+    def note_level(self, budget: Budget) -> None:
+        delivered, taken = budget.delivered, budget.taken
+        elements = delivered.elements - taken.elements
+        self._recorder.level(elements, delivered.nbytes - taken.nbytes)
+        if elements:
+            self._most_buffered = max(self._most_buffered, elements)
+            self._element_bytes = delivered.nbytes / delivered.elements
+
+    def threads(self) -> dict[str, threading.Thread]:
+        """Those of the workers and serial stages in this process, by title."""
+        with self.lock:
+            return {
+                f"Worker {handle.index}" if handle.index >= 0 else f"Serial stage {number}": thread
+                for number, handle in enumerate([*self._hosts, *self.pool.workers])
+                if isinstance(handle, ThreadHandle) and (thread := handle.thread).is_alive()
+            }
+
     def _replayed(self) -> tuple[int, int]:
-        done, total = self._scope.replay.done, self._scope.replay.total
+        done, total = self.scope.replay.done, self.scope.replay.total
         for worker in self.pool.workers:
             done, total = done + worker.replayed[0], total + worker.replayed[1]
         return done, total
@@ -144,6 +179,7 @@ class Coordinator:
                 worker.stuck_in, worker.stuck_for_long = message.task, message.for_long
             elif isinstance(message, Ready):
                 worker.ready = True
+                self._ready_at = self._ready_at or time.monotonic()
             elif isinstance(message, Replayed):
                 worker.replayed = message
             elif isinstance(message, Calling):
@@ -157,11 +193,14 @@ class Coordinator:
                 self._job.schedule()
 
     def _on_output(self, worker: Handle, output: Output) -> None:
-        worker.skipped = output.skipped
+        worker.skipped, worker.meter = output.skipped, output.meter
         worker.received_bytes += sum(parcel.nbytes for parcel in output.parcels)
         if output.ends_step and worker.stuck_in == output.task:
             worker.stuck_in = None
         if (task := worker.tasks.get(output.task)) is not None:
+            if seconds := output.seconds:
+                step = time.monotonic() - seconds, seconds, worker.index, task.feed.segment.name
+                self._recorder.steps.append(step)
             task.feed.on_output(task, output)
         else:
             for parcel in output.parcels:
@@ -188,7 +227,7 @@ class Coordinator:
     def start_host(self) -> ThreadHandle:
         """A worker for one serial segment."""
         self._hosts = [host for host in self._hosts if host.thread.is_alive()]
-        host = ThreadHandle(-1, self._scope, self.codec, self.on_message, owns_scope=False)
+        host = ThreadHandle(-1, self.scope, self.codec, self.on_message, owns_scope=False)
         self._hosts.append(host)
         return host
 
@@ -229,4 +268,4 @@ class Coordinator:
         for handle in handles:
             if isinstance(handle, ThreadHandle) and handle.thread is not threading.current_thread():
                 handle.thread.join(max(0.0, deadline - time.monotonic()))
-        self._scope.close()
+        self.scope.close()

@@ -15,6 +15,8 @@ from headrace.core.node import Node
 from headrace.core.run import Run
 from headrace.core.scope import Replay, Scope, close_iterator
 from headrace.runtime.coordinator import Coordinator
+from headrace.runtime.diagnosis import stacks
+from headrace.runtime.diagnosis.metering import metered
 from headrace.runtime.messages import (
     DATA,
     FAILURE,
@@ -28,7 +30,7 @@ from headrace.runtime.messages import (
     Stalled,
     Taken,
 )
-from headrace.runtime.plan import make_plan
+from headrace.runtime.plan import Post, make_plan
 from headrace.runtime.pool import Handle, ThreadHandle
 from headrace.runtime.receiving import TICK_SECONDS, Tick, closed_early
 
@@ -39,7 +41,7 @@ THREAD_CLOSING_SECONDS = 1.0
 class Executor(Protocol):
     codec: Codec
 
-    def load(self, node: Node, *, ordered: bool) -> None:
+    def load(self, node: Node, *, ordered: bool) -> dict[int, Post]:
         """Makes `node` what later jobs read. Its hidden passes are done."""
 
     def request(self, message: Begin | Taken | Stalled) -> None: ...
@@ -53,7 +55,12 @@ class Executor(Protocol):
     def restart(self) -> None:
         """After a `Lost`: new processes and memory, with the pipeline that was loaded last."""
 
-    def report(self, *, filling: bool) -> Report: ...
+    def report(
+        self, *, filling: bool = False, history: bool = False, patience: float | None = None
+    ) -> Report:
+        """If a serial stage holds the coordinator up for `patience` seconds, the last report."""
+
+    def stacks(self) -> str: ...
 
     def close(self) -> None: ...
 
@@ -91,8 +98,9 @@ class InlineExecutor:
         self._blocks: Iterator[Block] = iter(())
         self._delivery: Delivery | None = None
 
-    def load(self, node: Node, *, ordered: bool) -> None:
-        self._node = node
+    def load(self, node: Node, *, ordered: bool) -> dict[int, Post]:
+        self._node = metered(node)
+        return {}
 
     def request(self, message: Begin | Taken | Stalled) -> None:
         if isinstance(message, Begin):
@@ -126,9 +134,15 @@ class InlineExecutor:
     def restart(self) -> None:
         """Nothing can be lost here."""
 
-    def report(self, *, filling: bool) -> Report:
-        replay = self._scope.replay
-        return Report(skipped=self._scope.skipped, replay=(replay.done, replay.total))
+    def report(
+        self, *, filling: bool = False, history: bool = False, patience: float | None = None
+    ) -> Report:
+        scope = self._scope
+        replay = scope.replay.done, scope.replay.total
+        return Report(skipped=scope.skipped, replay=replay, meter=scope.meter.table())
+
+    def stacks(self) -> str:
+        return ""
 
     def close(self) -> None:
         with self._scope:
@@ -154,10 +168,11 @@ class ThreadExecutor:
         self._deliveries.append(delivery)
         self._arrived.set()
 
-    def load(self, node: Node, *, ordered: bool) -> None:
+    def load(self, node: Node, *, ordered: bool) -> dict[int, Post]:
         plan = make_plan(node, self._coordinator.settings.most_workers, ordered=ordered)
         self._coordinator.load(plan)
         self._programs = plan.programs
+        return plan.posts
 
     def request(self, message: Begin | Taken | Stalled) -> None:
         self._coordinator.on_request(message)
@@ -175,8 +190,13 @@ class ThreadExecutor:
     def restart(self) -> None:
         """A thread cannot die alone."""
 
-    def report(self, *, filling: bool) -> Report:
-        return self._coordinator.report(Ask(0, filling))
+    def report(
+        self, *, filling: bool = False, history: bool = False, patience: float | None = None
+    ) -> Report:
+        return self._coordinator.report(Ask(0, filling, history))
+
+    def stacks(self) -> str:
+        return stacks.of_threads(self._coordinator.threads())
 
     def close(self) -> None:
         self._closed = True

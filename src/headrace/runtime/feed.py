@@ -328,7 +328,7 @@ class Feed:
             ready = self._has_news()
         if not ready:
             self.job.flush_own_output()
-            with self.job.lock:
+            with self.job.scope.idling(), self.job.lock:
                 while not self._has_news():
                     self._reader_waits = True
                     self.job.schedule()

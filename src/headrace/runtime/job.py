@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from headrace.core.hints import Hint
 from headrace.runtime.budget import Budget
+from headrace.runtime.diagnosis.metering import metered
 from headrace.runtime.feed import Feed, Task
 from headrace.runtime.messages import DATA, Begin, Delivery
 from headrace.runtime.pace import Pace
@@ -45,6 +46,7 @@ class Job:
         self.codec = coordinator.codec
         self.pool = coordinator.pool
         self.depth = coordinator.depth
+        self.scope = coordinator.scope
         self.budget = Budget(begin.job, coordinator.settings)
         self.feeds: list[Feed] = []
         self.over = False
@@ -84,6 +86,7 @@ class Job:
             self.end()
         for feed in self.feeds:
             feed.schedule()
+        self._coordinator.note_level(self.budget)
 
     def end(self) -> None:
         self.over = True
@@ -122,7 +125,7 @@ class Job:
 
     def _host(self, segment: Segment) -> Handle:
         host = self._coordinator.start_host()
-        programs = [segment.serial] if segment.serial else []
+        programs = [metered(segment.serial)] if segment.serial else []
         host.worker.programs = lambda: list(programs)
         host.worker.call_soon(lambda: vars(_hosting).update(job=self, host=host))
         return host

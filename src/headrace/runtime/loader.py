@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import time
@@ -10,26 +11,32 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
-from headrace.core.arguments import byte_count, format_bytes, whole_number
+from headrace.core.arguments import byte_count, seconds, whole_number
 from headrace.core.errors import PipelineError
 from headrace.core.hints import Texts
 from headrace.core.node import Node, Recipe
 from headrace.core.progress import Progress
 from headrace.core.run import HIDDEN_EPOCH
 from headrace.runtime import plain
+from headrace.runtime.diagnosis.history import Consumption
+from headrace.runtime.diagnosis.metering import numbered
+from headrace.runtime.iterator import LoaderIterator
 from headrace.runtime.messages import Report, Settings, Taken
 from headrace.runtime.rank_risks import rank_risk
-from headrace.runtime.receiving import Receiver, closed_early
+from headrace.runtime.receiving import Receiver
 from headrace.runtime.state import Place, States, resumed
 
 if TYPE_CHECKING:
+    from headrace.runtime.diagnosis.observer import Observation
+    from headrace.runtime.diagnosis.stats import Stats
     from headrace.runtime.executor import Executor
-    from headrace.runtime.stats import Stats
+    from headrace.runtime.plan import Post
 
 T_co = TypeVar("T_co", covariant=True)
 
 MOST_WORKERS = 1024
 LONGEST_FILL_PAUSE = 0.05
+CLOSING_PATIENCE = 0.5
 
 
 class Loader(Generic[T_co]):
@@ -53,6 +60,7 @@ class Loader(Generic[T_co]):
         workers: int | None,
         mode: str,
         ordered: bool,
+        timeout: float | None,
     ) -> None:
         if isinstance(size, str):
             raise TypeError(
@@ -63,7 +71,7 @@ class Loader(Generic[T_co]):
             raise ValueError(
                 f'Expected "process" or "thread" as prefetch\'s mode, but got {mode!r}.'
             )
-        self._node = node
+        self._node = numbered(node)
         self._size = None if size is None else whole_number(size, "prefetch's size", 1)
         self._memory = None if memory is None else byte_count(memory, "prefetch's memory")
         self._workers = None if workers is None else whole_number(workers, "prefetch's workers", 0)
@@ -74,6 +82,8 @@ class Loader(Generic[T_co]):
             )
         self._mode = mode
         self._ordered = ordered
+        timeout = None if timeout is None else seconds(timeout, "prefetch's timeout")
+        self._timeout = None if self._workers == 0 else timeout
         self._executor: Executor | None = None
         self._settings: Settings | None = None
         self._receiver: Receiver | None = None
@@ -84,7 +94,8 @@ class Loader(Generic[T_co]):
         self._states: States | None = None
         self._warned = False
         self._closed = False
-        self._earlier_wait = 0.0
+        self._consumption = Consumption()
+        self._posts: dict[int, Post] = {}
         self._last_report = Report()
 
     @property
@@ -130,7 +141,7 @@ class Loader(Generic[T_co]):
     def __iter__(self) -> Iterator[T_co]:
         receiver = self._receiver_at_start()
         self._iterator += 1
-        return _Iterator(self, receiver, self._iterator)
+        return LoaderIterator(self, receiver, self._iterator)
 
     def __len__(self) -> int:
         if not self._node.indexed:
@@ -158,19 +169,27 @@ class Loader(Generic[T_co]):
     def _fill_once(self, receiver: Receiver) -> Report:
         executor, pause = self._running_executor(), 0.001
         executor.request(receiver.taken())
+        since, made = time.monotonic(), 0
         with Progress("Filling the buffer", 1.0) as progress:
-            while not (report := executor.report(filling=True)).full:
-                if progress.visible:
-                    progress.show(*self._fill_level(self._stats_from(report)))
+            while not (report := executor.report(filling=True, patience=self._timeout)).full:
+                if report.elements > made:
+                    since, made = time.monotonic(), report.elements
+                receiver.check_time(since)
+                if progress.is_due:
+                    progress.show(*self._observe(report).fill_level())
                 time.sleep(pause)
                 pause = min(2 * pause, LONGEST_FILL_PAUSE)
         return report
 
     def stats(self) -> Stats:
-        """The buffer's contents and bounds, the time spent waiting, and the workers."""
-        if self._executor is not None and not self._closed:
-            self._last_report = self._executor.report(filling=False)
-        return self._stats_from(self._last_report)
+        """Each stage's counts and time, the buffer's fill, your wait, and a verdict on them.
+
+        >>> with hr.range(100).filter(lambda x: x % 4 == 0).prefetch() as loader:
+        ...     total = sum(loader)
+        ...     [(stage.name, stage.elements_out) for stage in loader.stats().stages]
+        [('range', 100), ('filter(<lambda>)', 25)]
+        """
+        return self._observation().stats()
 
     def close(self) -> None:
         """Ends the workers and frees the buffer. Dropping the loader does the same."""
@@ -179,9 +198,9 @@ class Loader(Generic[T_co]):
         self._closed = True
         if self._executor is not None:
             try:
-                self._last_report = Report(skipped=self._executor.report(filling=False).skipped)
-            except Exception:
-                self._last_report = Report(skipped=self._last_report.skipped)
+                with contextlib.suppress(Exception):
+                    report = self._executor.report(history=True, patience=CLOSING_PATIENCE)
+                    self._last_report = report._replace(elements=0, nbytes=0, worker_pids=())
             finally:
                 if self._receiver is not None:
                     self._receiver.abandon()
@@ -211,7 +230,7 @@ class Loader(Generic[T_co]):
 
     def _move_to(self, start: Place) -> None:
         if (old := self._receiver) is not None:
-            self._earlier_wait += old.wait_seconds
+            self._consumption.earlier_elements += old.place()[0] - old.start.taken
             self._receiver = None
             self._iterator += 1
             old.abandon()
@@ -234,9 +253,9 @@ class Loader(Generic[T_co]):
             start = start._replace(reordered=True)
         if self._loaded != (start.offset, start.reordered, start.mixed):
             self._make_hidden_passes(self._node, by_position=False)
-            executor.load(resumed(self._node, start), ordered=self._ordered)
+            self._posts = executor.load(resumed(self._node, start), ordered=self._ordered)
             self._loaded = start.offset, start.reordered, start.mixed
-        self._receiver = Receiver(executor, self._jobs, start)
+        self._receiver = Receiver(executor, self._jobs, start, self._consumption, self._timeout)
         return self._receiver
 
     def _make_states(self) -> States:
@@ -253,7 +272,9 @@ class Loader(Generic[T_co]):
             if (node := hidden.node) is not None:
                 executor, self._loaded = self._running_executor(), None
                 executor.load(node, ordered=True)
-                hidden.complete(Receiver(executor, self._jobs, Place(HIDDEN_EPOCH)).blocks())
+                start = Place(HIDDEN_EPOCH)
+                receiver = Receiver(executor, self._jobs, start, Consumption(), self._timeout)
+                hidden.complete(receiver.blocks())
 
     def _running_executor(self) -> Executor:
         if self._closed:
@@ -276,82 +297,34 @@ class Loader(Generic[T_co]):
             )
         return self._settings
 
-    def _stats_from(self, report: Report) -> Stats:
-        from headrace.runtime.stats import Stats
+    def _observation(self, *, history: bool = False) -> Observation:
+        if self._executor is not None and not self._closed:
+            self._last_report = self._executor.report(history=history)
+        return self._observe(self._last_report)
 
-        receiver, settings = self._receiver, self._resolved_settings()
-        taken = receiver.taken() if receiver else Taken(0, 0, 0, 0)
-        elements = max(0, report.elements - taken.elements)
-        return Stats(
-            buffered_elements=elements,
-            buffered_bytes=max(0, report.nbytes - taken.nbytes),
-            size_limit=settings.size,
-            memory_limit=settings.memory,
-            buffer_state=self._buffer_state(report, elements),
-            taken_elements=receiver.place()[0] if receiver else self._start.taken,
-            wait_seconds=self._earlier_wait + (receiver.wait_seconds if receiver else 0.0),
-            skipped=report.skipped,
-            workers=report.workers,
-            worker_pids=report.worker_pids,
-        )
+    def _observe(self, report: Report) -> Observation:
+        from headrace.runtime.diagnosis.observer import Observation
 
-    def _buffer_state(self, report: Report, elements: int) -> str:
+        receiver, phase = self._receiver, None
         if self._closed:
-            return "The loader is closed."
-        if self._workers == 0:
-            return "With workers=0 nothing is made ahead."
-        if self._receiver is None:
-            return "Work starts at the first iter() or fill()."
-        if report.ended:
-            return "All the rest of this epoch is in the buffer."
-        if not report.full:
-            return "The buffer is filling."
-        if self._size is None and self._memory is None:
-            return 'The buffer is at a depth that grows after stalls. For more, pass memory="4GB".'
-        at_size = self._size is not None and 2 * elements >= self._size
-        return f"The buffer is full: it has reached its {'size' if at_size else 'memory'}."
-
-    def _fill_level(self, stats: Stats) -> tuple[float, str]:
-        bounds = [stats.size_limit]
-        if self._node.indexed and not self._node.sequential:
-            bounds.append(self._node.length() - stats.taken_elements)
-        shares = [stats.buffered_elements / bound for bound in bounds if bound]
-        detail = f"{stats.buffered_elements:,} elements, {format_bytes(stats.buffered_bytes)}"
-        return max([stats.buffered_bytes / stats.memory_limit, *shares]), detail
-
-
-class _Iterator(Generic[T_co]):
-    """It keeps its loader alive, so `for x in dataset.prefetch()` works and cleans up after."""
-
-    __slots__ = ("_loader", "_number", "_receiver", "_rows")
-
-    def __init__(self, loader: Loader[T_co], receiver: Receiver, number: int) -> None:
-        self._loader = loader
-        self._receiver = receiver
-        self._number = number
-        self._rows: list[T_co] = []
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> T_co:
-        rows = self._rows
-        return rows.pop() if len(rows) > 1 else self._next_at_an_edge()
-
-    def _next_at_an_edge(self) -> T_co:
-        receiver = self._receiver
-        if self._number != self._loader._iterator and receiver.error is None:
-            raise StopIteration
-        if not receiver.rows:
-            if self._loader._closed and not (receiver.ended or receiver.error):
-                raise closed_early()
-            if not receiver.refill():
-                raise StopIteration
-        self._rows = receiver.rows
-        element = self._rows.pop()
-        if not receiver.rows:
-            receiver.finish_parcel()
-        return element
+            phase = "The loader is closed."
+        elif self._workers == 0:
+            phase = "With workers=0 nothing is made ahead."
+        elif receiver is None:
+            phase = "Work starts at the next iter() or fill()."
+        count = receiver.place()[0] if receiver else self._start.taken
+        return Observation(
+            self._node,
+            self._posts,
+            self._resolved_settings(),
+            self._mode,
+            report,
+            self._consumption,
+            receiver.taken() if receiver else Taken(0, report.elements, report.nbytes, 0),
+            taken_in_epoch=count,
+            taken_in_all=self._consumption.earlier_elements + count - self._start.taken,
+            phase=phase,
+        )
 
 
 def _start_executor(settings: Settings, mode: str) -> Executor:

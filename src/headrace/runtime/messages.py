@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from headrace.core.blocks import Block, Failure
 from headrace.core.hints import Hint, Hints
 from headrace.core.keys import counted_keys
+from headrace.runtime.diagnosis.history import History
 from headrace.runtime.recovery import Cautions, Lost
 
 DATA, FAILURE, FATAL = range(3)
@@ -89,6 +90,7 @@ class Ask(NamedTuple):
 
     number: int
     filling: bool
+    history: bool = False
 
 
 # From the coordinator to the loader.
@@ -116,6 +118,14 @@ class Report(NamedTuple):
     """The elements that this job has replayed, and those that it is known to have to."""
 
     lost: Lost | None = None
+    meter: bytes = b""
+    depth: int | None = None
+    most_buffered: int = 0
+    element_bytes: float = 0.0
+    ready_at: float = 0.0
+    """When the first worker process had loaded the pipeline."""
+
+    history: History | None = None
 
 
 # From the coordinator to a worker. A task is one unit of a segment, and gives a stream of blocks.
@@ -182,6 +192,9 @@ class Output(NamedTuple):
 
     fed: int
     """How many layers of `Start.resume` have been used."""
+
+    meter: bytes
+    """The worker's table."""
 
 
 class Stuck(NamedTuple):

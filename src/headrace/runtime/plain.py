@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from headrace.core.arguments import printable
 from headrace.core.node import ENDLESS, Node
 from headrace.core.run import Run
 from headrace.core.scope import Scope, active_scope, close_iterator, current_scope
@@ -45,6 +46,7 @@ def element_at(node: Node, index: int) -> Any:
 
 
 def outline(node: Node) -> str:
+    name = printable(node.name)
     if len(node.inputs) == 1:
-        return f"{outline(node.inputs[0])} -> {node.name}"
-    return f"{node.name}({', '.join(map(outline, node.inputs))})" if node.inputs else node.name
+        return f"{outline(node.inputs[0])} -> {name}"
+    return f"{name}({', '.join(map(outline, node.inputs))})" if node.inputs else name

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from headrace.core.blocks import Block
 from headrace.core.cursor import START, Cursor
 from headrace.core.hints import Hint
-from headrace.core.node import ElementWise, Node, Splitter
+from headrace.core.node import ENDLESS, ElementWise, Node, Splitter
 from headrace.core.passes import HiddenPass
 from headrace.core.remainder import Remainder, Span
 from headrace.core.run import Run
@@ -24,6 +24,7 @@ from headrace.operators.expand import Expand
 from headrace.operators.reordering import Reordered, on_top, remainder_at, split_chain
 from headrace.operators.sources import Generate
 from headrace.operators.weaving import weave
+from headrace.runtime.diagnosis.metering import metered
 
 
 @dataclasses.dataclass
@@ -87,6 +88,16 @@ class Segment:
         return None if self.downstream is None else count
 
 
+class Post(NamedTuple):
+    """Where a stage runs."""
+
+    segment: int
+    most: int
+    """How many workers can run it at once."""
+
+    in_pool: bool
+
+
 class Plan(NamedTuple):
     root: Segment
     programs: list[Node]
@@ -94,6 +105,8 @@ class Plan(NamedTuple):
 
     useful_workers: int
     concurrent: bool
+    posts: dict[int, Post]
+    """By the stage's number."""
 
 
 class Remote(Node):
@@ -142,7 +155,8 @@ def make_plan(node: Node, workers: int, *, ordered: bool) -> Plan:
     """Unless `ordered`, elements overtake each other where `node` has been `reordered`."""
     planner = _Planner(workers, ordered)
     root = planner.segment(node, ())
-    return Plan(root, planner.programs, min(workers, planner.useful_workers), planner.concurrent)
+    programs, useful = list(map(metered, planner.programs)), min(workers, planner.useful_workers)
+    return Plan(root, programs, useful, planner.concurrent, planner.posts)
 
 
 _Downstream = tuple[Node, ...] | None
@@ -159,6 +173,7 @@ class _Planner:
         self._workers = workers
         self._ordered = ordered
         self.programs: list[Node] = []
+        self.posts: dict[int, Post] = {}
         self.useful_workers = 0
         self.concurrent = False
 
@@ -177,6 +192,7 @@ class _Planner:
         if isinstance(node, Expand):
             return Remote(self._expansion(node, downstream), node.run_length)
         inputs = []
+        self.posts[node.number] = Post(-1, 1, in_pool=False)
         for parent in node.inputs:
             segment = self.segment(parent, _with_stage(downstream, node))
             inputs.append(segment.serial or Remote(segment))
@@ -241,6 +257,8 @@ class _Planner:
             if isinstance(node, Batch) and _concurrency(node):
                 segment.calls_per_element *= node.demand(1) or 1
         self.programs.append(program)
+        post = Post(segment.number, tasks or segment.concurrency or ENDLESS, in_pool=True)
+        self.posts |= {node.number: post for node in program.walk()}
         self.useful_workers += tasks or segment.concurrency or self._workers
         self.concurrent |= segment.concurrency > 0
         return segment

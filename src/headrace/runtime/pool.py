@@ -32,6 +32,7 @@ class Handle:
         self.stuck_for_long = False
         self.received_bytes = 0
         self.skipped = 0
+        self.meter = b""
         self.replayed = 0, 0
 
     def send(self, *messages: Any) -> None:
@@ -80,7 +81,7 @@ class Pool:
         self.most = most
         self.sharers = 1
         self.workers: list[Handle] = []
-        self.skipped_by_the_dead = 0
+        self.dead: list[Handle] = []
 
     def grow_to(self, count: int) -> list[Handle]:
         """The new workers. They take the lowest free indices, so those of the dead come first."""
@@ -92,4 +93,4 @@ class Pool:
 
     def remove(self, worker: Handle) -> None:
         self.workers.remove(worker)
-        self.skipped_by_the_dead += worker.skipped
+        self.dead.append(worker)

@@ -15,6 +15,7 @@ from headrace.runtime.messages import DATA, Begin, Parcel, Stalled, Taken
 from headrace.runtime.recovery import Cautions, Deaths, Lost, not_replayable
 
 if TYPE_CHECKING:
+    from headrace.runtime.diagnosis.history import Consumption
     from headrace.runtime.executor import Executor
     from headrace.runtime.state import Place
 
@@ -41,9 +42,18 @@ class _Reading(NamedTuple):
 class Receiver:
     """Takes parcels from the buffer, and tells the coordinator of the room that this makes."""
 
-    def __init__(self, executor: Executor, jobs: Iterator[int], start: Place) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        jobs: Iterator[int],
+        start: Place,
+        consumption: Consumption,
+        timeout: float | None,
+    ) -> None:
         self._executor = executor
         self._jobs = jobs
+        self._consumption = consumption
+        self._timeout = timeout
         self.start = start
         self.rows: list[Any] = []
         hints = Texts(start.hint)
@@ -52,7 +62,6 @@ class Receiver:
         self._last_loss: Lost | None = None
         self.ended = False
         self.error: BaseException | None = None
-        self.wait_seconds = 0.0
         self._begin({})
 
     def _begin(self, cautions: Cautions) -> None:
@@ -60,7 +69,7 @@ class Receiver:
         self._parcel: Parcel | None = None
         self._wants_receipt = True
         count, hints, index = self.place()
-        self._resuming = count > 0
+        self._opening = True
         hint = row(hints.hints, index)
         self._executor.request(Begin(self._finished.job, self.start.epoch, count, hint, cautions))
 
@@ -90,6 +99,7 @@ class Receiver:
         rows = self.rows
         self._read([], 0, None)
         rows.clear()
+        self._consumption.end()
 
     def _read(self, rows: list[Any], length: int, hints: Hints) -> None:
         count, texts, index = self.place()
@@ -124,6 +134,7 @@ class Receiver:
         if epoch >= 0:
             error.add_note(f"It came in place of element {position} of epoch {epoch}.")
         self.error = error
+        self._consumption.end()
         return error
 
     def _next_parcel(self) -> Parcel | None:
@@ -158,46 +169,68 @@ class Receiver:
         warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
 
     def _await_parcel(self) -> Parcel | None:
-        if not self._resuming:
+        if not self._opening or self.ended:
             return self._receive(None)
-        self._resuming = False
+        self._consumption.begin()
+        if not self.place()[0]:
+            return self._receive(None)
         with Progress("Resuming", None) as progress:
 
             def show() -> None:
                 if progress.is_due:
-                    done, total = self._executor.report(filling=False).replay
+                    done, total = self._executor.report(patience=TICK_SECONDS).replay
                     detail = f"{done:,} of {total:,} elements replayed" if total else "reading"
                     progress.show(done, detail, total or None)
 
             return self._receive(show if progress.visible else None)
 
     def _receive(self, tick: Tick | None) -> Parcel | None:
-        executor, job, stalled = self._executor, self._finished.job, False
-        while not self.ended:
-            # A Ctrl-C outside `wait` may lose a parcel, and going on would hide that.
-            self.error = _INTERRUPTED
-            try:
-                delivery = executor.poll()
-            except Exception as error:
-                self.error = error
-                raise
-            if delivery is None:
-                self.error = None
-                started = time.perf_counter()
-                if not stalled:
-                    stalled = True
-                    executor.request(Stalled(*self._finished))
-                executor.wait(tick)
-                self.wait_seconds += time.perf_counter() - started
-            elif delivery.job != job:
-                if delivery.parcel is not None:
-                    executor.codec.receive(delivery.parcel)
-            elif delivery.parcel is None:
-                self.ended, self.error = True, None
-            else:
-                self._wants_receipt = delivery.wants_receipt
-                return delivery.parcel
-        return None
+        executor, job, since = self._executor, self._finished.job, 0.0
+        try:
+            while not self.ended:
+                # A Ctrl-C outside `wait` may lose a parcel, and going on would hide that.
+                self.error = _INTERRUPTED
+                try:
+                    delivery = executor.poll()
+                except Exception as error:
+                    self.error = error
+                    raise
+                if delivery is None:
+                    self.error = None
+                    if not since:
+                        since = time.monotonic()
+                        tick = tick if self._timeout is None else self._limited(tick, since)
+                        executor.request(Stalled(*self._finished))
+                    executor.wait(tick)
+                elif delivery.job != job:
+                    if delivery.parcel is not None:
+                        executor.codec.receive(delivery.parcel)
+                elif delivery.parcel is None:
+                    self.ended, self.error = True, None
+                    self._consumption.end()
+                else:
+                    self._wants_receipt = delivery.wants_receipt
+                    return delivery.parcel
+            return None
+        finally:
+            if since:
+                self._consumption.waited(since, opening=self._opening)
+            self._opening &= self.error is None
+
+    def _limited(self, tick: Tick | None, since: float) -> Tick:
+        def check() -> None:
+            self.check_time(since)
+            if tick is not None:
+                tick()
+
+        return check
+
+    def check_time(self, since: float) -> None:
+        if self._timeout is not None and time.monotonic() - since > self._timeout:
+            raise TimeoutError(
+                f"No element came within prefetch's timeout of {self._timeout:g} s. Mend the call "
+                f"that is stuck below, or raise the timeout.\n{self._executor.stacks()}"
+            )
 
 
 def closed_early() -> PipelineError:

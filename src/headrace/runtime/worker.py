@@ -21,15 +21,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from headrace.core._native import LARGE_ARRAY_BYTES
-from headrace.core.blocks import Block, Columns, Rows, join
+from headrace.core.blocks import Block
 from headrace.core.cursor import START, Cursor
 from headrace.core.errors import PipelineError
 from headrace.core.hints import Runs, pick
 from headrace.core.live import Live
 from headrace.core.node import Node
 from headrace.core.run import Run
-from headrace.core.scope import Scope, close_iterator, taking_turn
+from headrace.core.scope import IDLE, Scope, close_iterator, taking_turn
 from headrace.core.threads import ThreadPool
 from headrace.runtime.messages import (
     Calling,
@@ -44,6 +43,7 @@ from headrace.runtime.messages import (
     Stuck,
     fatal_parcel,
 )
+from headrace.runtime.outbox import drain
 from headrace.runtime.watchdog import Watchdog
 
 WATCH_SECONDS = 0.02
@@ -52,9 +52,6 @@ WATCH_SECONDS = 0.02
 STUCK_SECONDS = 0.03
 LONG_STUCK_SECONDS = 0.5
 MOST_HELPERS = 256
-
-# Joining larger blocks of columns would cost a copy to save a message.
-SMALL_BLOCK_BYTES = 700_000
 
 
 class Interrupted(BaseException):
@@ -79,6 +76,7 @@ class _Task:
         self.leftover: Block | None = None
         self.outbox: deque[Block] = deque()
         self.made = 0
+        self.stage = IDLE
         self.cursor = START
         self.sent = 0
         self.begun = False
@@ -94,6 +92,7 @@ class Worker:
     def __init__(self, scope: Scope, codec: Codec, send: Callable[[Any], None]) -> None:
         self.programs: Callable[[], list[Node]] = list
         self._scope = scope
+        self._meter = scope.meter
         self._codec = codec
         self._send = send
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -232,7 +231,11 @@ class Worker:
         most, room = pull.elements, pull.nbytes
         while True:
             if task.live is not None:
-                count, nbytes = task.live.pull(most, room, deadline - time.perf_counter())
+                outer, count = self._meter.enter(task.stage), 0
+                try:
+                    count, nbytes = task.live.pull(most, room, deadline - time.perf_counter())
+                finally:
+                    self._meter.leave(outer, count)
                 if task.live.ended:
                     with self._send_lock:
                         task.cut_live()
@@ -260,7 +263,7 @@ class Worker:
         start, task.start = task.start, task.start._replace(unit=None)
         unit = self._codec.receive(start.unit) if isinstance(start.unit, Parcel) else start.unit
         program = task.programs()[start.segment]
-        task.name = program.name
+        task.name, task.stage = program.name, program.number
         task.cursor = _cursor_for(start, program)
         run = Run(self._scope, start.epoch, 1, start.block_bytes)
         task.blocks = program.task(unit, run, task.cursor)
@@ -280,17 +283,23 @@ class Worker:
                 self._stuck_for = 0.0
             parcels: list[Parcel] = []
             if not task.over:
+                outer = self._meter.enter(task.stage)  # handing on is part of a stage's work
                 try:
                     task.cut_live()
-                    for block in _drain(task.outbox):
+                    for block in drain(task.outbox):
                         self._pack(task, block, parcels)
                 except Exception as raised:
                     error, ended = raised, True
+                self._meter.enter(outer)
                 if error is not None:
                     parcels.append(fatal_parcel(self._codec, error))
                 task.over |= ended
             self._sent_bytes += sum(parcel.nbytes for parcel in parcels)
-            counts = self._scope.skipped, getattr(task.cursor, "inlet", START).fed
+            counts = (
+                self._scope.skipped,
+                getattr(task.cursor, "inlet", START).fed,
+                self._meter.table(),
+            )
             self._send(Output(task.start.task, parcels, ends_step, ended, seconds, *counts))
 
     def _pack(self, task: _Task, block: Block, parcels: list[Parcel]) -> None:
@@ -367,34 +376,3 @@ def _cursor_for(start: Start, program: Node) -> Cursor:
     cursor = Cursor(0, start.resume, kept=True)
     cursor.inlet = inlet
     return cursor
-
-
-def _drain(outbox: deque[Block]) -> Iterator[Block]:
-    """Empties the outbox, joining neighbours where that costs less than a parcel each would."""
-    joinable: list[Block] = []
-    for _ in range(len(outbox)):
-        block = outbox.popleft()
-        if isinstance(block, Columns) and block.nbytes() >= LARGE_ARRAY_BYTES * len(block):
-            block = _as_rows(block)  # large arrays travel one by one in any case
-        if isinstance(block, Rows) or (
-            isinstance(block, Columns) and block.nbytes() < SMALL_BLOCK_BYTES
-        ):
-            joinable.append(block)
-            continue
-        if joinable:
-            yield _joined(joinable)
-        yield block
-    if joinable:
-        yield _joined(joinable)
-
-
-def _as_rows(block: Columns) -> Rows:
-    rows = Rows(block.rows(), block.keys)
-    block.columns.clear()
-    return rows
-
-
-def _joined(blocks: list[Block]) -> Block:
-    joined = join(blocks)
-    blocks.clear()
-    return joined

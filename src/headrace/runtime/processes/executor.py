@@ -16,6 +16,7 @@ from headrace.core import _native
 from headrace.core.errors import PipelineError
 from headrace.core.memory_file import MemoryFile
 from headrace.core.node import Node
+from headrace.runtime.diagnosis.history import History
 from headrace.runtime.messages import Ask, Begin, Codec, Delivery, Report, Settings, Stalled, Taken
 from headrace.runtime.processes import portability
 from headrace.runtime.processes.channel import Channel
@@ -23,6 +24,7 @@ from headrace.runtime.receiving import TICK_SECONDS, Tick, closed_early
 from headrace.runtime.recovery import Lost
 
 if TYPE_CHECKING:
+    from headrace.runtime.plan import Post
     from headrace.runtime.processes.coordinating import Load
 
 _BOOT = """\
@@ -38,6 +40,8 @@ _THREAD_COUNTS = (
     "VECLIB_MAXIMUM_THREADS",
 )
 
+STACKS_SECONDS = 5.0
+
 _running: weakref.WeakSet[ProcessExecutor] = weakref.WeakSet()
 
 
@@ -48,8 +52,8 @@ class ProcessExecutor:
         self._loaded: tuple[dict[bytes, MemoryFile], Load] | None = None
         self._ask_numbers = itertools.count()
         self._ask_lock = threading.Lock()
-        self._last_report = Report()
-        self._skipped_before = 0
+        self._last_report = Report(full=False)
+        self._before = Report()  # of the processes before the last restart
         self._closed = self._forked = False
         self._start()
 
@@ -87,7 +91,7 @@ class ProcessExecutor:
         setup = Setup(settings, sys.argv, self._file.descriptor, layout, control, deliveries)
         self._lifeline.send(setup)
 
-    def load(self, node: Node, *, ordered: bool) -> None:
+    def load(self, node: Node, *, ordered: bool) -> dict[int, Post]:
         from headrace.runtime.plan import make_plan
         from headrace.runtime.processes.coordinating import Load
         from headrace.runtime.processes.shipping import ship
@@ -99,6 +103,7 @@ class ProcessExecutor:
         segments = ship(plan._replace(programs=[]), node, files)
         self._loaded = files, Load(segments, programs, for_workers)
         self._send_pipeline()
+        return plan.posts
 
     def _send_pipeline(self) -> None:
         from headrace.runtime.processes.shipping import Attach
@@ -110,7 +115,8 @@ class ProcessExecutor:
             self._control.send(load)
 
     def restart(self) -> None:
-        self._skipped_before = self.report(filling=False).skipped
+        self._before = self.report(history=True, patience=1.0)
+        self._last_report = self._before._replace(elements=0, nbytes=0, full=False, lost=None)
         self._stop()
         self._start()
         self._send_pipeline()
@@ -131,21 +137,33 @@ class ProcessExecutor:
         while not self._deliveries.wait(tick and TICK_SECONDS) and tick:
             tick()
 
-    def report(self, *, filling: bool) -> Report:
+    def report(
+        self, *, filling: bool = False, history: bool = False, patience: float | None = None
+    ) -> Report:
         self._refuse_if_forked()
         with self._ask_lock:
             number = next(self._ask_numbers)
-            self._control.send(Ask(number, filling))
+            self._control.send(Ask(number, filling, history))
             try:
-                while True:  # past the answers to questions that were interrupted
-                    self._control.wait()
+                while self._control.wait(patience):  # past answers that nobody waited for
                     report: Report = self._control.receive()
                     if report.number == number:
-                        skipped = self._skipped_before + report.skipped
-                        self._last_report = report._replace(skipped=skipped)
-                        return self._last_report
+                        self._last_report = _continued(self._before, report)
+                        break
             except EOFError:
-                return Report(skipped=self._last_report.skipped, lost=self._loss())
+                return self._last_report._replace(full=True, worker_pids=(), lost=self._loss())
+            return self._last_report
+
+    def stacks(self) -> str:
+        from headrace.runtime.diagnosis.stacks import of_processes
+        from headrace.runtime.processes.launcher import Stacks
+
+        self._lifeline.send(Stacks({}))
+        with contextlib.suppress(EOFError):
+            while self._lifeline.wait(STACKS_SECONDS):
+                if isinstance(answer := self._lifeline.receive(), Stacks):
+                    return of_processes(answer.dumps)
+        return "The workers have not started, or do not answer."
 
     def close(self) -> None:
         self._closed, self._loaded = True, None
@@ -186,6 +204,19 @@ class ProcessExecutor:
                 "This loader was started before the process forked, and belongs to the parent. "
                 "Call prefetch() in the process that reads the data."
             )
+
+
+def _continued(before: Report, report: Report) -> Report:
+    from headrace.runtime.diagnosis.metering import summed
+
+    if not before.meter:
+        return report
+    return report._replace(
+        skipped=before.skipped + report.skipped,
+        meter=summed([before.meter, report.meter]),
+        ready_at=before.ready_at,
+        history=report.history and (before.history or History()).then(report.history),
+    )
 
 
 def _worker_environment() -> dict[str, str]:

@@ -10,6 +10,7 @@ clean up, and then each group is killed, with whatever processes user code has s
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import gc
 import os
 import select
@@ -30,6 +31,11 @@ GRACE_SECONDS = 1.0
 
 # For a child that has said it is cleaning up, unless the trainer is dead.
 CLEAN_UP_SECONDS = 10.0
+
+# Nothing else sends it to a process with no terminal, and it does no harm where it is not handled.
+DUMP_SIGNAL = signal.SIGWINCH
+DUMP_SECONDS = 0.5
+DUMP_PAUSE_SECONDS = 0.02
 
 _PID = struct.Struct("i")
 
@@ -58,6 +64,12 @@ class Spawned(NamedTuple):
 class Exited(NamedTuple):
     pid: int
     how: str
+
+
+class Stacks(NamedTuple):
+    """The trainer's question, and the answer: what `faulthandler` wrote in each child."""
+
+    dumps: dict[str, str]
 
 
 class Closing(NamedTuple):
@@ -115,6 +127,7 @@ class _Launcher:
         self._orderly = False
         self._exits, self._exit_signals = os.pipe()
         self._cleaning, self._cleaning_notices = os.pipe()
+        self._dumps, self._dump_sink = os.pipe()
         os.set_blocking(self._exit_signals, False)
         signal.set_wakeup_fd(self._exit_signals, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -145,10 +158,11 @@ class _Launcher:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._trainer.socket.close()
         self.requests.socket.close()
-        for descriptor in (self._exits, self._exit_signals, self._cleaning):
+        for descriptor in (self._exits, self._exit_signals, self._cleaning, self._dumps):
             os.close(descriptor)
         for descriptor in self.requests.descriptors:
             os.close(descriptor)
+        faulthandler.register(DUMP_SIGNAL, self._dump_sink)
         os.register_at_fork(after_in_child=_restore_signals)
 
     def say_cleaning_up(self) -> None:
@@ -160,9 +174,15 @@ class _Launcher:
         while True:
             readable = _readable(sources, None)
             if sources[0] in readable:
-                with contextlib.suppress(EOFError):
-                    self._orderly = isinstance(self._trainer.receive(), Closing)
-                return
+                try:
+                    messages = self._trainer.arrived()
+                except EOFError:
+                    return
+                if any(isinstance(message, Closing) for message in messages):
+                    self._orderly = True
+                    return
+                for _ in messages:
+                    self._trainer.send(self._stacks(coordinator))
             if self.requests.socket.fileno() in readable:
                 try:
                     for message in self.requests.arrived():
@@ -172,6 +192,18 @@ class _Launcher:
             if self._exits in readable:
                 for exited in self._reap():
                     (self._trainer if exited.pid == coordinator else self.requests).send(exited)
+
+    def _stacks(self, coordinator: int) -> Stacks:
+        """By a signal, which gets an answer from a child that is stuck with the GIL too."""
+        dumps = {}
+        for pid in sorted(self._children):
+            os.kill(pid, DUMP_SIGNAL)
+            dump = b""
+            while _readable([self._dumps], DUMP_PAUSE_SECONDS if dump else DUMP_SECONDS):
+                dump += os.read(self._dumps, 1 << 16)
+            title = f"The process of the serial stages, {pid}," if pid == coordinator else None
+            dumps[title or f"Worker {pid}"] = dump.decode(errors="replace")
+        return Stacks(dumps)
 
     def _reap(self) -> list[Exited]:
         os.read(self._exits, 4096)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import io
+import marshal
 import mmap
 import pickle
 import threading
+import types
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -109,6 +111,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _attached_file, (value.token,)
         if type(value) in (np.ndarray, np.memmap) and value.nbytes >= SHARED_ARRAY_BYTES:
             return _reduce_mapped(value) or _contiguous(value).__reduce_ex__(5)
+        if type(value) is types.CodeType:  # cloudpickle drops its file, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented:
             self.by_value[classes.token_for(value)] = value

@@ -1,0 +1,68 @@
+"""The measurements that a verdict and its advice go by."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from headrace.core.arguments import printable
+from headrace.core.node import Node
+from headrace.runtime.plan import Post
+
+
+class Work(NamedTuple):
+    node: Node
+    post: Post
+    elements_in: int
+    elements_out: int
+    seconds: float
+    blocked: float
+    """The part of `seconds` that was spent off the processor."""
+
+    width: int
+    """How many workers or calls do this stage's work at once."""
+
+    @property
+    def label(self) -> str:
+        return printable(self.node.name, 50)
+
+    @property
+    def seconds_each(self) -> float:
+        """For each element in or out, whichever there are more of."""
+        return self.seconds / max(1, self.elements_in, self.elements_out)
+
+
+class Facts(NamedTuple):
+    stages: list[Work]
+    mode: str
+    workers: int
+    workers_are_fixed: bool
+    cores: int
+    available_memory: int
+    element_bytes: float
+    buffer_elements: int
+    """The most that the buffer has held."""
+
+    taken: int
+    consumer_seconds: float
+    """Outside the loader."""
+
+    opening_seconds: float
+    """Waited for the first element of each epoch, once the workers were there."""
+
+    stall_seconds: float
+    stalls: list[tuple[float, float]]
+
+    @property
+    def wait_share(self) -> float:
+        return self.stall_seconds / max(1e-9, self.stall_seconds + self.consumer_seconds)
+
+
+def format_rate(rate: float) -> str:
+    return f"{rate:,.0f} elements a second" if rate >= 100 else f"{rate:.3g} elements a second"
+
+
+def format_seconds(seconds: float) -> str:
+    for unit, scale in (("µs", 1e6), ("ms", 1e3)):
+        if seconds * scale < 999.5:
+            return f"{seconds * scale:.3g} {unit}"
+    return f"{seconds:,.1f} s"

@@ -1,0 +1,127 @@
+"""Counts and times each stage, by a node that stands between it and the next."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from headrace.core import _native
+from headrace.core.blocks import Block
+from headrace.core.cursor import START, Cursor
+from headrace.core.keys import Positions
+from headrace.core.node import ElementWise, Node, Splitter
+from headrace.core.run import Run
+from headrace.core.scope import IDLE, close_iterator
+from headrace.operators.reordering import Reordered, on_top, split_chain
+
+# The columns of a meter's table, as in meter.h.
+ELEMENTS, SECONDS, BLOCKED, TICKS, FUSED = range(5)
+
+Table = npt.NDArray[np.float64]
+
+
+def numbered(node: Node, numbers: Iterator[int] | None = None) -> Node:
+    """A copy in which each stage knows its place in `walk`. Its own copies keep that."""
+    numbers = numbers or itertools.count()
+    clone = node.with_inputs(*[numbered(parent, numbers) for parent in node.inputs])
+    clone.number = next(numbers)
+    return clone
+
+
+def metered(node: Node) -> Node:
+    if isinstance(node, Reordered):  # it looks at the stages of its chain
+        chain, base = split_chain(node.parent)
+        return node.with_inputs(on_top(chain, metered(base)))
+    if node.number == IDLE and not node.inputs:
+        return node
+    if isinstance(node, ElementWise):
+        together = node.fused()
+        return Metered(on_top(together[::-1], metered(together[0].parent)))
+    return Metered(node.with_inputs(*map(metered, node.inputs)))
+
+
+class Metered(Node):
+    def __init__(self, node: Node) -> None:
+        for name in ("name", "number", "indexed", "endless", "in_memory", "unpinned"):
+            setattr(self, name, getattr(node, name))
+        self.inputs = (node,)
+        self._node = node
+
+    @property
+    def sequential(self) -> bool:
+        return self._node.sequential
+
+    @property
+    def hint_layers(self) -> int:
+        return self._node.hint_layers
+
+    def length(self) -> int:
+        return self._node.length()
+
+    def splitter(self) -> Splitter | None:
+        return self._node.splitter()
+
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        return self._timed(run, self._node.stream, run, cursor)
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        return self._timed(run, self._node.read, positions, run)
+
+    def read_unit(self, unit: Any, run: Run) -> Iterator[Block]:
+        return self._timed(run, self._node.read_unit, unit, run)
+
+    def task(self, unit: Any, run: Run, cursor: Cursor) -> Iterator[Block]:
+        return self._timed(run, self._node.task, unit, run, cursor)
+
+    def _timed(self, run: Run, start: Callable[..., Any], *arguments: Any) -> Iterator[Block]:
+        meter = run.scope.meter
+        outer = meter.enter(self.number)
+        try:
+            return _counted(start(*arguments), meter, self.number)
+        finally:
+            meter.enter(outer)
+
+
+def _counted(blocks: Iterator[Any], meter: _native.Meter, stage: int) -> Iterator[Any]:
+    """A `Live` is read, and so counted, by the worker."""
+    enter, leave = meter.enter, meter.leave
+    try:
+        while True:
+            outer, count = enter(stage), 0
+            try:
+                block = next(blocks, None)
+                count = len(block) if isinstance(block, Block) else 0
+            finally:
+                leave(outer, count)
+            if block is None:
+                return
+            yield block
+    finally:
+        close_iterator(blocks)
+
+
+def summed(tables: list[bytes]) -> bytes:
+    """The sum of some meters' tables, which may have unequal numbers of rows."""
+    sums = np.zeros(max(map(len, tables), default=0) // 8)
+    for table in tables:
+        sums[: len(table) // 8] += np.frombuffer(table)
+    return sums.tobytes()
+
+
+def by_stage(table: bytes, stages: int) -> Table:
+    """With the time of each run of fused stages divided among them."""
+    rows = np.zeros((stages, FUSED + 1))
+    rows.ravel()[: len(table) // 8] = np.frombuffer(table)
+    first = 0
+    for last in range(stages):
+        if not rows[last, FUSED]:
+            together = rows[first : last + 1]
+            weights = together[:, TICKS] + 1e-5
+            for column in (SECONDS, BLOCKED):
+                together[:, column] = together[:, column].sum() * weights / weights.sum()
+            first = last + 1
+    return rows

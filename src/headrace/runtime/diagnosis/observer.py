@@ -1,0 +1,127 @@
+"""Puts the coordinator's report and the loader's own figures together."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from headrace.core.arguments import format_bytes
+from headrace.core.node import Node
+from headrace.runtime import machine
+from headrace.runtime.diagnosis import metering
+from headrace.runtime.diagnosis.facts import Facts, Work
+from headrace.runtime.diagnosis.history import Consumption
+from headrace.runtime.diagnosis.stats import StageStats, Stats
+from headrace.runtime.diagnosis.verdict import judge
+from headrace.runtime.messages import Report, Settings, Taken
+from headrace.runtime.plan import Post
+
+_INLINE = Post(0, 1, in_pool=True)
+
+
+class Observation(NamedTuple):
+    node: Node
+    """With its stages numbered."""
+
+    posts: dict[int, Post]
+    settings: Settings
+    mode: str
+    report: Report
+    consumption: Consumption
+    taken: Taken
+    """Of the current job."""
+
+    taken_in_epoch: int
+    taken_in_all: int
+    phase: str | None
+    """In place of the buffer's state, where there is no buffer."""
+
+    @property
+    def buffered(self) -> tuple[int, int]:
+        report, taken = self.report, self.taken
+        return max(0, report.elements - taken.elements), max(0, report.nbytes - taken.nbytes)
+
+    def fill_level(self) -> tuple[float, str]:
+        """The share of the nearest bound that the buffer has reached, and its contents in words."""
+        (elements, nbytes), bounds = self.buffered, [self.settings.size]
+        if self.node.indexed and not self.node.sequential:
+            bounds.append(self.node.length() - self.taken_in_epoch)
+        shares = [nbytes / self.settings.memory, *(elements / bound for bound in bounds if bound)]
+        return max(shares), f"{elements:,} elements, {format_bytes(nbytes)}"
+
+    def stats(self) -> Stats:
+        facts, report, settings = self._facts(), self.report, self.settings
+        verdict = judge(facts)
+        all_seconds = sum(work.seconds for work in facts.stages) or 1.0
+        stages = tuple(
+            StageStats(
+                name=work.node.name,
+                elements_in=work.elements_in,
+                elements_out=work.elements_out,
+                seconds=work.seconds,
+                share=work.seconds / all_seconds,
+            )
+            for work in facts.stages
+        )
+        return Stats(
+            stages=stages,
+            bottleneck=verdict.bottleneck and stages[verdict.bottleneck.node.number],
+            slow_side=verdict.slow_side,
+            verdict=verdict.text,
+            advice=verdict.advice,
+            buffered_elements=self.buffered[0],
+            buffered_bytes=self.buffered[1],
+            size_limit=settings.size,
+            memory_limit=settings.memory,
+            depth=report.depth,
+            buffer_state=self.phase or self._buffer_state(),
+            taken_elements=self.taken_in_epoch,
+            wait_seconds=self.consumption.wait_seconds,
+            wait_share=facts.wait_share,
+            skipped=report.skipped,
+            workers=report.workers,
+            worker_pids=report.worker_pids,
+        )
+
+    def _facts(self) -> Facts:
+        report, consumption = self.report, self.consumption
+        starting = max(0.0, report.ready_at - (consumption.first_asked or report.ready_at))
+        return Facts(
+            stages=self._work(),
+            mode=self.mode,
+            workers=0 if self.settings.workers == 0 else max(1, report.workers),
+            workers_are_fixed=self.settings.workers is not None,
+            cores=machine.usable_cores(),
+            available_memory=machine.default_memory() + self.buffered[1],
+            element_bytes=report.element_bytes,
+            buffer_elements=report.most_buffered,
+            taken=self.taken_in_all,
+            consumer_seconds=max(0.0, consumption.seconds - consumption.wait_seconds),
+            opening_seconds=max(0.0, consumption.opening_seconds - starting),
+            stall_seconds=consumption.wait_seconds - consumption.opening_seconds,
+            stalls=[stall[:2] for stall in list(consumption.stalls) if not stall[2]],
+        )
+
+    def _work(self) -> list[Work]:
+        nodes = list(self.node.walk())
+        rows = metering.by_stage(self.report.meter, len(nodes)).tolist()
+        made = [int(row[metering.ELEMENTS]) for row in rows]
+        stages = []
+        for node, row in zip(nodes, rows, strict=True):
+            post = self.posts.get(node.number, _INLINE)
+            width = min(post.most, max(1, self.report.workers))
+            counts = sum(made[parent.number] for parent in node.inputs), made[node.number]
+            times = row[metering.SECONDS], row[metering.BLOCKED]
+            width = node.concurrency if node.concurrency > 1 else width
+            stages.append(Work(node, post, *counts, *times, width))
+        return stages
+
+    def _buffer_state(self) -> str:
+        report, size = self.report, self.settings.size
+        if report.ended:
+            return "All the rest of this epoch is in the buffer."
+        if not report.full:
+            return "The buffer is filling."
+        if self.settings.adaptive:
+            return 'The buffer is at a depth that grows after stalls. For more, pass memory="4GB".'
+        at_size = size is not None and 2 * self.buffered[0] >= size
+        return f"The buffer is full: it has reached its {'size' if at_size else 'memory'}."

@@ -1,0 +1,130 @@
+"""Tells a slow consumer, a slow producer and a bursty one apart.
+
+The stages' own times say how fast the pipeline could go if its buffer never held it back. If that
+is faster than the consumer and the consumer still waits, the elements come in bursts.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+from headrace.core.arguments import format_bytes
+from headrace.runtime.diagnosis.advice import advice_for
+from headrace.runtime.diagnosis.facts import Facts, Work, format_rate, format_seconds
+from headrace.runtime.diagnosis.stats import SlowSide
+
+NOTABLE_WAIT = 0.03
+
+# The stages' times leave out the loader's own, so they must show this much to spare.
+SPARE_CAPACITY = 1.15
+BUFFER_MARGIN = 1.5
+
+
+class Verdict(NamedTuple):
+    slow_side: SlowSide
+    text: str
+    bottleneck: Work | None = None
+    advice: tuple[str, ...] = ()
+
+
+def judge(facts: Facts) -> Verdict:
+    if not (facts.taken and facts.stages[-1].elements_out):
+        return Verdict("unknown", "No verdict yet: nothing has been taken from this loader.")
+    own, waited = facts.consumer_seconds, facts.stall_seconds + facts.opening_seconds
+    slowest = max(facts.stages, key=lambda stage: stage.seconds / stage.width)
+    if not facts.workers:
+        return _inline(facts, slowest)
+    if facts.wait_share < NOTABLE_WAIT and facts.opening_seconds <= own:
+        return Verdict(
+            "consumer",
+            f"The consumer is the slow side: it waits for {facts.wait_share:.1%} of its time. "
+            "A faster pipeline or a larger buffer would gain nothing.",
+        )
+    capacity = facts.stages[-1].elements_out / max(1e-9, _needed_seconds(facts))
+    demand = facts.taken / max(1e-9, own)
+    if capacity > SPARE_CAPACITY * demand:
+        return _bursty(facts, slowest, capacity, demand)
+    factor = (own + waited) / max(1e-9, own)
+    times = f"{factor:.3g}" if factor < 100 else "over 100"
+    return Verdict(
+        "producer",
+        "The producer is too slow on average, so no buffer can help: it makes "
+        f"{format_rate(demand / factor)}, and the consumer would take "
+        f"{times} times as many. {_blame(slowest, facts)}",
+        slowest,
+        advice_for(slowest, facts, factor),
+    )
+
+
+def _inline(facts: Facts, slowest: Work) -> Verdict:
+    waited = facts.stall_seconds + facts.opening_seconds
+    share = waited / max(1e-9, waited + facts.consumer_seconds)
+    hint = "Leave out workers=0, so that the pipeline runs ahead of the consumer."
+    if share < 0.5:
+        text = f"The consumer is the slow side: the pipeline takes {share:.1%} of the time."
+        return Verdict("consumer", text, None, (hint,) * (share >= NOTABLE_WAIT))
+    text = f"The producer is too slow: it takes {share:.0%} of the time. {_blame(slowest, facts)}"
+    return Verdict("producer", text, slowest, (hint, *advice_for(slowest, facts, 2.0)))
+
+
+def _blame(stage: Work, facts: Facts) -> str:
+    share = stage.seconds / max(1e-9, sum(each.seconds for each in facts.stages))
+    return (
+        f"The slowest stage is {stage.label}, with {share:.0%} of the work: "
+        f"{format_seconds(stage.seconds_each)} an element."
+    )
+
+
+def _needed_seconds(facts: Facts) -> float:
+    """For all the work so far, on whichever is scarcest: cores, workers, or a narrow segment."""
+    narrow: defaultdict[object, float] = defaultdict(float)
+    pool = cores = 0.0
+    for stage in facts.stages:
+        cores += stage.seconds - stage.blocked
+        if stage.node.concurrency > 1:
+            narrow[stage.node] += stage.seconds / stage.width
+            continue
+        narrow[stage.post.segment] += stage.seconds / stage.width
+        pool += stage.seconds * stage.post.in_pool
+    return max(cores / facts.cores, pool / facts.workers, *narrow.values())
+
+
+def _bursty(facts: Facts, slowest: Work, capacity: float, demand: float) -> Verdict:
+    behind = _furthest_behind(facts, capacity / demand)
+    elements = math.ceil(BUFFER_MARGIN * (facts.buffer_elements + behind * demand))
+    needed = _rounded_up(elements * facts.element_bytes)
+    size = format_bytes(needed).replace(" ", "")
+    if needed <= facts.available_memory:
+        advice = (
+            f"A buffer of about {elements:,} elements would cover the gaps: "
+            f'prefetch(memory="{size}"), with no size. Call fill() before the first step, and '
+            "repeat() to keep it full from one epoch to the next.",
+        )
+    else:
+        advice = (f"Covering the gaps would take a buffer of {size}, which is more than is free.",)
+    return Verdict(
+        "bursts",
+        f"The producer is bursty: it can make {format_rate(capacity)} and the consumer takes "
+        f"{format_rate(demand)}, but it falls up to {format_seconds(behind)} further behind than "
+        f"the buffer covers. {_blame(slowest, facts)}",
+        slowest,
+        advice if needed <= facts.available_memory else advice + advice_for(slowest, facts, 1.0),
+    )
+
+
+def _furthest_behind(facts: Facts, surplus: float) -> float:
+    """Stalls add up, unless the producer had time between them to make up for the last."""
+    furthest = behind = end = 0.0
+    for start, seconds in facts.stalls:
+        behind = max(0.0, behind - (start - end) * (surplus - 1)) + seconds
+        furthest, end = max(furthest, behind), start + seconds
+    return furthest or facts.opening_seconds
+
+
+def _rounded_up(nbytes: float) -> float:
+    """To two digits, and to no less than lets blocks have their full size."""
+    nbytes = max(nbytes, 64e6)
+    unit: float = 10 ** (math.floor(math.log10(nbytes)) - 1)
+    return math.ceil(nbytes / unit) * unit

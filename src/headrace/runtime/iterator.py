@@ -1,0 +1,46 @@
+"""What `iter(loader)` gives."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Generic, Self, TypeVar
+
+from headrace.runtime.receiving import Receiver, closed_early
+
+if TYPE_CHECKING:
+    from headrace.runtime.loader import Loader
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class LoaderIterator(Generic[T_co]):
+    """It keeps its loader alive, so `for x in dataset.prefetch()` works and cleans up after."""
+
+    __slots__ = ("_loader", "_number", "_receiver", "_rows")
+
+    def __init__(self, loader: Loader[T_co], receiver: Receiver, number: int) -> None:
+        self._loader = loader
+        self._receiver = receiver
+        self._number = number
+        self._rows: list[T_co] = []
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T_co:
+        rows = self._rows
+        return rows.pop() if len(rows) > 1 else self._next_at_an_edge()
+
+    def _next_at_an_edge(self) -> T_co:
+        receiver = self._receiver
+        if self._number != self._loader._iterator and receiver.error is None:
+            raise StopIteration
+        if not receiver.rows:
+            if self._loader._closed and not (receiver.ended or receiver.error):
+                raise closed_early()
+            if not receiver.refill():
+                raise StopIteration
+        self._rows = receiver.rows
+        element = self._rows.pop()
+        if not receiver.rows:
+            receiver.finish_parcel()
+        return element

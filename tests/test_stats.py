@@ -1,0 +1,241 @@
+"""A loader names what is slow, and its advice helps."""
+
+import asyncio
+import collections
+import itertools
+import json
+import re
+import time
+
+import numpy as np
+import pytest
+from support import run_script
+
+import headrace as hr
+
+COUNT = 120
+
+
+def pipeline(slow):
+    """Each stage calls a function of its own name, and the one named `slow` sleeps."""
+
+    def named(name, fn):
+        def call(*arguments):
+            if name == slow:
+                time.sleep(0.003)
+            return fn(*arguments)
+
+        call.__name__ = name
+        return call
+
+    class Source:
+        __len__ = named("length", lambda _: COUNT)
+        __getitem__ = named("Source", lambda _, i: i)
+
+    def expand(i):
+        yield named("expand", int)(i)
+
+    def carry(rows):
+        return map(named("carry", int), rows)
+
+    def mask(rows):
+        return np.array([named("mask", lambda _: True)(row) for row in rows])
+
+    return (
+        hr.source(Source())
+        .shuffle()
+        .map(named("first", int))
+        .filter(named("keep", lambda _: True))
+        .map(named("second", int))
+        .random_map(named("jitter", lambda i, _: i))
+        .filter(mask, batched=True)
+        .interleave(expand, cycle=2)
+        .transform(carry)
+        .map(named("fetch", int), concurrency=2)
+        .window(1, key=named("key", bool))
+        .batch(1, collate=named("collate", list))
+    )
+
+
+NAMES = "Source", "first", "keep", "second", "jitter", "mask", "expand", "carry", "fetch", "key"
+
+
+def run(dataset, step_seconds=0.0, most=None, **options):
+    with dataset.prefetch(**options) as loader:
+        for _ in itertools.islice(loader, most):
+            if step_seconds:
+                time.sleep(step_seconds)
+        return loader.stats()
+
+
+@pytest.mark.parametrize("slow", [*NAMES, "collate"])
+def test_a_planted_delay_is_named(slow, executor):
+    stats = run(pipeline(slow), **executor)
+    assert f"({slow})" in stats.bottleneck.name
+    assert stats.bottleneck in stats.stages
+    assert stats.bottleneck.seconds > 0.9 * COUNT * 0.003
+    assert (stats.slow_side, stats.bottleneck.name in stats.verdict) == ("producer", True)
+    assert {stage.elements_out for stage in stats.stages} == {COUNT}
+
+
+@pytest.mark.parametrize("kind", ["plain", "async"])
+def test_a_slow_generator_is_named(kind, executor):
+    def plain():
+        yield from (time.sleep(0.003) for _ in range(COUNT))
+
+    async def waiting():
+        for _ in range(COUNT):
+            yield await asyncio.sleep(0.003)
+
+    stats = run(hr.generate(plain if kind == "plain" else waiting).batch(2).map(str), **executor)
+    assert stats.bottleneck is stats.stages[0]
+    assert executor["workers"] == 0 or "interleave" in stats.advice[0]
+
+
+def test_a_slow_consumer_is_named(executor):
+    stats = run(hr.range(30).map(lambda _: time.sleep(0.001)), 0.03, **executor)
+    assert (stats.bottleneck, stats.slow_side) == (None, "consumer")
+    assert "The consumer is the slow side" in str(stats)
+
+
+def test_counts_add_up_over_workers_and_epochs(executor):
+    rows = hr.range(1000).map(int).filter(lambda i: i % 4).map(lambda i: 1 // (i % 10))
+    dataset = hr.zip([rows.skip_errors(99).batch(7), hr.range(100)]).flat_map(lambda pair: pair)
+    with dataset.prefetch(**executor) as loader:
+        assert loader.stats().slow_side == "unknown"
+        assert len(list(loader)) == len(list(loader)) == 200
+    stats = loader.stats()
+    assert [(s.name, s.elements_in // 2, s.elements_out // 2) for s in stats.stages] == [
+        ("range", 0, 1000),
+        ("map(int)", 1000, 1000),
+        ("filter(<lambda>)", 1000, 750),
+        ("map(<lambda>)", 750, 750),
+        ("skip_errors", 750, 700),
+        ("batch", 700, 100),
+        ("range", 0, 100),
+        ("zip", 200, 100),
+        ("flat_map(<lambda>)", 100, 200),
+    ]
+    assert stats.skipped == 100
+    assert sum(stage.share for stage in stats.stages) == pytest.approx(1)
+    assert all(stage.seconds > 0 for stage in stats.stages)
+
+
+def test_a_bursty_producer_is_told_the_buffer_that_covers_its_gaps(mode):
+    def bursts():
+        for i in itertools.count(1):
+            time.sleep(0.25 * (i % 150 == 0))
+            yield np.zeros(1000)
+
+    stats = run(hr.generate(bursts), 0.004, 460, size=4, mode=mode)
+    assert (stats.slow_side, stats.bottleneck.name) == ("bursts", "generate(bursts)")
+    elements = int(re.search(r"about (\d+) elements", stats.advice[0])[1])
+    assert 30 < elements < 300
+    with hr.generate(bursts).prefetch(elements, mode=mode) as loader:
+        loader.fill()
+        collections.deque((time.sleep(0.004) for _ in itertools.islice(loader, 460)), 0)
+        assert loader.stats().slow_side == "consumer"
+
+
+def spin(x, seconds=0.002):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
+    return x
+
+
+ADVICE = {
+    "concurrency=": lambda: hr.range(99).map(lambda _: time.sleep(0.005)),
+    "Raise the concurrency": lambda: hr.range(99).map(lambda _: time.sleep(0.01), concurrency=2),
+    "batched=True": lambda: hr.range(200_000).map(lambda i: str(i) * 2 + "x").batch(999),
+    r"cache\(\) after filter": lambda: hr.range(99).map(spin).filter(bool).shuffle(buffer=2),
+    "Move the shuffle": lambda: hr.range(99).shuffle().map(spin),
+    "drops 90%": lambda: hr.range(100).map(spin).filter(lambda i: i % 10 == 0),
+    "depends on order": lambda: hr.range(99).transform(lambda rows: map(spin, rows)),
+}
+
+
+@pytest.mark.parametrize("words", ADVICE)
+def test_the_advice_fits_the_stage(words):
+    advice = " ".join(run(ADVICE[words](), workers=1).advice)
+    assert re.search(words, advice)
+    for other in {"concurrency=", "batched=True", "drops 90%"} - {words}:
+        assert other not in advice or (other == "concurrency=" and "waits" in advice)
+
+
+def test_no_cache_is_advised_for_what_changes_each_epoch():
+    assert "cache" not in str(run(hr.range(99).random_map(lambda x, _: spin(x)), workers=1))
+
+
+def test_the_chosen_workers_and_depth_show(mode):
+    stats = run(hr.range(50).map(spin), mode=mode)
+    assert stats.workers >= 1
+    assert f"chosen depth of about {stats.depth:,}" in str(stats)
+    assert run(hr.range(50), size=5, mode=mode).depth is None
+
+
+def test_as_dict_is_flat():
+    flat = run(hr.range(9).map(int).map(int), workers=0).as_dict()
+    assert json.loads(json.dumps(flat)) == flat
+    assert flat["stages/1_map(int)/elements_out"] == flat["stages/2_map(int)/elements_in"] == 9
+    words = {name for name, value in flat.items() if not isinstance(value, int | float)}
+    assert words == {"bottleneck", "slow_side", "verdict"}
+
+
+def test_markup_and_escapes_in_a_name_stay_text():
+    def slow(_):
+        time.sleep(0.002)
+
+    slow.__name__ = "<img src=x>\x1b[2J\n\u202e"
+    dataset = hr.range(20).map(slow)
+    stats = run(dataset, workers=0)
+    for text in (str(stats), repr(stats), repr(dataset), stats.as_dict()["verdict"]):
+        assert r"<img src=x>\x1b[2J\n\u202e" in text
+        assert "\x1b" not in text
+    assert "<img" not in stats._repr_html_()
+    assert "&lt;img src=x&gt;" in stats._repr_html_()
+
+
+def test_a_dataset_prints_its_stages_and_nothing_of_its_data():
+    class Touchy:
+        __repr__ = __str__ = __len__ = __getitem__ = lambda *_: 1 / 0
+
+    dataset = hr.zip([hr.source([Touchy()]).map(id), hr.generate(Touchy)]).batch(2)
+    assert str(dataset) == "<Dataset zip(source -> map(id), generate(Touchy)) -> batch>"
+
+
+def test_a_timeout_shows_where_each_worker_is_and_loses_nothing(mode, tmp_path):
+    def wait_for_the_gate(i):
+        while i == 3 and not (tmp_path / "gate").exists():
+            time.sleep(0.01)
+        return i
+
+    with hr.range(9).map(wait_for_the_gate).prefetch(workers=2, mode=mode, timeout=30) as loader:
+        elements = iter(loader)
+        assert [next(elements) for _ in range(3)] == [0, 1, 2]
+        loader._receiver._timeout = 0.3
+        for wait in (lambda: next(elements), lambda: next(elements), loader.fill):
+            with pytest.raises(TimeoutError, match=r"timeout of 0\.3 s") as caught:
+                wait()
+            assert str(caught.value).count("in wait_for_the_gate") == 1
+            assert len(re.findall(r"^Worker \d+", str(caught.value), re.M)) == 2
+        (tmp_path / "gate").touch()
+        loader._receiver._timeout = 30
+        assert list(elements) == [3, 4, 5, 6, 7, 8]
+
+
+@pytest.mark.parametrize(
+    "stage", ["map(holds_the_gil)", "filter(bool).batch(2, collate=holds_the_gil)"]
+)
+def test_a_timeout_and_close_get_past_a_call_that_holds_the_gil(stage, tmp_path):
+    code = f"""
+        import itertools
+        def holds_the_gil(_):
+            sum(itertools.count())
+        with hr.range(9).{stage}.prefetch(workers=1, timeout=4) as loader:
+            try:
+                list(loader)
+            except TimeoutError as error:
+                print(error)
+    """
+    assert 'script.py", line 7, in holds_the_gil' in run_script(tmp_path, code)
