@@ -60,11 +60,9 @@ def _integer(data: bytes) -> int:
     return int(data if data.isdigit() else _text(data))
 
 
-def _identifier(data: bytes) -> int | str:
-    """An id is a number only if nothing is lost by that."""
-    text = _text(data).strip()
-    is_plain = text.isascii() and text.isdigit() and len(text) < 100 and str(int(text)) == text
-    return int(text) if is_plain else text
+def _identifier(data: bytes) -> str:
+    """As a number, it would lose its leading zeros."""
+    return _text(data).strip()
 
 
 def _array(data: bytes) -> Any:
