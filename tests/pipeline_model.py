@@ -1,7 +1,7 @@
 """Random pipelines, each beside a model of it in plain Python.
 
-A model is a function from an epoch to a list of (key, value). It shares only the hash and the
-permutation with the library; tests/test_randomness.py pins those.
+A model is a function from an epoch to a list of (key, value). It shares only the hash, the
+permutation and the order of a mix with the library; other tests pin those.
 """
 
 import dataclasses
@@ -13,6 +13,8 @@ import numpy as np
 import headrace as hr
 from headrace.core import _native
 from headrace.core.keys import hash_ints
+from headrace.core.node import ENDLESS
+from headrace.operators.mix_order import Order
 
 
 @dataclasses.dataclass
@@ -263,10 +265,92 @@ def combined(p, rng):
     )
 
 
+def mixed(p, rng):
+    other, weights = random_pipeline(rng, 2), rng.choice([[1, 1], [0.2, 0.7]])
+    named, count = rng.random() < 0.5, rng.choice([9, 40])
+    routes = Order(weights, 3).route(np.arange(count))[0].tolist()
+
+    def elements(number, each, epoch):
+        part = hash_ints(ord("ab"[number])) if named else number
+        for turn in itertools.count():
+            # One more element keeps the input from being empty.
+            items = [(extend(k, 0), v) for k, v in each.model(epoch * ENDLESS + turn)]
+            for k, v in [*items, (extend(0, 1), 7)]:
+                yield extend(extend(k, hash_ints(turn, each.repeats + 1)) if turn else k, part), v
+
+    def model(epoch):
+        inputs = [elements(number, each, epoch) for number, each in enumerate((p, other))]
+        return [next(inputs[number]) for number in routes]
+
+    both = [hr.concat([each.dataset, hr.source([7])]) for each in (p, other)]
+    dataset = hr.mix(dict(zip("ab", both, strict=True)) if named else both, weights, seed=3)
+    return p.then(
+        f"mix({other.text}, {weights}, {named}).take({count})",
+        dataset.take(count),
+        model,
+        random_stages=0,
+        repeats=0,
+        pinned=p.pinned and other.pinned,
+        has_pieces=False,
+    )
+
+
+def bucketed(p, rng):
+    sizes = rng.choices([1, 2, 5, 30], k=3)
+
+    def model(epoch):
+        held, groups = [[], [], []], []
+        for k, v in p.model(epoch):
+            number = (v % 7 >= 1) + (v % 7 >= 4)
+            held[number].append((k, v))
+            if len(held[number]) == sizes[number]:
+                groups.append(held[number])
+                held[number] = []
+        return [(g[0][0], checksum(v for _, v in g)) for g in [*groups, *held] if g]
+
+    dataset = p.dataset.bucket(lambda x: x % 7, [1, 4], sizes).map(checksum)
+    return p.then(f"bucket({sizes})", dataset, model, has_pieces=False)
+
+
+def whole_rows(waiting, length):
+    while waiting:
+        fitting = sum(t <= length for t in itertools.accumulate(len(s) for _, s in waiting))
+        used = sum(len(s) for _, s in waiting[:fitting])
+        settled = fitting if used == length or fitting == len(waiting) else max(1, fitting - 6)
+        choices = {sum(len(s) for _, s in waiting[:settled]): list(range(settled))}
+        for i, (_, sequence) in list(enumerate(waiting))[settled : settled + 64]:
+            for total, chosen in list(choices.items()):
+                choices.setdefault(total + len(sequence), [*chosen, i])
+        chosen = choices[max(total for total in choices if total <= length)]
+        yield waiting[0][0], [x for i in chosen for x in waiting[i][1]]
+        waiting = [each for i, each in enumerate(waiting) if i not in chosen]
+
+
+def split_rows(waiting, length):
+    items = [
+        (hash_ints(k, i) | 2**63 if i else k, x) for k, each in waiting for i, x in enumerate(each)
+    ]
+    for start in range(0, len(items), length):
+        yield items[start][0], [x for _, x in items[start : start + length]]
+
+
+def packed(p, rng):
+    length, split = rng.choice([(8, False), (21, False), (3, True), (10, True)])
+
+    def model(epoch):
+        waiting = [(k, list(range(v, v + v % 9))) for k, v in p.model(epoch) if v % 9]
+        rows = (split_rows if split else whole_rows)(waiting, length)
+        return [(k, checksum(row)) for k, row in rows]
+
+    dataset = p.dataset.map(lambda v: {"x": np.arange(v, v + v % 9)}).pack(length, split=split)
+    dataset = dataset.map(lambda row: checksum(row["x"]))
+    return p.then(f"pack({length}, {split})", dataset, model, has_pieces=False)
+
+
 STAGES = [
     *(mapped, random_mapped, random_mapped, filtered, interleaved, shuffled, shuffled),
     *(buffer_shuffled, repeated, pinned, cut, sliced, enumerated, grouped, grouped),
-    *(transformed, failing, cached, combined),
+    *(transformed, failing, cached, combined, mixed, bucketed, packed),
 ]
 
 

@@ -218,6 +218,12 @@ CASES = {
         .pack(11)
         .take(25)
     ),
+    "mix, filtered and shuffled": lambda: (
+        hr.mix({"a": hr.range(9), "b": hr.generate(Counter)})
+        .filter(bool)
+        .shuffle(buffer=4)
+        .take(30)
+    ),
     "bucket": lambda: documents().shuffle().bucket(size_of, [3, 8], [4, 2, 9]),
     "bucket past failures": lambda: (
         hr.range(1, 45)
@@ -351,6 +357,8 @@ CASES = {
 FILE_CASES = {
     **TABLE_CASES,
     "files": files_of,
+    "cache on disk": lambda folder: documents(30).filter(size_of).cache(folder / "c").shuffle(),
+    "mix of files": lambda folder: hr.mix([tfrecords(folder), hr.range(3)], [5, 1]).take(36),
     "tfrecord": lambda folder: tfrecords(folder).repeat(2).random_map(jitter).batch(7),
     "tfrecord, filtered": lambda folder: tfrecords(folder).filter(lambda r: r["id"] % 9 < 4),
     "tfrecord, joined": lambda folder: hr.zip(

@@ -90,3 +90,19 @@ def test_interleave(cycle, run):
         lambda pair: iter(range(10 * pair[0], 10 * pair[0] + pair[1])), cycle, run
     )
     assert list(ours) == load(ours, mode="thread") == list(theirs.as_numpy_iterator())
+
+
+@pytest.mark.parametrize(
+    ("boundaries", "sizes"), [([5], [2, 3]), ([1, 4, 9, 30], [1, 7, 4, 3, 2]), ([], [6])]
+)
+def test_bucket(boundaries, sizes):
+    lengths = np.random.default_rng(0).integers(0, 14, 100)
+    theirs = tf.data.Dataset.from_tensor_slices(lengths).map(lambda n: {"n": n, "x": tf.range(n)})
+    theirs = theirs.bucket_by_sequence_length(
+        lambda e: tf.shape(e["x"])[0], boundaries, sizes, padding_values=np.int64(-1)
+    )
+    ours = hr.arrays(lengths).map(lambda n: {"n": n, "x": np.arange(n)})
+    ours = ours.bucket(lambda e: len(e["x"]), boundaries, sizes, pad=-1)
+    expected = list(theirs.as_numpy_iterator())
+    assert_same(list(ours), expected)
+    assert_same(load(ours, mode="thread"), expected)

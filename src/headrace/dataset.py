@@ -13,12 +13,12 @@ from headrace.core.node import Node, Recipe
 from headrace.operators import (
     batching,
     bucketing,
-    buffer_shuffle,
     caching,
     expand,
     filtering,
     mapping,
     packing,
+    reach,
     repeating,
     selecting,
     sharding,
@@ -179,7 +179,7 @@ class Dataset(Recipe, Generic[T_co]):
         """
         if buffer is None:
             return Indexed(shuffling.Shuffle(self._node, seed))
-        return Dataset(buffer_shuffle.BufferShuffle(self._node, seed, buffer))
+        return Dataset(reach.buffered_shuffle(self._node, seed, buffer))
 
     def repeat(self, epochs: int | None = None) -> Self:
         """The data `epochs` times over, or without end; each time at a new epoch.

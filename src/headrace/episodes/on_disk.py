@@ -196,7 +196,7 @@ class _Files(_Media):
         dtype, shape = self._layout
         offset, size = self._steps[step].tolist()
         if self._kind == _RAW:
-            return self._file.span(offset, size).view(dtype).reshape(shape)  # type: ignore[arg-type]
+            return self._file.span(offset, size).view(dtype).reshape(shape)
         data = self.encoded(step)
         try:
             if self._kind == "sound":

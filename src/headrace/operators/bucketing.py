@@ -22,7 +22,8 @@ from headrace.core.run import Run
 from headrace.core.scope import close_iterator
 from headrace.core.stacking import collate
 from headrace.operators.calling import call_rows
-from headrace.operators.mixing import is_placeholder, may_change
+from headrace.operators.mixing import is_placeholder
+from headrace.operators.reach import may_change
 
 # The count of inputs before an element, its key, and the element.
 _Entry = tuple[int, int, Any]

@@ -202,13 +202,6 @@ def is_placeholder(failure: Failure) -> bool:
     return failure.kind is Removed
 
 
-def may_change(node: Node) -> bool:
-    """Whether a restore may find other data here, beyond the last element that was used."""
-    while len(node.inputs) == 1 and not isinstance(node, Mix):
-        node = node.inputs[0]
-    return isinstance(node, Mix) and node.named
-
-
 class Schedule:
     """The orders of some eras end to end, with inputs numbered as in `names`."""
 

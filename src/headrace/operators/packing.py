@@ -17,14 +17,15 @@ import numpy as np
 
 from headrace.core.arguments import whole_number
 from headrace.core.blocks import Block, Failure
-from headrace.core.cursor import START, Cursor, Log, Marks
+from headrace.core.cursor import START, Cursor, Marks
 from headrace.core.hints import Hints
 from headrace.core.keys import FILLER, Positions, hash_ints
 from headrace.core.node import Node, Stage
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator
-from headrace.operators.mixing import is_placeholder, may_change
+from headrace.operators.mixing import is_placeholder
 from headrace.operators.pack_rows import Piece, packed, pieces_of
+from headrace.operators.reach import Tap, may_change
 
 # The order of the output depends on these two, so they are fixed.
 RECONSIDERED = 6
@@ -58,20 +59,15 @@ class Pack(Stage):
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         """The hint is the input's place before the oldest held element, and after the last one
         used; in hexadecimal, a bit for each that has left; and the items cut off the oldest."""
-        blocks, source = self.parent.input_for(None, run.wanting(1), cursor, cursor.hint)
+        tap = Tap(self.parent) if self._tells_reach and cursor.kept else None
+        blocks, source = (tap or self.parent).input_for(None, run.wanting(1), cursor, cursor.hint)
         packer = _Packer(self._length, self._split, cursor, source.count)
-        # A cursor answers in ascending order only, so two places of the input need a log each.
-        both = self._tells_reach and cursor.kept
-        logs = [Log(source.count, source.hint) for _ in range(2 * both)]
 
         def hints(counts: Positions) -> Hints:
             marks, which = packer.marks.spread(counts)
             *numbers, left = zip(*marks, strict=True)
             oldest, reach, cut = np.array(numbers)[:, which]
-            if both:
-                places = oldest, logs[0].hints(oldest), reach, logs[1].hints(reach)
-            else:
-                places = *source.places(oldest), reach, None
+            places = *source.places(oldest), reach, tap.ahead.hints(reach) if tap else None
             return *places, np.array(left, object)[which], cut
 
         cursor.follow(hints)
@@ -79,10 +75,6 @@ class Pack(Stage):
         try:
             for block in blocks:
                 run.scope.replay.advance(min(len(block), packer.to_reread()))
-                if both:
-                    known = source.hints_after(packer.read, len(block))
-                    for log in logs:
-                        log.add(len(block), known)
                 packer.add(block.opened())
                 if not packer.to_reread():
                     yield from self._blocks(packer.outputs(), run)

@@ -24,6 +24,7 @@ from headrace.operators.expand import Expand
 from headrace.operators.filtering import Filter, SkipErrors
 from headrace.operators.mixing import Era, Mix, Schedule
 from headrace.operators.packing import Pack
+from headrace.operators.reach import ReachingShuffle
 from headrace.operators.reordering import Reordered, remainder_at, split_chain
 from headrace.operators.repeating import Epoch
 from headrace.operators.selecting import Enumerate, Span
@@ -137,6 +138,8 @@ def _restart(node: Node, place: _Place) -> _Place:
     count, hint = place
     if isinstance(node, Reordered | Expand):
         return _remainder(node, place)[:2]
+    if isinstance(node, ReachingShuffle) and hint is not None:
+        return hint[0][0], hint[0][1]
     if isinstance(node, Batch | Shard) and (hint is None or hint[0] is None):
         return node.demand(count) or 0, hint and hint[1]
     holders = Batch | Shard | Span | Window | Unbatch | Pack | Bucket | BufferShuffle
@@ -156,6 +159,8 @@ def _reach(node: Node, place: _Place) -> _Place:
     count, hint = place
     if hint is None and not count:
         return _restart(node, place)
+    if isinstance(node, ReachingShuffle) and hint is not _UNKNOWN:
+        return hint[1], hint[2]
     if hint is _UNKNOWN or isinstance(node, Window | BufferShuffle):
         needed = None if isinstance(node, SkipErrors | Reordered) else node.demand(count)
         if needed is None and isinstance(node, BufferShuffle) and hint is not _UNKNOWN:

@@ -153,7 +153,7 @@ class MappedFile:
     def open(cls, path: str) -> MappedFile | None:
         """None unless there is a whole file of this version."""
         file = _opened(path)
-        return file and cls(file, path)
+        return None if file is None else cls(file, path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _found, (self.path, self.file.token)
