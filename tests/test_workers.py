@@ -210,6 +210,11 @@ def test_killing_the_trainer_ends_everything(stuck, tmp_path):
             os.kill(forked, signal.SIGKILL)
 
 
+def test_a_loader_that_is_dropped_before_its_workers_are_up():
+    iter(hr.range(9).prefetch())
+    assert not descendants()
+
+
 def test_ctrl_c_gives_one_traceback(tmp_path):
     code = """
         for x in data.prefetch(workers=2):

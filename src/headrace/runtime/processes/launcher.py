@@ -171,18 +171,8 @@ class _Launcher:
 
     def serve(self, spawn: Callable[[Spawn], None], coordinator: int) -> None:
         sources = [self._trainer.socket.fileno(), self.requests.socket.fileno(), self._exits]
-        while True:
+        while self._hear_trainer(coordinator):
             readable = _readable(sources, None)
-            if sources[0] in readable:
-                try:
-                    messages = self._trainer.arrived()
-                except EOFError:
-                    return
-                if any(isinstance(message, Closing) for message in messages):
-                    self._orderly = True
-                    return
-                for _ in messages:
-                    self._trainer.send(self._stacks(coordinator))
             if self.requests.socket.fileno() in readable:
                 try:
                     for message in self.requests.arrived():
@@ -192,6 +182,15 @@ class _Launcher:
             if self._exits in readable:
                 for exited in self._reap():
                     (self._trainer if exited.pid == coordinator else self.requests).send(exited)
+
+    def _hear_trainer(self, coordinator: int) -> bool:
+        """Whether it is still there. A message may have been read along with the one before."""
+        with contextlib.suppress(EOFError):
+            while isinstance(message := self._trainer.poll(), Stacks):
+                self._trainer.send(self._stacks(coordinator))
+            self._orderly = isinstance(message, Closing)
+            return message is None
+        return False
 
     def _stacks(self, coordinator: int) -> Stacks:
         """By a signal, which gets an answer from a child that is stuck with the GIL too."""
