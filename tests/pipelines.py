@@ -7,6 +7,7 @@ import itertools
 
 import numpy as np
 from table_files import TABLE_CASES
+from tar_files import SHARD_CASES
 from tfrecord_writer import example, write_tfrecord
 
 import headrace as hr
@@ -356,6 +357,7 @@ CASES = {
 
 FILE_CASES = {
     **TABLE_CASES,
+    **SHARD_CASES,
     "files": files_of,
     "cache on disk": lambda folder: documents(30).filter(size_of).cache(folder / "c").shuffle(),
     "mix of files": lambda folder: hr.mix([tfrecords(folder), hr.range(3)], [5, 1]).take(36),

@@ -1,4 +1,4 @@
-"""An HTTP server on loopback that serves a folder, counts what it sends, and misbehaves to order."""
+"""An HTTP server on loopback that counts what it sends of a folder, and misbehaves to order."""
 
 import contextlib
 import http.server

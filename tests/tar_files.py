@@ -50,7 +50,7 @@ def remote_records(folder):
 
 
 # fsspec's local:// goes the way of any other URL, with no server.
-CASES = {
+SHARD_CASES = {
     "webdataset": lambda folder: shards(folder).map(lambda sample: sample["cls"]).batch(3),
     "webdataset, sharded": lambda folder: shards(folder).shuffle().shard(1, 2),
     "webdataset, compressed": lambda folder: shards(folder, gzip.compress).shuffle(buffer=3),

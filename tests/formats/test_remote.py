@@ -1,5 +1,6 @@
 """Every reader on URLs: against moto's S3 server, and an HTTP server that misbehaves."""
 
+import gc
 import gzip
 import json
 import os
@@ -15,7 +16,7 @@ import pytest
 from remote_servers import serving
 from support import assert_same, load, until_error
 from tar_files import numbered, tar_bytes
-from tfds_files import write_robot
+from tfds_files import group, sequence, tensor, write_dataset, write_robot
 
 import headrace as hr
 from headrace.formats.storage import Unreachable, locate, remote, servers, stores
@@ -186,6 +187,22 @@ def test_a_video_that_stops_coming_is_not_taken_for_a_shorter_one(server):
         episode[lerobot_files.CAMERA][5]
 
 
+def test_garbage_of_h5py_does_not_stop_the_threads_that_it_waits_for(folder, server, monkeypatch):
+    monkeypatch.setattr(servers, "SILENT_SECONDS", 0.5)
+    episodes = hr.hdf5_episodes(f"{server.url}/aloha.hdf5")
+    files = [hdf5_files.h5py.File(folder / "aloha.hdf5") for _ in range(20)]
+
+    def make_garbage(*_):
+        cycle = [files.pop()]
+        cycle.append(cycle)
+        del cycle
+        assert [[] for _ in range(5000)]
+
+    server.fault = make_garbage
+    assert len(episodes) == 1
+    assert gc.isenabled()
+
+
 def test_pauses_grow_and_lasting_faults_are_not_retried(server, monkeypatch):
     pauses = []
     monkeypatch.setattr(stores.time, "sleep", pauses.append)
@@ -312,8 +329,6 @@ def test_a_state_moves_between_a_bucket_and_a_folder(folder, s3):
 
 
 def large_robot(folder):
-    from tfds_files import group, sequence, tensor, write_dataset
-
     features = group(steps=sequence(group(a=tensor("float32", 500), b=tensor("float32", 500))))
     payloads = folder / "payloads"
     values = np.ones((40, 500), "f4")
@@ -330,7 +345,9 @@ def large_robot(folder):
 def test_an_epoch_of_records_fetches_them_once(reader, shuffled, folder, server):
     read, name = READERS[reader]
     dataset = read(f"{server.url}/{name}")
-    load(dataset.shuffle(buffer=9) if shuffled else dataset, mode="thread", workers=2)
+    dataset = dataset.shuffle(buffer=9) if shuffled else dataset
+    with dataset.prefetch(mode="thread", workers=2) as loader:
+        assert sum(1 for _ in loader) == 60  # `list` would ask for the length, which takes a pass
     size = sum(Path(path).stat().st_size for path in hr.files(f"{folder}/{name}"))
     assert size <= server.sent < 1.1 * size
     assert server.requests < 20

@@ -50,6 +50,10 @@ def _feature(value: Any) -> bytes:
         items = np.array(value, object).ravel().tolist()
         if any(isinstance(item, bytes | bytearray | str) for item in items):
             return _strings(items)  # NumPy would strip their trailing zeros
+        if all(type(item) is int for item in items) and max(items, default=0) >= 2**63:
+            if min(items) < 0 or max(items) >= 2**64:
+                raise ValueError("expected integers of at most 64 bits. Store them as text.")
+            value = np.array(items, np.uint64)  # NumPy would round them to floats
     try:
         array = np.asarray(value).ravel()
     except ValueError:

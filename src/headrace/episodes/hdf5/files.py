@@ -13,6 +13,7 @@ from headrace.core.bounded_cache import BoundedCache
 from headrace.core.errors import DataError
 from headrace.core.extras import require
 from headrace.episodes.fields import Names
+from headrace.episodes.hdf5 import collector
 from headrace.formats.opening import stream_of, watched
 from headrace.formats.storage import FileRef, Stamp, advice
 
@@ -41,7 +42,7 @@ class File(NamedTuple):
     @contextlib.contextmanager
     def opened(self) -> Iterator[Any]:
         """The h5py file. Whatever goes wrong while it is in use becomes a `DataError`."""
-        with watched(self.path, self.stamp):
+        with collector.paused() if self.path.remote else watched(self.path, self.stamp):
             try:
                 yield _open.get(self, self._open)
             except _FAILURES as error:
