@@ -63,6 +63,7 @@ def test_docstrings():
         ("quickstart.py", "with prefetch:"),
         ("gym_rollouts.py", "update  60"),
         ("http_pages.py", "1000 pages"),
+        ("language_model.py", "The batches are the same."),
         ("time_series.py", "from the cache"),
         ("robot_nested.py", "Decoded 364 steps"),
         ("robot_octo.py", "goal_image    uint8[64, 57, 57, 3]"),
