@@ -65,6 +65,7 @@ def test_docstrings():
         ("http_pages.py", "1000 pages"),
         ("language_model.py", "The batches are the same."),
         ("time_series.py", "from the cache"),
+        ("image_classification.py", "Epoch 2: 1000 images"),
         ("robot_nested.py", "Decoded 364 steps"),
         ("robot_octo.py", "goal_image    uint8[64, 57, 57, 3]"),
         ("robot_stitching.py", "3 contexts give 364 chunks"),

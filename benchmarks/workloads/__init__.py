@@ -11,10 +11,12 @@ from benchmarks.workloads import (
     nested,
     pack,
     parquet,
+    remote,
     rows,
     series,
     stall,
     state,
+    tar,
     transport,
     windows,
 )
@@ -36,6 +38,8 @@ WORKLOADS: dict[str, Workload[Any]] = {
         stall.STALL,
         state.STATE,
         memory.MEMORY,
+        tar.TAR,
+        remote.REMOTE,
         parquet.PARQUET,
     )
 }
