@@ -2,10 +2,12 @@
 
 import gzip
 import json
+from unittest import mock
 
 import numpy as np
 
 import headrace as hr
+from headrace.formats import parquet
 
 PARTS = (range(13), range(0), range(13, 30))
 
@@ -39,6 +41,11 @@ def parquets(folder):
         pq.write_table(pa.Table.from_pylist(rows, schema), path, row_group_size=5)
 
     return hr.parquet(_written(folder, "parquet", write))
+
+
+def large_groups(folder):
+    with mock.patch.object(parquet, "LARGE_GROUP_BYTES", 0):
+        return parquets(folder)
 
 
 def array_records(folder):
@@ -75,8 +82,11 @@ def drawn(element, rng):
 
 TABLE_CASES = {
     "parquet": lambda folder: parquets(folder).random_map(drawn).batch(4, pad=0),
-    "parquet, shuffled": lambda folder: parquets(folder).shuffle().shard(1, 2),
-    "parquet, row groups permuted": lambda folder: parquets(folder).shuffle(buffer=3),
+    "parquet, large groups": lambda folder: (
+        large_groups(folder).skip(2).repeat(2).random_map(drawn).batch(4, pad=0)
+    ),
+    "parquet, shuffled": lambda folder: large_groups(folder).shuffle().shard(1, 2),
+    "parquet, row groups permuted": lambda folder: large_groups(folder).shuffle(buffer=3),
     "array_record": lambda folder: array_records(folder).shuffle().batch(4),
     "array_record, permuted": lambda folder: array_records(folder).shuffle(buffer=3).batch(4),
     "csv": lambda folder: csvs(folder).repeat(2).random_map(drawn).batch(7),

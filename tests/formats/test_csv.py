@@ -45,7 +45,7 @@ def test_a_real_table_reads_as_pyarrow_reads_it(tmp_path):
     nulls = pyarrow.csv.ConvertOptions(strings_can_be_null=True)
     expected = pyarrow.csv.read_csv(tmp_path / "taxi.csv", convert_options=nulls).to_pylist()
     rows = [
-        {k: None if v != v or v == "" else v for k, v in row.items()}
+        {k: None if v != v or v in ("", "nan") else v for k, v in row.items()}
         for row in hr.csv(tmp_path / "*")
     ]
     assert rows == expected

@@ -171,3 +171,15 @@ def test_a_url_reads_like_a_path(tmp_path):
     path = write(tmp_path / "a", {"id": range(40), "text": list(map(str, range(40)))})
     fsspec.filesystem("memory").pipe(str(path), path.read_bytes())
     assert_same(list(hr.parquet(f"memory://{path}")), list(hr.parquet(path)))
+
+
+def test_workers_share_out_large_row_groups(tmp_path, monkeypatch):
+    ids, decoded = np.arange(1_200_000), []
+    path = write(tmp_path / "a", {"id": ids}, 300_000, use_dictionary=False)
+    monkeypatch.setattr(parquet, "RECENT_BYTES", 0)
+    monkeypatch.setattr(
+        parquet, "read_group", lambda *a: decoded.append(a[2]) or parquet_files.read_group(*a)
+    )
+    batches = load(hr.parquet(path).batch(7000), mode="thread", workers=3)
+    assert_same(np.concatenate([batch["id"] for batch in batches]), ids)
+    assert sorted(decoded) == [0, 1, 2, 3]

@@ -15,9 +15,12 @@ from headrace.core.keys import Positions
 from headrace.core.run import Run
 from headrace.dataset import Indexed
 from headrace.formats.arrow_values import Table, arrow, chosen_columns
-from headrace.formats.parquet_files import group_bounds, read_group, schema_of
+from headrace.formats.parquet_files import footer_of, group_bounds, read_group, schema_of
 from headrace.formats.pieces import CountedFiles
 from headrace.formats.storage import FileRef, Paths, StorageOptions, resolve
+
+LARGE_GROUP_BYTES = 2 << 20
+"""A worker's unit of work is about this large at most. Saved states depend on it."""
 
 RECENT_BYTES = 32 << 20
 SCATTERED_BYTES = 1 << 30
@@ -42,7 +45,9 @@ def parquet(
     arrow()
     refs = resolve(paths, storage_options)
     refs = [ref for ref in refs if not _is_marker(ref.name)] or refs
-    return Indexed(Parquet(_Files(refs, columns)))
+    files = _Files(refs, columns)
+    node = Parquet(files)
+    return Indexed(node.piece_by_piece() if files.has_large_groups else node)
 
 
 def _is_marker(name: str) -> bool:
@@ -58,6 +63,10 @@ class _Files:
         schema = schema_of(refs[0], self.stamps[0])
         self.names = chosen_columns(columns, schema.names, str(refs[0]))
         self._kinds = {field.name: _kind(field.type) for field in schema}
+        footer = footer_of(refs[0], self.stamps[0])
+        self.has_large_groups = (
+            footer.num_row_groups > 0 and footer.row_group(0).total_byte_size >= LARGE_GROUP_BYTES
+        )
 
     def cuts(self, number: int) -> list[int]:
         ref, stamp = self.refs[number], self.stamps[number]

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.core.blocks import Block, Failure, Rows, raising
+from headrace.core.cursor import START, Cursor
 from headrace.core.errors import DataError
 from headrace.core.keys import Keys, Positions, counted_keys
 from headrace.core.node import Node
 from headrace.core.passes import HiddenPass
+from headrace.core.remainder import Remainder, Span
 from headrace.core.run import Run
 from headrace.formats.storage import FileRef, file_sizes
 from headrace.operators.combining import read_routed
@@ -148,9 +150,53 @@ class CountedFiles(Node):
         pieces = firsts.searchsorted(positions, "right") - 1
         return read_routed(pieces, positions - firsts[pieces], read, run)
 
+    def piece_by_piece(self) -> Node:
+        """The same elements, in a node whose stream gives each piece to one worker."""
+        numbers = PieceNumbers(self.hidden)
+        return _InPieces(self, PieceByPiece("pieces", numbers, self._whole_piece, [], {}))
+
     def keys(self, piece: int, rows: Positions) -> Keys:
         return (rows + self.hidden.result().firsts.item(piece)).view(np.uint64)
 
     def failures(self, fault: DataError, keys: Keys) -> Iterator[Block]:
         for key in keys.tolist():
             yield Failure.at(self.name, key, DataError(str(fault)))
+
+
+class _InPieces(Node):
+    """Units of positions would have all workers decode a large piece, each for a part of it."""
+
+    indexed = True
+
+    def __init__(self, files: CountedFiles, expansion: Node) -> None:
+        super().__init__(files.name, expansion)
+        self._files = files
+
+    @property
+    def sequential(self) -> bool:
+        return True
+
+    def arguments(self) -> dict[str, Any]:
+        return self._files.arguments()
+
+    def size(self) -> dict[str, Any]:
+        return self._files.size()
+
+    def length(self) -> int:
+        return self._files.length()
+
+    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
+        return self._files.with_pieces_permuted(permute)
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        return self._files.read(positions, run)
+
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        """It needs no hint, as the count tells the place among the pieces."""
+        if cursor.kept:
+            cursor.hint = None
+        firsts = self._files.hidden.result().firsts
+        piece = int(firsts.searchsorted(cursor.count, "right")) - 1
+        span = Span(piece, given=cursor.count - firsts.item(piece))
+        rest = Remainder(piece, spans=(span,))
+        return self.inputs[0].stream(run, Cursor(cursor.count, rest.plain()))
