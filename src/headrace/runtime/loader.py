@@ -191,6 +191,18 @@ class Loader(Generic[T_co]):
         """
         return self._observation().stats()
 
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Writes one HTML page: the verdict, the stages, and the buffer and stalls over time."""
+        from headrace.runtime.diagnosis import page, saving
+
+        saving.save(page.page_of(self._observation(history=True)), path, "report.html")
+
+    def trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes the workers' latest steps, your stalls and the buffer's fill, for Perfetto."""
+        from headrace.runtime.diagnosis import saving, trace
+
+        saving.save(trace.trace_of(self._observation(history=True)), path, "trace.json")
+
     def close(self) -> None:
         """Ends the workers and frees the buffer. Dropping the loader does the same."""
         if self._closed:
