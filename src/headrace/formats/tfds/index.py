@@ -140,6 +140,9 @@ class _EachShard(Node):
         self._survey = survey
         self.known: dict[int, ShardIndex] = {}
 
+    def made_from(self) -> object:
+        return self._shards, self._survey
+
     def length(self) -> int:
         return len(self._shards)
 
@@ -179,10 +182,6 @@ class Indexes:
     def __init__(self, name: str, shards: list[Shard], survey: Survey | None) -> None:
         self._each = _EachShard(name, shards, survey)
         self.hidden = HiddenPass(f"Indexing {len(shards):,} shards", self._each, self._gathered)
-
-    def made_from(self) -> object:
-        """Nothing but the shards, which their source has too."""
-        return None
 
     def _gathered(self, blocks: Iterator[Block]) -> _AllShards:
         result = _AllShards(blocks)
