@@ -4,6 +4,8 @@ from typing import Any
 
 from benchmarks.harness.workload import Workload
 from benchmarks.workloads import (
+    defaults,
+    diagnosis,
     gym,
     http,
     inner,
@@ -19,6 +21,11 @@ from benchmarks.workloads import (
     tar,
     transport,
     windows,
+)
+
+_PREFETCHED: tuple[Workload[Any], ...] = (
+    *(transport.BIG, transport.MID, transport.SMALL),
+    *(gym.GYM, http.HTTP, series.SERIES, windows.WINDOWS),
 )
 
 WORKLOADS: dict[str, Workload[Any]] = {
@@ -37,9 +44,12 @@ WORKLOADS: dict[str, Workload[Any]] = {
         windows.WINDOWS,
         stall.STALL,
         state.STATE,
+        diagnosis.STATISTICS,
+        diagnosis.ADVICE,
         memory.MEMORY,
         tar.TAR,
         remote.REMOTE,
         parquet.PARQUET,
+        *map(defaults.against_hand_picked, _PREFETCHED),
     )
 }

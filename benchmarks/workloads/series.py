@@ -30,7 +30,11 @@ if TYPE_CHECKING:
 
 
 def headrace_per_row(paths: list[str]) -> hr.Dataset[Any]:
-    return _headrace_windows(
+    return _headrace_windows(headrace_rows(paths))
+
+
+def headrace_rows(paths: list[str]) -> hr.Dataset[Any]:
+    return (
         _headrace_records(paths)
         .map(lambda r: (r["features"][2:], r["label"]))
         .filter(lambda xy: xy[1][0] in (3, 4))

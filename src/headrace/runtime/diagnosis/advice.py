@@ -63,8 +63,8 @@ def _batching(stage: Work, facts: Facts) -> Iterator[str]:
         per_row = isinstance(work.node, RowWise) and work.node.step is not None
         return per_row and 0 < work.seconds_each < QUICK_CALL_SECONDS
 
-    if is_quick(stage):
-        quick = [work for work in facts.stages if is_quick(work) and work.post == stage.post]
+    quick = [work for work in facts.stages if is_quick(work) and work.post == stage.post]
+    if quick and 2 * sum(work.seconds for work in quick) >= stage.seconds:
         names = ", ".join(dict.fromkeys(work.label for work in quick))
         yield (
             f"Calls this short are mostly Python's overhead. Write {names} for many rows at once, "
