@@ -142,19 +142,6 @@ void bind_calls(nb::module_& module) {
     module.def("call_each", &call_each, "steps"_a, "structure"_a.none(), "columns"_a, "copy"_a, "start"_a,
                "stop"_a, "most_bytes"_a, "seconds"_a, "meter"_a.none());
     module.def("pull", &pull);
-    nb::class_<Meter>(module, "Meter")
-        .def(nb::init<>())
-        .def("enter", &Meter::enter)
-        .def("leave", [](Meter& meter, int outer, double elements) {
-            meter.add(meter.enter(outer), Meter::kElements, elements);
-        })
-        .def("add_call", [](Meter& meter, int stage, double seconds, double blocked) {
-            meter.add(stage, Meter::kSeconds, seconds);
-            meter.add(stage, Meter::kBlocked, blocked);
-        })
-        .def("table", [](const Meter& meter) {
-            return nb::bytes(meter.rows.data(), meter.rows.size() * sizeof meter.rows[0]);
-        });
 }
 
 }  // namespace headrace

@@ -47,7 +47,7 @@ public:
     std::vector<std::array<double, kColumns>> rows;
 
 private:
-    static constexpr double kWorthASystemCall = 200e-6;
+    static constexpr double kWorthASystemCall = 1e-3;
 
     struct Thread {
         const Meter* meter;

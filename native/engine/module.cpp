@@ -7,5 +7,6 @@ NB_MODULE(_native, module) {
     headrace::bind_columns(module);
     headrace::bind_keys(module);
     headrace::bind_memory(module);
+    headrace::bind_meter(module);
     headrace::bind_values(module);
 }

@@ -72,6 +72,11 @@ def map_private(descriptor: int, size: int, /) -> npt.NDArray[np.uint8]:
     """A file's bytes, shared with other processes until they are written to."""
 
 class Meter:
+    def count(
+        self, stage: int, start: Callable[..., Iterator[Any]], arguments: tuple[Any, ...], /
+    ) -> Iterator[Any]:
+        """`start(*arguments)`, with its time and the lengths of its items charged to `stage`."""
+
     def enter(self, stage: int, /) -> int:
         """Charges this thread's time to `stage` from now on, and gives the stage before."""
 

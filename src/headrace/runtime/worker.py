@@ -30,6 +30,7 @@ from headrace.core.node import Node
 from headrace.core.run import Run
 from headrace.core.scope import IDLE, Scope, close_iterator, taking_turn
 from headrace.core.threads import ThreadPool
+from headrace.runtime.diagnosis.metering import maker_of
 from headrace.runtime.messages import (
     Calling,
     Cancel,
@@ -263,7 +264,7 @@ class Worker:
         start, task.start = task.start, task.start._replace(unit=None)
         unit = self._codec.receive(start.unit) if isinstance(start.unit, Parcel) else start.unit
         program = task.programs()[start.segment]
-        task.name, task.stage = program.name, program.number
+        task.name, task.stage = program.name, maker_of(program)
         task.cursor = _cursor_for(start, program)
         run = Run(self._scope, start.epoch, 1, start.block_bytes)
         task.blocks = program.task(unit, run, task.cursor)

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from headrace.core import _native
 from headrace.core.blocks import Block
 from headrace.core.cursor import START, Cursor
 from headrace.core.keys import Positions
 from headrace.core.node import ElementWise, Node, Splitter
 from headrace.core.run import Run
-from headrace.core.scope import IDLE, close_iterator
+from headrace.core.scope import IDLE
+from headrace.operators.filtering import SkipErrors
 from headrace.operators.reordering import Reordered, on_top, split_chain
+from headrace.operators.repeating import Epoch, Repeat
+from headrace.operators.selecting import Span
+from headrace.operators.sharding import Shard
+from headrace.operators.shuffling import Shuffle
 
 # The columns of a meter's table, as in meter.h.
 ELEMENTS, SECONDS, BLOCKED, TICKS, FUSED = range(5)
@@ -44,6 +48,15 @@ def metered(node: Node) -> Node:
     return Metered(node.with_inputs(*map(metered, node.inputs)))
 
 
+def maker_of(node: Node) -> int:
+    """The stage that is charged for handing on `node`'s elements: the last that changes them."""
+    number = node.number
+    while isinstance(node, Metered | Epoch | Repeat | Shard | Shuffle | SkipErrors | Span):
+        node = node.inputs[0]
+        number = number if node.number == IDLE else node.number
+    return number
+
+
 class Metered(Node):
     def __init__(self, node: Node) -> None:
         for name in ("name", "number", "indexed", "endless", "in_memory", "unpinned"):
@@ -66,42 +79,17 @@ class Metered(Node):
         return self._node.splitter()
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        return self._timed(run, self._node.stream, run, cursor)
+        return run.scope.meter.count(self.number, self._node.stream, (run, cursor))
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
-        return self._timed(run, self._node.read, positions, run)
+        return run.scope.meter.count(self.number, self._node.read, (positions, run))
 
     def read_unit(self, unit: Any, run: Run) -> Iterator[Block]:
-        return self._timed(run, self._node.read_unit, unit, run)
+        return run.scope.meter.count(self.number, self._node.read_unit, (unit, run))
 
     def task(self, unit: Any, run: Run, cursor: Cursor) -> Iterator[Block]:
-        return self._timed(run, self._node.task, unit, run, cursor)
-
-    def _timed(self, run: Run, start: Callable[..., Any], *arguments: Any) -> Iterator[Block]:
-        meter = run.scope.meter
-        outer = meter.enter(self.number)
-        try:
-            return _counted(start(*arguments), meter, self.number)
-        finally:
-            meter.enter(outer)
-
-
-def _counted(blocks: Iterator[Any], meter: _native.Meter, stage: int) -> Iterator[Any]:
-    """A `Live` is read, and so counted, by the worker."""
-    enter, leave = meter.enter, meter.leave
-    try:
-        while True:
-            outer, count = enter(stage), 0
-            try:
-                block = next(blocks, None)
-                count = len(block) if isinstance(block, Block) else 0
-            finally:
-                leave(outer, count)
-            if block is None:
-                return
-            yield block
-    finally:
-        close_iterator(blocks)
+        """A `Live` is read, and so counted, by the worker."""
+        return run.scope.meter.count(self.number, self._node.task, (unit, run, cursor))
 
 
 def summed(tables: list[bytes]) -> bytes:

@@ -33,7 +33,7 @@ def judge(facts: Facts) -> Verdict:
     if not (facts.taken and facts.stages[-1].elements_out):
         return Verdict("unknown", "No verdict yet: nothing has been taken from this loader.")
     own, waited = facts.consumer_seconds, facts.stall_seconds + facts.opening_seconds
-    slowest = max(facts.stages, key=lambda stage: stage.seconds / stage.width)
+    needed, slowest = _scarcest(facts)
     if not facts.workers:
         return _inline(facts, slowest)
     if facts.wait_share < NOTABLE_WAIT and facts.opening_seconds <= own:
@@ -42,7 +42,7 @@ def judge(facts: Facts) -> Verdict:
             f"The consumer is the slow side: it waits for {facts.wait_share:.1%} of its time. "
             "A faster pipeline or a larger buffer would gain nothing.",
         )
-    capacity = facts.stages[-1].elements_out / max(1e-9, _needed_seconds(facts))
+    capacity = facts.stages[-1].elements_out / max(1e-9, needed)
     demand = facts.taken / max(1e-9, own)
     if capacity > SPARE_CAPACITY * demand:
         return _bursty(facts, slowest, capacity, demand)
@@ -77,18 +77,21 @@ def _blame(stage: Work, facts: Facts) -> str:
     )
 
 
-def _needed_seconds(facts: Facts) -> float:
-    """For all the work so far, on whichever is scarcest: cores, workers, or a narrow segment."""
-    narrow: defaultdict[object, float] = defaultdict(float)
-    pool = cores = 0.0
-    for stage in facts.stages:
-        cores += stage.seconds - stage.blocked
+def _scarcest(facts: Facts) -> tuple[float, Work]:
+    """The seconds that all work so far needs of what is scarcest, and the stage that needs most.
+
+    Stages compete for the cores, for the workers, and for the threads of their own segment.
+    """
+    needs: defaultdict[object, dict[int, float]] = defaultdict(dict)
+    for number, stage in enumerate(facts.stages):
+        needs["cores"][number] = (stage.seconds - stage.blocked) / facts.cores
         if stage.node.concurrency > 1:
-            narrow[stage.node] += stage.seconds / stage.width
+            needs[stage.node][number] = stage.seconds / stage.width
             continue
-        narrow[stage.post.segment] += stage.seconds / stage.width
-        pool += stage.seconds * stage.post.in_pool
-    return max(cores / facts.cores, pool / facts.workers, *narrow.values())
+        needs[stage.post.segment][number] = stage.seconds / stage.width
+        needs["workers"][number] = stage.seconds * stage.post.in_pool / max(1, facts.workers)
+    by_stage = max(needs.values(), key=lambda seconds: sum(seconds.values()))
+    return sum(by_stage.values()), facts.stages[max(by_stage, key=by_stage.__getitem__)]
 
 
 def _bursty(facts: Facts, slowest: Work, capacity: float, demand: float) -> Verdict:
