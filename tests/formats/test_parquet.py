@@ -183,3 +183,20 @@ def test_workers_share_out_large_row_groups(tmp_path, monkeypatch):
     batches = load(hr.parquet(path).batch(7000), mode="thread", workers=3)
     assert_same(np.concatenate([batch["id"] for batch in batches]), ids)
     assert sorted(decoded) == [0, 1, 2, 3]
+
+
+def test_no_damage_to_a_footer_ends_the_process_or_raises_another_error(tmp_path):
+    data = write(
+        tmp_path / "a", {"x": [[1], []], "s": ["a", None]}, store_schema=False
+    ).read_bytes()
+    footer = int.from_bytes(data[-8:-4], "little") + 8
+    refused = 0
+    for at in range(len(data) - footer, len(data)):
+        for bit in 2, 16:
+            path = tmp_path / f"{at}-{bit}"
+            path.write_bytes(data[:at] + bytes([data[at] ^ bit]) + data[at + 1 :])
+            try:
+                list(hr.parquet(path))
+            except hr.DataError:
+                refused += 1
+    assert refused > footer / 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -77,13 +78,21 @@ def group_bounds(ref: FileRef, stamp: Stamp) -> list[int]:
 
 def read_group(ref: FileRef, stamp: Stamp, number: int, names: Sequence[str]) -> dict[str, Any]:
     """An Arrow array for each of `names`."""
-    group = footer_of(ref, stamp).row_group(number)
-    wanted = set(names)
-    chunks = [
-        chunk
-        for chunk in map(group.column, range(group.num_columns))
-        if any(start in wanted for start in _prefixes(chunk.path_in_schema))
-    ]
+    footer, wanted = footer_of(ref, stamp), set(names)
+    with _opened(ref, stamp, f", row group {number},"):
+        paths = (footer.schema.column(i).path for i in range(footer.num_columns))
+        leaves = [i for i, path in enumerate(paths) if not wanted.isdisjoint(_prefixes(path))]
+        _check_chunks(footer, number, leaves)
+        group = footer.row_group(number)
+        chunks = list(map(group.column, leaves))
+        # A repeated text then stays one object, however long it is and however often it comes.
+        repeated = [
+            path
+            for i, chunk in zip(leaves, chunks, strict=True)
+            if chunk.physical_type == "BYTE_ARRAY"
+            and chunk.has_dictionary_page
+            and (path := footer.schema.column(i).path) in wanted
+        ]
     starts = [_start_of(chunk) for chunk in chunks]
     place = f", row group {number} at byte offset {min(starts, default=0)},"
     size = sum(
@@ -98,14 +107,6 @@ def read_group(ref: FileRef, stamp: Stamp, number: int, names: Sequence[str]) ->
             f"{ref}{place} takes {size:,} bytes once decoded, but the limit is "
             f"{MAX_GROUP_BYTES:,}. Read fewer columns, or write it with smaller row groups."
         )
-    # A repeated text then stays one object, however long it is and however often it comes.
-    repeated = [
-        chunk.path_in_schema
-        for chunk in chunks
-        if chunk.physical_type == "BYTE_ARRAY"
-        and chunk.has_dictionary_page
-        and chunk.path_in_schema in wanted
-    ]
     with _opened(ref, stamp, place, read_dictionary=repeated) as (parquet, file):
         if chunks:
             stop = max(s + c.total_compressed_size for s, c in zip(starts, chunks, strict=True))
@@ -116,6 +117,23 @@ def read_group(ref: FileRef, stamp: Stamp, number: int, names: Sequence[str]) ->
         if table.num_rows != group.num_rows:
             raise OSError(f"expected {group.num_rows:,} rows, but got {table.num_rows:,}")
         return {name: _one_array(table.column(name)) for name in names}
+
+
+def _check_chunks(footer: Any, group: int, leaves: list[int]) -> None:
+    """pyarrow aborts the process when asked about a damaged or encrypted chunk. Its reader raises
+    an exception for the same, and does so before it finds that it has no file to read."""
+    pa = arrow()
+    reader = (
+        arrow("pyarrow.parquet")
+        .ParquetFile(pa.BufferReader(b""), metadata=footer, pre_buffer=False)
+        .reader
+    )
+    for leaf in leaves:
+        try:
+            reader.read_row_group(group, [leaf], use_threads=False)
+        except (OSError, pa.ArrowException) as error:
+            if re.search("histogram|size statistics|crypt|only has", str(error), re.IGNORECASE):
+                raise
 
 
 def _prefixes(path: str) -> Iterator[str]:
