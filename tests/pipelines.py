@@ -234,8 +234,10 @@ CASES = {
         .skip_errors(99)
     ),
     "bucket of a padded shard": lambda: (
-        documents(20).shard(2, 3, remainder="pad").repeat(2).bucket(size_of, [4], [3, 2]).unbatch()
-    ).batch(4, pad=0, mask="valid"),
+        (documents(20).shard(2, 3, remainder="pad").repeat().bucket(size_of, [4], [3, 2]).unbatch())
+        .batch(4, pad=0, mask="valid")
+        .take(5)
+    ),
     "pack": lambda: documents().shuffle().pack(10).random_map(jitter),
     "pack, split": lambda: documents(25).filter(size_of).pack(3, split=True).random_map(jitter),
     "pack past failures": lambda: (
@@ -245,7 +247,7 @@ CASES = {
         hr.range(30).map(fails_on_sevens).map(document).pack(5, split=True).skip_errors(99)
     ),
     "pack of a padded shard": lambda: (
-        documents(23).shard(2, 3, remainder="pad").repeat(2).pack(12).batch(2, mask="valid")
+        documents(23).shard(2, 3, remainder="pad").repeat().pack(12).batch(2, mask="valid").take(5)
     ),
     "zip": lambda: hr.zip([table(), table().shuffle()]).shuffle(1),
     "zip of streams": lambda: hr.zip({"a": stream(), "b": hr.range(7).repeat()}, strict=False),

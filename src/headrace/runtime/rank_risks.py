@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from headrace.core.node import Node
 from headrace.frameworks.ranks import from_framework
+from headrace.operators.bucketing import Bucket
 from headrace.operators.filtering import Filter, IndexedFilter, SkipErrors
+from headrace.operators.packing import Pack
 from headrace.operators.sharding import Shard
 
 
@@ -19,11 +21,12 @@ def rank_risk(node: Node) -> str | None:
             ".shard(0, 1), if this rank should read all of it."
         )
     if stage := _drops_after_shard(node):
+        fix = "Filter before shard, with filter(fn, indexed=True) to keep an Indexed"
+        fix = "Shard after that stage" if isinstance(stage, Pack | Bucket) else fix
         return (
             f"{stage.name} comes after shard, so ranks may get unequal numbers of batches, and "
-            "those with more would wait for the others for ever. Filter before shard, with "
-            "filter(fn, indexed=True) to keep an Indexed; or .repeat() and train for a number of "
-            "steps."
+            f"those with more would wait for the others for ever. {fix}; or .repeat() and train "
+            "for a number of steps."
         )
     return None
 
@@ -31,7 +34,7 @@ def rank_risk(node: Node) -> str | None:
 def _drops_after_shard(node: Node) -> Node | None:
     if node.endless:
         return None
-    if isinstance(node, Filter | IndexedFilter | SkipErrors) and any(
+    if isinstance(node, Filter | IndexedFilter | SkipErrors | Pack | Bucket) and any(
         isinstance(stage, Shard) and stage.count > 1 for stage in node.walk()
     ):
         return node
