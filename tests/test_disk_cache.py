@@ -1,6 +1,8 @@
 """`cache(path)`: what it stores, when it is rebuilt, and builders that die or race."""
 
 import collections
+import datetime
+import decimal
 import enum
 import json
 import os
@@ -36,8 +38,10 @@ class Colour(enum.Enum):
 def storable_values():
     others = Opaque | np.ma.MaskedArray | collections.defaultdict
     values = [value for value in odd_values() if not isinstance(value, others)]
+    now = datetime.datetime(2020, 1, 2, 3, 4, 5, 6, datetime.UTC)
     return [
         *values,
+        *(now, now.date(), now.time(), datetime.timedelta(-1, 2, 3), decimal.Decimal("1.10")),
         "\ud800é\0",
         float("inf"),
         -0.0,

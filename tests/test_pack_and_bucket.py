@@ -1,5 +1,6 @@
 """`pack` and `bucket`: what they make of their input, and what a resume reads again."""
 
+import collections
 import itertools
 import json
 import random
@@ -95,6 +96,11 @@ def test_an_element_that_cannot_be_packed_fails_alone(element, says):
     assert len(list(packed.skip_errors(1))) == 2
 
 
+def test_any_mapping_will_do():
+    [row] = hr.source([collections.UserDict(x=[5]), {"x": [6]}]).pack(3)
+    assert row["x"].tolist() == [5, 6, 0]
+
+
 def test_unlike_members_fail_their_row():
     with pytest.raises(hr.DataError, match="same fields"):
         list(hr.source([{"x": [1]}, {"y": [1]}]).pack(4))
@@ -136,6 +142,15 @@ def test_filler_stays_apart(grouper):
         for batch in grouped.batch(3, pad=0, mask="valid"):
             valid += np.count_nonzero(batch["tokens"][batch["valid"]])
     assert valid == sum(len(document["tokens"]) for document in some_documents(21))
+
+
+@pytest.mark.parametrize("grouper", GROUPERS.values(), ids=GROUPERS)
+def test_ranks_are_warned_of_unequal_lengths(grouper):
+    with (
+        grouper(some_documents(8).shard(0, 2)).prefetch(workers=0) as loader,
+        pytest.warns(UserWarning, match="unequal numbers.*Shard after that stage"),
+    ):
+        iter(loader)
 
 
 @pytest.mark.parametrize("grouper", GROUPERS.values(), ids=GROUPERS)

@@ -50,8 +50,6 @@ def fingerprint(root: object) -> Fingerprint:
         kind = type(value)
         if kind in _ATOMS:
             code.update(marshal.dumps(value, _PLAIN_MARSHAL))  # type: ignore[arg-type]
-        elif kind is memoryview:
-            code.update(value)  # type: ignore[arg-type]
         elif isinstance(value, FileVersion):
             files.update(ascii(tuple(value)).encode())
         elif id(value) in met:
@@ -97,8 +95,9 @@ def _parts(value: Any) -> list[Any]:
         return [kind, value.made_from()]
     try:
         return [kind, *_of_object(value)]
-    except Exception:
-        return [kind]  # a handle, such as a lock or a connection
+    except Exception:  # a handle, such as a lock or a connection
+        is_yours = not _is_installed(sys.modules.get(kind.__module__))
+        return [kind, getattr(value, "__dict__", None) if is_yours else None]
 
 
 def _together(values: Iterable[Any]) -> list[Any]:
@@ -118,18 +117,21 @@ def _rank(member: Any) -> str:
 
 
 def _of_array(array: Any) -> list[Any]:
-    head = ["array", str(array.dtype), array.shape]
+    dtype = array.dtype
+    head = [f"array {dtype if dtype.names else dtype.str} {array.shape}"]
     whole = array
     while isinstance(whole.base, np.ndarray):
         whole = whole.base
     if isinstance(whole, np.memmap) and whole.filename and whole.mode == "r":
         offset = whole.offset + array.ctypes.data - whole.ctypes.data
         return [*head, offset, array.strides, FileVersion.of(whole.filename)]
-    if array.dtype.hasobject:
+    if dtype.hasobject:
         return [*head, array.tolist()]
+    if array.nbytes < _BYTES_AT_ONCE:
+        return [*head, array.tobytes()]
     digest, rows = hashlib.sha256(), np.atleast_1d(array)
-    step = max(1, _BYTES_AT_ONCE // max(1, rows[:1].nbytes))
-    for start in range(0, len(rows) if rows.nbytes else 0, step):
+    step = max(1, _BYTES_AT_ONCE // rows[:1].nbytes)
+    for start in range(0, len(rows), step):
         digest.update(np.ascontiguousarray(rows[start : start + step]).view(np.uint8).data)
     return [*head, digest.digest()]
 
@@ -172,11 +174,20 @@ def _of_function(fn: types.FunctionType) -> list[Any]:
     names = dict.fromkeys(s.argval for s in steps if s.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
     used = {name: fn.__globals__[name] for name in names if name in fn.__globals__}
     attributes = dict.fromkeys(s.argval for s in steps if s.opname in ("LOAD_ATTR", "LOAD_METHOD"))
-    package = fn.__globals__.get("__package__")
-    imported = [s.argval for s in steps if s.opname == "IMPORT_NAME"]
-    imported += [f"{package}.{name}" for name in imported if package]
+    imported = _imported(steps, fn.__globals__.get("__package__"))
     reached = _in_own_modules([*used.values(), *cells], attributes)
     return [*parts, fn.__code__, vars(fn), used, reached, list(map(_own_source, imported))]
+
+
+def _imported(steps: list[dis.Instruction], package: str | None) -> list[str]:
+    """The full names of what may be modules that these steps import."""
+    names, module = [], ""
+    for step in steps:
+        if step.opname == "IMPORT_NAME":
+            names.append(module := step.argval)
+        elif step.opname == "IMPORT_FROM":
+            names.append(f"{module}.{step.argval}".lstrip("."))
+    return [name for name in names if name] + [f"{package}.{n}" for n in names if n and package]
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:

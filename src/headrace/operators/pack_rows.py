@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,8 @@ def pieces_of(
 
 
 def _alike_pieces(rows: list[Any], keys: list[int], first: int, longest: int | None) -> list[Piece]:
+    if not isinstance(rows[0], dict):  # a tokeniser's output often is another mapping
+        rows = [dict(row) if isinstance(row, Mapping) else row for row in rows]
     transposed = trees.transpose(rows) if isinstance(rows[0], dict) else None
     if transposed is None or transposed[0] is None or not transposed[1]:
         raise DataError(

@@ -55,6 +55,9 @@ class Draft:
         self._token = os.urandom(16)
         self.name = path.with_name(f"{path.name}.{self._token.hex()}.draft")
         self._file = self.name.open("x+b", _BUFFER_BYTES)
+        self._end = 0
+
+    def begin(self) -> None:
         with contextlib.suppress(OSError):  # some network file systems have no locks
             fcntl.flock(self._file, fcntl.LOCK_EX)
         self._end = self._file.write(bytes(HEADER_BYTES))
@@ -97,6 +100,7 @@ def drafting(path: Path) -> Iterator[Draft]:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 other.unlink()
     with contextlib.closing(Draft(path)) as draft:
+        draft.begin()
         yield draft
 
 

@@ -7,6 +7,8 @@ the process already has, so a file can make nothing run.
 
 from __future__ import annotations
 
+import datetime
+import decimal
 import enum
 import json
 import math
@@ -180,6 +182,10 @@ def register(
     _PUT_TOGETHER[tag] = put_together
 
 
+def _register_as_text(cls: type, tag: str, parse: Callable[[str], Any]) -> None:
+    register(cls, tag, lambda value, _: str(value), lambda text, _: parse(text))
+
+
 def _items(value: Any, writer: Writer) -> Any:
     return writer.plain(list(value))
 
@@ -202,4 +208,14 @@ register(bytes, "bytes", _of_bytes, lambda span, reader: reader.file.span(*span)
 register(bytearray, "bytearray", _of_bytes, lambda span, reader: bytearray(reader.file.span(*span)))
 register(complex, "complex", lambda z, _: [z.real, z.imag], lambda parts, _: complex(*parts))
 register(range, "range", lambda r, _: [r.start, r.stop, r.step], lambda parts, _: range(*parts))
-register(PosixPath, "path", lambda path, _: str(path), lambda text, _: Path(text))
+register(
+    datetime.timedelta,
+    "timedelta",
+    lambda span, _: [span.days, span.seconds, span.microseconds],
+    lambda parts, _: datetime.timedelta(*parts),
+)
+_register_as_text(PosixPath, "path", Path)
+_register_as_text(decimal.Decimal, "decimal", decimal.Decimal)
+_register_as_text(datetime.date, "date", datetime.date.fromisoformat)
+_register_as_text(datetime.time, "time", datetime.time.fromisoformat)
+_register_as_text(datetime.datetime, "datetime", datetime.datetime.fromisoformat)
