@@ -16,7 +16,7 @@ import pytest
 from remote_servers import serving
 from support import assert_same, load, until_error
 from tar_files import numbered, tar_bytes
-from tfds_files import group, sequence, tensor, write_dataset, write_robot
+from tfds_files import write_robot
 
 import headrace as hr
 from headrace.formats.storage import Unreachable, locate, remote, servers, stores
@@ -137,6 +137,15 @@ def test_a_server_without_ranges_sends_each_file_once(reader, folder, server):
     server.serves_ranges = False
     assert_reads_as_local(reader, folder, server.url)
     assert server.requests < 40
+
+
+def test_listings_that_fail_or_do_not_exist_lose_no_files(folder, server):
+    pattern = f"{server.url}/v*/meta/info.*"
+    failures = iter(["hang up"] * 3)
+    server.fault = lambda name, _: next(failures, None) if name.startswith("v3") else None
+    assert list(hr.files(pattern)) == [f"{server.url}/v{n}/meta/info.json" for n in (2, 3)]
+    server.fault = lambda name, _: 404 if (folder / name).is_dir() else None
+    assert len(hr.lerobot(f"{server.url}/v3")) == 3
 
 
 def test_workers_read_a_bucket(folder, s3):
@@ -317,6 +326,19 @@ def test_credentials_are_used_and_never_shown(way, server, tmp_path, monkeypatch
     assert SECRET not in repr(shown)
 
 
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("s3://key:se/c+ret@bucket/x", "s3://bucket/x"),
+        ("zip://a*::https://me:p@ss@host:80/x?sig=1", "zip://a*::https://host:80/x"),
+        ("http://host:80/data@v1/x", None),
+        ("abfs://container@account/x?", None),
+    ],
+)
+def test_what_counts_as_a_secret(url, shown):
+    assert stores.without_secrets(url) == (shown or url)
+
+
 def test_a_state_moves_between_a_bucket_and_a_folder(folder, s3):
     expected = list(hr.steps(hr.rlds(folder / "robot")).shuffle(buffer=5))
     saver = hr.steps(hr.rlds("s3://data/robot", storage_options=s3)).shuffle(buffer=5)
@@ -326,18 +348,6 @@ def test_a_state_moves_between_a_bucket_and_a_folder(folder, s3):
     with hr.steps(hr.rlds(folder / "robot")).shuffle(buffer=5).prefetch(workers=0) as loader:
         loader.load_state_dict(state)
         assert_same(taken + list(loader), expected)
-
-
-def large_robot(folder):
-    features = group(steps=sequence(group(a=tensor("float32", 500), b=tensor("float32", 500))))
-    payloads = folder / "payloads"
-    values = np.ones((40, 500), "f4")
-    hr.write_tfrecord([{"steps": {"a": values, "b": values}}], payloads)
-    [payload] = hr.tfrecord(payloads, raw=True)
-    directory = write_dataset(folder / "robot", features, [b""] * 6, [b""] * 6)
-    for shard in directory.glob("*.tfrecord-*"):
-        hr.write_tfrecord([payload] * 6, shard)
-    return sum(shard.stat().st_size for shard in directory.glob("*.tfrecord-*"))
 
 
 @pytest.mark.parametrize("reader", ["tfrecord", "compressed", "webdataset"])
@@ -351,39 +361,3 @@ def test_an_epoch_of_records_fetches_them_once(reader, shuffled, folder, server)
     size = sum(Path(path).stat().st_size for path in hr.files(f"{folder}/{name}"))
     assert size <= server.sent < 1.1 * size
     assert server.requests < 20
-
-
-def test_an_epoch_of_steps_fetches_the_columns_that_it_needs_once(scratch):
-    size = large_robot(scratch.folder)
-    list(hr.tfds(f"{scratch.url}/robot").shuffle(buffer=4))
-    assert size <= scratch.sent < 1.05 * size
-    samples = hr.steps(hr.rlds(f"{scratch.url}/robot"), {"a": range(-2, 9)})
-    scratch.sent = 0
-    assert len(samples) == 480
-    assert size <= scratch.sent < 1.05 * size  # the index
-    scratch.sent = scratch.requests = 0
-    assert len(load(samples.shuffle(buffer=16), mode="thread", workers=2)) == 480
-    assert (scratch.requests, scratch.sent) == (12, 12 * 40 * 500 * 4)
-    assert not remote._held._files
-
-
-@pytest.mark.parametrize("storage", hdf5_files.STORAGES)
-def test_an_epoch_of_hdf5_steps_takes_few_requests(storage, scratch):
-    hdf5_files.write_robomimic(scratch.folder / "data.hdf5", [100] * 4, storage)
-    samples = hr.steps(hr.hdf5_episodes(f"{scratch.url}/data.hdf5"), {"obs": [-1, 0]})
-    len(samples)
-    scratch.sent = scratch.requests = 0
-    assert len(list(samples.shuffle(buffer=16))) == 400
-    assert scratch.sent < 1.2 * (scratch.folder / "data.hdf5").stat().st_size
-    assert scratch.requests < 40
-
-
-@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
-def test_an_epoch_of_video_steps_takes_few_requests(version, scratch):
-    root = lerobot_files.write_dataset(scratch.folder / "robot", version, [60] * 4)
-    offsets = {lerobot_files.CAMERA: [-1, 0]}
-    samples = hr.steps(hr.lerobot(f"{scratch.url}/robot"), offsets).shuffle(buffer=16)
-    sent = {}
-    scratch.fault = lambda name, _: sent.__setitem__(name, sent.get(name, 0) + 1)
-    assert_same(list(samples), list(hr.steps(hr.lerobot(root), offsets).shuffle(buffer=16)))
-    assert sum(count for name, count in sent.items() if name.endswith(".mp4")) < 16

@@ -129,6 +129,7 @@ class Metadata:
             for name in sorted((folder / chunk).entries())
             if name.endswith(".parquet") and not name.startswith(".")
         ]
+        paths = paths or list(_counted_off(folder))
         if not paths:
             raise DataError(f"{folder} has no chunk-*/file-*.parquet. Download the meta folder.")
         for path in paths:
@@ -136,6 +137,15 @@ class Metadata:
                 names = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
                 records = file.read(names, use_threads=False).to_pylist()
             yield from ((f"Row {row} of {path}", record) for row, record in enumerate(records))
+
+
+def _counted_off(folder: FileRef) -> Iterator[FileRef]:
+    """For a server that lists no folders."""
+    for chunk in itertools.count():
+        paths = (folder / f"chunk-{chunk:03}/file-{n:03}.parquet" for n in itertools.count())
+        if not (found := list(itertools.takewhile(lambda path: path.find(), paths))):
+            return
+        yield from found
 
 
 def read_tasks(path: FileRef) -> dict[int, str]:

@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 import os
+import threading
+import weakref
 from typing import Any
 
 from headrace.core.errors import DataError
 from headrace.formats.storage.refs import FileRef, Handle, Stamp, changed
 
+_refs: weakref.WeakValueDictionary[str, LocalRef] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
 
 class LocalRef(FileRef):
-    __slots__ = ()
+    """There is one for each path, as caches hash them for each sample and identity is quickest."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    __slots__ = ("__weakref__",)
+
+    def __new__(cls, path: str) -> LocalRef:
+        with _lock:
+            if (ref := _refs.get(path)) is None:
+                ref = _refs[path] = super().__new__(cls)
+                ref.path = path
+        return ref
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LocalRef, (self.path,)
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is LocalRef and other.path == self.path
-
-    def __hash__(self) -> int:
-        return hash(self.path)
 
     def __truediv__(self, name: str) -> LocalRef:
         return LocalRef(f"{self.path.rstrip('/')}/{name}")

@@ -54,6 +54,10 @@ class HttpStore(Store):
         folder, mark, query = key.partition("?")
         return f"{folder.rstrip('/')}/{quote(name)}{mark}{query}"
 
+    def _glob(self, pattern: str) -> Any:
+        """By default, the files of an index page that failed would be left out."""
+        return self.system.glob(pattern, detail=True, on_error="raise")
+
     def _stamp(self, key: str) -> Stamp:
         """By GET, since a signed URL is good for one method only."""
         return _finished(self.system, self._get, key, None, 0, 1)[0]

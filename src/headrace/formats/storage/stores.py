@@ -30,7 +30,8 @@ FIRST_PAUSE_SECONDS = 0.25
 
 REQUESTS_AT_ONCE = 16
 
-_USER = re.compile(r"(?<=://)([^/?#\s]*)@")
+# A password, unlike a port, may have a slash in it that nobody escaped.
+_USER = re.compile(r"(?<=://)([^/?#\s]*|[^/:\s\[]+:(?!\d+/)[^:\s]*)@")
 _QUERY = re.compile(r"(https?://[^?\s]*)\?((?:(?!::)[^\s'\"])*)")
 _HARMLESS_OPTION = re.compile(r"endpoint|region|profile|host|protocol|cache", re.IGNORECASE)
 _VERSION_FIELDS = (
@@ -112,12 +113,18 @@ class Store:
     def glob(self, pattern: str) -> dict[str, Stamp | None]:
         """The files that match. A listing may leave their stamps to be asked for."""
         self.system.invalidate_cache()
-        found = self.retrying(pattern, lambda: self.system.glob(pattern, detail=True))
+        try:
+            found = self.retrying(pattern, self._glob, pattern)
+        except FileNotFoundError:
+            return {}
         return {  # a time, unlike a tag, may be spelled otherwise than when it is asked for
             key: stamp_from(info) if info.get("ETag") or info.get("etag") else None
             for key, info in found.items()
             if info["type"] != "directory"
         }
+
+    def _glob(self, pattern: str) -> Any:
+        return self.system.glob(pattern, detail=True)
 
     def entries(self, key: str) -> dict[str, bool]:
         self.system.invalidate_cache()

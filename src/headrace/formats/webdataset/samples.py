@@ -44,6 +44,9 @@ def samples_between(
     stream: io.BufferedIOBase
     if stop - start <= _READ_WHOLE_BYTES:
         stream = io.BytesIO(file.read(start, stop - start))
+    elif not (contents or file.ref.remote):
+        stream = io.BufferedReader(file.seekable())  # a small buffer, to hop from header to header
+        stream.seek(start)
     else:
         stream = file.stream(start, stop)
     to_end = stop == file.stamp.size
