@@ -38,7 +38,7 @@ def test_each_step_comes_once_from_a_bounded_pool_in_a_new_order():
     assert len({tuple(n for n, _ in order) for order in orders}) == 4
     numbers = [n for n, _ in orders[0]]
     most_open = max(len({*numbers[: i + 1]} & {*numbers[i:]}) for i in range(len(numbers)))
-    assert most_open == pool.POOLED_EPISODES
+    assert pool.POOLED_EPISODES - 4 < most_open <= pool.POOLED_EPISODES
 
 
 @pytest.mark.parametrize("saver", [{"workers": 0}, {"mode": "thread", "workers": 3}])

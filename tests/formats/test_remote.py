@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from remote_servers import serving
-from support import assert_same, load, until_error
+from support import assert_same, load, run_script, until_error
 from tar_files import numbered, tar_bytes
 from tfds_files import write_robot
 
@@ -137,6 +137,25 @@ def test_a_server_without_ranges_sends_each_file_once(reader, folder, server):
     server.serves_ranges = False
     assert_reads_as_local(reader, folder, server.url)
     assert server.requests < 40
+
+
+def test_cut_replies_of_a_bucket_are_asked_for_again(folder, s3):
+    with serving(folder.parent) as server:  # which is enough of S3 to read a file by its name
+        url, options = f"s3://{folder.name}/records.gz", s3 | {"endpoint_url": server.url}
+        records = hr.tfrecord(url, storage_options=options)
+        faults = iter(["cut", "short", "cut", None, "short", "cut"])
+        server.fault = lambda *_: next(faults, None)
+        assert_same(list(records), list(hr.tfrecord(folder / "records.gz")))
+
+
+def test_a_script_that_stops_early_exits_quietly(server, s3, tmp_path):
+    code = f"""
+        records = hr.tfrecord("{server.url}/records.gz").shuffle(buffer=3)
+        steps = hr.steps(hr.hdf5_episodes("s3://data/*.hdf5", storage_options={s3}))
+        both = hr.zip([records, steps.shuffle(buffer=3)], strict=False)
+        print(len(next(iter(both))), len(next(iter(both.prefetch(workers=1)))))
+    """
+    assert run_script(tmp_path, code) == "2 2\n"
 
 
 def test_listings_that_fail_or_do_not_exist_lose_no_files(folder, server):

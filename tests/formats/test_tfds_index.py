@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import tempfile
 import time
+from pathlib import Path
 
 import pytest
 from support import load, start_script
@@ -122,11 +124,12 @@ def test_nothing_needs_to_be_writable(tmp_path, cache, built, executor):
 def test_racing_builders_all_succeed(tmp_path, cache):
     write_robot(tmp_path / "toy", *[[2]] * 60)
     code = f"""
-        episodes = hr.rlds("toy")
+        episodes = hr.rlds("../toy")
         time.sleep(max(0, {time.time() + 1} - time.time()))
         print(len(hr.steps(episodes)))
     """
-    racers = [start_script(tmp_path, code) for _ in range(3)]
+    # A folder each, or one would read its script while that is being written anew for the next.
+    racers = [start_script(Path(tempfile.mkdtemp(dir=tmp_path)), code) for _ in range(3)]
     assert [racer.communicate() for racer in racers] == [("120\n", "")] * 3
     assert len(files_in(cache)) == 60
 

@@ -9,7 +9,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import Any, NamedTuple
 
 from headrace.core.errors import DataError
@@ -142,7 +142,8 @@ class RemoteFile(Handle):
 
     def _span_at(self, offset: int, stop: int) -> _Fetched:
         if held := _held.find(self.ref, self.stamp, offset):
-            return _Fetched(held[0], held[1], held[2].result())
+            with contextlib.suppress(CancelledError):  # its holder has just let go
+                return _Fetched(held[0], held[1], held[2].result())
         with self._lock:
             if span := self._kept_at(offset):
                 return span
@@ -229,7 +230,8 @@ class _Held:
             self._files[version] = [*self._files.get(version, ()), pieces]
 
     def remove(self, version: tuple[FileRef, Stamp], pieces: list[_Piece]) -> None:
-        """Pieces under way are left to arrive, since another thread may be waiting for one."""
+        for _, _, fetch in pieces:
+            fetch.cancel()
         with self._lock:
             if others := [each for each in self._files.get(version, ()) if each is not pieces]:
                 self._files[version] = others
