@@ -132,7 +132,7 @@ class Feed:
         )
         if not allowed:
             return None
-        size = self._pace.unit_size(self.job.budget.block_bytes)
+        size = self._pace.unit_size(self.job.budget.block_bytes, self.job.budget.step_bytes)
         if segment.concurrency:
             calls = segment.concurrency // self.job.pool.sharers
             size = max(size, calls // (4 * segment.calls_per_element))

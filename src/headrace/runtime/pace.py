@@ -6,6 +6,10 @@ from __future__ import annotations
 TASK_SECONDS = 0.02
 LARGEST_UNIT = 65_536
 
+# Once an epoch has had this much work, a longer wait for its last unit no longer shows.
+LONG_EPOCH_SECONDS = 1.0
+LONG_TASK_SECONDS = 0.045
+
 _MEMORY = 0.7
 
 
@@ -15,11 +19,12 @@ class Pace:
     def __init__(self) -> None:
         self._inputs = self._outputs = self._seconds = self._bytes = 0.0
         self._ceiling = 1
-        self.finished_inputs = 0
+        self._epoch_seconds = 0.0
 
     def restart(self) -> None:
         """An epoch's first elements should not wait for a full unit."""
         self._ceiling = max(1, self._ceiling // 8)
+        self._epoch_seconds = 0.0
 
     def record(self, inputs: int, outputs: int, seconds: float, nbytes: int) -> None:
         self._inputs = self._inputs * _MEMORY + inputs
@@ -27,11 +32,19 @@ class Pace:
         self._seconds = self._seconds * _MEMORY + seconds
         self._bytes = self._bytes * _MEMORY + nbytes
         self._ceiling = min(LARGEST_UNIT, max(self._ceiling // 2, 4 * inputs))
-        self.finished_inputs += inputs
+        self._epoch_seconds += seconds
 
-    def unit_size(self, block_bytes: int) -> int:
-        # Half a block leaves room for a unit that turns out larger, which would need a second step.
-        room = min(TASK_SECONDS / (self._seconds + 1e-9), block_bytes / 2 / (self._bytes + 1))
+    def unit_size(self, block_bytes: int, step_bytes: int) -> int:
+        """Small elements are joined, and should stay in the cache. Large ones travel as they are.
+
+        Each bound leaves room for a unit that turns out larger, which would need a second step.
+        """
+        seconds, nbytes = TASK_SECONDS, block_bytes / 2
+        if self._epoch_seconds > LONG_EPOCH_SECONDS:
+            seconds = LONG_TASK_SECONDS
+            if self._bytes > self._outputs * block_bytes / 8:
+                nbytes = 0.75 * step_bytes
+        room = min(seconds / (self._seconds + 1e-9), nbytes / (self._bytes + 1))
         return max(1, min(self._ceiling, int(self._inputs * room)))
 
     def inputs_for(self, outputs: int) -> int:
