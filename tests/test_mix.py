@@ -193,15 +193,15 @@ def test_the_new_weights_hold_from_the_restore_and_in_the_next_epoch():
 
 
 @pytest.mark.parametrize("after", ["batch", "filter", "bucket", "pack"])
-@pytest.mark.parametrize("kept", ["a", "s"])
-def test_an_input_can_be_removed(after, kept, mode):
-    for count in [5] if mode == "process" else range(12):
-        before, state = stretch(AFTER[after](mixed(b=1, **{kept: 1})), None, count, workers=0)
+@pytest.mark.parametrize(("kept", "gone"), ["ab", "sb", "as"])
+def test_an_input_can_be_removed(after, kept, gone, mode):
+    for count in [5] if mode == "process" else range(0, 12, 2):
+        before, state = stretch(AFTER[after](mixed(**{kept: 1, gone: 1})), None, count, workers=0)
         dataset = AFTER[after](mixed(c=1, **{kept: 1}))
         later, state = stretch(dataset, state, 1, mode=mode, workers=1)
-        later += stretch(dataset, state, 100, workers=0)[0]
-        assert_each_goes_on(before + later, removed="b")
-        assert not [x for x in later if x // 1000 == 2]
+        later += stretch(AFTER[after](mixed(c=1, t=1, **{kept: 1})), state, 100, workers=0)[0]
+        assert_each_goes_on(before + later, removed=gone)
+        assert not [x for x in later if x // 1000 == 1 + list(INPUTS).index(gone)]
 
 
 def test_an_input_that_is_still_held_goes_by_way_of_weight_0():

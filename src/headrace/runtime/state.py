@@ -130,6 +130,8 @@ class States:
                     advice = f" For new data, give the mix's input {name!r} a new name."
                     _compare(before[name].lines, now[name].lines, advice, first=before[name].first)
                 start = self._place(state, self._pipeline[: own_at + 1] + pipeline[at + 1 :])
+                if not (start.taken or start.offset):
+                    return start
                 node = resumed(self._node, start)
                 mixed = remixing.changed(node, (start.taken, start.hint), mixed, before)
                 return start._replace(mixed=mixed)
