@@ -85,8 +85,8 @@ def _stages(stats: Stats) -> str:
     rows = "".join(_stage_row(stage, stage is stats.bottleneck) for stage in stats.stages)
     return (
         f'<section id="stages"><h2>Stages</h2><div class="scroll"><table><thead><tr>{headings}</tr>'
-        f'</thead><tbody>{rows}</tbody></table></div><p class="note">A stage\'s own time leaves '
-        "out its inputs', and is summed over all workers and epochs.</p></section>"
+        f'</thead><tbody>{rows}</tbody></table></div><p class="note">Own time leaves out the '
+        "stages before, and is summed over all workers and epochs.</p></section>"
     )
 
 
@@ -97,13 +97,17 @@ def _stage_row(stage: StageStats, is_bottleneck: bool) -> str:
         name + "<mark>bottleneck</mark>" * is_bottleneck,
         f"{stage.elements_in:,}" if stage.elements_in else "",
         f"{stage.elements_out:,}",
-        format_seconds(max(1e-9, stage.seconds / count)) if count else "",
+        _brief(stage.seconds / count) if count else "",
         f"{stage.seconds:,.3f} s",
         f"{stage.share:.0%}",
         f'<div class="bar"><div style="width:{stage.share:.1%}"></div></div>',
     )
     opening = '<tr class="bottleneck">' if is_bottleneck else "<tr>"
     return opening + "".join(f"<td>{cell}</td>" for cell in cells) + "</tr>"
+
+
+def _brief(seconds: float) -> str:
+    return format_seconds(seconds) if seconds >= 1e-6 else f"{seconds * 1e9:.0f} ns"
 
 
 def _over_time(stats: Stats, observation: Observation) -> str:

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from html import escape
 from itertools import groupby
 
-from headrace.core.arguments import format_bytes, printable
-from headrace.runtime.diagnosis.facts import format_seconds
+from headrace.core.arguments import format_bytes
 from headrace.runtime.diagnosis.timeline import Span, Timeline, coverage
 
 MOST_TRACKS = 12
@@ -26,7 +25,7 @@ def plot_of(timeline: Timeline) -> str:
     if timeline.levels:
         plot.buffer()
     plot.waits()
-    if timeline.tracks:
+    if timeline.workers:
         plot.workers()
     plot.time_axis()
     return (
@@ -81,20 +80,14 @@ class _Plot:
         self.top = bottom + _GAP
 
     def workers(self) -> None:
-        tracks = list(self._timeline.tracks.items())
+        tracks = list(self._timeline.workers.items())
         shown = f"; {MOST_TRACKS} of {len(tracks)} are shown" * (len(tracks) > MOST_TRACKS)
-        self._title("At work", f"the stronger the colour, the busier{shown}")
-        for name, spans in tracks[-MOST_TRACKS:]:  # the serial stages are last, and matter most
-            busy = sum(coverage(spans, self._timeline.seconds, 1))
-            tip = (
-                f"{printable(name, 120)}: busy for {format_seconds(busy * self._timeline.seconds)}"
-            )
-            self.parts.append(f"<g><title>{escape(tip)}</title>")
-            self._text(_LEFT - 8, self.top + 12, name.partition(":")[0], "end")
+        self._title("The workers", f"the stronger the colour, the busier{shown}")
+        for title, spans in tracks[:MOST_TRACKS]:
+            self._text(_LEFT - 8, self.top + 12, title, "end")
             self._box(_LEFT, _RIGHT - _LEFT, _TRACK_HEIGHT, 'class="idle"')
             self._shade(spans, _TRACK_HEIGHT, "busy")
             self._forgotten(self._timeline.steps_since, _TRACK_HEIGHT)
-            self.parts.append("</g>")
             self.top += _TRACK_HEIGHT + 3
         self.top += _GAP - 3
 

@@ -32,8 +32,11 @@ class Timeline(NamedTuple):
     openings: list[Span]
     """The waits for each epoch's first element."""
 
-    tracks: dict[str, list[Span]]
-    """The steps of each worker, and then of each serial stage."""
+    workers: dict[str, list[Span]]
+    """The steps of each, by its title."""
+
+    serial: dict[str, list[Span]]
+    """The steps of serial stages, which include their wait for input."""
 
     stalls_since: float
     """Earlier ones have been forgotten."""
@@ -53,17 +56,19 @@ def timeline_of(observation: Observation) -> Timeline:
     def span(start: float, seconds: float, name: str = "") -> Span:
         return Span(start - origin, start - origin + seconds, name)
 
-    tracks: defaultdict[str, list[Span]] = defaultdict(list)
+    workers: defaultdict[str, list[Span]] = defaultdict(list)
+    serial: defaultdict[str, list[Span]] = defaultdict(list)
     names = {name: printable(name, 200) for name in {step[3] for step in steps}}
-    for start, seconds, worker, segment in sorted(steps, key=lambda step: (step[2] < 0, step[2])):
-        track = f"serial: {names[segment]}" if worker < 0 else f"worker {worker}"
-        tracks[track].append(span(start, seconds, names[segment]))
+    for start, seconds, worker, segment in sorted(steps, key=lambda step: step[2]):
+        track = serial[f"serial: {names[segment]}"] if worker < 0 else workers[f"worker {worker}"]
+        track.append(span(start, seconds, names[segment]))
     return Timeline(
         seconds=max(stops, default=origin) - origin,
         levels=[Level(time - origin, max(0, count), max(0, size)) for time, count, size in levels],
         stalls=[span(start, seconds) for start, seconds, opening in waits if not opening],
         openings=[span(start, seconds) for start, seconds, opening in waits if opening],
-        tracks={track: _untangled(spans) for track, spans in tracks.items()},
+        workers={title: _untangled(spans) for title, spans in workers.items()},
+        serial={title: _untangled(spans) for title, spans in serial.items()},
         stalls_since=waits[0][0] - origin if len(waits) >= MOST_STALLS else 0.0,
         steps_since=steps[0][0] - origin if len(steps) >= MOST_STEPS else 0.0,
     )

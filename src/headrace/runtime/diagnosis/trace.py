@@ -25,7 +25,7 @@ def _events(timeline: Timeline) -> Iterator[Event]:
     waits = [span._replace(name="stall") for span in timeline.stalls]
     waits += [span._replace(name="first element of an epoch") for span in timeline.openings]
     thread = _PROCESS  # a thread with its process's number would be taken for the main one
-    for track, spans in {"consumer": sorted(waits), **timeline.tracks}.items():
+    for track, spans in ({"consumer": sorted(waits)} | timeline.workers | timeline.serial).items():
         category = "wait" if track == "consumer" else "step"
         for number, lane in enumerate(_lanes(spans), 1):
             thread += 1

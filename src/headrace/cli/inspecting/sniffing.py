@@ -1,0 +1,145 @@
+"""Tells a file's format from its contents."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import csv
+import io
+import json
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from headrace.core.errors import DataError
+from headrace.formats import _records
+from headrace.formats.lines.scanning import marked_layout
+from headrace.formats.riegeli import SIGNATURE as RIEGELI
+from headrace.formats.signatures import HEAD_BYTES, likely_format
+from headrace.formats.storage import FileRef, Handle, compression_of
+from headrace.formats.storage.compression import Inflater
+from headrace.formats.webdataset.tar import is_header
+
+_HEAD_BYTES = 1 << 16
+_LONGEST_FIRST_LINE = 1 << 24
+_LINES_SEEN = 100
+_HDF5 = b"\x89HDF\r\n\x1a\n"
+_HDF5_OFFSETS = 0, *(512 << shift for shift in range(7))  # a user block may come first
+_SIGNATURES = {b"PAR1": "parquet", RIEGELI: "array_record", b"Headrace cache\r\n": "cache"}
+_TABLE_NAME = re.compile(r"\.[ct]sv(\.\w+)?$", re.IGNORECASE)
+_JSONL_NAME = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
+_JSON_DOCUMENT = re.compile(r'\{\s*"[^"\n]*"\s*:|\[\s*(\n|\{\s*"|\[)')
+_MARKUP = re.compile(r"<(\?xml|!doctype|html)", re.IGNORECASE)
+
+
+class Sniffed(NamedTuple):
+    kind: str | None
+    """The name of the function that reads it, or "cache"."""
+
+    compression: str | None = None
+    encoding: str | None = None
+    """Of text that is not UTF-8, and has no mark to say so."""
+
+    columns: int = 0
+    doubt: str = ""
+    """Why it has no kind, in words that follow its name."""
+
+
+def sniff(ref: FileRef) -> Sniffed:
+    with ref.open() as file:
+        head = file.read(0, _HEAD_BYTES)
+        if _records.has_header(head):
+            return Sniffed("tfrecord")
+        if is_header(head[:512]):
+            return Sniffed("webdataset")
+        if any(head.startswith(_HDF5, offset) for offset in _HDF5_OFFSETS):
+            return Sniffed("hdf5_episodes")
+        for signature, kind in _SIGNATURES.items():
+            if head.startswith(signature):
+                return Sniffed(kind)
+        compression = compression_of(head[:HEAD_BYTES])
+        return _of_stream(file, compression)._replace(compression=compression)
+
+
+def _of_stream(file: Handle, compression: str | None) -> Sniffed:
+    head = _start(file, compression, _HEAD_BYTES)
+    if _records.has_header(head):
+        return Sniffed("tfrecord")
+    if is_header(head[:512]):
+        return Sniffed("webdataset")
+    if not head:
+        return Sniffed(None, doubt="is empty")
+    if head.lstrip()[:1] in b"{[" and b"\n" not in head.strip():
+        head = _start(file, compression, _LONGEST_FIRST_LINE)
+    looks = likely_format(head[:HEAD_BYTES]) or ""
+    text, encoding = _decoded(head)
+    if text is None or "LFS" in looks or _MARKUP.match(text.lstrip()):
+        doubt = f"looks like {looks}" if looks else f"starts with the bytes {head[:8].hex(' ')}"
+        return Sniffed(None, doubt=doubt + " once decompressed" * bool(compression))
+    is_whole = len(head) not in (_HEAD_BYTES, _LONGEST_FIRST_LINE)
+    return _of_text(text, file.ref.name, is_whole=is_whole)._replace(encoding=encoding)
+
+
+def _start(file: Handle, compression: str | None, count: int) -> bytes:
+    if compression is None:
+        return file.read(0, count)
+    inflater, head = Inflater(file.read, compression), bytearray()
+    while len(head) < count and (more := inflater.read(count - len(head))):
+        head += more
+    if inflater.fault and not head:
+        raise DataError(f"{file.path}: {inflater.fault}. {inflater.fix}.")
+    return bytes(head)
+
+
+def _decoded(head: bytes) -> tuple[str | None, str | None]:
+    marked = marked_layout(head, "utf-8")
+    for encoding in (None, "cp1252"):
+        with contextlib.suppress(UnicodeDecodeError):
+            decoder = codecs.getincrementaldecoder(encoding or marked.encoding)()
+            text = decoder.decode(head[marked.start :])
+            start = text[:_HEAD_BYTES]
+            # Almost any bytes decode as cp1252, so it has to be mostly ASCII as well.
+            odd = r"[^\t-\r -~]" if encoding else r"[\x01-\x08\x0e-\x1a\x1c-\x1f]"
+            if "\0" not in start and 5 * len(re.findall(odd, start)) <= len(start):
+                return text, encoding
+    return None, None
+
+
+def _of_text(text: str, name: str, *, is_whole: bool) -> Sniffed:
+    """Where the contents fit several formats, as a column of numbers does, the name decides."""
+    lines = re.split(r"\r\n?|\n", text)
+    lines = [line for line in (lines if is_whole else lines[:-1] or lines) if line.strip()]
+    del lines[_LINES_SEEN:]
+    parsed = [line for line in lines if _is_json(line)]
+    structured = sum(line.lstrip()[0] in "{[" for line in parsed)
+    if 2 * structured >= len(lines) > 0 or (parsed and _JSONL_NAME.search(name)):
+        return Sniffed("jsonl")
+    if _JSON_DOCUMENT.match(text.lstrip()):
+        return Sniffed(None, doubt="is a JSON document, whereas JSON Lines has one on each line")
+    columns = max(_columns("\n".join(lines), delimiter) for delimiter in ",\t;|")
+    if columns > 1 or _TABLE_NAME.search(name):
+        return Sniffed("csv", columns=max(1, columns))
+    return Sniffed("text")
+
+
+def _is_json(line: str) -> bool:
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _columns(text: str, delimiter: str) -> int:
+    """How many fields nearly every row has, unless the first reads like a sentence."""
+    try:
+        rows = list(csv.reader(io.StringIO(text), delimiter=delimiter))
+    except csv.Error:
+        return 0
+    if len(rows) < 2:
+        return 0
+    [(width, agreeing)] = Counter(map(len, rows)).most_common(1)
+    is_prose = delimiter != "\t" and (
+        any(len(cell.split()) > 6 for cell in rows[0]) or "".join(rows[0]).endswith((".", "!"))
+    )
+    return width if agreeing >= 0.9 * len(rows) and not is_prose else 0

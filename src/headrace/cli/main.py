@@ -1,0 +1,123 @@
+"""The command's arguments, and its way from an outcome to an exit code."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from typing import NoReturn
+
+from headrace.cli.inspecting.command import inspect
+from headrace.cli.outcome import Exit, Outcome, Refusal, print_json, print_lines
+from headrace.cli.profiling import DEFAULT_SECONDS, profile
+
+_BROKEN_PIPE = 141
+_EXIT_CODES = """exit codes:
+  0    all is well
+  1    the data is damaged or incomplete, or the pipeline raised an exception
+  2    a wrong argument, path or name
+  3    inspect: no format that Headrace reads
+  4    a library is not installed
+  5    profile: the pipeline does not keep up
+  130  interrupted"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _run(sys.argv[1:] if argv is None else argv)
+    except BrokenPipeError:  # as under `head`; Python would meet it again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
+
+
+def _run(argv: Sequence[str]) -> Exit:
+    try:
+        options = _parser().parse_args(argv)
+        outcome: Outcome = options.run(options)
+    except Refusal as refusal:
+        if "--traceback" in argv and refusal.__cause__:
+            text = "".join(traceback.format_exception(refusal.__cause__))
+            print_lines(text.splitlines(), to_stderr=True)
+        return _refuse(refusal, as_json="--json" in argv)
+    except KeyboardInterrupt:
+        return _refuse(Refusal(Exit.INTERRUPTED, "Interrupted."), as_json="--json" in argv)
+    if options.json:
+        print_json(outcome.code, outcome.document)
+    else:
+        print_lines(outcome.lines)
+    return outcome.code
+
+
+def _refuse(refusal: Refusal, *, as_json: bool) -> Exit:
+    print_lines([f"headrace: {refusal}"], to_stderr=True)
+    if as_json:
+        print_json(refusal.code, {"error": str(refusal)})
+    return refusal.code
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Refusal(Exit.USAGE, f"{message}. See {self.prog} --help.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="headrace", description="Looks into data, and into pipelines.")
+    parser.add_argument("--version", action="version", version=metadata.version("headrace"))
+    commands = parser.add_subparsers(required=True, metavar="{inspect,profile}")
+
+    def command(name: str, run: Callable[..., Outcome], purpose: str) -> argparse.ArgumentParser:
+        each = commands.add_parser(
+            name,
+            help=purpose,
+            description=f"{purpose[0].upper()}{purpose[1:]}.",
+            epilog=_EXIT_CODES,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        each.add_argument("--json", action="store_true", help="print one JSON object")
+        each.set_defaults(run=run)
+        return each
+
+    add = command("inspect", inspect, "show what some data holds, and how to load it").add_argument
+    add("paths", nargs="+", metavar="PATH", help="a file, a folder, a pattern or a URL")
+    add("--verify", action="store_true", help="read everything, and check every checksum")
+
+    add = command("profile", profile, "run a pipeline, and say what holds it up").add_argument
+    add("target", metavar="FILE.py:NAME", help="a Dataset, a Loader or a function that gives one")
+    add("--step-ms", type=_number(float, 0), default=0.0, metavar="MS", help=_STEP_HELP)
+    add("--steps", type=_number(int, 1), metavar="N", help="stop after this many elements")
+    add("--seconds", type=_number(float, 0), metavar="S", help=_SECONDS_HELP)
+    add("--report", metavar="PATH", help="write the HTML report there")
+    add("--trace", metavar="PATH", help="write a trace for Perfetto there")
+    add("--traceback", action="store_true", help="show the traceback if the pipeline fails")
+    for_prefetch = "for a Dataset, as in prefetch"
+    add("--workers", type=_number(int, 0), metavar="N", help=for_prefetch)
+    add("--mode", help=for_prefetch)
+    add("--size", type=_number(int, 1), metavar="N", help=for_prefetch)
+    add("--memory", metavar="4GB", help=for_prefetch)
+    add("--timeout", type=_number(float, 0), metavar="S", help=for_prefetch)
+    return parser
+
+
+_STEP_HELP = "sleep this long for each element, as a training step (default: 0, for the top speed)"
+_SECONDS_HELP = f"stop this long after the first element (default: {DEFAULT_SECONDS}, or --steps)"
+
+
+def _number(kind: Callable[[str], float], least: int) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            number = kind(text)
+        except ValueError:
+            number = math.nan
+        if not least <= number <= 10**12:
+            whole = "whole " * (kind is int)
+            raise argparse.ArgumentTypeError(
+                f"expected a {whole}number from {least} up, but got {text!r}"
+            )
+        return number
+
+    return parse
