@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from support import assert_same, load
+from support import load
 
 import headrace as hr
 
@@ -46,7 +46,7 @@ def test_a_torch_dataset_with_batched_reads_gets_no_single_ones():
 
 def test_a_torch_dataset_without_them():
     pairs = torch.utils.data.TensorDataset(torch.arange(4), torch.ones(4, 2))
-    assert_same(list(hr.source(pairs).batch(4)), [(np.arange(4), np.ones((4, 2), "f4"))])
+    torch.testing.assert_close(list(hr.source(pairs).batch(4)), [pairs.tensors])
 
 
 @pytest.mark.parametrize("form", [None, "numpy", "torch", "arrow"])

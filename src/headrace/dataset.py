@@ -356,8 +356,9 @@ class Dataset(Recipe, Generic[T_co]):
         *,
         memory: int | float | str | None = None,
         workers: int | None = None,
-        mode: Literal["process", "thread"] = "process",
+        mode: Literal["process", "thread", "ray"] = "process",
         ordered: bool = True,
+        to: Any = None,
         timeout: float | None = None,
     ) -> Loader[T_co]:
         """A `Loader` that makes these same elements ahead of you. It comes last.
@@ -366,7 +367,9 @@ class Dataset(Recipe, Generic[T_co]):
         ones. Given either, the buffer fills to the first bound; given neither, it starts shallow
         and deepens after stalls. `workers=None` grows the pool while you wait, and `workers=0`
         runs in the caller. `ordered=False` delivers elements as they finish. After `timeout`
-        seconds without an element, it raises `TimeoutError` with each worker's stack.
+        seconds without an element, it raises `TimeoutError` with each worker's stack. `to` gives
+        tensors for arrays: "torch", "jax", a device of either, or a JAX sharding.
+        `mode="ray"` runs the workers on the Ray cluster that this process is connected to.
 
         >>> with hr.range(4).map(lambda x: x * x).prefetch() as loader:
         ...     list(loader)
@@ -379,6 +382,7 @@ class Dataset(Recipe, Generic[T_co]):
             workers=workers,
             mode=mode,
             ordered=ordered,
+            to=to,
             timeout=timeout,
         )
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from headrace.core import _native, trees
+from headrace.core import _native, tensors, trees
 from headrace.core.arguments import type_name
 from headrace.core.blocks import Block, Column, Columns
 from headrace.core.errors import DataError
@@ -100,9 +102,11 @@ def _collate_by_name(items: list[Any], path: str, pad: Any) -> Any:
     return trees.unflatten((kind, (None,) * len(names)), stacked)
 
 
-def _stack_leaf(items: list[Any], path: str, pad: Any) -> Array:
+def _stack_leaf(items: list[Any], path: str, pad: Any) -> Any:
     if all(isinstance(item, _NUMBERS) for item in items):
         return _numbers(items)
+    if all(map(tensors.is_tensor, items)):
+        return _stack_tensors(items, path, pad)
     arrays = [_as_array(item, path) for item in items]
     for item in items:
         if trees.open_container(item) is not None:
@@ -123,6 +127,29 @@ def _stack_leaf(items: list[Any], path: str, pad: Any) -> Array:
             f"{' and '.join(sorted(map(str, dtypes)))}. Convert them in a map first."
         )
     return _stack_shapes(found, np.result_type(*dtypes), path, pad)
+
+
+def _stack_tensors(items: list[Any], path: str, pad: Any) -> Any:
+    """By NumPy where it can be, since NumPy's result is made in shared memory."""
+    torch = sys.modules["torch"]
+    if not all(map(tensors.is_plain, items)):
+        items = [
+            item.as_subclass(torch.Tensor) if type(item) is not torch.Tensor else item
+            for item in items
+        ]
+        if not all(map(tensors.is_plain, items)):
+            return torch.stack(items)
+    dtypes = {item.dtype for item in items}
+    dtype = functools.reduce(torch.promote_types, dtypes)
+    if len(dtypes) == 1:
+        stacked = _native.stack_arrays(list(map(tensors.as_array, items)))
+        if stacked is not None:
+            return tensors.from_array(stacked, tensors.dtype_name(dtype))
+    wide = torch.complex64 if dtype.is_complex else torch.float32
+    wide = dtype if tensors.numpy_has(dtype) else wide
+    arrays = [tensors.as_array(item.to(wide)) for item in items]
+    stacked = _stack_shapes(arrays, arrays[0].dtype, path, pad)
+    return tensors.from_array(stacked, tensors.dtype_name(wide)).to(dtype)
 
 
 def _stack_shapes(arrays: list[Array], dtype: np.dtype[Any], path: str, pad: Any) -> Array:

@@ -12,7 +12,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from headrace.core import _native
+from headrace.core import _native, tensors
 from headrace.core.errors import DataError
 
 Structure = tuple[Any, tuple[Any, ...]] | None
@@ -149,6 +149,8 @@ def copy_other(value: Any) -> Any:
 
 
 def _deep_copy(value: Any) -> Any:
+    if tensors.is_plain(value):
+        return value.clone()  # a deep copy of one row would copy all the rows that it is a view of
     try:
         return copy.deepcopy(value)
     except Exception:

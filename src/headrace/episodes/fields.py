@@ -12,6 +12,7 @@ from headrace.core import trees
 from headrace.core.arguments import type_name
 from headrace.core.errors import DataError
 from headrace.core.stacking import collate
+from headrace.core.tensors import is_tensor
 from headrace.episodes.columns import Column, LazyColumn, frozen, stack_steps
 from headrace.episodes.media import Media
 
@@ -114,7 +115,10 @@ def as_column(names: Names, value: Any) -> Column:
     if isinstance(value, Media):
         return value.column
     if isinstance(value, list | tuple | range) and len(value):
-        values: list[Any] = [np.array(each) if isinstance(each, tuple) else each for each in value]
+        values: list[Any] = [
+            np.asarray(each) if isinstance(each, tuple) or is_tensor(each) else each
+            for each in value
+        ]
         if (
             all(isinstance(each, np.ndarray) for each in values)
             and len({v.shape for v in values}) > 1

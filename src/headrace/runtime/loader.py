@@ -17,11 +17,13 @@ from headrace.core.hints import Texts
 from headrace.core.node import Node, Recipe
 from headrace.core.progress import Progress
 from headrace.core.run import HIDDEN_EPOCH
+from headrace.frameworks.placement import placement_for
 from headrace.runtime import plain
 from headrace.runtime.diagnosis.history import Consumption
 from headrace.runtime.diagnosis.metering import numbered
 from headrace.runtime.iterator import LoaderIterator
 from headrace.runtime.messages import Report, Settings, Taken
+from headrace.runtime.placing import PlacingIterator
 from headrace.runtime.rank_risks import rank_risk
 from headrace.runtime.receiving import Receiver
 from headrace.runtime.state import Place, States, resumed
@@ -60,6 +62,7 @@ class Loader(Generic[T_co]):
         workers: int | None,
         mode: str,
         ordered: bool,
+        to: Any,
         timeout: float | None,
     ) -> None:
         if isinstance(size, str):
@@ -67,9 +70,9 @@ class Loader(Generic[T_co]):
                 f"prefetch's size counts elements, but got {size!r}. For bytes, write "
                 f"prefetch(memory={size!r})."
             )
-        if mode not in ("process", "thread"):
+        if mode not in ("process", "thread", "ray"):
             raise ValueError(
-                f'Expected "process" or "thread" as prefetch\'s mode, but got {mode!r}.'
+                f'Expected "ray", "process" or "thread" as prefetch\'s mode, but got {mode!r}.'
             )
         self._node = numbered(node)
         self._size = None if size is None else whole_number(size, "prefetch's size", 1)
@@ -82,6 +85,7 @@ class Loader(Generic[T_co]):
             )
         self._mode = mode
         self._ordered = ordered
+        self._placement = None if to is None else placement_for(to)
         timeout = None if timeout is None else seconds(timeout, "prefetch's timeout")
         self._timeout = None if self._workers == 0 else timeout
         self._executor: Executor | None = None
@@ -141,7 +145,9 @@ class Loader(Generic[T_co]):
     def __iter__(self) -> Iterator[T_co]:
         receiver = self._receiver_at_start()
         self._iterator += 1
-        return LoaderIterator(self, receiver, self._iterator)
+        if self._placement is None:
+            return LoaderIterator(self, receiver, self._iterator)
+        return PlacingIterator(self, receiver, self._iterator, self._placement, None)
 
     def __len__(self) -> int:
         if not self._node.indexed:
@@ -298,14 +304,16 @@ class Loader(Generic[T_co]):
 
     def _resolved_settings(self) -> Settings:
         from headrace.runtime import machine
+        from headrace.runtime.ray import cluster
 
         if self._settings is None:
+            host = cluster if self._mode == "ray" and self._workers != 0 else machine
             self._settings = Settings(
                 self._size,
-                self._memory or machine.default_memory(),
+                self._memory or host.default_memory(),
                 adaptive=self._size is None and self._memory is None,
                 workers=self._workers,
-                most_workers=self._workers or machine.usable_cores(),
+                most_workers=self._workers or host.usable_cores(),
             )
         return self._settings
 
@@ -344,6 +352,13 @@ def _start_executor(settings: Settings, mode: str) -> Executor:
         from headrace.runtime.processes.executor import ProcessExecutor
 
         return ProcessExecutor(settings)
+    if settings.workers != 0 and mode == "ray":
+        from headrace.runtime.ray.cluster import connected_ray
+
+        connected_ray()
+        from headrace.runtime.ray.executor import RayExecutor
+
+        return RayExecutor(settings)
     from headrace.runtime.executor import InlineExecutor, ThreadExecutor
 
     return InlineExecutor() if settings.workers == 0 else ThreadExecutor(settings)

@@ -11,7 +11,7 @@ from headrace.core.blocks import Block, Failure
 from headrace.core.errors import Breakdown, PipelineError
 from headrace.core.hints import Hints, Texts, row
 from headrace.core.progress import Progress
-from headrace.runtime.messages import DATA, Begin, Parcel, Stalled, Taken
+from headrace.runtime.messages import DATA, Begin, Delivery, Parcel, Stalled, Taken
 from headrace.runtime.recovery import Cautions, Deaths, Lost, not_replayable
 
 if TYPE_CHECKING:
@@ -67,6 +67,7 @@ class Receiver:
     def _begin(self, cautions: Cautions) -> None:
         self._finished = Taken(next(self._jobs), 0, 0, 0)
         self._parcel: Parcel | None = None
+        self._early: list[Delivery | Exception] = []
         self._wants_receipt = True
         count, hints, index = self.place()
         self._opening = True
@@ -121,6 +122,27 @@ class Receiver:
         self._read(rows, parcel.length, parcel.hints)
         self.error = None
         return True
+
+    def refill_if_ready(self) -> bool:
+        """`refill`, if that needs no wait. An end, a failure or a loss is kept for its turn."""
+        if self.error is None and not (self.ended or self._early):
+            self.error = _INTERRUPTED
+            early: Delivery | Exception | None
+            try:
+                early = self._executor.poll()
+            except Exception as error:
+                early = error
+            self._early = [] if early is None else [early]
+            self.error = None
+            if isinstance(early, Delivery) and early.job == self._finished.job:
+                return early.parcel is not None and early.parcel.kind == DATA and self.refill()
+        return False
+
+    def _take_early(self) -> Delivery:
+        early = self._early.pop()
+        if isinstance(early, Exception):
+            raise early
+        return early
 
     def blocks(self) -> Iterator[Block]:
         while (parcel := self._next_parcel()) is not None:
@@ -191,7 +213,7 @@ class Receiver:
                 # A Ctrl-C outside `wait` may lose a parcel, and going on would hide that.
                 self.error = _INTERRUPTED
                 try:
-                    delivery = executor.poll()
+                    delivery = self._take_early() if self._early else executor.poll()
                 except Exception as error:
                     self.error = error
                     raise

@@ -10,11 +10,12 @@ from __future__ import annotations
 
 import io
 import pickle
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
-from headrace.core import _native, trees
+from headrace.core import _native, tensors, trees
 from headrace.core.arguments import type_name
 from headrace.core.blocks import Block, Column, Columns, Failure
 from headrace.core.errors import DataError, PipelineError
@@ -36,12 +37,23 @@ _BYTE = np.dtype(np.uint8)
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 # The forms of a column.
-_STACKED, _LARGE_ALIKE, _ARRAYS, _VALUES, _OBJECTS = range(5)
+_STACKED, _LARGE_ALIKE, _ARRAYS, _VALUES, _OBJECTS, _TENSORS = range(6)
 
 
 # A parcel's contents: its body or the body's address, the body's size, the size of the layout at
 # its end, and the addresses of the large arrays.
 _Contents = tuple[bytes | int, int, int, list[int]]
+
+
+class Slots(Protocol):
+    """Where a parcel's arrays are kept: what packing needs of `_native.Memory`."""
+
+    def empty(self, size: int, /) -> Array: ...
+    def share(self, arrays: list[Array], /) -> list[int]: ...
+    def adopt(
+        self, addresses: list[int], dtype: np.dtype[Any], shape: Sequence[int], /
+    ) -> list[Array]: ...
+    def release(self, address: int, /) -> None: ...
 
 
 class SharedCodec:
@@ -53,36 +65,41 @@ class SharedCodec:
         self.memory.place_arrays()
 
     def pack(self, block: Block, *, final: bool) -> Parcel:
-        if isinstance(block, _Packed) and (parcel := block.pass_on()):
+        if isinstance(block, Packed) and (parcel := block.pass_on()):
             return parcel
         block = block.opened()
         if isinstance(block, Failure):
-            packed = int(block.keys[0]), exceptions.pack(block.error, block.kind)
-            return Parcel(1, 0, FAILURE, packed)
+            return pack_failure(block)
         try:
-            return _Writer(self.memory).pack(block)
+            return Writer(self.memory).pack(block)
         except OSError as error:
             raise out_of_memory(error, self._layout) from None
 
     def receive(self, parcel: Parcel) -> Block:
-        if parcel.kind == DATA:
-            return _Packed(self.memory, parcel)
-        key, packed = parcel.contents
-        error, kind = exceptions.unpack(packed)
-        return Failure(error, np.array([key], np.uint64), kind)
+        return Packed(self.memory, parcel) if parcel.kind == DATA else unpack_failure(parcel)
 
     def deliver(self, parcel: Parcel) -> list[Any]:
         if parcel.kind != DATA:
             return self.receive(parcel).rows()
-        return _Reader(self.memory, parcel, for_consumer=True).block().rows()
+        return Reader(self.memory, parcel, for_consumer=True).block().rows()
 
 
-class _Packed(Block):
+def pack_failure(block: Failure) -> Parcel:
+    return Parcel(1, 0, FAILURE, (int(block.keys[0]), exceptions.pack(block.error, block.kind)))
+
+
+def unpack_failure(parcel: Parcel) -> Failure:
+    key, packed = parcel.contents
+    error, kind = exceptions.unpack(packed)
+    return Failure(error, np.array([key], np.uint64), kind)
+
+
+class Packed(Block):
     """Unpacked only when looked into, so a stage such as `take` passes it on untouched."""
 
     __slots__ = ("_block", "_length", "_memory", "_nbytes", "_parcel")
 
-    def __init__(self, memory: _native.Memory, parcel: Parcel) -> None:
+    def __init__(self, memory: Slots, parcel: Parcel) -> None:
         self._memory = memory
         self._parcel: Parcel | None = parcel
         self._length, self._nbytes = parcel.length, parcel.nbytes
@@ -105,7 +122,7 @@ class _Packed(Block):
 
     def opened(self) -> Block:
         if parcel := self.pass_on():
-            self._block = _Reader(self._memory, parcel, for_consumer=False).block()
+            self._block = Reader(self._memory, parcel, for_consumer=False).block()
         return self._block
 
     def pass_on(self) -> Parcel | None:
@@ -123,8 +140,8 @@ def _is_plain(value: Any) -> bool:
     return type(value) is np.ndarray and not value.dtype.hasobject and value.dtype.itemsize > 0
 
 
-class _Writer:
-    def __init__(self, memory: _native.Memory) -> None:
+class Writer:
+    def __init__(self, memory: Slots) -> None:
         self._memory = memory
         self._small: list[tuple[int, Array]] = []
         self._large: list[Any] = []
@@ -176,6 +193,9 @@ class _Writer:
             return _VALUES, self._bytes(pickle.dumps(items, 5))
         if all(map(_is_plain, items)):
             return _ARRAYS, [self._array(item) for item in items]
+        if all(map(tensors.is_plain, items)) and len({item.dtype for item in items}) == 1:
+            arrays = self._column(list(map(tensors.as_array, items)))
+            return _TENSORS, (tensors.dtype_name(items[0].dtype), *arrays)
         return _OBJECTS, self._objects(items)
 
     def _objects(self, items: list[Any]) -> tuple[Any, list[Any]]:
@@ -234,6 +254,8 @@ class _ObjectPickler(ReturningPickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:  # pickle would keep it read-only
             return (value if value.flags.writeable else value.copy()).__reduce_ex__(5)
+        if tensors.is_plain(value):  # torch would pickle all of the memory that it is a view of
+            return tensors.from_array, (tensors.as_array(value), tensors.dtype_name(value.dtype))
         return super().reducer_override(value)
 
 
@@ -255,8 +277,8 @@ def _first_refusal(block: Block) -> CannotTravel:
     return CannotTravel(0, "it failed only when pickled with others")
 
 
-class _Reader:
-    def __init__(self, memory: _native.Memory, parcel: Parcel, *, for_consumer: bool) -> None:
+class Reader:
+    def __init__(self, memory: Slots, parcel: Parcel, *, for_consumer: bool) -> None:
         body, size, self._layout_size, self._addresses = parcel.contents
         self._memory = memory
         self._for_consumer = for_consumer
@@ -285,6 +307,11 @@ class _Reader:
             return self._large(details, self._length)
         if form == _ARRAYS:
             return [self._array(each, own=True) for each in details]
+        if form == _TENSORS:
+            dtype, form, details = details
+            column = self._column(form, details)
+            own = [row.copy() for row in column] if form == _STACKED else column
+            return [tensors.from_array(array, dtype) for array in own]
         if form == _VALUES:
             values: list[Any] = pickle.loads(self._array(details).data)
             return values

@@ -1,0 +1,93 @@
+"""`prefetch(to=...)`: what turns an element's arrays into a framework's, on a device."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from headrace.core import tensors, trees
+from headrace.core.arguments import type_name
+from headrace.core.errors import DataError
+
+
+class Placement:
+    """`finish(start(element))` is the placed element. The element itself is left as it was."""
+
+    starts_early = False
+    """Whether `start` returns before its copy ends, so that it pays to call it an element ahead."""
+
+    def start(self, element: Any) -> Any:
+        raise NotImplementedError
+
+    def finish(self, started: Any) -> Any:
+        return started
+
+
+def placement_for(to: Any) -> Placement:
+    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    name = to if isinstance(to, str) else None
+    if name == "torch" or (torch and isinstance(to, torch.device)):
+        from headrace.frameworks.to_torch import torch_placement
+
+        return torch_placement(None if name else to)
+    if name == "jax" or (jax and isinstance(to, jax.Device | jax.sharding.Sharding)):
+        from headrace.frameworks.to_jax import JaxPlacement
+
+        return JaxPlacement(None if name else to)
+    expected = (
+        'Expected "torch", "jax", a torch.device, a jax.Device or a jax.sharding.Sharding as '
+        "prefetch's to, but got"
+    )
+    if name is None:
+        raise TypeError(f"{expected} {type_name(to)}.")
+    fix = "For NumPy arrays leave it out, and for TensorFlow use hr.as_tf_dataset(loader)."
+    if name.partition(":")[0] in ("cpu", "cuda", "mps", "xpu"):
+        fix = f"Write to=torch.device({name!r})."
+    raise ValueError(f"{expected} {name!r}. {fix}")
+
+
+_PYTHON_VALUES = frozenset({type(None), bool, int, float, str, bytes})
+
+
+def is_numeric(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes"
+
+
+def map_arrays(fn: Callable[[Any, str], Any], value: Any, path: str = "", depth: int = 0) -> Any:
+    """`value`, with `fn(array, path)` for each tensor and numeric array.
+
+    Unlike the engine, this looks into lists and all mappings, since collate functions return them.
+    """
+    if isinstance(value, np.ndarray | np.generic):
+        masked = hasattr(value, "mask")  # a tensor would lose the mask
+        return fn(np.asarray(value), path) if is_numeric(value.dtype) and not masked else value
+    if type(value) in _PYTHON_VALUES:
+        return value
+    if tensors.is_tensor(value):
+        return fn(value, path)
+    if depth == trees.MAX_NESTING:
+        raise DataError(
+            f"prefetch(to=...) expected an element with at most {trees.MAX_NESTING} levels, but "
+            "got a deeper one, or one that contains itself. Keep only the fields that you need."
+        )
+    prefix, depth = f"{path}/" if path else "", depth + 1
+    if type(value) is dict:
+        return {key: map_arrays(fn, each, f"{prefix}{key}", depth) for key, each in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(
+            [map_arrays(fn, each, f"{prefix}{i}", depth) for i, each in enumerate(value)]
+        )
+    if (opened := trees.open_container(value)) is not None:
+        kind, children = opened
+        named = zip(kind.names, children, strict=True)
+        return kind(tuple(map_arrays(fn, each, f"{prefix}{key}", depth) for key, each in named))
+    if isinstance(value, MutableMapping):
+        placed = copy.copy(value)
+        for key, each in list(value.items()):
+            placed[key] = map_arrays(fn, each, f"{prefix}{key}", depth)
+        return placed
+    return value
