@@ -134,6 +134,7 @@ def test_ordinary_odd_headers(read):
     assert list(read("text\na; b\nc, d\n", delimiter="\t")) == [{"text": "a; b"}, {"text": "c, d"}]
     assert list(read('a\tb\n"x" y\t"\n', quoted=False)) == [{"a": '"x" y', "b": '"'}]
     assert list(read("a,b\n")) == []
+    assert list(read('\0a,"b\nc"\nx,"y" \n')) == [{"\0a": "x", "b\nc": "y "}]
 
 
 @pytest.mark.parametrize("late", ["007", "1.5", "0x10", "x"])

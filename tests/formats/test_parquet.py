@@ -200,3 +200,12 @@ def test_no_damage_to_a_footer_ends_the_process_or_raises_another_error(tmp_path
             except hr.DataError:
                 refused += 1
     assert refused > footer / 2
+
+
+def test_a_code_outside_its_dictionary_is_damage(tmp_path):
+    path = write(tmp_path / "a", {"s": list("abc") + ["c"] * 97}, 100, compression="none")
+    chunk, data = pq.read_metadata(path).row_group(0).column(0), bytearray(path.read_bytes())
+    data[chunk.dictionary_page_offset + chunk.total_compressed_size - 1] = 3
+    path.write_bytes(data)
+    with pytest.raises(hr.DataError, match="dictionary"):
+        hr.parquet(path)[99]

@@ -116,7 +116,17 @@ def read_group(ref: FileRef, stamp: Stamp, number: int, names: Sequence[str]) ->
         table = parquet.read_row_group(number, names, use_threads=False)
         if table.num_rows != group.num_rows:
             raise OSError(f"expected {group.num_rows:,} rows, but got {table.num_rows:,}")
+        for chunk in (chunk for column in table.columns for chunk in column.chunks):
+            if arrow().types.is_dictionary(chunk.type):
+                _check_codes(chunk)
         return {name: _one_array(table.column(name)) for name in names}
+
+
+def _check_codes(array: Any) -> None:
+    """pyarrow's reader does not, when it keeps the dictionary."""
+    least, most = arrow("pyarrow.compute").min_max(array.indices).as_py().values()
+    if least is not None and not 0 <= least <= most < len(array.dictionary):
+        raise OSError("a value lies outside its column's dictionary")
 
 
 def _check_chunks(footer: Any, group: int, leaves: list[int]) -> None:

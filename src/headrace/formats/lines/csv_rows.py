@@ -129,26 +129,22 @@ class Csv(Grammar):
     def _cells(self, data: bytes, layout: Layout, count: int) -> dict[str, Any]:
         """The text of each column."""
         pa, csv = arrow(), arrow("pyarrow.csv")
-        text = (
-            data.decode(layout.encoding)
-            if layout.encoding != "utf-8" or not data.isascii()
-            else None
-        )
-        if text is not None and layout.encoding != "utf-8":
-            data, layout = text.encode(), layout._replace(encoding="utf-8")
+        if layout.encoding != "utf-8" or not data.isascii():  # which also checks UTF-8
+            data, layout = data.decode(layout.encoding).encode(), layout._replace(encoding="utf-8")
         if layout.quoted and b'"' in data:
             _check_quotes(data, layout)
         if layout.spaced:
             data = _without_spaces(data, layout)
         # Arrow would take a first field's U+FEFF for a byte-order mark, and so gets an empty line.
         data = b"\n" + data
-        names = [name or f"\0{i}" for i, name in enumerate(layout.names)]
-        nameless = [name for name in names if name[0] == "\0"]
-        wanted = [*self._types, *nameless]
+        numbers = list(map(str, range(len(layout.names))))
+        named = dict(zip(layout.names, numbers, strict=True))
+        nameless = [number for number, name in zip(numbers, layout.names, strict=True) if not name]
+        wanted = [*map(named.__getitem__, self._types), *nameless]
         try:
             table = csv.read_csv(
                 pa.BufferReader(data),
-                csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
+                csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=numbers),
                 csv.ParseOptions(
                     delimiter=layout.delimiter,
                     quote_char=layout.quoted and '"',
@@ -164,10 +160,10 @@ class Csv(Grammar):
             table = None
         if table is None or table.num_rows != count:
             raise _misshapen(data[1:].decode() if count == 1 else "", layout)
-        for name in nameless:
-            if any(map(str.strip, table.column(name).unique().to_pylist())):
-                raise Misread(f"column {int(name[1:]) + 1} has a value, but no name. Give it one.")
-        return {name: table.column(name).combine_chunks() for name in self._types}
+        for number in nameless:
+            if any(map(str.strip, table.column(number).unique().to_pylist())):
+                raise Misread(f"column {int(number) + 1} has a value, but no name. Give it one.")
+        return {name: table.column(named[name]).combine_chunks() for name in self._types}
 
 
 def _misshapen(record: str, layout: Layout) -> Misread:
@@ -183,11 +179,9 @@ def _check_quotes(data: bytes, layout: Layout) -> None:
     units = layout.units(data + b"\n")
     quotes = layout.quotes(units)
     after = units[quotes[1::2] + 1]
-    for at in quotes[1::2][after == SPACE].tolist():  # padding, if nothing else follows
-        if re.compile(rb" +[\r\n%b]| +\Z" % re.escape(layout.delimiter.encode())).match(
-            data, at + 1
-        ):
-            after[quotes[1::2].searchsorted(at)] = LF
+    padding = re.compile(rb" +([\r\n%b]|\Z)" % re.escape(layout.delimiter.encode()))
+    for i in np.flatnonzero(after == SPACE).tolist():
+        after[i] = LF if padding.match(data, quotes.item(2 * i + 1) + 1) else SPACE
     if len(quotes) % 2 or not np.isin(after, [LF, CR, QUOTE, ord(layout.delimiter)]).all():
         raise Misread(
             f"a field starts with a quote, but does not end with one, in "

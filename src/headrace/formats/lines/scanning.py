@@ -13,7 +13,7 @@ from headrace.core.keys import Positions
 Units = np.ndarray[Any, Any]
 """Text as its code units: bytes, or the wider ones of UTF-16 and UTF-32."""
 
-MAX_RECORD_BYTES = 256 << 20
+MAX_RECORD_BYTES = 128 << 20
 WINDOW_BYTES = 1 << 18
 
 LF, CR, SPACE, QUOTE = b'\n\r "'
@@ -89,9 +89,13 @@ class Layout(NamedTuple):
     def window(self, data: bytes, offset: int, *, final: bool) -> tuple[Window, int]:
         """The records in `data`, which begins a line, and how many of its bytes that settles."""
         units = self.units(data)
-        ends = self.line_ends(units, final=final)
         if self.quoted and b'"' in data:
-            ends = ends[self.quotes(units).searchsorted(ends) % 2 == 0]
+            quotes = self.quotes(units)
+            closed = units[: quotes[-1] + 1] if len(quotes) % 2 else units
+            ends = self.line_ends(closed, final=final)
+            ends = ends[quotes.searchsorted(ends) % 2 == 0]
+        else:
+            ends = self.line_ends(units, final=final)
         bounds = np.concatenate([[0], (ends + 1) * units.itemsize])
         if final and bounds[-1] < len(data):
             bounds = np.append(bounds, len(data))
