@@ -20,6 +20,7 @@ from headrace.operators import (
     packing,
     reach,
     repeating,
+    seeding,
     selecting,
     sharding,
     shuffling,
@@ -71,6 +72,7 @@ class Dataset(Recipe, Generic[T_co]):
         batched: Literal[False] = ...,
         concurrency: int = ...,
         retries: int = ...,
+        seed: int | None = ...,
     ) -> Dataset[U]: ...
     @overload
     def map(
@@ -81,6 +83,7 @@ class Dataset(Recipe, Generic[T_co]):
         concurrency: int = ...,
         retries: int = ...,
         timeout: float | None = ...,
+        seed: int | None = ...,
     ) -> Dataset[Any]: ...
     def map(
         self,
@@ -90,26 +93,22 @@ class Dataset(Recipe, Generic[T_co]):
         concurrency: int = 1,
         retries: int = 0,
         timeout: float | None = None,
+        seed: int | None = None,
     ) -> Any:
         """`fn(element)` for each element. `fn` may be async.
 
         `batched`: `fn` takes and returns any number of stacked, independent rows. `concurrency`:
         calls in flight over all workers, for I/O. `retries`: further tries after an exception,
-        with a pause that doubles. `timeout`: seconds for each try of an async `fn`.
+        with a pause that doubles. `timeout`: seconds for each try of an async `fn`. `seed`: sets
+        the global generators of `random`, NumPy and torch for each element.
 
         >>> list(hr.range(3).map(lambda x: 10 * x))
         [0, 10, 20]
         """
-        return wrap(
-            mapping.Map(
-                self._node,
-                fn,
-                batched=batched,
-                concurrency=concurrency,
-                retries=retries,
-                timeout=timeout,
-            )
-        )
+        calls: dict[str, Any] = {"concurrency": concurrency, "retries": retries, "timeout": timeout}
+        if seed is None:
+            return wrap(mapping.Map(self._node, fn, batched=batched, **calls))
+        return wrap(seeding.SeededMap(self._node, fn, seed, batched=batched, **calls))
 
     def random_map(self, fn: Callable[[T_co, np.random.Generator], U], seed: int = 0) -> Dataset[U]:
         """`fn(element, rng)`, with an `rng` that is valid during the call.
@@ -428,10 +427,12 @@ class Indexed(Dataset[T_co]):
                 ) -> Indexed[U]: ...
         @overload
         def map(self, fn: Callable[[T_co], U], *, batched: Literal[False] = ...,
-                concurrency: int = ..., retries: int = ...) -> Indexed[U]: ...
+                concurrency: int = ..., retries: int = ..., seed: int | None = ...,
+                ) -> Indexed[U]: ...
         @overload
         def map(self, fn: Callable[[Any], Any], *, batched: bool, concurrency: int = ...,
-                retries: int = ..., timeout: float | None = ...) -> Indexed[Any]: ...
+                retries: int = ..., timeout: float | None = ..., seed: int | None = ...,
+                ) -> Indexed[Any]: ...
 
         def random_map(self, fn: Callable[[T_co, np.random.Generator], U], seed: int = 0,
                        ) -> Indexed[U]: ...

@@ -10,7 +10,7 @@ import struct
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Generic, Self, TypeVar
 
@@ -28,6 +28,13 @@ _made_at_import: weakref.WeakValueDictionary[tuple[str, int], Shared[Any]] = (
     weakref.WeakValueDictionary()
 )
 _trainers_files: dict[tuple[str, int], MemoryFile] = {}
+
+Follower = Callable[[bytes, bytes], None]
+"""Is told a file's token and its new contents, for the machines that cannot map it."""
+
+_followers: weakref.WeakKeyDictionary[MemoryFile, list[Follower]] = weakref.WeakKeyDictionary()
+_mirrors: weakref.WeakSet[MemoryFile] = weakref.WeakSet()
+_mirroring = threading.RLock()
 
 
 class Shared(Generic[T]):
@@ -77,6 +84,11 @@ class Shared(Generic[T]):
     def _write(self, file: MemoryFile, value: T, version: int) -> None:
         import cloudpickle
 
+        if file in _mirrors:
+            raise PipelineError(
+                'With mode="ray" only the trainer can set a Shared value. Return the new value '
+                "as part of an element, and set it there."
+            )
         try:
             data = cloudpickle.dumps(value)
         except Exception as error:
@@ -86,12 +98,14 @@ class Shared(Generic[T]):
         file.write(data, _HEADER.size)
         file.write(_HEADER.pack(version, len(data)), 0)
         self._value, self._version = value, version
+        for follower in _followers.get(file, ()):
+            follower(file.token, _HEADER.pack(version, len(data)) + data)
 
     @contextlib.contextmanager
     def _locked(self, file: MemoryFile, *, exclusive: bool) -> Iterator[None]:
         import fcntl
 
-        with self._lock:
+        with self._lock, _mirroring:
             # The system lifts this lock when its holder dies.
             fcntl.lockf(file.descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
             try:
@@ -105,6 +119,7 @@ class Shared(Generic[T]):
                 file = MemoryFile()
                 self._write(file, self._value, 1)
                 self._file = file
+            _followers.setdefault(self._file, [])
             return self._file
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -124,6 +139,34 @@ def files_made_at_import() -> dict[tuple[str, int], MemoryFile]:
 
 def expect_at_import(files: dict[tuple[str, int], MemoryFile]) -> None:
     _trainers_files.update(files)
+
+
+def holds_a_value(file: MemoryFile) -> bool:
+    return file in _followers
+
+
+def follow(file: MemoryFile, follower: Follower) -> None:
+    """Tells `follower` of the value in `file` now, and at each `set` until `unfollow`."""
+    with _mirroring:
+        _followers[file].append(follower)
+        follower(file.token, file.view()[: _HEADER.size + _header(file)[1]].tobytes())
+
+
+def held_still() -> contextlib.AbstractContextManager[Any]:
+    """No follower is told of a `set` meanwhile."""
+    return _mirroring
+
+
+def unfollow(follower: Follower) -> None:
+    for file, followers in list(_followers.items()):
+        _followers[file] = [each for each in followers if each != follower]
+
+
+def mirror(file: MemoryFile, contents: Any) -> None:
+    """Writes what a follower was told into another machine's copy of the file."""
+    with _mirroring:
+        _mirrors.add(file)
+        file.write(contents, 0)
 
 
 def _attached(file: MemoryFile) -> Shared[Any]:

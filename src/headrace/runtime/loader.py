@@ -18,6 +18,7 @@ from headrace.core.node import Node, Recipe
 from headrace.core.progress import Progress
 from headrace.core.run import HIDDEN_EPOCH
 from headrace.frameworks.placement import placement_for
+from headrace.operators.seeding import prepare_for_threads
 from headrace.runtime import plain
 from headrace.runtime.diagnosis.history import Consumption
 from headrace.runtime.diagnosis.metering import numbered
@@ -83,6 +84,8 @@ class Loader(Generic[T_co]):
                 f"Expected at most {MOST_WORKERS} workers, but got {workers}. For many calls "
                 "that wait on I/O, use map(fn, concurrency=...)."
             )
+        if mode == "thread" and self._workers != 0:
+            prepare_for_threads(node)
         self._mode = mode
         self._ordered = ordered
         self._placement = None if to is None else placement_for(to)

@@ -148,7 +148,7 @@ class ProcessExecutor:
                 while self._control.wait(patience):  # past answers that nobody waited for
                     report: Report = self._control.receive()
                     if report.number == number:
-                        self._last_report = _continued(self._before, report)
+                        self._last_report = continued(self._before, report)
                         break
             except EOFError:
                 return self._last_report._replace(full=True, worker_pids=(), lost=self._loss())
@@ -206,7 +206,7 @@ class ProcessExecutor:
             )
 
 
-def _continued(before: Report, report: Report) -> Report:
+def continued(before: Report, report: Report) -> Report:
     from headrace.runtime.diagnosis.metering import summed
 
     if not before.meter:
@@ -223,10 +223,13 @@ def _worker_environment() -> dict[str, str]:
     environment = dict(os.environ)
     if not any(name in environment for name in _THREAD_COUNTS):
         environment |= dict.fromkeys(_THREAD_COUNTS, "1")
-    gpus = environment["CUDA_VISIBLE_DEVICES"] = environment.get("HEADRACE_WORKER_GPUS", "")
-    if not gpus:
-        environment |= {"HIP_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
-    return environment
+    return environment | gpu_environment()
+
+
+def gpu_environment() -> dict[str, str]:
+    if gpus := os.environ.get("HEADRACE_WORKER_GPUS"):
+        return {"CUDA_VISIBLE_DEVICES": gpus}
+    return {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 
 
 def _disown_in_child() -> None:

@@ -8,6 +8,7 @@ import mmap
 import pickle
 import threading
 import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,8 +61,9 @@ def ship(value: Any, pipeline: Node, files: dict[bytes, MemoryFile]) -> Shipment
 class Unopened:
     """Opens a shipment at the first call, and gives the same value or error at each."""
 
-    def __init__(self, shipment: Shipment) -> None:
+    def __init__(self, shipment: Shipment, attach: Callable[[], object] = list) -> None:
         self._shipment = shipment
+        self._attach = attach
         self._lock = threading.RLock()
         self._outcome: tuple[Any, Exception | None] | None = None
 
@@ -69,6 +71,7 @@ class Unopened:
         with self._lock:
             if self._outcome is None:
                 try:
+                    self._attach()
                     self._outcome = _open(self._shipment), None
                 except Exception as error:
                     error.add_note("Raised while a worker process loaded the pipeline's functions.")

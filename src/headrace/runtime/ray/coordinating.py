@@ -1,0 +1,131 @@
+"""The coordinator's actor. It runs on the trainer's node, so the two have one clock and store."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import queue
+import sys
+from typing import Any, NoReturn
+
+import ray
+from ray.exceptions import RayError
+
+from headrace.runtime.coordinator import Coordinator
+from headrace.runtime.messages import Ask, Begin, Delivery, Report, Settings, fatal_parcel
+from headrace.runtime.processes import classes
+from headrace.runtime.processes.coordinating import SWITCH_SECONDS
+from headrace.runtime.processes.launcher import CLEAN_UP_SECONDS, GRACE_SECONDS
+from headrace.runtime.processes.working import GC_THRESHOLD
+from headrace.runtime.ray import shipping
+from headrace.runtime.ray.codec import StoreCodec, sealed, unseal
+from headrace.runtime.ray.handle import ActorHandle
+from headrace.runtime.ray.working import dump_stacks
+from headrace.runtime.recovery import Lost
+from headrace.runtime.worker import Interrupted
+
+STACKS_SECONDS = 3.0
+CLOSING_SECONDS = 2 * GRACE_SECONDS + CLEAN_UP_SECONDS
+
+# The trainer unpickles a reply at once, between two of its steps.
+MOST_DELIVERIES_A_REPLY = 64
+
+
+class CoordinatorActor:
+    def __init__(self, settings: Settings, surroundings: shipping.Surroundings) -> None:
+        surroundings.enter()
+        sys.setswitchinterval(SWITCH_SECONDS)
+        gc.set_threshold(GC_THRESHOLD)
+        self._surroundings = surroundings
+        self._deliveries: queue.SimpleQueue[Delivery | Lost] = queue.SimpleQueue()
+        self._values: dict[bytes, list[Any]] = {}
+        self._programs: shipping.Parts
+        self._load_error: Exception | None = None
+        self._lost: Lost | None = None
+        codec = StoreCodec(puts=True, on_lost=self._give_up)
+        self._coordinator = Coordinator(settings, codec, self._spawn, self._deliveries.put)
+
+    def load(self, load: shipping.Load) -> None:
+        with self._coordinator.lock:
+            self._programs = load.programs
+            classes.load_more = load.programs.unopened()
+            try:
+                self._coordinator.load(load.plan.unopened()())
+                self._load_error = None
+            except Exception as error:
+                self._load_error = error
+            for worker in self._workers():
+                worker.call("load", load.programs)
+
+    def mirror(self, token: bytes, contents: list[Any]) -> None:
+        """The reference is in a list, or Ray would pass what it refers to."""
+        shipping.mirror(token, *contents)
+        with self._coordinator.lock:
+            self._values[token] = contents
+            for worker in self._workers():
+                worker.call("mirror", token, contents)
+
+    def tell(self, data: bytes, refs: list[Any]) -> None:
+        [message] = unseal(data, refs)
+        if isinstance(message, Begin) and self._load_error is not None:
+            parcel = fatal_parcel(self._coordinator.codec, self._load_error)
+            self._deliveries.put(Delivery(message.job, parcel))
+        else:
+            self._coordinator.on_request(message)
+
+    def report(self, ask: Ask) -> Report:
+        report = self._coordinator.report(ask)
+        return report if self._lost is None else report._replace(full=True, lost=self._lost)
+
+    @ray.method(concurrency_group="stream")
+    def deliveries(self) -> tuple[bytes, list[Any]]:
+        """Waits for one, and gives those that are there."""
+        found = [self._deliveries.get()]
+        while len(found) < MOST_DELIVERIES_A_REPLY and not self._deliveries.empty():
+            found.append(self._deliveries.get())
+        return sealed(found)
+
+    @ray.method(concurrency_group="aside")
+    def stacks(self) -> dict[str, str]:
+        asked = {w: w.actor.stacks.remote() for w in self._workers() if w.actor is not None}
+        _wait_for_all(list(asked.values()), STACKS_SECONDS)
+        dumps = {f"The actor of the serial stages, {os.getpid()},": dump_stacks()}
+        for worker in self._workers():
+            if worker not in asked or worker.identity is None:
+                dumps[f"Worker number {worker.index}, which Ray has not started yet,"] = ""
+                continue
+            title = f"Worker {worker.pid} on {worker.identity.address}"
+            dumps[title] = ""
+            with contextlib.suppress(RayError):
+                dumps[title] = ray.get(asked[worker], timeout=0)
+        return dumps
+
+    @ray.method(concurrency_group="aside")
+    def close(self) -> None:
+        self._coordinator.close(GRACE_SECONDS / 2)
+        workers = self._workers()
+        _wait_for_all([w.stopping for w in workers if w.stopping is not None], CLOSING_SECONDS)
+        for worker in workers:
+            worker.kill()
+
+    def _workers(self) -> list[ActorHandle]:
+        return [w for w in list(self._coordinator.pool.workers) if isinstance(w, ActorHandle)]
+
+    def _spawn(self, index: int) -> ActorHandle:
+        worker = ActorHandle(index, self._coordinator, self._surroundings)
+        for token, contents in self._values.items():
+            worker.call("mirror", token, contents)
+        worker.call("load", self._programs)
+        return worker
+
+    def _give_up(self, lost: Lost) -> NoReturn:
+        """A block that a thread of this process needs is gone, and with it the job."""
+        self._lost = lost
+        self._deliveries.put(lost)
+        raise Interrupted
+
+
+def _wait_for_all(refs: list[Any], seconds: float) -> None:
+    if refs:
+        ray.wait(refs, num_returns=len(refs), timeout=seconds)

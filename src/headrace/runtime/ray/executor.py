@@ -1,0 +1,200 @@
+"""The trainer's end of Ray mode. It starts no thread, and keeps one call for deliveries open."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+from collections import deque
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from headrace.core import shared
+from headrace.core.errors import PipelineError
+from headrace.core.memory_file import MemoryFile
+from headrace.core.node import Node
+from headrace.runtime.diagnosis.stacks import of_processes
+from headrace.runtime.messages import Ask, Begin, Codec, Delivery, Report, Settings, Stalled, Taken
+from headrace.runtime.plan import Post, make_plan
+from headrace.runtime.processes.executor import continued
+from headrace.runtime.processes.shipping import Shipment, ship
+from headrace.runtime.ray import shipping
+from headrace.runtime.ray.codec import StoreCodec, cargo_of, sealed, unseal
+from headrace.runtime.ray.coordinating import CLOSING_SECONDS, STACKS_SECONDS, CoordinatorActor
+from headrace.runtime.ray.handle import in_rays_words
+from headrace.runtime.ray.working import GROUPS
+from headrace.runtime.receiving import TICK_SECONDS, Tick, closed_early
+from headrace.runtime.recovery import Lost
+
+_Actor: Any = ray.remote(num_cpus=0, concurrency_groups=GROUPS, enable_task_events=False)(  # type: ignore[call-overload]
+    CoordinatorActor
+)
+
+
+class RayExecutor:
+    def __init__(self, settings: Settings) -> None:
+        self.codec: Codec = StoreCodec(puts=False)
+        self._settings = settings
+        self._surroundings = shipping.Surroundings.of_this_process()
+        self._owner = os.getpid()
+        self._loaded: shipping.Load | None = None
+        self._stored: dict[bytes, Any] = {}
+        self._values: dict[bytes, list[Any]] = {}
+        self._last_report = Report(full=False)
+        self._before = Report()  # of the actors before the last restart
+        self._job = -1
+        self._closed = False
+        self._start()
+        atexit.register(self.close)  # which so comes before Ray's own shutdown
+
+    def _start(self) -> None:
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        actor = _Actor.options(scheduling_strategy=here)
+        self._actor = actor.remote(self._settings, self._surroundings)
+        self._arrived: deque[Delivery | Lost] = deque()
+        self._reply = self._actor.deliveries.remote()
+        self._answered = False
+
+    def load(self, node: Node, *, ordered: bool) -> dict[int, Post]:
+        self._check()
+        plan = make_plan(node, self._settings.most_workers, ordered=ordered)
+        files: dict[bytes, MemoryFile] = {}
+        programs = self._parts(ship(plan.programs, node, files), files)
+        segments = self._parts(ship(plan._replace(programs=[]), node, files), files)
+        self._stored = segments.files
+        self._loaded = shipping.Load(segments, programs)
+        self._actor.load.remote(self._loaded)
+        return plan.posts
+
+    def _parts(self, shipment: Shipment, files: dict[bytes, MemoryFile]) -> shipping.Parts:
+        stored = {}
+        for token, file in files.items():
+            if not shared.holds_a_value(file):
+                stored[token] = self._stored.get(token) or shipping.store(file)
+            elif token not in self._values:
+                shared.follow(file, self._on_set)
+        self._stored = self._stored | stored
+        return shipping.Parts(shipment, stored)
+
+    def _on_set(self, token: bytes, contents: bytes) -> None:
+        """It reaches each worker ahead of all work that is handed out later."""
+        if self._is_connected():
+            self._values[token] = boxed = [ray.put(contents)]
+            self._actor.mirror.remote(token, boxed)
+
+    def restart(self) -> None:
+        self._before = self.report(history=True, patience=1.0)
+        self._last_report = self._before._replace(elements=0, nbytes=0, full=False, lost=None)
+        self._stop()
+        with shared.held_still():
+            self._start()
+            for token, boxed in self._values.items():
+                self._actor.mirror.remote(token, boxed)
+        if self._loaded is not None:
+            self._actor.load.remote(self._loaded)
+
+    def request(self, message: Begin | Taken | Stalled) -> None:
+        self._check()
+        if isinstance(message, Begin):
+            self._job = message.job
+        self._actor.tell.remote(*sealed([message]))
+
+    def poll(self) -> Delivery | None:
+        self._check()
+        while self._arrived or self._collect():
+            delivery = self._arrived[0]
+            if isinstance(delivery, Lost):
+                raise delivery
+            if delivery.job != self._job:
+                self._arrived.popleft()
+                continue
+            if (cargo := cargo_of(delivery.parcel)) is not None and cargo.ref is not None:
+                if not _is_here(cargo.ref, 0):
+                    return None
+                cargo.fetch()  # now, since only here can a loss be recovered from
+            self._arrived.popleft()
+            return delivery
+        return None
+
+    def _collect(self) -> bool:
+        if not (self._answered or _is_here(self._reply, 0)):
+            return False
+        try:
+            reply = ray.get(self._reply)
+        except RayError as error:
+            raise self._loss(error) from None
+        self._reply, self._answered = self._actor.deliveries.remote(), False
+        self._arrived += unseal(*reply)
+        return True
+
+    def wait(self, tick: Tick | None) -> None:
+        first = self._arrived[0] if self._arrived else None
+        cargo = cargo_of(first.parcel) if isinstance(first, Delivery) else None
+        while not _is_here(self._reply if cargo is None else cargo.ref, TICK_SECONDS):
+            self._check()
+            if tick is not None:
+                tick()
+            if cargo is not None and (lost := self.report(patience=TICK_SECONDS).lost):
+                raise lost  # Ray may look for the objects of a lost node for minutes
+        self._answered = cargo is None
+
+    def report(
+        self, *, filling: bool = False, history: bool = False, patience: float | None = None
+    ) -> Report:
+        self._check()
+        try:
+            report = ray.get(self._actor.report.remote(Ask(0, filling, history)), timeout=patience)
+            self._last_report = continued(self._before, report)
+        except GetTimeoutError:
+            pass
+        except RayError as error:
+            return self._last_report._replace(full=True, worker_pids=(), lost=self._loss(error))
+        return self._last_report
+
+    def stacks(self) -> str:
+        with contextlib.suppress(RayError):
+            return of_processes(ray.get(self._actor.stacks.remote(), timeout=2 * STACKS_SECONDS))
+        return "The workers have not started, or do not answer."
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed, self._loaded, self._stored = True, None, {}
+        atexit.unregister(self.close)
+        shared.unfollow(self._on_set)
+        if self._is_connected():
+            self._stop()
+        self._values.clear()
+        self._arrived.clear()
+
+    def _stop(self) -> None:
+        with contextlib.suppress(Exception):  # it may be dead, or of a cluster that is gone
+            try:
+                ray.get(self._actor.close.remote(), timeout=CLOSING_SECONDS + 1)
+            finally:
+                ray.kill(self._actor)
+
+    def _loss(self, error: RayError) -> Lost:
+        if self._closed:  # by another thread
+            raise closed_early()
+        who = "The actor that coordinates the workers and runs serial stages"
+        return Lost(who, f"died ({in_rays_words(error)})", "before its work was done", {})
+
+    def _is_connected(self) -> bool:
+        return os.getpid() == self._owner and bool(ray.is_initialized())
+
+    def _check(self) -> None:
+        if self._closed:
+            raise closed_early()
+        if not self._is_connected():
+            raise PipelineError(
+                "This loader's connection to Ray has ended, by ray.shutdown() or a fork. Call "
+                "prefetch() in the process that reads the data, while it is connected."
+            )
+
+
+def _is_here(ref: Any, seconds: float) -> bool:
+    return bool(ray.wait([ref], timeout=seconds)[0])
