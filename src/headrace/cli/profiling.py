@@ -55,7 +55,7 @@ def profile(options: argparse.Namespace) -> Outcome:
 
 def _outputs(options: argparse.Namespace, script: Path) -> dict[str, Path]:
     """They are checked first, so that a long run is not lost."""
-    outputs = {}
+    outputs: dict[str, Path] = {}
     for kind, example in _OUTPUTS.items():
         if (given := getattr(options, kind)) is not None:
             try:
@@ -190,9 +190,8 @@ class _Consumer:
         seconds = max(1e-9, time.monotonic() - self._first_at)
         detail = f"{counted(self.taken, 'element')}, {self.taken / seconds:,.1f} a second"
         if self.step_seconds:
-            waited = max(
-                0.0, seconds - self._slept - self.step_seconds
-            )  # one step may be under way
+            # One step may be under way.
+            waited = max(0.0, seconds - self._slept - self.step_seconds)
             detail += f", waiting {waited / seconds:.0%}"
         return max(self.taken / self._most_steps, seconds / (self._most_seconds or 1e-9)), detail
 
@@ -210,9 +209,10 @@ def _outcome(consumer: _Consumer, stats: Stats, outputs: dict[str, Path]) -> Out
     rate = consumer.taken / consumer.seconds if consumer.seconds else None
     step = f"a step of {format_seconds(consumer.step_seconds)}"
     ending = {"data": " Then the data ended.", "interrupted": " Then it was interrupted."}
+    pace = f": {format_rate(rate)}" if rate else ""
     lines = [
         f"Took {counted(consumer.taken, 'element')} in {format_seconds(consumer.seconds)}, with "
-        f"{step if consumer.step_seconds else 'no step'}{f': {format_rate(rate)}' if rate else ''}.",
+        f"{step if consumer.step_seconds else 'no step'}{pace}.",
         f"The first came after {format_seconds(consumer.startup_seconds)}."
         + ending.get(consumer.ending, ""),
         "",

@@ -15,7 +15,7 @@ from headrace.cli.inspecting.episodes import describe_episodes
 from headrace.cli.inspecting.finding import Found
 from headrace.cli.inspecting.reading import read_fields
 from headrace.cli.inspecting.summary import Summary
-from headrace.core.blocks import Block
+from headrace.core.blocks import Block, Failure
 from headrace.core.errors import DataError
 from headrace.core.keys import Positions
 from headrace.core.node import Node
@@ -33,45 +33,71 @@ def describe_cache(found: Found, summary: Summary, *, verify: bool) -> None:
     first = found.paths if isinstance(found.paths, str) else found.paths[0]
     summary.load = f"dataset = pipeline.cache({literal(str(Path(first).parent))})"
     summary.notes.append("A cache is read through the pipeline that made it.")
-    dataset: Indexed[Any] = Indexed(_Stored(_opened(found.refs[0].path)))
+    dataset: Indexed[Any] = Indexed(_Stored(found.refs[0].path))
     if len(found.refs) > 1:
-        dataset = concat([Indexed(_Stored(_opened(ref.path))) for ref in found.refs])
+        dataset = concat([Indexed(_Stored(ref.path)) for ref in found.refs])
     if len(dataset) and isinstance(dataset[0], Episode):
         describe_episodes(dataset, summary, verify=verify)
     else:
         read_fields(dataset, summary, verify=verify, knows_length=True)
 
 
-def _opened(path: str) -> Store:
-    file = MappedFile.open(path)
-    if file is None:
-        raise DataError(f"The cache {path} is cut short, or not of version {VERSION}. {_REBUILD}")
-    try:
-        names = json.loads(file.summary())["classes"]
-        store = Store(file, [_stand_in(module, name) for module, name in names])
-    except DAMAGE as error:
-        raise DataError(f"The cache {path} is damaged: {error}. {_REBUILD}") from None
-    if not store.index_is_sound():
-        raise DataError(f"The index of the cache {path} does not match its checksum. {_REBUILD}")
-    return store
-
-
 class _Stored(Node):
+    """What a file names is never imported, so each class has a stand-in."""
+
     indexed = True
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, path: str) -> None:
         super().__init__("cache")
-        self._store = store
+        file = MappedFile.open(path)
+        if file is None:
+            raise DataError(
+                f"The cache {path} is cut short, or not of version {VERSION}. {_REBUILD}"
+            )
+        try:
+            names = json.loads(file.summary())["classes"]
+            self._classes = [_container(number, *each) for number, each in enumerate(names)]
+            self._store = Store(file, self._classes)
+        except DAMAGE as error:
+            raise DataError(f"The cache {path} is damaged: {error}. {_REBUILD}") from None
+        if not self._store.index_is_sound():
+            raise DataError(f"The index of the cache {path} fails its checksum. {_REBUILD}")
 
     def length(self) -> int:
         return len(self._store.keys)
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
-        return self._store.read(positions, run)
+        done = 0
+        for block in self._store.read(positions, run):
+            if isinstance(block, Failure) and self._found_enumeration(block.error):
+                yield from self.read(positions[done:], run)
+                return
+            done += len(block)
+            yield block
+
+    def _found_enumeration(self, error: BaseException) -> bool:
+        """Only its use tells that a class is one."""
+        for number, cls in enumerate(self._classes):
+            if str(error.__cause__) == f"{cls.__name__} is no enumeration":
+                self._classes[number] = Enumeration
+                return True
+        return False
 
 
-def _stand_in(module: str, name: str) -> type:
-    """What a file names is never imported."""
+def _container(number: int, module: str, name: str) -> type:
     if (module, name) == ("collections", "OrderedDict"):
         return OrderedDict
-    return dataclasses.make_dataclass(name.rpartition(".")[2], [])
+    return dataclasses.make_dataclass(f"Class{number}", [])
+
+
+class Enumeration(enum.Enum):
+    ANY = object()
+
+    @classmethod
+    def _missing_(cls, value: object) -> Any:
+        member = object.__new__(cls)
+        member._name_, member._value_ = "", value
+        return member
+
+    def __str__(self) -> str:
+        return f"the member for {self._value_!r}"

@@ -11,10 +11,11 @@ from headrace.cli.inspecting import showing
 from headrace.cli.inspecting.caches import describe_cache
 from headrace.cli.inspecting.episodes import describe_hdf5, describe_lerobot, describe_tfds
 from headrace.cli.inspecting.examples import describe_tfrecord
-from headrace.cli.inspecting.finding import Found, find
+from headrace.cli.inspecting.finding import Found, find, some_of
 from headrace.cli.inspecting.rows import describe_rows
+from headrace.cli.inspecting.sniffing import sniff
 from headrace.cli.inspecting.summary import Summary
-from headrace.cli.outcome import Exit, Outcome, Refusal, counted, message_of
+from headrace.cli.outcome import Exit, Outcome, Refusal, message_of
 from headrace.core.errors import HeadraceError
 from headrace.formats.storage.stores import without_secrets
 
@@ -26,6 +27,12 @@ class _Format(NamedTuple):
     unit: str
     describe: Callable[..., None]
     checks: str
+
+
+def _describe_unreadable(found: Found, summary: Summary, *, verify: bool) -> None:
+    for ref in found.refs:
+        with summary.noting_faults():
+            sniff(ref)
 
 
 _OF_RECORDS = "Each record matches its checksums."
@@ -47,6 +54,7 @@ _FORMATS = {
     "csv": _Format("CSV", "row", describe_rows, _NONE),
     "text": _Format("text", "line", describe_rows, _NONE),
     "cache": _Format("Headrace cache", "element", describe_cache, _OF_CACHE),
+    "unreadable": _Format("unreadable", "record", _describe_unreadable, ""),
 }
 
 
@@ -68,8 +76,7 @@ def inspect(options: argparse.Namespace) -> Outcome:
         raise Refusal(code, first.faults[0])
     lines = showing.in_brief(summaries) if more else showing.in_full(first)
     if others:
-        such = "such as " * (len(others) > 1)
-        lines += ["", f"Left out {counted(len(others), 'other file')}: {such}{others[0]}"]
+        lines += ["", f"Left out {some_of(others)}"]
     document = {
         "datasets": list(map(dataclasses.asdict, summaries)),
         "other_files": others[:_OTHERS_LISTED],

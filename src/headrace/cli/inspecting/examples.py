@@ -53,7 +53,7 @@ def _describe_examples(found: Found, summary: Summary, *, verify: bool) -> None:
     is_whole = len(features) == len(keys) < MOST_FIELDS
     summary.load = call_text("tfrecord", found.paths, *[features] * is_whole)
     if any(key.step_sizes for key in keys.values()):
-        summary.details["records"] = "SequenceExample"
+        summary.details["message"] = "SequenceExample"
     if not is_whole:
         why = "Some keys vary in kind" if len(features) < len(keys) else "There are too many keys"
         summary.notes.append(f"{why}, so they are read with no Features.")

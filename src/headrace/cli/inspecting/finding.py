@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headrace.cli.inspecting.sniffing import Sniffed, sniff
-from headrace.cli.outcome import Exit, Refusal, counted
+from headrace.cli.outcome import Exit, Refusal
 from headrace.core.errors import DataError
 from headrace.formats.storage import FileRef, locate, resolve
 from headrace.formats.storage.local import LocalRef
@@ -26,6 +26,8 @@ MOST_NAMES_APART = 30
 
 _LEROBOT_INFO = "meta/info.json"
 _FILES_SNIFFED = 4
+_LESS_TELLING = {"text": 1, "unreadable": 2, None: 3}
+_ABOUT_THE_DATA = re.compile(r"^(readme|licen[cs]e|notice)|\.(md|rst|py|sh|ya?ml|toml)$")
 _NUMBER = re.compile(r"([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{16,}|[0-9]+)")
 _FORMATS = (
     "TFRecord, TFDS, RLDS, LeRobot, HDF5 episodes, Parquet, ArrayRecord, JSON Lines, CSV, text, "
@@ -61,24 +63,24 @@ def find(paths: list[str]) -> tuple[list[Found], list[str]]:
     groups = [(group, _sniff_any(list(map(_ref, group)))) for group in _limited(_groups(files))]
     if not found and len(groups) == 1 and named.issuperset(files):
         _known(files[0], groups[0][1])
-    # A folder's README and licence are text too.
-    has_data = found or any(sniffed.kind not in (None, "text") for _, sniffed in groups)
+    has_data = bool(found) or any(sniffed.kind not in (None, "text") for _, sniffed in groups)
     others = []
     for group, sniffed in groups:
-        is_aside = has_data and len(group) == 1 and group[0] not in named
-        if sniffed.kind is None or (sniffed.kind == "text" and is_aside):
+        is_aside = (has_data and sniffed.kind == "text" and len(group) == 1) or (
+            sniffed.kind in ("text", "csv") and _ABOUT_THE_DATA.search(Path(group[0]).name.lower())
+        )
+        if sniffed.kind is None or (is_aside and group[0] not in named):
             others += group
         else:
             found.append(Found(_pattern(group), list(map(_ref, group)), sniffed))
     if not found:
-        held = f"{counted(len(others), 'file')}, such as {others[0]}" if others else "no files"
-        raise Refusal(
-            Exit.UNKNOWN_FORMAT,
-            f"Found no dataset in {', '.join(paths[:3])}: only {held}. Headrace reads {_FORMATS}."
-            if others
-            else f"Found no dataset in {', '.join(paths[:3])}: there are no files.",
-        )
+        held = f"only {some_of(others)}. Headrace reads {_FORMATS}" if others else "no files"
+        raise Refusal(Exit.UNKNOWN_FORMAT, f"Found no dataset in {', '.join(paths[:3])}: {held}.")
     return sorted(found, key=lambda each: str(each.refs[0] if each.refs else each.paths)), others
+
+
+def some_of(files: list[str]) -> str:
+    return f"{len(files):,} files, such as {files[0]}" if files[1:] else files[0]
 
 
 def _literal(path: str) -> str:
@@ -103,16 +105,13 @@ def _known(path: str, sniffed: Sniffed) -> Sniffed:
 def _sniff_any(refs: list[FileRef]) -> Sniffed:
     """A shard that is damaged or empty still belongs with the others, and is reported later."""
     tried = refs[: _FILES_SNIFFED - 1] + refs[_FILES_SNIFFED - 1 :][-1:]
-    results, fault = [], None
+    results = []
     for ref in tried:
         try:
             results.append(sniff(ref))
-        except (DataError, OSError, ModuleNotFoundError) as error:
-            fault = error
-    known = [each for each in results if each.kind]
-    if fault and not known:
-        raise fault
-    return min(known, key=lambda each: each.kind == "text") if known else results[0]
+        except (DataError, OSError, ModuleNotFoundError):
+            results.append(Sniffed("unreadable"))
+    return min(results, key=lambda each: _LESS_TELLING.get(each.kind, 0))
 
 
 def _folder_described_by(path: str) -> str | None:

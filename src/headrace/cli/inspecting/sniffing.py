@@ -26,6 +26,13 @@ _LINES_SEEN = 100
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _HDF5_OFFSETS = 0, *(512 << shift for shift in range(7))  # a user block may come first
 _SIGNATURES = {b"PAR1": "parquet", RIEGELI: "array_record", b"Headrace cache\r\n": "cache"}
+_NAMES = {
+    "tfrecord": r"[._]tfrec(ords?)?(-\d+-of-\d+)?(\.gz)?$",
+    "array_record": r"\.array_?record(-\d+-of-\d+)?$",
+    "parquet": r"\.parquet(-\d+-of-\d+)?$",
+    "webdataset": r"\.(tar|tgz|tar\.\w+)$",
+    "hdf5_episodes": r"\.(h5|hdf5)$",
+}
 _TABLE_NAME = re.compile(r"\.[ct]sv(\.\w+)?$", re.IGNORECASE)
 _JSONL_NAME = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 _JSON_DOCUMENT = re.compile(r'\{\s*"[^"\n]*"\s*:|\[\s*(\n|\{\s*"|\[)')
@@ -34,7 +41,7 @@ _MARKUP = re.compile(r"<(\?xml|!doctype|html)", re.IGNORECASE)
 
 class Sniffed(NamedTuple):
     kind: str | None
-    """The name of the function that reads it, or "cache"."""
+    """The name of the function that reads it, "cache", or "unreadable"."""
 
     compression: str | None = None
     encoding: str | None = None
@@ -46,6 +53,13 @@ class Sniffed(NamedTuple):
 
 
 def sniff(ref: FileRef) -> Sniffed:
+    """If its contents are of no format, it may be a damaged file of the one in its name."""
+    sniffed = _of_contents(ref)
+    named = (kind for kind, suffix in _NAMES.items() if re.search(suffix, ref.name.lower()))
+    return sniffed._replace(kind=sniffed.kind or next(named, None))
+
+
+def _of_contents(ref: FileRef) -> Sniffed:
     with ref.open() as file:
         head = file.read(0, _HEAD_BYTES)
         if _records.has_header(head):

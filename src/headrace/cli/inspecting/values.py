@@ -56,7 +56,13 @@ class Survey:
             self._seen[path].add(value)
 
     def fields(self) -> list[Field]:
-        return [seen.field(path, self._count) for path, seen in self._seen.items()]
+        """Without the dicts that were None in some elements."""
+        groups = {path[:at] for path in self._seen for at, char in enumerate(path) if char == "/"}
+        return [
+            seen.field(path, self._count)
+            for path, seen in self._seen.items()
+            if seen.present or path not in groups
+        ]
 
 
 class _Seen:
@@ -64,12 +70,12 @@ class _Seen:
         self._dtypes: dict[str, None] = {}
         self._shapes: set[Shape] = set()
         self._sample: str | None = None
-        self._present = 0
+        self.present = 0
 
     def add(self, value: Any) -> None:
         if value is None:
             return
-        self._present += 1
+        self.present += 1
         dtypes, shape = layout(value)
         self._dtypes.update(dtypes)
         self._shapes.add(shape)
@@ -77,8 +83,8 @@ class _Seen:
             self._sample = glimpse(value)
 
     def field(self, path: str, count: int) -> Field:
-        note = missing_note(count - self._present, count)
-        dtype = " or ".join(self._dtypes) or ("list" if self._present else "None")
+        note = missing_note(count - self.present, count)
+        dtype = " or ".join(self._dtypes) or ("list" if self.present else "None")
         return Field(path, dtype, common_shape(self._shapes), self._sample or "None", note)
 
 
@@ -128,9 +134,9 @@ def _words(value: Any, depth: int) -> str:
         return f"an episode of {len(value):,} steps"
     if isinstance(value, np.ndarray) and not value.ndim:
         return _words(value[()], depth)
-    if isinstance(value, np.ndarray) and value.ndim > 1 and value.size > 16:
-        if value.dtype.kind in "iuf":
-            return f"from {_words(value.min(), 0)} to {_words(value.max(), 0)}"
+    is_numbers = isinstance(value, np.ndarray) and value.dtype.kind in "iuf"
+    if is_numbers and value.ndim > 1 and value.size > 16:
+        return f"from {_words(value.min(), 0)} to {_words(value.max(), 0)}"
     if isinstance(value, dict):
         return _listed((f"{key}: {_words(each, depth + 1)}" for key, each in value.items()), "{}")
     if isinstance(value, list | tuple | np.ndarray):

@@ -47,8 +47,9 @@ class Timeline(NamedTuple):
 def timeline_of(observation: Observation) -> Timeline:
     levels, steps = observation.report.history or History()
     waits = list(observation.consumption.stalls)
-    starts = [each[0] for each in (*levels[:1], *steps, *waits[:1])]
-    stops = [each[0] for each in levels[-1:]] + [each[0] + each[1] for each in (*steps, *waits)]
+    lasting = [step[:2] for step in steps] + [wait[:2] for wait in waits]
+    starts = [level[0] for level in levels[:1]] + [start for start, _ in lasting]
+    stops = [level[0] for level in levels[-1:]] + [start + seconds for start, seconds in lasting]
     if (asked := observation.consumption.first_asked) is not None:
         starts.append(asked)
     origin = min(starts, default=0.0)
