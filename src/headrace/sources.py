@@ -11,6 +11,7 @@ from headrace.core.node import ENDLESS, Node
 from headrace.dataset import Dataset, Indexed, wrap
 from headrace.operators.combining import Concat, Zip
 from headrace.operators.mixing import Mix
+from headrace.operators.seeding import SeededItems, SeededStream
 from headrace.operators.sources import Arrays, Generate, Items
 from headrace.runtime.loader import Loader
 
@@ -24,19 +25,26 @@ class _Indexable(Protocol[T_co]):
 
 
 @overload
-def source(obj: _Indexable[T]) -> Indexed[T]: ...
+def source(obj: _Indexable[T], *, seed: int | None = None) -> Indexed[T]: ...
 @overload
-def source(obj: Iterable[T] | AsyncIterable[T]) -> Dataset[T]: ...
-def source(obj: Any) -> Any:
+def source(obj: Iterable[T] | AsyncIterable[T], *, seed: int | None = None) -> Dataset[T]: ...
+def source(obj: Any, *, seed: int | None = None) -> Any:
     """An `Indexed` over anything with `len` and `[]`, or a stream over another re-iterable.
+
+    `seed` sets the global generators of `random`, NumPy and torch for each element that is read.
 
     >>> hr.source(["a", "b", "c"])[1]
     'b'
     """
     kind = type(obj)
-    if kind is list or kind is tuple:
+    if (kind is list or kind is tuple) and seed is None:
         return Indexed(Items("source", obj))
     if isinstance(obj, Dataset):
+        if seed is not None:
+            raise TypeError(
+                "hr.source got a seed for what is already a Dataset. Give it to the source or the "
+                "map that draws random numbers."
+            )
         return obj
     if problem := _why_no_source(obj):
         raise TypeError(f"hr.source expected a sequence or a re-iterable, but got {problem}")
@@ -44,8 +52,8 @@ def source(obj: Any) -> Any:
     # torch's IterableDataset inherits a `[]` that only raises.
     iterable_only = any(base.__name__ == "IterableDataset" for base in kind.__mro__)
     if hasattr(kind, "__len__") and hasattr(kind, "__getitem__") and not iterable_only:
-        return Indexed(Items(name, obj))
-    return Dataset(Generate(name, lambda: obj))
+        return Indexed(Items(name, obj) if seed is None else SeededItems(name, obj, seed))
+    return Dataset(Generate(name, lambda: obj) if seed is None else SeededStream(name, obj, seed))
 
 
 def _why_no_source(obj: object) -> str | None:
