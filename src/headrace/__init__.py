@@ -22,7 +22,9 @@ from headrace.formats.tfds.source import tfds
 from headrace.formats.tfrecord import tfrecord
 from headrace.formats.tfrecord_writer import write_tfrecord
 from headrace.formats.webdataset.source import webdataset
+from headrace.frameworks.hugging_face import TrainerMixin
 from headrace.runtime.loader import Loader
+from headrace.runtime.trainers import as_tf_dataset
 from headrace.sources import arrays, concat, generate, mix, range, source, zip
 
 __all__ = [
@@ -37,10 +39,12 @@ __all__ = [
     "Shared",
     "StateError",
     "Statistics",
+    "TrainerMixin",
     "WorkerDied",
     "anchors",
     "array_record",
     "arrays",
+    "as_tf_dataset",
     "concat",
     "csv",
     "decode_image",

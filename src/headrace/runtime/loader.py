@@ -17,6 +17,7 @@ from headrace.core.hints import Texts
 from headrace.core.node import Node, Recipe
 from headrace.core.progress import Progress
 from headrace.core.run import HIDDEN_EPOCH
+from headrace.frameworks import keras, lightning
 from headrace.frameworks.placement import placement_for
 from headrace.operators.seeding import prepare_for_threads
 from headrace.runtime import plain
@@ -28,6 +29,7 @@ from headrace.runtime.placing import PlacingIterator
 from headrace.runtime.rank_risks import rank_risk
 from headrace.runtime.receiving import Receiver
 from headrace.runtime.state import Place, States, resumed
+from headrace.runtime.trainers import ForTrainers
 
 if TYPE_CHECKING:
     from headrace.runtime.diagnosis.observer import Observation
@@ -42,7 +44,7 @@ LONGEST_FILL_PAUSE = 0.05
 CLOSING_PATIENCE = 0.5
 
 
-class Loader(Generic[T_co]):
+class Loader(ForTrainers, Generic[T_co]):
     """What `Dataset.prefetch` gives. Work starts at the first `iter` or `fill`.
 
     Each new `iter` ends the one before, and starts the next epoch on the same workers if anything
@@ -148,9 +150,10 @@ class Loader(Generic[T_co]):
     def __iter__(self) -> Iterator[T_co]:
         receiver = self._receiver_at_start()
         self._iterator += 1
-        if self._placement is None:
+        reads_ahead = lightning.reader_ahead()
+        if self._placement is None and reads_ahead is None:
             return LoaderIterator(self, receiver, self._iterator)
-        return PlacingIterator(self, receiver, self._iterator, self._placement, None)
+        return PlacingIterator(self, receiver, self._iterator, self._placement, reads_ahead)
 
     def __len__(self) -> int:
         if not self._node.indexed:
@@ -240,7 +243,9 @@ class Loader(Generic[T_co]):
 
     if not TYPE_CHECKING:
 
-        def __getattr__(self, name: str) -> NoReturn:
+        def __getattr__(self, name: str) -> Any:
+            if keras.is_asked_for(name):
+                return self._keras_attribute(name)
             datasets = [*Recipe.__subclasses__(), *Recipe.__subclasses__()[0].__subclasses__()]
             if not name.startswith("_") and any(hasattr(dataset, name) for dataset in datasets):
                 raise AttributeError(

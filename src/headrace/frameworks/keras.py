@@ -1,0 +1,87 @@
+"""A loader as the data of Keras 3's `fit`, `evaluate` and `predict`.
+
+Keras refuses any iterable that it does not know, but takes an instance of its `DataAdapter`. So
+once Keras is loaded, a loader passes for one, and hands the adapter's calls to `Adapter`.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from headrace.frameworks.protocols import Resumable, known_length
+
+_ADAPTERS = "keras.src.trainers.data_adapters"
+
+
+def class_for_keras(cls: type) -> type:
+    adapter = getattr(sys.modules.get(f"{_ADAPTERS}.data_adapter"), "DataAdapter", None)
+    return cls if adapter is None else _both(cls, adapter)
+
+
+@functools.cache
+def _both(cls: type, adapter: type) -> type:
+    return type(cls.__name__, (cls, adapter), {"__module__": cls.__module__})
+
+
+def is_asked_for(name: str) -> bool:
+    return not name.startswith("_") and name in vars(Adapter) and _ADAPTERS in sys.modules
+
+
+class Adapter:
+    """Made anew for each call. `memory` lasts, and is the loader's, so that no cycle keeps it."""
+
+    batch_size = has_partial_batch = partial_batch_size = None
+
+    def __init__(
+        self, loader: Resumable, memory: dict[str, Any], as_tf_dataset: Callable[[Any], Any]
+    ) -> None:
+        self._loader = loader
+        self._memory = memory
+        self._as_tf_dataset = as_tf_dataset
+
+    @property
+    def num_batches(self) -> int:
+        """Keras asks this whenever it starts over. Within an epoch, that is after it has looked
+        at a batch to build the model, and then that batch must come again."""
+        if (start := self._memory.pop("start", None)) is not None:
+            self._loader.load_state_dict(start)
+        # For None, Keras would cut all epochs to the first one's length.
+        return known_length(self._loader) or 0
+
+    def on_epoch_begin(self) -> None:
+        self._memory.clear()
+
+    def on_epoch_end(self) -> None:
+        self._memory.clear()
+
+    def get_numpy_iterator(self) -> Any:
+        return _utilities().get_numpy_iterator(self._batches())
+
+    def get_native_iterator(self) -> Any:
+        return self.get_numpy_iterator()
+
+    def get_jax_iterator(self, super_batch: int | None = None) -> Any:
+        batches = _utilities().get_jax_iterator(self._batches())
+        if not super_batch:
+            return batches
+        stack = sys.modules["jax.numpy"].stack
+        return _utilities().super_batch_iterator(batches, super_batch, stack_fn=stack)
+
+    def get_torch_dataloader(self) -> Any:
+        return _utilities().get_torch_dataloader(self._batches())
+
+    def get_tf_dataset(self) -> Any:
+        return self._as_tf_dataset(self._loader)
+
+    def _batches(self) -> Iterator[Any]:
+        """Keras makes iterators that it never reads, so nothing happens before the first `next`."""
+        batches = iter(self._loader)
+        self._memory["start"] = self._loader.state_dict()
+        yield from batches
+
+
+def _utilities() -> Any:
+    return sys.modules[f"{_ADAPTERS}.data_adapter_utils"]

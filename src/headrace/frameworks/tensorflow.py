@@ -1,0 +1,147 @@
+"""A loader as a `tf.data.Dataset`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from headrace.core import tensors, trees
+from headrace.core.arguments import type_name
+from headrace.core.errors import DataError
+from headrace.core.extras import require
+from headrace.core.trees import describe_path
+from headrace.frameworks.protocols import Resumable
+
+Array = np.ndarray[Any, Any]
+
+SAMPLED_ELEMENTS = 4
+
+
+def tf_dataset(loader: Resumable, signature: Any, *, padded: bool) -> Any:
+    tf = require("tensorflow", extra="tensorflow", purpose="hr.as_tf_dataset")
+    if signature is None:
+        signature = _inferred(tf, _first_elements(loader), padded)
+    specs = _by_path(signature, lambda spec, _: spec)
+    names, structure = list(specs), trees.flatten(signature)[1]
+
+    def elements() -> Iterator[tuple[Array, ...]]:
+        for element in loader:
+            arrays = _by_path(element, _as_array)
+            if arrays.keys() != specs.keys():
+                raise _other_fields(names, list(arrays))
+            yield tuple(_fitted(tf, arrays[name], specs[name], name) for name in names)
+
+    # Flat, since TensorFlow's own idea of containers differs from ours.
+    flat = tf.data.Dataset.from_generator(elements, output_signature=tuple(specs.values()))
+    options = tf.data.Options()
+    # What tf.data read ahead by itself would count as taken in the loader's state.
+    options.experimental_optimization.inject_prefetch = False
+    rebuild = tf.autograph.experimental.do_not_convert(
+        lambda *leaves: trees.unflatten(_for_tensorflow(structure), list(leaves))
+    )
+    return flat.map(rebuild).with_options(options)
+
+
+def _for_tensorflow(structure: trees.Structure) -> trees.Structure:
+    """Dataclasses become dicts."""
+    if structure is None:
+        return None
+    kind, children = structure
+    if isinstance(kind, trees.Container) and not issubclass(kind.cls, tuple):
+        kind = kind.names
+    return kind, tuple(map(_for_tensorflow, children))
+
+
+def _first_elements(loader: Resumable) -> list[Any]:
+    """The loader is put back to where it was, so none of them is lost."""
+    elements = iter(loader)
+    start = loader.state_dict()
+    first = list(itertools.islice(elements, SAMPLED_ELEMENTS))
+    if not first:  # a state from an epoch's end
+        first = list(itertools.islice(loader, SAMPLED_ELEMENTS))
+    loader.load_state_dict(start)
+    if not first:
+        raise DataError(
+            "hr.as_tf_dataset expected an element to infer the signature from, but the loader "
+            "gives none. Pass signature=."
+        )
+    return first
+
+
+def _inferred(tf: Any, elements: list[Any], padded: bool) -> Any:
+    samples = [_by_path(element, _as_array) for element in elements]
+    specs = []
+    for sample in samples:
+        if sample.keys() != samples[0].keys():
+            raise _other_fields(list(samples[0]), list(sample))
+    for path, first in samples[0].items():
+        shapes = [sample[path].shape for sample in samples]
+        shape: list[int | None] | None = None
+        if len(set(map(len, shapes))) == 1:
+            shape = [
+                None if axis <= padded or len(set(sizes)) > 1 else sizes[0]
+                for axis, sizes in enumerate(zip(*shapes, strict=True))
+            ]
+        specs.append(tf.TensorSpec(shape, _tf_dtype(tf, first, path)))
+    return trees.unflatten(trees.flatten(elements[0])[1], specs)
+
+
+def _by_path(tree: Any, convert: Callable[[Any, str], Any]) -> dict[str, Any]:
+    leaves, structure = trees.flatten(tree)
+    pairs = zip(trees.paths(structure), leaves, strict=True)
+    return {path: convert(leaf, path) for path, leaf in pairs}
+
+
+def _as_array(leaf: Any, path: str) -> Array:
+    if tensors.is_tensor(leaf):  # TensorFlow has taught NumPy the names of all their dtypes
+        return tensors.as_array(leaf.detach().cpu()).view(tensors.dtype_name(leaf.dtype))
+    try:
+        array = np.asarray(leaf)
+    except ValueError:
+        raise _no_tensor(path, "a list of unequal shapes") from None
+    # NumPy's own strings lose trailing zeros.
+    return np.array(leaf, object) if array.dtype.kind in "SUT" else array
+
+
+def _tf_dtype(tf: Any, array: Array, path: str) -> Any:
+    if array.dtype == object:
+        for item in array.flat:
+            if not isinstance(item, str | bytes):
+                raise _no_tensor(path, type_name(item))
+        return tf.string
+    try:
+        return tf.as_dtype(array.dtype.newbyteorder("="))
+    except TypeError:
+        raise _no_tensor(path, str(array.dtype)) from None
+
+
+def _fitted(tf: Any, array: Array, spec: Any, path: str) -> Array:
+    """TensorFlow would cast a float to an integer without a word."""
+    dtype = _tf_dtype(tf, array, path)
+    castable = dtype == spec.dtype or (
+        tf.string not in (dtype, spec.dtype) and np.can_cast(array.dtype, spec.dtype.as_numpy_dtype)
+    )
+    if not (castable and spec.shape.is_compatible_with(array.shape)):
+        raise DataError(
+            f"hr.as_tf_dataset expected {spec.dtype.name} of shape {spec.shape} in "
+            f"{describe_path(path)}, but got {dtype.name} of shape {array.shape}. Make them alike "
+            "in a map, or pass signature= with None for each axis that varies."
+        )
+    return array
+
+
+def _no_tensor(path: str, got: str) -> DataError:
+    return DataError(
+        f"hr.as_tf_dataset expected numbers or text in {describe_path(path)}, but got {got}. "
+        "Convert or drop that field in a map first."
+    )
+
+
+def _other_fields(expected: list[str], got: list[str]) -> DataError:
+    return DataError(
+        f"hr.as_tf_dataset expected the fields {expected} in each element, but got {got}. "
+        "Make them alike in a map first."
+    )

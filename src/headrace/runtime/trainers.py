@@ -1,0 +1,50 @@
+"""The part of a `Loader` that is there for trainers: Lightning, Keras and TensorFlow."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from headrace.core.arguments import type_name
+from headrace.core.node import Node, Recipe
+from headrace.frameworks import keras, lightning, tensorflow
+from headrace.operators.batching import Batch
+from headrace.operators.bucketing import Bucket
+
+if TYPE_CHECKING:
+    from headrace.runtime.loader import Loader
+
+
+class ForTrainers:
+    _node: Node
+
+    @property
+    def sampler(self: Any) -> lightning.Sampler:
+        """Has `set_epoch`, as a torch `DataLoader`'s sampler does. Lightning calls that."""
+        return lightning.Sampler(self)
+
+    def _keras_attribute(self: Any, name: str) -> Any:
+        memory = vars(self).setdefault("_keras_memory", {})
+        return getattr(keras.Adapter(self, memory, as_tf_dataset), name)
+
+    if not TYPE_CHECKING:
+
+        @property
+        def __class__(self):
+            return keras.class_for_keras(type(self))
+
+
+def as_tf_dataset(loader: Loader[Any], *, signature: Any = None) -> Any:
+    """A `tf.data.Dataset` of the loader's elements. Each pass over it is the loader's next epoch.
+
+    `signature`, a tree of `tf.TensorSpec`, is inferred from the first few elements unless given.
+    """
+    if not isinstance(loader, ForTrainers):
+        fix = "Call prefetch() on it first." if isinstance(loader, Recipe) else ""
+        raise TypeError(
+            f"hr.as_tf_dataset expected a Loader, but got {type_name(loader)}. {fix}".strip()
+        )
+    return tensorflow.tf_dataset(loader, signature, padded=any(map(_pads, loader._node.walk())))
+
+
+def _pads(node: Node) -> bool:
+    return isinstance(node, Bucket) or (isinstance(node, Batch) and node._pad is not None)
