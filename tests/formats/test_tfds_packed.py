@@ -70,3 +70,10 @@ def test_a_wrong_count_and_a_bad_record_are_named(convert, tmp_path):
     before, error = until_error(hr.rlds(bad))
     assert len(before) == 1
     assert str(error).endswith("00000-of-00001, record 1.")
+
+
+@pytest.mark.parametrize("convert", ["parquet"], indirect=True)
+def test_a_shard_that_tfds_wrote_short_is_explained(convert, tmp_path):
+    short = convert(write_robot(tmp_path, [0] * 101), lambda records: list(records)[:100])
+    with pytest.raises(hr.DataError, match=r"101 records, but it has 100. TFDS .* loses records"):
+        hr.tfds(short)[0]

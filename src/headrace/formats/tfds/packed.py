@@ -26,6 +26,7 @@ _RECORDS_AHEAD = 1024
 _LOCAL_BYTES_AHEAD = 1 << 18
 _ENTRY_BYTES = 1024  # more than an entry takes, so that few small records are kept
 _COLUMN = "data"
+_WRITER_BATCH = 100
 
 
 def _weight(payload: bytes) -> int:
@@ -70,7 +71,7 @@ class PackedShard(Shard):
         except DataError:  # it is raised again when the record is read by its position
             return
 
-    def fault(self, number: int, start: int, stop: int) -> None:
+    def fault(self, number: int, start: int, stop: int) -> DataError | None:
         return None
 
 
@@ -111,6 +112,14 @@ class ParquetShard(PackedShard):
 
     def stored_records(self) -> int:
         return self._group_bounds().item(-1)
+
+    def fault(self, number: int, start: int, stop: int) -> DataError | None:
+        if not _WRITER_BATCH <= self.stored_records() < self.records:
+            return None
+        return DataError(
+            f"TFDS 4.9.10 loses records when it writes over {_WRITER_BATCH} to a Parquet shard. "
+            "Prepare the dataset again with file_format='array_record'."
+        )
 
     def fetch(self, number: int) -> bytes:
         bounds = self._group_bounds()
