@@ -111,10 +111,11 @@ def test_an_epoch_of_hdf5_steps_takes_few_requests(storage, scratch):
 
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
 def test_an_epoch_of_video_steps_takes_few_requests(version, scratch):
-    root = lerobot_files.write_dataset(scratch.folder / "robot", version, [60] * 4)
+    root = lerobot_files.write_dataset(scratch.folder / "robot", version, [30] * 4)
     offsets = {lerobot_files.CAMERA: [-1, 0]}
     samples = hr.steps(hr.lerobot(f"{scratch.url}/robot"), offsets).shuffle(buffer=16)
     sent = {}
     scratch.fault = lambda name, _: sent.__setitem__(name, sent.get(name, 0) + 1)
     assert_same(list(samples), list(hr.steps(hr.lerobot(root), offsets).shuffle(buffer=16)))
     assert sum(count for name, count in sent.items() if name.endswith(".mp4")) < 16
+    assert sum(sent.values()) < 40

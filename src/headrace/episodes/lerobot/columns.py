@@ -21,6 +21,7 @@ from headrace.formats.storage import FileRef, Span, Stamp
 from headrace.formats.video import FrameError, read_frames, span_between
 
 _LARGE_COLUMN_BYTES = 16_000_000
+_SMALL_FILE_BYTES = 1_000_000
 
 TASK = Field("task", "text", OBJECTS)
 
@@ -34,6 +35,8 @@ class _Footer(NamedTuple):
     names: frozenset[str]
     firsts: list[int]
     """The first row of each row group, and then the number of rows."""
+    leaves: list[str]
+    """The path of each stored column."""
 
 
 def _weight(array: Array) -> int:
@@ -79,8 +82,9 @@ class Rows(NamedTuple):
         with files.parquet_file(self.path, self.stamp) as file:
             metadata = file.metadata
             counts = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
+            leaves = [metadata.schema.column(n).path for n in range(metadata.num_columns)]
             names = frozenset(file.schema_arrow.names)
-        return _Footer(metadata, names, [0, *itertools.accumulate(counts)])
+        return _Footer(metadata, names, [0, *itertools.accumulate(counts)], leaves)
 
     def values(self, name: str, first: int, stop: int, *, keep: bool = False) -> Any:
         """Steps of a column as one Arrow array. Only the row groups that hold them are read."""
@@ -102,18 +106,24 @@ class Rows(NamedTuple):
         return parts[0] if len(parts) == 1 else files.arrow().concat_arrays(parts)
 
     def spans(self, name: str) -> list[Span]:
-        """Of a column in a file that is this episode's alone. A shared one's are kept decoded."""
-        if not self.path.remote or self.length < self.file_length:
+        """What `values` would have to fetch for all steps."""
+        if not self.path.remote:
             return []
-        metadata = self.footer().metadata
-        groups = map(metadata.row_group, range(metadata.num_row_groups))
-        chunks = (group.column(n) for group in groups for n in range(group.num_columns))
-        return [
-            Span(self.path, self.stamp, start, start + chunk.total_compressed_size)
-            for chunk in chunks
-            if f"{chunk.path_in_schema}.".startswith(f"{name}.")
-            for start in [chunk.dictionary_page_offset or chunk.data_page_offset]
-        ]
+        is_shared = self.length < self.file_length
+        if not is_shared and self.stamp.size <= _SMALL_FILE_BYTES:
+            return [Span(self.path, self.stamp, 0, self.stamp.size)]
+        footer, spans = self.footer(), []
+        first = bisect.bisect_right(footer.firsts, self.start) - 1
+        for group in range(first, bisect.bisect_left(footer.firsts, self.start + self.length)):
+            for each in {name, "episode_index"} if is_shared else {name}:
+                if _row_groups.find((self.path, self.stamp, each, group)) is None:
+                    spans += self._chunks(footer, each, group)
+        return spans
+
+    def _chunks(self, footer: _Footer, name: str, group: int) -> list[Span]:
+        leaves = [n for n, leaf in enumerate(footer.leaves) if f"{leaf}.".startswith(f"{name}.")]
+        ranges = files.chunk_ranges(footer.metadata, self.stamp.size, group, leaves)
+        return [Span(self.path, self.stamp, *each) for each in ranges]
 
     def _row_group(self, footer: _Footer, name: str, group: int, keep: bool) -> Any:
         key = self.path, self.stamp, name, group
@@ -202,6 +212,9 @@ class Tasks(Values):
     def __init__(self, rows: Rows, table: tuple[FileRef, Stamp]) -> None:
         super().__init__(rows, TASK)
         self._table = table
+
+    def spans(self) -> list[Span]:
+        return Values(self._rows, _TASK_INDEX).spans()
 
     def _all(self) -> Array:
         return _columns.get((self._rows, self._table), self._look_up)
@@ -318,7 +331,9 @@ class Video(_ByStep):
 
     def spans(self) -> list[Span]:
         path, start, limit, *_ = self._clip
-        return [span_between(path, start, limit)] if path.remote else []
+        if not path.remote:
+            return []
+        return [span_between(path, start, limit), *Values(self._rows, _TIMESTAMP).spans()]
 
     def frames_at(self, steps: Positions) -> tuple[FileRef, list[float], float, float]:
         """The file, the times, the tolerance and the earliest time, for `read_frames`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -98,3 +99,35 @@ def parquet_file(path: FileRef, stamp: Stamp | None = None, footer: Any = None) 
                 f"{path} cannot be read as Parquet: {str(error).strip().rstrip('.')}. "
                 f"{advice(path, 'Parquet')}"
             ) from error
+
+
+def chunk_ranges(footer: Any, size: int, group: int, leaves: list[int]) -> list[tuple[int, int]]:
+    """What Arrow's reader asks for. Its accessor for the same aborts the process at some damage."""
+    probe = _Probe(size)
+    reader = arrow("pyarrow.parquet").ParquetFile(probe, metadata=footer, pre_buffer=False).reader
+    for leaf in leaves:
+        with contextlib.suppress(arrow().ArrowException, OSError):
+            reader.read_row_group(group, [leaf], use_threads=False)
+    return probe.asked
+
+
+class _Probe(io.RawIOBase):
+    """A file that notes each read, and gives nothing."""
+
+    def __init__(self, size: int) -> None:
+        self.asked: list[tuple[int, int]] = []
+        self._size, self._position = size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        self.asked.append((self._position, self._position + size))
+        return b""
