@@ -89,6 +89,7 @@ class Loader(ForTrainers, Generic[T_co]):
         if mode == "thread" and self._workers != 0:
             prepare_for_threads(node)
         self._mode = mode
+        self._on_ray = mode == "ray" and self._workers != 0
         self._ordered = ordered
         self._placement = None if to is None else placement_for(to)
         timeout = None if timeout is None else seconds(timeout, "prefetch's timeout")
@@ -315,7 +316,7 @@ class Loader(ForTrainers, Generic[T_co]):
         from headrace.runtime.ray import cluster
 
         if self._settings is None:
-            host = cluster if self._mode == "ray" and self._workers != 0 else machine
+            host = cluster if self._on_ray else machine
             self._settings = Settings(
                 self._size,
                 self._memory or host.default_memory(),
@@ -332,6 +333,7 @@ class Loader(ForTrainers, Generic[T_co]):
 
     def _observe(self, report: Report) -> Observation:
         from headrace.runtime.diagnosis.observer import Observation
+        from headrace.runtime.ray.observer import ClusterObservation
 
         receiver, phase = self._receiver, None
         if self._closed:
@@ -341,7 +343,7 @@ class Loader(ForTrainers, Generic[T_co]):
         elif receiver is None:
             phase = "Work starts at the next iter() or fill()."
         count = receiver.place()[0] if receiver else self._start.taken
-        return Observation(
+        return (ClusterObservation if self._on_ray else Observation)(
             self._node,
             self._posts,
             self._resolved_settings(),

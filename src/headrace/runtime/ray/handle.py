@@ -15,6 +15,7 @@ from headrace.runtime.coordinator import Coordinator
 from headrace.runtime.messages import Calling
 from headrace.runtime.pool import Handle
 from headrace.runtime.ray.codec import sealed, unseal
+from headrace.runtime.ray.pace import stretch_for, stretched
 from headrace.runtime.ray.shipping import Surroundings
 from headrace.runtime.ray.working import GROUPS, Identity, WorkerActor
 
@@ -49,7 +50,8 @@ class ActorHandle(Handle):
             getattr(self.actor, method).remote(*arguments)
 
     def send(self, *messages: Any) -> None:
-        self.call("tell", *sealed(messages))
+        stretch = stretch_for(self._coordinator.settings)
+        self.call("tell", *sealed([stretched(message, stretch) for message in messages]))
 
     def stop(self) -> None:
         self._stopped = True
