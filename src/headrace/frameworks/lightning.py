@@ -65,6 +65,10 @@ class Sampler:
             inner = loop.epoch_loop
             finished = inner.restarted_on_train_batch_end and inner.batch_progress.is_last_batch
             _lags[loader] = weakref.ref(loop), epoch - loader.epoch - finished
+            if loop.restarted_on_epoch_end and inner.batch_progress.is_last_batch:
+                # It enters the finished epoch once more. This ends the iterator, which
+                # limit_train_batches may have left with more to give.
+                loader.load_state_dict(loader.state_dict())
         if (lag := _lags.get(loader)) and lag[0]() is loop:
             epoch -= lag[1]
         if epoch != loader.epoch:

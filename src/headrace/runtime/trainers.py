@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 class ForTrainers:
     _node: Node
 
+    batch_sampler = None
+    """Lightning expects this of whatever has a `sampler`."""
+
     @property
     def sampler(self: Any) -> lightning.Sampler:
         """Has `set_epoch`, as a torch `DataLoader`'s sampler does. Lightning calls that."""
