@@ -4,7 +4,6 @@ import collections
 import itertools
 import json
 import random
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from resuming import check_every_step, saved, states_and_elements
 from support import assert_same, full_text, until_error
 
 import headrace as hr
+from headrace.core.cursor import Log, Marks
 
 
 def documents(lengths):
@@ -168,24 +168,30 @@ def test_a_resume_reads_again_from_the_oldest_held_element(grouper):
 
 
 @pytest.mark.parametrize("grouper", GROUPERS.values(), ids=GROUPERS)
-def test_logs_stay_bounded_while_a_bucket_waits(grouper):
+def test_logs_stay_bounded_while_a_bucket_waits(grouper, monkeypatch):
     def document(i):
         return {"tokens": np.ones(1 if i == 0 else 10, int)}
 
     dataset = grouper(
         hr.mix({"a": hr.range(10**9).filter(np.isreal)}).filter(np.isreal).map(document)
     )
+    logs = []
+    for kind in (Log, Marks):
+        monkeypatch.setattr(kind, "__init__", noting(kind.__init__, logs))
     with dataset.prefetch(workers=0) as loader:
-        elements, sizes = iter(loader), []
-        tracemalloc.start()
-        try:
-            for _ in range(4):
-                for _ in itertools.islice(elements, 600):
-                    pass
-                sizes.append(tracemalloc.get_traced_memory()[0])
-        finally:
-            tracemalloc.stop()
-    assert sizes[-1] - sizes[1] < 100_000
+        for _ in itertools.islice(loader, 8000):
+            pass
+        entries = [len(log._pieces if isinstance(log, Log) else log._counts) for log in logs]
+    assert 0 < max(entries) < 600
+    assert sum(count > 6 for count in entries) <= 1  # only the stage's own, for one block
+
+
+def noting(init, made):
+    def noted(self, *arguments):
+        made.append(self)
+        init(self, *arguments)
+
+    return noted
 
 
 @pytest.mark.parametrize(
