@@ -43,6 +43,7 @@ def profile(options: argparse.Namespace) -> Outcome:
         _loader_of(pipeline_in(file, name), name, options) as loader,
     ):
         consumer.run(loader)
+        loader._consumption.end()  # or the time that it takes to write would count as a step
         stats = loader.stats()
         for kind, path in outputs.items():
             getattr(loader, kind)(path)
@@ -118,7 +119,8 @@ def _blaming(script: Path) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(script)]
         place = f"{script}, line {lines[-1]}" if lines else str(script)
-        words = " ".join([message_of(error), *getattr(error, "__notes__", ())]).split("\n")
+        sentences = [f"{message_of(error).rstrip('.')}.", *getattr(error, "__notes__", ())]
+        words = " ".join(sentences).split("\n")
         code = Exit.MISSING_LIBRARY if isinstance(error, ModuleNotFoundError) else Exit.FAILED
         text = f"{place}: {type(error).__name__}: {' '.join(map(str.strip, words))}"
         raise Refusal(code, f"{text} (--traceback shows more)") from error

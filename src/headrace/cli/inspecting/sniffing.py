@@ -126,10 +126,11 @@ def _of_text(text: str, name: str, *, is_whole: bool) -> Sniffed:
     del lines[_LINES_SEEN:]
     parsed = [line for line in lines if _is_json(line)]
     structured = sum(line.lstrip()[0] in "{[" for line in parsed)
-    if 2 * structured >= len(lines) > 0 or (parsed and _JSONL_NAME.search(name)):
+    is_jsonl = 2 * structured >= len(lines) > 0 or bool(parsed and _JSONL_NAME.search(name))
+    if is_jsonl and not (is_whole and len(lines) == 1 and name.endswith((".json", ".json.gz"))):
         return Sniffed("jsonl")
-    if _JSON_DOCUMENT.match(text.lstrip()):
-        return Sniffed(None, doubt="is a JSON document, whereas JSON Lines has one on each line")
+    if is_jsonl or _JSON_DOCUMENT.match(text.lstrip()):
+        return Sniffed(None, doubt="is one JSON document, and not JSON Lines")
     columns = max(_columns("\n".join(lines), delimiter) for delimiter in ",\t;|")
     if columns > 1 or _TABLE_NAME.search(name):
         return Sniffed("csv", columns=max(1, columns))
