@@ -23,6 +23,17 @@ def stream_of(ref: FileRef, stamp: Stamp) -> io.RawIOBase:
     return ref.open(stamp).seekable() if ref.remote else _LocalStream(ref.path)
 
 
+@contextlib.contextmanager
+def reopened(ref: FileRef, stamp: Stamp) -> Iterator[io.RawIOBase]:
+    """As `stream_of`, and it stays open. What the block reads is fetched only the first time."""
+    if not ref.remote:
+        yield _LocalStream(ref.path)
+        return
+    file = ref.open(stamp)
+    with file.parsing_header():
+        yield file.seekable()
+
+
 def fill(stream: io.RawIOBase, offset: int, buffer: memoryview) -> bool:
     """Reads into all of `buffer`, unless the file ends first."""
     stream.seek(offset)

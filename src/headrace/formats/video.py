@@ -19,7 +19,7 @@ import numpy as np
 
 from headrace.core.errors import DataError
 from headrace.core.extras import require
-from headrace.formats.opening import stream_of
+from headrace.formats.opening import reopened
 from headrace.formats.storage import FileRef, Span, Stamp, advice
 
 OPEN_DECODERS = 16
@@ -114,10 +114,10 @@ class _Decoder:
     def _open(self) -> None:
         import av
 
-        self._bytes = stream_of(*self.file)
-        self._container: Any = av.open(
-            self._bytes, "r", container_options=dict(_CONTAINERS), metadata_errors="replace"
-        )
+        with reopened(*self.file) as self._bytes:
+            self._container: Any = av.open(
+                self._bytes, "r", container_options=dict(_CONTAINERS), metadata_errors="replace"
+            )
         streams: Any = self._container.streams.video
         if not streams or streams[0].codec_context is None:
             self.close()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import zlib
 from collections.abc import Iterable, Sequence
@@ -110,6 +111,10 @@ class Handle:
 
     def read_ahead(self, start: int = 0, stop: int | None = None) -> None:
         """Says that this span will now be read in order. It replaces any such span before it."""
+
+    def parsing_header(self) -> contextlib.AbstractContextManager[None]:
+        """Marks the reads that each opening of this file repeats."""
+        return contextlib.nullcontext()
 
     def head(self) -> bytes:
         """Enough of the start to tell the format by."""

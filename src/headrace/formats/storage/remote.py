@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from typing import Any, NamedTuple
 
+from headrace.core.bounded_cache import BoundedCache
 from headrace.core.errors import DataError
 from headrace.formats.storage.refs import FileRef, Handle, Stamp, changed
 from headrace.formats.storage.stores import Store, in_background, without_secrets
@@ -23,6 +24,7 @@ _FIRST_PIECE_BYTES = 1 << 18  # so that a look at the first element is cheap
 _LEAST_READ = 1 << 14
 _SPANS_KEPT = 64
 _BYTES_KEPT = 2 * PIECE_BYTES
+_HEADER_BYTES_KEPT = 128 << 20
 _GAP_WORTH_READING = 1 << 14
 
 
@@ -81,6 +83,11 @@ class _Fetched(NamedTuple):
     data: bytes
 
 
+_headers: BoundedCache[list[_Fetched]] = BoundedCache(
+    _HEADER_BYTES_KEPT, lambda spans: 500 + sum(len(span.data) for span in spans)
+)
+
+
 class RemoteFile(Handle):
     """Each fetch checks the version, so there is nothing left for `check_unchanged`.
 
@@ -132,6 +139,13 @@ class RemoteFile(Handle):
         spans = [Span(self.ref, self.stamp, offset, offset + count) for offset, count in ranges]
         with holding(spans):
             return [self.read(offset, count) for offset, count in ranges]
+
+    @contextlib.contextmanager
+    def parsing_header(self) -> Iterator[None]:
+        """What is fetched in this block is remembered for the next handle that does the same."""
+        self._kept.extend(_headers.find((self.ref, self.stamp)) or ())
+        yield
+        _headers.put((self.ref, self.stamp), list(self._kept))
 
     def fetch(self, start: int, stop: int) -> bytes:
         """Exactly these bytes, which lie within the file, from the server."""
