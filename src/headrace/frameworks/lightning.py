@@ -62,16 +62,27 @@ class Sampler:
             loader.set_epoch(epoch)
             return
         if loop.restarting:  # Then the loader has its saved state, which knows better.
-            inner = loop.epoch_loop
-            finished = inner.restarted_on_train_batch_end and inner.batch_progress.is_last_batch
-            _lags[loader] = weakref.ref(loop), epoch - loader.epoch - finished
-            if loop.restarted_on_epoch_end and inner.batch_progress.is_last_batch:
-                # It enters the finished epoch once more. This ends the iterator, which
-                # limit_train_batches may have left with more to give.
-                loader.load_state_dict(loader.state_dict())
+            _lags[loader] = weakref.ref(loop), epoch - _epoch_to_resume(loader, loop)
         if (lag := _lags.get(loader)) and lag[0]() is loop:
             epoch -= lag[1]
         if epoch != loader.epoch:
             loader.set_epoch(epoch)
             if loop.restarting or loop.is_resuming or loop.trainer.current_epoch == 0:
                 iter(loop._data_fetcher)  # it would go on with the iterator that has just ended
+
+
+def _epoch_to_resume(loader: Resumable, loop: Any) -> int:
+    state, inner, epochs = loader.state_dict(), loop.epoch_loop, loop.epoch_progress
+    if not (inner.batch_progress.is_last_batch and state["taken"]):
+        return loader.epoch
+    if not inner.restarted_on_train_batch_end:
+        # It enters the finished epoch once more. This ends the iterator, which
+        # limit_train_batches may have left with more to give.
+        loader.load_state_dict(state)
+        return loader.epoch
+    if loop.restarted_mid_epoch and epochs.current.started == epochs.current.processed:
+        # It begins the next epoch without counting it as begun. It would then take each later
+        # checkpoint for one from an epoch's end, and load no state from it.
+        epochs.increment_ready()
+        epochs.increment_started()
+    return loader.epoch + 1

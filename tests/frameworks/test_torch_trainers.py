@@ -1,0 +1,255 @@
+"""PyTorch, Lightning, Accelerate and Hugging Face's Trainer: they learn, and resume exactly."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from series_job import windows
+
+import headrace as hr
+
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
+
+torch = pytest.importorskip("torch")
+
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torch")
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="module")
+def lightning():
+    return pytest.importorskip("lightning")
+
+
+class Lstm(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = torch.nn.LSTM(130, 8, batch_first=True)
+        self.head = torch.nn.Linear(8, 1)
+
+    def forward(self, x, y):
+        return torch.nn.functional.binary_cross_entropy_with_logits(self.head(self.lstm(x)[0]), y)
+
+
+def test_an_lstm_learns_in_pytorch(tmp_path):
+    model, losses = Lstm(), []
+    optimizer = torch.optim.Adam(model.parameters(), 0.03)
+    with windows(tmp_path).prefetch(to="torch", workers=1) as loader:
+        for _ in range(3):
+            for x, y in loader:
+                losses.append(model(x, y))
+                optimizer.zero_grad()
+                losses[-1].backward()
+                optimizer.step()
+    assert len(losses) == 60
+    assert sum(losses[-20:]) < sum(losses[:20]) / 2
+
+
+def quiet(lightning, **options):
+    off = ("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing")
+    return lightning.Trainer(accelerator="cpu", **{**dict.fromkeys(off, False), **options})
+
+
+def test_an_lstm_learns_in_lightning(lightning, tmp_path):
+    losses = []
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.lstm = Lstm()
+
+        def training_step(self, batch):
+            losses.append(self.lstm(*batch))
+            return losses[-1]
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 0.03)
+
+    with windows(tmp_path).prefetch(to="torch", workers=1) as loader:
+        quiet(lightning, max_epochs=3).fit(Model(), loader)
+    assert len(losses) == 60
+    assert sum(losses[-20:]) < sum(losses[:20]) / 2
+
+
+SHUFFLED = hr.range(6).shuffle()
+KINDS = {
+    "indexed": SHUFFLED.batch(2),
+    "stream": SHUFFLED.filter(lambda _: True).batch(2),
+    "endless": SHUFFLED.repeat().batch(2),
+}
+
+
+def three_epochs(dataset):
+    return [batch.tolist() for epoch in range(3) for batch in dataset.epoch(epoch).take(3)]
+
+
+@pytest.mark.parametrize("validates", [False, True])
+@pytest.mark.parametrize("end", [{"max_epochs": 3}, {"max_steps": 9}], ids=str)
+@pytest.mark.parametrize("kind", KINDS)
+def test_lightning_resumes_from_every_checkpoint(lightning, kind, end, validates, tmp_path):
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(1))
+            self.seen, self.saved = [], []
+
+        def training_step(self, batch):
+            self.seen.append(batch.tolist())
+            return (self.weight * batch).sum()
+
+        def validation_step(self, batch):
+            pass
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+        def save(self, *_):
+            if self.global_step in self.saves_at:
+                path = tmp_path / f"{len(list(tmp_path.iterdir()))}.ckpt"
+                self.trainer.save_checkpoint(path)
+                self.saved.append((self.global_step, path))
+
+        on_train_batch_end = on_train_epoch_end = on_validation_end = on_train_end = save
+
+    def fit(checkpoint=None, saves_at=(), end=end):
+        model, limit = Model(), 3 if kind == "endless" else None
+        model.saves_at = saves_at
+        checks = hr.range(2).batch(1).prefetch(workers=0) if validates else None
+        with KINDS[kind].prefetch(mode="thread", workers=1, to="torch") as loader:
+            trainer = quiet(lightning, limit_train_batches=limit, **end)
+            trainer.fit(model, loader, checks, ckpt_path=checkpoint)
+        return model
+
+    expected, whole = three_epochs(KINDS[kind]), fit(saves_at=(3, 4))
+    assert whole.seen == expected
+    assert len(whole.saved) == 3 + validates
+    for step, checkpoint in whole.saved:
+        # Twice over, since a resume at an epoch's end can put Lightning's count of epochs out.
+        resumed = fit(checkpoint, saves_at=(5, 6) if step == 3 and not validates else ())
+        assert resumed.seen == expected[step:]
+        for later, second in resumed.saved:
+            assert fit(second).seen == expected[later:]
+    if "max_steps" in end:  # a run that has ended, within an epoch, is made longer
+        assert fit(fit(None, [4], {"max_steps": 4}).saved[-1][1]).seen == expected[4:]
+
+
+def test_the_sampler_sets_the_epoch():
+    with SHUFFLED.prefetch(workers=0) as loader:
+        loader.sampler.set_epoch(4)
+        assert list(loader) == list(SHUFFLED.epoch(4))
+
+
+@pytest.mark.parametrize("kind", ["indexed", "stream"])
+def test_accelerate_resumes_from_every_checkpoint(kind, tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+
+    def train(checkpoint=None):
+        accelerator, seen = accelerate.Accelerator(cpu=True), []
+        loader = KINDS[kind].prefetch(workers=0, to=accelerator.device)
+        model, loader = accelerator.prepare(torch.nn.Linear(2, 1), loader)
+        accelerator.register_for_checkpointing(loader)
+        if checkpoint:
+            accelerator.load_state(checkpoint)
+        for epoch in range(loader.epoch, 3):
+            loader.set_epoch(epoch)
+            for batch in loader:
+                accelerator.backward(model(batch.float()).sum())
+                seen.append(batch.tolist())
+                if not checkpoint:
+                    accelerator.save_state(tmp_path / str(len(seen)))
+        return seen
+
+    expected = three_epochs(KINDS[kind])
+    assert train() == expected
+    for step in range(1, 10):
+        assert train(tmp_path / str(step)) == expected[step:]
+
+
+@pytest.mark.parametrize(("kind", "accumulated"), [("indexed", 1), ("stream", 1), ("stream", 2)])
+def test_hugging_face_trainer_resumes_to_the_same_weights(kind, accumulated, tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    class Trainer(hr.TrainerMixin, transformers.Trainer):
+        def training_step(self, model, inputs, *others):
+            self.seen.append(inputs["input_ids"][:, 0].tolist())
+            return super().training_step(model, inputs, *others)
+
+    def as_text(batch):
+        tokens = (batch[:, None] + np.arange(4)) % 8
+        return {"input_ids": tokens, "labels": tokens}
+
+    steps, per_epoch = {1: (9, 3), 2: (6, 2)}[accumulated]
+
+    def train(name, checkpoint=None):
+        torch.manual_seed(0)
+        sizes = {"vocab_size": 8, "n_positions": 4, "n_embd": 8, "n_layer": 1, "n_head": 1}
+        config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+        arguments = transformers.TrainingArguments(
+            tmp_path / name,
+            max_steps=steps,
+            gradient_accumulation_steps=accumulated,
+            learning_rate=0.03,
+            save_strategy="no" if checkpoint else "steps",
+            save_steps=1,
+            use_cpu=True,
+            report_to=[],
+            disable_tqdm=True,
+        )
+        texts = KINDS[kind].map(as_text)
+        trainer = Trainer(
+            transformers.GPT2LMHeadModel(config),
+            arguments,
+            train_dataset=texts.prefetch(workers=0),
+            eval_dataset={"held": texts.prefetch(workers=0)},
+        )
+        trainer.seen = []
+        trainer.train(checkpoint and str(tmp_path / "whole" / f"checkpoint-{checkpoint}"))
+        return trainer
+
+    expected, whole = three_epochs(KINDS[kind]), train("whole")
+    assert whole.seen == expected
+    assert whole.evaluate()["eval_held_loss"] < np.log(8) - 0.1
+    assert whole.predict(whole.eval_dataset["held"]).predictions.shape == (6, 4, 8)
+    for step in (1, per_epoch, per_epoch + 1):
+        resumed = train("resumed", step)
+        assert (
+            resumed.seen == expected[3 * (step // per_epoch) + accumulated * (step % per_epoch) :]
+        )
+        weights = resumed.model.state_dict(), whole.model.state_dict()
+        torch.testing.assert_close(*weights, rtol=0, atol=0)
+    (tmp_path / "whole/checkpoint-1/headrace_state_0.json").unlink()
+    with pytest.raises(hr.StateError, match="ignore_data_skip"):
+        train("resumed", 1)
+    with pytest.raises(TypeError, match="Put it first"):
+        type("Late", (transformers.Trainer, hr.TrainerMixin), {})
+
+
+def test_a_killed_torchrun_job_resumes_to_the_same_weights(tmp_path):
+    script = Path(__file__).with_name("torchrun_job.py")
+    options = "--nproc-per-node=2 --max-restarts=1 --rdzv-backend=c10d --local-addr=127.0.0.1"
+    command = [sys.executable, "-m", "torch.distributed.run", *options.split()]
+    done = subprocess.run(
+        [*command, "--rdzv-endpoint=127.0.0.1:0", script],
+        cwd=tmp_path,
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    for rank in range(2):
+        whole, resumed = (torch.load(tmp_path / f"{n}-{rank}.pt") for n in ("whole", "resumed"))
+        assert (len(whole["losses"]), len(resumed["losses"])) == (24, 14)
+        assert resumed["losses"] == whole["losses"][10:]
+        assert sum(whole["losses"][-4:]) < sum(whole["losses"][:4]) / 2
+        torch.testing.assert_close(resumed["weights"], whole["weights"], rtol=0, atol=0)
