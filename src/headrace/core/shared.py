@@ -105,7 +105,7 @@ class Shared(Generic[T]):
     def _locked(self, file: MemoryFile, *, exclusive: bool) -> Iterator[None]:
         import fcntl
 
-        with self._lock, _mirroring:
+        with _mirroring, self._lock:
             # The system lifts this lock when its holder dies.
             fcntl.lockf(file.descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
             try:

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import ray
-from ray.exceptions import ObjectLostError
+from ray.exceptions import RayError
 
 from headrace.core.blocks import Block, Failure
 from headrace.runtime.messages import DATA, Parcel
@@ -27,6 +27,7 @@ from headrace.runtime.processes.codec import (
     unpack_failure,
 )
 from headrace.runtime.processes.wire import from_wire, to_wire
+from headrace.runtime.ray.words import in_rays_words
 from headrace.runtime.recovery import Lost
 
 # Up to here an object of its own would cost more than the copies that it saves.
@@ -48,8 +49,9 @@ class Cargo:
         if self.ref is not None and not self.parts:
             try:
                 self.parts = ray.get(self.ref)
-            except ObjectLostError:
-                raise Lost("A node", "was lost", "with finished elements", {}) from None
+            except RayError as error:
+                how = f"was lost ({in_rays_words(error)})"
+                raise Lost("A finished block", how, "before it was read", {}) from None
 
     def empty(self, size: int, /) -> Array:
         return np.empty(size, np.uint8)

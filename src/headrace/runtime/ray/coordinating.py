@@ -40,6 +40,7 @@ class CoordinatorActor:
         gc.set_threshold(GC_THRESHOLD)
         self._surroundings = surroundings
         self._deliveries: queue.SimpleQueue[Delivery | Lost] = queue.SimpleQueue()
+        self._last_reply: dict[int, tuple[bytes, list[Any]]] = {}
         self._values: dict[bytes, list[Any]] = {}
         self._programs: shipping.Parts
         self._load_error: Exception | None = None
@@ -81,12 +82,15 @@ class CoordinatorActor:
         return report if self._lost is None else report._replace(full=True, lost=self._lost)
 
     @ray.method(concurrency_group="stream")
-    def deliveries(self) -> tuple[bytes, list[Any]]:
-        """Waits for one, and gives those that are there."""
-        found = [self._deliveries.get()]
-        while len(found) < MOST_DELIVERIES_A_REPLY and not self._deliveries.empty():
-            found.append(self._deliveries.get())
-        return sealed(found)
+    def deliveries(self, number: int) -> tuple[bytes, list[Any]]:
+        """Waits for one, and gives those that are there. After a Ctrl-C it may be asked twice."""
+        if number not in self._last_reply:
+            self._last_reply.clear()
+            found = [self._deliveries.get()]
+            while len(found) < MOST_DELIVERIES_A_REPLY and not self._deliveries.empty():
+                found.append(self._deliveries.get())
+            self._last_reply[number] = sealed(found)
+        return self._last_reply[number]
 
     @ray.method(concurrency_group="aside")
     def stacks(self) -> dict[str, str]:

@@ -24,7 +24,7 @@ from headrace.runtime.processes.shipping import Shipment, ship
 from headrace.runtime.ray import shipping
 from headrace.runtime.ray.codec import StoreCodec, cargo_of, sealed, unseal
 from headrace.runtime.ray.coordinating import CLOSING_SECONDS, STACKS_SECONDS, CoordinatorActor
-from headrace.runtime.ray.handle import in_rays_words
+from headrace.runtime.ray.words import in_rays_words
 from headrace.runtime.ray.working import GROUPS
 from headrace.runtime.receiving import TICK_SECONDS, Tick, closed_early
 from headrace.runtime.recovery import Lost
@@ -55,7 +55,7 @@ class RayExecutor:
         actor = _Actor.options(scheduling_strategy=here)
         self._actor = actor.remote(self._settings, self._surroundings)
         self._arrived: deque[Delivery | Lost] = deque()
-        self._reply = self._actor.deliveries.remote()
+        self._replies, self._reply = 0, self._actor.deliveries.remote(0)
         self._answered = False
 
     def load(self, node: Node, *, ordered: bool) -> dict[int, Post]:
@@ -126,7 +126,8 @@ class RayExecutor:
             reply = ray.get(self._reply)
         except RayError as error:
             raise self._loss(error) from None
-        self._reply, self._answered = self._actor.deliveries.remote(), False
+        number, self._answered = self._replies + 1, False
+        self._replies, self._reply = number, self._actor.deliveries.remote(number)
         self._arrived += unseal(*reply)
         return True
 

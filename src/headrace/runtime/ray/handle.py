@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import threading
 import time
-from typing import Any
+from typing import Any, NoReturn
 
 import ray
-from ray.exceptions import RayError
 
 from headrace.runtime.coordinator import Coordinator
 from headrace.runtime.messages import Calling
@@ -17,11 +15,11 @@ from headrace.runtime.pool import Handle
 from headrace.runtime.ray.codec import sealed, unseal
 from headrace.runtime.ray.pace import stretch_for, stretched
 from headrace.runtime.ray.shipping import Surroundings
-from headrace.runtime.ray.working import GROUPS, Identity, WorkerActor
+from headrace.runtime.ray.words import in_rays_words
+from headrace.runtime.ray.working import GROUPS, MESSAGES_A_STREAM, Identity, WorkerActor
 
 CPU_PATIENCE_SECONDS = 3.0
 LOOK_SECONDS = 0.25
-MOST_REASON_CHARACTERS = 600
 
 _Actor: Any = ray.remote(concurrency_groups=GROUPS, enable_task_events=False)(WorkerActor)  # type: ignore[call-overload]
 
@@ -66,7 +64,6 @@ class ActorHandle(Handle):
         try:
             self._start()
             self._listen()
-            how = "ended"
         except Exception as error:
             what = f"on {self.identity.address} died" if self.identity else "could not start"
             how = f"{what} ({in_rays_words(error)})"
@@ -104,12 +101,12 @@ class ActorHandle(Handle):
             started = any(worker.pid for worker in self._coordinator.pool.workers)
             return not self._stopped and (bool(self.tasks) or not (started or self.index))
 
-    def _listen(self) -> None:
+    def _listen(self) -> NoReturn:
         here = ray.get_runtime_context().get_node_id()
         far = self.identity is not None and self.identity.node != here
-        stream = self.actor.stream.remote()
-        with contextlib.suppress(StopIteration):
-            while True:
+        while True:
+            stream = self.actor.stream.remote()
+            for _ in range(MESSAGES_A_STREAM):
                 self._hear(stream, far=far)
 
     def _hear(self, stream: Any, *, far: bool) -> None:
@@ -122,13 +119,6 @@ class ActorHandle(Handle):
             self._coordinator.on_message(self, message)
             if isinstance(message, Calling):
                 self.call("acknowledge")
-
-
-def in_rays_words(error: Exception) -> str:
-    reason = " ".join(str(error).split()) if isinstance(error, RayError) else repr(error)
-    if len(reason) > MOST_REASON_CHARACTERS:
-        reason = f"...{reason[-MOST_REASON_CHARACTERS:]}"
-    return f"Ray says: {reason}"
 
 
 _NO_CPU = (

@@ -1,4 +1,4 @@
-"""A worker's actor. Calls bring it messages, and one endless call streams back what it says.
+"""A worker's actor. Calls bring it messages, and a long call streams back what it says.
 
 What a call yields belongs to the caller. So finished blocks are the coordinator's, and outlive a
 worker that dies after making them; and the death comes in that stream, after all that it had said.
@@ -30,6 +30,9 @@ from headrace.runtime.worker import Interrupted, Worker
 
 GROUPS = {"stream": 1, "aside": 2}
 """Ray runs each on threads of its own. All other calls run one by one, in their caller's order."""
+
+# Ray keeps a record of each item until its stream ends.
+MESSAGES_A_STREAM = 256
 
 
 class Identity(NamedTuple):
@@ -73,7 +76,7 @@ class WorkerActor:
     @ray.method(concurrency_group="stream")
     def stream(self) -> Iterator[Any]:
         """Each message with the references of its cargo; then the cargo that had none yet."""
-        while True:
+        for _ in range(MESSAGES_A_STREAM):
             data, large, stored = self._said.get()
             yield data, [cargo.ref for cargo in large]
             yield from (cargo.parts for cargo in large if cargo.ref is None)
