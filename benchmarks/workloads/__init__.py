@@ -4,6 +4,7 @@ from typing import Any
 
 from benchmarks.harness.workload import Workload
 from benchmarks.workloads import (
+    cluster,
     defaults,
     diagnosis,
     gym,
@@ -50,6 +51,8 @@ WORKLOADS: dict[str, Workload[Any]] = {
         tar.TAR,
         remote.REMOTE,
         parquet.PARQUET,
+        cluster.RAY,
+        cluster.RAY_BIG,
         *map(defaults.against_hand_picked, _PREFETCHED),
     )
 }
