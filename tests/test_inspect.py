@@ -16,7 +16,7 @@ from command import datasets, inspected, layouts, loaded, run
 from remote_servers import serving
 from table_files import write_array_record
 from tar_files import tar_bytes
-from tfds_files import FIXTURES, SAMPLES, needs_samples, picture
+from tfds_files import FIXTURES, SAMPLES, by_path, needs_samples, picture
 from tfrecord_writer import example, sequence_example, write_tfrecord
 
 import headrace as hr
@@ -100,7 +100,7 @@ def test_tfds_and_rlds():
 
     summary, dataset = inspected(FIXTURES / "kinds/1.0.0/dataset_info.json")
     assert all(field["sample"] for field in summary["fields"])
-    assert {field["path"].split("/")[0] for field in summary["fields"]} == set(dataset[0])
+    assert set(layouts(summary["fields"])) == set(dict(by_path(dataset[0])))
 
     summary, episodes = inspected(FIXTURES / "episodes")
     assert (summary["format"], summary["count"]) == ("RLDS", len(episodes))

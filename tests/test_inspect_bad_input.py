@@ -91,7 +91,7 @@ def test_verify_names_every_damaged_shard(tmp_path):
     flip(tmp_path / "part-2", MARK)
     (tmp_path / "part-3").write_bytes((tmp_path / "part-3").read_bytes()[:-1])
     [summary] = datasets(tmp_path, "--verify", code=1)
-    assert (summary["files"], summary["fault_count"]) == (4, 3)
+    assert (summary["files"], summary["fault_count"], summary["verified"]) == (4, 3, None)
     places = "part-0, record 0", "part-2, record 2", "part-3, record 2"
     for fault, place in zip(summary["faults"], places, strict=True):
         assert f"{place} at byte offset" in fault

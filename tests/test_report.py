@@ -82,6 +82,7 @@ def test_before_during_and_after_a_run(executor, tmp_path):
         assert (list(tracks), counters) == (["consumer"], {})
     else:
         assert sum(each["dur"] for each in steps) >= 40 * 10_000
+        assert {each["name"] for each in steps} == {"range -> map(decode) -> filter(<lambda>)"}
         assert tracks["serial: batch"]
         assert counters["buffer"]
 
@@ -125,7 +126,9 @@ def test_late_steps_stay_on_their_track_and_concurrent_ones_get_another():
     late = (1, 1, 0, "a"), (2.005, 1, 0, "b"), (3, 1, 0, "c")
     concurrent = (1, 2, 1, "d"), (1.5, 2, 1, "e")
     tracks, _ = tracks_of(trace.trace_of(observed(steps=late + concurrent)))
-    assert {name: [(e["name"], e["dur"]) for e in slices] for name, slices in tracks.items()} == {
+    assert {
+        name: [(e["name"][-1], e["dur"]) for e in slices] for name, slices in tracks.items()
+    } == {
         "consumer": [],
         "worker 0": [("a", 10**6), ("b", 10**6), ("c", 10**6)],
         "worker 1": [("d", 2 * 10**6)],

@@ -94,7 +94,7 @@ def _summary(found: Found, *, verify: bool) -> Summary:
     with summary.noting_faults():
         summary.bytes = sum(ref.stamp().size for ref in found.refs)
         describe(found, summary, verify=verify)
-        if verify:
+        if verify and not summary.faults:
             stream = f" The {compression} stream is sound." * bool(compression)
             summary.verified = checks + stream
     return summary

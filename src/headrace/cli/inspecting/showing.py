@@ -22,7 +22,7 @@ def in_full(summary: Summary) -> list[str]:
         lines += ["", "Load it with", "", "import headrace as hr", *summary.load.split("\n")]
     if summary.notes:
         lines += ["", *summary.notes]
-    if summary.verified and not summary.faults:
+    if summary.verified:
         lines += ["", f"Read everything, and found no faults. {summary.verified}"]
     return lines + _faults(summary)
 

@@ -52,7 +52,7 @@ class Summary:
     load: str | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
     verified: str | None = None
-    """What was checked, if all was read."""
+    """What was checked, if all was read and found sound."""
 
     faults: list[str] = dataclasses.field(default_factory=list)
     fault_count: int = 0

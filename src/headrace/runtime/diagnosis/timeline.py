@@ -59,7 +59,7 @@ def timeline_of(observation: Observation) -> Timeline:
 
     workers: defaultdict[str, list[Span]] = defaultdict(list)
     serial: defaultdict[str, list[Span]] = defaultdict(list)
-    names = {name: printable(name, 200) for name in {step[3] for step in steps}}
+    names = {last: _stages_up_to(last, observation) for last in {step[3] for step in steps}}
     for start, seconds, worker, segment in sorted(steps, key=lambda step: step[2]):
         track = serial[f"serial: {names[segment]}"] if worker < 0 else workers[f"worker {worker}"]
         track.append(span(start, seconds, names[segment]))
@@ -73,6 +73,17 @@ def timeline_of(observation: Observation) -> Timeline:
         stalls_since=waits[0][0] - origin if len(waits) >= MOST_STALLS else 0.0,
         steps_since=steps[0][0] - origin if len(steps) >= MOST_STEPS else 0.0,
     )
+
+
+def _stages_up_to(last: str, observation: Observation) -> str:
+    """A segment has the name of its last stage, which may be its quickest."""
+    segments: defaultdict[int, list[str]] = defaultdict(list)
+    for node in observation.node.walk():
+        if post := observation.posts.get(node.number):
+            segments[post.segment].append(node.name)
+    matches = {tuple(names) for names in segments.values() if names[-1] == last}
+    stages = matches.pop() if len(matches) == 1 else ("...", last)
+    return " -> ".join(printable(name, 60) for name in stages)
 
 
 def _untangled(steps: list[Span]) -> list[Span]:
