@@ -9,7 +9,7 @@ import headrace as hr
 ROWS = hr.range(12).shuffle().map(lambda i: (np.float32([i]), np.float32([0])))
 
 
-def fitted(keras, loader):
+def fitted(keras, loader, epochs=3):
     """A model that stays the identity, so that its loss tells which batch it saw."""
     model = keras.Sequential([keras.layers.Dense(1, kernel_initializer="ones")])
     model.compile(keras.optimizers.SGD(0.0), "mae")
@@ -20,7 +20,7 @@ def fitted(keras, loader):
             seen.append(float(logs["loss"]))
             states.append(loader.state_dict())
 
-    model.fit(loader, epochs=3, verbose=0, callbacks=[Note()])
+    model.fit(loader, epochs=epochs, verbose=0, callbacks=[Note()])
     return model, seen, states
 
 
@@ -45,6 +45,11 @@ def check_epochs():
         np.testing.assert_allclose(seen, running_means(first) + rest, 1e-5)
         loader.load_state_dict(states[1])
         np.testing.assert_allclose(fitted(keras, loader)[1], running_means(first[2:]) + rest, 1e-5)
+    uneven_loader = loaders[1]
+    uneven_loader.load_state_dict(states[len(first) - 1])  # from an epoch's end
+    np.testing.assert_allclose(fitted(keras, uneven_loader, epochs=2)[1], rest, 1e-5)
+    with np.testing.assert_raises_regex(ValueError, "class_weight= beside a Loader"):
+        model.fit(uneven_loader, class_weight={0: 2.0})
     in_order = hr.range(6).map(lambda i: np.float32([i])).batch(4).prefetch(workers=0)
     assert model.predict(in_order, verbose=0).ravel().tolist() == list(range(6))
     assert model.evaluate(loaders[0], verbose=0) == 5.5

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 from headrace.frameworks.protocols import Resumable, known_length
@@ -43,16 +44,25 @@ class Adapter:
         self._as_tf_dataset = as_tf_dataset
 
     @property
-    def num_batches(self) -> int:
+    def num_batches(self) -> int | None:
         """Keras asks this whenever it starts over. Within an epoch, that is after it has looked
         at a batch to build the model, and then that batch must come again."""
         if (start := self._memory.pop("start", None)) is not None:
             self._loader.load_state_dict(start)
-        # For None, Keras would cut all epochs to the first one's length.
-        return known_length(self._loader) or 0
+        given = _epoch_iterators_locals()
+        for name in ("y", "sample_weight", "class_weight"):
+            if given.get(name) is not None:
+                raise ValueError(
+                    f"Keras got {name}= beside a Loader, and would ignore it. Put it into the "
+                    "batches, as (x, y) or (x, y, weights)."
+                )
+        return known_length(self._loader)
 
     def on_epoch_begin(self) -> None:
         self._memory.clear()
+        reader = _epoch_iterators_locals().get("self")
+        if reader is not None and known_length(self._loader) is None:
+            reader._num_batches = None  # or it would cut a stream to its first epoch's length
 
     def on_epoch_end(self) -> None:
         self._memory.clear()
@@ -74,13 +84,28 @@ class Adapter:
         return _utilities().get_torch_dataloader(self._batches())
 
     def get_tf_dataset(self) -> Any:
-        return self._as_tf_dataset(self._loader)
+        return self._as_tf_dataset(self._batches)
 
     def _batches(self) -> Iterator[Any]:
         """Keras makes iterators that it never reads, so nothing happens before the first `next`."""
         batches = iter(self._loader)
-        self._memory["start"] = self._loader.state_dict()
-        yield from batches
+        start = self._memory["start"] = self._loader.state_dict()
+        for first in batches:
+            yield first
+            del first
+            yield from batches
+            return
+        if start["taken"]:  # a state from an epoch's end, and Keras cannot have an empty epoch
+            yield from self._loader
+
+
+def _epoch_iterators_locals() -> Mapping[str, Any]:
+    """Keras tells an adapter neither who reads it nor what other data it was given."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith("headrace."):
+        frame = frame.f_back
+    found = frame and frame.f_globals.get("__name__") == "keras.src.trainers.epoch_iterator"
+    return frame.f_locals if frame and found else {}
 
 
 def _utilities() -> Any:

@@ -20,7 +20,9 @@ Array = np.ndarray[Any, Any]
 SAMPLED_ELEMENTS = 4
 
 
-def tf_dataset(loader: Resumable, signature: Any, *, padded: bool) -> Any:
+def tf_dataset(
+    loader: Resumable, one_pass: Callable[[], Iterator[Any]], signature: Any, *, padded: bool
+) -> Any:
     tf = require("tensorflow", extra="tensorflow", purpose="hr.as_tf_dataset")
     if signature is None:
         signature = _inferred(tf, _first_elements(loader), padded)
@@ -28,7 +30,7 @@ def tf_dataset(loader: Resumable, signature: Any, *, padded: bool) -> Any:
     names, structure = list(specs), trees.flatten(signature)[1]
 
     def elements() -> Iterator[tuple[Array, ...]]:
-        for element in loader:
+        for element in one_pass():
             arrays = _by_path(element, _as_array)
             if arrays.keys() != specs.keys():
                 raise _other_fields(names, list(arrays))

@@ -20,7 +20,7 @@ def torch_placement(device: Any) -> Placement:
     if device is None:
         return AsTensors()
     if device.type not in ("cpu", "meta"):
-        backend = getattr(torch, device.type, None)
+        backend: Any = getattr(torch, device.type, None)
         count = backend.device_count() if hasattr(backend, "device_count") else None
         if count is not None and (device.index or 0) >= count:
             raise ValueError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from headrace.core.arguments import type_name
@@ -27,7 +28,11 @@ class ForTrainers:
 
     def _keras_attribute(self: Any, name: str) -> Any:
         memory = vars(self).setdefault("_keras_memory", {})
-        return getattr(keras.Adapter(self, memory, as_tf_dataset), name)
+        return getattr(keras.Adapter(self, memory, self._tf_dataset), name)
+
+    def _tf_dataset(self: Any, one_pass: Callable[[], Iterator[Any]], signature: Any = None) -> Any:
+        padded = any(map(_pads, self._node.walk()))
+        return tensorflow.tf_dataset(self, one_pass, signature, padded=padded)
 
     if not TYPE_CHECKING:
 
@@ -46,7 +51,7 @@ def as_tf_dataset(loader: Loader[Any], *, signature: Any = None) -> Any:
         raise TypeError(
             f"hr.as_tf_dataset expected a Loader, but got {type_name(loader)}. {fix}".strip()
         )
-    return tensorflow.tf_dataset(loader, signature, padded=any(map(_pads, loader._node.walk())))
+    return loader._tf_dataset(loader.__iter__, signature)
 
 
 def _pads(node: Node) -> bool:
