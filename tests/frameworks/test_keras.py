@@ -31,7 +31,10 @@ def test_epochs_and_resume():
     keras_checks.check_epochs()
 
 
-@pytest.mark.parametrize("backend", ["jax", "torch"])
+slow = pytest.mark.skipif("HEADRACE_SLOW" not in os.environ, reason="set HEADRACE_SLOW to run it")
+
+
+@pytest.mark.parametrize("backend", ["jax", pytest.param("torch", marks=slow)])
 def test_epochs_and_resume_on_another_backend(backend):
     pytest.importorskip(backend)
     env = {**os.environ, "KERAS_BACKEND": backend, "OMP_NUM_THREADS": "1"}

@@ -10,17 +10,17 @@ import headrace as hr
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
 
-EXAMPLES = {
-    page.name: blocks
-    for page in sorted((Path(__file__).parents[2] / "docs").glob("*.md"))
-    if (blocks := re.findall(r"```py\n(.*?)```", page.read_text(), re.S))
-}
+DOCS = Path(__file__).parents[2] / "docs"
+# By name, since other pages use the same fence for code that needs a cluster or a bucket.
+PAGES = ["frameworks.md", "from-dataloader.md", "from-grain.md", "from-tf-data.md"]
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("page", EXAMPLES)
+@pytest.mark.parametrize("page", PAGES)
 def test_a_page_runs(page, tmp_path, monkeypatch):
-    code, scope = "\n".join(EXAMPLES[page]), {"__name__": "example"}
+    code = "\n".join(re.findall(r"```py\n(.*?)```", (DOCS / page).read_text(), re.S))
+    scope = {"__name__": "example"}
+    assert code
     for module in re.findall(r"^import (\w+)", code, re.M):
         pytest.importorskip(module)
     monkeypatch.chdir(tmp_path)

@@ -1,5 +1,6 @@
 """PyTorch, Lightning, Accelerate and Hugging Face's Trainer: they learn, and resume exactly."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -19,11 +20,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torch")
 
 
 @pytest.fixture(autouse=True)
-def one_thread():
+def frugal():
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    gc.freeze()  # the Trainer collects garbage, which takes long with all these modules loaded
     yield
+    gc.unfreeze()
     torch.set_num_threads(before)
 
 
