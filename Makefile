@@ -1,12 +1,13 @@
 # Each target sets up what it needs in .venv. Prerequisites: Python 3.11+, make, a C++17 compiler.
 PYTHON ?= python3
+PYTHONS ?= python3.11 python3.12 python3.13
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*/*.cpp native/*/*.h native/*/*.txt)
 
 # Every loader starts an interpreter, which should not have to compile the package each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench soak fuzz
+.PHONY: demo test lint bench soak fuzz installs
 
 demo: .venv/installed-base
 	$(BIN)/python examples/quickstart.py
@@ -27,6 +28,9 @@ soak: .venv/installed-dev
 
 fuzz:
 	$(MAKE) -C native/records/fuzz
+
+installs:
+	tools/check_installs.sh $(PYTHONS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
