@@ -10,7 +10,7 @@ from support import assert_same, load, until_error
 from tfds_files import SAMPLES, needs_samples
 
 import headrace as hr
-from headrace.formats.lines import csv_rows
+from headrace.formats.lines import files
 
 CLEAN = 'id,zip,price,ok,note\n1,01234,1234.5,true,"a, b"\n2,98765,-0.25,false,Zoë\n'
 ROWS = [
@@ -139,7 +139,7 @@ def test_ordinary_odd_headers(read):
 
 @pytest.mark.parametrize("late", ["007", "1.5", "0x10", "x"])
 def test_a_type_never_changes_partway(late, read, monkeypatch):
-    monkeypatch.setattr(csv_rows, "SAMPLE_BYTES", 50)
+    monkeypatch.setattr(files, "SAMPLE_BYTES", 50)
     data = "x,y\n" + "1,a\n" * 100 + f"{late},b\n2,c\n"
     before, error = until_error(iter(read(data)))
     assert len(before) == 100
@@ -153,6 +153,13 @@ def test_chosen_columns_and_types(read, executor):
     rows = read("a,b,c\n007,1,x\n8,,y\n", ["b", "a"], types={"a": "uint8", "b": np.float32})
     expected = {"b": np.array([1, np.nan], "f4"), "a": np.array([7, 8], "u1")}
     assert_same(load(rows.batch(2), **executor), [expected])
+
+
+def test_missing_values_can_be_filled(read):
+    data = "n,ok,x\n1,true,.5\nNA,,\n"
+    expected = {"n": np.array([1, 0]), "ok": np.array([True, False]), "x": np.array([0.5, np.nan])}
+    assert_same(read(data, fill=0).batch(2)[0], expected)
+    assert_same(read(data, fill={"n": np.nan})[0]["n"], np.float64(1))
 
 
 def test_each_file_has_its_own_dialect_and_order(tmp_path):

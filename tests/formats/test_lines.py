@@ -151,6 +151,27 @@ def test_what_is_not_json_lines(data, says, tmp_path):
         list(hr.jsonl(saved(tmp_path, data)))
 
 
+def test_a_fields_numbers_have_one_type(tmp_path):
+    first = {"id": 1, "x": 1, "box": [[0, 1]], "at": [{"y": 2}], "ok": True, "big": 2**53 + 1}
+    second = {"id": 2, "x": 2.5, "box": [[0.5]], "at": [{"y": 1e9}], "ok": 0.5, "big": 0.5}
+    paths = [saved(tmp_path, json.dumps(each), str(each["id"])) for each in (first, second)]
+    widened = first | {"x": 1.0, "box": [[0.0, 1.0]], "at": [{"y": 2.0}]}
+    assert repr(list(hr.jsonl(paths))) == repr([widened, second])
+    assert repr(load(hr.jsonl(paths), workers=1)) == repr([widened, second])
+    assert repr(list(hr.jsonl(paths, floats=False))) == repr([first, second])
+
+
+def test_a_late_fraction_among_integers_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "SAMPLE_BYTES", 20)
+    path = saved(tmp_path, "".join(f'{{"a": {{"x": {x}}}}}\n' for x in [1, 2, 3, 4.0, 5.5]))
+    before, error = until_error(iter(hr.jsonl(path).map(lambda row: row["a"]["x"])))
+    assert repr(before) == "[1, 2, 3, 4]"
+    assert "line 5: expected integers in the field 'a/x'" in str(error)
+    assert repr([row["a"]["x"] for row in hr.jsonl(path, floats=["a/x"])][3::-3]) == "[4.0, 1.0]"
+    with pytest.raises(TypeError, match="list of paths"):
+        hr.jsonl(path, floats="a/x")
+
+
 def test_other_encodings(tmp_path):
     assert list(hr.text(saved(tmp_path, "表\nソ".encode("cp932")), encoding="cp932")) == [
         "表",

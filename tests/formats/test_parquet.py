@@ -73,6 +73,25 @@ def test_a_value_does_not_depend_on_its_neighbours(tmp_path):
     assert np.isnan(whole[3]["float"])
 
 
+def test_filled_columns_have_one_type_in_all_batches(tmp_path):
+    columns = {"n": pa.array([1, 2, 3, None], "int8"), "s": ["a", "a", "a", None]}
+    path = write(tmp_path / "a", columns | {"tags": [[1], [2], [3], None]}, 2)
+    for fill, dtype, last in (-1, "i1", -1), (np.nan, "f8", np.nan):
+        got = [batch["n"] for batch in hr.parquet(path, ["n"], fill=fill).batch(2)]
+        assert_same(got, [np.array([1, 2], dtype), np.array([3, last], dtype)])
+    assert plain(hr.parquet(path, fill={"s": "", "tags": []})[3]) == {
+        "n": None,
+        "s": "",
+        "tags": [],
+    }
+    with pytest.raises(ValueError, match="fits int8 for the column 'n'"):
+        hr.parquet(path, fill=999)
+    with pytest.raises(hr.DataError, match="no column 'm'"):
+        hr.parquet(path, fill={"m": 0})
+    with pytest.raises(hr.DataError, match=r"row group 0: .*would round"):
+        hr.parquet(write(tmp_path / "b", {"id": [2**60 + 1]}), fill=np.nan)[0]
+
+
 def test_rows_are_the_users_own(tmp_path):
     rows = hr.parquet(write(tmp_path / "a", {"x": [[1], [2]], "y": [[1], []], "z": [["a"], []]}))
     first = rows[0]

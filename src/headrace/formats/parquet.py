@@ -14,6 +14,7 @@ from headrace.core.errors import DataError
 from headrace.core.keys import Positions
 from headrace.core.run import Run
 from headrace.dataset import Indexed
+from headrace.formats.arrow_nulls import Fill
 from headrace.formats.arrow_values import Table, arrow, chosen_columns
 from headrace.formats.parquet_files import footer_of, group_bounds, read_group, schema_of
 from headrace.formats.pieces import CountedFiles
@@ -30,6 +31,7 @@ def parquet(
     paths: Paths,
     columns: Sequence[str] | None = None,
     *,
+    fill: Any = None,
     storage_options: StorageOptions = None,
 ) -> Indexed[dict[str, Any]]:
     """A dict for each row of some Parquet files, in file order.
@@ -40,12 +42,14 @@ def parquet(
     Args:
         paths: A path, a glob, a brace range, an fsspec URL or a list of them.
         columns: The top-level columns to read, in the order wanted. The default is all.
+        fill: What stands for a null, so that rows can be batched: a dict by column, or one value
+            for all integer and bool columns. A float, such as NaN, makes those float64.
         storage_options: For the fsspec file system of URLs.
     """
     arrow()
     refs = resolve(paths, storage_options)
     refs = [ref for ref in refs if not _is_marker(ref.name)] or refs
-    files = _Files(refs, columns)
+    files = _Files(refs, columns, fill)
     node = Parquet(files)
     return Indexed(node.piece_by_piece() if files.has_large_groups else node)
 
@@ -56,12 +60,13 @@ def _is_marker(name: str) -> bool:
 
 
 class _Files:
-    def __init__(self, refs: list[FileRef], columns: Sequence[str] | None) -> None:
+    def __init__(self, refs: list[FileRef], columns: Sequence[str] | None, fill: Any) -> None:
         self.refs = refs
         self.stamps = [ref.stamp() for ref in refs]
         self.all_columns = columns is None
         schema = schema_of(refs[0], self.stamps[0])
         self.names = chosen_columns(columns, schema.names, str(refs[0]))
+        self.fill = Fill(fill, {name: schema.field(name).type for name in self.names}, str(refs[0]))
         self._kinds = {field.name: _kind(field.type) for field in schema}
         footer = footer_of(refs[0], self.stamps[0])
         self.has_large_groups = (
@@ -105,7 +110,8 @@ class Parquet(CountedFiles):
         self._scattered_sizes: dict[int, int] = {}
 
     def arguments(self) -> dict[str, Any]:
-        return {"columns": None if self._files.all_columns else self._files.names}
+        files = self._files
+        return {"columns": None if files.all_columns else files.names, **files.fill.arguments()}
 
     def read_piece(
         self, piece: int, rows: Positions, run: Run, *, scattered: bool
@@ -148,7 +154,12 @@ class Parquet(CountedFiles):
             return table
         pieces, files = self.hidden.result(), self._files
         file, group = pieces.files.item(piece), pieces.numbers.item(piece)
-        table = Table(read_group(files.refs[file], files.stamps[file], group, files.names))
+        arrays = read_group(files.refs[file], files.stamps[file], group, files.names)
+        try:
+            arrays = files.fill.applied(arrays)
+        except ValueError as error:
+            raise DataError(f"{files.refs[file]}, row group {group}: {error}") from None
+        table = Table(arrays)
         if not scattered:
             return self._recent.put(piece, table)
         sizes = self._scattered_sizes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,17 +11,14 @@ import numpy as np
 from headrace.core.blocks import Block
 from headrace.core.errors import DataError
 from headrace.core.keys import Keys
+from headrace.formats.arrow_nulls import Fill
 from headrace.formats.arrow_values import Table, arrow, chosen_columns
 from headrace.formats.lines import csv_types
 from headrace.formats.lines.csv_header import Dialect, fields_of, find_layout
 from headrace.formats.lines.csv_types import Numbers, Odd
-from headrace.formats.lines.files import LineFiles, Records
+from headrace.formats.lines.files import LineFiles
 from headrace.formats.lines.grammars import Grammar, Misread, Windows
 from headrace.formats.lines.scanning import CR, LF, QUOTE, SPACE, Layout
-
-SAMPLE_BYTES = 1 << 20
-"""Types depend on this and the next, so they are fixed."""
-SAMPLE_FILES = 32
 
 _TOTAL = re.compile(r"(?i)\s*(grand )?(totals?|sum):?\s*")
 
@@ -37,9 +34,11 @@ class Csv(Grammar):
         self._chosen: dict[str, str] = {}
         self._numbers = Numbers()
         self._first = ""
+        self._fill = Fill(None, {}, "")
 
     def arguments(self) -> dict[str, Any]:
-        return {"types": self._types, **self._dialect._asdict(), **self._numbers._asdict()}
+        options = self._dialect._asdict() | self._numbers._asdict() | self._fill.arguments()
+        return {"types": self._types, **options}
 
     def layout(self, marked: Layout, head: str, windows: Windows) -> Layout:
         layout = find_layout(self._dialect, marked, head, windows)
@@ -70,7 +69,7 @@ class Csv(Grammar):
         self._chosen = {name: csv_types.checked_type(name, kind) for name, kind in chosen.items()}
         self._types = dict.fromkeys(names, csv_types.TEXT)
 
-        parts = list(self._sample(files, range(first, min(count, first + SAMPLE_FILES))))
+        parts = list(files.sample(self._cells, first))
         pa = arrow()
         sample = {
             name: pa.concat_arrays([pa.array([], "string"), *(part[2][name] for part in parts)])
@@ -94,28 +93,9 @@ class Csv(Grammar):
             line = files.line_at(number, files.layout(number), offset)
             raise files.error(number, line, odd) from None
 
-    def _sample(self, files: LineFiles, numbers: range) -> Iterator[tuple[int, Any, Any]]:
-        """Runs of good rows, as their file, offsets and cells. Faults wait for their turn."""
-        left = SAMPLE_BYTES
-        for number in numbers:
-            layout = files.layout(number)
-            try:
-                for window in files.windows(number, layout, ahead=False):
-                    within = window.starts.searchsorted(left)
-                    records = Records.of(
-                        window._replace(starts=window.starts[:within], stops=window.stops[:within])
-                    )
-                    for span, cells in records.parsed(
-                        lambda data, at, layout=layout: self._cells(
-                            data, layout, at.stop - at.start
-                        )  # type: ignore[misc]
-                    ):
-                        if not isinstance(cells, ValueError):
-                            yield number, records.offsets[span], cells
-                    if (left := left - len(window.data)) <= 0:
-                        return
-            except DataError:
-                continue
+    def choose_fill(self, fill: Any) -> None:
+        kinds = {name: arrow().type_for_alias(kind) for name, kind in self._types.items()}
+        self._fill = Fill(fill, kinds, self._first)
 
     def parse(self, data: bytes, layout: Layout, keys: Keys) -> Block:
         arrays = {
@@ -124,7 +104,7 @@ class Csv(Grammar):
             )
             for name, cells in self._cells(data, layout, len(keys)).items()
         }
-        return Table(arrays).block(slice(None), keys)
+        return Table(self._fill.applied(arrays)).block(slice(None), keys)
 
     def _cells(self, data: bytes, layout: Layout, count: int) -> dict[str, Any]:
         """The text of each column."""

@@ -29,6 +29,10 @@ from headrace.formats.storage.stores import in_background
 
 T = TypeVar("T")
 
+SAMPLE_BYTES = 1 << 20
+"""Types depend on this and the next, so they are fixed."""
+SAMPLE_FILES = 32
+
 _HEAD_BYTES = 1 << 16
 _BYTES_PER_LANDMARK = 1 << 20
 
@@ -142,6 +146,27 @@ class LineFiles:
                     f"{quote} Check that the file has one record a line."
                 ) from None
             file.check_unchanged()
+
+    def sample(
+        self, parse: Callable[[bytes, Layout, int], T], first: int = 0
+    ) -> Iterator[tuple[int, Positions, T]]:
+        """Runs of the first good records, with their file and offsets. Faults wait their turn."""
+        left = SAMPLE_BYTES
+        for number in range(first, min(len(self.refs), first + SAMPLE_FILES)):
+            with contextlib.suppress(DataError):
+                layout = self.layout(number)
+                for window in self.windows(number, layout, ahead=False):
+                    within = window.starts.searchsorted(left)
+                    records = Records.of(
+                        window._replace(starts=window.starts[:within], stops=window.stops[:within])
+                    )
+                    for span, result in records.parsed(
+                        lambda data, at, layout=layout: parse(data, layout, at.stop - at.start)  # type: ignore[misc]
+                    ):
+                        if not isinstance(result, ValueError):
+                            yield number, records.offsets[span], result
+                    if (left := left - len(window.data)) <= 0:
+                        return
 
     def _reader(
         self, number: int, file: Handle, start: int, stop: int | None, *, ahead: bool

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 from headrace.core.blocks import Block, Rows
 from headrace.core.keys import Keys
+from headrace.formats.lines.json_numbers import Field
 from headrace.formats.lines.scanning import Layout, Window
 
 Windows = Callable[[Layout], Iterator[Window]]
@@ -70,6 +71,13 @@ class Text(Grammar):
 class JsonLines(Grammar):
     name = "jsonl"
 
+    def __init__(self, floats: Sequence[str] | bool) -> None:
+        self._floats = floats
+        self.fields = Field()
+
+    def arguments(self) -> dict[str, Any]:
+        return {} if self._floats == [] else {"floats": self._floats}
+
     def layout(self, marked: Layout, head: str, windows: Windows) -> Layout:
         layout = marked._replace(blank=" \t\r\n")
         if _ARRAY_OF_OBJECTS.match(head):
@@ -79,7 +87,16 @@ class JsonLines(Grammar):
         return layout
 
     def parse(self, data: bytes, layout: Layout, keys: Keys) -> Block:
-        return Rows(list(map(_value, _lines(data, layout, len(keys)))), keys)
+        values = json_values(data, layout, len(keys))
+        if self.fields.children:
+            for value in values:
+                if type(value) is dict:
+                    self.fields.conform(value)
+        return Rows(values, keys)
+
+
+def json_values(data: bytes, layout: Layout, count: int) -> list[Any]:
+    return list(map(_value, _lines(data, layout, count)))
 
 
 _WHOLE = "Read a plain JSON file with hr.source(json.load(file))."

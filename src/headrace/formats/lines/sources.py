@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from headrace.core.arguments import whole_number
 from headrace.dataset import Dataset, wrap
@@ -11,7 +11,8 @@ from headrace.formats.arrow_values import arrow
 from headrace.formats.lines.csv_header import Dialect
 from headrace.formats.lines.csv_rows import Csv
 from headrace.formats.lines.files import LineFiles
-from headrace.formats.lines.grammars import JsonLines, Text
+from headrace.formats.lines.grammars import JsonLines, Text, json_values
+from headrace.formats.lines.json_numbers import fields_of
 from headrace.formats.lines.nodes import node_of
 from headrace.formats.storage import Paths, StorageOptions, resolve
 
@@ -34,10 +35,34 @@ def text(
 
 
 def jsonl(
-    paths: Paths, *, encoding: str = "utf-8", storage_options: StorageOptions = None
+    paths: Paths,
+    *,
+    floats: Sequence[str] | Literal[False] = (),
+    encoding: str = "utf-8",
+    storage_options: StorageOptions = None,
 ) -> Dataset[Any]:
-    """What `json.loads` gives for each line that is not blank. All else is as in `text`."""
-    return _dataset(LineFiles(resolve(paths, storage_options), JsonLines(), encoding))
+    """The JSON value of each line that is not blank. Compression and indexing are as in `text`.
+
+    This call reads the first megabyte to choose the type of each field's numbers: float if any is
+    written as one, and else int. A later fraction among integers is a `DataError`.
+
+    Args:
+        paths: A path, a glob, a brace range, an fsspec URL or a list of them.
+        floats: The paths of further fields whose numbers are all floats. With False, every number
+            is as `json.loads` gives it.
+        encoding: That of files with no byte-order mark.
+        storage_options: For the fsspec file system of URLs.
+    """
+    if floats is not False and not (
+        isinstance(floats, list | tuple) and all(isinstance(path, str) for path in floats)
+    ):
+        raise TypeError(f"Expected a list of paths or False as floats, but got {floats!r:.200}.")
+    grammar = JsonLines(floats is not False and sorted(floats))
+    files = LineFiles(resolve(paths, storage_options), grammar, encoding)
+    if floats is not False:
+        records = (value for *_, values in files.sample(json_values) for value in values)
+        grammar.fields = fields_of(records, floats)
+    return _dataset(files)
 
 
 def csv(
@@ -45,6 +70,7 @@ def csv(
     columns: Sequence[str] | None = None,
     *,
     types: Mapping[str, Any] | None = None,
+    fill: Any = None,
     names: Sequence[str] | None = None,
     skip: int | None = None,
     delimiter: str | None = None,
@@ -63,6 +89,8 @@ def csv(
         paths: A path, a glob, a brace range, an fsspec URL or a list of them.
         columns: The columns to read, in the order wanted. The default is all.
         types: By column: `"str"`, `"bool"`, `"float32"`, `"float64"` or an integer type.
+        fill: What stands for a missing value, so that rows can be batched: a dict by column, or
+            one value for all integer and bool columns. A float, such as NaN, makes those float64.
         names: The names of all columns, for files that have no header.
         skip: How many lines come before the header. Once it is given, the header is not doubted.
         delimiter: One character. The default is each file's comma, semicolon, tab or bar.
@@ -102,6 +130,7 @@ def csv(
     )
     files = LineFiles(resolve(paths, storage_options), grammar, encoding)
     grammar.choose_types(files, types or {}, decimal, thousands or "")
+    grammar.choose_fill(fill)
     return _dataset(files)
 
 
