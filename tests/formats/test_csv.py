@@ -88,6 +88,9 @@ def test_files_as_people_save_them(data, options, read):
         ("Sales, 2024\nBy:,me\n" + separated(";"), "line 1: .*pass skip=2"),
         ("5.1,3.5,setosa\n4.9,3.0,setosa\n", r"line 1: .*names=\["),
         ("a,b,a\n1,2,3\n", "2 columns are called 'a'"),
+        ("a,b\nu,v\na,b\nw,z\n", "line 3: .*repeats the columns' names"),
+        (CLEAN + "\ufeff" + CLEAN, "line 4: .*repeats the columns' names"),
+        (',"x"\r\n0,5\r\n,"x"\r\n0,6', "line 3: .*repeats the columns' names"),
         ("a,b;c\n1,2;3\n", "delimiter="),
         ("x,y\nkg,m\n1,2\n3,4\n5,6\n", "line 2: column 'x' has 'kg' among numbers"),
         ("who,x\na,1\nb,2\nTotal,3\n", "line 4: .*totals"),
@@ -113,6 +116,7 @@ def test_doubts_and_faults_are_named(data, says, read):
         (["18446744073709551615", "1"], [2**64 - 1, 1]),
         (["1" * 30, "1"], ["1" * 30, "1"]),
         (["+4915112", "+331234"], ["+4915112", "+331234"]),
+        (["+1", "-1"], [1.0, -1.0]),
         (["007", "12"], ["007", "12"]),
         (["NA", "", " DE"], ["NA", "", " DE"]),
         (["01/02/2024", "2024-02-01"], ["01/02/2024", "2024-02-01"]),
@@ -134,6 +138,7 @@ def test_ordinary_odd_headers(read):
     assert list(read("text\na; b\nc, d\n", delimiter="\t")) == [{"text": "a; b"}, {"text": "c, d"}]
     assert list(read('a\tb\n"x" y\t"\n', quoted=False)) == [{"a": '"x" y', "b": '"'}]
     assert list(read("a,b\n")) == []
+    assert list(read('a,b\na,bc\n"x\na,b\n",b\n'))[1] == {"a": "x\na,b\n", "b": "b"}
     assert list(read('\0a,"b\nc"\nx,"y" \n')) == [{"\0a": "x", "b\nc": "y "}]
 
 

@@ -92,6 +92,15 @@ def test_filled_columns_have_one_type_in_all_batches(tmp_path):
         hr.parquet(write(tmp_path / "b", {"id": [2**60 + 1]}), fill=np.nan)[0]
 
 
+def test_a_shard_of_nulls_or_of_no_rows_agrees_with_the_others(tmp_path):
+    full = {"x": [0.5], "ids": [[1]], "s": ["a"], "at": [{"n": 1}]}
+    blank = {"x": [None], "ids": [[]], "s": [None], "at": [{"n": None}]}
+    paths = [write(tmp_path / str(n), each) for n, each in enumerate([blank, full, {"y": []}])]
+    expected = {"x": np.float64("nan"), "ids": np.array([], "i8"), "s": None, "at": {"n": None}}
+    assert repr(list(hr.parquet(paths))) == repr([expected, hr.parquet(paths[1])[0]])
+    assert repr(hr.parquet(paths[1::-1])[1]) == repr(expected)
+
+
 def test_rows_are_the_users_own(tmp_path):
     rows = hr.parquet(write(tmp_path / "a", {"x": [[1], [2]], "y": [[1], []], "z": [["a"], []]}))
     first = rows[0]

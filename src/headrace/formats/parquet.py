@@ -25,6 +25,9 @@ LARGE_GROUP_BYTES = 2 << 20
 
 RECENT_BYTES = 32 << 20
 SCATTERED_BYTES = 1 << 30
+TYPED_FILES = 32
+
+_BLANK = re.compile(r"(?<!not )\bnull(?=[>,]|$)")
 
 
 def parquet(
@@ -66,25 +69,55 @@ class _Files:
         self.all_columns = columns is None
         schema = schema_of(refs[0], self.stamps[0])
         self.names = chosen_columns(columns, schema.names, str(refs[0]))
-        self.fill = Fill(fill, {name: schema.field(name).type for name in self.names}, str(refs[0]))
-        self._kinds = {field.name: _kind(field.type) for field in schema}
+        self._types = {field.name: field.type for field in schema}
+        self._origins = dict.fromkeys(self._types, refs[0])
+        self._settle_blank_types()
+        self.fill = Fill(fill, {name: self._types[name] for name in self.names}, str(refs[0]))
         footer = footer_of(refs[0], self.stamps[0])
         self.has_large_groups = (
             footer.num_row_groups > 0 and footer.row_group(0).total_byte_size >= LARGE_GROUP_BYTES
         )
 
+    def _settle_blank_types(self) -> None:
+        """A writer that saw only nulls or empty lists in a column could not tell its type."""
+        for ref, stamp in zip(self.refs[1:TYPED_FILES], self.stamps[1:], strict=False):
+            blank = {name for name in self.names if _BLANK.search(_kind(self._types[name]))}
+            if not blank:
+                return
+            for field in schema_of(ref, stamp):
+                if field.name in blank and _fits(_kind(self._types[field.name]), _kind(field.type)):
+                    self._types[field.name], self._origins[field.name] = field.type, ref
+
     def cuts(self, number: int) -> list[int]:
         ref, stamp = self.refs[number], self.stamps[number]
         kinds = {field.name: _kind(field.type) for field in schema_of(ref, stamp)}
-        for name in [*self.names, *(kinds if self.all_columns else ())]:
-            here, first = kinds.get(name, "absent"), self._kinds.get(name, "absent")
-            if here != first:
+        bounds = group_bounds(ref, stamp)
+        for name in [*self.names, *(kinds if self.all_columns else ())] if bounds[-1] else ():
+            here = kinds.get(name, "absent")
+            first = _kind(self._types[name]) if name in self._types else "absent"
+            if here != first and (first == "absent" or not _fits(here, first)):
                 raise DataError(
                     f"Expected files with the same columns, but {name!r} is {first} in "
-                    f"{self.refs[0]} and {here} in {ref}. Leave it out with columns=[...], or "
-                    "read the files apart, make them alike in a map, and join them with hr.concat."
+                    f"{self._origins.get(name, self.refs[0])} and {here} in {ref}. Leave it out "
+                    "with columns=[...], or read the files apart, make them alike in a map, and "
+                    "join them with hr.concat."
                 )
-        return group_bounds(ref, stamp)
+        return bounds
+
+    def table(self, number: int, group: int) -> Table:
+        arrays = read_group(self.refs[number], self.stamps[number], group, self.names)
+        try:
+            for name, array in arrays.items():
+                if _BLANK.search(str(array.type)):
+                    arrays[name] = array.cast(self._types[name])
+            arrays = self.fill.applied(arrays)
+        except (ValueError, NotImplementedError) as error:
+            raise DataError(f"{self.refs[number]}, row group {group}: {error}") from None
+        return Table(arrays)
+
+
+def _fits(kind: str, known: str) -> bool:
+    return bool(re.fullmatch(".+".join(map(re.escape, _BLANK.split(kind))), known))
 
 
 def _kind(kind: Any) -> str:
@@ -152,14 +185,8 @@ class Parquet(CountedFiles):
         table = self._recent.find(piece) or self._scattered.find(piece)
         if table is not None:
             return table
-        pieces, files = self.hidden.result(), self._files
-        file, group = pieces.files.item(piece), pieces.numbers.item(piece)
-        arrays = read_group(files.refs[file], files.stamps[file], group, files.names)
-        try:
-            arrays = files.fill.applied(arrays)
-        except ValueError as error:
-            raise DataError(f"{files.refs[file]}, row group {group}: {error}") from None
-        table = Table(arrays)
+        pieces = self.hidden.result()
+        table = self._files.table(pieces.files.item(piece), pieces.numbers.item(piece))
         if not scattered:
             return self._recent.put(piece, table)
         sizes = self._scattered_sizes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -117,6 +118,7 @@ class Csv(Grammar):
             data = _without_spaces(data, layout)
         # Arrow would take a first field's U+FEFF for a byte-order mark, and so gets an empty line.
         data = b"\n" + data
+        _check_for_header(data, layout, count)
         numbers = list(map(str, range(len(layout.names))))
         named = dict(zip(layout.names, numbers, strict=True))
         nameless = [number for number, name in zip(numbers, layout.names, strict=True) if not name]
@@ -152,6 +154,31 @@ def _misshapen(record: str, layout: Layout) -> Misread:
         f"{len(fields_of(record, layout))} in {record.strip()!r:.80}. Correct the row, putting "
         "quotes around any value that holds the delimiter, or add skip_errors(limit)."
     )
+
+
+def _check_for_header(data: bytes, layout: Layout, count: int) -> None:
+    """Files that were joined keep their headers. In a lone column, the name may well be a value."""
+    if (header := _header_pattern(layout.names, layout.delimiter)) and header[0] in data:
+        found = header[1].search(data)
+        if found and (count > 1 or not found.start()):
+            raise Misread(
+                "expected values, but the row repeats the columns' names. Remove it, or read the "
+                "files that were joined apart. If you passed names=, pass skip=1 too."
+            )
+
+
+@functools.lru_cache(maxsize=64)
+def _header_pattern(
+    names: tuple[str, ...], delimiter: str
+) -> tuple[bytes, re.Pattern[bytes]] | None:
+    """The longest name, which is quick to look for, and a pattern for the first few."""
+    if len(list(filter(None, names))) < 2:
+        return None
+    fields = ["" if re.fullmatch(r"column_\d+", name) else name for name in names[:32]]
+    row = re.escape(delimiter).join(f' *+"?+ *+{re.escape(field)} *+"?+ *+' for field in fields)
+    pattern = f"[\r\n](?:\ufeff)?{row}(?![^\r\n{re.escape(delimiter)}])"
+    longest = max(fields, key=len)
+    return (longest.encode(), re.compile(pattern.encode())) if longest else None
 
 
 def _check_quotes(data: bytes, layout: Layout) -> None:

@@ -17,6 +17,7 @@ _INTEGER = r"^(0|-?[1-9]\d*)$"
 _DIGITS = r"^[+-]?\d+$"
 _FLOAT = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)$"
 _CODE = r"^(\+\d+$|0\d+$|\d{16,}$)"  # as a number it would not be the same again
+_UNSIGNED_CODE = r"^[+-]?(0\d+|\d{16,})$"
 _DECIMAL_COMMA = r"(?i)^-?\d+,(\d{1,2}|\d{4,}|\d+e[+-]?\d+)$|^-?(0|\d{4,}),\d+$"
 _GROUPED = r"^-?\d{1,3}([,. '\x{a0}\x{202f}]\d{3})+([.,]\d+)?$"
 _RARE = 0.01
@@ -104,7 +105,12 @@ def likely_type(name: str, cells: Any, numbers: Numbers) -> str:
                 return kind
         return TEXT
     numeric = _matches(plain, _FLOAT)
-    if _matches(plain, _CODE).any() and _matches(plain, _DIGITS).sum() == numeric.sum():
+    has_signs = _matches(plain, r"^-\d").any() and not _matches(plain, _UNSIGNED_CODE).any()
+    if (
+        not has_signs
+        and _matches(plain, _CODE).any()
+        and _matches(plain, _DIGITS).sum() == numeric.sum()
+    ):
         return TEXT
     if numeric.sum() == count:
         return TEXT if _matches(plain, r"^0\d").any() else "float64"
@@ -123,7 +129,8 @@ def likely_type(name: str, cells: Any, numbers: Numbers) -> str:
     if count > 3 and len(odd) <= max(1, _RARE * count):
         raise Odd(
             f"{got} among numbers. If the row is one of units, totals or further names, remove "
-            f"it. Else correct the value, or {as_text}",
+            f"it. If it is the header, below a title, pass skip=. Else correct the value, or "
+            f"{as_text}",
             row,
         )
     return TEXT
