@@ -12,14 +12,10 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
-from headrace.core.blocks import Block, Failure
-from headrace.core.cursor import Cursor, Log
-from headrace.core.hints import Hint, Witness, row
+from headrace.core.hints import Hint, row
 from headrace.core.remainder import Span
-from headrace.operators.weaving import Lane
 from headrace.runtime import overtaking
 from headrace.runtime.credit import Credit, Ledger, elements_in
 from headrace.runtime.messages import FATAL, Cancel, Output, Parcel, Pull, Start
@@ -346,34 +342,16 @@ class Feed:
             self.job.schedule()
             return parcel
 
-    def blocks(self, cursor: Cursor, task: Task | None = None) -> Iterator[Block]:
-        """Of the feed as a whole, or of the one inner stream that is `task`."""
-        log = Log(cursor.count, cursor.hint)
-        while (parcel := self.next_parcel(task)) is not None:
-            block = self.job.codec.receive(parcel)
-            if parcel.kind == FATAL and isinstance(block, Failure):
-                raise block.error
-            if cursor.kept:
-                hints = parcel.hints if task is None else parcel.hints[2][0][3]
-                log.add(parcel.length, hints)
-                if cursor.trail is None and isinstance(hints, Witness | None):
-                    cursor.hint = hints  # the usual case, which needs no log
-                else:
-                    cursor.follow(log.hints)
-            yield block
-
-    def lanes(self, cursor: Cursor) -> Iterator[Lane]:
-        while True:
-            self._wait(None)
-            with self.job.lock:
-                if not self._order:
-                    return
-                task = self._order.popleft()
-                self._opened.append(task)
-                self._opened = [t for t in self._opened if t.parcels or not t.done]
-                self.job.schedule()
-            inner = cursor.upstream(*task.unit.span[2:])
-            yield Lane(task.unit.span.start, task.before, self.blocks(inner, task), inner)
+    def next_stream(self) -> Task | None:
+        """For a reader that takes parcels from several tasks in turn."""
+        self._wait(None)
+        with self.job.lock:
+            if not self._order:
+                return None
+            task = self._order.popleft()
+            self._opened = [t for t in (*self._opened, task) if t.parcels or not t.done]
+            self.job.schedule()
+            return task
 
     def close(self) -> None:
         with self.job.lock:

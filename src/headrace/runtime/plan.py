@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from headrace.core.blocks import Block
-from headrace.core.cursor import START, Cursor
 from headrace.core.hints import Hint
 from headrace.core.node import ENDLESS, ElementWise, Node, Splitter
 from headrace.core.passes import HiddenPass
@@ -23,8 +22,8 @@ from headrace.operators.batching import Batch
 from headrace.operators.expand import Expand
 from headrace.operators.reordering import Reordered, on_top, remainder_at, split_chain
 from headrace.operators.sources import Generate
-from headrace.operators.weaving import weave
 from headrace.runtime.diagnosis.metering import metered
+from headrace.runtime.remote import Remote
 
 
 @dataclasses.dataclass
@@ -107,26 +106,6 @@ class Plan(NamedTuple):
     concurrent: bool
     posts: dict[int, Post]
     """By the stage's number."""
-
-
-class Remote(Node):
-    """The output of another segment."""
-
-    def __init__(self, segment: Segment, run_length: int = 1) -> None:
-        super().__init__(segment.name)
-        self._segment = segment
-        self._run_length = run_length
-
-    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        from headrace.runtime.job import open_feed
-
-        segment = self._segment
-        with open_feed(segment, run.epoch, cursor.count, cursor.hint) as feed:
-            if segment.cycle and segment.ordered:
-                lanes = feed.lanes(cursor)
-                yield from weave(lanes, feed.rest, segment.cycle, self._run_length, run, cursor)
-            else:
-                yield from feed.blocks(cursor)
 
 
 class _Inlet(Node):

@@ -1,0 +1,61 @@
+"""How a serial segment reads the segments before it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from headrace.core.blocks import Block, Failure
+from headrace.core.cursor import START, Cursor, Log
+from headrace.core.hints import Witness
+from headrace.core.node import Node
+from headrace.core.run import Run
+from headrace.operators.weaving import Lane, weave
+from headrace.runtime.messages import FATAL
+
+if TYPE_CHECKING:
+    from headrace.runtime.feed import Feed, Task
+    from headrace.runtime.plan import Segment
+
+
+class Remote(Node):
+    """The output of another segment."""
+
+    def __init__(self, segment: Segment, run_length: int = 1) -> None:
+        super().__init__(segment.name)
+        self._segment = segment
+        self._run_length = run_length
+
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        from headrace.runtime.job import open_feed
+
+        segment = self._segment
+        with open_feed(segment, run.epoch, cursor.count, cursor.hint) as feed:
+            if segment.cycle and segment.ordered:
+                lanes = _lanes(feed, cursor)
+                yield from weave(lanes, feed.rest, segment.cycle, self._run_length, run, cursor)
+            else:
+                yield from _blocks(feed, cursor)
+
+
+def _lanes(feed: Feed, cursor: Cursor) -> Iterator[Lane]:
+    while (task := feed.next_stream()) is not None:
+        inner = cursor.upstream(*task.unit.span[2:])
+        yield Lane(task.unit.span.start, task.before, _blocks(feed, inner, task), inner)
+
+
+def _blocks(feed: Feed, cursor: Cursor, task: Task | None = None) -> Iterator[Block]:
+    """Of the feed as a whole, or of the one inner stream that is `task`."""
+    log = Log(cursor.count, cursor.hint)
+    while (parcel := feed.next_parcel(task)) is not None:
+        block = feed.job.codec.receive(parcel)
+        if parcel.kind == FATAL and isinstance(block, Failure):
+            raise block.error
+        if cursor.kept:
+            hints = parcel.hints if task is None else parcel.hints[2][0][3]
+            log.add(parcel.length, hints)
+            if cursor.trail is None and isinstance(hints, Witness | None):
+                cursor.hint = hints  # the usual case, which needs no log
+            else:
+                cursor.follow(log.hints)
+        yield block
