@@ -25,8 +25,8 @@ class Shuffle(Stage):
         super().__init__("shuffle", parent)
         if parent.endless:
             raise ValueError(
-                "shuffle expected data with an end, but it comes after repeat(). "
-                "Write .shuffle().repeat(), which gives each epoch a new order."
+                "shuffle expected data with an end, but it comes after repeat() or a mix. Shuffle "
+                "before those, as in .shuffle().repeat(), which gives each epoch a new order."
             )
         if not parent.indexed:
             raise ValueError(

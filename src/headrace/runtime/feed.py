@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 # Streams that are read side by side gain nothing from running far ahead of each other.
 MOST_PARCELS_PER_STREAM = 8
 STREAM_STEP_SECONDS = 0.01
+FIRST_STREAM_STEP = 256
 
 
 class Task:
@@ -142,8 +143,10 @@ class Feed:
         return not self.job.budget.buffered_parcels if self.final else self._reader_waits
 
     def _grant(self, task: Task, elements: int) -> None:
+        allowed = task.made + sum(credit.elements for credit in task.credits)
+        if self.segment.has_streams:  # the reader may need only a few, and needs those soon
+            elements = min(elements, FIRST_STREAM_STEP + 2 * allowed)
         if task.caution is not None:
-            allowed = task.made + sum(credit.elements for credit in task.credits)
             elements = task.caution.limit(task.unit.span.given + allowed, elements)
         task.credits.append(self.ledger.grant(elements))
         if task.worker is not None:
