@@ -195,3 +195,14 @@ def test_fill_shows_progress_on_a_terminal_only(tmp_path):
     shown = shown_on_terminal(code)
     assert "Filling the buffer" in shown
     assert "elements" in shown
+
+
+@pytest.mark.parametrize("case", ["filter", "transform"])
+def test_size_keeps_bounding_where_the_need_cannot_be_known(case, mode, tmp_path):
+    log = Log(tmp_path / "log")
+    rows = counting(log).map(int)
+    rows = rows.filter(lambda i: i % 2) if case == "filter" else rows.transform(lambda it: it)
+    with rows.batch(4).prefetch(2, workers=2, mode=mode) as loader:
+        *_, last = itertools.islice(loader, 300)
+        loader.fill()
+        assert len(log.lines()) - last[-1] < 100

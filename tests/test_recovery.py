@@ -1,6 +1,7 @@
 """Workers that really die, and memory that really runs out."""
 
 import ctypes
+import itertools
 import os
 import random
 import signal
@@ -226,3 +227,46 @@ def test_where_processes_cannot_run_the_error_names_threads(lack, tmp_path):
             print(error, list(hr.range(3).prefetch(mode="thread")))
     """
     assert run_script(tmp_path, code).endswith('Use prefetch(mode="thread"). [0, 1, 2]\n')
+
+
+ALWAYS_DYING = {
+    "interleave(<lambda>)": (
+        lambda f: hr.range(2).interleave(lambda _: map(f, range(99))),
+        [i // 2 for i in range(74)],
+    ),
+    "batch(crash)": (
+        lambda f: hr.range(900).filter(bool).batch(1, collate=f).map(sum),
+        list(range(1, 37)),
+    ),
+    "transform(<lambda>)": (
+        lambda f: hr.range(900).map(int).transform(lambda rows: map(f, rows)),
+        list(range(37)),
+    ),
+}
+
+
+@pytest.mark.parametrize("stage", ALWAYS_DYING)
+def test_deaths_side_by_side_and_in_serial_stages_are_bounded(stage, tmp_path):
+    build, expected = ALWAYS_DYING[stage]
+    with build(dying(tmp_path, 37, times=99)).prefetch(workers=2) as loader:
+        before, error = until_error(loader)
+    assert before == expected[: len(before)]
+    assert len(before) > len(expected) // 2
+    assert isinstance(error, hr.WorkerDied)
+    assert stage in str(error)
+    assert len(list(tmp_path.iterdir())) < 25
+
+
+def test_workers_that_hold_the_gil_end_after_their_launcher_is_killed(tmp_path):
+    def stuck(i):
+        if i:
+            (tmp_path / "stuck").touch()
+            sum(itertools.count())
+
+    with hr.range(2).map(stuck).prefetch(workers=2) as loader:
+        next(iter(loader))
+        wait_until((tmp_path / "stuck").exists)
+        [launcher] = psutil.Process().children()
+        others = descendants(launcher.pid)
+        launcher.kill()
+    wait_until(lambda: not any(map(is_running, others)))

@@ -84,6 +84,14 @@ def test_filler_stays_filler_through_later_stages():
     assert batch["id"][batch["real"]].tolist() == [1] * 8
 
 
+def test_filler_in_any_input_of_a_zip_is_masked_and_a_tuple_gets_its_mask_last():
+    padded = hr.range(3).shard(1, 2, remainder="pad")
+    [(_, _, valid)] = hr.zip([hr.range(2), padded]).batch(3, mask="valid")
+    assert valid.tolist() == [True, False, False]
+    with pytest.raises(ValueError, match=r"transform\(iter\) comes between"):
+        padded.transform(iter).batch(3, mask="valid")
+
+
 def test_a_mask_needs_a_dict_with_room_for_it():
     with pytest.raises(hr.DataError, match=r"expected dicts.*ndarray"):
         list(hr.range(3).batch(2, mask="valid"))
@@ -261,6 +269,12 @@ def test_real_ranks_find_their_shards_and_are_warned_without(framework, environm
     finally:
         for process in ranks:
             process.kill()
+
+
+def test_torchruns_variables_alone_bring_the_warning(environment):
+    environment(RANK=1, WORLD_SIZE=2)
+    with pytest.warns(UserWarning, match="2 ranks of torchrun"):
+        load(hr.range(3), workers=0)
 
 
 def test_a_finite_filter_after_shard_warns_once():

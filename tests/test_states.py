@@ -331,3 +331,26 @@ def test_changing_a_state_does_not_reach_the_loader():
         before = saved(loader)
         loader.state_dict()["pipeline"].clear()
         assert saved(loader) == before
+
+
+def test_a_generator_that_has_become_too_short_is_an_error(executor):
+    state = state_after(hr.generate(lambda: range(99)).batch(2), 25, **executor)
+    with pytest.raises(hr.StateError, match=r"50 elements.*ended after 10"):
+        resumed(hr.generate(lambda: range(10)).batch(2), state, **executor)
+
+
+def test_a_signal_handler_may_save_and_close_while_the_loader_waits(tmp_path):
+    code = """
+        import itertools
+        def save_and_exit(*_):
+            print(loader.state_dict()["taken"])
+            loader.close()
+            sys.exit()
+        def stuck(rows):
+            os.kill(trainer, signal.SIGTERM) or sum(itertools.count())
+        trainer = os.getpid()
+        signal.signal(signal.SIGTERM, save_and_exit)
+        loader = hr.range(9).filter(bool).batch(2, collate=stuck).prefetch()
+        loader.fill()
+    """
+    assert run_script(tmp_path, code) == "0\n"

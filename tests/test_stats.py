@@ -232,10 +232,48 @@ def test_a_timeout_and_close_get_past_a_call_that_holds_the_gil(stage, tmp_path)
         import itertools
         def holds_the_gil(_):
             sum(itertools.count())
-        with hr.range(9).{stage}.prefetch(workers=1, timeout=4) as loader:
+        with hr.range(9).{stage}.prefetch(workers=1, timeout=1) as loader:
             try:
                 list(loader)
             except TimeoutError as error:
                 print(error)
     """
     assert 'script.py", line 7, in holds_the_gil' in run_script(tmp_path, code)
+
+
+def slow(x):
+    time.sleep(0.005)
+    return x
+
+
+@pytest.mark.parametrize(
+    "build", [lambda d: d.map(slow).cache().map(abs), lambda d: d.filter(slow, indexed=True)]
+)
+def test_a_delay_in_a_hidden_pass_is_named(build, executor):
+    stats = run(build(hr.range(100)), **executor)
+    assert "(slow)" in stats.bottleneck.name
+    assert stats.wait_seconds > 0.15
+
+
+def test_the_verdict_stays_when_the_consumer_has_left_its_loop():
+    with hr.range(999).map(slow).prefetch(workers=1, mode="thread") as loader:
+        collections.deque(itertools.islice(loader, 30), 0)
+        time.sleep(0.5)
+        assert loader.stats().slow_side == "producer"
+
+
+def test_a_full_buffer_with_nothing_taken_names_its_slowest_stage():
+    with hr.range(9).map(slow).prefetch(mode="thread") as loader:
+        loader.fill()
+        stats = loader.stats()
+    assert (stats.slow_side, stats.bottleneck) == ("unknown", None)
+    assert "map(slow)" in stats.verdict
+
+
+def test_a_replay_that_advances_does_not_time_out(mode):
+    with hr.generate(lambda: range(400)).prefetch(workers=0) as loader:
+        collections.deque(itertools.islice(loader, 390), 0)
+        state = loader.state_dict()
+    with hr.generate(lambda: map(slow, range(400))).prefetch(mode=mode, timeout=1) as loader:
+        loader.load_state_dict(state)
+        assert list(loader) == list(range(390, 400))

@@ -13,7 +13,7 @@ import numpy as np
 from headrace.core import _native, own_state, trees
 from headrace.core.blocks import Block, Rows
 from headrace.core.cursor import START, Cursor
-from headrace.core.errors import Breakdown, DataError
+from headrace.core.errors import Breakdown, DataError, StateError
 from headrace.core.hints import Witness
 from headrace.core.keys import counted_keys, extend
 from headrace.core.run import BLOCK_BYTES, Run
@@ -60,6 +60,11 @@ class Live:
             witness = self._replay(cursor.count, scope)
             if isinstance(hint, Witness) and hint != witness:
                 raise Diverged(stage)
+            if self.made < cursor.count and self._outer_key is None and self.error is None:
+                raise StateError(
+                    f"Expected {stage} to give the {cursor.count:,} elements again that were taken "
+                    f"before, but it ended after {self.made:,}. Give it the data that it had then."
+                )
             cursor.hint = witness
         if cursor.kept and stateful:
             snapshots = self._source = own_state.Snapshots(self.iterator, self.made, inputs)

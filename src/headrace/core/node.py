@@ -107,6 +107,12 @@ class Node:
     sharded = False
     """Whether there is a `shard`, here or upstream."""
 
+    padded = False
+    """Whether a `shard`, here or upstream, may add filler."""
+
+    hides_filler: str | None = None
+    """A stage, here or upstream, after which that filler cannot be told from other elements."""
+
     number = IDLE
     """Its row in a loader's statistics."""
 
@@ -120,6 +126,8 @@ class Node:
             self.repeats += node.repeats
             self.unpinned = self.unpinned or node.unpinned
             self.sharded |= node.sharded
+            self.padded |= node.padded
+            self.hides_filler = self.hides_filler or node.hides_filler
             self.depth = max(self.depth, node.depth + 1)
         if self.depth > MAX_DEPTH:
             raise PipelineError(

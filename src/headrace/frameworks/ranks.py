@@ -36,6 +36,13 @@ def rank_and_count() -> tuple[int, int]:
     return rank.number, rank.ranks
 
 
+def in_step() -> Rank | None:
+    """The rank in a job that trains together. The tasks of srun or mpirun may be unrelated."""
+    rank, count = (os.environ.get(name, "") for name in _VARIABLES[0])
+    launched = rank.isdecimal() and count.isdecimal()
+    return from_framework() or (Rank(int(rank), int(count), "torchrun") if launched else None)
+
+
 def from_framework() -> Rank | None:
     torch = sys.modules.get("torch.distributed")
     if torch is not None and torch.is_available() and torch.is_initialized():

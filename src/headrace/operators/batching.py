@@ -113,10 +113,13 @@ class Grouping(Streaming):
                 yield block
                 continue
             batches = block.rows()
-            for batch, mask in zip(batches, own, strict=True):
-                if not isinstance(batch, MutableMapping) or self._mask in batch:
+            for i, (batch, mask) in enumerate(zip(batches, own, strict=True)):
+                if type(batch) is tuple:
+                    batches[i] = *batch, mask.copy()
+                elif isinstance(batch, MutableMapping) and self._mask not in batch:
+                    batch[self._mask] = mask.copy()
+                else:
                     raise self._no_place_for_mask(batch)
-                batch[self._mask] = mask.copy()
             yield Rows(batches, block.keys)
 
     def _no_place_for_mask(self, batch: Any) -> DataError:
@@ -126,7 +129,7 @@ class Grouping(Streaming):
                 "have one of that name. Choose another."
             )
         return DataError(
-            f"batch expected dicts, to add the field {self._mask!r} to, but got a batch that is "
+            f"batch expected dicts or tuples, to add the field {self._mask!r} to, but got a batch that is "
             f"{type_name(batch)}. Name the parts first, as in .map(lambda x: {{'x': x}})."
         )
 
@@ -176,6 +179,11 @@ class Batch(Grouping):
                 f"Expected a field's name as batch's mask, such as \"valid\", but got "
                 f"{type_name(mask)}."
             )
+        if mask is not None and self.hides_filler:
+            raise ValueError(
+                f"batch cannot mask shard's filler, since {self.hides_filler} comes between and "
+                "gives elements of its own. Shard after that stage."
+            )
         self._pad = pad
         self._mask = mask
         self._collate = collate
@@ -185,22 +193,17 @@ class Batch(Grouping):
         return {"n": self._size, **options}
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """The hint is the input's place, with None for a count that follows from this stage's.
-
-        A batch fails as soon as one member has, so the place can lie within the last batch.
-        """
+        """The hint is the input's place, which lies within the last batch if that has failed."""
         if self._drop_remainder and self.indexed and not self.sequential:
             return super().stream(run, cursor)  # the remainder is then never read, as in workers
         size, wanted = self._size, run.wanting(self._size * run.want)
         start = cursor.count * size
-        count, hint = cursor.hint or (None, None)
-        place = start if count is None else count, hint
-        blocks, source = self.parent.input_for(None, wanted, cursor, place)
+        blocks, source = self.parent.input_for(None, wanted, cursor, cursor.hint or (start, None))
         read = Tally(source)
 
         def hints(counts: Positions) -> Hints:
-            if source.trail is None:
-                return None if source.hint is None else (None, source.hint)
+            if self.indexed and source.trail is None and source.hint is None:
+                return None
             return source.places(np.minimum(counts * size, read.count))
 
         cursor.follow(hints)

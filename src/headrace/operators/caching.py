@@ -41,7 +41,8 @@ class Cache(Node):
             raise ValueError("cache expected data with an end. Write .cache().repeat().")
         refuse_unpinned(parent, "cache")
         self.random_stages, self.repeats = parent.random_stages, parent.repeats
-        self.sharded = parent.sharded
+        self.sharded, self.padded = parent.sharded, parent.padded
+        self.hides_filler = parent.hides_filler
         self._stages = [describe(node) for node in parent.walk()]
         self.hidden = HiddenPass(f"Caching {parent.name}", parent, _Store)
 

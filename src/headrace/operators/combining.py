@@ -13,7 +13,7 @@ from headrace.core import _native
 from headrace.core.blocks import Block, Columns, Failure, Rows, as_rows, join, separate_failures
 from headrace.core.cursor import START, Cursor, Succession
 from headrace.core.errors import DataError
-from headrace.core.keys import Positions, extend
+from headrace.core.keys import FILLER, Positions, extend
 from headrace.core.node import ENDLESS, Node
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator
@@ -170,6 +170,8 @@ class Zip(_Combination):
 
     def _side_by_side(self, parts: list[Block]) -> Block:
         keys = parts[0].keys
+        for part in parts[1:] if self.sharded else ():
+            keys = np.where(part.keys == FILLER, part.keys, keys)
         for part in parts:
             if isinstance(part, Failure):
                 return part.with_keys(keys)

@@ -112,7 +112,7 @@ class SkipErrors(Stage):
         return count
 
     def arguments(self) -> dict[str, Any]:
-        return {"limit": self._limit}
+        return {"limit": self._limit, "types": [kind.__name__ for kind in self._types]}
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         """The hint is the input's place, and how many were skipped."""

@@ -52,6 +52,7 @@ class Shard(Stage):
             )
         self.remainder = remainder
         self.sharded = True
+        self.padded |= remainder == "pad"
         self.in_memory = parent.in_memory
         if self.indexed and not any(node.hidden for node in parent.walk()):
             self.length()

@@ -24,6 +24,7 @@ class Transform(Stage):
         super().__init__(stage_name("transform", fn), parent)
         self.indexed = False
         self.endless = False
+        self.hides_filler = self.name if self.padded else None
         self._fn = fn
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:

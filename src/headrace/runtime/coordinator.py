@@ -68,6 +68,7 @@ class Coordinator:
         self._job: Job | None = None
         self._recorder = Recorder()
         self._ready_at = self._element_bytes = 0.0
+        self._starting = True
         self._most_buffered = 0
         self._lost: Lost | None = None
         self._replayed_before = 0, 0
@@ -79,7 +80,7 @@ class Coordinator:
         """Ends the job. Workers must have the plan's programs before the next one begins."""
         with self.lock:
             self._end_job()
-            self._plan, self.paces = plan, {}
+            self._plan, self.paces, self._starting = plan, {}, True
             self.depth = Depth(self.settings.adaptive)
             # Parts of a concurrency cannot be dealt out again while calls are in flight.
             wanted = (
@@ -125,6 +126,7 @@ class Coordinator:
                 most_buffered=self._most_buffered,
                 element_bytes=self._element_bytes,
                 ready_at=self._ready_at,
+                starting=self._starting and any(worker.pid for worker in workers),
                 history=self._recorder.history() if ask.history else None,
             )
             if (job := self._job) is None:
@@ -178,7 +180,7 @@ class Coordinator:
             elif isinstance(message, Stuck):
                 worker.stuck_in, worker.stuck_for_long = message.task, message.for_long
             elif isinstance(message, Ready):
-                worker.ready = True
+                worker.ready, self._starting = True, False
                 self._ready_at = self._ready_at or time.monotonic()
             elif isinstance(message, Replayed):
                 worker.replayed = message
@@ -211,7 +213,7 @@ class Coordinator:
         with self.lock:
             self.pool.remove(worker)
             who, tasks = f"Worker {worker.pid}", list(worker.tasks.values())
-            cautions = cautions_for(tasks)
+            cautions = ((self._lost and self._lost.cautions) or {}) | cautions_for(tasks)
             losses = [Lost(who, how, whereabouts(task), cautions) for task in tasks]
             self._lost = losses[0] if losses else Lost(who, how, "while it was idle", {})
             for task, lost in zip(tasks, losses, strict=True):

@@ -34,6 +34,7 @@ class Ledger:
         self._delivered_before = job.budget.delivered.elements
         self._committed = 0  # elements made or allowed
         self._slack = 0
+        self._read = self._read_by_then = self._last_delivered = 0
         self._load = 0  # parcels unread or expected
         self.step_bytes = 0
         """What the latest step gave, which is the guess for the next."""
@@ -53,6 +54,8 @@ class Ledger:
         """
         budget, room = self._budget, self._room()
         window = None if budget.size is None else self._segment.demand(budget.size)
+        if window is None and budget.size is not None:
+            window = self._guess(budget.size)
         if not due:
             if room <= 0 or not self._has_bytes(reader_waits) or not self._has_depth(reader_waits):
                 return 0
@@ -66,16 +69,29 @@ class Ledger:
         budget = self._budget
         if budget.size is None:
             return math.inf
-        wanted = self._segment.demand(budget.taken.elements + budget.size - self._delivered_before)
-        return math.inf if wanted is None else wanted + self._slack - self._committed
+        most = budget.taken.elements + budget.size
+        wanted = self._segment.demand(most - self._delivered_before)
+        if wanted is None:
+            return self._guess(most - budget.delivered.elements) + self._read - self._committed
+        return wanted + self._slack - self._committed
+
+    def _guess(self, final_elements: int) -> int:
+        """How many more elements it takes to make so many, by how many it has taken so far.
+
+        While none come of them, the guess grows with the dry spell, so that workers stay busy.
+        """
+        delivered = self._budget.delivered.elements - self._delivered_before
+        if delivered != self._last_delivered:
+            self._last_delivered, self._read_by_then = delivered, self._read
+        each = self._read_by_then / delivered if delivered else 1
+        dry = max(0.0, self._read - self._read_by_then - 2 * each)
+        return math.ceil(final_elements * each + dry)
 
     def _step_elements(self, window: int | None) -> int:
         """Few enough that each worker gets a part of the `window` that `size` allows."""
         segment = self._segment
-        if self._budget.size is None:
+        if window is None:
             return LARGEST_UNIT
-        if window is None:  # no telling what `size` needs, so reach ahead as far as progress earns
-            return min(LARGEST_UNIT, 1 + self._committed // (4 * self.least_depth()))
         sharers = segment.cycle or (2 if segment.is_one_task else len(self._job.pool.workers))
         return min(LARGEST_UNIT, window // (self._job.steps_per_worker(segment) * sharers))
 
@@ -119,6 +135,7 @@ class Ledger:
             self._account(-elements, -nbytes, 0)
 
     def read(self, parcel: Parcel) -> None:
+        self._read += elements_in(parcel)
         self.unread_elements -= elements_in(parcel)
         self.unread_bytes -= parcel.nbytes
         self._account(0, -parcel.nbytes, -1)

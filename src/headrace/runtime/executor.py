@@ -32,10 +32,12 @@ from headrace.runtime.messages import (
 )
 from headrace.runtime.plan import Post, make_plan
 from headrace.runtime.pool import Handle, ThreadHandle
-from headrace.runtime.receiving import TICK_SECONDS, Tick, closed_early
+from headrace.runtime.receiving import INTERRUPTED, TICK_SECONDS, Tick, closed_early
 
 # A thread cannot be interrupted. One that is stuck for longer is left to end by itself.
 THREAD_CLOSING_SECONDS = 1.0
+
+_LOST_TO_AN_INTERRUPT = Parcel(1, 0, FAILURE, Failure(INTERRUPTED, counted_keys(0, 1)))
 
 
 class Executor(Protocol):
@@ -121,6 +123,8 @@ class InlineExecutor:
 
     def wait(self, tick: Tick | None) -> None:
         self._scope.replay.watcher = tick
+        # It stays if a Ctrl-C comes after the block has left the pipeline.
+        self._delivery = Delivery(self._job, _LOST_TO_AN_INTERRUPT)
         try:
             block = next(self._blocks, None)
         except BaseException as error:  # Ctrl-C too has ended the generators that it went through

@@ -22,6 +22,7 @@ from headrace.runtime.messages import FATAL, Cancel, Output, Parcel, Pull, Start
 from headrace.runtime.pace import TASK_SECONDS
 from headrace.runtime.plan import Segment
 from headrace.runtime.pool import Handle
+from headrace.runtime.recovery import is_traced
 from headrace.runtime.supply import Unit, supply_units
 from headrace.runtime.worker import Interrupted
 
@@ -161,9 +162,8 @@ class Feed:
         # With a buffer to live on, fewer messages count for more than haste.
         if segment.has_streams:
             seconds = min(seconds, STREAM_STEP_SECONDS * (1 + 2 * budget.buffered_parcels))
-        return Pull(
-            task.number, elements, budget.step_bytes, seconds, worker.received_bytes + share
-        )
+        until, traced = worker.received_bytes + share, is_traced(task, self.job.cautions)
+        return Pull(task.number, elements, budget.step_bytes, seconds, until, traced)
 
     def schedule(self) -> None:
         """Does whatever has become possible."""
@@ -219,7 +219,6 @@ class Feed:
             first=task.unit.span.given if segment.is_one_task else task.unit.span.start,
             hints=task.unit.hints,
             resume=task.unit.resume,
-            traced=(segment.number, None) in self.job.cautions and task.unit.length == 1,
         )
         task.unit = task.unit._replace(contents=None)
         worker.steps += len(task.credits)

@@ -23,6 +23,7 @@ from headrace.operators.seeding import prepare_for_threads
 from headrace.runtime import plain
 from headrace.runtime.diagnosis.history import Consumption
 from headrace.runtime.diagnosis.metering import numbered
+from headrace.runtime.hidden_passes import Passes
 from headrace.runtime.iterator import LoaderIterator
 from headrace.runtime.messages import Report, Settings, Taken
 from headrace.runtime.placing import PlacingIterator
@@ -42,6 +43,7 @@ T_co = TypeVar("T_co", covariant=True)
 MOST_WORKERS = 1024
 LONGEST_FILL_PAUSE = 0.05
 CLOSING_PATIENCE = 0.5
+STATS_PATIENCE = 3.0
 
 
 class Loader(ForTrainers, Generic[T_co]):
@@ -78,6 +80,7 @@ class Loader(ForTrainers, Generic[T_co]):
                 f'Expected "ray", "process" or "thread" as prefetch\'s mode, but got {mode!r}.'
             )
         self._node = numbered(node)
+        self._passes = Passes(self._node)
         self._size = None if size is None else whole_number(size, "prefetch's size", 1)
         self._memory = None if memory is None else byte_count(memory, "prefetch's memory")
         self._workers = None if workers is None else whole_number(workers, "prefetch's workers", 0)
@@ -182,12 +185,11 @@ class Loader(ForTrainers, Generic[T_co]):
     def _fill_once(self, receiver: Receiver) -> Report:
         executor, pause = self._running_executor(), 0.001
         executor.request(receiver.taken())
-        since, made = time.monotonic(), 0
+        check = receiver.time_limit()
         with Progress("Filling the buffer", 1.0) as progress:
             while not (report := executor.report(filling=True, patience=self._timeout)).full:
-                if report.elements > made:
-                    since, made = time.monotonic(), report.elements
-                receiver.check_time(since)
+                if check is not None:
+                    check()
                 if progress.is_due:
                     progress.show(*self._observe(report).fill_level())
                 time.sleep(pause)
@@ -293,14 +295,13 @@ class Loader(ForTrainers, Generic[T_co]):
         return self._states
 
     def _make_hidden_passes(self, root: Node, *, by_position: bool) -> None:
-        from headrace.runtime.plan import next_hidden_pass
-
-        while hidden := next_hidden_pass(root, by_position=by_position):
-            if (node := hidden.node) is not None:
-                executor, self._loaded = self._running_executor(), None
-                executor.load(node, ordered=True)
-                start = Place(HIDDEN_EPOCH)
-                receiver = Receiver(executor, self._jobs, start, Consumption(), self._timeout)
+        for hidden, made in self._passes.needed_by(root, by_position=by_position):
+            executor, self._loaded = self._running_executor(), None
+            made.posts.update(executor.load(made.node, ordered=True))
+            receiver = Receiver(
+                executor, self._jobs, Place(HIDDEN_EPOCH), Consumption(), self._timeout
+            )
+            with self._consumption.preparing():
                 hidden.complete(receiver.blocks())
 
     def _running_executor(self) -> Executor:
@@ -328,7 +329,9 @@ class Loader(ForTrainers, Generic[T_co]):
 
     def _observation(self, *, history: bool = False) -> Observation:
         if self._executor is not None and not self._closed:
-            self._last_report = self._executor.report(history=history)
+            # A serial stage may be stuck, which is just when someone asks.
+            patience = STATS_PATIENCE if self._consumption.first_asked else None
+            self._last_report = self._executor.report(history=history, patience=patience)
         return self._observe(self._last_report)
 
     def _observe(self, report: Report) -> Observation:
@@ -346,6 +349,7 @@ class Loader(ForTrainers, Generic[T_co]):
         return (ClusterObservation if self._on_ray else Observation)(
             self._node,
             self._posts,
+            self._passes.made,
             self._resolved_settings(),
             self._mode,
             report,

@@ -126,6 +126,8 @@ class Report(NamedTuple):
     """When the first worker process had loaded the pipeline."""
 
     history: History | None = None
+    starting: bool = False
+    """Whether no worker has loaded the latest plan yet."""
 
 
 # From the coordinator to a worker. A task is one unit of a segment, and gives a stream of blocks.
@@ -159,9 +161,6 @@ class Start(NamedTuple):
     resume: Hint
     """The segment's own hint, unless the task starts from scratch."""
 
-    traced: bool
-    """Whether to send `Calling`."""
-
 
 class Pull(NamedTuple):
     """Lets a task go on for one step."""
@@ -172,6 +171,9 @@ class Pull(NamedTuple):
     seconds: float
     until_bytes: int
     """The step is declined if the worker has by then sent this many bytes in its life."""
+
+    traced: bool
+    """Whether to make one call at a time, and send `Calling` before each."""
 
 
 class Cancel(NamedTuple):

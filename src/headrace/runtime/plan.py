@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 from headrace.core.blocks import Block
 from headrace.core.hints import Hint
 from headrace.core.node import ENDLESS, ElementWise, Node, Splitter
-from headrace.core.passes import HiddenPass
 from headrace.core.remainder import Remainder, Span
 from headrace.core.run import Run
 from headrace.operators.batching import Batch
@@ -113,21 +112,6 @@ class _Inlet(Node):
 
     def read_unit(self, unit: Any, run: Run) -> Iterator[Block]:
         return iter([unit])
-
-
-def next_hidden_pass(node: Node, *, by_position: bool = False) -> HiddenPass[Any] | None:
-    """A pass that must be made before `node` is read, and that needs no other first."""
-    hidden = node.hidden
-    if hidden and (source := hidden.node) and (by_position or not node.sequential):
-        return next_hidden_pass(source) or hidden
-    if isinstance(node, Expand):
-        by_position = node.opens_all
-    else:
-        by_position = node.indexed and (by_position or not node.sequential)
-    for parent in node.inputs:
-        if found := next_hidden_pass(parent, by_position=by_position):
-            return found
-    return None
 
 
 def make_plan(node: Node, workers: int, *, ordered: bool) -> Plan:

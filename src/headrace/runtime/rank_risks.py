@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from headrace.core.node import Node
-from headrace.frameworks.ranks import from_framework
+from headrace.frameworks.ranks import in_step
 from headrace.operators.bucketing import Bucket
+from headrace.operators.expand import ExpandByFunction
 from headrace.operators.filtering import Filter, IndexedFilter, SkipErrors
 from headrace.operators.packing import Pack
 from headrace.operators.sharding import Shard
@@ -12,7 +13,7 @@ from headrace.operators.sharding import Shard
 
 def rank_risk(node: Node) -> str | None:
     if not node.sharded:
-        rank = from_framework()
+        rank = in_step()
         if rank is None or rank.ranks == 1:
             return None
         return (
@@ -22,7 +23,9 @@ def rank_risk(node: Node) -> str | None:
         )
     if stage := _drops_after_shard(node):
         fix = "Filter before shard, with filter(fn, indexed=True) to keep an Indexed"
-        fix = "Shard after that stage" if isinstance(stage, Pack | Bucket) else fix
+        fix = (
+            "Shard after that stage" if isinstance(stage, Pack | Bucket | ExpandByFunction) else fix
+        )
         return (
             f"{stage.name} comes after shard, so ranks may get unequal numbers of batches, and "
             f"those with more would wait for the others for ever. {fix}; or .repeat() and train "
@@ -34,8 +37,8 @@ def rank_risk(node: Node) -> str | None:
 def _drops_after_shard(node: Node) -> Node | None:
     if node.endless:
         return None
-    if isinstance(node, Filter | IndexedFilter | SkipErrors | Pack | Bucket) and any(
-        isinstance(stage, Shard) and stage.count > 1 for stage in node.walk()
-    ):
+    if isinstance(
+        node, Filter | IndexedFilter | SkipErrors | Pack | Bucket | ExpandByFunction
+    ) and any(isinstance(stage, Shard) and stage.count > 1 for stage in node.walk()):
         return node
     return next(filter(None, map(_drops_after_shard, node.inputs)), None)

@@ -11,6 +11,7 @@ from headrace.core.blocks import Block, Failure
 from headrace.core.errors import Breakdown, PipelineError
 from headrace.core.hints import Hints, Texts, row
 from headrace.core.progress import Progress
+from headrace.runtime.deadline import Deadline
 from headrace.runtime.messages import DATA, Begin, Delivery, Parcel, Stalled, Taken
 from headrace.runtime.recovery import Cautions, Deaths, Lost, not_replayable
 
@@ -112,11 +113,13 @@ class Receiver:
         parcel = self._next_parcel()
         if parcel is None:
             return False
+        began = time.monotonic()
         try:
             rows = self._executor.codec.deliver(parcel)
-        except BaseException as error:
+        except Exception as error:
             self._fail(error)
             raise
+        self._consumption.received(began, parcel.length)
         rows.reverse()
         self._parcel = parcel
         self._read(rows, parcel.length, parcel.hints)
@@ -126,7 +129,7 @@ class Receiver:
     def refill_if_ready(self) -> bool:
         """`refill`, if that needs no wait. An end, a failure or a loss is kept for its turn."""
         if self.error is None and not (self.ended or self._early):
-            self.error = _INTERRUPTED
+            self.error = INTERRUPTED
             early: Delivery | Exception | None
             try:
                 early = self._executor.poll()
@@ -153,7 +156,7 @@ class Receiver:
 
     def _fail(self, error: BaseException) -> BaseException:
         position, epoch = self.place()[0], self.start.epoch
-        if epoch >= 0:
+        if epoch >= 0 and error is not INTERRUPTED:
             error.add_note(f"It came in place of element {position} of epoch {epoch}.")
         self.error = error
         self._consumption.end()
@@ -172,7 +175,7 @@ class Receiver:
                 if parcel is None or parcel.kind == DATA:
                     return parcel
                 block = self._executor.codec.receive(parcel)
-                failure = block.error if isinstance(block, Failure) else _INTERRUPTED
+                failure = block.error if isinstance(block, Failure) else INTERRUPTED
             if not isinstance(failure, Lost):
                 if isinstance(failure, Breakdown):
                     failure = not_replayable(self._last_loss, *failure.args)
@@ -180,21 +183,21 @@ class Receiver:
             self.recover(failure, stacklevel=6)
 
     def recover(self, lost: Lost, stacklevel: int) -> None:
-        self.error = _INTERRUPTED
+        self.error = INTERRUPTED
         self.abandon()
+        latest = self._executor.report(patience=TICK_SECONDS).lost
         self._executor.restart()
-        if error := self._deaths.verdict(lost, self.place()[0]):
+        if error := self._deaths.verdict(lost, latest, self.place()[0]):
             raise self._fail(error)
-        self._begin(lost.cautions)
+        self._begin(self._deaths.cautions)
         self._last_loss, self.error = lost, None
         message = f"{lost}. The loader has started new workers, which redo what was lost."
         warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
 
     def _await_parcel(self) -> Parcel | None:
-        if not self._opening or self.ended:
-            return self._receive(None)
-        self._consumption.begin()
-        if not self.place()[0]:
+        if not self.ended:
+            self._consumption.begin()
+        if self.ended or not (self._opening and self.place()[0]):
             return self._receive(None)
         with Progress("Resuming", None) as progress:
 
@@ -211,7 +214,7 @@ class Receiver:
         try:
             while not self.ended:
                 # A Ctrl-C outside `wait` may lose a parcel, and going on would hide that.
-                self.error = _INTERRUPTED
+                self.error = INTERRUPTED
                 try:
                     delivery = self._take_early() if self._early else executor.poll()
                 except Exception as error:
@@ -221,7 +224,7 @@ class Receiver:
                     self.error = None
                     if not since:
                         since = time.monotonic()
-                        tick = tick if self._timeout is None else self._limited(tick, since)
+                        tick = _both(self.time_limit(), tick)
                         executor.request(Stalled(*self._finished))
                     executor.wait(tick)
                 elif delivery.job != job:
@@ -239,27 +242,27 @@ class Receiver:
                 self._consumption.waited(since, opening=self._opening)
             self._opening &= self.error is None
 
-    def _limited(self, tick: Tick | None, since: float) -> Tick:
-        def check() -> None:
-            self.check_time(since)
-            if tick is not None:
-                tick()
+    def time_limit(self) -> Tick | None:
+        """What raises `TimeoutError` in a wait that begins now."""
+        return None if self._timeout is None else Deadline(self._executor, self._timeout).check
 
-        return check
 
-    def check_time(self, since: float) -> None:
-        if self._timeout is not None and time.monotonic() - since > self._timeout:
-            raise TimeoutError(
-                f"No element came within prefetch's timeout of {self._timeout:g} s. Mend the call "
-                f"that is stuck below, or raise the timeout.\n{self._executor.stacks()}"
-            )
+def _both(first: Tick | None, second: Tick | None) -> Tick | None:
+    if first is None or second is None:
+        return first or second
+
+    def tick() -> None:
+        first()
+        second()
+
+    return tick
 
 
 def closed_early() -> PipelineError:
     return PipelineError("This iterator's loader was closed before the data ended.")
 
 
-_INTERRUPTED = PipelineError(
+INTERRUPTED = PipelineError(
     "This iterator was interrupted while it received elements, and may have lost some. To go on "
     "from here, call loader.load_state_dict(loader.state_dict()) and iterate the loader anew."
 )

@@ -10,10 +10,12 @@ all the elements before it to the consumer, and name it and its stage.
 
 from __future__ import annotations
 
+from collections import deque
 from typing import TYPE_CHECKING, NamedTuple
 
 from headrace.core.errors import Breakdown, WorkerDied
 from headrace.core.keys import describe_key
+from headrace.runtime.pace import LARGEST_UNIT
 
 if TYPE_CHECKING:
     from headrace.runtime.feed import Task
@@ -21,6 +23,13 @@ if TYPE_CHECKING:
 DEATHS_AT_ONE_PLACE = 3
 DEATHS_WITHOUT_PROGRESS = 8
 NARROWING = 64
+
+# So many deaths within so many elements end the run too, though each came a little further on.
+CLOSE_DEATHS = 16
+CLOSE_ELEMENTS = 128
+
+SERIAL = -1, 0
+"""The key of the caution for serial stages, whose process cannot say what it has lost."""
 
 _DEBUGGING = "prefetch(workers=0) runs the same pipeline in the caller, for debugging."
 
@@ -31,6 +40,9 @@ class Caution(NamedTuple):
     start: int
     stop: int
     most: int
+
+    def singles_out(self, count: int) -> bool:
+        return self.most == 1 and self.start <= count < self.stop
 
     def limit(self, count: int, size: int) -> int:
         if count >= self.stop:
@@ -43,7 +55,9 @@ Cautions = dict[tuple[int, int | None], Caution]
 
 
 class Lost(Breakdown):
-    def __init__(self, who: str, how: str, where: str, cautions: Cautions) -> None:
+    """Without `cautions`, it is the coordinator that has died."""
+
+    def __init__(self, who: str, how: str, where: str, cautions: Cautions | None) -> None:
         super().__init__(who, how, where, cautions)
         self.who, self.how, self.where, self.cautions = who, how, where, cautions
 
@@ -67,6 +81,17 @@ def cautions_for(lost: list[Task]) -> Cautions:
     return cautions
 
 
+def is_traced(task: Task, cautions: Cautions) -> bool:
+    if not cautions:
+        return False
+    if task.feed.segment.expands or task.feed.segment.is_one_task:
+        return task.caution is not None and task.caution.singles_out(
+            task.unit.span.given + task.made
+        )
+    caution = cautions.get((task.feed.segment.number, None))
+    return caution is not None and caution.singles_out(task.unit.span.start)
+
+
 def whereabouts(task: Task) -> str:
     if task.calling is not None:
         stage, key = task.calling
@@ -87,23 +112,32 @@ def _positions(task: Task) -> str:
 
 
 class Deaths:
-    """Those since the consumer last got an element."""
+    """Those of one epoch, and the cautions that follow from them."""
 
     def __init__(self) -> None:
-        self._taken = -1
-        self._places: list[str] = []
+        self._recent: deque[tuple[int, str]] = deque(maxlen=CLOSE_DEATHS)
+        self.cautions: Cautions = {}
 
-    def verdict(self, lost: Lost, taken: int) -> WorkerDied | None:
-        """The error to end with, if it is time to give up."""
-        if taken != self._taken:
-            self._taken, self._places = taken, []
-        self._places.append(lost.where)
-        count = len(self._places)
-        if self._places.count(lost.where) < DEATHS_AT_ONE_PLACE and count < DEATHS_WITHOUT_PROGRESS:
-            return None
-        return WorkerDied(
-            f"{lost}. That makes {count} deaths with no element between. {_DEBUGGING}"
-        )
+    def verdict(self, lost: Lost, latest: Lost | None, taken: int) -> WorkerDied | None:
+        """The error to end with, if it is time to give up. `latest` may be a death since `lost`."""
+        for each in (lost, latest):
+            self.cautions = self.cautions | ((each and each.cautions) or {})
+        if lost.cautions is None:
+            before = self.cautions.get(SERIAL)
+            again = before is not None and taken < before.stop
+            width = before.most if before and again else LARGEST_UNIT // NARROWING
+            self.cautions[SERIAL] = Caution(taken, taken + 2 * width, -(-width // NARROWING))
+        self._recent.append((taken, lost.where))
+        here = [where for count, where in self._recent if count == taken]
+        if here.count(lost.where) >= DEATHS_AT_ONE_PLACE or len(here) >= DEATHS_WITHOUT_PROGRESS:
+            return WorkerDied(
+                f"{lost}. That is death {len(here)} with no element since. {_DEBUGGING}"
+            )
+        if len(self._recent) == CLOSE_DEATHS and taken - self._recent[0][0] < CLOSE_ELEMENTS:
+            return WorkerDied(
+                f"{lost}. That is death {CLOSE_DEATHS} in a short stretch. {_DEBUGGING}"
+            )
+        return None
 
 
 def not_replayable(lost: Lost | None, stage: str) -> WorkerDied:

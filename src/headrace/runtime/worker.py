@@ -207,7 +207,7 @@ class Worker:
         try:
             try:
                 if not task.start.concurrent:
-                    self._scope.tracer = self._tracer(task.start)
+                    self._scope.tracer = self._tracer(pull)
                     self._step = task, started + pull.seconds
                     self._watchdog.arm()
                 ended = self._gather(task, pull, started + pull.seconds)
@@ -223,8 +223,8 @@ class Worker:
         seconds = time.perf_counter() - started
         self._report(task, ends_step=True, ended=ended, error=error, seconds=seconds)
 
-    def _tracer(self, start: Start) -> Callable[[str, int], None] | None:
-        return (lambda *call: self._send(Calling(start.task, *call))) if start.traced else None
+    def _tracer(self, pull: Pull) -> Callable[[str, int], None] | None:
+        return (lambda *call: self._send(Calling(pull.task, *call))) if pull.traced else None
 
     def _gather(self, task: _Task, pull: Pull, deadline: float) -> bool:
         """Moves a step's elements to the outbox, and says whether they were the last."""

@@ -87,13 +87,13 @@ def _filtering(stage: Work, facts: Facts) -> Iterator[str]:
 
 
 def _caching(stage: Work, facts: Facts) -> Iterator[str]:
-    if stage.node.endless or stage.node.in_memory or isinstance(stage.node, Generate):
+    if stage.once or stage.node.endless or stage.node.in_memory or isinstance(stage.node, Generate):
         return
     if any(isinstance(node, Generate | ExpandByFunction) for node in stage.node.walk()):
         return  # nobody can tell whether those end, or give the same again
     if stage.node.unpinned is None:
         last = stage
-        for later in facts.stages[stage.node.number + 1 :]:
+        for later in facts.stages[facts.stages.index(stage) + 1 :]:
             if not isinstance(later.node, RowWise) or later.node.inputs != (last.node,):
                 break
             last = later

@@ -21,6 +21,9 @@ class Work(NamedTuple):
     width: int
     """How many workers or calls do this stage's work at once."""
 
+    once: float
+    """The share of `seconds` that went into a hidden pass."""
+
     @property
     def label(self) -> str:
         return printable(self.node.name, 50)
@@ -49,6 +52,10 @@ class Facts(NamedTuple):
     opening_seconds: float
     """Waited for the first element of each epoch, once the workers were there."""
 
+    unpacking_seconds: float
+    """The part of `consumer_seconds` that went into making the elements that came."""
+
+    is_full: bool
     stall_seconds: float
     stalls: list[tuple[float, float]]
 

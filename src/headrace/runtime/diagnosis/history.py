@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import time
 from collections import deque
+from collections.abc import Iterator
 from typing import NamedTuple
 
 MOST_LEVELS = 2000
 MOST_STEPS = 10_000
 MOST_STALLS = 4000
 FIRST_INTERVAL_SECONDS = 0.002
+OVERDUE = 3
 
 
 class History(NamedTuple):
@@ -61,22 +65,49 @@ class Consumption:
         self.opening_seconds = 0.0
         """The part of the wait that was for the first element of an epoch."""
 
+        self.preparing_seconds = 0.0
+        """Waited for hidden passes, on top of all that."""
+
+        self.unpacking_seconds = 0.0
         self.earlier_elements = 0
+        self._received = 0
+        self._until = math.inf
         self._earlier_seconds = 0.0
         self._since: float | None = None
 
     @property
     def seconds(self) -> float:
         since = self._since
-        return self._earlier_seconds + (0.0 if since is None else time.monotonic() - since)
+        if since is None:
+            return self._earlier_seconds
+        return self._earlier_seconds + min(time.monotonic(), self._until) - since
 
     def begin(self) -> None:
+        self._until = math.inf
         if self._since is None:
             self._since = time.monotonic()
             self.first_asked = self.first_asked or self._since
 
     def end(self) -> None:
         self._earlier_seconds, self._since = self.seconds, None
+
+    def received(self, since: float, elements: int) -> None:
+        """A consumer that is overdue for more has left its loop, and its time stops."""
+        now = time.monotonic()
+        self.unpacking_seconds += now - since
+        if self._received:
+            each = (self.seconds - self.wait_seconds) / self._received
+            self._until = now + OVERDUE * elements * each
+        self._received += elements
+
+    @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
+        since = time.monotonic()
+        self.first_asked = self.first_asked or since
+        try:
+            yield
+        finally:
+            self.preparing_seconds += time.monotonic() - since
 
     def waited(self, since: float, *, opening: bool) -> None:
         seconds = time.monotonic() - since

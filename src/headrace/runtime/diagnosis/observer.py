@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 from headrace.core.arguments import format_bytes
 from headrace.core.node import Node
+from headrace.core.scope import IDLE
+from headrace.operators.caching import Cache
 from headrace.runtime import machine
 from headrace.runtime.diagnosis import metering
 from headrace.runtime.diagnosis.facts import Facts, Work
 from headrace.runtime.diagnosis.history import Consumption
 from headrace.runtime.diagnosis.stats import StageStats, Stats
 from headrace.runtime.diagnosis.verdict import judge
+from headrace.runtime.hidden_passes import Pass
 from headrace.runtime.messages import Report, Settings, Taken
 from headrace.runtime.plan import Post
 
@@ -23,6 +26,7 @@ class Observation(NamedTuple):
     """With its stages numbered."""
 
     posts: dict[int, Post]
+    passes: list[Pass]
     settings: Settings
     mode: str
     report: Report
@@ -64,7 +68,7 @@ class Observation(NamedTuple):
         )
         return Stats(
             stages=stages,
-            bottleneck=verdict.bottleneck and stages[verdict.bottleneck.node.number],
+            bottleneck=verdict.bottleneck and stages[facts.stages.index(verdict.bottleneck)],
             slow_side=verdict.slow_side,
             verdict=verdict.text,
             advice=verdict.advice,
@@ -75,7 +79,7 @@ class Observation(NamedTuple):
             depth=report.depth,
             buffer_state=self.phase or self._buffer_state(),
             taken_elements=self.taken_in_epoch,
-            wait_seconds=self.consumption.wait_seconds,
+            wait_seconds=self.consumption.wait_seconds + self.consumption.preparing_seconds,
             wait_share=facts.wait_share,
             skipped=report.skipped,
             workers=report.workers,
@@ -85,6 +89,7 @@ class Observation(NamedTuple):
     def _facts(self) -> Facts:
         report, consumption = self.report, self.consumption
         starting = max(0.0, report.ready_at - (consumption.first_asked or report.ready_at))
+        opening = consumption.opening_seconds + consumption.preparing_seconds
         return Facts(
             stages=self._work(),
             mode=self.mode,
@@ -96,24 +101,38 @@ class Observation(NamedTuple):
             buffer_elements=report.most_buffered,
             taken=self.taken_in_all,
             consumer_seconds=max(0.0, consumption.seconds - consumption.wait_seconds),
-            opening_seconds=max(0.0, consumption.opening_seconds - starting),
+            opening_seconds=max(0.0, opening - starting),
+            unpacking_seconds=consumption.unpacking_seconds,
+            is_full=report.full,
             stall_seconds=consumption.wait_seconds - consumption.opening_seconds,
             stalls=[stall[:2] for stall in list(consumption.stalls) if not stall[2]],
         )
 
     def _work(self) -> list[Work]:
-        nodes = list(self.node.walk())
-        rows = metering.by_stage(self.report.meter, len(nodes)).tolist()
-        made = [int(row[metering.ELEMENTS]) for row in rows]
-        stages = []
-        for node, row in zip(nodes, rows, strict=True):
-            post = self.posts.get(node.number, _INLINE)
-            width = min(post.most, max(1, self.report.workers))
-            counts = sum(made[parent.number] for parent in node.inputs), made[node.number]
-            times = row[metering.SECONDS], row[metering.BLOCKED]
-            width = node.concurrency if node.concurrency > 1 else width
-            stages.append(Work(node, post, *counts, *times, width))
+        """A cache's input shows before the pipeline. Any other pass counts for its own stage."""
+        last = (self.passes[-1].node if self.passes else self.node).number
+        rows = metering.by_stage(self.report.meter, last + 1)
+        stages, once = [], rows[:, metering.SECONDS] * 0
+        for owner, node, posts in self.passes:
+            if isinstance(owner, Cache):
+                stages += [self._of_stage(each, rows, posts, 1.0) for each in node.walk()]
+            elif owner.number != IDLE:
+                numbers = [each.number for each in node.walk()]
+                once[owner.number] += rows[numbers, metering.SECONDS].sum()
+        rows[:, metering.SECONDS] += once
+        for node in self.node.walk():
+            share = once[node.number] / max(1e-9, rows[node.number, metering.SECONDS])
+            stages.append(self._of_stage(node, rows, self.posts, share))
         return stages
+
+    def _of_stage(
+        self, node: Node, rows: metering.Table, posts: dict[int, Post], once: float
+    ) -> Work:
+        post = posts.get(node.number, _INLINE)
+        made, seconds, blocked = rows[node.number, : metering.BLOCKED + 1].tolist()
+        taken = sum(int(rows[parent.number, metering.ELEMENTS]) for parent in node.inputs)
+        width = node.concurrency if node.concurrency > 1 else min(post.most, self.report.workers)
+        return Work(node, post, taken, int(made), seconds, blocked, max(1, width), float(once))
 
     def _buffer_state(self) -> str:
         report, size = self.report, self.settings.size

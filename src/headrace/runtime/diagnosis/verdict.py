@@ -16,6 +16,7 @@ from headrace.runtime.diagnosis.facts import Facts, Work, format_rate, format_se
 from headrace.runtime.diagnosis.stats import SlowSide
 
 NOTABLE_WAIT = 0.03
+NOTABLE_UNPACKING = 0.3
 
 # The stages' times leave out the loader's own, so they must show this much to spare.
 SPARE_CAPACITY = 1.15
@@ -30,18 +31,20 @@ class Verdict(NamedTuple):
 
 
 def judge(facts: Facts) -> Verdict:
-    if not (facts.taken and facts.stages[-1].elements_out):
-        return Verdict("unknown", "No verdict yet: nothing has been taken from this loader.")
     own, waited = facts.consumer_seconds, facts.stall_seconds + facts.opening_seconds
     needed, slowest = _scarcest(facts)
+    if not needed:
+        return Verdict("unknown", "No verdict yet: no stage has finished any work.")
+    if not facts.taken:
+        text = f"No verdict yet, as nothing has been taken. {_blame(slowest, facts)}"
+        return Verdict("unknown", text, slowest if waited or not facts.is_full else None)
     if not facts.workers:
         return _inline(facts, slowest)
     if facts.wait_share < NOTABLE_WAIT and facts.opening_seconds <= own:
-        return Verdict(
-            "consumer",
-            f"The consumer is the slow side: it waits for {facts.wait_share:.1%} of its time. "
-            "A faster pipeline or a larger buffer would gain nothing.",
-        )
+        return _consumer(facts)
+    if slowest.once > 0.5:
+        text = f"The wait was for a pass that is made once. {_blame(slowest, facts)}"
+        return Verdict("producer", text, slowest, advice_for(slowest, facts, 2.0))
     capacity = facts.stages[-1].elements_out / max(1e-9, needed)
     demand = facts.taken / max(1e-9, own)
     if capacity > SPARE_CAPACITY * demand:
@@ -56,6 +59,19 @@ def judge(facts: Facts) -> Verdict:
         slowest,
         advice_for(slowest, facts, factor),
     )
+
+
+def _consumer(facts: Facts) -> Verdict:
+    text = (
+        f"The consumer is the slow side: it waits for {facts.wait_share:.1%} of its time. "
+        "A faster pipeline or a larger buffer would gain nothing."
+    )
+    share = facts.unpacking_seconds / max(1e-9, facts.consumer_seconds)
+    advice = (
+        f"{share:.0%} of the consumer's time goes into unpacking elements. Batch them before "
+        "prefetch, and give arrays and plain containers in place of objects that need pickling."
+    )
+    return Verdict("consumer", text, None, (advice,) * (share > NOTABLE_UNPACKING))
 
 
 def _inline(facts: Facts, slowest: Work) -> Verdict:
@@ -83,7 +99,11 @@ def _scarcest(facts: Facts) -> tuple[float, Work]:
     Stages compete for the cores, for the workers, and for the threads of their own segment.
     """
     needs: defaultdict[object, dict[int, float]] = defaultdict(dict)
+    under_way = facts.stall_seconds > facts.opening_seconds
     for number, stage in enumerate(facts.stages):
+        if under_way:  # then hidden passes are not what the consumer waits for
+            again = 1 - stage.once
+            stage = stage._replace(seconds=stage.seconds * again, blocked=stage.blocked * again)
         needs["cores"][number] = (stage.seconds - stage.blocked) / facts.cores
         if stage.node.concurrency > 1:
             needs[stage.node][number] = stage.seconds / stage.width

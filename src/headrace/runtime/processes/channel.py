@@ -46,6 +46,13 @@ class Channel:
             self._backlog.append((_framed(messages), attach))
             return len(self._backlog) == 1 and not self._write(socket.MSG_DONTWAIT)
 
+    def is_free(self, seconds: float) -> bool:
+        """Whether a send that is under way ends within `seconds`."""
+        free = self._send_lock.acquire(timeout=seconds)
+        if free:
+            self._send_lock.release()
+        return free
+
     def flush(self) -> bool:
         """Whether the backlog is now gone."""
         with self._send_lock:
@@ -94,6 +101,8 @@ class Channel:
 
     def wait(self, seconds: float | None = None) -> bool:
         """Whether there is something to read. This takes nothing, so interrupting it is safe."""
+        if self.socket.fileno() < 0:
+            return True  # reading then tells of the end
         poller = select.poll()
         poller.register(self.socket, select.POLLIN)
         return bool(self._messages or poller.poll(None if seconds is None else seconds * 1000))

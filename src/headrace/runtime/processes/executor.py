@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import weakref
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from headrace.core import _native
@@ -41,6 +43,7 @@ _THREAD_COUNTS = (
 )
 
 STACKS_SECONDS = 5.0
+LOCK_SECONDS = 0.5
 
 _running: weakref.WeakSet[ProcessExecutor] = weakref.WeakSet()
 
@@ -52,8 +55,9 @@ class ProcessExecutor:
         self._loaded: tuple[dict[bytes, MemoryFile], Load] | None = None
         self._ask_numbers = itertools.count()
         self._ask_lock = threading.Lock()
-        self._last_report = Report(full=False)
+        self._last_report = Report(full=False, starting=True)
         self._before = Report()  # of the processes before the last restart
+        self._serial_stages = ""
         self._closed = self._forked = False
         self._start()
 
@@ -101,6 +105,8 @@ class ProcessExecutor:
         programs = ship(plan.programs, node, files)
         for_workers = list(files)
         segments = ship(plan._replace(programs=[]), node, files)
+        serial = [n.name for n in node.walk() if (p := plan.posts.get(n.number)) and not p.in_pool]
+        self._serial_stages = ", ".join(dict.fromkeys(serial))
         self._loaded = files, Load(segments, programs, for_workers)
         self._send_pipeline()
         return plan.posts
@@ -116,7 +122,9 @@ class ProcessExecutor:
 
     def restart(self) -> None:
         self._before = self.report(history=True, patience=1.0)
-        self._last_report = self._before._replace(elements=0, nbytes=0, full=False, lost=None)
+        self._last_report = self._before._replace(
+            elements=0, nbytes=0, full=False, lost=None, starting=True
+        )
         self._stop()
         self._start()
         self._send_pipeline()
@@ -141,18 +149,24 @@ class ProcessExecutor:
         self, *, filling: bool = False, history: bool = False, patience: float | None = None
     ) -> Report:
         self._refuse_if_forked()
-        with self._ask_lock:
+        # A signal handler may ask while the code that it has interrupted holds either lock.
+        if not (
+            self._control.is_free(LOCK_SECONDS) and self._ask_lock.acquire(timeout=LOCK_SECONDS)
+        ):
+            return self._last_report
+        try:
             number = next(self._ask_numbers)
             self._control.send(Ask(number, filling, history))
-            try:
-                while self._control.wait(patience):  # past answers that nobody waited for
-                    report: Report = self._control.receive()
-                    if report.number == number:
-                        self._last_report = continued(self._before, report)
-                        break
-            except EOFError:
-                return self._last_report._replace(full=True, worker_pids=(), lost=self._loss())
-            return self._last_report
+            while self._control.wait(patience):
+                report: Report = self._control.receive()
+                self._last_report = continued(self._before, report)
+                if report.number == number:  # or else it is an answer that nobody waited for
+                    break
+        except EOFError:
+            return self._last_report._replace(full=True, worker_pids=(), lost=self._loss())
+        finally:
+            self._ask_lock.release()
+        return self._last_report
 
     def stacks(self) -> str:
         from headrace.runtime.diagnosis.stacks import of_processes
@@ -177,7 +191,8 @@ class ProcessExecutor:
         for channel in (self._control, self._deliveries):
             channel.hang_up()
         try:
-            self._launcher.wait()
+            if self._launcher.wait():
+                _end_session(self._launcher.pid)
         finally:
             self._memory.retire()
             self._close_descriptors()
@@ -194,8 +209,9 @@ class ProcessExecutor:
             how = "ended"
             with contextlib.suppress(EOFError, OSError, ValueError):
                 how = self._lifeline.receive().how if self._lifeline.wait(1.0) else how
-            who = "The process that coordinates the workers and runs serial stages"
-            self._lost = Lost(who, how, "before its work was done", {})
+            stages = self._serial_stages
+            where = f"with work of stage {stages}" if stages else "before its work was done"
+            self._lost = Lost("The process that coordinates the workers", how, where, None)
         return self._lost
 
     def _refuse_if_forked(self) -> None:
@@ -217,6 +233,15 @@ def continued(before: Report, report: Report) -> Report:
         ready_at=before.ready_at,
         history=report.history and (before.history or History()).then(report.history),
     )
+
+
+def _end_session(leader: int) -> None:
+    """Ends what a launcher that was killed has left. Its session holds no other process."""
+    with contextlib.suppress(OSError):
+        for entry in Path("/proc").iterdir():
+            with contextlib.suppress(OSError, ValueError):
+                if os.getsid(int(entry.name)) == leader:
+                    os.kill(int(entry.name), signal.SIGKILL)
 
 
 def _worker_environment() -> dict[str, str]:
