@@ -98,6 +98,11 @@ def test_importing_loads_nothing_heavy(tmp_path):
     )
 
 
+def test_every_public_name_is_there():
+    assert {name for name in dir(hr) if not name.startswith("_")} == set(hr.__all__)
+    assert all(getattr(hr, name).__doc__ for name in hr.__all__)
+
+
 def test_element_types_flow_through_a_pipeline(tmp_path):
     (tmp_path / "user.py").write_text(
         "from collections.abc import Iterator\n"

@@ -1,31 +1,73 @@
 """Input pipelines for machine learning: plain Python in, batches ready before they are needed."""
 
+import importlib as _importlib
+import typing as _typing
+
 from headrace.core.errors import DataError, HeadraceError, PipelineError, StateError, WorkerDied
 from headrace.core.per_worker import per_worker
 from headrace.core.shared import Shared
 from headrace.dataset import Dataset, Indexed
-from headrace.episodes import on_disk as _on_disk  # noqa: F401 (it tells caches of episodes)
-from headrace.episodes.episode import Episode
-from headrace.episodes.hdf5.source import hdf5_episodes
-from headrace.episodes.lerobot.source import lerobot
-from headrace.episodes.rlds import rlds
-from headrace.episodes.sampling import anchors, steps
-from headrace.episodes.statistics import Statistics, statistics
-from headrace.episodes.stitching import stitch
-from headrace.formats.array_record import array_record
-from headrace.formats.features import Feature
-from headrace.formats.files import files
-from headrace.formats.image_files import decode_image
-from headrace.formats.lines.sources import csv, jsonl, text
-from headrace.formats.parquet import parquet
-from headrace.formats.tfds.source import tfds
-from headrace.formats.tfrecord import tfrecord
-from headrace.formats.tfrecord_writer import write_tfrecord
-from headrace.formats.webdataset.source import webdataset
-from headrace.frameworks.hugging_face import TrainerMixin
 from headrace.runtime.loader import Loader
 from headrace.runtime.trainers import as_tf_dataset
 from headrace.sources import arrays, concat, generate, mix, range, source, zip
+
+# Formats and episodes load at first use, since each loader's processes import the package too.
+_LATE = {
+    "Episode": "episodes.episode",
+    "hdf5_episodes": "episodes.hdf5.source",
+    "lerobot": "episodes.lerobot.source",
+    "rlds": "episodes.rlds",
+    "anchors": "episodes.sampling",
+    "steps": "episodes.sampling",
+    "Statistics": "episodes.statistics",
+    "statistics": "episodes.statistics",
+    "stitch": "episodes.stitching",
+    "array_record": "formats.array_record",
+    "Feature": "formats.features",
+    "files": "formats.files",
+    "decode_image": "formats.image_files",
+    "csv": "formats.lines.sources",
+    "jsonl": "formats.lines.sources",
+    "text": "formats.lines.sources",
+    "parquet": "formats.parquet",
+    "tfds": "formats.tfds.source",
+    "tfrecord": "formats.tfrecord",
+    "write_tfrecord": "formats.tfrecord_writer",
+    "webdataset": "formats.webdataset.source",
+    "TrainerMixin": "frameworks.hugging_face",
+}
+
+if _typing.TYPE_CHECKING:
+    from headrace.episodes.episode import Episode
+    from headrace.episodes.hdf5.source import hdf5_episodes
+    from headrace.episodes.lerobot.source import lerobot
+    from headrace.episodes.rlds import rlds
+    from headrace.episodes.sampling import anchors, steps
+    from headrace.episodes.statistics import Statistics, statistics
+    from headrace.episodes.stitching import stitch
+    from headrace.formats.array_record import array_record
+    from headrace.formats.features import Feature
+    from headrace.formats.files import files
+    from headrace.formats.image_files import decode_image
+    from headrace.formats.lines.sources import csv, jsonl, text
+    from headrace.formats.parquet import parquet
+    from headrace.formats.tfds.source import tfds
+    from headrace.formats.tfrecord import tfrecord
+    from headrace.formats.tfrecord_writer import write_tfrecord
+    from headrace.formats.webdataset.source import webdataset
+    from headrace.frameworks.hugging_face import TrainerMixin
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LATE:
+            raise AttributeError(f"module 'headrace' has no attribute {name!r}", name=name)
+        module = _importlib.import_module(f"headrace.{_LATE[name]}")
+        value = globals()[name] = getattr(module, name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted([*__all__, *(name for name in globals() if name.startswith("__"))])
+
 
 __all__ = [
     "DataError",

@@ -27,7 +27,6 @@ from headrace.operators import (
     transform,
     windowing,
 )
-from headrace.operators.disk_cache.node import DiskCache
 from headrace.runtime import plain
 from headrace.runtime.loader import Loader
 
@@ -347,6 +346,8 @@ class Dataset(Recipe, Generic[T_co]):
         >>> len(odd), odd[-1]
         (5, 9)
         """
+        from headrace.operators.disk_cache.node import DiskCache
+
         return Indexed(caching.Cache(self._node) if path is None else DiskCache(self._node, path))
 
     def prefetch(

@@ -129,7 +129,7 @@ class Grouping(Streaming):
                 "have one of that name. Choose another."
             )
         return DataError(
-            f"batch expected dicts or tuples, to add the field {self._mask!r} to, but got a batch that is "
+            f"batch expected dicts or tuples, to add {self._mask!r} to, but got a batch that is "
             f"{type_name(batch)}. Name the parts first, as in .map(lambda x: {{'x': x}})."
         )
 

@@ -10,6 +10,8 @@ from __future__ import annotations
 import datetime
 import decimal
 import enum
+import functools
+import importlib
 import json
 import math
 from collections import OrderedDict
@@ -65,6 +67,8 @@ class Writer:
         try:
             if kind is list:
                 return list(map(self.plain, value))
+            if kind not in _TAKEN_APART:
+                _register_later_kinds()
             if kind in _TAKEN_APART:
                 tag, take_apart = _TAKEN_APART[kind]
                 return {tag: take_apart(value, self)}
@@ -101,6 +105,8 @@ class Reader:
 
     def _made(self, members: list[tuple[str, Any]]) -> Any:
         [(tag, parts)] = members
+        if tag not in _PUT_TOGETHER:
+            _register_later_kinds()
         return _PUT_TOGETHER[tag](parts, self)
 
 
@@ -180,6 +186,12 @@ def register(
     """`take_apart` gives what JSON can hold, with `writer.plain` of any other value in it."""
     _TAKEN_APART[cls] = tag, take_apart
     _PUT_TOGETHER[tag] = put_together
+
+
+@functools.cache
+def _register_later_kinds() -> None:
+    """Episodes build on this package, and bring in every reader of media."""
+    importlib.import_module("headrace.episodes.on_disk")
 
 
 def _register_as_text(cls: type, tag: str, parse: Callable[[str], Any]) -> None:
