@@ -100,6 +100,11 @@ class TestOnSharedActors:
         assert all(array.flags.writeable for array in arrays)
         assert not any(np.shares_memory(*pair) for pair in itertools.combinations(arrays, 2))
 
+    def test_to_applies(self, on_ray):
+        torch = pytest.importorskip("torch")
+        batches = list(on_ray(hr.range(6).map(image).batch(2), to="torch"))
+        assert torch.equal(torch.cat(batches), torch.from_numpy(np.stack([*map(image, range(6))])))
+
     def test_a_generator_may_reuse_its_buffer(self, on_ray):
         def refilling():
             buffer = image(0)

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 
 from benchmarks.harness.checks import require, require_equal
 from benchmarks.harness.ray_cluster import loopback_cluster, unroutable_packets
 from benchmarks.harness.timing import steady_rate
-from benchmarks.harness.workload import Target, Workload
+from benchmarks.harness.workload import Figures, Target, Workload
 
 Batch = dict[str, np.ndarray]
 Make = Callable[[int], np.ndarray]
@@ -26,7 +27,7 @@ FILES = 256
 CPUS = 2
 STORE_BYTES = 2_000_000_000
 BATCHES = 8000
-WARM_UP_BATCHES = 32
+WARM_UP_BATCHES = 48
 
 # Ray Data delivers in bursts, which a short window would cut unfairly.
 WINDOWS = 4
@@ -100,7 +101,16 @@ def touch_pages(batch: Batch) -> None:
     batch["image"].ravel()[:: mmap.PAGESIZE].tobytes()
 
 
-def measure(contender: Contender, inputs: Inputs, seconds: float) -> float:
+def _cpu_seconds() -> float:
+    """Of this trial and of the cluster, which are all the runner's descendants."""
+    total = 0.0
+    for process in psutil.Process().parent().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])
+    return total
+
+
+def measure(contender: Contender, inputs: Inputs, seconds: float) -> Figures:
     import ray
 
     ray.init(address=inputs.address, logging_level="error")
@@ -108,14 +118,17 @@ def measure(contender: Contender, inputs: Inputs, seconds: float) -> float:
     for batch in itertools.islice(batches, WARM_UP_BATCHES):
         require(len(set(batch["id"])) == BATCH, "a batch is short, or repeats an image")
         require_equal(batch["image"][-1], inputs.make(int(batch["id"][-1])), "an image")
-    rate = steady_rate(batches, WINDOWS * seconds, touch_pages).rate
+    before = _cpu_seconds()
+    rate, taken = steady_rate(batches, WINDOWS * seconds, touch_pages)
+    spent = _cpu_seconds() - before
     require(not unroutable_packets(), "something has tried an address beyond loopback")
-    return rate * BATCH
+    return Figures(rate * BATCH, {"images a CPU second": taken * BATCH / spent})
 
 
+# Ray Data is fastest with blocks just under its own limit of 128 MiB.
 _PEERS: dict[str, Contender] = {
-    "ray-data": partial(ray_data, batches_a_block=4, actors=False),
-    "ray-data-actors": partial(ray_data, batches_a_block=4, actors=True),
+    "ray-data": partial(ray_data, batches_a_block=12, actors=False),
+    "ray-data-actors": partial(ray_data, batches_a_block=12, actors=True),
 }
 
 

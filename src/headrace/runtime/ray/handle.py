@@ -13,7 +13,7 @@ from headrace.runtime.coordinator import Coordinator
 from headrace.runtime.messages import Calling
 from headrace.runtime.pool import Handle
 from headrace.runtime.ray.codec import sealed, unseal
-from headrace.runtime.ray.pace import stretch_for, stretched
+from headrace.runtime.ray.pace import stretched
 from headrace.runtime.ray.shipping import Surroundings
 from headrace.runtime.ray.words import in_rays_words
 from headrace.runtime.ray.working import GROUPS, MESSAGES_A_STREAM, Identity, WorkerActor
@@ -48,8 +48,8 @@ class ActorHandle(Handle):
             getattr(self.actor, method).remote(*arguments)
 
     def send(self, *messages: Any) -> None:
-        stretch = stretch_for(self._coordinator.settings)
-        self.call("tell", *sealed([stretched(message, stretch) for message in messages]))
+        settings = self._coordinator.settings
+        self.call("tell", *sealed([stretched(message, settings) for message in messages]))
 
     def stop(self) -> None:
         self._stopped = True
@@ -122,6 +122,6 @@ class ActorHandle(Handle):
 
 
 _NO_CPU = (
-    "The cluster has no free CPU for a worker that a loader needs, so it runs without one of its "
+    "A worker that a loader needs got no CPU of the cluster in time, so it runs without one of its "
     "own. Add nodes, or divide the CPUs among the loaders with prefetch(workers=...)."
 )

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from headrace.runtime.budget import Budget
 from headrace.runtime.messages import Pull, Settings
 from headrace.runtime.pace import TASK_SECONDS, Pace
 
 LEAST_STRETCH = 5
-MOST_STRETCH = 50
+MOST_STRETCH = 20
+STEP_BYTES = 96_000_000
 
 
 def stretch_for(settings: Settings) -> int:
@@ -17,15 +17,22 @@ def stretch_for(settings: Settings) -> int:
     return min(MOST_STRETCH, max(LEAST_STRETCH, settings.most_workers // 2))
 
 
+def step_bytes_for(settings: Settings) -> int:
+    """The same small part of `memory` as in any mode, up to a higher limit."""
+    return max(1, min(STEP_BYTES, settings.memory // (8 * settings.most_workers)))
+
+
 class StretchedPace(Pace):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        budget = Budget(0, settings)
         self._longer = stretch_for(settings)
-        self._larger = budget.step_bytes // budget.block_bytes
+        self._step_bytes = step_bytes_for(settings)
 
     def record(self, inputs: int, outputs: int, seconds: float, nbytes: int) -> None:
-        super().record(inputs, outputs, seconds / self._longer, nbytes // self._larger)
+        super().record(inputs, outputs, seconds / self._longer, nbytes)
+
+    def unit_size(self, block_bytes: int, step_bytes: int) -> int:
+        return super().unit_size(self._step_bytes, self._step_bytes)
 
 
 class Paces(dict[int, Pace]):
@@ -38,8 +45,9 @@ class Paces(dict[int, Pace]):
         return super().setdefault(segment, StretchedPace(self._settings))
 
 
-def stretched(message: Any, stretch: int) -> Any:
+def stretched(message: Any, settings: Settings) -> Any:
     """A short step, for a stream whose consumer has nothing to live on, stays short."""
-    if isinstance(message, Pull) and message.seconds > TASK_SECONDS:
-        return message._replace(seconds=message.seconds * stretch)
-    return message
+    if not isinstance(message, Pull) or message.seconds <= TASK_SECONDS:
+        return message
+    seconds = message.seconds * stretch_for(settings)
+    return message._replace(seconds=seconds, nbytes=step_bytes_for(settings))
