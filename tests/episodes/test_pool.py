@@ -119,3 +119,10 @@ def test_an_epoch_of_video_steps_takes_few_requests(version, scratch):
     assert_same(list(samples), list(hr.steps(hr.lerobot(root), offsets).shuffle(buffer=16)))
     assert sum(count for name, count in sent.items() if name.endswith(".mp4")) < 16
     assert sum(sent.values()) < 40
+
+
+def test_an_epoch_of_lerobot_steps_fetches_shared_files_about_once(scratch):
+    root = lerobot_files.write_dataset(scratch.folder / "robot", "v3.0", [120] * 4)
+    steps = hr.steps(hr.lerobot(f"{scratch.url}/robot")).shuffle(buffer=16)
+    assert sum(1 for _ in steps) == 480
+    assert scratch.sent < 1.15 * sum(path.stat().st_size for path in root.rglob("*.*"))

@@ -25,13 +25,16 @@ def stream_of(ref: FileRef, stamp: Stamp) -> io.RawIOBase:
 
 @contextlib.contextmanager
 def reopened(ref: FileRef, stamp: Stamp) -> Iterator[io.RawIOBase]:
-    """As `stream_of`, and it stays open. What the block reads is fetched only the first time."""
+    """As `stream_of`, but it stays open and its reads may be short.
+
+    What the block reads is fetched only the first time.
+    """
     if not ref.remote:
         yield _LocalStream(ref.path)
         return
     file = ref.open(stamp)
     with file.parsing_header():
-        yield file.seekable()
+        yield file.seekable(short_reads=True)
 
 
 def fill(stream: io.RawIOBase, offset: int, buffer: memoryview) -> bool:

@@ -52,6 +52,18 @@ _tasks: BoundedCache[dict[int, str]] = BoundedCache(
 )
 
 
+def footer_of(path: FileRef, stamp: Stamp) -> _Footer:
+    def read() -> _Footer:
+        with files.parquet_file(path, stamp) as file:
+            metadata = file.metadata
+            counts = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
+            leaves = [metadata.schema.column(n).path for n in range(metadata.num_columns)]
+            names = frozenset(file.schema_arrow.names)
+        return _Footer(metadata, names, [0, *itertools.accumulate(counts)], leaves)
+
+    return _footers.get((path, stamp), read)
+
+
 class Rows(NamedTuple):
     """An episode's rows in a Parquet file."""
 
@@ -70,21 +82,13 @@ class Rows(NamedTuple):
         return located(self.root, self.episode, problem, field, step)
 
     def footer(self) -> _Footer:
-        footer = _footers.get((self.path, self.stamp), self._read_footer)
+        footer = footer_of(self.path, self.stamp)
         if footer.firsts[-1] != self.file_length:
             raise DataError(
                 f"The metadata gives {self.path} {self.file_length} rows, but it has "
                 f"{footer.firsts[-1]}. Download both again, or correct the episodes' lengths."
             )
         return footer
-
-    def _read_footer(self) -> _Footer:
-        with files.parquet_file(self.path, self.stamp) as file:
-            metadata = file.metadata
-            counts = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
-            leaves = [metadata.schema.column(n).path for n in range(metadata.num_columns)]
-            names = frozenset(file.schema_arrow.names)
-        return _Footer(metadata, names, [0, *itertools.accumulate(counts)], leaves)
 
     def values(self, name: str, first: int, stop: int, *, keep: bool = False) -> Any:
         """Steps of a column as one Arrow array. Only the row groups that hold them are read."""

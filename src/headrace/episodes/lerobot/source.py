@@ -164,7 +164,8 @@ def _fields(metadata: Metadata) -> list[Field]:
     paths = dict.fromkeys(entry.data.path for entry in metadata.entries if entry.length)
     for path in itertools.islice((path for path in paths if path.find()), _FILES_TRIED):
         try:
-            with files.parquet_file(path) as file:
+            stamp = path.stamp()
+            with files.parquet_file(path, stamp, columns.footer_of(path, stamp).metadata) as file:
                 stored = {column.name: column.type for column in file.schema_arrow}
                 fields = [
                     _with_depth(field, file) if field.name in stored else field

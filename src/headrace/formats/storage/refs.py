@@ -100,6 +100,10 @@ class Handle:
     def read(self, offset: int, count: int) -> bytes:
         raise NotImplementedError
 
+    def read_some(self, offset: int, count: int) -> bytes:
+        """From within the file. It may give less, to fetch no more than it must."""
+        return self.read(offset, count)
+
     def read_into(self, offset: int, buffer: memoryview) -> int:
         data = self.read(offset, len(buffer))
         buffer[: len(data)] = data
@@ -120,9 +124,9 @@ class Handle:
         """Enough of the start to tell the format by."""
         return self.read(0, HEAD_BYTES)
 
-    def seekable(self) -> io.RawIOBase:
+    def seekable(self, *, short_reads: bool = False) -> io.RawIOBase:
         """A file object with a position of its own, which works while this handle is open."""
-        return _Positioned(self, 0, self.stamp.size)
+        return (_Sparing if short_reads else _Positioned)(self, 0, self.stamp.size)
 
     def stream(self, start: int = 0, stop: int | None = None) -> io.BufferedReader:
         """A span, to be read in order. `tell` gives offsets in the file."""
@@ -179,6 +183,19 @@ class _Positioned(io.RawIOBase):
             raise self._file.changed()
         self._position += count
         return count
+
+
+class _Sparing(_Positioned):
+    """For a parser that fills its buffer with more than it needs, as FFmpeg does."""
+
+    def read(self, size: int = -1) -> bytes:
+        if size is None or size <= 0 or self._position >= self._stop:
+            return super().read(size)
+        data = self._file.read_some(self._position, size)
+        if not data:
+            raise self._file.changed()
+        self._position += len(data)
+        return data
 
 
 def changed(path: str, before: Stamp, size: int | None) -> DataError:

@@ -134,6 +134,10 @@ class RemoteFile(Handle):
             offset = span.stop
         return b"".join(parts)
 
+    def read_some(self, offset: int, count: int) -> bytes:
+        span = self._span_at(offset, min(offset + count, self.stamp.size))
+        return span.data[offset - span.start : offset + count - span.start]
+
     def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
         ranges = list(ranges)
         spans = [Span(self.ref, self.stamp, offset, offset + count) for offset, count in ranges]
@@ -179,7 +183,10 @@ class RemoteFile(Handle):
         follows = last is not None and 0 <= offset - last.stop <= _GAP_WORTH_READING
         self._run = self._run + len(last.data) if last and follows else 0
         least = max(_LEAST_READ, min(self._run // 2, PIECE_BYTES))
-        return min(max(stop, offset + least), self.stamp.size)
+        stop = min(max(stop, offset + least), self.stamp.size)
+        # Arrow asks for a long footer's end, and then for all of it.
+        known = (span.start for span in self._kept if offset < span.start < stop <= span.stop)
+        return min(known, default=stop)
 
     def _piece_at(self, offset: int) -> _Piece | None:
         coming = self._coming
