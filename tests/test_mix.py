@@ -164,7 +164,7 @@ def assert_each_goes_on(numbers, removed="", slack=40):
 @pytest.mark.parametrize("inputs", ["abs", "sbt"])
 def test_weights_change_and_inputs_join_at_any_step(after, inputs):
     rng, (x, y, z) = random.Random(after + inputs), inputs
-    kinds = [{"workers": 0}, {"workers": 0}, {"mode": "thread", "workers": 2}]
+    kinds = [{"workers": 0}, {"workers": 0}, {"mode": "thread", "workers": 2, "size": 8}]
     numbers, state = stretch(AFTER[after](mixed(**{x: 1, y: 2})), None, 5, workers=0)
     for _ in range(15):
         weights = {x: rng.randint(0, 3), y: rng.randint(1, 3), z: rng.randint(0, 3)}
@@ -194,11 +194,16 @@ def test_the_new_weights_hold_from_the_restore_and_in_the_next_epoch():
 
 @pytest.mark.parametrize("after", ["batch", "filter", "bucket", "pack"])
 @pytest.mark.parametrize(("kept", "gone"), ["ab", "sb", "as"])
-def test_an_input_can_be_removed(after, kept, gone, mode):
-    for count in [5] if mode == "process" else range(0, 12, 2):
+def test_an_input_can_be_removed(after, kept, gone):
+    # Processes take long to start, so they get each stage and each pair, but not all crossed.
+    in_processes = {"batch": "ab", "filter": "as", "bucket": "sb", "pack": "sb"}[
+        after
+    ] == kept + gone
+    for count in [*range(0, 12, 2), *[5] * in_processes]:
+        mode = "process" if count == 5 else "thread"
         before, state = stretch(AFTER[after](mixed(**{kept: 1, gone: 1})), None, count, workers=0)
         dataset = AFTER[after](mixed(c=1, **{kept: 1}))
-        later, state = stretch(dataset, state, 1, mode=mode, workers=1)
+        later, state = stretch(dataset, state, 1, mode=mode, workers=1, size=8)
         later += stretch(AFTER[after](mixed(c=1, t=1, **{kept: 1})), state, 100, workers=0)[0]
         assert_each_goes_on(before + later, removed=gone)
         assert not [x for x in later if x // 1000 == 1 + list(INPUTS).index(gone)]

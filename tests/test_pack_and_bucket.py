@@ -219,7 +219,11 @@ def test_a_save_at_every_step_of_three_shuffled_and_packed_epochs(shuffle, execu
     dataset = some_documents(36).shuffle(**shuffle).pack(16).batch(2)
     epochs = [list(dataset.epoch(epoch)) for epoch in range(4)]
     assert len({str(epoch) for epoch in epochs}) == 4
-    with dataset.prefetch(workers=2) as saver, dataset.prefetch(**executor) as restorer:
+    saving = "process" if executor.get("workers") == 0 else "thread"
+    with (
+        dataset.prefetch(workers=2, mode=saving) as saver,
+        dataset.prefetch(**executor) as restorer,
+    ):
         for epoch in range(3):
             saver.set_epoch(epoch)
             states, elements = states_and_elements(saver)

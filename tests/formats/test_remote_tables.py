@@ -42,7 +42,9 @@ def test_a_shuffled_epoch_fetches_the_data_about_once(name, folder, server):
     read, server.token = getattr(hr, name), "open-sesame"
     options = {"headers": {"Authorization": server.token}}
     remote = read(f"{server.url}/{name}", storage_options=options).shuffle(buffer=10)
-    assert_same(load(remote, workers=2), list(read(folder / name).shuffle(buffer=10)))
+    # The line formats share their reader, so only one of them pays for starting processes.
+    got = load(remote, workers=2, mode="thread" if name in ("jsonl", "text") else "process")
+    assert_same(got, list(read(folder / name).shuffle(buffer=10)))
     assert server.sent < 1.2 * (folder / name).stat().st_size
 
 
