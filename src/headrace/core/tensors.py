@@ -70,3 +70,8 @@ def from_array(array: Array, dtype: str) -> Any:
     if array.nbytes >= _SMALLEST_ORIGIN and array.flags.writeable:
         _origins[tensor.data_ptr()] = array
     return tensor if dtype in _NUMPY_HAS else tensor.view(getattr(torch, dtype))
+
+
+def reduced(tensor: Any) -> tuple[Any, ...]:
+    """For a pickler. Torch would pickle all of the memory that a tensor is a view of."""
+    return from_array, (as_array(tensor), dtype_name(tensor.dtype))

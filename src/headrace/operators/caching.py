@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core import trees
+from headrace.core import tensors, trees
 from headrace.core.blocks import Block, Column, Columns, Rows, raising
 from headrace.core.describing import describe
 from headrace.core.errors import DataError
@@ -220,7 +220,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray and not value.flags.c_contiguous:
             return np.ascontiguousarray(value).__reduce_ex__(5)
-        return NotImplemented
+        return tensors.reduced(value) if tensors.is_plain(value) else NotImplemented
 
 
 class _Unpickler(pickle.Unpickler):

@@ -254,8 +254,8 @@ class _ObjectPickler(ReturningPickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:  # pickle would keep it read-only
             return (value if value.flags.writeable else value.copy()).__reduce_ex__(5)
-        if tensors.is_plain(value):  # torch would pickle all of the memory that it is a view of
-            return tensors.from_array, (tensors.as_array(value), tensors.dtype_name(value.dtype))
+        if tensors.is_plain(value):
+            return tensors.reduced(value)
         return super().reducer_override(value)
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from headrace.core import shared
+from headrace.core import shared, tensors
 from headrace.core.errors import PipelineError
 from headrace.core.memory_file import MemoryFile
 from headrace.core.node import Node
@@ -114,6 +114,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _attached_file, (value.token,)
         if type(value) in (np.ndarray, np.memmap) and value.nbytes >= SHARED_ARRAY_BYTES:
             return _reduce_mapped(value) or _contiguous(value).__reduce_ex__(5)
+        if tensors.is_plain(value):
+            return tensors.reduced(value)
         if type(value) is types.CodeType:  # cloudpickle drops its file, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
         reduced = super().reducer_override(value)
