@@ -5,10 +5,12 @@
 // ticks of the coarse clock, which is read for each row anyway, tell how to divide that time.
 #pragma once
 
+#include <sys/resource.h>
 #include <time.h>
 
 #include <algorithm>
 #include <array>
+#include <utility>
 #include <vector>
 
 namespace headrace {
@@ -31,7 +33,8 @@ public:
         add(before, kSeconds, spent);
         if (spent > kWorthASystemCall) {
             const double off_core = now - seconds_on(CLOCK_THREAD_CPUTIME_ID);
-            add(before, kBlocked, std::clamp(off_core - thread_.off_core, 0.0, spent));
+            const double away = std::clamp(off_core - thread_.off_core, 0.0, spent);
+            if (away > spent / 4 && has_slept()) add(before, kBlocked, away);
             thread_.off_core = off_core;
         }
         thread_.meter = this, thread_.stage = stage, thread_.since = now;
@@ -49,10 +52,22 @@ public:
 private:
     static constexpr double kWorthASystemCall = 1e-3;
 
+    // A thread that only waited for a core has not.
+    static bool has_slept() {
+#ifdef RUSAGE_THREAD
+        rusage usage;
+        getrusage(RUSAGE_THREAD, &usage);
+        return std::exchange(thread_.sleeps, usage.ru_nvcsw) != usage.ru_nvcsw;
+#else
+        return true;
+#endif
+    }
+
     struct Thread {
         const Meter* meter;
         int stage;
         double since, off_core;
+        long sleeps;
     };
     static inline thread_local Thread thread_ = {};
 };

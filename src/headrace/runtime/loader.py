@@ -328,11 +328,12 @@ class Loader(ForTrainers, Generic[T_co]):
         return self._settings
 
     def _observation(self, *, history: bool = False) -> Observation:
+        consumption = self._consumption.as_of_now()  # what follows is none of the consumer's time
         if self._executor is not None and not self._closed:
             # A serial stage may be stuck, which is just when someone asks.
             patience = STATS_PATIENCE if self._consumption.first_asked else None
             self._last_report = self._executor.report(history=history, patience=patience)
-        return self._observe(self._last_report)
+        return self._observe(self._last_report)._replace(consumption=consumption)
 
     def _observe(self, report: Report) -> Observation:
         from headrace.runtime.diagnosis.observer import Observation

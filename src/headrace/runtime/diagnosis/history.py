@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import time
 from collections import deque
@@ -90,6 +91,11 @@ class Consumption:
 
     def end(self) -> None:
         self._earlier_seconds, self._since = self.seconds, None
+
+    def as_of_now(self) -> Consumption:
+        stopped = copy.copy(self)
+        stopped.end()
+        return stopped
 
     def received(self, since: float, elements: int) -> None:
         """A consumer that is overdue for more has left its loop, and its time stops."""

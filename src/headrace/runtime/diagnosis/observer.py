@@ -136,6 +136,8 @@ class Observation(NamedTuple):
 
     def _buffer_state(self) -> str:
         report, size = self.report, self.settings.size
+        if report.ended and not self.buffered[0]:
+            return "This epoch is over."
         if report.ended:
             return "All the rest of this epoch is in the buffer."
         if not report.full:

@@ -122,8 +122,8 @@ def _bursty(facts: Facts, slowest: Work, capacity: float, demand: float) -> Verd
     if needed <= facts.available_memory:
         advice = (
             f"A buffer of about {elements:,} elements would cover the gaps: "
-            f'prefetch(memory="{size}"), with no size. Call fill() before the first step, and '
-            "repeat() to keep it full from one epoch to the next.",
+            f'prefetch(memory="{size}") holds that, with no size. Call fill() before the first '
+            "step, and repeat() to keep it full from one epoch to the next.",
         )
     else:
         advice = (f"Covering the gaps would take a buffer of {size}, which is more than is free.",)
