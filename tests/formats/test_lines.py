@@ -161,6 +161,15 @@ def test_a_fields_numbers_have_one_type(tmp_path):
     assert repr(list(hr.jsonl(paths, floats=False))) == repr([first, second])
 
 
+@pytest.mark.parametrize("width", [1, 100])
+def test_numbers_in_lists_have_one_type(width, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "SAMPLE_BYTES", 1)
+    more = dict.fromkeys(map(str, range(width)), 0)
+    rows = [{"n": [1], "x": [0.5]} | more, {"n": [2, 3.0], "x": [1, 2.5]}, {"n": [], "x": []}]
+    path = saved(tmp_path, "\n".join(map(json.dumps, rows)))
+    assert repr(list(hr.jsonl(path))[1]) == "{'n': [2, 3], 'x': [1.0, 2.5]}"
+
+
 def test_a_late_fraction_among_integers_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "SAMPLE_BYTES", 20)
     path = saved(tmp_path, "".join(f'{{"a": {{"x": {x}}}}}\n' for x in [1, 2, 3, 4.0, 5.5]))

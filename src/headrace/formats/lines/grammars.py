@@ -89,9 +89,7 @@ class JsonLines(Grammar):
     def parse(self, data: bytes, layout: Layout, keys: Keys) -> Block:
         values = json_values(data, layout, len(keys))
         if self.fields.children:
-            for value in values:
-                if type(value) is dict:
-                    self.fields.conform(value)
+            self.fields.conform_all([value for value in values if type(value) is dict])
         return Rows(values, keys)
 
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 from headrace.core.trees import MAX_NESTING
+
+_MOST_COLUMNS = 64  # beyond which the keys are probably data, and each record has few of them
 
 
 class Field:
@@ -41,7 +45,28 @@ class Field:
         self.children = {name: each for name, each in self.children.items() if each.prune()}
         return bool(self.kind or self.children)
 
-    def conform(self, record: dict[str, Any]) -> None:
+    def conform_all(self, records: list[dict[str, Any]]) -> None:
+        """By column, which soon shows that most fields are right already."""
+        if len(self.children) > _MOST_COLUMNS:
+            for record in records:
+                self._conform(record)
+            return
+        for name, child in self.children.items():
+            if not child._is_right(list(map(dict.get, records, repeat(name)))):
+                for record in records:
+                    if name in record:
+                        record[name] = child._conformed(record[name])
+
+    def _is_right(self, values: list[Any]) -> bool:
+        kinds = set(map(type, values))
+        if kinds == {list} and self.kind is int:
+            with contextlib.suppress(TypeError, OverflowError):  # they are not all numbers
+                return type(sum(map(sum, values))) is int
+        if kinds == {list}:
+            kinds = set(map(type, chain.from_iterable(values)))
+        return kinds <= {self.kind, str, bool, type(None)}
+
+    def _conform(self, record: dict[str, Any]) -> None:
         children = self.children
         for name in children if len(children) <= len(record) else record.keys() & children.keys():
             value, child = record.get(name), children[name]
@@ -51,7 +76,7 @@ class Field:
     def _conformed(self, value: Any, depth: int = 0) -> Any:
         kind = type(value)
         if kind is dict:
-            self.conform(value)
+            self._conform(value)
         elif kind is list and depth < MAX_NESTING and set(map(type, value)) != {self.kind}:
             return [self._conformed(each, depth + 1) for each in value]
         elif kind is int and self.kind is float and abs(value) <= 2**53:  # or it would be rounded
