@@ -254,3 +254,13 @@ def test_decode_image():
             hr.decode_image(given)
     with pytest.raises(hr.DataError, match="cannot be decoded"):
         hr.decode_image(picture(9)[:-30])
+
+
+def test_a_hard_link_is_not_lost_in_silence(tmp_path):
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        archive.addfile(tarfile.TarInfo("a.txt"))
+        link = tarfile.TarInfo("b.txt")
+        link.type, link.linkname = tarfile.LNKTYPE, "a.txt"
+        archive.addfile(link)
+    with pytest.warns(UserWarning, match="--hard-dereference"):
+        assert [sample["__key__"] for sample in hr.webdataset(tmp_path / "a.tar")] == ["a"]

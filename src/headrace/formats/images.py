@@ -111,7 +111,9 @@ def _decode_jpeg(data: bytes, channels: int | None, out: Array | None) -> Array:
                 raise
             library.decode_jpeg(data, COLORSPACES[shape[2]], buffer=image, strict=False)
     except (ValueError, KeyError) as error:
-        raise DataError(f"The JPEG image cannot be decoded: {error}.") from None
+        # simplejpeg's KeyError holds only a code, for a header with no colour space.
+        why = "its header is damaged or cut short" if isinstance(error, KeyError) else error
+        raise DataError(f"The JPEG image cannot be decoded: {why}.") from None
     if out is None or image is out:
         return image
     out[...] = image

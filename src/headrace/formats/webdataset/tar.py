@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import io
+import warnings
 import zlib
 from collections.abc import Iterator
 
@@ -19,6 +20,11 @@ _ZEROS = bytes(_BLOCK)
 _FILE_TYPES = b"0\x007"
 _EXTENSIONS = b"xXL"
 _WITHOUT_DATA = b"123456"  # links, devices and folders, whatever size they claim
+_HARD_LINK = ord("1")
+_LINKED = (
+    "A tar shard has members that are hard links, which hold no data, so their samples lack those "
+    "fields. Make the archive again with tar --hard-dereference."
+)
 _SPARSE = "a member is sparse, which is not read. Make the archive again without --sparse."
 _CUT = "the file is cut short, {}. Download it again."
 
@@ -86,6 +92,8 @@ def members(
         if kind in _FILE_TYPES:
             name = extended.get(b"path") or _name(header)
             yield start, name.decode(errors="surrogateescape"), size, data
+        elif kind == _HARD_LINK:
+            warnings.warn(_LINKED, stacklevel=1)
         start, extended = offset, {}
     if to_end and not zeros:
         raise Fault(offset, _CUT.format("with no end marker" if offset else "with no bytes at all"))
