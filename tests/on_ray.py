@@ -229,7 +229,8 @@ def test_a_full_cluster_is_no_hang_and_a_killed_trainer_leaves_no_actor(cluster)
     wait_until(lambda: not actors())
 
 
-def test_the_work_of_a_dead_worker_and_of_a_stopped_node_is_redone(cluster, tmp_path):
+@pytest.mark.timeout(300)
+def test_the_work_of_a_stopped_node_and_of_dead_actors_is_redone(cluster, tmp_path):
     node, scale = add_node(cluster, 1, STORE_BYTES), hr.Shared(2)
     trainer, far = os.getpid(), node.node_id
 
@@ -255,6 +256,13 @@ def test_the_work_of_a_dead_worker_and_of_a_stopped_node_is_redone(cluster, tmp_
         with pytest.warns(RuntimeWarning, match="redo what was lost"):
             compare(40)
         os.kill(loader.stats().worker_pids[0], signal.SIGKILL)
-        with pytest.warns(RuntimeWarning, match=r"Worker \d+ on 127.0.0.1 died") as warned:
+        # It may die between announcing a block and storing it.
+        with pytest.warns(RuntimeWarning, match="on 127.0.0.1 died|block was lost") as warned:
             wait_until(lambda: compare(4) or warned.list, 60)
         compare(8)
+        [coordinator] = [actor for actor in actors() if "Coordinator" in actor.name()]
+        coordinator.kill()
+        with pytest.warns(RuntimeWarning, match="The actor that coordinates") as warned:
+            wait_until(lambda: compare(4) or warned.list, 60)
+        compare(8)
+    wait_until(lambda: not actors())

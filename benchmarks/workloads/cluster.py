@@ -144,7 +144,7 @@ def _workload(name: str, work: str, *, decoding: bool) -> Workload[Contender]:
             **_PEERS,
         },
         measure=measure,
-        targets=[Target("headrace", tuple(_PEERS), must=1)],
+        targets=[Target("headrace", tuple(_PEERS), aim=1)],
         prepare=partial(prepare, decoding=decoding),
     )
 

@@ -79,6 +79,8 @@ class CoordinatorActor:
 
     def report(self, ask: Ask) -> Report:
         report = self._coordinator.report(ask)
+        if report.workers and not report.worker_pids:
+            report = report._replace(starting=True)
         return report if self._lost is None else report._replace(full=True, lost=self._lost)
 
     @ray.method(concurrency_group="stream")

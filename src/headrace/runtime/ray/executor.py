@@ -43,7 +43,7 @@ class RayExecutor:
         self._loaded: shipping.Load | None = None
         self._stored: dict[bytes, Any] = {}
         self._values: dict[bytes, list[Any]] = {}
-        self._last_report = Report(full=False)
+        self._last_report = Report(full=False, starting=True)
         self._before = Report()  # of the actors before the last restart
         self._job = -1
         self._closed = False
@@ -87,7 +87,9 @@ class RayExecutor:
 
     def restart(self) -> None:
         self._before = self.report(history=True, patience=1.0)
-        self._last_report = self._before._replace(elements=0, nbytes=0, full=False, lost=None)
+        self._last_report = self._before._replace(
+            elements=0, nbytes=0, full=False, lost=None, starting=True
+        )
         self._stop()
         with shared.held_still():
             self._start()
@@ -182,7 +184,7 @@ class RayExecutor:
         if self._closed:  # by another thread
             raise closed_early()
         who = "The actor that coordinates the workers and runs serial stages"
-        return Lost(who, f"died ({in_rays_words(error)})", "before its work was done", {})
+        return Lost(who, f"died ({in_rays_words(error)})", "before its work was done", None)
 
     def _is_connected(self) -> bool:
         return os.getpid() == self._owner and bool(ray.is_initialized())
