@@ -21,7 +21,7 @@ from resuming import states_and_elements
 from support import MB, Log, assert_same, full_text, is_running, until_error, wait_until
 
 import headrace as hr
-from benchmarks.harness.ray_cluster import add_node, loopback_cluster, unroutable_packets
+from benchmarks.harness.ray_cluster import add_node, loopback_cluster, stop_node, unroutable_packets
 from headrace.runtime.messages import Settings
 
 STORE_BYTES = 300 * MB
@@ -252,7 +252,7 @@ def test_the_work_of_a_stopped_node_and_of_dead_actors_is_redone(cluster, tmp_pa
 
         wait_until(lambda: compare(4) or (tmp_path / far).exists(), 60)
         compare(8)
-        cluster.remove_node(node, allow_graceful=False)
+        stop_node(cluster, node)
         with pytest.warns(RuntimeWarning, match="redo what was lost"):
             compare(40)
         os.kill(loader.stats().worker_pids[0], signal.SIGKILL)

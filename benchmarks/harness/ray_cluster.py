@@ -3,10 +3,12 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
+
+import psutil
 
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -32,6 +34,16 @@ def add_node(cluster: Any, cpus: int, store_bytes: int, **options: Any) -> Any:
     )
 
 
+def stop_node(cluster: Any, node: Any) -> None:
+    """At once, and with its agents, which would take a minute to notice."""
+    raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
+    started = raylet.children(recursive=True)
+    cluster.remove_node(node, allow_graceful=False)
+    for process in started:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
 @contextmanager
 def loopback_cluster(cpus: int, store_bytes: int, **system_config: Any) -> Iterator[Any]:
     """One node, to which this process is connected. It ends with this process at the latest."""
@@ -54,4 +66,4 @@ def loopback_cluster(cpus: int, store_bytes: int, **system_config: Any) -> Itera
         finally:
             ray.shutdown()
             for node in [*cluster.worker_nodes, *filter(None, [cluster.head_node])]:
-                cluster.remove_node(node, allow_graceful=False)
+                stop_node(cluster, node)
