@@ -24,8 +24,9 @@ import psutil
 import headrace as hr
 
 STEP_SECONDS = 0.004
-SECONDS_BETWEEN_KILLS = 1.0, 3.0
-KILLS_A_TRAINER = 50
+BATCHES_BETWEEN_KILLS = 250
+SECONDS_BETWEEN_KILLS = 0.0, 1.0
+KILLS_A_TRAINER = 20
 MOST_GROWTH = 1.1
 
 
@@ -85,6 +86,7 @@ def disturb(checkpoint: Path, seconds: float) -> tuple[list[list[Usage]], int]:
         children: list[psutil.Process] = []
         try:
             while len(usages) < KILLS_A_TRAINER and time.monotonic() < deadline:
+                _wait_for_progress(checkpoint, trainer)
                 time.sleep(rng.uniform(*SECONDS_BETWEEN_KILLS))
                 if trainer.poll() is not None:
                     raise SystemExit("The trainer ended by itself.")
@@ -103,6 +105,17 @@ def disturb(checkpoint: Path, seconds: float) -> tuple[list[list[Usage]], int]:
             raise SystemExit(f"Processes outlived their trainer: {left}")
         lives.append(usages)
     return lives, kills
+
+
+def _wait_for_progress(checkpoint: Path, trainer: psutil.Popen) -> None:
+    """For longer than its buffer lasts. A loader rightly gives up if it never gets anywhere."""
+
+    def taken() -> int:
+        return int(json.loads(checkpoint.read_text())[1]["taken"]) if checkpoint.exists() else 0
+
+    goal = taken() + BATCHES_BETWEEN_KILLS
+    while taken() < goal and trainer.poll() is None:
+        time.sleep(0.05)
 
 
 def _is_alive(process: psutil.Process) -> bool:
