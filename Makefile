@@ -13,7 +13,7 @@ demo: .venv/installed-base
 	$(BIN)/python examples/quickstart.py
 
 test: lint
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m pytest -q -n 3 $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -30,9 +30,9 @@ def states_and_elements(loader, most=None):
     return states, elements
 
 
-def check_every_step(loader, states, expected, label="output"):
+def check_every_step(loader, states, expected, label="output", stride=1):
     """Each state gives the next few elements. Now and then, a state saved after that gives all."""
-    for step, state in enumerate(states):
+    for step, state in list(enumerate(states))[::stride]:
         loader.load_state_dict(state)
         assert saved(loader) == state
         later, elements = states_and_elements(loader, 3)

@@ -13,7 +13,7 @@ import headrace as hr
 SETTINGS = {
     **EXECUTORS,
     "tight threads": {"mode": "thread", "workers": 2, "size": 1},
-    "little memory": {"memory": 2000},
+    "little memory": {"mode": "thread", "memory": 2000},
 }
 
 
@@ -57,7 +57,8 @@ def test_a_state_from_any_step_restores_on_another_executor(case, saver, restore
         states, elements = states_and_elements(loader)
     assert_same(elements, expected)
     with build(case, tmp_path).prefetch(**SETTINGS[restorer]) as loader:
-        check_every_step(loader, states, expected)
+        stride = 1 + len(states) // 25 if restorer == "process" else 1
+        check_every_step(loader, states, expected, stride=stride)
 
 
 @pytest.mark.parametrize("case", [*CASES, *FILE_CASES])

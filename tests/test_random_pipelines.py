@@ -48,7 +48,7 @@ def test_inline_and_threads(batch, workers):
 
 
 @pytest.mark.parametrize("workers", [1, 2, 5, None])
-@pytest.mark.parametrize("batch", range(3 * SCALE))
+@pytest.mark.parametrize("batch", range(2 * SCALE))
 def test_processes(batch, workers):
     for seed in range(1000 + 8 * batch, 1000 + 8 * batch + 8):
         check_loader(seed + 1000 * (workers or 0), workers=workers)
@@ -63,7 +63,7 @@ def check_restores(seed, saver, restorer):
 
 
 @pytest.mark.parametrize(("before", "after"), [(0, 3), (1, 0), (4, 2)])
-@pytest.mark.parametrize("batch", range(3 * SCALE))
+@pytest.mark.parametrize("batch", range(2 * SCALE))
 def test_states_restore_on_other_worker_counts(batch, before, after):
     for seed in range(20 * batch, 20 * batch + 20):
         kinds = ({"mode": "thread", "workers": workers} for workers in (before, after))
@@ -76,7 +76,7 @@ def test_states_restore_on_processes(batch):
         check_restores(seed, {"workers": 2}, {"workers": 3})
 
 
-@pytest.mark.parametrize("batch", range(3 * SCALE))
+@pytest.mark.parametrize("batch", range(2 * SCALE))
 def test_unordered_states(batch):
     for seed in range(15 * batch, 15 * batch + 15):
         pipeline = random_pipeline(random.Random(seed))

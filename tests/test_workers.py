@@ -217,6 +217,7 @@ def test_a_loader_that_is_dropped_before_its_workers_are_up():
 
 def test_ctrl_c_gives_one_traceback(tmp_path):
     code = """
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         for x in data.prefetch(workers=2):
             wait_until_stuck()
             print("waiting")

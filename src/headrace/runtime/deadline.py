@@ -19,12 +19,15 @@ class Deadline:
         self._executor = executor
         self._timeout = timeout
         self._began = self._since = time.monotonic()
+        self._answer = 0
         self._progress: tuple[int, int] | None = None
 
     def check(self) -> None:
         report, now = self._executor.report(patience=PATIENCE_SECONDS), time.monotonic()
         progress = report.elements, report.replay[0]
-        starting = report.starting and now - self._began < LONGEST_START_SECONDS
+        # A coordinator that has answered before, and no longer does, is stuck and not starting.
+        stuck, self._answer = 0 < report.number == self._answer, report.number
+        starting = report.starting and not stuck and now - self._began < LONGEST_START_SECONDS
         if starting or progress != (self._progress or progress):
             self._since = now
         self._progress = progress

@@ -53,7 +53,7 @@ class ProcessExecutor:
         self._settings = settings
         self._environment = _worker_environment()
         self._loaded: tuple[dict[bytes, MemoryFile], Load] | None = None
-        self._ask_numbers = itertools.count()
+        self._ask_numbers = itertools.count(1)
         self._ask_lock = threading.Lock()
         self._last_report = Report(full=False, starting=True)
         self._before = Report()  # of the processes before the last restart
@@ -123,7 +123,7 @@ class ProcessExecutor:
     def restart(self) -> None:
         self._before = self.report(history=True, patience=1.0)
         self._last_report = self._before._replace(
-            elements=0, nbytes=0, full=False, lost=None, starting=True
+            number=0, elements=0, nbytes=0, full=False, lost=None, starting=True
         )
         self._stop()
         self._start()
