@@ -152,6 +152,10 @@ class Marks(Generic[T]):
     def hints(self, counts: Positions, hints_of: Callable[[T, Positions], Hints]) -> Hints:
         return by_value(*self.spread(counts), counts, hints_of)
 
+    def as_hints(self, counts: Positions) -> Hints:
+        """For values that are hints already."""
+        return self.hints(counts, lambda hint, _: hint)
+
 
 def by_value(
     values: list[T], which: Positions, counts: Positions, hints_of: Callable[[T, Positions], Hints]

@@ -145,6 +145,11 @@ class Node:
         """In a unit of work: how many stages up to this one wrap the hint of the unit's source."""
         return 0
 
+    @property
+    def has_hidden_pass(self) -> bool:
+        """Here or upstream. If not, `length` reads nothing, and a stage can check it at once."""
+        return any(node.hidden for node in self.walk())
+
     def arguments(self) -> dict[str, Any]:
         """The plain arguments that shape the output. A saved state must have the same."""
         return {}

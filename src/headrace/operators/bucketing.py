@@ -98,8 +98,8 @@ class _Buckets:
         self._read, self._given = source.count, cursor.count
         self._resumed_at: int = cursor.hint[2] if cursor.hint else 0
         self._firsts = cursor.hint[4] if cursor.hint else ()
-        marks = self._marks = Marks(cursor.count, cursor.hint)
-        cursor.follow(lambda counts: marks.hints(counts, lambda hint, _: hint))
+        self._marks = Marks(cursor.count, cursor.hint)
+        cursor.follow(self._marks.as_hints)
 
     def to_reread(self) -> int:
         return max(0, self._resumed_at - self._read)

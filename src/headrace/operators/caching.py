@@ -11,19 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core import tensors, trees
-from headrace.core.blocks import Block, Column, Columns, Rows, raising
+from headrace.core import tensors
+from headrace.core.blocks import Block, Rows, raising
 from headrace.core.describing import describe
-from headrace.core.errors import DataError
 from headrace.core.keys import Keys, Positions
 from headrace.core.memory_file import MemoryFile
 from headrace.core.node import Node
 from headrace.core.passes import HiddenPass, refuse_unpinned
 from headrace.core.run import Run
-from headrace.core.stacking import stack_alike
 from headrace.operators.calling import call_rows
-from headrace.operators.combining import read_routed
-from headrace.operators.sources import read_columns, read_only
+from headrace.operators.sources import read_only
+from headrace.operators.tables import Layout, as_records, read_table_or_rest
 
 Array = np.ndarray[Any, Any]
 
@@ -72,17 +70,16 @@ class _Store:
         self._pickles.finish()
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
-        def read_part(pickled: int, part: Positions) -> Iterator[Block]:
-            if pickled:
-                indices = Rows((part - self._table.count).tolist(), self.keys[part])
-                return call_rows("cache", self._pickles.get, indices, run)
-            return self._table.read(part, self.keys, run)
+        table, keys = self._table, self.keys
 
-        if not self._pickles.count:
-            return read_part(False, positions)
-        return read_routed(
-            (positions >= self._table.count).astype(np.int64), positions, read_part, run
-        )
+        def read_table(part: Positions) -> Iterator[Block]:
+            return table.read(part, keys, run)
+
+        def read_pickles(part: Positions) -> Iterator[Block]:
+            indices = Rows((part - table.count).tolist(), keys[part])
+            return call_rows("cache", self._pickles.get, indices, run)
+
+        return read_table_or_rest(positions, table.count, len(keys), read_table, read_pickles, run)
 
 
 class _Mapped:
@@ -102,59 +99,19 @@ class _Mapped:
 
 
 class _Table(_Mapped):
-    """One record of fixed size for each element, with a field for each leaf."""
-
-    _layout: tuple[trees.Structure, np.dtype[Any], list[bool]]
+    _layout: Layout
 
     def add(self, block: Block) -> bool:
-        laid_out = lay_out(block)
-        if laid_out is None:
+        found = as_records(block)
+        if found is None or (self.count and found[0] != self._layout):
             return False
-        structure, arrays, as_python = laid_out
-        fields = [(f"f{i}", array.dtype, array.shape[1:]) for i, array in enumerate(arrays)]
-        record = np.dtype(fields, align=True)
-        if not record.itemsize or (self.count and self._layout != (structure, record, as_python)):
-            return False
-        self._layout = structure, record, as_python
-        records = np.zeros(len(block), record)
-        for (name, *_), array in zip(fields, arrays, strict=True):
-            records[name] = array
-        self._file.write(records.view(np.uint8), self.count * record.itemsize)
+        self._layout, data = found
+        self._file.write(data, self.count * self._layout.record.itemsize)
         self.count += len(block)
         return True
 
     def read(self, positions: Positions, keys: Keys, run: Run) -> Iterator[Block]:
-        structure, record, as_python = self._layout
-        records = self._bytes.view(record)
-        for part, columns in read_columns([records[n] for n in record.names or ()], positions, run):
-            for i in np.flatnonzero(as_python):
-                columns[i] = np.asarray(columns[i]).tolist()
-            yield Columns(structure, columns, keys[part])
-
-
-def lay_out(block: Block) -> tuple[trees.Structure, list[Array], list[bool]] | None:
-    """The leaves as arrays that give them back exactly, and which of them are Python numbers."""
-    columns: list[Column] | list[list[Any]]
-    if isinstance(block, Columns):
-        structure, columns = block.structure, block.columns
-    else:
-        try:
-            transposed = trees.transpose(block.rows(), trees.open_plain_container)
-        except DataError:
-            return None
-        if transposed is None:
-            return None
-        structure, columns = transposed
-    arrays, as_python = [], []
-    for column in columns:
-        array = stack_alike(column) if isinstance(column, list) else column
-        if array is None or array.dtype.kind not in "biufcmM" or array[0:1].nbytes >= 2**31:
-            return None
-        if isinstance(column[0], np.ndarray) and array.ndim == 1:
-            return None  # arrays of no dimensions would come back as scalars
-        arrays.append(array)
-        as_python.append(not isinstance(column[0], np.ndarray | np.generic))
-    return structure, arrays, as_python
+        return self._layout.read(self._bytes.view(self._layout.record), positions, keys, run)
 
 
 class _Pickles(_Mapped):

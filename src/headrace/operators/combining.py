@@ -96,11 +96,18 @@ def read_routed(
     for part in pace.parts(np.arange(len(routes))):
         order = np.argsort(routes[part], kind="stable")
         blocks = list(_read_runs(routes[part][order], positions[part][order], read))
-        if any(isinstance(block, Failure) for block in blocks):
-            rows = as_rows(join(list(map(as_rows, blocks))).select(np.argsort(order)))
-            yield from separate_failures(rows.items, rows.keys)
-        else:
-            yield pace.measured(join(blocks).select(np.argsort(order)))
+        merged = list(join_in_order(blocks, np.argsort(order)))
+        pace.measure(merged)
+        while merged:
+            yield merged.pop(0)
+
+
+def join_in_order(blocks: list[Block], order: Positions) -> Iterator[Block]:
+    """The elements at `order` among those of all `blocks`, which may be failures."""
+    if not any(isinstance(block, Failure) for block in blocks):
+        return iter([join(blocks).select(order)])
+    rows = as_rows(join(list(map(as_rows, blocks))).select(order))
+    return separate_failures(rows.items, rows.keys)
 
 
 def _read_runs(
@@ -119,7 +126,7 @@ class Zip(_Combination):
         self._names = names
         self._strict = strict
         self.endless = all(node.endless for node in inputs)
-        if self.indexed and not any(node.hidden for node in self.walk()):
+        if self.indexed and not self.has_hidden_pass:
             self.length()
 
     def length(self) -> int:

@@ -150,7 +150,7 @@ class ExpandByFunction(Expand):
         super().__init__(stage_name(operator, fn), parent, fn)
         self._cycle = None if cycle is None else whole_number(cycle, "interleave's cycle", 1)
         self.run_length = whole_number(run, "interleave's run", 1)
-        if cycle is None and not any(node.hidden for node in parent.walk()):
+        if cycle is None and not parent.has_hidden_pass:
             self.cycle()
 
     def arguments(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from headrace.core.arguments import type_name, whole_number
-from headrace.core.blocks import Block, Failure, as_rows, join, separate_failures
+from headrace.core.blocks import Block, Failure
 from headrace.core.cursor import START, Cursor
 from headrace.core.errors import DataError
 from headrace.core.hints import Hints
@@ -19,7 +19,7 @@ from headrace.core.keys import Positions, extend, hash_ints, source_keys
 from headrace.core.node import ENDLESS, Node
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator
-from headrace.operators.combining import read_routed
+from headrace.operators.combining import join_in_order, read_routed
 from headrace.operators.mix_order import LEAST_SHARE, Order
 from headrace.operators.repeating import Repeat
 
@@ -186,11 +186,7 @@ def _dealt(routes: list[int], heads: dict[int, Block]) -> Iterator[Block]:
             heads[number] = rest
     if len(parts) == 1:
         return iter(parts)
-    order = np.array(routes).argsort(kind="stable").argsort()
-    if not any(isinstance(part, Failure) for part in parts):
-        return iter([join(parts).select(order)])
-    rows = as_rows(join(list(map(as_rows, parts))).select(order))
-    return separate_failures(rows.items, rows.keys)
+    return join_in_order(parts, np.array(routes).argsort(kind="stable").argsort())
 
 
 def _placeholders(positions: Positions) -> Iterator[Block]:

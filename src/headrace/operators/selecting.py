@@ -135,7 +135,7 @@ class Pick(Stage):
         )
         self.endless = False
         self.in_memory = parent.in_memory
-        if not any(node.hidden for node in parent.walk()):
+        if not parent.has_hidden_pass:
             self.length()
 
     def arguments(self) -> dict[str, Any]:

@@ -54,7 +54,7 @@ class Shard(Stage):
         self.sharded = True
         self.padded |= remainder == "pad"
         self.in_memory = parent.in_memory
-        if self.indexed and not any(node.hidden for node in parent.walk()):
+        if self.indexed and not parent.has_hidden_pass:
             self.length()
 
     @property

@@ -210,7 +210,7 @@ class Lines(Node):
         scanner.seek(cursor.count, cursor.hint)
         first, offset, key = scanner.place
         marks = Marks(cursor.count, scanner.place)
-        cursor.follow(lambda counts: marks.hints(counts, lambda place, _: place))
+        cursor.follow(marks.as_hints)
         for number in range(first, len(files.refs)):
             for window in files.windows(number, files.layout(number), offset):
                 if cursor.kept:

@@ -18,14 +18,12 @@ from typing import Any
 import numpy as np
 
 from headrace.core import trees
-from headrace.core.blocks import Block, Columns, Failure, Rows, raising
+from headrace.core.blocks import Block, Failure, Rows, raising
 from headrace.core.errors import DataError
 from headrace.core.keys import Positions
 from headrace.core.memory_file import MemoryFile
 from headrace.core.run import Run
-from headrace.operators.caching import lay_out
 from headrace.operators.calling import call_rows
-from headrace.operators.combining import read_routed
 from headrace.operators.disk_cache.files import HEADER_BYTES, Draft, MappedFile
 from headrace.operators.disk_cache.values import (
     Reader,
@@ -34,7 +32,7 @@ from headrace.operators.disk_cache.values import (
     is_storable_class,
     plain_dtype,
 )
-from headrace.operators.sources import read_columns
+from headrace.operators.tables import Layout, as_records, read_table_or_rest, record_of
 
 DAMAGE = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError
 
@@ -65,35 +63,26 @@ def write(blocks: Iterator[Block], draft: Draft, origin: Callable[[], Any]) -> S
 class _TableWriter:
     def __init__(self) -> None:
         self._count = 0
-        self._layout: tuple[trees.Structure, list[Any], list[bool]] | None = None
+        self._layout: Layout | None = None
 
     def add(self, block: Block, draft: Draft) -> bool:
-        laid_out = lay_out(block)
-        if laid_out is None or not _is_storable(laid_out[0]):
+        found = as_records(block)
+        if found is None or self._layout not in (None, found[0]):
             return False
-        structure, arrays, as_python = laid_out
-        fields = [(each.dtype.str, each.shape[1:]) for each in arrays]
-        record, layout = _record(fields), (structure, fields, as_python)
-        if not record.itemsize or self._layout not in (None, layout):
+        layout, data = found
+        if not _is_storable(layout.structure):
             return False
         self._layout = layout
-        records = np.zeros(len(block), record)
-        for name, each in zip(record.names or (), arrays, strict=True):
-            records[name] = each
-        draft.append(records.view(np.uint8))
+        draft.append(data)
         self._count += len(block)
         return True
 
     def described(self, writer: Writer) -> Any:
         if self._layout is None:
             return None
-        structure, fields, as_python = self._layout
+        structure, record, as_python = self._layout
+        fields = [(record[name].base.str, record[name].shape) for name in record.names or ()]
         return [self._count, writer.text(_numbered(structure, writer)).hex(), fields, as_python]
-
-
-def _record(fields: Sequence[Any]) -> np.dtype[Any]:
-    named = [(f"f{i}", plain_dtype(kind), tuple(shape)) for i, (kind, shape) in enumerate(fields)]
-    return np.dtype(named, align=True)
 
 
 def _is_storable(structure: trees.Structure) -> bool:
@@ -157,13 +146,13 @@ class Store:
         self._extents = self._index[summary["elements"] :].reshape(-1, 2)
         self._in_table: int = 0
         if summary["table"] is not None:
-            self._in_table, structure, fields, self._as_python = summary["table"]
+            self._in_table, structure, fields, as_python = summary["table"]
             leaves: list[None] = []
-            numbered, record = self._reader.value(bytes.fromhex(structure)), _record(fields)
-            self._structure = _structure(numbered, classes, leaves)
-            records = file.span(HEADER_BYTES, self._in_table * record.itemsize).view(record)
-            self._columns = [records[name] for name in record.names or ()]
-            if not len(leaves) == len(fields) == len(self._as_python):
+            numbered = self._reader.value(bytes.fromhex(structure))
+            record = record_of((plain_dtype(kind), tuple(shape)) for kind, shape in fields)
+            self._layout = Layout(_structure(numbered, classes, leaves), record, as_python)
+            self._records = file.span(HEADER_BYTES, self._in_table * record.itemsize).view(record)
+            if not len(leaves) == len(fields) == len(as_python):
                 raise ValueError("the table's fields are miscounted")
         if self._in_table + len(self._extents) != summary["elements"]:
             raise ValueError("the elements are miscounted")
@@ -175,22 +164,16 @@ class Store:
         return _attached, (self._file.file, self._file.path, self._reader.classes)
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
-        def read_part(is_other: int, part: Positions) -> Iterator[Block]:
-            if not is_other:
-                return self._read_table(part, run)
-            extents = self._extents[part - self._in_table].tolist()
-            return call_rows("cache", self._element, Rows(extents, self.keys[part]), run)
+        in_table, keys = self._in_table, self.keys
 
-        if not (self._in_table and len(self._extents)):
-            return read_part(not self._in_table, positions)
-        routes = (positions >= self._in_table).astype(np.int64)
-        return read_routed(routes, positions, read_part, run)
+        def read_table(part: Positions) -> Iterator[Block]:
+            return self._layout.read(self._records, part, keys, run)
 
-    def _read_table(self, positions: Positions, run: Run) -> Iterator[Block]:
-        for part, columns in read_columns(self._columns, positions, run):
-            for i in np.flatnonzero(self._as_python):
-                columns[i] = np.asarray(columns[i]).tolist()
-            yield Columns(self._structure, columns, self.keys[part])
+        def read_rest(part: Positions) -> Iterator[Block]:
+            extents = self._extents[part - in_table].tolist()
+            return call_rows("cache", self._element, Rows(extents, keys[part]), run)
+
+        return read_table_or_rest(positions, in_table, len(keys), read_table, read_rest, run)
 
     def _element(self, extent: list[int]) -> Any:
         try:
