@@ -7,6 +7,7 @@ from headrace.core.errors import DataError, HeadraceError, PipelineError, StateE
 from headrace.core.per_worker import per_worker
 from headrace.core.shared import Shared
 from headrace.dataset import Dataset, Indexed
+from headrace.operators import disk_cache as _disk_cache
 from headrace.runtime.loader import Loader
 from headrace.runtime.trainers import as_tf_dataset
 from headrace.sources import arrays, concat, generate, mix, range, source, zip
@@ -36,6 +37,7 @@ _LATE = {
     "webdataset": "formats.webdataset.source",
     "TrainerMixin": "frameworks.hugging_face",
 }
+_disk_cache.extensions.append("headrace.episodes.on_disk")
 
 if _typing.TYPE_CHECKING:
     from headrace.episodes.episode import Episode

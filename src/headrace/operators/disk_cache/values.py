@@ -25,6 +25,7 @@ from numpy.lib.format import descr_to_dtype
 from headrace.core import trees
 from headrace.core.arguments import type_name
 from headrace.core.errors import DataError
+from headrace.operators.disk_cache import extensions
 from headrace.operators.disk_cache.files import Draft, MappedFile
 
 Array = np.ndarray[Any, Any]
@@ -68,7 +69,7 @@ class Writer:
             if kind is list:
                 return list(map(self.plain, value))
             if kind not in _TAKEN_APART:
-                _register_later_kinds()
+                _load_extensions()
             if kind in _TAKEN_APART:
                 tag, take_apart = _TAKEN_APART[kind]
                 return {tag: take_apart(value, self)}
@@ -106,7 +107,7 @@ class Reader:
     def _made(self, members: list[tuple[str, Any]]) -> Any:
         [(tag, parts)] = members
         if tag not in _PUT_TOGETHER:
-            _register_later_kinds()
+            _load_extensions()
         return _PUT_TOGETHER[tag](parts, self)
 
 
@@ -189,9 +190,9 @@ def register(
 
 
 @functools.cache
-def _register_later_kinds() -> None:
-    """Episodes build on this package, and bring in every reader of media."""
-    importlib.import_module("headrace.episodes.on_disk")
+def _load_extensions() -> None:
+    for module in extensions:
+        importlib.import_module(module)
 
 
 def _register_as_text(cls: type, tag: str, parse: Callable[[str], Any]) -> None:
