@@ -14,10 +14,11 @@ from headrace.episodes import columns as lazy
 from headrace.episodes.columns import Array, Column, Joined, Layout, LazyColumn, Selected
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import schema_of
-from headrace.episodes.hdf5.columns import decode_as_opencv
+from headrace.episodes.file_columns import FilledColumn, each_step_once
 from headrace.episodes.lerobot.columns import Video
 from headrace.formats.audio import decode_audio
 from headrace.formats.images import decode_image
+from headrace.formats.opencv_images import decode_as_opencv
 from headrace.formats.storage import FileRef, Handle, Stamp
 from headrace.formats.tfds.schema import MAX_VALUE_BYTES
 from headrace.formats.video import read_frames
@@ -124,7 +125,7 @@ def _stretch(described: Any, file: MappedFile) -> Column:
     return _Files(file, kind, _layout(*layout), *where)
 
 
-class _Media(LazyColumn):
+class _Media(FilledColumn):
     __slots__ = ("_layout", "_steps")
 
     is_media = True
@@ -141,12 +142,9 @@ class _Media(LazyColumn):
         return self._layout
 
     def take(self, steps: Positions) -> Array:
-        shape: Any = self._layout.shape
-        if None in shape:
+        if None in self._layout.shape:
             return lazy.stack_steps([self.one(step) for step in steps.tolist()])
-        out = np.empty((len(steps), *shape), self._layout.dtype)
-        self.take_into(steps, out)
-        return out
+        return super().take(steps)
 
 
 class _Values(_Media):
@@ -180,11 +178,8 @@ class _Files(_Media):
         return self._file.span(*self._steps[step].tolist()).tobytes()
 
     def take_into(self, steps: Positions, out: Array) -> None:
-        done: dict[int, int] = {}
-        for place, step in enumerate(steps.tolist()):
-            if done.setdefault(step, place) != place:
-                out[place] = out[done[step]]
-            elif self._kind in (_RAW, "sound"):
+        for place, step in each_step_once(steps, out):
+            if self._kind in (_RAW, "sound"):
                 out[place] = self._decoded(step, None)
             else:
                 self._decoded(step, out[place])
@@ -202,7 +197,7 @@ class _Files(_Media):
             if self._kind == "sound":
                 samples = decode_audio(data, dtype, shape[1] if shape[1:] else 1, MAX_VALUE_BYTES)
                 return samples if shape[1:] else samples[:, 0]
-            if self._kind == "opencv image" and out is not None and out.shape[2] >= 3:
+            if self._kind == "opencv image" and out is not None:
                 decode_as_opencv(data, out)
                 return out
             return decode_image(data, channels=shape[2], dtype=dtype, out=out)

@@ -88,10 +88,13 @@ def _is_text(kind: Any) -> bool:
     return str(kind).removeprefix("large_") in ("string", "binary")
 
 
-def _is_number(kind: Any) -> bool:
+def is_number(kind: Any) -> bool:
     types = arrow().types
-    tests = types.is_integer, types.is_floating, types.is_boolean
-    return any(test(kind) for test in tests) or _is_time(kind)
+    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
+
+
+def _is_number_or_time(kind: Any) -> bool:
+    return is_number(kind) or _is_time(kind)
 
 
 def _is_time(kind: Any) -> bool:
@@ -108,13 +111,13 @@ def _is_tensor(kind: Any) -> bool:
     """Whether the type says that all values are numbers of one shape."""
     while arrow().types.is_fixed_size_list(kind):
         kind = kind.value_type
-    return _is_number(kind)
+    return _is_number_or_time(kind)
 
 
 def _dense(array: Any) -> Array | None:
     """One NumPy array for all the values, if they are numbers of one shape."""
     kind = array.type
-    if _is_number(kind):
+    if _is_number_or_time(kind):
         has_blank = arrow().types.is_floating(kind) or _is_time(kind)  # NaN and NaT
         if array.null_count and not has_blank:
             return None

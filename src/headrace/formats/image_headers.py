@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.formats.images import JPEG, MAX_PIXELS, jpeg_library
-
-PNG = b"\x89PNG\r\n\x1a\n"
+from headrace.formats.images import JPEG, MAX_PIXELS, PNG, jpeg_library
 
 _CHANNELS_BY_COLOUR_TYPE = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}
 

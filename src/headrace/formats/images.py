@@ -20,9 +20,9 @@ MAX_PIXELS = 80_000_000
 """A few bytes can claim any size. This is below the size at which Pillow starts to warn."""
 
 JPEG = b"\xff\xd8\xff"
+PNG = b"\x89PNG\r\n\x1a\n"
 COLORSPACES = {1: "GRAY", 3: "RGB", 4: "RGBA"}
 
-_PNG = b"\x89PNG\r\n\x1a\n"
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 # Not all that Pillow knows, as it runs other programs for some.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
@@ -123,7 +123,7 @@ def _decode_jpeg(data: bytes, channels: int | None, out: Array | None) -> Array:
 def _decode_other(data: bytes, channels: int | None, dtype: np.dtype[Any]) -> Array:
     from PIL import Image, UnidentifiedImageError
 
-    is_png = data.startswith(_PNG) and len(data) > 25
+    is_png = data.startswith(PNG) and len(data) > 25
     if is_png:
         width, height = struct.unpack_from(">II", data, 16)
         _check_size(height, width)

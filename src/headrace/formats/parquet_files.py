@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from headrace.core.bounded_cache import BoundedCache
-from headrace.core.errors import DataError, HeadraceError
+from headrace.core.errors import DataError
 from headrace.formats.arrow_values import arrow
 from headrace.formats.storage import FileRef, Stamp, advice
 
@@ -26,27 +27,31 @@ _footers: BoundedCache[Any] = BoundedCache(_FOOTER_BYTES, _footer_bytes)
 
 
 @contextlib.contextmanager
-def _opened(ref: FileRef, stamp: Stamp, place: str = "", **options: Any) -> Iterator[Any]:
+def parquet_in(
+    stream: io.RawIOBase, ref: FileRef, footer: Any, place: str = "", **options: Any
+) -> Iterator[Any]:
+    """pyarrow's file over `stream`. Whatever goes wrong while it is open becomes a `DataError`."""
     failures = arrow().ArrowException, OSError, UnicodeDecodeError
+    try:
+        yield arrow("pyarrow.parquet").ParquetFile(
+            stream, metadata=footer, pre_buffer=False, page_checksum_verification=True, **options
+        )
+    except MemoryError:
+        raise
+    except failures as error:
+        raise DataError(
+            f"{ref}{place} cannot be read as Parquet: {str(error).strip().rstrip('.')}. "
+            f"{advice(ref, 'Parquet')}"
+        ) from error
+
+
+@contextlib.contextmanager
+def _opened(ref: FileRef, stamp: Stamp, place: str = "", **options: Any) -> Iterator[Any]:
+    footer = _footers.find((ref, stamp))
     with ref.open(stamp) as file:
         try:
-            yield (
-                arrow("pyarrow.parquet").ParquetFile(
-                    file.seekable(),
-                    metadata=_footers.find((ref, stamp)),
-                    pre_buffer=False,
-                    page_checksum_verification=True,
-                    **options,
-                ),
-                file,
-            )
-        except (MemoryError, HeadraceError):
-            raise
-        except failures as error:
-            raise DataError(
-                f"{ref}{place} cannot be read as Parquet: {str(error).strip().rstrip('.')}. "
-                f"{advice(ref, 'Parquet')}"
-            ) from error
+            with parquet_in(file.seekable(), ref, footer, place, **options) as parquet:
+                yield parquet, file
         finally:
             file.check_unchanged()
 

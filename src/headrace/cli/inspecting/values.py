@@ -11,7 +11,8 @@ import numpy as np
 from headrace.cli.inspecting.summary import Field, Shape
 from headrace.core.arguments import format_bytes, printable, type_name
 from headrace.episodes.episode import Episode
-from headrace.formats.image_headers import PNG, image_header
+from headrace.formats.image_headers import image_header
+from headrace.formats.images import PNG
 
 MOST_FIELDS = 2000
 

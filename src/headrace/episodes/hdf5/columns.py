@@ -18,10 +18,11 @@ from headrace.core.errors import DataError
 from headrace.core.keys import Positions
 from headrace.episodes.columns import Array, Layout, LazyColumn, LazyMeta, frozen
 from headrace.episodes.fields import Names
+from headrace.episodes.file_columns import FilledColumn, KeptColumn, each_step_once
 from headrace.episodes.hdf5.fields import MAX_STEP_BYTES, Field, has_filter
 from headrace.episodes.hdf5.files import File, library
-from headrace.formats.image_headers import image_header
-from headrace.formats.images import JPEG, decode_image, jpeg_library
+from headrace.formats.images import decode_image
+from headrace.formats.opencv_images import decode_as_opencv
 from headrace.formats.opening import fill, unchanged
 from headrace.formats.storage import Span
 
@@ -67,7 +68,7 @@ def _runs(steps: Positions) -> Iterator[tuple[int, int, int]]:
             place = end
 
 
-class _Column(LazyColumn):
+class _Column(FilledColumn):
     __slots__ = ("_field", "_rows")
 
     def __init__(self, rows: Rows, field: Field) -> None:
@@ -80,12 +81,6 @@ class _Column(LazyColumn):
     @property
     def layout(self) -> Layout:
         return self._field.layout
-
-    def take(self, steps: Positions) -> Array:
-        layout: Any = self._field.layout
-        out = np.empty((len(steps), *layout.shape), layout.dtype)
-        self.take_into(steps, out)
-        return out
 
     def spans(self) -> list[Span]:
         rows, field = self._rows, self._field
@@ -160,12 +155,10 @@ class _Column(LazyColumn):
         return values
 
 
-class Values(_Column):
-    """A column that is small enough to read whole, and keep."""
-
+class Values(KeptColumn, _Column):
     __slots__ = ()
 
-    def _all(self) -> Array:
+    def whole(self) -> Array:
         key = self._rows, self._field.names
         array = _columns.find(key)
         return _columns.put(key, frozen(self._load())) if array is None else array
@@ -189,15 +182,6 @@ class Values(_Column):
                 problem = f"Expected UTF-8 text, but got {bytes(data[:40])!r}. Write it as that."
                 raise self._error(problem, place[0]) from None
         return texts
-
-    def take(self, steps: Positions) -> Array:
-        return self._all()[steps]
-
-    def take_into(self, steps: Positions, out: Array) -> None:
-        self._all().take(steps, 0, out, "clip")  # the default mode would copy twice
-
-    def one(self, step: int) -> Any:
-        return self._all()[step]
 
 
 class LargeValues(_Column):
@@ -228,29 +212,15 @@ class Images(_Column):
         return bytes(self._read(step, 1)[0]).rstrip(b"\0")
 
     def take_into(self, steps: Positions, out: Array) -> None:
-        done: dict[int, int] = {}
-        for place, step in enumerate(steps.tolist()):
-            if done.setdefault(step, place) != place:
-                out[place] = out[done[step]]
-                continue
+        for place, step in each_step_once(steps, out):
             data = self.encoded(step)
             try:
-                if self._field.kind == "opencv image" and out.shape[3] >= 3:
+                if self._field.kind == "opencv image":
                     decode_as_opencv(data, out[place])
                 else:
                     decode_image(data, dtype=out.dtype, out=out[place])
             except DataError as error:
                 raise self._error(error, step) from error
-
-
-def decode_as_opencv(data: bytes, out: Array) -> None:
-    """OpenCV takes any array for blue, green, red. This gives back the array that it was given."""
-    if data.startswith(JPEG) and image_header(data) == (out.dtype, out.shape):
-        with contextlib.suppress(ValueError):  # the slow way knows what to forgive and what to say
-            jpeg_library().decode_jpeg(data, "BGR", buffer=out)
-            return
-    decode_image(data, dtype=out.dtype, out=out)
-    out[..., :3] = out[..., 2::-1]
 
 
 def column(rows: Rows, field: Field) -> LazyColumn:

@@ -13,6 +13,7 @@ from headrace.core.bounded_cache import BoundedCache
 from headrace.core.errors import DataError
 from headrace.core.extras import require
 from headrace.episodes.fields import Names
+from headrace.episodes.file_columns import error_in
 from headrace.episodes.hdf5 import collector
 from headrace.formats.opening import stream_of, watched
 from headrace.formats.storage import FileRef, Stamp, advice
@@ -61,9 +62,7 @@ class File(NamedTuple):
         field: str | None = None,
         step: int | None = None,
     ) -> DataError:
-        parts = ("episode", episode), ("step", step), ("field", field)
-        place = "".join(f", {word} {value!r}" for word, value in parts if value is not None)
-        return DataError(f"In {self.path}{place}: {problem}")
+        return error_in(self.path, problem, episode, field, step)
 
 
 def is_group(member: Any) -> bool:

@@ -13,6 +13,7 @@ from headrace.core.bounded_cache import BoundedCache
 from headrace.core.errors import DataError
 from headrace.core.keys import Positions
 from headrace.episodes.columns import Array, Layout, LazyColumn, frozen
+from headrace.episodes.file_columns import FilledColumn, KeptColumn, each_step_once, error_in
 from headrace.episodes.lerobot import files
 from headrace.episodes.lerobot.features import OBJECTS, BadValue, Field, to_numpy
 from headrace.episodes.lerobot.metadata import read_tasks
@@ -163,12 +164,10 @@ def located(
     root: FileRef, episode: int, problem: object, field: str | None = None, step: int | None = None
 ) -> DataError:
     step = getattr(problem, "step", None) if step is None else step
-    place = f"{root}, episode {episode}"
-    place += ("" if step is None else f", step {step}") + (f", field {field!r}" if field else "")
-    return DataError(f"In {place}: {problem}")
+    return error_in(root, problem, episode, field, step)
 
 
-class _Column(LazyColumn):
+class _Column(FilledColumn):
     __slots__ = ("_field", "_rows")
 
     def __init__(self, rows: Rows, field: Field) -> None:
@@ -186,26 +185,17 @@ class _Column(LazyColumn):
         return self._rows.spans(self._field.name)
 
 
-class Values(_Column):
+class Values(KeptColumn, _Column):
     __slots__ = ()
 
     def spans(self) -> list[Span]:
         return [] if _columns.find((self._rows, self._field)) is not None else super().spans()
 
-    def _all(self) -> Array:
+    def whole(self) -> Array:
         try:
             return self._rows.array(self._field)
         except DataError as error:
             raise self._rows.error(error, self._field.name) from error.__cause__
-
-    def take(self, steps: Positions) -> Array:
-        return self._all()[steps]
-
-    def take_into(self, steps: Positions, out: Array) -> None:
-        self._all().take(steps, 0, out, "clip")  # the default mode would copy twice
-
-    def one(self, step: int) -> Any:
-        return self._all()[step]
 
 
 class Tasks(Values):
@@ -220,7 +210,7 @@ class Tasks(Values):
     def spans(self) -> list[Span]:
         return Values(self._rows, _TASK_INDEX).spans()
 
-    def _all(self) -> Array:
+    def whole(self) -> Array:
         return _columns.get((self._rows, self._table), self._look_up)
 
     def _look_up(self) -> Array:
@@ -238,19 +228,9 @@ class Tasks(Values):
         return frozen(np.array(texts, object))
 
 
-class _ByStep(_Column):
+class LargeValues(_Column):
     """A column that is too large to convert an episode at a time."""
 
-    __slots__ = ()
-
-    def take(self, steps: Positions) -> Array:
-        layout: Any = self._field.layout
-        out = np.empty((len(steps), *layout.shape), layout.dtype)
-        self.take_into(steps, out)
-        return out
-
-
-class LargeValues(_ByStep):
     __slots__ = ()
 
     def take_into(self, steps: Positions, out: Array) -> None:
@@ -263,17 +243,13 @@ class LargeValues(_ByStep):
                 raise self._rows.error(error, name, step) from error.__cause__
 
 
-class Images(_ByStep):
+class Images(_Column):
     __slots__ = ()
 
     is_media = True
 
     def take_into(self, steps: Positions, out: Array) -> None:
-        done: dict[int, int] = {}
-        for place, step in enumerate(steps.tolist()):
-            if done.setdefault(step, place) != place:
-                out[place] = out[done[step]]
-                continue
+        for place, step in each_step_once(steps, out):
             data = self.encoded(step)
             try:
                 decode_image(data, dtype=out.dtype, out=out[place])
@@ -324,7 +300,7 @@ class Clip(NamedTuple):
     """Only for a dataset without timestamps."""
 
 
-class Video(_ByStep):
+class Video(_Column):
     __slots__ = ("_clip",)
 
     is_media = True
@@ -345,7 +321,7 @@ class Video(_ByStep):
         if fps:
             times, earliest = steps / fps, file_start
         else:
-            timestamps = Values(self._rows, _TIMESTAMP)._all()
+            timestamps = Values(self._rows, _TIMESTAMP).whole()
             times, earliest = timestamps[steps], file_start + timestamps.item(0)
         wanted = (start + times).tolist()
         if (last := max(wanted)) >= limit:

@@ -10,6 +10,7 @@ import numpy as np
 from headrace.core.errors import DataError
 from headrace.episodes.columns import Array, Layout, frozen
 from headrace.episodes.lerobot.files import arrow
+from headrace.formats.arrow_values import is_number
 
 OBJECTS = Layout(np.dtype(object), ())
 
@@ -92,7 +93,7 @@ def undeclared(name: str, stored: Any) -> Field:
     while types.is_fixed_size_list(stored):
         shape.append(stored.list_size)
         stored = stored.value_type
-    if _is_number(stored):
+    if is_number(stored):
         dtype = arrow().array([], stored).to_numpy(zero_copy_only=False).dtype
         return Field(name, "numbers", Layout(dtype, tuple(shape)))
     return Field(name, "objects", OBJECTS)
@@ -110,7 +111,7 @@ def to_numpy(values: Any, field: Field) -> Array:
             f"Expected values of shape {shape}, but got {stored_shape}. Correct meta/info.json."
         )
     is_text = "string" in str(values.type) and not values.type.num_fields
-    if not (is_text if field.kind == "text" else _is_number(values.type)):
+    if not (is_text if field.kind == "text" else is_number(values.type)):
         expected = "text" if field.kind == "text" else dtype
         raise BadValue(f"Expected {expected}, but got {values.type}. Correct meta/info.json.")
     stored = values.to_numpy(zero_copy_only=False)
@@ -159,8 +160,3 @@ def _flattened(values: Any) -> tuple[Any, tuple[int, ...]]:
         else:
             return values, shape
         values, shape = values.flatten(), (*shape, size)
-
-
-def _is_number(stored: Any) -> bool:
-    types = arrow().types
-    return bool(types.is_integer(stored) or types.is_floating(stored) or types.is_boolean(stored))

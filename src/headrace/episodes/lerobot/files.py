@@ -14,6 +14,7 @@ from typing import Any
 from headrace.core.errors import DataError
 from headrace.core.extras import require
 from headrace.formats.opening import unchanged
+from headrace.formats.parquet_files import parquet_in
 from headrace.formats.storage import FileRef, Stamp, advice
 
 _NUMBER_FORMAT = re.compile(r"(0?\d{1,2})?d?")
@@ -86,19 +87,8 @@ def _parsed(data: bytes, where: str, path: FileRef) -> dict[str, Any]:
 @contextlib.contextmanager
 def parquet_file(path: FileRef, stamp: Stamp | None = None, footer: Any = None) -> Iterator[Any]:
     """Whatever goes wrong while it is open becomes a `DataError`."""
-    failures = arrow().ArrowException, OSError, UnicodeDecodeError
-    with unchanged(path, stamp) as stream:
-        try:
-            yield arrow("pyarrow.parquet").ParquetFile(
-                stream, metadata=footer, pre_buffer=False, page_checksum_verification=True
-            )
-        except MemoryError:
-            raise
-        except failures as error:
-            raise DataError(
-                f"{path} cannot be read as Parquet: {str(error).strip().rstrip('.')}. "
-                f"{advice(path, 'Parquet')}"
-            ) from error
+    with unchanged(path, stamp) as stream, parquet_in(stream, path, footer) as parquet:
+        yield parquet
 
 
 def chunk_ranges(footer: Any, size: int, group: int, leaves: list[int]) -> list[tuple[int, int]]:
