@@ -18,8 +18,8 @@ _WORD = 2**64 - 1
 FILLER = _WORD
 """The key of an element that only pads a shard or a batch. Extending it leaves it as it is."""
 
-# Larger keys are hashes, or have a file's number in their high bits, and tell a user nothing.
-_LARGEST_INDEX = 2**40
+# Larger keys are hashes, or have a piece's number in their high bits, and tell a user nothing.
+_INDEX_BITS = 40
 
 
 def hash_ints(*values: int) -> int:
@@ -41,10 +41,15 @@ def counted_keys(start: int, count: int) -> Keys:
     return np.arange(start, start + count, dtype=np.uint64)
 
 
+def first_key_of(piece: int) -> int:
+    """For a file, or a part of one, that is read with no count of the elements before it."""
+    return piece << _INDEX_BITS
+
+
 def extend(keys: Keys | int, parts: Keys | int) -> Keys:
     """The keys of the elements that stand at `parts` within `keys`. One of the two is an array."""
     return _native.extend_keys(keys, parts)
 
 
 def describe_key(key: int) -> str:
-    return "" if key >= _LARGEST_INDEX else f", on element {key} of its source"
+    return "" if key >> _INDEX_BITS else f", on element {key} of its source"

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+CALL_THREAD = "headrace-call"
 IDLE_SECONDS = 5.0
 CLOSING_SECONDS = 0.5
 
@@ -25,7 +26,8 @@ CLOSING_SECONDS = 0.5
 class ThreadPool:
     """Runs jobs in their order on up to `limit` threads, which come and go with the work."""
 
-    def __init__(self, limit: int, prepare: Callable[[], object]) -> None:
+    def __init__(self, limit: int, prepare: Callable[[], object], name: str = CALL_THREAD) -> None:
+        self._name = name
         self._limit = limit
         self._prepare = prepare
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -39,9 +41,9 @@ class ThreadPool:
             self._unfinished += 1
             if self._threads < min(self._limit, self._unfinished):
                 self._threads += 1
-                threading.Thread(target=self._serve, name="headrace-call", daemon=True).start()
+                threading.Thread(target=self._serve, name=self._name, daemon=True).start()
 
-    def submit(self, fn: Callable[[Any], T], argument: Any) -> Future[T]:
+    def submit(self, fn: Callable[..., T], *arguments: Any) -> Future[T]:
         from concurrent.futures import Future
 
         future: Future[T] = Future()
@@ -49,7 +51,7 @@ class ThreadPool:
         def job() -> None:
             if future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(fn(argument))
+                    future.set_result(fn(*arguments))
                 except BaseException as error:
                     future.set_exception(error)
 

@@ -6,6 +6,7 @@ few, just ahead of them, which `ScanningSplitter` finds as it goes.
 
 from __future__ import annotations
 
+import functools
 import random
 import threading
 from collections.abc import Iterator
@@ -13,12 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.core.blocks import Block, Rows
+from headrace.core.blocks import Block
 from headrace.core.hints import Hint
-from headrace.core.keys import Positions, counted_keys
-from headrace.core.node import Cut, Node
-from headrace.core.run import Run
+from headrace.core.keys import Positions
+from headrace.core.node import Cut
+from headrace.core.passes import HiddenPass
 from headrace.formats._records import Reader
+from headrace.formats.pieces import EachFile
 from headrace.formats.records import RECORDS_PER_SCAN, Stretch, offsets_in
 from headrace.formats.storage import FileRef, Stamp
 
@@ -57,23 +59,14 @@ class Index(NamedTuple):
             start = end
 
 
-class FileOffsets(Node):
-    """One element for each file: its stamp, and its part of `Index.offsets`."""
+def indexing(name: str, files: list[FileRef]) -> HiddenPass[Index]:
+    each = EachFile(name, len(files), functools.partial(_offsets_of, files))
+    return HiddenPass("Indexing TFRecord files", each, Index.build)
 
-    indexed = True
 
-    def __init__(self, name: str, files: list[FileRef]) -> None:
-        super().__init__(name)
-        self._files = files
-
-    def length(self) -> int:
-        return len(self._files)
-
-    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
-        for position in positions.tolist():
-            with self._files[position].open() as file:
-                offsets = offsets_in(file)
-            yield Rows([(file.stamp, offsets)], counted_keys(position, 1))
+def _offsets_of(files: list[FileRef], number: int) -> tuple[Stamp, Positions]:
+    with files[number].open() as file:
+        return file.stamp, offsets_in(file)
 
 
 class ScanningSplitter:

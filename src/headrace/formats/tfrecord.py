@@ -18,7 +18,7 @@ from headrace.dataset import Dataset, wrap
 from headrace.formats import _records
 from headrace.formats.examples import Selected, Whole
 from headrace.formats.features import Feature
-from headrace.formats.record_index import FileOffsets, Index, ScanningSplitter
+from headrace.formats.record_index import Index, ScanningSplitter, indexing
 from headrace.formats.records import RecordReader, Stretch, block_bytes, sniff
 from headrace.formats.storage import (
     FileRef,
@@ -118,7 +118,7 @@ class PlainFiles(Node):
         self._reader = reader
         self.pieces = pieces
         """The same records as an expansion of the files, whose order can then be changed."""
-        self.hidden = HiddenPass("Indexing TFRecord files", FileOffsets(_NAME, paths), Index.build)
+        self.hidden = indexing(_NAME, paths)
 
     @property
     def sequential(self) -> bool:

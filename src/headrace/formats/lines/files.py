@@ -24,8 +24,7 @@ from headrace.formats.lines.scanning import (
     marked_layout,
 )
 from headrace.formats.signatures import HEAD_BYTES, likely_format
-from headrace.formats.storage import FileRef, Handle, compression_of, contents
-from headrace.formats.storage.stores import in_background
+from headrace.formats.storage import FileRef, Handle, compression_of, contents, for_each
 
 T = TypeVar("T")
 
@@ -84,21 +83,9 @@ class LineFiles:
         self.grammar = grammar
         self.encoding = checked_encoding(encoding)
         self.stamps = [ref.stamp() for ref in refs]
-        self.compressed = [
-            answer()
-            for answer in [
-                in_background(self._is_compressed, number).result
-                if ref.remote
-                else functools.partial(self._is_compressed, number)
-                for number, ref in enumerate(refs)
-            ]
-        ]
+        self.compressed = for_each(_is_compressed, refs)
         self._layouts: dict[int, Layout] = {}
         self._landmarks: dict[int, list[int]] = {}
-
-    def _is_compressed(self, number: int) -> bool:
-        with self.open(number) as file:
-            return compression_of(file.head()) is not None
 
     def open(self, number: int) -> Handle:
         return self.refs[number].open(self.stamps[number])
@@ -245,6 +232,11 @@ class LineFiles:
                     lines.append(line)
         self._landmarks[number] = lines
         return line
+
+
+def _is_compressed(ref: FileRef) -> bool:
+    with ref.open() as file:
+        return compression_of(file.head()) is not None
 
 
 def _line_in(window: Window, layout: Layout, first_line: int, offset: int) -> int:

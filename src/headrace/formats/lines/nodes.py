@@ -12,7 +12,7 @@ from headrace.core.blocks import Block, Failure, raising
 from headrace.core.cursor import START, Cursor, Marks
 from headrace.core.errors import DataError
 from headrace.core.hints import Hint
-from headrace.core.keys import Positions, counted_keys, source_keys
+from headrace.core.keys import Positions, counted_keys, first_key_of, source_keys
 from headrace.core.node import Cut, Node, Splitter
 from headrace.core.passes import HiddenPass
 from headrace.core.run import Run
@@ -29,7 +29,6 @@ PIECE_BYTES = 4 << 20
 UNSCANNED_PIECES = 8
 """A CSV file of up to so many is left whole, as it takes a pass to find where to cut one."""
 
-_RECORD_BITS = 40  # of a key, when pieces are read one by one; the rest is the piece's number
 _NOWHERE = np.empty(0, np.int64)
 
 
@@ -52,7 +51,7 @@ def _arguments(files: LineFiles) -> dict[str, Any]:
 
 def _whole_file(files: LineFiles, number: int, run: Run) -> Iterator[Block]:
     """A fault that ends a file is its last element, so that `skip_errors` can go on."""
-    key = number << _RECORD_BITS
+    key = first_key_of(number)
     try:
         for block in files.stream(number, key):
             key += len(block)
@@ -74,7 +73,7 @@ class _Ranges:
         start, stop = (
             self._line_from(number, at.item(piece)) for at in (pieces.starts, pieces.stops)
         )
-        return self._files.stream(number, piece << _RECORD_BITS, start, stop)
+        return self._files.stream(number, first_key_of(piece), start, stop)
 
     def _line_from(self, number: int, offset: int) -> int:
         """The first offset from this one on at which a record can begin."""

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import random
 import re
-import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from queue import SimpleQueue
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import unquote
 
 from headrace.core.bounded_cache import BoundedCache
 from headrace.core.errors import DataError, HeadraceError
 from headrace.core.extras import require
+from headrace.core.threads import ThreadPool
 from headrace.formats.storage.refs import FileRef, Stamp, changed
 
 T = TypeVar("T")
@@ -240,38 +238,14 @@ def _lasting(error: Exception) -> type[Exception] | None:
     return ValueError if misuse or "ParamValidation" in type(error).__name__ else None
 
 
-class _Requests:
-    """Daemon threads, as an executor's would hold up the exit until their retries were over."""
-
-    def __init__(self) -> None:
-        self._waiting: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
-        self._idle = threading.Semaphore(0)
-        self._unstarted = threading.Semaphore(REQUESTS_AT_ONCE)
-
-    def submit(self, request: Callable[[], T]) -> Future[T]:
-        future: Future[T] = Future()
-        self._waiting.put((future, request))
-        if not self._idle.acquire(blocking=False) and self._unstarted.acquire(blocking=False):
-            threading.Thread(target=self._serve, name="headrace-fetch", daemon=True).start()
-        return future
-
-    def _serve(self) -> None:
-        while True:
-            _fulfil(*self._waiting.get())
-            self._idle.release()
-
-
-def _fulfil(future: Future[T], request: Callable[[], T]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(request())
-        except Exception as error:
-            future.set_exception(error)
-
-
 def in_background(request: Callable[..., T], *arguments: Any) -> Future[T]:
     """`request` must not wait for another one."""
-    return _requests.get(None, _Requests).submit(functools.partial(request, *arguments))
+    return _pool.get(None, _new_pool).submit(request, *arguments)
+
+
+def _new_pool() -> ThreadPool:
+    """The standard library's would hold up the exit until its retries were over."""
+    return ThreadPool(REQUESTS_AT_ONCE, lambda: None, "headrace-fetch")
 
 
 def for_each(ask: Callable[[FileRef], T], refs: Sequence[FileRef]) -> list[T]:
@@ -288,4 +262,4 @@ def for_each(ask: Callable[[FileRef], T], refs: Sequence[FileRef]) -> list[T]:
 
 _jitter = random.SystemRandom()  # the global generator is the user's, and may be seeded alike
 _connections: BoundedCache[tuple[Any, str]] = BoundedCache(256)
-_requests: BoundedCache[_Requests] = BoundedCache(1)  # emptied at a fork
+_pool: BoundedCache[ThreadPool] = BoundedCache(1)  # emptied at a fork

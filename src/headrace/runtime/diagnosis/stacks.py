@@ -9,6 +9,7 @@ import traceback
 from pathlib import Path
 
 from headrace.core.arguments import printable
+from headrace.core.threads import CALL_THREAD
 
 _OWN = str(Path(__file__).parents[2])
 _PLUMBING = (
@@ -37,7 +38,7 @@ def of_threads(threads: dict[str, threading.Thread]) -> str:
         return [_line(each.filename, each.lineno, each.name) for each in summary]
 
     parts = [_section(title, [stack(thread)]) for title, thread in threads.items()]
-    calls = [stack(thread) for thread in threading.enumerate() if thread.name == "headrace-call"]
+    calls = [stack(thread) for thread in threading.enumerate() if thread.name == CALL_THREAD]
     return "\n".join(parts + [_section("Concurrent calls", calls)] * any(map(_is_busy, calls)))
 
 
