@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 
 import numpy as np
 
-from headrace.core.arguments import whole_number
+from headrace.core.arguments import type_name, whole_number
 from headrace.core.node import Node, Recipe
 from headrace.operators import (
     batching,
@@ -42,10 +42,32 @@ def wrap(node: Node) -> Dataset[Any]:
 class Dataset(Recipe, Generic[T_co]):
     """An immutable recipe for a stream of elements. Building one reads nothing and starts nothing.
 
-    Iterating it runs epoch 0 in the caller; `prefetch` runs it ahead of the caller.
+    Iterating it runs epoch 0 in the caller; `prefetch` runs it ahead of the caller. Sources
+    such as `hr.source` make one. Only an `Indexed` has `len()`, `[]` and `split`; `cache` makes one
+    of any finite stream.
+
+    >>> odd = hr.range(6).filter(lambda x: x % 2)
+    >>> odd, list(odd)
+    (<Dataset range -> filter(<lambda>)>, [1, 3, 5])
     """
 
     __slots__ = ()
+
+    def __init__(self, node: Node) -> None:
+        if not isinstance(node, Node):
+            raise TypeError(
+                f"A dataset is made by a source, but hr.{type(self).__name__} was called with "
+                f"{type_name(node)}. Write hr.source(data), or hr.arrays(data) for arrays."
+            )
+        self._node = node
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ != __name__:
+            raise TypeError(
+                f"{cls.__name__} derives from a Headrace dataset, which is not a base class. Give "
+                f"a plain class __len__ and __getitem__, and write hr.source({cls.__name__}(...))."
+            )
+        super().__init_subclass__()
 
     def __iter__(self) -> Iterator[T_co]:
         return plain.elements(self._node)

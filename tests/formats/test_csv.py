@@ -155,7 +155,7 @@ def test_a_type_never_changes_partway(late, read, monkeypatch):
 
 
 def test_chosen_columns_and_types(read, executor):
-    rows = read("a,b,c\n007,1,x\n8,,y\n", ["b", "a"], types={"a": "uint8", "b": np.float32})
+    rows = read("a,b,c\n007,1,x\n8,,y\n", columns=["b", "a"], types={"a": "uint8", "b": np.float32})
     expected = {"b": np.array([1, np.nan], "f4"), "a": np.array([7, 8], "u1")}
     assert_same(load(rows.batch(2), **executor), [expected])
 
@@ -170,7 +170,7 @@ def test_missing_values_can_be_filled(read):
 def test_each_file_has_its_own_dialect_and_order(tmp_path):
     for name, text in enumerate(["", "a,b\n1,2\n", "b;a\r\n4.5;3", "a,b,c\n5,6,7\n"]):
         (tmp_path / str(name)).write_text(text)
-    rows = hr.csv(tmp_path / "*", ["a", "b"])
+    rows = hr.csv(tmp_path / "*", columns=["a", "b"])
     assert [list(row.values()) for row in rows[::-1]] == [[5, 6], [3, 4.5], [1, 2]]
     with pytest.raises(hr.DataError, match=r"3, line 1: .*only one of the two files has \['c'\]"):
         list(hr.csv(tmp_path / "*"))

@@ -60,7 +60,11 @@ class Shared(Generic[T]):
             self._file = _trainers_files.get(name)
 
     def get(self) -> T:
-        """The current value. Callers share it, so do not change it in place."""
+        """The current value. Callers share it, so do not change it in place.
+
+        >>> hr.Shared({"temperature": 0.5}).get()
+        {'temperature': 0.5}
+        """
         file = self._file
         if file is not None and _header(file)[0] != self._version:
             with self._locked(file, exclusive=False):
@@ -71,7 +75,15 @@ class Shared(Generic[T]):
         return self._value
 
     def set(self, value: T) -> None:
-        """Replaces the value with a copy of `value`, in every worker."""
+        """Replaces the value with a copy of `value`, in every worker.
+
+        >>> level = hr.Shared("easy")
+        >>> with hr.range(2).map(lambda _: level.get()).prefetch() as loader:
+        ...     first = list(loader)
+        ...     level.set("hard")
+        ...     first, list(loader)
+        (['easy', 'easy'], ['hard', 'hard'])
+        """
         value = _copy(value)
         with self._lock:
             file = self._file

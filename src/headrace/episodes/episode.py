@@ -76,12 +76,20 @@ class Episode:
 
     @property
     def paths(self) -> tuple[str, ...]:
-        """The paths of the columns."""
+        """The paths of the columns.
+
+        >>> hr.Episode({"observation": {"x": [0.5]}, "action": [1]}).paths
+        ('observation/x', 'action')
+        """
         return tuple(self._schema.numbers)
 
     @property
     def meta(self) -> dict[str, Any]:
-        """The fields of the episode as a whole."""
+        """The fields of the episode as a whole.
+
+        >>> hr.Episode({"action": [1, 0]}, {"success": True})[1:].meta
+        {'success': True}
+        """
         if self._loaded_meta is None:
             meta = self._meta
             self._loaded_meta = meta.load() if isinstance(meta, LazyMeta) else dict(meta)
@@ -92,7 +100,11 @@ class Episode:
 
     @property
     def nbytes(self) -> int:
-        """About how much memory it holds. Columns that are still in files take next to none."""
+        """About how much memory it holds. Columns that are still in files take next to none.
+
+        >>> hr.Episode({"action": np.zeros((10, 7), np.float32)}).nbytes
+        280
+        """
         if isinstance(self._columns, Deferred):
             return self._columns.nbytes
         return sum(column.nbytes for column in self._columns)

@@ -40,6 +40,10 @@ def rlds(
     decoded, only when they are asked for.
 
     That takes an index, which is made in one pass over each shard and kept in the cache folder.
+
+    >>> episode = hr.rlds("demo_robot/1.0.0", split="train")[0]
+    >>> episode["action"].shape[1:], episode[0]["observation"]["image"].shape
+    ((7,), (64, 64, 3))
     """
     directory = Directory(dir, storage_options)
     steps = [leaf for leaf in directory.leaves if leaf.names[0] == STEPS]

@@ -28,31 +28,42 @@ Method = Literal["standard", "range", "quantile"]
 FORMAT = "headrace statistics"
 FORMAT_VERSION = 1
 
-_ARRAYS = ("mean", "std", "min", "max", "quantiles")
+# By their keys in the file.
+_ARRAYS = {"mean": "mean", "std": "std", "min": "min", "max": "max", "quantiles": "_quantiles"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class FieldStatistics:
-    """Of one path, for each of its dimensions."""
+    """Of one path, for each of its dimensions.
+
+    >>> stats = hr.statistics([{"x": 1.0}, {"x": 5.0}], "x", workers=0)
+    >>> stats["x"].count, float(stats["x"].mean), float(stats["x"].std)
+    (2, 3.0, 2.0)
+    """
 
     count: int
     mean: Array
     std: Array
     min: Array
     max: Array
-    quantiles: Array = dataclasses.field(repr=False)
+    _quantiles: Array = dataclasses.field(repr=False)
     """The values at evenly spaced quantiles, from 0 to 1."""
 
     rank_error: float
-    """The most by which the true quantile of one of those values can differ from its own."""
+    """The most by which the true quantile of a kept value can differ from its stated one."""
 
     def quantile(self, q: npt.ArrayLike) -> Array:
-        """As `np.quantile(values, q, axis=0)`, interpolated between `quantiles`."""
+        """As `np.quantile(values, q, axis=0)`, interpolated between values kept every 0.1%.
+
+        >>> stats = hr.statistics([{"x": 1.0}, {"x": 5.0}], "x", workers=0)
+        >>> stats["x"].quantile([0.25, 1])
+        array([2., 5.])
+        """
         share = np.asarray(q, np.float64)
         if not ((share >= 0) & (share <= 1)).all():
             raise ValueError(f"Expected a quantile from 0 to 1, such as 0.99, but got {share}.")
-        place = share * (len(self.quantiles) - 1)
-        below, above = (self.quantiles[side(place).astype(int)] for side in (np.floor, np.ceil))
+        place = share * (len(self._quantiles) - 1)
+        below, above = (self._quantiles[side(place).astype(int)] for side in (np.floor, np.ceil))
         part = (place - np.floor(place)).reshape(place.shape + (1,) * self.mean.ndim)
         return np.asarray(below + (above - below) * part)
 
@@ -62,12 +73,21 @@ class FieldStatistics:
         "standard" gives mean 0 and deviation 1. "range" takes the minimum and the maximum to -1 and
         1, and "quantile" the 1% and 99% quantiles. Nothing is clipped. A dimension that has no
         spread is only shifted.
+
+        >>> stats = hr.statistics([{"x": 1.0}, {"x": 5.0}], "x", workers=0)
+        >>> stats["x"].normalize([3.0, 7.0])
+        array([0., 2.])
         """
         array, centre, scale = self._operands(values, method)
         return np.asarray((array - centre) / scale, _float_dtype(array))
 
     def denormalize(self, values: npt.ArrayLike, *, method: Method = "standard") -> Array:
-        """The inverse of `normalize`."""
+        """The inverse of `normalize`.
+
+        >>> stats = hr.statistics([{"x": 1.0}, {"x": 5.0}], "x", workers=0)
+        >>> stats["x"].denormalize([-1.0, 1.0], method="range")
+        array([1., 5.])
+        """
         array, centre, scale = self._operands(values, method)
         return np.asarray(array * scale + centre, _float_dtype(array))
 
@@ -95,7 +115,12 @@ def _float_dtype(array: Array) -> np.dtype[Any]:
 
 
 class Statistics(Mapping[str, FieldStatistics]):
-    """What `statistics` gives: by path, `count`, `mean`, `std`, `min`, `max` and `quantile(q)`."""
+    """What `statistics` gives: by path, `count`, `mean`, `std`, `min`, `max` and `quantile(q)`.
+
+    >>> stats = hr.statistics([{"x": 1.0}, {"x": 5.0}], "x", workers=0)
+    >>> list(stats), float(stats["x"].max)
+    (['x'], 5.0)
+    """
 
     def __init__(self, fields: Mapping[str, FieldStatistics]) -> None:
         self._fields = dict(fields)
@@ -115,11 +140,23 @@ class Statistics(Mapping[str, FieldStatistics]):
         return f"<Statistics of {', '.join(self._fields)}>"
 
     def normalize(self, element: T, *, method: Method = "standard") -> T:
-        """An episode, or a dict that is nested or by path, with the paths known here normalised."""
+        """An episode, or a dict that is nested or by path, with the paths known here normalised.
+
+        `method` is as in `statistics[path].normalize`.
+
+        >>> stats = hr.statistics([{"x": 1.0}, {"x": 5.0}], "x", workers=0)
+        >>> stats.normalize({"x": np.array([3.0, 7.0]), "task": "lift"})
+        {'x': array([0., 2.]), 'task': 'lift'}
+        """
         return self._apply(FieldStatistics.normalize, element, method)
 
     def denormalize(self, element: T, *, method: Method = "standard") -> T:
-        """The inverse of `normalize`."""
+        """The inverse of `normalize`.
+
+        >>> stats = hr.statistics([{"x": 1.0}, {"x": 5.0}], "x", workers=0)
+        >>> stats.denormalize({"x": np.array([0.0, 2.0])})
+        {'x': array([3., 7.])}
+        """
         return self._apply(FieldStatistics.denormalize, element, method)
 
     def _apply(self, convert: Any, element: T, method: str) -> T:
@@ -144,12 +181,16 @@ class Statistics(Mapping[str, FieldStatistics]):
         return result
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes JSON, and replaces the file only once all is written."""
+        """Writes JSON, and replaces the file only once all is written.
+
+        >>> stats = hr.statistics([{"x": 1.0}, {"x": 5.0}], "x", workers=0)
+        >>> stats.save("statistics.json")
+        """
         import json
 
         fields = {
             name: {"count": field.count, "rank_error": field.rank_error}
-            | {key: getattr(field, key).tolist() for key in _ARRAYS}
+            | {key: getattr(field, held).tolist() for key, held in _ARRAYS.items()}
             for name, field in self._fields.items()
         }
         text = json.dumps({"format": FORMAT, "version": FORMAT_VERSION, "fields": fields})
@@ -162,7 +203,12 @@ class Statistics(Mapping[str, FieldStatistics]):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Statistics:
-        """What `save` wrote, in this release or an earlier one."""
+        """What `save` wrote, in this release or an earlier one.
+
+        >>> hr.statistics([{"x": 1.0}, {"x": 5.0}], "x", workers=0).save("statistics.json")
+        >>> float(hr.Statistics.load("statistics.json")["x"].mean)
+        3.0
+        """
         import json
 
         try:
@@ -189,9 +235,8 @@ def _loaded(name: str, saved: dict[str, Any]) -> FieldStatistics:
     finite = all(np.isfinite(array).all() for array in arrays.values())
     if len(shapes) > 1 or not finite or not len(arrays["quantiles"]):
         raise ValueError(f"the numbers of {name!r} do not fit together")
-    return FieldStatistics(
-        count=int(saved["count"]), rank_error=float(saved["rank_error"]), **arrays
-    )
+    held = {_ARRAYS[key]: array for key, array in arrays.items()}
+    return FieldStatistics(count=int(saved["count"]), rank_error=float(saved["rank_error"]), **held)
 
 
 def statistics(
@@ -271,6 +316,6 @@ def _finished(summary: Summary) -> FieldStatistics:
         std=std.reshape(summary.shape),
         min=summary.least.reshape(summary.shape),
         max=summary.greatest.reshape(summary.shape),
-        quantiles=table.reshape(len(table), *summary.shape),
+        _quantiles=table.reshape(len(table), *summary.shape),
         rank_error=rank_error,
     )

@@ -39,6 +39,10 @@ def array_record(paths: Paths, *, storage_options: StorageOptions = None) -> Ind
     Args:
         paths: A path, a glob, a brace range, an fsspec URL or a list of them.
         storage_options: For the fsspec file system of URLs.
+
+    >>> records = hr.array_record("words.array_record")
+    >>> len(records), records[-1]
+    (2, b'race')
     """
     library()
     return Indexed(ArrayRecords(resolve(paths, storage_options)))

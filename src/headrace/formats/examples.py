@@ -84,7 +84,7 @@ class _Layout:
     """Gives a feature's flat values their dtype and shape."""
 
     def __init__(self, feature: Feature) -> None:
-        self._dtype = feature.array_dtype
+        self._dtype = feature._array_dtype
         self._shape = _native_shape(feature)
         self._default = None if feature.default is ... else np.array(feature.default, self._dtype)
 
@@ -145,7 +145,7 @@ def _native_shape(feature: Feature) -> tuple[int, ...]:
 
 
 def _spec(name: str, feature: Feature) -> _records.ColumnSpec:
-    dtype = feature.array_dtype
+    dtype = feature._array_dtype
     if dtype.kind in "iu" and dtype.itemsize < 8:
         least, most = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
     else:
@@ -171,7 +171,7 @@ def _mismatch(name: str, feature: Feature, refusal: Refusal) -> str:
         case "no kind":
             return f"is missing: its key is there, but holds nothing. {give_default}"
         case "kind":
-            expected = _KINDS[feature.array_dtype.kind].name.lower()
+            expected = _KINDS[feature._array_dtype.kind].name.lower()
             return (
                 f"should hold {expected} values for {feature}, but holds {found[0]} values. "
                 f"Give it the dtype {_DTYPE_FOR[found[0]]}."

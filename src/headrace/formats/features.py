@@ -28,6 +28,12 @@ class Feature:
             and only a feature list can vary in a second axis.
         default: The value for records that lack the feature, broadcast to `shape`. Without one,
             such a record is an error; but a feature whose shape varies is then empty.
+
+    >>> paths = hr.write_tfrecord([{"box": [1, 2, 3, 4]}], "boxes.tfrecord")
+    >>> features = {"box": hr.Feature("int64", (2, 2)), "name": hr.Feature("str", default="?")}
+    >>> record = hr.tfrecord(paths, features)[0]
+    >>> record["box"].tolist(), record["name"]
+    ([[1, 2], [3, 4]], '?')
     """
 
     dtype: str
@@ -47,7 +53,7 @@ class Feature:
         return f"Feature({self.dtype!r}, {self.shape}{default})"
 
     @property
-    def array_dtype(self) -> np.dtype[Any]:
+    def _array_dtype(self) -> np.dtype[Any]:
         """The dtype of the arrays that this feature is read into."""
         return np.dtype(object if self.dtype in ("bytes", "str") else self.dtype)
 
@@ -74,17 +80,17 @@ class Feature:
             value = value.item()
         if self.dtype == "bytes" and isinstance(value, str):
             return value.encode()
-        if self.array_dtype.kind == "O":
+        if self._array_dtype.kind == "O":
             if isinstance(value, bytes if self.dtype == "bytes" else str):
                 return value
         elif isinstance(value, int | float):
             try:
                 with np.errstate(over="raise"):
-                    converted = self.array_dtype.type(value).item()
+                    converted = self._array_dtype.type(value).item()
             except (OverflowError, FloatingPointError, ValueError):
                 pass
             else:
-                if self.array_dtype.kind == "f" or converted == value:
+                if self._array_dtype.kind == "f" or converted == value:
                     return converted
         raise ValueError(f"The default {value!r} does not fit the dtype {self.dtype!r}.")
 

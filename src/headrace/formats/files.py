@@ -14,6 +14,12 @@ def files(paths: Paths, *, storage_options: StorageOptions = None) -> Indexed[st
     `paths` is a path, a glob (`**` descends into folders), a brace range or list such as
     `"part-{000..127}.jpg"`, an fsspec URL with any of these, or a list of them. The matches of each
     are sorted, and having none is an error. `storage_options` go to fsspec.
+
+    >>> from pathlib import Path
+    >>> for name in ("b.jpg", "a.jpg", "notes.txt"):
+    ...     Path(name).touch()
+    >>> [Path(path).name for path in hr.files("*.jpg")]
+    ['a.jpg', 'b.jpg']
     """
     return Indexed(_Files(resolve(paths, storage_options)))
 

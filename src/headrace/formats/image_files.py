@@ -24,6 +24,10 @@ def decode_image(
         channels: 1 to 4, to convert to; 3 makes grey and transparent images fit in one batch with
             the rest. By default those of the file.
         dtype: `uint8`, which refuses deeper files; `uint16`; or `float32`, for a float TIFF.
+
+    >>> grey = b"P5 2 1 255 " + bytes([0, 200])  # a file of two pixels
+    >>> hr.decode_image(grey, channels=3).tolist()
+    [[[0, 0, 0], [200, 200, 200]]]
     """
     if isinstance(data, bytearray | memoryview):
         data = bytes(data)

@@ -48,6 +48,11 @@ def parquet(
         fill: What stands for a null, so that rows can be batched: a dict by column, or one value
             for all integer and bool columns. A float, such as NaN, makes those float64.
         storage_options: For the fsspec file system of URLs.
+
+    >>> import pyarrow as pa, pyarrow.parquet as pq
+    >>> pq.write_table(pa.table({"town": ["Bath", "York"], "sales": [3, 5]}), "shops.parquet")
+    >>> hr.parquet("shops.parquet", ["sales"])[1]
+    {'sales': np.int64(5)}
     """
     arrow()
     refs = resolve(paths, storage_options)

@@ -35,6 +35,10 @@ def write_tfrecord(
         path: Of a local file. If it ends in `.gz`, the records are compressed with GZIP.
         shards: With more than one, the files are `path-00000-of-0000N` and so on. Each has an equal
             run of the elements, so that `hr.tfrecord(f"{path}-*")` gives them back in order.
+
+    >>> paths = hr.write_tfrecord(hr.range(10).map(lambda n: {"n": n}), "n.tfrecord", shards=2)
+    >>> len(paths), hr.tfrecord(paths)[9]
+    (2, {'n': array([9])})
     """
     shards = whole_number(shards, "write_tfrecord's shards", 1)
     if isinstance(dataset, str | bytes | os.PathLike | Mapping) or not isinstance(

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
-from headrace.core.arguments import byte_count, seconds, whole_number
+from headrace.core.arguments import byte_count, seconds, type_name, whole_number
 from headrace.core.errors import PipelineError
 from headrace.core.hints import Texts
 from headrace.core.node import Node, Recipe
@@ -57,6 +57,15 @@ class Loader(ForTrainers, Generic[T_co]):
     ...     loader.stats().buffered_elements
     10
     """
+
+    def __new__(cls, node: object = None, *_: Any, **__: Any) -> Self:
+        # Ahead of `__init__`, which would only complain about a DataLoader's arguments.
+        if not isinstance(node, Node):
+            raise TypeError(
+                f"A Loader is made by prefetch, but hr.Loader was called with {type_name(node)}. "
+                "Write hr.source(data).batch(32).prefetch()."
+            )
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -113,7 +122,12 @@ class Loader(ForTrainers, Generic[T_co]):
 
     @property
     def epoch(self) -> int:
-        """The epoch that is being read, or was read last."""
+        """The epoch that is being read, or was read last.
+
+        >>> with hr.range(3).prefetch(workers=0) as loader:
+        ...     [(sum(loader), loader.epoch) for _ in range(2)]
+        [(3, 0), (3, 1)]
+        """
         return self._start.epoch
 
     def set_epoch(self, k: int) -> None:
@@ -144,10 +158,17 @@ class Loader(ForTrainers, Generic[T_co]):
             return states.write(self._start, self._start.taken, Texts(self._start.hint).at(0))
         return states.write(receiver.start, place[0], place[1].at(place[2]))
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], /) -> None:
         """Makes the next `iter` go on from a `state_dict()`, whatever workers had made it.
 
         A state that is damaged or from another pipeline raises `StateError`, and changes nothing.
+
+        >>> first, second = (hr.range(5).prefetch(workers=0) for _ in range(2))
+        >>> next(iter(first))
+        0
+        >>> second.load_state_dict(first.state_dict())
+        >>> list(second)
+        [1, 2, 3, 4]
         """
         self._move_to((self._states or self._make_states()).read(state))
 
@@ -172,8 +193,18 @@ class Loader(ForTrainers, Generic[T_co]):
     def __bool__(self) -> bool:
         return True
 
+    def __repr__(self) -> str:
+        where = "closed" if self._closed else f"epoch {self.epoch}"
+        return f"<Loader {plain.outline(self._node)}, {where}>"
+
     def fill(self) -> None:
-        """Waits until the buffer is full or the data ends, with a progress bar on a terminal."""
+        """Waits until the buffer is full or the data ends, with a progress bar on a terminal.
+
+        >>> with hr.range(10).repeat().batch(4).prefetch(8) as loader:
+        ...     loader.fill()
+        ...     loader.stats().buffered_elements
+        8
+        """
         receiver = self._receiver
         if receiver is None or receiver.ended or self._closed:
             receiver = self._receiver_at_start()
@@ -207,19 +238,37 @@ class Loader(ForTrainers, Generic[T_co]):
         return self._observation().stats()
 
     def report(self, path: str | os.PathLike[str]) -> None:
-        """Writes one HTML page: the verdict, the stages, and the buffer and stalls over time."""
+        """Writes one HTML page: the verdict, the stages, and the buffer and stalls over time.
+
+        >>> with hr.range(100).batch(10).prefetch(mode="thread") as loader:
+        ...     batches = list(loader)
+        >>> loader.report("report.html")
+        """
         from headrace.runtime.diagnosis import page, saving
 
         saving.save(page.page_of(self._observation(history=True)), path, "report.html")
 
     def trace(self, path: str | os.PathLike[str]) -> None:
-        """Writes the workers' latest steps, your stalls and the buffer's fill, for Perfetto."""
+        """Writes the workers' latest steps, your stalls and the buffer's fill, for Perfetto.
+
+        >>> with hr.range(100).batch(10).prefetch(mode="thread") as loader:
+        ...     batches = list(loader)
+        >>> loader.trace("trace.json")
+        """
         from headrace.runtime.diagnosis import saving, trace
 
         saving.save(trace.trace_of(self._observation(history=True)), path, "trace.json")
 
     def close(self) -> None:
-        """Ends the workers and frees the buffer. Dropping the loader does the same."""
+        """Ends the workers and frees the buffer. Dropping the loader does the same.
+
+        >>> loader = hr.range(3).repeat().prefetch()
+        >>> next(iter(loader))
+        0
+        >>> loader.close()
+        >>> loader.stats().worker_pids
+        ()
+        """
         if self._closed:
             return
         self._closed = True

@@ -43,6 +43,12 @@ def hdf5_episodes(
         split: For robomimic, the name of a list of demonstrations under `mask`, such as `"train"`.
         max_steps: For D4RL, also ends an episode at this length, for files without `timeouts`.
         storage_options: For fsspec, such as credentials.
+
+    >>> import h5py
+    >>> with h5py.File("lift.hdf5", "w") as file:
+    ...     file["data/demo_0/actions"] = np.zeros((20, 7))
+    >>> list(hr.hdf5_episodes("lift.hdf5"))
+    [<Episode of 20 steps: actions>]
     """
     if not isinstance(split, str | None):
         raise TypeError(

@@ -51,6 +51,10 @@ def lerobot(
     away, by default a quarter of a step, it is an error.
 
     `dir` may be an fsspec URL, with `storage_options` such as credentials.
+
+    >>> episodes = hr.lerobot("demo_lerobot")
+    >>> [len(episode) for episode in episodes], episodes[0]["observation.state"].shape
+    ([9, 7], (9, 3))
     """
     if tolerance is not None:
         tolerance = seconds(tolerance, "lerobot's tolerance")

@@ -20,7 +20,7 @@ from headrace.formats.storage import Paths, StorageOptions, resolve
 def text(
     paths: Paths, *, encoding: str = "utf-8", storage_options: StorageOptions = None
 ) -> Dataset[str]:
-    """Each line of some text files, blank ones too, without its line end.
+    r"""Each line of some text files, blank ones too, without its line end.
 
     Compressed files are recognised by their content. Unless there is one, the result is an
     `Indexed`: the first use of `len`, `[]`, `shard` or a full `shuffle` then finds where the lines
@@ -30,6 +30,11 @@ def text(
         paths: A path, a glob, a brace range, an fsspec URL or a list of them.
         encoding: That of files with no byte-order mark.
         storage_options: For the fsspec file system of URLs.
+
+    >>> with open("poem.txt", "w") as file:
+    ...     print("a mill", "and its race", sep="\n", file=file)
+    >>> list(hr.text("poem.txt"))
+    ['a mill', 'and its race']
     """
     return _dataset(LineFiles(resolve(paths, storage_options), Text(), encoding))
 
@@ -52,6 +57,11 @@ def jsonl(
             is as `json.loads` gives it.
         encoding: That of files with no byte-order mark.
         storage_options: For the fsspec file system of URLs.
+
+    >>> with open("chat.jsonl", "w") as file:
+    ...     print('{"text": "hello", "score": 0.5}', file=file)
+    >>> list(hr.jsonl("chat.jsonl"))
+    [{'text': 'hello', 'score': 0.5}]
     """
     if floats is not False and not (
         isinstance(floats, list | tuple) and all(isinstance(path, str) for path in floats)
@@ -67,8 +77,8 @@ def jsonl(
 
 def csv(
     paths: Paths,
-    columns: Sequence[str] | None = None,
     *,
+    columns: Sequence[str] | None = None,
     types: Mapping[str, Any] | None = None,
     fill: Any = None,
     names: Sequence[str] | None = None,
@@ -80,7 +90,7 @@ def csv(
     encoding: str = "utf-8",
     storage_options: StorageOptions = None,
 ) -> Dataset[dict[str, Any]]:
-    """A dict for each row of some CSV or TSV files. Compression and indexing are as in `text`.
+    r"""A dict for each row of some CSV or TSV files. Compression and indexing are as in `text`.
 
     This call reads the first megabyte to choose each column's type: bool, int64, float64 or else
     text, which codes such as `007` are too. A later value that does not fit is a `DataError`.
@@ -99,6 +109,11 @@ def csv(
         thousands: What separates groups of digits, if anything does: `","`, `"."`, `" "` or `"'"`.
         encoding: That of files with no byte-order mark.
         storage_options: For the fsspec file system of URLs.
+
+    >>> with open("shops.csv", "w") as file:
+    ...     print("town,sales", "Bath,3", "York,5", sep="\n", file=file)
+    >>> hr.csv("shops.csv")[1]
+    {'town': 'York', 'sales': np.int64(5)}
     """
     arrow()
     if delimiter is not None and (

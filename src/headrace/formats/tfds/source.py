@@ -45,6 +45,10 @@ def tfds(
         split: As in TFDS: `"train"`, `"train[:75%]"`, `"train[10:200]+test"`, `"all"`.
         decode: With False, images, video frames and sound files stay `bytes`.
         storage_options: For fsspec, such as credentials.
+
+    >>> records = hr.tfds("demo_robot", split="train[:50%]")
+    >>> len(records), sorted(records[0])
+    (6, ['episode_metadata', 'steps'])
     """
     directory = Directory(dir, storage_options)
     return Indexed(Tfds(directory, split, checked_features(directory, decode=decode)))

@@ -55,6 +55,10 @@ def webdataset(
         decode: Whether to decode text, integers, JSON and arrays by their suffix. Images stay
             `bytes`, for `hr.decode_image` in a `map`, and so do pickles.
         storage_options: For fsspec, such as credentials.
+
+    >>> sample = hr.webdataset("pets-{000..001}.tar")[0]
+    >>> sample["__key__"], sample["cls"], hr.decode_image(sample["jpg"]).shape
+    ('cat', 0, (8, 8, 3))
     """
     shards = _Shards(resolve(paths, storage_options), bool(decode))
     numbers = Items("shards", range(len(shards.refs)))

@@ -17,7 +17,14 @@ _LONGEST_NAME = 50
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StageStats:
-    """One stage, over all workers and epochs."""
+    """One stage, over all workers and epochs.
+
+    >>> with hr.range(10).batch(5).prefetch(workers=0) as loader:
+    ...     batches = list(loader)
+    >>> stage = loader.stats().stages[-1]
+    >>> stage.name, stage.elements_in, stage.elements_out
+    ('batch', 10, 2)
+    """
 
     name: str
     elements_in: int
@@ -31,7 +38,14 @@ class StageStats:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Stats:
-    """A loader at one moment. It prints as a table and a verdict."""
+    """A loader at one moment. It prints as a table and a verdict.
+
+    >>> with hr.source(["1", "x", "3"]).map(int).skip_errors(1).prefetch(workers=0) as loader:
+    ...     numbers = list(loader)
+    >>> stats = loader.stats()
+    >>> stats.taken_elements, stats.skipped
+    (2, 1)
+    """
 
     stages: tuple[StageStats, ...]
     """Sources first."""
@@ -72,7 +86,13 @@ class Stats:
     """Empty unless the workers are processes."""
 
     def as_dict(self) -> dict[str, int | float | str]:
-        """Flat, for a logger. All are numbers except `bottleneck`, `slow_side` and `verdict`."""
+        """Flat, for a logger. All are numbers except `bottleneck`, `slow_side` and `verdict`.
+
+        >>> with hr.range(10).batch(5).prefetch(workers=0) as loader:
+        ...     batches = list(loader)
+        >>> loader.stats().as_dict()["stages/1_batch/elements_out"]
+        2
+        """
         flat: dict[str, int | float | str] = {
             name: value for name, value in vars(self).items() if isinstance(value, int | float)
         }
