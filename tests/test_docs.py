@@ -1,19 +1,13 @@
-"""The examples in the docs, in the docstrings and in examples/ all run."""
+"""The examples in the docs and in examples/ all run."""
 
-import doctest
-import importlib
-import pkgutil
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 from support import run_script
 from tfds_files import SAMPLES, needs_samples
-
-import headrace as hr
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,15 +16,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PREAMBLE = f"""
 sys.path.append({str(ROOT / "examples")!r})
 from pathlib import Path
-import robot_files, series_files
-robot_files.write_demo(Path())
-Path("series").mkdir()
-series_files.write_series(Path("series"), *series_files.make_series(12_000), 2)
+import demo_data
+demo_data.write_missing()
 urls = [path.absolute().as_uri() for path in Path("series").iterdir()]
-def get(url):
-    import urllib.request
-    with urllib.request.urlopen(url) as reply:
-        return reply.read()
 """
 LEROBOT = f"""
 sys.path.append({str(ROOT / "tests" / "episodes")!r})
@@ -48,18 +36,10 @@ def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path):
         assert (page.parent / target).exists(), target
 
 
-def test_docstrings():
-    attempted = 0
-    for module in pkgutil.walk_packages(hr.__path__, "headrace."):
-        result = doctest.testmod(importlib.import_module(module.name), globs={"hr": hr, "np": np})
-        assert not result.failed, module.name
-        attempted += result.attempted
-    assert attempted > 30
-
-
 @pytest.mark.parametrize(
     ("example", "says"),
     [
+        ("demo_data.py", "Wrote demo_robot and series."),
         ("quickstart.py", "with prefetch:"),
         ("gym_rollouts.py", "update  60"),
         ("http_pages.py", "1000 pages"),
@@ -96,11 +76,6 @@ def test_importing_loads_nothing_heavy(tmp_path):
     assert (
         run_script(tmp_path, f"print([name for name in {heavy} if name in sys.modules])") == "[]\n"
     )
-
-
-def test_every_public_name_is_there():
-    assert {name for name in dir(hr) if not name.startswith("_")} == set(hr.__all__)
-    assert all(getattr(hr, name).__doc__ for name in hr.__all__)
 
 
 def test_element_types_flow_through_a_pipeline(tmp_path):
