@@ -1,0 +1,311 @@
+"""The public names are frozen: their signatures are pinned, and each has an example that runs."""
+
+import dataclasses
+import doctest
+import inspect
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import headrace as hr
+from headrace.episodes.statistics import FieldStatistics
+from headrace.runtime.diagnosis.stats import StageStats, Stats
+
+ROOT = Path(__file__).parent.parent
+
+# A change here breaks users' code. Only add: a name, or a keyword-only option with a default.
+PINNED = """
+class DataError, a kind of HeadraceError
+class Dataset
+Dataset.__iter__
+Dataset.batch(n, *, drop_remainder=False, pad=None, mask=None, collate=None)
+Dataset.bucket(length, boundaries, batch_sizes, *, pad=0)
+Dataset.cache(path=None)
+Dataset.enumerate()
+Dataset.epoch(k)
+Dataset.filter(fn, *, batched=False, indexed=False)
+Dataset.flat_map(fn)
+Dataset.interleave(fn, cycle=None, run=1)
+Dataset.map(fn, *, batched=False, concurrency=1, retries=0, timeout=None, seed=None)
+Dataset.pack(length, *, split=False)
+Dataset.prefetch(size=None, *, memory=None, workers=None, mode='process', ordered=True, to=None,
+    timeout=None)
+Dataset.random_map(fn, seed=0)
+Dataset.repeat(epochs=None)
+Dataset.shard(index=None, count=None, *, remainder=None)
+Dataset.shuffle(seed=0, *, buffer=None)
+Dataset.skip(n)
+Dataset.skip_errors(limit, types=Exception)
+Dataset.take(n)
+Dataset.transform(fn)
+Dataset.unbatch()
+Dataset.window(size, shift=None, stride=1, drop_remainder=False, *, key=None)
+class Episode(columns, meta=None)
+Episode.__contains__
+Episode.__getitem__
+Episode.__iter__
+Episode.__len__
+Episode.at(indices, paths, *, within=None)
+Episode.keep(paths)
+Episode.meta
+Episode.nbytes
+Episode.paths
+Episode.replace(columns, *, meta=None)
+class Feature(dtype, shape=(), default=...)
+Feature.default
+Feature.dtype
+Feature.shape
+class HeadraceError, a kind of Exception
+class Indexed, a kind of Dataset
+Indexed.__getitem__
+Indexed.__len__
+Indexed.split(fractions, seed=0)
+class Loader
+Loader.__enter__
+Loader.__exit__
+Loader.__iter__
+Loader.__len__
+Loader.batch_sampler
+Loader.close()
+Loader.epoch
+Loader.fill()
+Loader.load_state_dict(state, /)
+Loader.report(path)
+Loader.sampler
+Loader.set_epoch(k)
+Loader.state_dict()
+Loader.stats()
+Loader.trace(path)
+class PipelineError, a kind of HeadraceError
+class Shared(value)
+Shared.get()
+Shared.set(value)
+class StateError, a kind of HeadraceError
+class Statistics, a kind of Mapping
+Statistics.__getitem__
+Statistics.__iter__
+Statistics.__len__
+Statistics.denormalize(element, *, method='standard')
+Statistics.load(path)
+Statistics.normalize(element, *, method='standard')
+Statistics.save(path)
+class TrainerMixin
+TrainerMixin.get_eval_dataloader(eval_dataset=None)
+TrainerMixin.get_resumed_dataloader(dataloader, num_batches)
+TrainerMixin.get_test_dataloader(test_dataset)
+TrainerMixin.get_train_dataloader()
+class WorkerDied, a kind of HeadraceError
+anchors(episodes, *, where=None)
+array_record(paths, *, storage_options=None)
+arrays(tree)
+as_tf_dataset(loader, *, signature=None)
+concat(datasets)
+csv(paths, *, columns=None, types=None, fill=None, names=None, skip=None, delimiter=None,
+    quoted=True, decimal=None, thousands=None, encoding='utf-8', storage_options=None)
+decode_image(data, *, channels=None, dtype=numpy.uint8)
+files(paths, *, storage_options=None)
+generate(fn)
+hdf5_episodes(paths, *, split=None, max_steps=None, storage_options=None)
+jsonl(paths, *, floats=(), encoding='utf-8', storage_options=None)
+lerobot(dir, *, tolerance=None, storage_options=None)
+mix(datasets, weights=None, *, seed=0)
+parquet(paths, columns=None, *, fill=None, storage_options=None)
+per_worker(factory)
+range(start, stop=None, step=1, /)
+rlds(dir, split='train', *, storage_options=None)
+source(obj, *, seed=None)
+statistics(dataset, paths, *, workers=None)
+steps(episodes, offsets=None, *, where=None)
+stitch(episodes)
+text(paths, *, encoding='utf-8', storage_options=None)
+tfds(dir, split='train', *, decode=True, storage_options=None)
+tfrecord(paths, features=None, *, raw=False, storage_options=None)
+webdataset(paths, *, decode=True, storage_options=None)
+write_tfrecord(dataset, path, *, shards=1)
+zip(datasets, *, strict=True)
+class Stats
+Stats.advice
+Stats.as_dict()
+Stats.bottleneck
+Stats.buffer_state
+Stats.buffered_bytes
+Stats.buffered_elements
+Stats.depth
+Stats.memory_limit
+Stats.size_limit
+Stats.skipped
+Stats.slow_side
+Stats.stages
+Stats.taken_elements
+Stats.verdict
+Stats.wait_seconds
+Stats.wait_share
+Stats.worker_pids
+Stats.workers
+class StageStats
+StageStats.elements_in
+StageStats.elements_out
+StageStats.name
+StageStats.seconds
+StageStats.share
+class FieldStatistics
+FieldStatistics.count
+FieldStatistics.denormalize(values, *, method='standard')
+FieldStatistics.max
+FieldStatistics.mean
+FieldStatistics.min
+FieldStatistics.normalize(values, *, method='standard')
+FieldStatistics.quantile(q)
+FieldStatistics.rank_error
+FieldStatistics.std
+"""
+
+# Users get these from calls, so their members are public but their names are not exported.
+RECORDS = {"Stats": Stats, "StageStats": StageStats, "FieldStatistics": FieldStatistics}
+MADE_BY_USERS = (hr.Episode, hr.Feature, hr.Shared)
+PROTOCOLS = ("__iter__", "__len__", "__getitem__", "__contains__", "__enter__", "__exit__")
+
+# Lightning and Trainer call these; users do not.
+HOOKS = ("Loader.batch_sampler", "Loader.sampler", "TrainerMixin.")
+
+
+def own_members(cls):
+    """The public ones, without those of Python's own base classes or of a public base class."""
+    found = {}
+    if dataclasses.is_dataclass(cls):
+        found = {field.name: field for field in dataclasses.fields(cls)}
+    for base in cls.__mro__:
+        if base is cls or (
+            base.__module__.startswith("headrace") and base.__name__ not in hr.__all__
+        ):
+            found = vars(base) | found
+    return {
+        name: getattr(member, "__func__", member)
+        for name, member in sorted(found.items())
+        if not name.startswith("_") or name in PROTOCOLS
+    }
+
+
+def public_objects():
+    objects = {}
+    for name, value in ({name: getattr(hr, name) for name in hr.__all__} | RECORDS).items():
+        objects[name] = value
+        if inspect.isclass(value):
+            objects |= {f"{name}.{key}": member for key, member in own_members(value).items()}
+    return objects
+
+
+def arguments(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "cls")]
+    text = str(inspect.Signature(bare))
+    return text.replace("Ellipsis", "...").replace("<class '", "").replace("'>", "")
+
+
+def described(name, value):
+    if inspect.isclass(value):
+        bases = [base.__name__ for base in value.__bases__ if base.__name__ in NAMED_BASES]
+        call = arguments(value) if value in MADE_BY_USERS else ""
+        return f"class {name}{call}" + "".join(f", a kind of {base}" for base in bases)
+    return name + arguments(value) if inspect.isfunction(value) and "__" not in name else name
+
+
+def needs_an_example(name, value):
+    has_a_docstring = callable(value) or isinstance(value, property)
+    return has_a_docstring and "__" not in name and not name.startswith(HOOKS)
+
+
+NAMED_BASES = {*hr.__all__, "Exception", "Mapping"}
+PUBLIC = public_objects()
+
+
+def test_names_and_signatures_are_as_pinned():
+    pinned = PINNED.replace("\n    ", " ").strip().splitlines()
+    assert [described(name, value) for name, value in PUBLIC.items()] == pinned
+
+
+def test_the_package_shows_only_what_it_exports():
+    assert {name for name in dir(hr) if not name.startswith("_")} == set(hr.__all__)
+
+
+def test_instances_have_no_public_attributes_of_their_own():
+    with hr.range(3).prefetch(mode="thread") as loader:
+        assert list(loader) == [0, 1, 2]
+    for instance in (loader, hr.Shared(0), hr.statistics([{"x": 1}], "x", workers=0)):
+        assert [name for name in vars(instance) if not name.startswith("_")] == []
+
+
+def write_robot(path):
+    import robot_files
+
+    robot_files.write_demo(path.parent, name=path.name)
+
+
+def write_lerobot(path):
+    import lerobot_files
+
+    lerobot_files.write_dataset(path, "v3.0", [9, 7])
+
+
+def write_words(path):
+    from table_files import write_array_record
+
+    write_array_record(path, [b"mill", b"race"])
+
+
+def write_pets(path):
+    from tar_files import tar_bytes
+    from tfds_files import picture
+
+    for number, pet in enumerate(["cat", "dog"]):
+        members = [(f"{pet}.jpg", picture(number)), (f"{pet}.cls", b"%d" % number)]
+        path.with_name(f"pets-{number:03}.tar").write_bytes(tar_bytes(members))
+
+
+# An example finds those that it names in its folder.
+GIVEN = {
+    "demo_robot": write_robot,
+    "demo_lerobot": write_lerobot,
+    "words.array_record": write_words,
+    "pets-{000..001}.tar": write_pets,
+}
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLIC if needs_an_example(name, PUBLIC[name])])
+def test_the_example_runs(name, tmp_path, monkeypatch):
+    text = inspect.cleandoc(PUBLIC[name].__doc__ or "")
+    names = {"hr": hr, "np": np, "__name__": "__main__"}
+    example = doctest.DocTestParser().get_doctest(text, names, name, None, None)
+    assert not text.startswith(">>>"), "Say what it does before the example."
+    assert example.examples, f"Give {name} a docstring with an example."
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path, f"{ROOT}/examples", f"{ROOT}/tests/episodes"])
+    for file, write in GIVEN.items():
+        if file in text:
+            write(tmp_path / file)
+    said = []
+    result = doctest.DocTestRunner(verbose=False).run(example, out=said.append)
+    assert not result.failed, "".join(said)
+
+
+@pytest.mark.parametrize(
+    ("slip", "says"),
+    [
+        (lambda: hr.Dataset([1, 2]), r"hr.Dataset was called with list. Write hr.source\(data\)"),
+        (lambda: hr.Indexed(np.eye(2)), r"hr.Indexed was called with .*ndarray.*hr.arrays"),
+        (lambda: hr.Loader(hr.range(9), batch_size=3), r"Write .*batch\(32\).prefetch\(\)"),
+        (lambda: type("Photos", (hr.Dataset,), {}), r"write hr.source\(Photos\(...\)\)"),
+    ],
+)
+def test_a_habit_from_torch_is_shown_the_right_call(slip, says):
+    with pytest.raises(TypeError, match=says):
+        slip()
+
+
+def test_a_loader_prints_its_pipeline_and_epoch():
+    with hr.range(4).batch(2).prefetch(workers=0) as loader:
+        loader.set_epoch(3)
+        assert repr(loader) == "<Loader range -> batch, epoch 3>"
+    assert repr(loader) == "<Loader range -> batch, closed>"
