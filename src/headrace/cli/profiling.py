@@ -15,11 +15,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from headrace.cli.outcome import Exit, Outcome, Refusal, counted, message_of
+from headrace.cli.outcome import Exit, Outcome, Refusal, message_of
 from headrace.cli.target import pipeline_in, split_target
 from headrace.core.progress import REDRAW_SECONDS, Progress
+from headrace.core.wording import counted, format_rate, format_seconds
 from headrace.dataset import Dataset
-from headrace.runtime.diagnosis.facts import format_rate, format_seconds
 from headrace.runtime.diagnosis.saving import checked_target
 from headrace.runtime.diagnosis.stats import Stats
 from headrace.runtime.loader import Loader

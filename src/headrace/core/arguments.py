@@ -24,12 +24,6 @@ def function_name(fn: object) -> str:
     return name if isinstance(name, str) else type(fn).__name__
 
 
-def printable(text: str, longest: int | None = None) -> str:
-    """With control characters escaped, so that a user's text cannot act on a terminal."""
-    text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-    return text if longest is None or len(text) <= longest else f"{text[: longest - 3]}..."
-
-
 def is_async(fn: object) -> bool:
     while isinstance(fn, functools.partial):
         fn = fn.func
@@ -98,11 +92,3 @@ def byte_count(value: Any, what: str) -> int:
             raise ValueError(f'Expected bytes as {what}, such as "4GB", but got {value}.')
         value = round(value)
     return whole_number(value, what, 1)
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:,.1f} TB"

@@ -101,7 +101,7 @@ class RandomMap(ElementWise):
         return {"seed": self._seed}
 
     def apply_block(self, block: Block, run: Run) -> Iterator[Block]:
-        from headrace.core.generators import KeyedGenerator
+        from headrace.core.keyed_generator import KeyedGenerator
 
         salt = hash_ints(self._seed, run.epoch, self._upstream_stages)
         fn, generator = self._fn, KeyedGenerator()

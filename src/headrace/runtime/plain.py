@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.arguments import printable
 from headrace.core.node import ENDLESS, Node
 from headrace.core.run import Run
 from headrace.core.scope import Scope, active_scope, close_iterator, current_scope
+from headrace.core.wording import printable
 from headrace.operators.selecting import position_of
 
 

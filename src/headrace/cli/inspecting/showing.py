@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from headrace.cli.inspecting.summary import Field, Summary
-from headrace.cli.outcome import columns, counted
-from headrace.core.arguments import format_bytes, printable
+from headrace.cli.outcome import columns
+from headrace.core.wording import counted, format_bytes, printable
 
 MOST_FIELDS_SHOWN = 200
 

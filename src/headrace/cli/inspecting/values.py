@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from headrace.cli.inspecting.summary import Field, Shape
-from headrace.core.arguments import format_bytes, printable, type_name
+from headrace.core.arguments import type_name
+from headrace.core.wording import format_bytes, printable
 from headrace.episodes.episode import Episode
 from headrace.formats.image_headers import image_header
 from headrace.formats.images import PNG

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from headrace.core.arguments import printable
 from headrace.core.node import Node
+from headrace.core.wording import printable
 from headrace.runtime.plan import Post
 
 
@@ -62,14 +62,3 @@ class Facts(NamedTuple):
     @property
     def wait_share(self) -> float:
         return self.stall_seconds / max(1e-9, self.stall_seconds + self.consumer_seconds)
-
-
-def format_rate(rate: float) -> str:
-    return f"{rate:,.0f} elements a second" if rate >= 100 else f"{rate:.3g} elements a second"
-
-
-def format_seconds(seconds: float) -> str:
-    for unit, scale in (("µs", 1e6), ("ms", 1e3)):
-        if seconds * scale < 999.5:
-            return f"{seconds * scale:.3g} {unit}"
-    return f"{seconds:,.1f} s"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from headrace.core.arguments import format_bytes
 from headrace.core.node import Node
 from headrace.core.scope import IDLE
+from headrace.core.wording import format_bytes
 from headrace.operators.caching import Cache
 from headrace.runtime import machine
 from headrace.runtime.diagnosis import metering

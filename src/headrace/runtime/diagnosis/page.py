@@ -6,8 +6,7 @@ import time
 from html import escape
 from importlib import resources
 
-from headrace.core.arguments import format_bytes, printable
-from headrace.runtime.diagnosis.facts import format_seconds
+from headrace.core.wording import format_bytes, format_seconds, printable
 from headrace.runtime.diagnosis.observer import Observation
 from headrace.runtime.diagnosis.plot import plot_of
 from headrace.runtime.diagnosis.stats import StageStats, Stats

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from html import escape
 from itertools import groupby
 
-from headrace.core.arguments import format_bytes
+from headrace.core.wording import format_bytes
 from headrace.runtime.diagnosis.timeline import Span, Timeline, coverage
 
 MOST_TRACKS = 12

@@ -8,8 +8,8 @@ import threading
 import traceback
 from pathlib import Path
 
-from headrace.core.arguments import printable
 from headrace.core.threads import CALL_THREAD
+from headrace.core.wording import printable
 
 _OWN = str(Path(__file__).parents[2])
 _PLUMBING = (

@@ -7,7 +7,7 @@ import html
 import textwrap
 from typing import Literal
 
-from headrace.core.arguments import format_bytes, printable
+from headrace.core.wording import format_bytes, printable
 
 SlowSide = Literal["consumer", "producer", "bursts", "unknown"]
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from headrace.core.arguments import printable
+from headrace.core.wording import printable
 from headrace.runtime.diagnosis.history import MOST_STALLS, MOST_STEPS, History
 from headrace.runtime.diagnosis.observer import Observation
 

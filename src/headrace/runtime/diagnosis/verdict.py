@@ -10,9 +10,9 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
-from headrace.core.arguments import format_bytes
+from headrace.core.wording import format_bytes, format_rate, format_seconds
 from headrace.runtime.diagnosis.advice import advice_for
-from headrace.runtime.diagnosis.facts import Facts, Work, format_rate, format_seconds
+from headrace.runtime.diagnosis.facts import Facts, Work
 from headrace.runtime.diagnosis.stats import SlowSide
 
 NOTABLE_WAIT = 0.03
