@@ -60,6 +60,11 @@ def tfrecord(
             flat array, and a feature list as a list of them.
         raw: Give each record's bytes, which can then be anything.
         storage_options: For fsspec, such as credentials.
+
+    >>> paths = hr.write_tfrecord([{"x": [0.5, 1.5]}, {"x": [2.5, 3.5]}], "rows.tfrecord")
+    >>> rows = hr.tfrecord("*.tfrecord", {"x": hr.Feature("float32", (2,))})
+    >>> len(rows), rows[1]
+    (2, {'x': array([2.5, 3.5], dtype=float32)})
     """
     if raw and features is not None:
         raise ValueError("raw=True gives each record's bytes unparsed, so it takes no features.")
