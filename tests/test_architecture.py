@@ -1,0 +1,74 @@
+"""docs/architecture.md: its layers are the checked ones, and its modules keep the guarantees."""
+
+import importlib
+import re
+import sys
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from resuming import states_and_elements
+from support import assert_same, full_text, load, until_error
+
+import headrace as hr
+from headrace.dataset import wrap
+
+ROOT = Path(__file__).parent.parent
+PAGE = (ROOT / "docs/architecture.md").read_text()
+
+
+def test_the_table_has_the_layers_that_are_checked():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    paths = re.findall(r"^\| (`.*?) \|", PAGE.partition("\n## ")[0], re.M)
+    listed = re.findall(r"`(\w+)(?:/|\.py)`", " ".join(paths))
+    assert listed == contracts["contracts"][0]["layers"]
+
+
+@pytest.fixture
+def pipeline(tmp_path, monkeypatch):
+    """Over two files, with the page's format and operator imported as modules of their own."""
+    monkeypatch.syspath_prepend(tmp_path)
+    modules = {}
+    for code, name in re.findall(r'```python\n("""`(\w+)`.*?)```', PAGE, re.S):
+        (tmp_path / f"new_{name}.py").write_text(code)
+        importlib.invalidate_caches()
+        modules[name] = importlib.import_module(f"new_{name}")
+    np.arange(600, dtype="<u2").tofile(tmp_path / "a.bin")
+    np.arange(600, 620, dtype="<u2").tofile(tmp_path / "b.bin")
+
+    def make(length=2, names=("tokens",)):
+        rows = modules["tokens"].tokens(tmp_path / "*.bin", length)
+        return wrap(modules["keep"].Keep(rows._node, names))
+
+    yield make
+    for module in modules.values():
+        del sys.modules[module.__name__]
+
+
+def test_they_give_the_same_on_every_executor(pipeline, executor):
+    expected = [{"tokens": row} for row in np.arange(620, dtype="<u2").reshape(-1, 2)]
+    assert_same(load(pipeline(), **executor), expected)
+
+
+@pytest.mark.parametrize("buffer", [None, 16])
+def test_they_shuffle_and_resume(pipeline, buffer):
+    batches = pipeline().shuffle(buffer=buffer).batch(100)
+    with batches.prefetch(mode="thread") as loader:
+        states, elements = states_and_elements(loader)
+    values = np.concatenate([batch["tokens"] for batch in elements]).ravel().tolist()
+    assert values != sorted(values) == list(range(620))
+    for taken, state in enumerate(states[: len(elements)]):
+        with batches.prefetch(workers=0) as loader:
+            loader.load_state_dict(state)
+            assert_same(list(loader), elements[taken:])
+    with pytest.raises(hr.StateError, match="keep"):
+        other = pipeline(names=()).shuffle(buffer=buffer).batch(100)
+        other.prefetch(workers=0).load_state_dict(states[1])
+
+
+def test_their_errors_have_a_place(pipeline):
+    with pytest.raises(hr.DataError, match=r"b\.bin, byte offset 36"):
+        len(pipeline(length=3))
+    _, error = until_error(pipeline(names=["label"]))
+    assert "in stage keep, on element 0" in full_text(error)
