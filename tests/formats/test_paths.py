@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import headrace as hr
+from headrace.formats.storage import locate
 
 NAMES = ["b-09", "b-10", "b-11", "n8", "n9", "n10", "[x]", "x", "{a,b}", ".hidden", "v[1]/deep/c"]
 
@@ -75,6 +76,14 @@ def test_a_broken_link_is_not_passed_over():
     Path("b-12").symlink_to("gone")
     with pytest.raises(FileNotFoundError, match="b-12 is a link to gone"):
         hr.files("b-*")
+
+
+def test_a_link_to_itself_does_not_hide_its_folder(tmp_path):
+    (tmp_path / "odd/inner").mkdir(parents=True)
+    (tmp_path / "odd/loop").symlink_to("loop")
+    assert locate(tmp_path / "odd").entries() == {"inner": True, "loop": False}
+    with pytest.raises(FileNotFoundError, match="holds inner/, loop"):
+        hr.files(tmp_path / "odd/*.csv")
 
 
 def test_a_pipe_is_refused_before_it_can_block():

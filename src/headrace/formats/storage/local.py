@@ -47,7 +47,7 @@ class LocalRef(FileRef):
     def entries(self) -> dict[str, bool]:
         try:
             with os.scandir(self.path) as entries:
-                return {entry.name: entry.is_dir() for entry in entries}
+                return {entry.name: is_folder(entry) for entry in entries}
         except OSError:
             return {}
 
@@ -94,6 +94,14 @@ class LocalFile(Handle):
     def _now(self) -> tuple[int, int]:
         status = os.fstat(self.descriptor)
         return status.st_size, status.st_mtime_ns
+
+
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    """A link that cannot be followed is none, and must not hide the entries beside it."""
+    try:
+        return entry.is_dir()
+    except OSError:
+        return False
 
 
 def unreadable(ref: FileRef, error: OSError) -> DataError:

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any, TypeAlias
 
-from headrace.formats.storage.local import LocalRef
+from headrace.formats.storage.local import LocalRef, is_folder
 from headrace.formats.storage.refs import FileRef, Stamp
 from headrace.formats.storage.remote import RemoteRef
 from headrace.formats.storage.servers import HttpStore, S3Store
@@ -158,7 +158,8 @@ def _no_remote_match(pattern: str, member: str, store: Store, key: str) -> OSErr
     which = repr(shown) if member == pattern else f"{shown!r}, which is part of {whole!r}"
     folder = RemoteRef(store, re.split(r"[*?[]", key)[0].rpartition("/")[0])
     names = [] if is_web else [name + "/" * kind for name, kind in folder.entries().items()]
-    return FileNotFoundError(f"No file matches {which}. {_holds(folder, names) if names else ''}")
+    holds = f" {_holds(folder, names)}" if names else ""
+    return FileNotFoundError(f"No file matches {which}.{holds}")
 
 
 def _matches(pattern: str) -> list[str]:
@@ -222,7 +223,7 @@ def _checked(path: Path) -> str:
 def _contents(folder: Path) -> str:
     try:
         with os.scandir(folder) as entries:
-            names = [entry.name + "/" * entry.is_dir() for entry in islice(entries, 10_000)]
+            names = [entry.name + "/" * is_folder(entry) for entry in islice(entries, 10_000)]
     except OSError as error:
         return f"{folder} cannot be listed: {error.strerror}."
     return _holds(folder, names) if names else f"The folder {folder} is empty."
