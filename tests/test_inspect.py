@@ -242,6 +242,17 @@ def test_a_folder_is_sorted_into_datasets(tmp_path, monkeypatch):
     assert inspected("data/test-1", "data/test-2")[0]["count"] == 2
 
 
+def test_a_pattern_may_match_several_formats_and_a_path_counts_once(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("a.csv").write_text("x,y\n1,2\n3,4\n")
+    pq.write_table(pa.table({"x": [1]}), "b.parquet")
+    for paths in (["*"], [".", tmp_path], ["b.parquet", "a.csv", "./a.csv"]):
+        assert [(each["format"], each["count"]) for each in datasets(*paths)] == [
+            ("CSV", 2),
+            ("Parquet", 1),
+        ]
+
+
 def test_many_files_of_one_kind_are_one_dataset(tmp_path):
     for letter in "abcdefghijklmnopqrstuvwxyzABCDEF":
         (tmp_path / f"{letter}{letter.isupper()}.txt").write_text("line\n")

@@ -16,7 +16,8 @@ import pytest
 from headrace.cli.main import main
 
 SCRIPT = """
-import dataclasses, time
+import dataclasses, time, typing, warnings
+from sys import exit as exit_now
 import headrace as hr
 from beside import double
 
@@ -44,16 +45,31 @@ named = hr.range(10**6).map(odd).prefetch(mode="thread")
 failing = hr.range(3).map(fail)
 empty = hr.range(3).filter(lambda x: False).prefetch(workers=0)
 stuck = hr.range(3).map(lambda x: time.sleep(0.6))
+quitting = hr.range(3).map(lambda x: exit_now(3))
 number = 3
 
 def make(count=7):
     return hr.range(count).prefetch(workers=0)
+
+def as_a_script_would():
+    @dataclasses.dataclass
+    class Config:
+        sample: "Sample"
+    assert typing.get_type_hints(Config) == {"sample": Sample}
+    warnings.warn("\\x1b[2Jcareful")
+    return hr.range(3).prefetch(workers=0)
 
 def needy(path): ...
 def numbers(): yield 1
 
 if __name__ == "__main__":
     raise SystemExit("the training ran")
+"""
+EARLY = """
+import headrace as hr
+def square(x): return x * x
+with hr.range(3).map(square).prefetch(workers=1) as loader:
+    data = hr.range(sum(loader)).prefetch(workers=0)
 """
 COMMAND = [sys.executable, "-m", "headrace", "profile"]
 
@@ -64,6 +80,7 @@ def script(tmp_path, monkeypatch):
     (tmp_path / "my code").mkdir()
     (tmp_path / "my code/train.py").write_text(SCRIPT)
     (tmp_path / "my code/beside.py").write_text("def double(x):\n    return 2 * x\n")
+    (tmp_path / "my code/early.py").write_text(EARLY)
     (tmp_path / "my code/syntax.py").write_text("def (")
     (tmp_path / "my code/quits.py").write_text("raise SystemExit(3)")
 
@@ -127,9 +144,11 @@ def test_a_loader_and_a_function(profile_here):
         ("train.py:slow --step-ms nan", 2, "expected a number from 0 up"),
         ("train.py:slow --report .", 2, "is a folder"),
         ("train.py:slow --report x --trace x", 2, "would overwrite x"),
+        ("train.py:slow --report /dev/null/x", 2, "is a file"),
         ("train.py:empty", 1, "filter(<lambda>) took 3 and gave none"),
         ("train.py:failing --workers 0", 1, "first \\x1b[2Jsecond. Raised in stage map(fail)"),
-        ("train.py:stuck --mode thread --timeout 0.2", 1, "TimeoutError"),
+        ("train.py:stuck --mode thread --timeout 0.2", 1, 'last): File "my code/train.py'),
+        ("train.py:quitting --workers 0", 1, "SystemExit: 3"),
         ("syntax.py:a", 1, "SyntaxError"),
         ("quits.py:a", 1, "called exit(3)"),
     ],
@@ -139,6 +158,19 @@ def test_a_fault_is_one_line(arguments, code, words, profile_here):
     [line] = done.stderr.splitlines()
     assert (done.returncode, done.stdout) == (code, "")
     assert words in line
+
+
+def test_the_file_runs_as_a_script_does(profile_here):
+    done = profile_here("early.py:data")
+    assert (done.returncode, done.stdout[:15]) == (0, "Took 5 elements")
+    done = profile_here("train.py:as_a_script_would")
+    assert (done.returncode, done.stderr) == (0, "headrace: warning: \\x1b[2Jcareful\n")
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="no /dev/full")
+def test_a_report_that_cannot_be_written_is_not_the_files_fault(profile_here):
+    done = profile_here("train.py:quick --report /dev/full")
+    assert (done.returncode, done.stderr[:43]) == (1, "headrace: --report: /dev/full could not be ")
 
 
 def test_the_traceback_on_request(profile_here):

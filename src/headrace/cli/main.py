@@ -7,12 +7,14 @@ import math
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import NoReturn
 
 from headrace.cli.inspecting.command import inspect
-from headrace.cli.outcome import Exit, Outcome, Refusal, print_json, print_lines
+from headrace.cli.outcome import Exit, Outcome, Refusal
+from headrace.cli.printing import print_json, print_lines, print_warning
 from headrace.cli.profiling import DEFAULT_SECONDS, profile
 
 _BROKEN_PIPE = 141
@@ -28,7 +30,9 @@ _EXIT_CODES = """exit codes:
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        return _run(sys.argv[1:] if argv is None else argv)
+        with warnings.catch_warnings():
+            warnings.showwarning = print_warning  # type: ignore[assignment]
+            return _run(sys.argv[1:] if argv is None else argv)
     except BrokenPipeError:  # as under `head`; Python would meet it again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE

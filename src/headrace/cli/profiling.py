@@ -21,6 +21,7 @@ from headrace.core.progress import REDRAW_SECONDS, Progress
 from headrace.core.wording import counted, format_rate, format_seconds
 from headrace.dataset import Dataset
 from headrace.runtime.diagnosis.saving import checked_target
+from headrace.runtime.diagnosis.stacks import is_own_frame
 from headrace.runtime.diagnosis.stats import Stats
 from headrace.runtime.loader import Loader
 
@@ -46,7 +47,11 @@ def profile(options: argparse.Namespace) -> Outcome:
         loader._consumption.end()  # or the time that it takes to write would count as a step
         stats = loader.stats()
         for kind, path in outputs.items():
-            getattr(loader, kind)(path)
+            try:
+                getattr(loader, kind)(path)
+            except OSError as error:
+                why = f"--{kind}: {path} could not be written: {error.strerror or error}."
+                raise Refusal(Exit.FAILED, why) from error
     if not consumer.taken:
         if consumer.ending == "interrupted":
             raise KeyboardInterrupt
@@ -109,18 +114,14 @@ def _blaming(script: Path) -> Iterator[None]:
         yield
     except Refusal:
         raise
-    except SystemExit as error:
-        raise Refusal(
-            Exit.FAILED,
-            f"{script} called exit({error.code!r}) before it gave a pipeline. Move its argument "
-            'parsing and its training under if __name__ == "__main__".',
-        ) from error
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(script)]
         place = f"{script}, line {lines[-1]}" if lines else str(script)
         sentences = [f"{message_of(error).rstrip('.')}.", *getattr(error, "__notes__", ())]
         words = " ".join(sentences).split("\n")
+        if isinstance(error, TimeoutError):  # in one line, our own frames would bury the stuck call
+            words = [line for line in words if not is_own_frame(line)]
         code = Exit.MISSING_LIBRARY if isinstance(error, ModuleNotFoundError) else Exit.FAILED
         text = f"{place}: {type(error).__name__}: {' '.join(map(str.strip, words))}"
         raise Refusal(code, f"{text} (--traceback shows more)") from error

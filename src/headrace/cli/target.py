@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import difflib
 import inspect
-import runpy
 import sys
+import types
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ from headrace.core.arguments import type_name
 from headrace.dataset import Dataset
 from headrace.runtime.loader import Loader
 
-# No worker can import this, so the file's functions are copied to them, as a script's are.
 _MODULE = "__headrace_profile__"
 _NAMES_SHOWN = 8
 _KINDS = "a Dataset, a Loader or a function that returns one"
@@ -31,10 +30,34 @@ def split_target(target: str) -> tuple[Path, str]:
 
 
 def pipeline_in(file: Path, name: str) -> Dataset[Any] | Loader[Any]:
-    """Runs the file, but not its `__main__` block, with its folder first on the path."""
+    try:
+        return _pipeline_among(_run(file), file, name)
+    except SystemExit as error:
+        raise Refusal(
+            Exit.FAILED,
+            f"{file} called exit({error.code!r}) before it gave a pipeline. Move its argument "
+            'parsing and its training under if __name__ == "__main__".',
+        ) from error
+
+
+def _run(file: Path) -> dict[str, Any]:
+    """As Python runs a script, less its `__main__` block.
+
+    The module stays, since dataclasses and type hints look it up by its name. No worker can import
+    it, so its functions are copied to them.
+    """
+    import cloudpickle
+
     sys.path.insert(0, str(file.resolve().parent))
     sys.argv = [str(file)]
-    names = runpy.run_path(str(file), run_name=_MODULE)
+    module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
+    module.__file__ = str(file)
+    cloudpickle.register_pickle_by_value(module)
+    exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), vars(module))
+    return vars(module)
+
+
+def _pipeline_among(names: dict[str, Any], file: Path, name: str) -> Dataset[Any] | Loader[Any]:
     if name not in names:
         raise Refusal(Exit.USAGE, f"{file} defines no {name!r}. {_suggestion(name, names)}")
     found = names[name]

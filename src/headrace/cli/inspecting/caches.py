@@ -24,6 +24,7 @@ from headrace.dataset import Indexed
 from headrace.episodes.episode import Episode
 from headrace.operators.disk_cache.files import VERSION, MappedFile
 from headrace.operators.disk_cache.store import DAMAGE, Store
+from headrace.operators.disk_cache.values import NoEnumeration
 from headrace.sources import concat
 
 _REBUILD = "Its pipeline will build it again."
@@ -77,11 +78,10 @@ class _Stored(Node):
 
     def _found_enumeration(self, error: BaseException) -> bool:
         """Only its use tells that a class is one."""
-        for number, cls in enumerate(self._classes):
-            if str(error.__cause__) == f"{cls.__name__} is no enumeration":
-                self._classes[number] = Enumeration
-                return True
-        return False
+        if not isinstance(error.__cause__, NoEnumeration):
+            return False
+        self._classes[error.__cause__.number] = Enumeration
+        return True
 
 
 def _container(number: int, module: str, name: str) -> type:

@@ -52,8 +52,8 @@ def describe_hdf5(found: Found, summary: Summary, *, verify: bool) -> None:
 
 
 def describe_tfds(found: Found, summary: Summary, *, verify: bool) -> None:
+    _measure(locate(found.paths), summary)
     directory = Directory(found.paths)
-    _measure(directory.folder, summary)
     summary.details = {"name": directory.name, "shards": directory.format}
     summary.splits = {name: sum(split.shard_lengths) for name, split in directory.splits.items()}
     summary.count = sum(summary.splits.values())
@@ -85,7 +85,8 @@ def describe_tfds(found: Found, summary: Summary, *, verify: bool) -> None:
 
 def _declared(leaf: Leaf, in_step: bool = False) -> Field:
     dtype = "str" if leaf.dtype == "string" else leaf.dtype
-    notes = [leaf.storage * (leaf.storage in ("image", "audio")), "optional" * leaf.optional]
+    is_optional = leaf.optional and dtype != "str"  # all text is, as TFDS does not save its flag
+    notes = [leaf.storage * (leaf.storage in ("image", "audio")), "optional" * is_optional]
     shape = leaf.levels[in_step:] + leaf.shape
     return Field("/".join(leaf.names[in_step:]), dtype, shape, note="; ".join(filter(None, notes)))
 

@@ -49,15 +49,16 @@ def find(paths: list[str]) -> tuple[list[Found], list[str]]:
     """The datasets, and the files that belong to none."""
     found: list[Found] = []
     files: list[str] = []
-    for path in dict.fromkeys(map(_literal, paths)):
+    for path in _distinct(paths):
         if folder := _described_folder(path) or _described_folder(_folder_described_by(path)):
             found.append(folder)
         elif Path(path).is_dir():
             _walk(path, found, files)
         elif Path(path).is_file():
             files.append(path)
+        elif _are_of_several_formats(refs := resolve(path)):
+            files += [ref.path for ref in refs]
         else:
-            refs = resolve(path)
             found.append(Found(path, refs, _known(path, _sniff_any(refs))))
     named = set(map(_literal, paths))
     groups = [(group, _sniff_any(list(map(_ref, group)))) for group in _limited(_groups(files))]
@@ -76,7 +77,30 @@ def find(paths: list[str]) -> tuple[list[Found], list[str]]:
     if not found:
         held = f"only {some_of(others)}. Headrace reads {_FORMATS}" if others else "no files"
         raise Refusal(Exit.UNKNOWN_FORMAT, f"Found no dataset in {', '.join(paths[:3])}: {held}.")
-    return sorted(found, key=lambda each: str(each.refs[0] if each.refs else each.paths)), others
+    return sorted(found, key=_first_path), others
+
+
+def _first_path(found: Found) -> str:
+    return str(found.refs[0] if found.refs else locate(found.paths))
+
+
+def _distinct(paths: list[str]) -> list[str]:
+    """Each once, however it is spelled."""
+    by_place: dict[str | Path, str] = {}
+    for path in map(_literal, paths):
+        by_place.setdefault(path if "://" in path else Path(path).absolute(), path)
+    return list(by_place.values())
+
+
+def _are_of_several_formats(refs: list[FileRef]) -> bool:
+    """Within one suffix, a file of another format is more likely a damaged shard."""
+    if any(ref.remote for ref in refs):
+        return False
+    by_suffix = defaultdict(list)
+    for ref in refs:
+        by_suffix[_NUMBER.sub("", Path(ref.path).suffix)].append(ref)
+    kinds = {_sniff_any(some).kind for some in by_suffix.values()} if len(by_suffix) > 1 else set()
+    return len(kinds - {"unreadable"}) > 1
 
 
 def some_of(files: list[str]) -> str:

@@ -19,13 +19,14 @@ from headrace.formats.signatures import HEAD_BYTES, likely_format
 from headrace.formats.storage import FileRef, Handle, compression_of
 from headrace.formats.storage.compression import Inflater
 from headrace.formats.webdataset.tar import is_header
+from headrace.operators.disk_cache.files import MAGIC as CACHE
 
 _HEAD_BYTES = 1 << 16
 _LONGEST_FIRST_LINE = 1 << 24
 _LINES_SEEN = 100
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _HDF5_OFFSETS = 0, *(512 << shift for shift in range(7))  # a user block may come first
-_SIGNATURES = {b"PAR1": "parquet", RIEGELI: "array_record", b"Headrace cache\r\n": "cache"}
+_SIGNATURES = {b"PAR1": "parquet", RIEGELI: "array_record", CACHE: "cache"}
 _NAMES = {
     "tfrecord": r"[._]tfrec(ords?)?(-\d+-of-\d+)?(\.gz)?$",
     "array_record": r"\.array_?record(-\d+-of-\d+)?$",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -105,12 +106,10 @@ def layout(value: Any, depth: int = 0) -> tuple[dict[str, None], Shape]:
     return {type_name(value): None}, ()
 
 
-_NAMES: dict[np.dtype[Any], str] = {}
-
-
+@functools.cache
 def _dtype_name(dtype: np.dtype[Any]) -> str:
     """NumPy works a name out anew each time, which costs more than reading a value does."""
-    return _NAMES.get(dtype) or _NAMES.setdefault(dtype, str(dtype))
+    return str(dtype)
 
 
 def common_shape(shapes: set[Shape]) -> Shape:

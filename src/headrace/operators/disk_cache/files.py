@@ -28,7 +28,7 @@ from headrace.core.memory_file import MemoryFile
 VERSION = 1
 HEADER_BYTES = 64
 
-_MAGIC = b"Headrace cache\r\n"
+MAGIC = b"Headrace cache\r\n"
 _HEADER = struct.Struct("<16sII16sQQ")
 _ALIGNMENT = 16
 _BUFFER_BYTES = 1 << 20
@@ -74,7 +74,7 @@ class Draft:
     def publish(self, summary: bytes) -> MappedFile:
         place = self.append(summary)
         self._file.seek(0)
-        self._file.write(_HEADER.pack(_MAGIC, VERSION, zlib.crc32(summary), self._token, *place))
+        self._file.write(_HEADER.pack(MAGIC, VERSION, zlib.crc32(summary), self._token, *place))
         self._file.flush()
         os.fsync(self._file.fileno())
         file = _Descriptor(os.dup(self._file.fileno()), self._token, str(self._path))
@@ -124,7 +124,7 @@ def _opened(path: str) -> _Descriptor | None:
         closing.callback(os.close, descriptor)
         header = _header_of(descriptor)
         size = header.summary_offset + header.summary_size
-        if header[:2] != (_MAGIC, VERSION) or size != os.fstat(descriptor).st_size:
+        if header[:2] != (MAGIC, VERSION) or size != os.fstat(descriptor).st_size:
             return None
         closing.pop_all()
     return _Descriptor(descriptor, header.token, path)

@@ -163,10 +163,16 @@ def container(cls: type, names: tuple[Any, ...]) -> trees.Container:
     return trees.Container(cls, names)
 
 
+class NoEnumeration(ValueError):
+    def __init__(self, number: int, cls: type) -> None:
+        super().__init__(f"{cls.__name__} is no enumeration")
+        self.number = number
+
+
 def _member(parts: list[Any], reader: Reader) -> Any:
     cls = reader.classes[parts[0]]
     if not issubclass(cls, enum.Enum):
-        raise ValueError(f"{cls.__name__} is no enumeration")
+        raise NoEnumeration(parts[0], cls)
     return cls(parts[1])
 
 

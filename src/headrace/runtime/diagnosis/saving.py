@@ -25,5 +25,10 @@ def checked_target(path: object, example: str) -> Path:
             f"Expected the path of a file, but {file} is a folder. Give one such as "
             f"{file / example}."
         )
-    file.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError):
+        raise NotADirectoryError(
+            f"Expected a path within a folder, but part of {file.parent} is a file. Choose another."
+        ) from None
     return file

@@ -55,8 +55,13 @@ def _line(file: str, line: object, function: str) -> str:
     return printable(f'  File "{file}", line {line}, in {function}')
 
 
+def is_own_frame(line: str) -> bool:
+    """Whether this is a line of a stack, and of none of the user's code."""
+    return bool(_FRAME.match(line)) and any(part in line for part in _PLUMBING)
+
+
 def _is_busy(stack: Stack) -> bool:
-    return not all(any(part in line for part in _PLUMBING) for line in stack) or any(
+    return not all(map(is_own_frame, stack)) or any(
         f"{_OWN}/{package}/" in line for line in stack for package in ("formats", "episodes")
     )
 
