@@ -97,6 +97,14 @@ def test_a_full_buffer_shows_though_nothing_was_taken(mode, tmp_path):
     assert counters["buffer"][-1]["args"] == {"elements": 7}
 
 
+def test_the_wait_for_a_hidden_pass_shows(tmp_path):
+    with hr.range(1).map(lambda _: time.sleep(0.1)).cache().prefetch(mode="thread") as loader:
+        list(loader)
+        loader.trace(tmp_path / "trace.json")
+    tracks, _ = tracks_of((tmp_path / "trace.json").read_text())
+    assert sum(each["dur"] for each in tracks["consumer"]) >= 100_000
+
+
 def test_a_failed_loader_still_reports(tmp_path):
     with hr.range(9).map(lambda x: 1 / (5 - x)).prefetch(mode="thread") as loader:
         with pytest.raises(ZeroDivisionError):

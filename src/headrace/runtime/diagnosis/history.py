@@ -113,7 +113,9 @@ class Consumption:
         try:
             yield
         finally:
-            self.preparing_seconds += time.monotonic() - since
+            seconds = time.monotonic() - since
+            self.preparing_seconds += seconds
+            self.stalls.append((since, seconds, True))
 
     def waited(self, since: float, *, opening: bool) -> None:
         seconds = time.monotonic() - since

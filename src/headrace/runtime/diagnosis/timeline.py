@@ -30,7 +30,7 @@ class Timeline(NamedTuple):
     levels: list[Level]
     stalls: list[Span]
     openings: list[Span]
-    """The waits for each epoch's first element."""
+    """The waits for each epoch's first element, and for the hidden passes before it."""
 
     workers: dict[str, list[Span]]
     """The steps of each, by its title."""
