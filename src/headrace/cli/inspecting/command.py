@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from headrace.cli.inspecting import showing
 from headrace.cli.inspecting.caches import describe_cache
-from headrace.cli.inspecting.episodes import describe_hdf5, describe_lerobot, describe_tfds
+from headrace.cli.inspecting.episodes import describe_hdf5, describe_lerobot
 from headrace.cli.inspecting.examples import describe_tfrecord
 from headrace.cli.inspecting.finding import Found, find, some_of
 from headrace.cli.inspecting.rows import describe_rows
 from headrace.cli.inspecting.sniffing import sniff
 from headrace.cli.inspecting.summary import Summary
+from headrace.cli.inspecting.tfds import describe_tfds
 from headrace.cli.outcome import Exit, Outcome, Refusal, message_of
 from headrace.core.errors import HeadraceError
 from headrace.formats.storage.stores import without_secrets
