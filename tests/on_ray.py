@@ -122,6 +122,45 @@ class TestOnSharedActors:
         assert len(log.lines()) == 120
         assert set(map(int, log.lines())) <= {actor.pid for actor in actors()}
 
+    def test_units_of_work_are_longer_than_between_processes(self, on_ray):
+        def nap(_):
+            time.sleep(0.002)
+
+        loader = on_ray(hr.range(1000).map(nap))
+        assert len(list(loader)) == 1000
+        steps = loader._executor.report(history=True).history.steps
+        assert max(seconds for _, seconds, _, name in steps if name == "map(nap)") > 0.06
+
+    @pytest.mark.parametrize("waiting", ["next", "fill"])
+    @pytest.mark.parametrize("error", [KeyboardInterrupt(), SystemExit(3), LookupError("own")])
+    def test_a_signal_in_a_wait_raises_its_own_error_and_loses_nothing(
+        self, waiting, error, on_ray, tmp_path
+    ):
+        def held_up(i):
+            while i == 0 and not (tmp_path / "go").exists():
+                (tmp_path / "stuck").touch()
+                time.sleep(0.01)
+            return image(i)
+
+        def press():
+            wait_until((tmp_path / "stuck").exists)
+            time.sleep(0.05)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        def handler(*_):
+            signal.signal(signal.SIGINT, before)
+            raise error
+
+        before = signal.signal(signal.SIGINT, handler)
+        loader = on_ray(hr.range(9).map(held_up))
+        elements = iter(loader)
+        with pytest.raises(type(error)) as raised:
+            threading.Thread(target=press).start()
+            next(elements) if waiting == "next" else loader.fill()
+        (tmp_path / "go").touch()
+        assert raised.value is error
+        assert_same(list(elements), [image(i) for i in range(9)])
+
     def test_no_stage_runs_in_the_trainer(self, on_ray):
         def serial(pids):
             return ((pid, os.getpid()) for pid in pids)
@@ -266,3 +305,14 @@ def test_the_work_of_a_stopped_node_and_of_dead_actors_is_redone(cluster, tmp_pa
             wait_until(lambda: compare(4) or warned.list, 60)
         compare(8)
     wait_until(lambda: not actors())
+
+
+def test_a_loader_does_not_outlive_its_connection(cluster):
+    """It comes last, since it ends the connection of this module."""
+    ray = sys.modules["ray"]
+    with hr.range(9).prefetch(mode="ray", workers=1) as loader:
+        elements = iter(loader)
+        ray.shutdown()
+        ray.init(address=cluster.address, _node_ip_address="127.0.0.1", logging_level="error")
+        with pytest.raises(hr.PipelineError, match="connection to Ray has ended"):
+            next(elements)

@@ -21,7 +21,7 @@ from headrace.runtime.processes.working import GC_THRESHOLD
 from headrace.runtime.ray import shipping
 from headrace.runtime.ray.codec import StoreCodec, sealed, unseal
 from headrace.runtime.ray.handle import ActorHandle
-from headrace.runtime.ray.pace import Paces
+from headrace.runtime.ray.pace import paces_for
 from headrace.runtime.ray.working import dump_stacks
 from headrace.runtime.recovery import Lost
 from headrace.runtime.worker import Interrupted
@@ -53,8 +53,9 @@ class CoordinatorActor:
             self._programs = load.programs
             classes.load_more = load.programs.unopened()
             try:
-                self._coordinator.load(load.plan.unopened()())
-                self._coordinator.paces = Paces(self._coordinator.settings)
+                plan = load.plan.unopened()()
+                self._coordinator.load(plan)
+                self._coordinator.paces.update(paces_for(plan, self._coordinator.settings))
                 self._load_error = None
             except Exception as error:
                 self._load_error = error

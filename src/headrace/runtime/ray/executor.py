@@ -1,4 +1,7 @@
-"""The trainer's end of Ray mode. It starts no thread, and keeps one call for deliveries open."""
+"""The trainer's end of Ray mode. It starts no thread, and keeps one call for deliveries open.
+
+It waits on futures, since `ray.wait` and `ray.get` garble what a signal handler raises in them.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +9,11 @@ import atexit
 import contextlib
 import os
 from collections import deque
+from concurrent import futures
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, RayError
+from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from headrace.core import shared
@@ -40,6 +44,7 @@ class RayExecutor:
         self._settings = settings
         self._surroundings = shipping.Surroundings.of_this_process()
         self._owner = os.getpid()
+        self._connection = _connection()
         self._loaded: shipping.Load | None = None
         self._stored: dict[bytes, Any] = {}
         self._values: dict[bytes, list[Any]] = {}
@@ -114,7 +119,7 @@ class RayExecutor:
                 self._arrived.popleft()
                 continue
             if (cargo := cargo_of(delivery.parcel)) is not None and cargo.ref is not None:
-                if not _is_here(cargo.ref, 0):
+                if not _is_here(cargo.ref):
                     return None
                 cargo.fetch()  # now, since only here can a loss be recovered from
             self._arrived.popleft()
@@ -122,7 +127,7 @@ class RayExecutor:
         return None
 
     def _collect(self) -> bool:
-        if not (self._answered or _is_here(self._reply, 0)):
+        if not (self._answered or _is_here(self._reply)):
             return False
         try:
             reply = ray.get(self._reply)
@@ -136,7 +141,8 @@ class RayExecutor:
     def wait(self, tick: Tick | None) -> None:
         first = self._arrived[0] if self._arrived else None
         cargo = cargo_of(first.parcel) if isinstance(first, Delivery) else None
-        while not _is_here(self._reply if cargo is None else cargo.ref, TICK_SECONDS):
+        awaited = (self._reply if cargo is None else cargo.ref).future()
+        while not futures.wait([awaited], TICK_SECONDS).done:
             self._check()
             if tick is not None:
                 tick()
@@ -149,10 +155,9 @@ class RayExecutor:
     ) -> Report:
         self._check()
         try:
-            report = ray.get(self._actor.report.remote(Ask(0, filling, history)), timeout=patience)
-            self._last_report = continued(self._before, report)
-        except GetTimeoutError:
-            pass
+            asked = self._actor.report.remote(Ask(0, filling, history)).future()
+            if futures.wait([asked], patience).done:
+                self._last_report = continued(self._before, asked.result())
         except RayError as error:
             return self._last_report._replace(full=True, worker_pids=(), lost=self._loss(error))
         return self._last_report
@@ -187,7 +192,7 @@ class RayExecutor:
         return Lost(who, f"died ({in_rays_words(error)})", "before its work was done", None)
 
     def _is_connected(self) -> bool:
-        return os.getpid() == self._owner and bool(ray.is_initialized())
+        return os.getpid() == self._owner and _connection() == self._connection
 
     def _check(self) -> None:
         if self._closed:
@@ -199,5 +204,13 @@ class RayExecutor:
             )
 
 
-def _is_here(ref: Any, seconds: float) -> bool:
-    return bool(ray.wait([ref], timeout=seconds)[0])
+def _connection() -> tuple[str, str] | None:
+    """It is another after `ray.shutdown()` and `ray.init()`, where no reference is valid."""
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
+
+
+def _is_here(ref: Any) -> bool:
+    return bool(ray.wait([ref], timeout=0)[0])

@@ -6,6 +6,7 @@ from typing import Any
 
 from headrace.runtime.messages import Pull, Settings
 from headrace.runtime.pace import TASK_SECONDS, Pace
+from headrace.runtime.plan import Plan
 
 LEAST_STRETCH = 5
 MOST_STRETCH = 20
@@ -35,14 +36,9 @@ class StretchedPace(Pace):
         return super().unit_size(self._step_bytes, self._step_bytes)
 
 
-class Paces(dict[int, Pace]):
-    """Gives a job stretched paces in place of those that it would make."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-
-    def setdefault(self, segment: int, default: Any = None, /) -> Pace:
-        return super().setdefault(segment, StretchedPace(self._settings))
+def paces_for(plan: Plan, settings: Settings) -> dict[int, Pace]:
+    """By segment. Serial ones have no units to size."""
+    return {number: StretchedPace(settings) for number in range(len(plan.programs))}
 
 
 def stretched(message: Any, settings: Settings) -> Any:
