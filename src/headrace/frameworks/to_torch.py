@@ -28,7 +28,20 @@ def torch_placement(device: Any) -> Placement:
                 f"sees {count} {device.type} devices here. Choose one that exists, or "
                 'to="torch" for tensors on the CPU.'
             )
+        if count is None:
+            _try_out(device)
     return ToCuda(device) if device.type == "cuda" else ToDevice(device)
+
+
+def _try_out(device: Any) -> None:
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, ImportError, AssertionError) as error:
+        raise ValueError(
+            f"prefetch got to=torch.device({str(device)!r}), but torch {torch.__version__} cannot "
+            'make a tensor there. Import the library of that device first, or use to="torch" for '
+            "tensors on the CPU."
+        ) from error
 
 
 def as_tensor(array: Any, path: str) -> Any:
@@ -81,8 +94,10 @@ class ToCuda(Placement):
     def start(self, element: Any) -> Future[tuple[Any, list[Any], Any]]:
         if self._stream is None:  # no sooner, since a trainer sets the current device late
             self._stream = torch.cuda.Stream(self._device)
-            self._copier = ThreadPoolExecutor(1, "headrace-copy")
-        return self._copier.submit(_copy, element, self._stream)
+            # As in torch's own pinning thread. Or each copy would take all the workers' cores.
+            self._copier = ThreadPoolExecutor(1, "headrace-copy", torch.set_num_threads, (1,))
+        current = torch.cuda.current_stream(self._stream.device)
+        return self._copier.submit(_copy, element, self._stream, current)
 
     def finish(self, started: Future[tuple[Any, list[Any], Any]]) -> Any:
         placed, copies, copied = started.result()
@@ -94,13 +109,15 @@ class ToCuda(Placement):
         return placed
 
 
-def _copy(element: Any, stream: Any) -> tuple[Any, list[Any], Any]:
+def _copy(element: Any, stream: Any, consumers: Any) -> tuple[Any, list[Any], Any]:
     copies = []
 
     def copy(array: Any, path: str) -> Any:
         tensor = as_tensor(array, path)
         if not tensor.is_cpu or tensor.layout is not torch.strided:
-            return tensor.to(stream.device)
+            # Its memory must not be the side stream's, and a sparse tensor has no record_stream.
+            with torch.cuda.stream(consumers):
+                return tensor.to(stream.device)
         copies.append(tensor.contiguous().pin_memory().to(stream.device, non_blocking=True))
         return copies[-1]
 

@@ -22,7 +22,7 @@ T_co = TypeVar("T_co", covariant=True)
 class PlacingIterator(LoaderIterator[T_co]):
     """While `reads_ahead()`, each element is only lent, and is taken when the next is asked for."""
 
-    __slots__ = ("_lent", "_placement", "_reads_ahead", "_started")
+    __slots__ = ("_lent", "_owed", "_placement", "_reads_ahead", "_started")
 
     def __init__(
         self,
@@ -37,11 +37,14 @@ class PlacingIterator(LoaderIterator[T_co]):
         self._reads_ahead = reads_ahead
         self._lent = False
         self._started: list[Any] = []
+        self._owed: list[T_co] = []
 
     def __next__(self) -> T_co:
         receiver, placement = self._receiver, self._placement
         if self._number != self._loader._iterator and receiver.error is None:
             raise StopIteration
+        if self._owed:
+            return self._owed.pop()
         if self._lent:
             self._lent = False
             self._take()
@@ -60,7 +63,9 @@ class PlacingIterator(LoaderIterator[T_co]):
             return element
         self._take()
         if placement is not None and placement.starts_early:
+            self._owed.append(element)  # so that a Ctrl-C in the next one's copy does not lose it
             self._start_next(placement)
+            self._owed.clear()
         return element
 
     def _take(self) -> None:
