@@ -50,9 +50,34 @@ def check_epochs():
     np.testing.assert_allclose(fitted(keras, uneven_loader, epochs=2)[1], rest, 1e-5)
     with np.testing.assert_raises_regex(ValueError, "class_weight= beside a Loader"):
         model.fit(uneven_loader, class_weight={0: 2.0})
+    check_a_stopped_fit(keras, model)
+    check_lists_of_inputs(keras)
     in_order = hr.range(6).map(lambda i: np.float32([i])).batch(4).prefetch(workers=0)
     assert model.predict(in_order, verbose=0).ravel().tolist() == list(range(6))
     assert model.evaluate(loaders[0], verbose=0) == 5.5
+
+
+def check_a_stopped_fit(keras, model):
+    """The next `fit` must start from the state that was loaded, not from the stopped epoch."""
+    loader, taken = ROWS.batch(4).prefetch(workers=0), []
+
+    class Stop(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs):
+            taken.append(loader.state_dict()["taken"])
+            model.stop_training = True
+
+    for _ in range(2):
+        model.fit(loader, verbose=0, callbacks=[Stop()])
+        loader.load_state_dict(loader.state_dict())
+    assert taken == [1, 2]
+
+
+def check_lists_of_inputs(keras):
+    inputs = [keras.Input((1,)), keras.Input((1,))]
+    model = keras.Model(inputs, inputs[0] + inputs[1])
+    model.compile(loss="mae")
+    batches = ROWS.batch(4).map(lambda batch: [[batch[0], 2 * batch[0]], batch[1], None])
+    assert model.evaluate(batches.prefetch(workers=0), verbose=0) == 3 * 5.5
 
 
 if __name__ == "__main__":

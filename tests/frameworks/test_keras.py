@@ -68,6 +68,21 @@ def test_the_signature_is_inferred():
     assert [batch.shape[1] for batch in as_tf(padded)] == [1, 1, 1, 1, 1, 2]
 
 
+def test_other_mappings_become_dicts():
+    [got] = as_tf(hr.source([collections.UserDict(ids=[1, 2])])).as_numpy_iterator()
+    assert got["ids"].tolist() == [1, 2]
+
+
+def test_a_signature_may_narrow_numbers_that_fit():
+    signature = tf.TensorSpec([], tf.float32), tf.TensorSpec([], tf.int32)
+    pairs = as_tf(hr.source([(0.5, 7), (0.5, 2**40)]), signature=signature).as_numpy_iterator()
+    assert next(pairs) == (0.5, 7)
+    with pytest.raises(tf.errors.OpError, match=r"expected int32.*but got int64"):
+        next(pairs)
+    with pytest.raises(TypeError, match="TensorSpec as the signature of field 'x', but got"):
+        as_tf(hr.range(1), signature={"x": tf.int32})
+
+
 def test_bfloat16_tensors_go_to_tensorflow():
     torch = pytest.importorskip("torch")
     [got] = as_tf(hr.source([torch.tensor([1.5], dtype=torch.bfloat16)]))

@@ -132,6 +132,10 @@ def test_bad_targets(monkeypatch):
         data.prefetch(to=0)
     with pytest.raises(ValueError, match=r"cuda:99.*sees \d+ cuda devices"):
         data.prefetch(to=torch.device("cuda:99"))
+    with pytest.raises(ValueError, match=r"'xla'.*cannot make a tensor"):
+        data.prefetch(to=torch.device("xla"))
+    with pytest.raises(TypeError, match="takes the DataLoader's place"):
+        list(torch.utils.data.DataLoader(data.prefetch()))
     with pytest.raises(hr.DataError, match="field 'x', but got float128"):
         load(hr.source([{"x": np.ones(1, np.longdouble)}]), workers=0, to="torch")
     for name in ("torch", "jax"):
@@ -179,6 +183,22 @@ def test_a_failure_met_early_waits_for_its_turn(executor):
         loader.fill()
         before, error = until_error(loader)
     assert (before, type(error)) == ([2, 3, 6], ZeroDivisionError)
+
+
+def test_a_ctrl_c_in_the_next_copy_loses_no_element():
+    class Interrupted(Early):
+        def start(self, element):
+            if super().start(element) == 1 and self.started.count(1) == 1:
+                raise KeyboardInterrupt
+            return self.started[-1]
+
+    with with_early_copies(hr.range(3), size=3, mode="thread") as loader:
+        loader._placement = Interrupted()
+        loader.fill()
+        elements = iter(loader)
+        with pytest.raises(KeyboardInterrupt):
+            next(elements)
+        assert list(elements) == [0, 1, 2]
 
 
 def test_a_death_met_early_is_recovered_from():
@@ -244,6 +264,9 @@ def test_the_order_of_cuda_calls_against_a_stand_in(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, fake)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda t: calls.append("pin") or t)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, s: calls.append(f"{s.name} uses"))
-    [got] = load(hr.arrays(np.ones((1, 2))), workers=0, to=torch.device("cuda"))
-    assert got.is_meta
-    assert calls == ["on side", "pin", "record", "main waits until copied", "main uses"]
+    monkeypatch.setattr(torch, "set_num_threads", lambda n: calls.append(f"{n} thread"))
+    pair = np.ones(2), torch.ones(2, device="meta")  # the second cannot be pinned
+    [got] = load(hr.source([pair]), workers=0, to=torch.device("cuda"))
+    assert got[0].is_meta
+    assert calls[:4] == ["1 thread", "on side", "pin", "on main"]
+    assert calls[4:] == ["record", "main waits until copied", "main uses"]

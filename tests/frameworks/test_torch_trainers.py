@@ -18,6 +18,8 @@ torch = pytest.importorskip("torch")
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torch")
 
+HERE = Path(__file__).parent
+
 
 @pytest.fixture(autouse=True)
 def frugal():
@@ -147,6 +149,54 @@ def test_lightning_resumes_from_every_checkpoint(lightning, kind, end, validates
         assert fit(fit(None, [4], {"max_steps": 4}).saved[-1][1]).seen == expected[4:]
 
 
+@pytest.mark.parametrize("kind", ["indexed", "stream"])
+def test_lightning_resumes_after_a_last_batch_with_a_new_loader_each_epoch(
+    lightning, kind, tmp_path
+):
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.zeros(1)), []
+
+        def train_dataloader(self):
+            return KINDS[kind].prefetch(workers=0, to="torch")
+
+        def training_step(self, batch, batch_idx):
+            self.seen.append((batch_idx, batch.tolist()))
+            return (self.weight * batch).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+        def on_train_batch_end(self, *_):
+            if self.global_step == 3:
+                self.trainer.save_checkpoint(tmp_path / "last.ckpt")
+
+    expected = list(zip(3 * [0, 1, 2], three_epochs(KINDS[kind]), strict=True))
+    for checkpoint, step in ((None, 0), (tmp_path / "last.ckpt", 3)):
+        trainer = quiet(lightning, max_epochs=3, reload_dataloaders_every_n_epochs=1)
+        trainer.fit(model := Model(), ckpt_path=checkpoint)
+        assert model.seen == expected[step:]
+
+
+def test_versions_without_the_internals_are_refused(lightning, monkeypatch):
+    from headrace.frameworks.lightning import _check_version
+
+    transformers = pytest.importorskip("transformers")
+    monkeypatch.delattr(transformers.Trainer, "_save_rng_state")
+    with pytest.raises(hr.PipelineError, match="expected transformers to have _save_rng_state"):
+        type("Trainer", (hr.TrainerMixin, transformers.Trainer), {})
+
+    class Model(lightning.LightningModule):
+        def predict_step(self, batch):
+            return batch
+
+    _check_version.cache_clear()
+    monkeypatch.delattr("lightning.pytorch.loops.fit_loop._FitLoop.restarted_mid_epoch")
+    with pytest.raises(hr.PipelineError, match=f"restarted_mid_epoch.*{lightning.__version__}"):
+        quiet(lightning).predict(Model(), SHUFFLED.prefetch(workers=0))
+
+
 def test_the_sampler_sets_the_epoch():
     with SHUFFLED.prefetch(workers=0) as loader:
         loader.sampler.set_epoch(4)
@@ -194,7 +244,7 @@ def test_hugging_face_trainer_resumes_to_the_same_weights(kind, accumulated, tmp
 
     steps, per_epoch = {1: (9, 3), 2: (6, 2)}[accumulated]
 
-    def train(name, checkpoint=None):
+    def train(name, checkpoint=None, accumulated=accumulated):
         torch.manual_seed(0)
         sizes = {"vocab_size": 8, "n_positions": 4, "n_embd": 8, "n_layer": 1, "n_head": 1}
         config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
@@ -217,6 +267,8 @@ def test_hugging_face_trainer_resumes_to_the_same_weights(kind, accumulated, tmp
             eval_dataset={"held": texts.prefetch(workers=0)},
         )
         trainer.seen = []
+        if kind == "indexed":
+            next(iter(trainer.train_dataset))  # a look at a batch must not shift the epochs
         trainer.train(checkpoint and str(tmp_path / "whole" / f"checkpoint-{checkpoint}"))
         return trainer
 
@@ -231,6 +283,9 @@ def test_hugging_face_trainer_resumes_to_the_same_weights(kind, accumulated, tmp
         )
         weights = resumed.model.state_dict(), whole.model.state_dict()
         torch.testing.assert_close(*weights, rtol=0, atol=0)
+    if kind == "indexed":
+        with pytest.raises(hr.StateError, match=r"after 2 batches of epoch 0.*after 1 of epoch 0"):
+            train("resumed", 1, accumulated=2)
     (tmp_path / "whole/checkpoint-1/headrace_state_0.json").unlink()
     with pytest.raises(hr.StateError, match="ignore_data_skip"):
         train("resumed", 1)
@@ -238,18 +293,28 @@ def test_hugging_face_trainer_resumes_to_the_same_weights(kind, accumulated, tmp
         type("Late", (transformers.Trainer, hr.TrainerMixin), {})
 
 
-def test_a_killed_torchrun_job_resumes_to_the_same_weights(tmp_path):
-    script = Path(__file__).with_name("torchrun_job.py")
-    options = "--nproc-per-node=2 --max-restarts=1 --rdzv-backend=c10d --local-addr=127.0.0.1"
-    command = [sys.executable, "-m", "torch.distributed.run", *options.split()]
+def torchrun(script, folder, *, restarts):
+    options = "--nproc-per-node=2 --rdzv-backend=c10d --local-addr=127.0.0.1"
+    command = [sys.executable, "-m", "torch.distributed.run", f"--max-restarts={restarts}"]
     done = subprocess.run(
-        [*command, "--rdzv-endpoint=127.0.0.1:0", script],
-        cwd=tmp_path,
+        [*command, *options.split(), "--rdzv-endpoint=127.0.0.1:0", HERE / script],
+        cwd=folder,
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.skipif("HEADRACE_SLOW" not in os.environ, reason="set HEADRACE_SLOW to run it")
+@pytest.mark.timeout(300)
+def test_each_trainer_resumes_on_two_ranks(tmp_path):
+    assert torchrun("two_ranks_job.py", tmp_path, restarts=0).count("checked") == 2
+
+
+def test_a_killed_torchrun_job_resumes_to_the_same_weights(tmp_path):
+    torchrun("torchrun_job.py", tmp_path, restarts=1)
     for rank in range(2):
         whole, resumed = (torch.load(tmp_path / f"{n}-{rank}.pt") for n in ("whole", "resumed"))
         assert (len(whole["losses"]), len(resumed["losses"])) == (24, 14)

@@ -13,6 +13,7 @@ import numpy as np
 
 from headrace.core import _native
 from headrace.core.errors import PipelineError
+from headrace.core.threads import CALL_THREAD
 
 thread_mode_is_used = False
 """Whether this process has threads of ours that work beside the user's own."""
@@ -31,7 +32,7 @@ class Seeder:
     def __init__(self, stage: str) -> None:
         # The loader has looked at its own stages. This is for a dataset that a function makes.
         thread = threading.current_thread().name
-        if thread == "headrace-call" or (thread_mode_is_used and thread.startswith("headrace-")):
+        if thread == CALL_THREAD or (thread_mode_is_used and thread.startswith("headrace-")):
             raise PipelineError(no_threads(stage, "it runs on one of a loader's threads"))
         self._key = 0
         self._torch: Any = None

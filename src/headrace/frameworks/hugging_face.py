@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.core.errors import StateError
 from headrace.frameworks.placement import placement_for
-from headrace.frameworks.protocols import Resumable, known_length
+from headrace.frameworks.protocols import Resumable, known_length, unknown_version
 
 if TYPE_CHECKING:
     _Trainer = Any
@@ -18,12 +18,24 @@ else:
 
 STATE_FILE = "headrace_state_{rank}.json"
 
+_HOOKS = ("get_resumed_dataloader", "_save_rng_state", "_load_optimizer_and_scheduler")
+
 
 class TrainerMixin(_Trainer):  # type: ignore[misc]
     """Lets a Hugging Face `Trainer` take a `Loader` of batches wherever it takes a dataset.
 
     Each rank's place in the training data is saved in each checkpoint, and restored from it.
-    Put it first: `class Trainer(hr.TrainerMixin, transformers.Trainer): ...`
+    It comes first among the bases.
+
+    >>> import transformers
+    >>> class Trainer(hr.TrainerMixin, transformers.Trainer):
+    ...     pass
+    >>> import torch
+    >>> arguments = transformers.TrainingArguments("out", report_to=[])
+    >>> with hr.arrays({"input": np.ones((6, 4), "float32")}).batch(2).prefetch() as loader:
+    ...     trainer = Trainer(torch.nn.Linear(4, 1), arguments, train_dataset=loader)
+    ...     len(trainer.get_train_dataloader())
+    3
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -34,10 +46,17 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
                 "hr.TrainerMixin has no effect after the Trainer. Put it first: "
                 f"class {cls.__name__}(hr.TrainerMixin, transformers.Trainer)."
             )
+        for base in cls.__mro__:
+            if base.__module__ == "transformers.trainer":
+                # An override that is never called would leave checkpoints without the state.
+                for hook in _HOOKS:
+                    if not hasattr(base, hook):
+                        raise unknown_version("transformers", hook, extra="transformers")
 
     def get_train_dataloader(self) -> Any:
         if _is_loader(self.train_dataset):
-            return _Batches(self.train_dataset)
+            self._headrace_batches = _Batches(self.train_dataset)
+            return self._headrace_batches
         return super().get_train_dataloader()
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -53,7 +72,8 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if isinstance(dataloader, _Batches):
-            return dataloader  # its state has put it there already
+            dataloader.skipped = num_batches  # its state has put it there already
+            return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def _save_rng_state(self, output_dir: str) -> None:
@@ -67,6 +87,8 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint and _is_loader(self.train_dataset) and not self.args.ignore_data_skip:
             self.train_dataset.load_state_dict(_saved_state(checkpoint, self.args.process_index))
+            if (batches := vars(self).get("_headrace_batches")) is not None:
+                batches.restored = True
 
 
 def _saved_state(checkpoint: str, rank: int) -> Any:
@@ -88,6 +110,12 @@ def _is_loader(data: object) -> bool:
 
 
 class _Batches:
+    restored = False
+    """Whether the loader has a checkpoint's state, and no epoch has begun since."""
+
+    skipped = 0
+    """How many batches of that epoch the `Trainer` takes for done."""
+
     def __init__(self, loader: Resumable) -> None:
         self._loader = loader
         self._as_tensors = placement_for("torch")
@@ -99,6 +127,17 @@ class _Batches:
         return map(self._as_tensors.start, self._loader)
 
     def set_epoch(self, epoch: int) -> None:
-        # Without a length, a resumed Trainer counts epochs from 0 again.
-        if known_length(self._loader) is not None:
-            self._loader.set_epoch(epoch)
+        loader, restored, self.restored = self._loader, self.restored, False
+        if (length := known_length(loader)) is None:
+            return  # Without a length, a resumed Trainer counts epochs from 0 again.
+        taken = min(loader.state_dict()["taken"], length)
+        if restored and loader.epoch * length + taken != epoch * length + self.skipped:
+            raise StateError(
+                f"The Trainer's step count puts it after {self.skipped} batches of epoch {epoch}, "
+                f"but the loader's state is after {taken} of epoch {loader.epoch}. Keep ranks x "
+                "batch size and gradient_accumulation_steps as they were, or pass "
+                "ignore_data_skip=True to TrainingArguments."
+            )
+        if taken and not restored:
+            loader.set_epoch(epoch + 1)  # or, after a look at a batch, `iter` would skip an epoch
+        loader.set_epoch(epoch)

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
 from headrace.frameworks.protocols import Resumable, known_length
+from headrace.frameworks.tensorflow import with_dicts
 
 _ADAPTERS = "keras.src.trainers.data_adapters"
 
@@ -37,7 +39,7 @@ class Adapter:
     batch_size = has_partial_batch = partial_batch_size = None
 
     def __init__(
-        self, loader: Resumable, memory: dict[str, Any], as_tf_dataset: Callable[[Any], Any]
+        self, loader: Resumable, memory: dict[str, Any], as_tf_dataset: Callable[..., Any]
     ) -> None:
         self._loader = loader
         self._memory = memory
@@ -47,9 +49,11 @@ class Adapter:
     def num_batches(self) -> int | None:
         """Keras asks this whenever it starts over. Within an epoch, that is after it has looked
         at a batch to build the model, and then that batch must come again."""
-        if (start := self._memory.pop("start", None)) is not None:
+        given, start = _epoch_iterators_locals(), self._memory.pop("start", None)
+        # Another reader's start is left from a `fit` that stopped within an epoch.
+        reader = self._memory.get("reader")
+        if start is not None and (reader is None or reader() is given.get("self")):
             self._loader.load_state_dict(start)
-        given = _epoch_iterators_locals()
         for name in ("y", "sample_weight", "class_weight"):
             if given.get(name) is not None:
                 raise ValueError(
@@ -61,7 +65,10 @@ class Adapter:
     def on_epoch_begin(self) -> None:
         self._memory.clear()
         reader = _epoch_iterators_locals().get("self")
-        if reader is not None and known_length(self._loader) is None:
+        if reader is None:
+            return
+        self._memory["reader"] = weakref.ref(reader)
+        if known_length(self._loader) is None:
             reader._num_batches = None  # or it would cut a stream to its first epoch's length
 
     def on_epoch_end(self) -> None:
@@ -84,7 +91,7 @@ class Adapter:
         return _utilities().get_torch_dataloader(self._batches())
 
     def get_tf_dataset(self) -> Any:
-        return self._as_tf_dataset(self._batches)
+        return self._as_tf_dataset(self._batches, _as_keras_reads_it)
 
     def _batches(self) -> Iterator[Any]:
         """Keras makes iterators that it never reads, so nothing happens before the first `next`."""
@@ -97,6 +104,14 @@ class Adapter:
             return
         if start["taken"]:  # a state from an epoch's end, and Keras cannot have an empty epoch
             yield from self._loader
+
+
+def _as_keras_reads_it(batch: Any) -> Any:
+    """What the other backends take, in a form that `tf.data` can hold."""
+    batch = with_dicts(batch, lists_too=True)
+    while type(batch) is tuple and len(batch) > 1 and batch[-1] is None:
+        batch = batch[:-1]
+    return batch
 
 
 def _epoch_iterators_locals() -> Mapping[str, Any]:

@@ -1,9 +1,12 @@
-"""What the integrations need of a `Loader`, which lies above them."""
+"""What the integrations need of a `Loader`, which lies above them, and of their libraries."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
+
+from headrace.core.errors import PipelineError
 
 
 class Resumable(Protocol):
@@ -21,3 +24,11 @@ def known_length(loader: Resumable) -> int | None:
         return len(loader)
     except TypeError:
         return None
+
+
+def unknown_version(package: str, lacking: str, *, extra: str) -> PipelineError:
+    version = getattr(sys.modules.get(package), "__version__", "here")
+    return PipelineError(
+        f"To resume exactly, a Loader expected {package} to have {lacking}, but the version "
+        f"{version} has none. Install the one that docs/frameworks.md lists for the extra {extra}."
+    )

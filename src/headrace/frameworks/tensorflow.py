@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,20 +21,25 @@ SAMPLED_ELEMENTS = 4
 
 
 def tf_dataset(
-    loader: Resumable, one_pass: Callable[[], Iterator[Any]], signature: Any, *, padded: bool
+    loader: Resumable,
+    one_pass: Callable[[], Iterator[Any]],
+    prepare: Callable[[Any], Any],
+    signature: Any,
+    *,
+    padded: bool,
 ) -> Any:
     tf = require("tensorflow", extra="tensorflow", purpose="hr.as_tf_dataset")
-    if signature is None:
-        signature = _inferred(tf, _first_elements(loader), padded)
-    specs = _by_path(signature, lambda spec, _: spec)
+    if not (given := signature is not None):
+        signature = _inferred(tf, list(map(prepare, _first_elements(loader))), padded)
+    specs = _by_path(signature, lambda spec, path: _checked_spec(tf, spec, path))
     names, structure = list(specs), trees.flatten(signature)[1]
 
     def elements() -> Iterator[tuple[Array, ...]]:
         for element in one_pass():
-            arrays = _by_path(element, _as_array)
+            arrays = _by_path(prepare(element), _as_array)
             if arrays.keys() != specs.keys():
                 raise _other_fields(names, list(arrays))
-            yield tuple(_fitted(tf, arrays[name], specs[name], name) for name in names)
+            yield tuple(_fitted(tf, arrays[name], specs[name], name, given) for name in names)
 
     # Flat, since TensorFlow's own idea of containers differs from ours.
     flat = tf.data.Dataset.from_generator(elements, output_signature=tuple(specs.values()))
@@ -45,6 +50,34 @@ def tf_dataset(
         lambda *leaves: trees.unflatten(_for_tensorflow(structure), list(leaves))
     )
     return flat.map(rebuild).with_options(options)
+
+
+def with_dicts(value: Any, *, lists_too: bool = False) -> Any:
+    """Other mappings, such as a tokenizer's output, as dicts. NumPy would take their keys.
+
+    `lists_too` makes tuples of lists of arrays, as Keras takes those for a model's several inputs.
+    """
+
+    def opened(leaf: Any) -> Any:
+        if isinstance(leaf, Mapping):
+            return with_dicts(dict(leaf), lists_too=lists_too)
+        if lists_too and isinstance(leaf, list) and not all(map(np.isscalar, leaf)):
+            return with_dicts(tuple(leaf), lists_too=True)
+        return leaf
+
+    leaves, structure = trees.flatten(value)
+    if not any(isinstance(leaf, Mapping | list) for leaf in leaves):
+        return value
+    return trees.unflatten(_for_tensorflow(structure), list(map(opened, leaves)))
+
+
+def _checked_spec(tf: Any, spec: Any, path: str) -> Any:
+    if not isinstance(spec, tf.TensorSpec):
+        raise TypeError(
+            f"hr.as_tf_dataset expected a tf.TensorSpec as the signature of {describe_path(path)}, "
+            f"but got {type_name(spec)}. Nest them in dicts and tuples, as the elements are."
+        )
+    return spec
 
 
 def _for_tensorflow(structure: trees.Structure) -> trees.Structure:
@@ -120,8 +153,19 @@ def _tf_dtype(tf: Any, array: Array, path: str) -> Any:
         raise _no_tensor(path, str(array.dtype)) from None
 
 
-def _fitted(tf: Any, array: Array, spec: Any, path: str) -> Array:
+def _narrowed(array: Array, dtype: np.dtype[Any]) -> Array:
+    """Python's numbers have 64 bits, and most signatures ask for 32."""
+    kinds = array.dtype.kind + dtype.kind
+    if kinds not in ("ff", "ii", "iu", "ui", "uu"):
+        return array
+    narrow = array.astype(dtype, copy=False)
+    return narrow if narrow is array or kinds == "ff" or np.array_equal(narrow, array) else array
+
+
+def _fitted(tf: Any, array: Array, spec: Any, path: str, given: bool) -> Array:
     """TensorFlow would cast a float to an integer without a word."""
+    if given:
+        array = _narrowed(array, np.dtype(spec.dtype.as_numpy_dtype))
     dtype = _tf_dtype(tf, array, path)
     castable = dtype == spec.dtype or (
         tf.string not in (dtype, spec.dtype) and np.can_cast(array.dtype, spec.dtype.as_numpy_dtype)
