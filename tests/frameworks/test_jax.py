@@ -53,6 +53,13 @@ def test_torch_tensors_go_to_jax():
     assert (got.dtype, got.tolist()) == (jax.numpy.bfloat16, [1.5])
 
 
+def test_arrays_of_jax_are_placed_too_but_not_its_keys():
+    pytest.importorskip("torch")
+    element = jax.numpy.ones(2), jax.random.key(0)
+    [(array, key)] = load(hr.source([element]), workers=0, to="torch")
+    assert (type(array).__name__, array.tolist(), key == element[1]) == ("Tensor", [1, 1], True)
+
+
 def test_an_integer_that_jax_would_cut_is_an_error_at_its_place():
     with hr.source([{"id": 1}, {"id": 2**40}]).batch(1).prefetch(to="jax", workers=0) as loader:
         batches = iter(loader)

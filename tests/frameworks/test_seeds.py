@@ -3,6 +3,7 @@
 import json
 import random
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -169,3 +170,15 @@ def test_what_is_refused():
     state = data.map(draw, seed=0).prefetch().state_dict()
     with pytest.raises(hr.StateError, match=r"map\(seed=0\)"):
         data.map(draw, seed=1).prefetch().load_state_dict(state)
+
+
+def test_other_stages_may_have_concurrency():
+    def slow_draws(row):
+        first = random.random()
+        time.sleep(0.001)  # another thread could now seed
+        return row, first, random.random()
+
+    # The worker runs the two seeded stages on different threads.
+    first = hr.range(100).map(slow_draws, seed=0).map(str, concurrency=4)
+    data = first.transform(lambda rows: rows).map(slow_draws, seed=1)
+    assert load(data, workers=1, size=16) == list(data)

@@ -13,10 +13,14 @@ import numpy as np
 
 from headrace.core import _native
 from headrace.core.errors import PipelineError
+from headrace.core.scope import giving_up_turn
 from headrace.core.threads import CALL_THREAD
 
 thread_mode_is_used = False
 """Whether this process has threads of ours that work beside the user's own."""
+
+_in_use = threading.RLock()
+"""Beside a `map` with `concurrency`, a worker runs its stages on several threads."""
 
 
 def no_threads(stage: str, cause: str) -> str:
@@ -29,15 +33,19 @@ def no_threads(stage: str, cause: str) -> str:
 class Seeder:
     """Within `with`, `seed` sets the generators. Leaving restores them."""
 
-    def __init__(self, stage: str) -> None:
+    def __init__(self, stage: str, *, nested: bool) -> None:
         # The loader has looked at its own stages. This is for a dataset that a function makes.
         thread = threading.current_thread().name
-        if thread == CALL_THREAD or (thread_mode_is_used and thread.startswith("headrace-")):
+        ours = thread == CALL_THREAD or (thread_mode_is_used and thread.startswith("headrace-"))
+        if nested and ours:
             raise PipelineError(no_threads(stage, "it runs on one of a loader's threads"))
         self._key = 0
         self._torch: Any = None
 
     def __enter__(self) -> None:
+        if not _in_use.acquire(blocking=False):
+            with giving_up_turn():  # its holder may be waiting for the turn
+                _in_use.acquire()
         self._states = random.getstate(), np.random.get_state(legacy=False)
         self._torch = getattr(sys.modules.get("torch"), "default_generator", None)
         if self._torch is None:
@@ -54,12 +62,15 @@ class Seeder:
             self._torch.manual_seed(_native.mix(key, 3))
 
     def __exit__(self, *_: object) -> None:
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
-        random.setstate(self._states[0])
-        np.random.set_state(self._states[1])
-        if self._torch is not None:
-            self._torch.set_state(self._torch_state)
+        try:
+            if self in sys.meta_path:
+                sys.meta_path.remove(self)
+            random.setstate(self._states[0])
+            np.random.set_state(self._states[1])
+            if self._torch is not None:
+                self._torch.set_state(self._torch_state)
+        finally:
+            _in_use.release()
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
         """A function that imports torch itself must find it seeded, at its first call too."""

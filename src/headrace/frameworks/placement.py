@@ -69,6 +69,9 @@ def map_arrays(fn: Callable[[Any, str], Any], value: Any, path: str = "", depth:
         return value
     if tensors.is_tensor(value):
         return fn(value, path)
+    if isinstance(value, getattr(sys.modules.get("jax"), "Array", ())):
+        is_key = not isinstance(value.dtype, np.dtype)
+        return value if is_key else fn(np.asarray(value), path)
     if depth == trees.MAX_NESTING:
         raise DataError(
             f"prefetch(to=...) expected an element with at most {trees.MAX_NESTING} levels, but "

@@ -15,7 +15,7 @@ from headrace.core.live import Live
 from headrace.core.node import ElementWise, Node
 from headrace.core.own_state import has_own_state
 from headrace.core.run import Run
-from headrace.core.scope import close_iterator
+from headrace.core.scope import IDLE, close_iterator
 from headrace.operators import concurrent
 from headrace.operators.calling import call_rows
 from headrace.operators.sources import Generate, Items, generated, iterator_of
@@ -33,10 +33,13 @@ class Seeded(Node):
     def _salt(self, run: Run) -> int:
         return hash_ints(self._seed, run.epoch, self._upstream_stages)
 
+    def _seeder(self) -> Seeder:
+        return Seeder(self.name, nested=self.number == IDLE)
+
     def _call_seeded(
         self, fn: Callable[[Any], Any], block: Block, run: Run, retries: int = 0
     ) -> Iterator[Block]:
-        seeder, rows = Seeder(self.name), block.rows()
+        seeder, rows = self._seeder(), block.rows()
         pairs = list(zip(rows, _native.mix_each(self._salt(run), block.keys).tolist(), strict=True))
         rows.clear()
 
@@ -121,7 +124,7 @@ class SeededStream(Seeded, Generate):
 
     def task(self, unit: None, run: Run, cursor: Cursor) -> Iterator[Live]:
         def start() -> Iterator[Any]:
-            seeder, salt = Seeder(self.name), self._salt(run)
+            seeder, salt = self._seeder(), self._salt(run)
             with seeder:
                 seeder.seed(hash_ints(salt, -1))
                 iterator = iterator_of(self._make(), run, self.name)
