@@ -129,7 +129,8 @@ class TestOnSharedActors:
         loader = on_ray(hr.range(1000).map(nap))
         assert len(list(loader)) == 1000
         steps = loader._executor.report(history=True).history.steps
-        assert max(seconds for _, seconds, _, name in steps if name == "map(nap)") > 0.06
+        naps = [seconds for _, seconds, _, name in steps if name == "map(nap)"]
+        assert sum(seconds for seconds in naps if seconds > 0.06) > sum(naps) / 2
 
     @pytest.mark.parametrize("waiting", ["next", "fill"])
     @pytest.mark.parametrize("error", [KeyboardInterrupt(), SystemExit(3), LookupError("own")])

@@ -69,7 +69,8 @@ def map_arrays(fn: Callable[[Any, str], Any], value: Any, path: str = "", depth:
         return value
     if tensors.is_tensor(value):
         return fn(value, path)
-    if isinstance(value, getattr(sys.modules.get("jax"), "Array", ())):
+    jax_array: Any = getattr(sys.modules.get("jax"), "Array", ())
+    if isinstance(value, jax_array):
         is_key = not isinstance(value.dtype, np.dtype)
         return value if is_key else fn(np.asarray(value), path)
     if depth == trees.MAX_NESTING:

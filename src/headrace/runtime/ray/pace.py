@@ -38,7 +38,8 @@ class StretchedPace(Pace):
 
 def paces_for(plan: Plan, settings: Settings) -> dict[int, Pace]:
     """By segment. Serial ones have no units to size."""
-    return {number: StretchedPace(settings) for number in range(len(plan.programs))}
+    last = max((post.segment for post in plan.posts.values()), default=-1)
+    return {number: StretchedPace(settings) for number in range(last + 1)}
 
 
 def stretched(message: Any, settings: Settings) -> Any:
