@@ -10,16 +10,25 @@ import json
 import signal
 import sys
 from pathlib import Path
-from typing import Any
 
+from benchmarks.harness.chart import draw_chart
 from benchmarks.harness.isolation import isolate
-from benchmarks.harness.report import as_json, as_markdown, describe_machine
+from benchmarks.harness.report import (
+    as_json,
+    as_markdown,
+    as_summary,
+    describe_machine,
+    usable_cores,
+)
+from benchmarks.harness.results import Results
 from benchmarks.harness.runner import run_workload
 from benchmarks.workloads import WORKLOADS
 
+CHART = Path("build/chart.svg")
+
 
 def parse_arguments() -> argparse.Namespace:
-    listing = [f"  {name:8}{' '.join(w.contenders)}" for name, w in WORKLOADS.items()]
+    listing = [f"  {name:18}{' '.join(w.contenders)}" for name, w in WORKLOADS.items()]
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
@@ -32,6 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--seconds", type=float, default=1.5, metavar="S", help="time of a trial (default: 1.5)")
     add("--only", nargs="+", default=[], metavar="CONTENDER", help="run only these contenders")
     add("--json", type=Path, metavar="FILE", help="also write every figure to this file")
+    add("--chart", type=Path, default=CHART, metavar="FILE", help=f"SVG or PNG (default: {CHART})")
     args = parser.parse_args()
 
     if args.rounds < 1 or not args.seconds > 0:
@@ -43,6 +53,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"no contender {min(unknown)!r}; choose from {', '.join(sorted(contenders))}")
     if args.json and not args.json.parent.is_dir():
         parser.error(f"no folder {args.json.parent} for --json")
+    if args.chart.suffix not in (".svg", ".png"):
+        parser.error(f"--chart must end in .svg or .png, but is {args.chart}")
     return args
 
 
@@ -53,18 +65,25 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     machine = describe_machine()
     print(f"{machine}. Rounds: {args.rounds} of {args.seconds:g} s.\n", flush=True)
-    report: dict[str, Any] = {}
+    done: list[Results] = []
     for workload in (WORKLOADS[name] for name in args.workloads):
         names = [name for name in workload.contenders if not args.only or name in args.only]
         if not names:
             continue
-        results = run_workload(workload, names, args.rounds, args.seconds)
-        print(as_markdown(results), end="\n\n", flush=True)
-        report[workload.name] = as_json(results)
+        done.append(run_workload(workload, names, args.rounds, args.seconds))
+        print(as_markdown(done[-1]), end="\n\n", flush=True)
         if args.json:
+            report = {results.workload.name: as_json(results) for results in done}
             run = {"machine": machine, "seconds": args.seconds, "workloads": report}
             args.json.write_text(json.dumps(run, indent=2) + "\n")
-    if failed := [name for name, results in report.items() if not results["passed"]]:
+    if len(done) > 1:
+        print(as_summary(done), end="\n\n")
+    if charted := [v for results in done for v in results.verdicts() if v.target.charted]:
+        args.chart.parent.mkdir(parents=True, exist_ok=True)
+        caption = f"{usable_cores()} cores. Medians of {args.rounds} rounds; lines span the rounds."
+        draw_chart(charted, caption, args.chart)
+        print(f"The chart is in {args.chart}.")
+    if failed := [results.workload.name for results in done if not results.passed]:
         print(f"Missed a must or failed: {', '.join(failed)}.")
     return 1 if failed else 0
 

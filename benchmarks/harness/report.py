@@ -11,6 +11,7 @@ from typing import Any
 from benchmarks.harness.results import Results, Verdict
 
 _PACKAGES = ("headrace", "numpy", "torch", "grain", "spdl", "tensorflow", "tensorflow-cpu")
+_VERDICT_HEADER = ["Target", "Measured", "Spread", "Must", "Aim"]
 
 
 def usable_cores() -> int:
@@ -39,10 +40,20 @@ def as_markdown(results: Results) -> str:
         _table(["Contender", workload.unit, "Spread"], figures + failures),
     ]
     if verdicts := [_verdict_row(v, workload.lower_is_better) for v in results.verdicts()]:
-        parts.append(_table(["Target", "Measured", "Spread", "Must", "Aim"], verdicts))
+        parts.append(_table(_VERDICT_HEADER, verdicts))
     if unjudged := len(workload.targets) - len(verdicts):
         parts.append(f"Targets not judged, for lack of a contender's figure: {unjudged}.")
     return "\n\n".join(parts)
+
+
+def as_summary(everything: Sequence[Results]) -> str:
+    """One table of all the targets."""
+    rows = [
+        [results.workload.name, *_verdict_row(verdict, results.workload.lower_is_better)]
+        for results in everything
+        for verdict in results.verdicts()
+    ]
+    return f"### All targets\n\n{_table(['Workload', *_VERDICT_HEADER], rows)}"
 
 
 def as_json(results: Results) -> dict[str, Any]:

@@ -25,12 +25,16 @@ class Figures:
 
 @dataclass(frozen=True)
 class Target:
-    """Bounds on a contender's figure over the best figure of `against`, or on the figure itself."""
+    """Bounds on a contender's figure over the best figure of `against`, or on the figure itself.
+
+    `charted` is the label of its bar in the chart, which is for rates against peers.
+    """
 
     contender: str
     against: tuple[str, ...] = ()
     must: float | None = None
     aim: float | None = None
+    charted: str | None = None
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,8 @@
 import contextlib
 import itertools
 import mmap
-import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +14,7 @@ from benchmarks.harness.checks import require, require_equal
 from benchmarks.harness.ray_cluster import loopback_cluster, unroutable_packets
 from benchmarks.harness.timing import steady_rate
 from benchmarks.harness.workload import Figures, Target, Workload
+from benchmarks.workloads.photographs import decode, generate_photographs
 
 Batch = dict[str, np.ndarray]
 Make = Callable[[int], np.ndarray]
@@ -23,7 +22,6 @@ Contender = Callable[[Make], Iterator[Batch]]
 
 BATCH = 64
 SIDE = 224
-FILES = 256
 CPUS = 2
 STORE_BYTES = 2_000_000_000
 BATCHES = 8000
@@ -38,10 +36,8 @@ class Inputs(NamedTuple):
     make: Make
 
 
-def decoded_crop(folder: str, index: int) -> np.ndarray:
-    import simplejpeg
-
-    image = simplejpeg.decode_jpeg(Path(folder, f"{index % FILES}.jpg").read_bytes())
+def decoded_crop(paths: list[str], index: int) -> np.ndarray:
+    image = decode(paths[index % len(paths)])
     top, left = index * 7 % (image.shape[0] - SIDE), index * 13 % (image.shape[1] - SIDE)
     return np.ascontiguousarray(image[top : top + SIDE, left : left + SIDE])
 
@@ -52,15 +48,8 @@ def filled(index: int) -> np.ndarray:
 
 @contextlib.contextmanager
 def prepare(*, decoding: bool) -> Iterator[Inputs]:
-    import simplejpeg
-
-    with tempfile.TemporaryDirectory() as folder, loopback_cluster(CPUS, STORE_BYTES) as cluster:
-        rng = np.random.default_rng(0)
-        for number in range(FILES * decoding):
-            patches = rng.integers(0, 224, (25, 25, 3), np.uint8).repeat(15, 0).repeat(20, 1)
-            image = patches + rng.integers(0, 32, patches.shape, np.uint8)
-            Path(folder, f"{number}.jpg").write_bytes(simplejpeg.encode_jpeg(image))
-        yield Inputs(cluster.address, partial(decoded_crop, folder) if decoding else filled)
+    with generate_photographs() as paths, loopback_cluster(CPUS, STORE_BYTES) as cluster:
+        yield Inputs(cluster.address, partial(decoded_crop, paths) if decoding else filled)
 
 
 def headrace(make: Make, mode: Any = "ray") -> Iterator[Batch]:
@@ -149,5 +138,5 @@ def _workload(name: str, work: str, *, decoding: bool) -> Workload[Contender]:
     )
 
 
-RAY = _workload("ray", f"JPEG files of 500x375, decoded and cropped to {SIDE}", decoding=True)
+RAY = _workload("ray", f"The files of `images`, decoded and cropped to {SIDE}", decoding=True)
 RAY_BIG = _workload("ray-big", f"Images of {SIDE}x{SIDE} that cost only a fill", decoding=False)

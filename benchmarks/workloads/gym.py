@@ -94,5 +94,6 @@ GYM: Workload[Prefetcher] = Workload(
     targets=[
         Target("headrace", ("limit",), must=0.95, aim=0.99),
         Target("headrace", ("tf.data",), must=2),
+        Target("headrace", ("spdl", "tf.data"), charted="gym beside a training step"),
     ],
 )

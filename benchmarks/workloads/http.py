@@ -79,7 +79,7 @@ HTTP: Workload[Fetcher] = Workload(
     constants={"limit": IN_FLIGHT / DELAY_SECONDS},
     measure=measure,
     targets=[
-        Target("headrace", ("grain", "spdl"), must=1),
+        Target("headrace", ("grain", "spdl"), must=1, charted="GET requests"),
         Target("headrace", ("limit",), aim=0.97),
     ],
 )

@@ -73,6 +73,6 @@ INNER: Workload[Shuffler] = Workload(
     measure=measure,
     targets=[
         Target("headrace", ("grain",), must=200, aim=500),
-        Target("headrace", ("grain-no-repr",)),
+        Target("headrace", ("grain-no-repr",), charted="a dataset for each episode"),
     ],
 )

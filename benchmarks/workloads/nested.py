@@ -124,7 +124,7 @@ NESTED: Workload[Reader] = Workload(
     },
     measure=measure,
     targets=[
-        Target("headrace", ("tf.data", "grain"), must=3),
+        Target("headrace", ("tf.data", "grain"), must=3, charted="episodes, nested loops"),
         Target("headrace", ("tf.data",)),
         Target("headrace", ("decoding",), aim=0.95),
     ],

@@ -146,7 +146,9 @@ ROWS: Workload[Batcher] = Workload(
     },
     measure=measure,
     targets=[
-        Target("headrace", ("torch", "grain", "tf.data"), must=2, aim=3),
+        Target(
+            "headrace", ("torch", "grain", "tf.data"), must=2, aim=3, charted="rows, one thread"
+        ),
         Target("headrace-arrays", ("numpy",), must=0.5, aim=0.9),
     ],
 )

@@ -84,7 +84,7 @@ BIG = _workload(
         "grain": partial(prefetchers.grain, depth=2),
         "tf.data": partial(prefetchers.tf_data, depth=0),
     },
-    Target("headrace", PEERS, must=1, aim=1.5),
+    Target("headrace", PEERS, must=1, aim=1.5, charted="generator, 9.6 MB"),
     Target("headrace", ("torch",), must=5),
 )
 
@@ -98,7 +98,7 @@ MID = _workload(
         "grain": partial(prefetchers.grain, depth=16),
         "tf.data": partial(prefetchers.tf_data, depth=16),
     },
-    Target("headrace", PEERS, must=4, aim=10),
+    Target("headrace", PEERS, must=4, aim=10, charted="generator, 150 KB"),
 )
 
 SMALL = _workload(
@@ -111,5 +111,5 @@ SMALL = _workload(
         "grain": partial(prefetchers.grain, depth=1024),
         "tf.data": partial(prefetchers.tf_data, depth=0),
     },
-    Target("headrace", PEERS, must=10, aim=25),
+    Target("headrace", PEERS, must=10, aim=25, charted="generator, 32 bytes"),
 )
