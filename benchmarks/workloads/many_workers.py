@@ -21,10 +21,16 @@ BATCH_SECONDS = 0.05
 _COUNTS = (16, 32)
 
 
-def make_row(index: int) -> dict[str, Any]:
-    if index % BATCH == 0:
-        time.sleep(BATCH_SECONDS)
-    return {"x": np.full(32, index, np.float32), "id": index}
+def sleepy_rows() -> Any:
+    import headrace as hr
+
+    # A local function travels by value, which spares each worker the import of this package.
+    def make_row(index: int) -> dict[str, Any]:
+        if index % BATCH == 0:
+            time.sleep(BATCH_SECONDS)
+        return {"x": np.full(32, index, np.float32), "id": index}
+
+    return hr.range(10**9).map(make_row)
 
 
 def make_batch(number: int) -> dict[str, Any]:
@@ -49,9 +55,7 @@ def processor_seconds(pid: int) -> float:
 
 
 def run(finish: Callable[[Any], Any], workers: int, seconds: float) -> Figures:
-    import headrace as hr
-
-    with finish(hr.range(10**9).map(make_row)).prefetch(workers=workers) as loader:
+    with finish(sleepy_rows()).prefetch(workers=workers) as loader:
         batches = iter(loader)
         early = steady_rate(batches, 0).taken
         pids = loader.stats().worker_pids

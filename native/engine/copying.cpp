@@ -2,6 +2,7 @@
 // allows: its destination is seldom cached, and an ordinary store would first read it from memory.
 #include <cstdint>
 #include <cstring>
+#include <optional>
 
 #ifdef __SSE2__
 #include <emmintrin.h>
@@ -14,6 +15,8 @@ namespace {
 
 constexpr npy_intp kWorthStreaming = 1 << 17;
 constexpr npy_intp kShortestRun = 256;
+constexpr npy_intp kSmallestImage = 1 << 11;
+constexpr npy_intp kMostChannels = 4;
 
 void stream_bytes(char* to, const char* from, size_t count) {
 #ifdef __SSE2__
@@ -31,33 +34,83 @@ void stream_bytes(char* to, const char* from, size_t count) {
 #endif
 }
 
-char* stream_axes(char* to, const char* from, const npy_intp* shape, const npy_intp* strides, int axes, npy_intp run) {
-    if (!axes) {
-        stream_bytes(to, from, run);
-        return to + run;
+// The axes of an array that are left once those at its end which lie in one run are set aside.
+struct Axes {
+    const npy_intp *shape, *strides;
+    int count;
+
+    Axes inner() const { return {shape + 1, strides + 1, count - 1}; }
+};
+
+// Calls `copy(to, from)` for each part that spans the last `kept` axes, and has `bytes`.
+template <typename Copy>
+char* for_each_part(char* to, const char* from, Axes axes, int kept, npy_intp bytes, Copy copy) {
+    if (axes.count == kept) {
+        copy(to, from);
+        return to + bytes;
     }
-    for (npy_intp i = 0; i < *shape; ++i) to = stream_axes(to, from + i * *strides, shape + 1, strides + 1, axes - 1, run);
+    for (npy_intp i = 0; i < *axes.shape; ++i) to = for_each_part(to, from + i * *axes.strides, axes.inner(), kept, bytes, copy);
     return to;
+}
+
+using RunCopier = void (*)(char* to, npy_intp to_step, const char* from, npy_intp from_step, npy_intp count);
+
+template <size_t kRun>
+void copy_runs(char* to, npy_intp to_step, const char* from, npy_intp from_step, npy_intp count) {
+#pragma GCC unroll 4
+    for (npy_intp i = 0; i < count; ++i) std::memcpy(to + i * to_step, from + i * from_step, kRun);
+}
+
+RunCopier copier_for(npy_intp run) {
+    switch (run) {
+        case 1: return copy_runs<1>;
+        case 2: return copy_runs<2>;
+        case 3: return copy_runs<3>;
+        case 4: return copy_runs<4>;
+        case 6: return copy_runs<6>;
+        case 8: return copy_runs<8>;
+        case 12: return copy_runs<12>;
+        case 16: return copy_runs<16>;
+        default: return nullptr;
+    }
+}
+
+// NumPy makes a call for each row of the last axis. Where that is a pixel's channels, as in an
+// image that is mirrored, thinned or turned from BGR to RGB, the calls cost ten times the copy.
+bool copy_pixels(PyArrayObject* source, char* to, Axes axes, npy_intp run) {
+    const int last = PyArray_NDIM(source) - 1;
+    const RunCopier copier = copier_for(run);
+    if (!copier || !axes.count || last < 1 || PyArray_DIM(source, last) > kMostChannels) return false;
+    const bool by_channel = axes.count > last;
+    const npy_intp channels = by_channel ? axes.shape[last] : 1, channel_step = by_channel ? axes.strides[last] : 0;
+    const int along = axes.count - 1 - by_channel;
+    const npy_intp pixels = axes.shape[along], pixel_step = axes.strides[along];
+    std::optional<nb::gil_scoped_release> unlocked;
+    if (byte_count(source) >= kWorthStreaming) unlocked.emplace();
+    for_each_part(to, PyArray_BYTES(source), axes, 1 + by_channel, pixels * channels * run, [&](char* row, const char* from) {
+        for (npy_intp i = 0; i < channels; ++i) copier(row + i * run, channels * run, from + i * channel_step, pixel_step, pixels);
+    });
+    return true;
 }
 
 }  // namespace
 
 void copy_bytes_of(PyArrayObject* source, char* to, bool for_another_process) {
-    int axes = PyArray_NDIM(source);
+    Axes axes{PyArray_DIMS(source), PyArray_STRIDES(source), PyArray_NDIM(source)};
     npy_intp run = PyArray_ITEMSIZE(source);
-    while (axes && (PyArray_DIM(source, axes - 1) == 1 || PyArray_STRIDE(source, axes - 1) == run)) {
-        run *= PyArray_DIM(source, --axes);
+    while (axes.count && (axes.shape[axes.count - 1] == 1 || axes.strides[axes.count - 1] == run)) {
+        run *= axes.shape[--axes.count];
     }
     const npy_intp bytes = byte_count(source);
     if (for_another_process && bytes >= kWorthStreaming && run >= kShortestRun) {
         nb::gil_scoped_release unlocked;
-        stream_axes(to, PyArray_BYTES(source), PyArray_DIMS(source), PyArray_STRIDES(source), axes, run);
+        for_each_part(to, PyArray_BYTES(source), axes, 0, run, [&](char* part, const char* from) { stream_bytes(part, from, run); });
 #ifdef __SSE2__
         _mm_sfence();
 #endif
-    } else if (!axes && bytes < kWorthStreaming) {
+    } else if (!axes.count && bytes < kWorthStreaming) {
         std::memcpy(to, PyArray_DATA(source), bytes);
-    } else {
+    } else if (bytes < kSmallestImage || !copy_pixels(source, to, axes, run)) {
         const nb::object target = new_array(PyArray_DESCR(source), PyArray_NDIM(source), PyArray_DIMS(source), to);
         if (PyArray_CopyInto(as_array(target), source) < 0) throw nb::python_error();
     }

@@ -10,8 +10,10 @@ user code runs or a supply is read.
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections import deque
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Self
 
 from headrace.core.hints import Hint, row
@@ -34,11 +36,14 @@ MOST_PARCELS_PER_STREAM = 8
 STREAM_STEP_SECONDS = 0.01
 FIRST_STREAM_STEP = 256
 
+_TURN = attrgetter("turn")
+
 
 class Task:
     def __init__(self, feed: Feed, unit: Unit) -> None:
         self.number = -1  # given anew each time that it is sent to a worker
         self.feed = feed
+        self.turn = next(feed.turns)  # its place in the line for workers and credit
         self.unit = unit
         self.left = unit.span
         self.before = row(unit.hints, 0)
@@ -66,7 +71,9 @@ class Feed:
         self.rest, self.resume = segment.input_at(count, hint)
         self._unsupplied = self.rest.count
         self._order: deque[Task] = deque()  # those that the reader has not got past
-        self._running: list[Task] = []
+        self._running: dict[Task, None] = {}
+        self._wanting: set[Task] = set()  # those of them that may lack a worker or credit
+        self.turns = itertools.count()
         self._opened: list[Task] = []  # those that it reads side by side
         self._supplied = self._all_opened = False
         self._pace = job.pace_of(segment)
@@ -105,7 +112,8 @@ class Feed:
                 self._store(task, unit.outcome)
             else:
                 self._unsupplied = unit.span.end
-                self._running.append(task)
+                self._running[task] = None
+                self._wanting.add(task)
                 if credit:
                     self._grant(task, unit.length if self.segment.exact else credit)
             if self.closed:
@@ -116,7 +124,7 @@ class Feed:
 
     def _room_for_unit(self) -> tuple[int, int] | None:
         segment, running = self.segment, self._running
-        if self._supplied or any(task.worker is None for task in running):
+        if self._supplied or any(task.worker is None for task in self._wanting):
             return None
         if self.resume is not None and running:
             return None  # a filter may drop all of the unit, and leave the hint to the next
@@ -167,11 +175,13 @@ class Feed:
 
     def schedule(self) -> None:
         """Does whatever has become possible."""
-        for task in list(self._running):
+        for task in sorted(self._wanting, key=_TURN):
             if task.worker is None and not self._place(task):
                 continue
-            while self._extend_credit(task):
+            while not self._is_content(task) and self._extend_credit(task):
                 pass
+            if self._is_content(task):
+                self._wanting.discard(task)
         if self._reader_waits and self._has_news():
             self._reader_waits = False
             self._readable.notify()
@@ -179,13 +189,19 @@ class Feed:
             self._feeder_waits = False
             self._wants_unit.notify()
 
+    @property
+    def content_tasks(self) -> int:
+        """How many are known to have a worker and all the credit that they can use."""
+        return len(self._running) - len(self._wanting)
+
+    def _is_content(self, task: Task) -> bool:
+        segment, credits = self.segment, len(task.credits)
+        if segment.cycle and credits + len(task.parcels) >= MOST_PARCELS_PER_STREAM:
+            return True
+        return credits >= (2 if segment.has_streams or (segment.expands and task.made) else 1)
+
     def _extend_credit(self, task: Task) -> bool:
         segment = self.segment
-        streams = segment.has_streams or (segment.expands and task.made)
-        if len(task.credits) >= (2 if streams else 1):
-            return False
-        if segment.cycle and len(task.credits) + len(task.parcels) >= MOST_PARCELS_PER_STREAM:
-            return False
         if segment.cycle and segment.ordered:
             next_up, behind = task is self._awaited, False
         else:
@@ -228,6 +244,7 @@ class Feed:
     # The workers' side.
 
     def on_output(self, task: Task, output: Output) -> None:
+        self._wanting.add(task)
         for parcel in output.parcels:
             self._store(task, parcel)
         if output.parcels:
@@ -246,6 +263,7 @@ class Feed:
         if task.worker is not None:
             task.worker.steps -= len(task.credits)
         self.job.unassign(task)
+        self._wanting.add(task)
         task.unit = task.unit._replace(contents=contents)
 
     def on_lost(self, task: Task, error: Parcel) -> None:
@@ -267,7 +285,8 @@ class Feed:
         task.done = True
         while task.credits:
             self._settle(task)
-        self._running.remove(task)
+        del self._running[task]
+        self._wanting.discard(task)
         self.job.unassign(task)
         if not (task.parcels or (self.segment.cycle and self.segment.ordered)):
             self._order.remove(task)
@@ -306,8 +325,8 @@ class Feed:
         parcel = task.parcels.popleft()
         self.ledger.read(parcel)
         if self.segment.cycle and not task.done:  # it is now the last in line for credit
-            self._running.remove(task)
-            self._running.append(task)
+            task.turn = next(self.turns)
+            self._wanting.add(task)
         return parcel
 
     def _has_news(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from headrace.core.hints import Hint
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 # A worker has its next step at hand when it finishes one. Steps that wait on I/O overlap more.
 STEPS_PER_WORKER = 2
 CONCURRENT_STEPS_PER_WORKER = 8
+
+_STEPS = attrgetter("steps")
+_LEAST_BUSY = attrgetter("steps", "last_task")
 
 
 class _Hosting(threading.local):
@@ -148,18 +152,19 @@ class Job:
         feed, segment = task.feed, task.feed.segment
         # Generators may share a worker's simulator, so `flat_map` has one open on each worker.
         most = 1 if segment.expands else self.steps_per_worker(segment)
-        free = []
-        for worker in self.pool.workers:
+        workers = self.pool.workers
+        # With many workers, most calls end at this test or at the first that is looked at.
+        if feed.content_tasks < most * len(workers) or not all(map(_STEPS, workers)):
             if segment.concurrency:
-                able = worker.index < min(segment.concurrency, self.pool.sharers)
+                sharers = min(segment.concurrency, self.pool.sharers)
+                able = [worker for worker in workers if worker.index < sharers]
             else:
-                able = worker.ready and worker.stuck_in is None
-            own = [t for t in worker.tasks.values() if t.feed is feed]
-            if able and sum(segment.expands or bool(t.credits) for t in own) < most:
-                free.append(worker)
-        if free:
-            return min(free, key=lambda worker: (worker.steps, worker.last_task))
-        if all(self._is_held_by_others(worker, feed) for worker in self.pool.workers):
+                able = [worker for worker in workers if worker.ready and worker.stuck_in is None]
+            for worker in sorted(able, key=_LEAST_BUSY):
+                own = [t for t in worker.tasks.values() if t.feed is feed]
+                if sum(segment.expands or bool(t.credits) for t in own) < most:
+                    return worker
+        if all(self._is_held_by_others(worker, feed) for worker in workers):
             return self._spare()
         self.lacks_workers = True
         if self.stalled:
