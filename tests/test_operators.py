@@ -53,6 +53,22 @@ def test_batch_stacks(rows, expected):
     assert_same(batch_of(rows), expected)
 
 
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "f8", "c16", "S3"])
+def test_batch_copies_any_view_of_an_image(dtype):
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        shape = [*rng.integers(1, 4, rng.integers(2)), 70, 60, *rng.integers(1, 6, rng.integers(2))]
+        image = rng.integers(0, 200, shape).astype(dtype)
+        view = image[tuple(slice(None, None, rng.choice([1, 1, -1, 2, -3])) for _ in shape)]
+        if rng.random() < 0.3:
+            view = view.transpose(rng.permutation(view.ndim))
+        assert_same(batch_of([view, view]), np.array([view, view]))
+
+
+def test_an_indexed_is_true_unless_it_is_empty():
+    assert [bool(each) for each in (hr.range(0), hr.range(1), hr.range(1).repeat())] == [0, 1, 1]
+
+
 def test_batch_rebuilds_a_dataclass_without_its_checks():
     assert batch_of([Checked(1), Checked(2)]).value.tolist() == [1, 2]
 

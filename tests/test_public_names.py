@@ -4,6 +4,7 @@ import dataclasses
 import doctest
 import inspect
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -309,3 +310,8 @@ def test_a_loader_prints_its_pipeline_and_epoch():
         loader.set_epoch(3)
         assert repr(loader) == "<Loader range -> batch, epoch 3>"
     assert repr(loader) == "<Loader range -> batch, closed>"
+
+
+def test_the_version_is_the_projects():
+    project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())
+    assert hr.__version__ == project["project"]["version"]

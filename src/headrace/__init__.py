@@ -58,9 +58,13 @@ if _typing.TYPE_CHECKING:
     from headrace.formats.tfrecord_writer import write_tfrecord
     from headrace.formats.webdataset.source import webdataset
     from headrace.frameworks.hugging_face import TrainerMixin
+
+    __version__: str
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return _importlib.import_module("importlib.metadata").version("headrace")
         if name not in _LATE:
             raise AttributeError(f"module 'headrace' has no attribute {name!r}", name=name)
         module = _importlib.import_module(f"headrace.{_LATE[name]}")

@@ -422,6 +422,9 @@ class Indexed(Dataset[T_co]):
     def __len__(self) -> int:
         return plain.length(self._node)
 
+    def __bool__(self) -> bool:
+        return self._node.length() > 0
+
     @overload
     def __getitem__(self, which: int | np.integer[Any]) -> T_co: ...
     @overload

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -70,6 +70,14 @@ def gather(column: _Array, positions: _Positions, /) -> _Array:
 def pick(items: Sequence[Any], positions: _Positions, /) -> list[Any]: ...
 def map_private(descriptor: int, size: int, /) -> npt.NDArray[np.uint8]:
     """A file's bytes, shared with other processes until they are written to."""
+
+class Taker:
+    """An iterator that pops `_rows`. For the last of them, or none, it calls `_next_at_an_edge`."""
+
+    _rows: list[Any]
+
+    def __iter__(self) -> Self: ...
+    def __next__(self) -> Any: ...
 
 class Meter:
     def count(

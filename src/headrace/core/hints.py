@@ -8,6 +8,7 @@ in the same shape: a leaf that differs between the rows is an array, and rows of
 from __future__ import annotations
 
 import json
+import pickle
 from bisect import bisect_right
 from itertools import accumulate
 from typing import Any
@@ -40,6 +41,11 @@ class Witness(int):
 
 class Unsavable(str):
     """In place of a hint: why there is none."""
+
+
+def sealed(hints: Hints) -> Hints:
+    """For `Texts` in another process. Most hints are never looked at, and arrays load slowly."""
+    return None if hints is None else pickle.dumps(hints, 5)
 
 
 def end_to_end(lengths: list[int], parts: list[Hints]) -> Hints:
@@ -96,11 +102,18 @@ def parse(text: str) -> Hint:
 class Texts:
     """Rows of hints as JSON. Neighbours share a template, so that each takes a microsecond."""
 
-    __slots__ = ("_columns", "_start", "_stop", "_template", "hints")
+    __slots__ = ("_columns", "_hints", "_start", "_stop", "_template")
 
     def __init__(self, hints: Hints) -> None:
-        self.hints = hints
+        self._hints = hints
         self._start = self._stop = 0
+
+    @property
+    def hints(self) -> Hints:
+        hints = self._hints
+        if type(hints) is bytes:
+            hints = self._hints = pickle.loads(hints)
+        return hints
 
     def at(self, index: int) -> str:
         if not self._start <= index < self._stop:

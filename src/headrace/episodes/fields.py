@@ -113,7 +113,7 @@ def as_column(names: Names, value: Any) -> Column:
     if isinstance(value, LazyColumn):
         return value
     if isinstance(value, Media):
-        return value.column
+        return value._column
     if isinstance(value, list | tuple | range) and len(value):
         values: list[Any] = [
             np.asarray(each) if isinstance(each, tuple) or is_tensor(each) else each

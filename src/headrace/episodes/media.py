@@ -16,41 +16,41 @@ from headrace.episodes.columns import Array, LazyColumn
 class Media(Sequence[Any]):
     """An index gives one decoded frame, and a slice or an array of indices gives them stacked."""
 
-    __slots__ = ("column",)
+    __slots__ = ("_column",)
 
     def __init__(self, column: LazyColumn) -> None:
-        self.column = column
+        self._column = column
 
     def __len__(self) -> int:
-        return len(self.column)
+        return len(self._column)
 
     def __getitem__(self, which: Any) -> Any:
         if isinstance(which, int | np.integer):
-            return columns.one(self.column, step_at(which, len(self.column)))
-        return columns.take(self.column, np.asarray(steps_at(which, len(self)), np.int64))
+            return columns.one(self._column, step_at(which, len(self._column)))
+        return columns.take(self._column, np.asarray(steps_at(which, len(self)), np.int64))
 
     def __iter__(self) -> Iterator[Any]:
-        return (columns.one(self.column, step) for step in range(len(self)))
+        return (columns.one(self._column, step) for step in range(len(self)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(columns.whole(self.column), dtype, copy=copy or None)
+        return np.array(columns.whole(self._column), dtype, copy=copy or None)
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.column.layout.dtype
+        return self._column.layout.dtype
 
     @property
     def shape(self) -> tuple[int | None, ...]:
         """None stands for a size that only decoding can tell."""
-        return len(self), *self.column.layout.shape
+        return len(self), *self._column.layout.shape
 
     @property
     def encoded(self) -> Sequence[bytes]:
         """Each step's file, as it is stored."""
-        return _Encoded(self.column)
+        return _Encoded(self._column)
 
     def __repr__(self) -> str:
-        return f"<{len(self)} frames: {self.column.layout}>"
+        return f"<{len(self)} frames: {self._column.layout}>"
 
 
 class _Encoded(Sequence[bytes]):

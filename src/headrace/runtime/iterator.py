@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
+from headrace.core._native import Taker
 from headrace.runtime.receiving import Receiver, closed_early
 
 if TYPE_CHECKING:
@@ -12,23 +13,16 @@ if TYPE_CHECKING:
 T_co = TypeVar("T_co", covariant=True)
 
 
-class LoaderIterator(Generic[T_co]):
+class LoaderIterator(Taker, Generic[T_co]):
     """It keeps its loader alive, so `for x in dataset.prefetch()` works and cleans up after."""
 
-    __slots__ = ("_loader", "_number", "_receiver", "_rows")
+    __slots__ = ("_loader", "_number", "_receiver")
 
     def __init__(self, loader: Loader[T_co], receiver: Receiver, number: int) -> None:
         self._loader = loader
         self._receiver = receiver
         self._number = number
         self._rows: list[T_co] = []
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> T_co:
-        rows = self._rows
-        return rows.pop() if len(rows) > 1 else self._next_at_an_edge()
 
     def _next_at_an_edge(self) -> T_co:
         receiver = self._receiver
