@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.core.file_version import FileVersion
+from headrace.core.file_version import FileVersion, mapped_at
 from headrace.core.shared import Shared
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -119,11 +119,8 @@ def _rank(member: Any) -> str:
 def _of_array(array: Any) -> list[Any]:
     dtype = array.dtype
     head = [f"array {dtype if dtype.names else dtype.str} {array.shape}"]
-    whole = array
-    while isinstance(whole.base, np.ndarray):
-        whole = whole.base
-    if isinstance(whole, np.memmap) and whole.filename and whole.mode == "r":
-        offset = whole.offset + array.ctypes.data - whole.ctypes.data
+    whole, offset = mapped_at(array) or (None, 0)
+    if whole is not None and whole.mode == "r":
         return [*head, offset, array.strides, FileVersion.of(whole.filename)]
     if dtype.hasobject:
         return [*head, array.tolist()]

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Generic, Self, TypeVar
 
-from headrace.core import _native, trees
+from headrace.core import trees
 from headrace.core.errors import PipelineError
 from headrace.core.memory_file import MemoryFile
 
@@ -52,7 +52,7 @@ class Shared(Generic[T]):
 
     def __init__(self, value: T) -> None:
         self._lock = threading.Lock()
-        self._value = _copy(value)
+        self._value = trees.owned(value)
         self._version = 0
         self._file: MemoryFile | None = None
         if name := _name_at_import():
@@ -84,7 +84,7 @@ class Shared(Generic[T]):
         ...     first, list(loader)
         (['easy', 'easy'], ['hard', 'hard'])
         """
-        value = _copy(value)
+        value = trees.owned(value)
         with self._lock:
             file = self._file
             if file is None:
@@ -200,9 +200,3 @@ def _name_at_import() -> tuple[str, int] | None:
 
 def _header(file: MemoryFile) -> tuple[int, int]:
     return _HEADER.unpack(os.pread(file.descriptor, _HEADER.size, 0))
-
-
-def _copy(value: T) -> T:
-    box = [value]
-    _native.own(box, trees.copy_other)
-    return box[0]

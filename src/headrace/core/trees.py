@@ -10,10 +10,12 @@ import copy
 import dataclasses
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from headrace.core import _native, tensors
 from headrace.core.errors import DataError
+
+T = TypeVar("T")
 
 Structure = tuple[Any, tuple[Any, ...]] | None
 Opener = Callable[[Any], tuple[Any, tuple[Any, ...]] | None]
@@ -155,3 +157,10 @@ def _deep_copy(value: Any) -> Any:
         return copy.deepcopy(value)
     except Exception:
         return value  # a handle, such as an open file, of which there is no such thing as a copy
+
+
+def owned(value: T) -> T:
+    """A copy whose arrays and containers are writable, and that nothing else refers to."""
+    box = [value]
+    _native.own(box, copy_other)
+    return box[0]

@@ -274,9 +274,7 @@ def _arranged(named: list[tuple[Names, Any]], length: int | None) -> tuple[Schem
 def _own_meta(meta: Mapping[str, Any] | None) -> dict[str, Any]:
     if not isinstance(meta, Mapping | None):
         raise TypeError(f"Expected a dict as an episode's meta, but got {type_name(meta)}.")
-    box = [dict(meta or {})]
-    _native.own(box, trees.copy_other)
-    return box[0]
+    return trees.owned(dict(meta or {}))
 
 
 def _exposed(column: Column) -> Array | Media:

@@ -21,6 +21,7 @@ from headrace.formats.storage import Span, StorageOptions
 from headrace.formats.tfds.directory import Directory
 from headrace.formats.tfds.fields import Features, Field, Tree, common_length
 from headrace.formats.tfds.index import FAULTY, ShardIndex
+from headrace.formats.tfds.schema import Leaf
 from headrace.formats.tfds.shards import Record, Shard
 from headrace.formats.tfds.source import SplitNode, checked_features
 from headrace.formats.tfds.values import Images
@@ -46,14 +47,20 @@ def rlds(
     ((7,), (64, 64, 3))
     """
     directory = Directory(dir, storage_options)
-    steps = [leaf for leaf in directory.leaves if leaf.names[0] == STEPS]
-    if not steps or not all(leaf.levels and leaf.names[1:] for leaf in steps):
+    steps = step_leaves(directory)
+    if not steps:
         names = ", ".join(dict.fromkeys(leaf.names[0] for leaf in directory.leaves))
         raise DataError(
             f"{directory.name} in {directory.folder} is not an RLDS dataset: expected {STEPS!r} to "
             f"be a sequence of dicts among its features, which are {names}. Read it with hr.tfds."
         )
     return Indexed(Rlds(directory, split, _form_of(checked_features(directory))))
+
+
+def step_leaves(directory: Directory) -> list[Leaf]:
+    """The fields of a step, or none if the dataset is not RLDS."""
+    steps = [leaf for leaf in directory.leaves if leaf.names[0] == STEPS]
+    return steps if all(leaf.levels and leaf.names[1:] for leaf in steps) else []
 
 
 class _Form:

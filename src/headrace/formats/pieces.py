@@ -86,7 +86,7 @@ class PieceByPiece(Expand):
         self,
         name: str,
         pieces: Node,
-        read_piece: Callable[[int, Run], Iterator[Block]],
+        read_piece: Callable[[Any, Run], Iterator[Block]],
         refs: list[FileRef],
         arguments: dict[str, Any],
     ) -> None:

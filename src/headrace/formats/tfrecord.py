@@ -10,7 +10,7 @@ import numpy as np
 
 from headrace.core.blocks import Block
 from headrace.core.cursor import START, Cursor, Marks
-from headrace.core.keys import Positions, source_keys
+from headrace.core.keys import Positions, first_key_of, source_keys
 from headrace.core.node import Node, Splitter
 from headrace.core.passes import HiddenPass
 from headrace.core.run import Run
@@ -18,6 +18,7 @@ from headrace.dataset import Dataset, wrap
 from headrace.formats import _records
 from headrace.formats.examples import Selected, Whole
 from headrace.formats.features import Feature
+from headrace.formats.pieces import PieceByPiece
 from headrace.formats.record_index import Index, ScanningSplitter, indexing
 from headrace.formats.records import RecordReader, Stretch, block_bytes, sniff
 from headrace.formats.storage import (
@@ -25,16 +26,13 @@ from headrace.formats.storage import (
     Paths,
     Span,
     StorageOptions,
-    file_sizes,
     for_each,
     holding,
     resolve,
 )
-from headrace.operators.expand import Expand
-from headrace.operators.sources import Items
+from headrace.operators.sources import Items, is_consecutive
 
 _NAME = "tfrecord"
-_RECORD_BITS = 40  # of a key, when files are read one by one; the rest is the file's number
 
 
 def tfrecord(
@@ -70,7 +68,9 @@ def tfrecord(
         raise ValueError("raw=True gives each record's bytes unparsed, so it takes no features.")
     reader = RecordReader(_NAME, Whole(raw=raw) if features is None else Selected(features))
     files = resolve(paths, storage_options)
-    pieces = _FileByFile(files, reader, {"features": features and list(features), "raw": raw})
+    arguments = {"features": features and list(features), "raw": raw}
+    numbered = Items("files", list(enumerate(files)))
+    pieces = PieceByPiece(_NAME, numbered, _FileOpener(reader), files, arguments)
     node = pieces if any(for_each(_is_compressed, files)) else PlainFiles(files, reader, pieces)
     dataset: Dataset[Any] = wrap(node)
     return dataset
@@ -81,22 +81,6 @@ def _is_compressed(path: FileRef) -> bool:
         return sniff(file) is not None
 
 
-class _FileByFile(Expand):
-    def __init__(
-        self, paths: list[FileRef], reader: RecordReader, arguments: dict[str, Any]
-    ) -> None:
-        super().__init__(_NAME, Items("files", list(enumerate(paths))), _FileOpener(reader))
-        self._paths = paths
-        self._arguments = arguments
-
-    def arguments(self) -> dict[str, Any]:
-        return self._arguments
-
-    def size(self) -> dict[str, Any]:
-        """Counting the records would take a pass over them."""
-        return file_sizes(self._paths)
-
-
 class _FileOpener:
     def __init__(self, reader: RecordReader) -> None:
         self._reader = reader
@@ -105,9 +89,9 @@ class _FileOpener:
         number, path = element
         with path.open() as file:
             if compression := sniff(file):
-                yield from self._reader.compressed(file, compression, number << _RECORD_BITS, run)
+                yield from self._reader.compressed(file, compression, first_key_of(number), run)
             else:
-                yield from self._reader.plain(file, number << _RECORD_BITS, run)
+                yield from self._reader.plain(file, first_key_of(number), run)
 
 
 class PlainFiles(Node):
@@ -151,7 +135,7 @@ class PlainFiles(Node):
         splitter.seek(cursor.count, cursor.hint)
         first, number, offset, key = splitter.place
         marks = Marks(cursor.count, splitter.place)
-        cursor.follow(lambda counts: marks.hints(counts, lambda place, _: place))
+        cursor.follow(marks.as_hints)
         for i in range(first, len(self._paths)):
             marks.note(key + 1, (i, number, offset, key))
             with self._paths[i].open() as file:
@@ -174,9 +158,8 @@ class PlainFiles(Node):
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         if not len(positions):
             return iter(())
-        first, stop = positions.item(0), positions.item(-1) + 1
-        if stop - first == len(positions) and (positions[1:] > positions[:-1]).all():
-            return self._read_range(first, stop, run)
+        if is_consecutive(positions):
+            return self._read_range(positions.item(0), positions.item(-1) + 1, run)
         return self._read_scattered(positions, run)
 
     def _read_stretch(self, stretch: Stretch, run: Run) -> Iterator[Block]:

@@ -7,7 +7,7 @@ interleave if there is one, and otherwise the last run of maps and filters.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from headrace.core.blocks import Block
 from headrace.core.cursor import START, Cursor, Marks
@@ -59,7 +59,7 @@ def split_chain(node: Node) -> tuple[list[ElementWise], Node]:
     return chain, node
 
 
-def on_top(chain: list[ElementWise], base: Node) -> Node:
+def on_top(chain: Sequence[Node], base: Node) -> Node:
     for stage in reversed(chain):
         base = stage.with_inputs(base)
     return base

@@ -81,7 +81,7 @@ class Coordinator:
         with self.lock:
             self._end_job()
             self._plan, self.paces, self._starting = plan, {}, True
-            self.depth = Depth(self.settings.adaptive)
+            self.depth, self._most_buffered = Depth(self.settings.adaptive), 0
             # Parts of a concurrency cannot be dealt out again while calls are in flight.
             wanted = (
                 plan.useful_workers if plan.concurrent else min(plan.useful_workers, FIRST_WORKERS)

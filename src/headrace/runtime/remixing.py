@@ -25,7 +25,7 @@ from headrace.operators.filtering import Filter, SkipErrors
 from headrace.operators.mixing import Era, Mix, Schedule
 from headrace.operators.packing import Pack
 from headrace.operators.reach import ReachingShuffle
-from headrace.operators.reordering import Reordered, remainder_at, split_chain
+from headrace.operators.reordering import Reordered, on_top, remainder_at, split_chain
 from headrace.operators.repeating import Epoch
 from headrace.operators.selecting import Enumerate, Span
 from headrace.operators.sharding import Shard
@@ -69,12 +69,7 @@ def inputs_in(pipeline: list[str], at: int, seed: int) -> dict[str, Input] | Non
 def in_eras(node: Node, mixed: str) -> Node:
     """The pipeline with the eras of a state's `mixed`."""
     found = named_mix(node) if mixed else None
-    if found is None:
-        return node
-    node = found[0].in_eras(_parse(mixed))
-    for stage in reversed(found[1]):
-        node = stage.with_inputs(node)
-    return node
+    return node if found is None else on_top(found[1], found[0].in_eras(_parse(mixed)))
 
 
 def _parse(mixed: str) -> list[Era]:

@@ -18,7 +18,7 @@ from headrace.core.describing import describe
 from headrace.core.errors import StateError
 from headrace.core.node import ElementWise, Node
 from headrace.operators.batching import Batch
-from headrace.operators.reordering import reordered
+from headrace.operators.reordering import on_top, reordered
 from headrace.operators.sharding import Shard
 from headrace.runtime import remixing
 
@@ -77,10 +77,7 @@ class Dealing(NamedTuple):
         return cls(node, after, node.count * max(sizes, default=1))
 
     def from_offset(self, offset: int) -> Node:
-        node: Node = self.shard.after(offset)
-        for stage in reversed(self.after):
-            node = stage.with_inputs(node)
-        return node
+        return on_top(self.after, self.shard.after(offset))
 
 
 def resumed(node: Node, start: Place) -> Node:

@@ -11,7 +11,7 @@ from headrace.cli.inspecting.finding import Found
 from headrace.cli.inspecting.reading import check_all
 from headrace.cli.inspecting.summary import Field, Summary
 from headrace.cli.inspecting.values import glimpse, leaves
-from headrace.episodes.rlds import STEPS
+from headrace.episodes.rlds import step_leaves
 from headrace.formats.storage import locate
 from headrace.formats.tfds.directory import Directory
 from headrace.formats.tfds.schema import Leaf
@@ -23,8 +23,8 @@ def describe_tfds(found: Found, summary: Summary, *, verify: bool) -> None:
     summary.details = {"name": directory.name, "shards": directory.format}
     summary.splits = {name: sum(split.shard_lengths) for name, split in directory.splits.items()}
     summary.count = sum(summary.splits.values())
-    steps = [leaf for leaf in directory.leaves if leaf.names[0] == STEPS]
-    is_rlds = bool(steps) and all(leaf.levels and leaf.names[1:] for leaf in steps)
+    steps = step_leaves(directory)
+    is_rlds = bool(steps)
     if is_rlds:
         summary.format, summary.unit = "RLDS", "episode"
         summary.meta = [_declared(leaf) for leaf in directory.leaves if leaf not in steps]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from headrace.core.arguments import type_name, whole_number
 from headrace.core.blocks import Block, Rows, raising
-from headrace.core.keys import Positions, counted_keys, source_keys
+from headrace.core.keys import Positions, source_keys
 from headrace.core.node import Node
 from headrace.core.passes import HiddenPass
 from headrace.core.run import Run
@@ -20,6 +21,7 @@ from headrace.episodes.fields import schema_of
 from headrace.episodes.hdf5 import columns
 from headrace.episodes.hdf5.files import File, library
 from headrace.episodes.hdf5.layouts import Table, tables_in
+from headrace.formats.pieces import EachFile
 from headrace.formats.storage import FileRef, Paths, StorageOptions, resolve
 from headrace.operators.calling import call_rows
 
@@ -57,30 +59,12 @@ def hdf5_episodes(
     if max_steps is not None:
         max_steps = whole_number(max_steps, "max_steps", 1)
     library()
-    return Indexed(Hdf5Episodes(_Tables(resolve(paths, storage_options), split, max_steps)))
+    arguments = {"split": split, "max_steps": max_steps}
+    return Indexed(Hdf5Episodes(resolve(paths, storage_options), arguments))
 
 
-class _Tables(Node):
-    """One element for each file: the list of its tables."""
-
-    indexed = True
-
-    def __init__(self, paths: list[FileRef], split: str | None, max_steps: int | None) -> None:
-        super().__init__(_NAME)
-        self._paths = paths
-        self._options = split, max_steps
-
-    def arguments(self) -> dict[str, Any]:
-        return dict(zip(("split", "max_steps"), self._options, strict=True))
-
-    def length(self) -> int:
-        return len(self._paths)
-
-    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
-        for position in positions.tolist():
-            path = self._paths[position]
-            tables = tables_in(File(path, path.stamp()), *self._options)
-            yield Rows([tables], counted_keys(position, 1))
+def _tables(paths: list[FileRef], arguments: dict[str, Any], number: int) -> list[Table]:
+    return tables_in(File(paths[number], paths[number].stamp()), **arguments)
 
 
 class _Index(NamedTuple):
@@ -99,10 +83,11 @@ class Hdf5Episodes(Node):
     in_memory = True
     hidden: HiddenPass[_Index]
 
-    def __init__(self, tables: _Tables) -> None:
+    def __init__(self, paths: list[FileRef], arguments: dict[str, Any]) -> None:
         super().__init__(_NAME)
+        tables = EachFile(_NAME, len(paths), functools.partial(_tables, paths, arguments))
         self.hidden = HiddenPass("Indexing HDF5 files", tables, _Index.build)
-        self._arguments = tables.arguments()
+        self._arguments = arguments
 
     def arguments(self) -> dict[str, Any]:
         return self._arguments

@@ -11,7 +11,7 @@ import numpy as np
 from headrace.core.blocks import Block, Failure, Rows
 from headrace.core.cursor import START, Cursor, Marks
 from headrace.core.errors import DataError
-from headrace.core.keys import Positions
+from headrace.core.keys import Positions, first_key_of
 from headrace.core.node import Node, Splitter
 from headrace.core.passes import HiddenPass
 from headrace.core.run import Run
@@ -35,7 +35,6 @@ from headrace.formats.webdataset.samples import Found, all_samples, is_compresse
 from headrace.operators.sources import Items
 
 _NAME = "webdataset"
-_SAMPLE_BITS = 40  # of a key, when shards are read one by one; the rest is the shard's number
 _SAMPLES_PER_BLOCK = 256
 _HELD_BYTES = 32 << 20
 
@@ -81,7 +80,7 @@ class _Shards:
     def whole(self, number: int, run: Run) -> Iterator[Block]:
         with self.refs[number].open() as file:
             found = all_samples(file, decode=self.decode)
-            yield from _blocks(enumerate(found, number << _SAMPLE_BITS), run, file)
+            yield from _blocks(enumerate(found, first_key_of(number)), run, file)
 
     def offsets(self, number: int) -> tuple[Stamp, Positions]:
         """Of each sample, and then the shard's size."""
@@ -142,7 +141,7 @@ class _Plain(Node):
         """The hint is a sample at or before the count: its shard, offset and key."""
         first, start, key = place = cursor.hint or (0, 0, 0)
         count, marks = cursor.count, Marks(cursor.count, place)
-        cursor.follow(lambda counts: marks.hints(counts, lambda place, _: place))
+        cursor.follow(marks.as_hints)
 
         def numbered(number: int, found: Iterator[Found]) -> Iterator[tuple[int, Found]]:
             nonlocal key

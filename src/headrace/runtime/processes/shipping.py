@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import marshal
-import mmap
 import pickle
 import threading
 import types
@@ -17,6 +16,7 @@ import numpy as np
 
 from headrace.core import shared, tensors
 from headrace.core.errors import PipelineError
+from headrace.core.file_version import mapped_at
 from headrace.core.memory_file import MemoryFile
 from headrace.core.node import Node
 from headrace.runtime.processes import classes
@@ -139,14 +139,9 @@ def _contiguous(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
 
 def _reduce_mapped(array: np.ndarray[Any, Any]) -> tuple[Any, ...] | None:
     """A view of a file on disk is mapped again, since it may well be larger than memory."""
-    whole: Any = array
-    while isinstance(whole.base, np.ndarray):
-        whole = whole.base
-    if not (isinstance(whole, np.memmap) and isinstance(whole.base, mmap.mmap)):
+    whole, offset = mapped_at(array) or (None, 0)
+    if whole is None or whole.mode == "c" or not Path(whole.filename).is_file():
         return None
-    if whole.mode == "c" or whole.filename is None or not Path(whole.filename).is_file():
-        return None
-    offset = whole.offset + array.ctypes.data - whole.ctypes.data
     mode = "r+" if array.flags.writeable else "r"
     return _map_again, (whole.filename, mode, array.shape, array.dtype, offset, array.strides)
 
