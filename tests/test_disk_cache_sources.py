@@ -146,7 +146,7 @@ def test_episodes_need_their_files_no_more_and_stay_encoded(source, tmp_path, mo
     kinds = [[type(episode[path]) for path in episode.paths] for episode in episodes]
     encoded = {}
     for path in episodes[0].paths:
-        if getattr(getattr(episodes[0][path], "column", None), "encoding", None):
+        if getattr(getattr(episodes[0][path], "_column", None), "encoding", None):
             encoded[path] = list(episodes[-1][path].encoded)
     assert encoded or source == "hdf5"
     with monkeypatch.context() as patch:
