@@ -4,16 +4,23 @@ import importlib as _importlib
 import typing as _typing
 
 from headrace.core.errors import DataError, HeadraceError, PipelineError, StateError, WorkerDied
-from headrace.core.per_worker import per_worker
-from headrace.core.shared import Shared
-from headrace.dataset import Dataset, Indexed
 from headrace.operators import disk_cache as _disk_cache
-from headrace.runtime.loader import Loader
-from headrace.runtime.trainers import as_tf_dataset
-from headrace.sources import arrays, concat, generate, mix, range, source, zip
 
-# Formats and episodes load at first use, since each loader's processes import the package too.
+# Names load at first use, since each loader's processes import the package too, and need few.
 _LATE = {
+    "per_worker": "core.per_worker",
+    "Shared": "core.shared",
+    "Dataset": "dataset",
+    "Indexed": "dataset",
+    "Loader": "runtime.loader",
+    "as_tf_dataset": "runtime.trainers",
+    "arrays": "sources",
+    "concat": "sources",
+    "generate": "sources",
+    "mix": "sources",
+    "range": "sources",
+    "source": "sources",
+    "zip": "sources",
     "Episode": "episodes.episode",
     "hdf5_episodes": "episodes.hdf5.source",
     "lerobot": "episodes.lerobot.source",
@@ -40,6 +47,9 @@ _LATE = {
 _disk_cache.extensions.append("headrace.episodes.on_disk")
 
 if _typing.TYPE_CHECKING:
+    from headrace.core.per_worker import per_worker
+    from headrace.core.shared import Shared
+    from headrace.dataset import Dataset, Indexed
     from headrace.episodes.episode import Episode
     from headrace.episodes.hdf5.source import hdf5_episodes
     from headrace.episodes.lerobot.source import lerobot
@@ -58,6 +68,9 @@ if _typing.TYPE_CHECKING:
     from headrace.formats.tfrecord_writer import write_tfrecord
     from headrace.formats.webdataset.source import webdataset
     from headrace.frameworks.hugging_face import TrainerMixin
+    from headrace.runtime.loader import Loader
+    from headrace.runtime.trainers import as_tf_dataset
+    from headrace.sources import arrays, concat, generate, mix, range, source, zip
 
     __version__: str
 else:

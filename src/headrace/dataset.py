@@ -1,4 +1,7 @@
-"""The fluent `Dataset` and `Indexed`: signatures and docstrings. The logic is in `operators`."""
+"""The fluent `Dataset` and `Indexed`: signatures and docstrings. The logic is in `operators`.
+
+The larger operators are imported where they are used, which shortens the start of a program.
+"""
 
 from __future__ import annotations
 
@@ -12,15 +15,10 @@ from headrace.core.arguments import type_name, whole_number
 from headrace.core.node import Node, Recipe
 from headrace.operators import (
     batching,
-    bucketing,
-    caching,
     expand,
     filtering,
     mapping,
-    packing,
-    reach,
     repeating,
-    seeding,
     selecting,
     sharding,
     shuffling,
@@ -129,6 +127,8 @@ class Dataset(Recipe, Generic[T_co]):
         calls: dict[str, Any] = {"concurrency": concurrency, "retries": retries, "timeout": timeout}
         if seed is None:
             return wrap(mapping.Map(self._node, fn, batched=batched, **calls))
+        from headrace.operators import seeding
+
         return wrap(seeding.SeededMap(self._node, fn, seed, batched=batched, **calls))
 
     def random_map(self, fn: Callable[[T_co, np.random.Generator], U], seed: int = 0) -> Dataset[U]:
@@ -199,6 +199,8 @@ class Dataset(Recipe, Generic[T_co]):
         """
         if buffer is None:
             return Indexed(shuffling.Shuffle(self._node, seed))
+        from headrace.operators import reach
+
         return Dataset(reach.buffered_shuffle(self._node, seed, buffer))
 
     def repeat(self, epochs: int | None = None) -> Self:
@@ -325,6 +327,8 @@ class Dataset(Recipe, Generic[T_co]):
         >>> [b.tolist() for b in hr.source([[1], [2, 3, 4], [5, 6]]).bucket(len, [3], [2, 2])]
         [[[1, 0], [5, 6]], [[2, 3, 4]]]
         """
+        from headrace.operators import bucketing
+
         return Dataset(bucketing.Bucket(self._node, length, boundaries, batch_sizes, pad))
 
     def pack(self, length: int, *, split: bool = False) -> Dataset[dict[str, Any]]:
@@ -337,6 +341,8 @@ class Dataset(Recipe, Generic[T_co]):
         >>> {name: array.tolist() for name, array in row.items()}
         {'tokens': [7, 8, 9, 0], 'segment_ids': [1, 1, 2, 0], 'positions': [0, 1, 0, 0]}
         """
+        from headrace.operators import packing
+
         return Dataset(packing.Pack(self._node, length, split))
 
     def transform(self, fn: Callable[[Iterator[T_co]], Iterable[U]]) -> Dataset[U]:
@@ -368,6 +374,7 @@ class Dataset(Recipe, Generic[T_co]):
         >>> len(odd), odd[-1]
         (5, 9)
         """
+        from headrace.operators import caching
         from headrace.operators.disk_cache.node import DiskCache
 
         return Indexed(caching.Cache(self._node) if path is None else DiskCache(self._node, path))

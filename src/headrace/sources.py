@@ -10,8 +10,6 @@ from headrace.core.arguments import stage_name, type_name, whole_number
 from headrace.core.node import ENDLESS, Node
 from headrace.dataset import Dataset, Indexed, wrap
 from headrace.operators.combining import Concat, Zip
-from headrace.operators.mixing import Mix
-from headrace.operators.seeding import SeededItems, SeededStream
 from headrace.operators.sources import Arrays, Generate, Items
 from headrace.runtime.loader import Loader
 
@@ -51,9 +49,12 @@ def source(obj: Any, *, seed: int | None = None) -> Any:
     name = f"source({kind.__name__})"
     # torch's IterableDataset inherits a `[]` that only raises.
     iterable_only = any(base.__name__ == "IterableDataset" for base in kind.__mro__)
-    if hasattr(kind, "__len__") and hasattr(kind, "__getitem__") and not iterable_only:
-        return Indexed(Items(name, obj) if seed is None else SeededItems(name, obj, seed))
-    return Dataset(Generate(name, lambda: obj) if seed is None else SeededStream(name, obj, seed))
+    indexable = hasattr(kind, "__len__") and hasattr(kind, "__getitem__") and not iterable_only
+    if seed is None:
+        return Indexed(Items(name, obj)) if indexable else Dataset(Generate(name, lambda: obj))
+    from headrace.operators.seeding import SeededItems, SeededStream
+
+    return wrap((SeededItems if indexable else SeededStream)(name, obj, seed))
 
 
 def _why_no_source(obj: object) -> str | None:
@@ -184,6 +185,8 @@ def mix(datasets: Any, weights: _Weights = None, *, seed: int = 0) -> Any:
     named = isinstance(datasets, Mapping)
     nodes = _nodes("hr.mix", datasets.values() if named else datasets)
     inputs = builtins.zip(datasets, nodes, strict=True) if named else enumerate(nodes)
+    from headrace.operators.mixing import Mix
+
     return wrap(Mix(dict(inputs), weights, seed, named=named))
 
 

@@ -19,7 +19,6 @@ from headrace.core.progress import Progress
 from headrace.core.run import HIDDEN_EPOCH
 from headrace.frameworks import keras, lightning
 from headrace.frameworks.placement import placement_for
-from headrace.operators.seeding import prepare_for_threads
 from headrace.runtime import plain
 from headrace.runtime.diagnosis.history import Consumption
 from headrace.runtime.diagnosis.metering import numbered
@@ -27,7 +26,6 @@ from headrace.runtime.hidden_passes import Passes
 from headrace.runtime.iterator import LoaderIterator
 from headrace.runtime.messages import Report, Settings, Taken
 from headrace.runtime.placing import PlacingIterator
-from headrace.runtime.rank_risks import rank_risk
 from headrace.runtime.receiving import Receiver
 from headrace.runtime.state import Place, States, resumed
 from headrace.runtime.trainers import ForTrainers
@@ -99,6 +97,8 @@ class Loader(ForTrainers, Generic[T_co]):
                 "that wait on I/O, use map(fn, concurrency=...)."
             )
         if mode == "thread" and self._workers != 0:
+            from headrace.operators.seeding import prepare_for_threads
+
             prepare_for_threads(node)
         self._mode = mode
         self._on_ray = mode == "ray" and self._workers != 0
@@ -316,11 +316,13 @@ class Loader(ForTrainers, Generic[T_co]):
 
     def _receiver_at_start(self) -> Receiver:
         """The current job if nothing has come of it yet; else a new one."""
+        executor, old, start = self._running_executor(), self._receiver, self._start
         if not self._warned:
+            from headrace.runtime.rank_risks import rank_risk  # while the workers start
+
             self._warned = True
             if risk := rank_risk(self._node):
                 warnings.warn(risk, stacklevel=3)
-        executor, old, start = self._running_executor(), self._receiver, self._start
         if old is not None:
             if old.place()[0] > start.taken or (old.ended and (start.taken or start.offset)):
                 start = Place(start.epoch + 1)

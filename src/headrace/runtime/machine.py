@@ -7,7 +7,6 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 _RANKS_PER_NODE = (
     "LOCAL_WORLD_SIZE",
@@ -23,12 +22,12 @@ def local_ranks() -> int:
     return 1
 
 
-def usable_cores(root: Path = Path("/")) -> int:
+def usable_cores(root: str = "") -> int:
     shared = float(os.cpu_count() or 1)
     for folder in _control_groups(root, "cpu"):
         with contextlib.suppress(ValueError):
-            quota, period = _words(folder / "cpu.max") or (
-                _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+            quota, period = _words(f"{folder}/cpu.max") or (
+                _words(f"{folder}/cpu.cfs_quota_us") + _words(f"{folder}/cpu.cfs_period_us")
             )
             if int(quota) > 0:
                 shared = min(shared, int(quota) / int(period))
@@ -37,37 +36,38 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, math.ceil(min(allowed, shared / local_ranks())))
 
 
-def default_memory(root: Path = Path("/")) -> int:
+def default_memory(root: str = "") -> int:
     """Half of the available memory, divided among the ranks on this machine."""
-    available = _field(root / "proc/meminfo", "MemAvailable:") * 1024
+    available = _field(f"{root}/proc/meminfo", "MemAvailable:") * 1024
     available = available or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     for folder in _control_groups(root, "memory"):
         with contextlib.suppress(ValueError):
-            [limit] = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
-            [used] = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes")
-            stat = folder / "memory.stat"
+            [limit] = _words(f"{folder}/memory.max") or _words(f"{folder}/memory.limit_in_bytes")
+            [used] = _words(f"{folder}/memory.current") or _words(f"{folder}/memory.usage_in_bytes")
+            stat = f"{folder}/memory.stat"
             cached = _field(stat, "total_inactive_file") or _field(stat, "inactive_file")
             available = min(available, max(int(limit) - int(used) + cached, int(limit) // 20))
     return max(1, available // 2 // local_ranks())
 
 
-def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+def _control_groups(root: str, controller: str) -> Iterator[str]:
     """This process's group and those above it, in either version of cgroups."""
-    for line in _words(root / "proc/self/cgroup"):
+    for line in _words(f"{root}/proc/self/cgroup"):
         controllers, _, group = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
-            top = root / "sys/fs/cgroup" / (controller if controllers else "")
-            own = Path(group.lstrip("/"))
-            yield from (top / part for part in (own, *own.parents))
+            top = f"{root}/sys/fs/cgroup/{controller if controllers else ''}"
+            names = list(filter(None, group.split("/")))
+            yield from ("/".join([top, *names[:depth]]) for depth in range(len(names), -1, -1))
 
 
-def _words(path: Path) -> list[str]:
+def _words(path: str) -> list[str]:
     try:
-        return path.read_text().split()
+        with open(path) as file:  # noqa: PTH123 (to import pathlib would delay the workers' start)
+            return file.read().split()
     except OSError:
         return []
 
 
-def _field(path: Path, name: str) -> int:
+def _field(path: str, name: str) -> int:
     words = _words(path)
     return int(words[words.index(name) + 1]) if name in words else 0

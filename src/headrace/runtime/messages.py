@@ -1,7 +1,5 @@
 """What the loader, the coordinator and the workers say to each other, in every mode."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple, Protocol
 
 from headrace.core.blocks import Block, Failure

@@ -20,7 +20,6 @@ from headrace.core.node import ElementWise, Node
 from headrace.operators.batching import Batch
 from headrace.operators.reordering import on_top, reordered
 from headrace.operators.sharding import Shard
-from headrace.runtime import remixing
 
 VERSION = 1
 
@@ -82,6 +81,8 @@ class Dealing(NamedTuple):
 
 def resumed(node: Node, start: Place) -> Node:
     """The pipeline as it runs in the rest of the epoch of `start`."""
+    from headrace.runtime import remixing
+
     node = remixing.in_eras(node, start.mixed)
     if start.offset and (dealing := Dealing.of(node)):
         node = dealing.from_offset(start.offset)
@@ -116,6 +117,8 @@ class States:
     def read(self, state: Any) -> Place:
         _check_whole(state)
         pipeline, mixed = state["pipeline"], state["mixed"]
+        from headrace.runtime import remixing
+
         found = None if pipeline == self._pipeline else remixing.named_mix(self._node)
         if found is not None:
             at = len(pipeline) - len(found[1]) - 1

@@ -9,7 +9,6 @@ from headrace.core.arguments import type_name
 from headrace.core.node import Node, Recipe
 from headrace.frameworks import keras, lightning, tensorflow
 from headrace.operators.batching import Batch
-from headrace.operators.bucketing import Bucket
 from headrace.runtime.state import Dealing
 
 if TYPE_CHECKING:
@@ -77,4 +76,6 @@ def as_tf_dataset(loader: Loader[Any], *, signature: Any = None) -> Any:
 
 
 def _pads(node: Node) -> bool:
+    from headrace.operators.bucketing import Bucket
+
     return isinstance(node, Bucket) or (isinstance(node, Batch) and node._pad is not None)

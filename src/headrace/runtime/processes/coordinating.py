@@ -1,7 +1,5 @@
 """The coordinator's process: a loop that brings it the messages of all its sockets."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os

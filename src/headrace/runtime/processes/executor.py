@@ -11,7 +11,6 @@ import subprocess
 import sys
 import threading
 import weakref
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from headrace.core import _native
@@ -30,7 +29,8 @@ if TYPE_CHECKING:
     from headrace.runtime.processes.coordinating import Load
 
 _BOOT = """\
-import sys
+import gc, sys
+gc.disable()
 lifeline, *sys.path[:] = sys.argv[1:]
 from headrace.runtime.processes.launcher import main
 main(int(lifeline))"""
@@ -238,10 +238,10 @@ def continued(before: Report, report: Report) -> Report:
 def _end_session(leader: int) -> None:
     """Ends what a launcher that was killed has left. Its session holds no other process."""
     with contextlib.suppress(OSError):
-        for entry in Path("/proc").iterdir():
+        for entry in os.listdir("/proc"):  # noqa: PTH208
             with contextlib.suppress(OSError, ValueError):
-                if os.getsid(int(entry.name)) == leader:
-                    os.kill(int(entry.name), signal.SIGKILL)
+                if os.getsid(int(entry)) == leader:
+                    os.kill(int(entry), signal.SIGKILL)
 
 
 def _worker_environment() -> dict[str, str]:

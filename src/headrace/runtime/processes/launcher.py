@@ -7,8 +7,6 @@ Each child leads a process group. When the trainer hangs up, or dies, the childr
 clean up, and then each group is killed, with whatever processes user code has started in it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import faulthandler
 import gc
@@ -90,6 +88,7 @@ def main(lifeline: int) -> NoReturn:
         os.set_inheritable(descriptor, False)
     launcher = _Launcher(trainer)
     gc.freeze()  # a collection in a child would write to, and so copy, every object's page
+    gc.enable()  # it was off for the imports
     own, theirs = socket.socketpair()
     requests = launcher.requests = Channel(own)
     coordinator = launcher.fork(lambda: coordinating.main(setup, theirs))

@@ -1,7 +1,5 @@
 """What process mode needs of the system, and what to say where it is missing."""
 
-from __future__ import annotations
-
 import os
 import sys
 from typing import NamedTuple

@@ -8,7 +8,6 @@ import pickle
 import threading
 import types
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -16,7 +15,7 @@ import numpy as np
 
 from headrace.core import shared, tensors
 from headrace.core.errors import PipelineError
-from headrace.core.file_version import mapped_at
+from headrace.core.file_version import FileVersion, mapped_at
 from headrace.core.memory_file import MemoryFile
 from headrace.core.node import Node
 from headrace.runtime.processes import classes
@@ -140,7 +139,7 @@ def _contiguous(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
 def _reduce_mapped(array: np.ndarray[Any, Any]) -> tuple[Any, ...] | None:
     """A view of a file on disk is mapped again, since it may well be larger than memory."""
     whole, offset = mapped_at(array) or (None, 0)
-    if whole is None or whole.mode == "c" or not Path(whole.filename).is_file():
+    if whole is None or whole.mode == "c" or FileVersion.of(whole.filename).version is None:
         return None
     mode = "r+" if array.flags.writeable else "r"
     return _map_again, (whole.filename, mode, array.shape, array.dtype, offset, array.strides)
