@@ -88,10 +88,10 @@ def _cells(poses: np.ndarray) -> np.ndarray:
 
 @functools.cache
 def _picture(size: int, hand_row: int, hand_column: int) -> bytes:
-    """Blotches and grain make the table as slow to decode as a photograph."""
+    """The grain makes it as large, and as slow to decode, as a frame of a real robot's camera."""
     rng = np.random.default_rng([hand_row, hand_column])
     y, x = np.mgrid[:size, :size] * _CELLS / size
-    wood = 25 * np.sin(3 * y + 2 * np.sin(x)) + rng.normal(0, 10, (size, size))
+    wood = 25 * np.sin(3 * y + 2 * np.sin(x)) + rng.normal(0, 3, (size, size))
     pixels = wood[..., None] + (150, 115, 80)
     places = [*_cells(_POSES), (hand_row, hand_column)]
     for (row, column), colour in zip(places, [*BLOCKS.values(), (20, 20, 20)], strict=True):
