@@ -96,7 +96,7 @@ _ADVISED: dict[str, Pipeline] = {
 def paced(dataset: Any, period: float, seconds: float) -> Any:
     with dataset.prefetch() as loader:
         loader.fill()
-        stall.waiting_share(iter(loader), period, WARM_UP_SECONDS + seconds)
+        stall.consume_steadily(iter(loader), period, WARM_UP_SECONDS + seconds)
         return loader.stats()
 
 

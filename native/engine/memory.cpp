@@ -1,6 +1,9 @@
 // NumPy arrays that live in an Arena, and a NumPy allocator that makes them there to begin with.
 #include <nanobind/stl/vector.h>
 #include <sys/mman.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 #include <algorithm>
 #include <cstring>
@@ -196,6 +199,15 @@ nb::object map_private(int descriptor, size_t bytes) {
     return array_over(static_cast<char*>(start), byte_type(), {static_cast<npy_intp>(bytes)}, std::move(owner));
 }
 
+// glibc soon gives freed memory back to the kernel. A worker that holds a batch's decoded images and
+// then drops them all would spend a sixth of its time on faulting the pages in again.
+void keep_freed_memory() {
+#ifdef __GLIBC__
+    mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    mallopt(M_TRIM_THRESHOLD, 128 << 20);
+#endif
+}
+
 }  // namespace
 
 bool is_placed(const void* data) { return placer && placer->holds(data); }
@@ -211,6 +223,7 @@ void bind_memory(nb::module_& module) {
     });
     module.attr("MOST_REGION_BITS") = Arena::kMostRegionBits;
     module.attr("LARGE_ARRAY_BYTES") = Placer::kSmallest;
+    module.def("keep_freed_memory", &keep_freed_memory);
     module.def("map_private", &map_private);
     nb::class_<Memory>(module, "Memory")
         .def(nb::init<int, uint64_t, uint64_t, int, bool>())

@@ -68,6 +68,9 @@ def gather(column: _Array, positions: _Positions, /) -> _Array:
     """`column[positions]`."""
 
 def pick(items: Sequence[Any], positions: _Positions, /) -> list[Any]: ...
+def keep_freed_memory() -> None:
+    """Has this process's allocator keep up to 128 MiB that was freed, for its next arrays."""
+
 def map_private(descriptor: int, size: int, /) -> npt.NDArray[np.uint8]:
     """A file's bytes, shared with other processes until they are written to."""
 

@@ -60,6 +60,15 @@ class LazyColumn:
         """As `take`, into a contiguous array. Called only if `layout` has no unknown size."""
         out[...] = self.take(steps)
 
+    @classmethod
+    def take_each_into(cls, columns: list[Any], steps: Positions, out: Array) -> None:
+        """Row `i` of `steps` from column `i`, all of this class, into `out[i]`.
+
+        Its errors need not name their place, as the samples are then read one by one.
+        """
+        for column, wanted, row in zip(columns, steps, out, strict=True):
+            take_into(column, wanted, row)
+
     def one(self, step: int) -> Any:
         return self.take(np.array([step]))[0]
 
@@ -226,6 +235,12 @@ def take_into(column: Column, steps: Positions, out: Array) -> None:
         column.take_into(steps, out)
     else:
         out[...] = _native.gather(column, steps)
+
+
+def take_each_into(columns: list[Column], steps: Positions, out: Array) -> None:
+    kind, *others = set(map(type, columns))
+    taker = kind if issubclass(kind, LazyColumn) and not others else LazyColumn
+    taker.take_each_into(columns, steps, out)
 
 
 class Joined(LazyColumn):

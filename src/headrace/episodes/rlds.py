@@ -179,6 +179,13 @@ class _Stored(LazyColumn):
         except DataError as error:
             raise self.blamed(error, steps.tolist()) from None
 
+    @classmethod
+    def take_each_into(cls, columns: list[_Stored], steps: Positions, out: Array) -> None:
+        first = columns[0]._described
+        if first.is_flat and out.size and all(each._described is first for each in columns):
+            return first.values.fill_each([each._record for each in columns], steps, out)
+        return super().take_each_into(columns, steps, out)
+
     def one(self, step: int) -> Any:
         if not self._described.is_flat:
             return super().one(step)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from headrace.core import _native
 from headrace.core.arguments import stage_name, type_name
 from headrace.core.blocks import Block, Columns, Rows, raising
 from headrace.core.bounded_cache import BoundedCache
@@ -257,11 +256,7 @@ def _gathered(sources: list[lazy.Column], steps: Positions, shape: tuple[int, ..
     layout: Any = lazy.layout_of(sources[0])
     result = np.empty(shape + layout.shape, layout.dtype)
     if steps.size:
-        rows = _native.assemble(
-            None, [result.reshape(steps.shape + layout.shape)], len(steps), False
-        )
-        for column, wanted, out in zip(sources, steps, rows, strict=True):
-            lazy.take_into(column, wanted, out)
+        lazy.take_each_into(sources, steps, result.reshape(steps.shape + layout.shape))
     result.flags.writeable = False
     return result
 

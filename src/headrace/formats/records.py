@@ -23,7 +23,7 @@ MAX_INFLATED_RECORD_BYTES = 256 << 20
 
 RECORDS_PER_SCAN = 1 << 16  # a scan cannot be interrupted
 
-_BLOCK_BYTES = 1_000_000
+_BLOCK_BYTES = 2_000_000
 _UNBOUNDED = 2**63 - 1
 _SKIP = "Restore the file, or add skip_errors(limit) to read past the damage."
 

@@ -166,7 +166,7 @@ class Feed:
         budget, segment = self.job.budget, self.segment
         free = budget.free_bytes(final=self.final) + self.ledger.step_bytes * len(self._running)
         share = max(1, free // (1 if segment.is_one_task else len(self.job.pool.workers)))
-        seconds = 3 * TASK_SECONDS
+        seconds = max(3 * TASK_SECONDS, 1.4 * self._pace.seconds)
         # With a buffer to live on, fewer messages count for more than haste.
         if segment.has_streams:
             seconds = min(seconds, STREAM_STEP_SECONDS * (1 + 2 * budget.buffered_parcels))
@@ -220,13 +220,13 @@ class Feed:
         worker = self.job.assign(task)
         if worker is None:
             return False
-        segment = self.segment
+        segment, budget = self.segment, self.job.budget
         start = Start(
             task.number,
             max(0, segment.number),
             task.unit.contents,
             self.epoch,
-            self.job.budget.block_bytes,
+            budget.block_bytes if segment.serial is None else budget.serial_block_bytes,
             length=task.unit.length if segment.exact else None,
             final=self.final,
             movable=not (segment.has_streams or segment.concurrency),

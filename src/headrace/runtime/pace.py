@@ -8,7 +8,8 @@ LARGEST_UNIT = 65_536
 
 # Once an epoch has had this much work, a longer wait for its last unit no longer shows.
 LONG_EPOCH_SECONDS = 1.0
-LONG_TASK_SECONDS = 0.045
+LONG_TASK_SHARE = 0.045
+LONGEST_TASK_SECONDS = 0.1
 
 _MEMORY = 0.7
 
@@ -34,17 +35,22 @@ class Pace:
         self._ceiling = min(LARGEST_UNIT, max(self._ceiling // 2, 4 * inputs))
         self._epoch_seconds += seconds
 
+    @property
+    def seconds(self) -> float:
+        """How long a unit should take now."""
+        if self._epoch_seconds <= LONG_EPOCH_SECONDS:
+            return TASK_SECONDS
+        return min(LONGEST_TASK_SECONDS, LONG_TASK_SHARE * self._epoch_seconds)
+
     def unit_size(self, block_bytes: int, step_bytes: int) -> int:
         """Small elements are joined, and should stay in the cache. Large ones travel as they are.
 
         Each bound leaves room for a unit that turns out larger, which would need a second step.
         """
-        seconds, nbytes = TASK_SECONDS, block_bytes / 2
-        if self._epoch_seconds > LONG_EPOCH_SECONDS:
-            seconds = LONG_TASK_SECONDS
-            if self._bytes > self._outputs * block_bytes / 8:
-                nbytes = 0.75 * step_bytes
-        room = min(seconds / (self._seconds + 1e-9), nbytes / (self._bytes + 1))
+        large = self._bytes > self._outputs * block_bytes / 8
+        is_long = self._epoch_seconds > LONG_EPOCH_SECONDS
+        nbytes = 0.75 * step_bytes if large and is_long else block_bytes / 2
+        room = min(self.seconds / (self._seconds + 1e-9), nbytes / (self._bytes + 1))
         return max(1, min(self._ceiling, int(self._inputs * room)))
 
     def inputs_for(self, outputs: int) -> int:

@@ -50,6 +50,11 @@ class Values:
         for i, value in enumerate(self.each(record, items, 0)):
             out[i] = value
 
+    def fill_each(self, records: list[Record], items: Positions, out: Array) -> None:
+        """`fill`, with a row of `items` and of `out` for each record."""
+        for record, wanted, row in zip(records, items, out, strict=True):
+            self.fill(record, wanted, row)
+
     def take(self, record: Record, items: Positions, total: int) -> Array | list[Any]:
         """Stacked, unless their shapes may differ."""
         if not self.is_fixed:
@@ -207,13 +212,20 @@ class Images(Values):
         return image
 
     def fill(self, record: Record, items: Positions, out: Array) -> None:
-        numbers = items.tolist()
+        self.fill_each([record], items[None], out[None])
+
+    def fill_each(self, records: list[Record], items: Positions, out: Array) -> None:
+        """All are read first: in turns, reading and decoding evict each other from the cache."""
+        pairs = zip(records, items, strict=True)
+        files = [record.strings(self.key, wanted) for record, wanted in pairs]
+        decode_into = self._decode_into
         try:
-            for i, data in enumerate(record.strings(self.key, items)):
-                if i and numbers[i] == numbers[i - 1]:  # clamped to an episode's end
-                    out[i] = out[i - 1]
-                else:
-                    self._decode_into(data, out[i])
+            for row, numbers, own in zip(list(out), items.tolist(), files, strict=True):
+                for i, data in enumerate(own):
+                    if i and numbers[i] == numbers[i - 1]:  # clamped to an episode's end
+                        row[i] = row[i - 1]
+                    else:
+                        decode_into(data, row[i])
         except DataError as error:
             raise Misfit(str(error)) from None
 

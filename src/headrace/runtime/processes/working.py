@@ -32,6 +32,8 @@ GC_THRESHOLD = 50_000
 
 def open_memory(setup: Setup, region: int) -> SharedCodec:
     gc.set_threshold(GC_THRESHOLD)
+    if not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+        _native.keep_freed_memory()
     with contextlib.suppress(Exception):  # there may be no stderr
         faulthandler.enable()
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
