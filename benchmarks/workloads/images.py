@@ -1,7 +1,10 @@
 """`images`: JPEG files, cropped and flipped at random, with the same function in every loader."""
 
+import contextlib
+import ctypes
 import itertools
 import multiprocessing
+import os
 import random
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -125,7 +128,17 @@ def require_crops(batch: Sample, paths: list[str]) -> None:
         require_equal(image, cut(decode(paths[number]), *where), f"the crop of file {number}")
 
 
+def keep_freed_memory() -> None:
+    """Tunes glibc for a peer, and its children, as Headrace does for its own workers."""
+    for number, name, size in [(-3, "MMAP", 32 << 20), (-1, "TRIM", 128 << 20)]:
+        os.environ[f"MALLOC_{name}_THRESHOLD_"] = str(size)
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).mallopt(number, size)
+
+
 def measure(batcher: Batcher, paths: list[str], seconds: float) -> float:
+    if batcher is not headrace:
+        keep_freed_memory()
     batches = iter(batcher(paths))
     # A batch takes tens of milliseconds, and two workers give theirs in pairs.
     rate = steady_rate(batches, 2 * seconds).rate * BATCH

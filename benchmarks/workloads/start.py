@@ -7,7 +7,8 @@ from statistics import median
 from time import perf_counter
 
 from benchmarks.harness.checks import require
-from benchmarks.harness.workload import Target, Workload
+from benchmarks.harness.timing import WARM_UP_SECONDS
+from benchmarks.harness.workload import Figures, Target, Workload
 
 _DONE = "print('done', flush=True)"
 
@@ -30,28 +31,37 @@ def seconds_to_run(program: str) -> float:
     return seconds
 
 
-def measure(program: str, _: None, seconds: float) -> float:
-    seconds_to_run(program)
-    times = [seconds_to_run(program)]
-    while sum(times) < seconds:
-        times.append(seconds_to_run(program))
-    return 1000 * median(times)
+PROGRAMS = {
+    "first batch": FIRST_BATCH,
+    "import headrace": "import headrace",
+    # Names load at first use, so the import alone says little.
+    "import and first use": "import headrace; headrace.range(1)",
+    "import numpy": "import numpy",
+}
 
 
-START: Workload[str] = Workload(
+def measure(programs: dict[str, str], _: None, seconds: float) -> Figures:
+    """They take turns within a trial, as a machine's speed can change from one to the next."""
+    turns, start = [], perf_counter()
+    while len(turns) < 3 or perf_counter() - start < WARM_UP_SECONDS + 2 * seconds:
+        turns.append([1000 * seconds_to_run(program) for program in programs.values()])
+    first, *others = map(median, zip(*turns[1:], strict=True))
+    return Figures(first, dict(zip(list(programs)[1:], others, strict=True)))
+
+
+_NUMPY = ("start (import numpy)",)
+
+START: Workload[dict[str, str]] = Workload(
     name="start",
-    summary="A new interpreter that imports NumPy, imports Headrace, or gets the first batch of a "
-    "small pipeline from worker processes.",
+    summary="A new interpreter, to the first batch of a small pipeline from worker processes; "
+    "and to the end of some imports.",
     unit="ms",
-    contenders={
-        "import-numpy": "import numpy",
-        "import-headrace": "import headrace",
-        "first-batch": FIRST_BATCH,
-    },
+    contenders={"start": PROGRAMS},
     measure=measure,
     targets=[
-        Target("first-batch", ("import-numpy",), must=3),
-        Target("import-headrace", ("import-numpy",), must=1.5),
+        Target("start", _NUMPY, must=3),
+        Target("start (import headrace)", _NUMPY, must=1.5),
+        Target("start (import and first use)", _NUMPY, aim=1.5),
     ],
     lower_is_better=True,
 )

@@ -6,6 +6,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <deque>
+#include <functional>
+#include <optional>
+
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #include <numpy/arrayobject.h>
 
@@ -74,6 +79,8 @@ class Origin final : public Source {
     std::memcpy(into, bytes_.data + offset, count);
     return count;
   }
+
+  const OpenFile* file() const { return file_; }
 
   // A file may keep the reader waiting, so other threads run meanwhile.
   template <typename Read>
@@ -179,6 +186,75 @@ nb::object read_strings(nb::handle from, uint64_t base, nb::handle table, size_t
   return outcome == Outcome::kRead ? nb::object(strings) : nb::none();
 }
 
+// Some values of one key, from each of several records, with one check of each file at the end.
+class Several {
+ public:
+  Several(nb::list places, size_t key, nb::handle which) : indices_(which) {
+    each = places.size() ? indices_.count / places.size() : 0;
+    if (each * places.size() != indices_.count) throw nb::value_error("the indices do not fit");
+    for (nb::handle place : places) {
+      Origin& origin = origins_.emplace_back(place[0]);
+      values.push_back(values_of(origin, nb::cast<uint64_t>(place[1]), place[2], key));
+    }
+  }
+
+  const int64_t* indices(size_t record) const { return indices_.data + record * each; }
+
+  // Whether `read(record)` went well for all.
+  template <typename Read>
+  bool read_all(Read read) {
+    std::vector<const OpenFile*> files;
+    for (const Origin& origin : origins_) files.push_back(origin.file());
+    std::sort(files.begin(), files.end(), std::less<>());
+    files.erase(std::unique(files.begin(), files.end()), files.end());
+    std::optional<nb::gil_scoped_release> released;
+    if (!std::count(files.begin(), files.end(), nullptr)) released.emplace();
+    for (size_t record = 0; record < values.size(); ++record) {
+      if (read(record) != Outcome::kRead) return false;
+    }
+    return std::all_of(files.begin(), files.end(), [](auto* file) { return !file || file->unchanged(); });
+  }
+
+  std::vector<Values> values;
+  size_t each;
+
+ private:
+  Indices indices_;
+  std::deque<Origin> origins_;  // `values` refer to them, so they must not move
+};
+
+bool read_rows_of_each(nb::list places, size_t key, nb::handle rows, nb::handle out) {
+  Several several(places, key, rows);
+  const NumberType type = type_of(out);
+  const size_t size = PyArray_SIZE(array_of(out)), count = several.each * places.size();
+  const size_t width = count ? size / count : 0;
+  if (width * count != size) throw nb::value_error("the array does not fit the rows");
+  auto* into = static_cast<uint8_t*>(PyArray_DATA(array_of(out)));
+  const size_t stride = several.each * width * PyArray_ITEMSIZE(array_of(out));
+  int64_t culprit = 0;
+  return several.read_all([&](size_t i) {
+    return several.values[i].read_rows(several.indices(i), several.each, width, type, into + i * stride, culprit);
+  });
+}
+
+nb::object read_strings_of_each(nb::list places, size_t key, nb::handle which) {
+  Several several(places, key, which);
+  nb::list strings;
+  std::vector<uint8_t*> into;
+  for (size_t i = 0; i < places.size(); ++i) {
+    for (size_t j = 0; j < several.each; ++j) {
+      const size_t size = several.values[i].string_size(several.indices(i)[j]);
+      const nb::object string = owned(PyBytes_FromStringAndSize(nullptr, size));
+      into.push_back(data_of(string));
+      strings.append(string);
+    }
+  }
+  const bool read = several.read_all([&](size_t i) {
+    return several.values[i].read_strings(several.indices(i), several.each, into.data() + i * several.each);
+  });
+  return read ? nb::object(strings) : nb::none();
+}
+
 nb::object read_payload(OpenFile& file, uint64_t offset, uint64_t size) {
   if (size < kFramingBytes || size - kFramingBytes > kMaxRecordBytes) return nb::none();
   PyObject* bytes = owned(PyBytes_FromStringAndSize(nullptr, size)).release().ptr();
@@ -228,6 +304,8 @@ void bind_locations(nb::module_& m) {
       .def("table_of", &table_of);
   m.def("read_rows", &read_rows);
   m.def("read_strings", &read_strings);
+  m.def("read_rows_of_each", &read_rows_of_each);
+  m.def("read_strings_of_each", &read_strings_of_each);
 }
 
 }  // namespace headrace

@@ -22,7 +22,7 @@ class ColumnMaker(Protocol):
 class Deferred:
     """Each of `entries` is a column, or the number of one of `maker`'s, taken at `steps`."""
 
-    __slots__ = ("_maker", "_steps", "entries")
+    __slots__ = ("_made", "_maker", "_steps", "entries")
 
     def __init__(
         self,
@@ -32,13 +32,19 @@ class Deferred:
     ) -> None:
         self._maker = maker
         self._steps = steps
+        self._made: dict[int, Column] = {}
         self.entries = entries
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Deferred, (self._maker, self.entries, self._steps)
 
     def __getitem__(self, number: int) -> Column:
-        entry = self.entries[number]
+        column = self._made.get(number)
+        if column is None:
+            column = self._made[number] = self._make(self.entries[number])
+        return column
+
+    def _make(self, entry: int | Column) -> Column:
         if not isinstance(entry, int):
             return frozen(entry)
         column = self._maker.column(entry)

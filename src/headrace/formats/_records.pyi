@@ -165,3 +165,15 @@ def read_strings(
     /,
 ) -> list[bytes] | None:
     """Some of a key's bytes values, or None if the file has changed."""
+
+_Place = tuple[OpenFile | bytes | Callable[[int, int], bytes], int, npt.NDArray[np.uint32]]
+
+def read_rows_of_each(
+    places: list[_Place], key: int, rows: npt.NDArray[np.int64], out: npt.NDArray[Any], /
+) -> bool:
+    """`read_rows` for each source, base and table, with a row of `rows`. False at any fault."""
+
+def read_strings_of_each(
+    places: list[_Place], key: int, indices: npt.NDArray[np.int64], /
+) -> list[bytes] | None:
+    """`read_strings` for each source, base and table, with a row of `indices`, in one list."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
+import itertools
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -66,26 +68,31 @@ def decode_image(
     return out
 
 
-def decoder_into(dtype: np.dtype[Any], channels: int | None) -> Callable[[bytes, Array], object]:
-    """As `decode_image` with a contiguous `out`, for many images alike. It skips the header."""
+def decoder_into(
+    dtype: np.dtype[Any], channels: int | None
+) -> Callable[[list[bytes], list[Array]], None]:
+    """As `decode_image` with a contiguous `out`, for lists of images alike. It skips headers."""
 
-    def any_image(data: bytes, out: Array) -> None:
-        decode_image(data, dtype=dtype, out=out)
+    def any_images(files: list[bytes], outs: list[Array]) -> None:
+        for data, out in zip(files, outs, strict=True):
+            decode_image(data, dtype=dtype, out=out)
 
-    def likely_jpeg(data: bytes, out: Array) -> None:
-        try:
-            # An image that is larger than the buffer is refused before it is decoded.
-            found = library.decode_jpeg(data, colorspace, buffer=out) if data[:3] == JPEG else None
-            if found is not None and found.shape == out.shape:
-                return
-        except (ValueError, KeyError):
-            pass
-        any_image(data, out)
+    def likely_jpegs(files: list[bytes], outs: list[Array]) -> None:
+        done: list[Array] = []
+        with contextlib.suppress(ValueError, LookupError):
+            # No Python runs between the images, as each leaves the interpreter's caches cold.
+            # What is no JPEG, or is larger than its buffer, is refused before it is decoded.
+            done.extend(map(decode, files, *options, outs))
+        for i, out in enumerate(outs):
+            if i >= len(done) or done[i].shape != out.shape:
+                decode_image(files[i], dtype=dtype, out=out)
 
     if dtype != _UINT8 or channels not in COLORSPACES:
-        return any_image
-    library, colorspace = jpeg_library(), COLORSPACES[channels]
-    return likely_jpeg
+        return any_images
+    # The colour space, neither of the inexact short cuts, and no scaling.
+    options = list(map(itertools.repeat, (COLORSPACES[channels], False, False, 0, 0, 1)))
+    decode = jpeg_library().decode_jpeg
+    return likely_jpegs
 
 
 @functools.cache

@@ -21,6 +21,7 @@ from headrace.formats.records import RecordReader, Stretch, checksum, offsets_in
 from headrace.formats.storage import FileRef, Handle, Span, Stamp
 from headrace.formats.storage.local import LocalRef
 
+Array = npt.NDArray[Any]
 Table = npt.NDArray[np.uint32]
 """Where a record's values lie. See native/records/locations.h."""
 
@@ -201,7 +202,7 @@ class Record:
         stop = int((starts + places[1::width]).max(initial=0))
         return self.shard.span(base + int(starts.min(initial=stop)), base + stop)
 
-    def numbers(self, key: int, rows: Positions | int, out: npt.NDArray[Any]) -> None:
+    def numbers(self, key: int, rows: Positions | int, out: Array) -> None:
         """Fills `out` with these rows, which are as wide as it takes."""
         source = self._payload or self.shard.opened()
         outcome = _records.read_rows(source, self._base, self.table, key, rows, out)
@@ -220,6 +221,37 @@ class Record:
     def error(self, fault: object, field: str, step: int | None = None) -> DataError:
         place = f"{'' if step is None else f', step {step}'}, field {field!r}"
         return located(self.shard, self.number, f"{fault}", place, self.offset)
+
+
+def numbers_of_each(records: list[Record], key: int, rows: Positions, out: Array) -> None:
+    """`Record.numbers`, with a row of `rows` and of `out` for each record."""
+    for part in _parts(records):
+        if not _records.read_rows_of_each(_places(records[part]), key, rows[part], out[part]):
+            for record, wanted, row in zip(records[part], rows[part], out[part], strict=True):
+                record.numbers(key, wanted, row)  # which tells what is wrong
+
+
+def strings_of_each(records: list[Record], key: int, indices: Positions) -> list[bytes]:
+    """`Record.strings`, with a row of `indices` for each record, in one list."""
+    strings: list[bytes] = []
+    for part in _parts(records):
+        pairs = zip(records[part], indices[part], strict=True)
+        strings += _records.read_strings_of_each(_places(records[part]), key, indices[part]) or [
+            string for record, wanted in pairs for string in record.strings(key, wanted)
+        ]
+    return strings
+
+
+def _parts(records: list[Record]) -> list[slice]:
+    """Each keeps its files open, so that it must not have more than their cache."""
+    step = _REMOTE_FILES if records[0].shard.remote else OPEN_FILES // 2
+    return [slice(start, start + step) for start in range(0, len(records), step)]
+
+
+def _places(records: list[Record]) -> list[Any]:
+    shards = {id(record.shard): record.shard for record in records if not record._payload}
+    opened = {number: shard.opened() for number, shard in shards.items()}
+    return [(r._payload or opened[id(r.shard)], r._base, r.table) for r in records]
 
 
 def located(

@@ -13,7 +13,7 @@ from headrace.core.keys import Positions
 from headrace.formats import images
 from headrace.formats.audio import decode_audio
 from headrace.formats.tfds.schema import MAX_VALUE_BYTES, Leaf, Shape
-from headrace.formats.tfds.shards import Misfit, Record
+from headrace.formats.tfds.shards import Misfit, Record, numbers_of_each, strings_of_each
 
 Array = np.ndarray[Any, Any]
 
@@ -103,6 +103,11 @@ class Numbers(Listed):
                 out[...] = stored
         else:
             record.numbers(self.key, items, out)
+
+    def fill_each(self, records: list[Record], items: Positions, out: Array) -> None:
+        if self._is_converted:
+            return super().fill_each(records, items, out)
+        return numbers_of_each(records, self.key, items, out)
 
 
 class Text(Listed):
@@ -202,7 +207,7 @@ class Images(Values):
         try:
             if self.is_fixed:
                 image = np.empty(self.shape, self.dtype)
-                self._decode_into(data, image)
+                self._decode_into([data], [image])
                 return image
             image = images.decode_image(data, channels=self.shape[2], dtype=self.dtype)
         except DataError as error:
@@ -216,16 +221,15 @@ class Images(Values):
 
     def fill_each(self, records: list[Record], items: Positions, out: Array) -> None:
         """All are read first: in turns, reading and decoding evict each other from the cache."""
-        pairs = zip(records, items, strict=True)
-        files = [record.strings(self.key, wanted) for record, wanted in pairs]
-        decode_into = self._decode_into
+        files = strings_of_each(records, self.key, items)
+        frames = list(out.reshape(-1, *self.shape))
+        repeats = np.zeros(items.shape, bool)  # as where steps are clamped to an episode's end
+        repeats[:, 1:] = items[:, 1:] == items[:, :-1]
+        fresh = np.flatnonzero(~repeats).tolist()
         try:
-            for row, numbers, own in zip(list(out), items.tolist(), files, strict=True):
-                for i, data in enumerate(own):
-                    if i and numbers[i] == numbers[i - 1]:  # clamped to an episode's end
-                        row[i] = row[i - 1]
-                    else:
-                        decode_into(data, row[i])
+            self._decode_into([files[i] for i in fresh], [frames[i] for i in fresh])
+            for i in np.flatnonzero(repeats).tolist():
+                frames[i][...] = frames[i - 1]
         except DataError as error:
             raise Misfit(str(error)) from None
 
