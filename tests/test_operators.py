@@ -65,6 +65,15 @@ def test_batch_copies_any_view_of_an_image(dtype):
         assert_same(batch_of([view, view]), np.array([view, view]))
 
 
+@pytest.mark.parametrize("width", [1, 63, 523, 4096, 4097, 70_001])
+def test_large_shuffled_batches_of_arrays_from_a_worker(width):
+    size = 600_000 // width + 1
+    table = np.random.default_rng(0).integers(0, 256, (5 * size, width + 1), np.uint8)[:, 1:]
+    batches = hr.arrays((table, np.arange(len(table)))).shuffle().batch(size)
+    for rows, chosen in batches.prefetch(workers=1):
+        assert_same(rows, table[chosen])
+
+
 def test_an_indexed_is_true_unless_it_is_empty():
     assert [bool(each) for each in (hr.range(0), hr.range(1), hr.range(1).repeat())] == [0, 1, 1]
 

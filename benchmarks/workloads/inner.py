@@ -38,17 +38,6 @@ def grain(steps: list[Step], seed: int) -> Iterable[Step]:
     return grain.MapDataset.source(steps).shuffle(seed=seed).to_iter_dataset(options)
 
 
-class Unprintable(list[Step]):
-    """Grain takes the `repr` of a source, which for a list of arrays costs more than the loop."""
-
-    def __repr__(self) -> str:
-        return "steps"
-
-
-def grain_without_repr(steps: list[Step], seed: int) -> Iterable[Step]:
-    return grain(Unprintable(steps), seed)
-
-
 def measure(shuffler: Shuffler, _: None, seconds: float) -> float:
     lists = make_lists()
 
@@ -66,13 +55,11 @@ def measure(shuffler: Shuffler, _: None, seconds: float) -> float:
 
 INNER: Workload[Shuffler] = Workload(
     name="inner",
-    summary=f"A new shuffled dataset for each list of {STEPS} steps, dicts with two small arrays. "
-    "grain-no-repr gets a subclass of list that hides its contents from `repr`.",
+    summary=f"A new shuffled dataset for each list of {STEPS} steps, dicts with two small arrays.",
     unit="steps/s",
-    contenders={"headrace": headrace, "grain": grain, "grain-no-repr": grain_without_repr},
+    contenders={"headrace": headrace, "grain": grain},
     measure=measure,
     targets=[
-        Target("headrace", ("grain",), must=200, aim=500),
-        Target("headrace", ("grain-no-repr",), charted="a dataset for each episode"),
+        Target("headrace", ("grain",), must=200, aim=500, charted="a dataset for each episode")
     ],
 )

@@ -64,10 +64,10 @@ def run_series(scale: int, data: Data, seconds: float) -> Figures:
     batches = iter(headrace_per_row(series.paths).repeat().prefetch())
     expected = data.series[1].expected_batches()
     require_next(batches, expected.__getitem__, start=0)
-    per_pass = scale * len(expected)
+    count = SCALE * len(expected)  # the same work at either scale, as the peak grows with it
     del expected
-    passes = pass_rate(lambda: deque(islice(batches, per_pass), 0), batches.__next__, seconds)
-    return Figures(total_megabytes(), {"records/s": passes * series.records})
+    passes = pass_rate(lambda: deque(islice(batches, count), 0), batches.__next__, seconds)
+    return Figures(total_megabytes(), {"records/s": passes * SCALE * data.series[1].records})
 
 
 def measure(job: Job, data: Data, seconds: float) -> Figures:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Any
 
 import simplejpeg
@@ -53,19 +52,15 @@ def tf_data(robot: Robot) -> Iterable[Iterable[Step]]:
     return (episode.with_options(options) for episode in episodes)
 
 
-def grain(robot: Robot, *, by_index: bool) -> Iterable[Iterable[Step]]:
+def grain(robot: Robot) -> Iterable[Iterable[Step]]:
     import grain
 
     options = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
 
     def steps(columns: Columns) -> Iterable[Step]:
-        times = range(len(columns[IMAGE]))
-        if by_index:  # Grain takes the `repr` of a source, which for steps costs more than the loop
-            rows = grain.MapDataset.range(len(times))
-            decoded = rows.map(lambda t: _decoded(_row(columns, t), simplejpeg.decode_jpeg))
-        else:
-            rows = grain.MapDataset.source([_row(columns, t) for t in times])
-            decoded = rows.map(lambda row: _decoded(row, simplejpeg.decode_jpeg))
+        # A range as the source is a little faster than a list of steps.
+        rows = grain.MapDataset.range(len(columns[IMAGE]))
+        decoded = rows.map(lambda t: _decoded(_row(columns, t), simplejpeg.decode_jpeg))
         return decoded.to_iter_dataset(options)
 
     return map(steps, _parsed_episodes(robot))
@@ -117,27 +112,20 @@ NESTED: Workload[Reader] = Workload(
     name="nested",
     summary=f"RLDS, {EPISODES} episodes of {STEPS[0]} to {STEPS[1]} steps with a square JPEG of "
     f"{IMAGE_SIZE} pixels: a plain loop over episodes around a loop over steps, decoded. The peers "
-    "have a dataset for each episode; that of grain-no-repr is a range, not the steps. "
-    "decoding is simplejpeg alone, on one core, which no plain "
+    "have a dataset for each episode. decoding is simplejpeg alone, on one core, which no plain "
     "loop can beat.",
     unit="steps/s",
     prepare=generate_robot,
     contenders={
         "headrace": headrace,
         "tf.data": tf_data,
-        "grain": partial(grain, by_index=False),
-        "grain-no-repr": partial(grain, by_index=True),
+        "grain": grain,
         "decoding": decoding_alone,
     },
     measure=measure,
     targets=[
-        Target(
-            "headrace",
-            ("tf.data", "grain", "grain-no-repr"),
-            must=3,
-            charted="episodes, nested loops",
-        ),
-        Target("headrace", ("tf.data", "grain")),
+        Target("headrace", ("tf.data", "grain"), must=3, charted="episodes, nested loops"),
+        Target("headrace", ("tf.data",)),
         Target("headrace", ("decoding",), aim=0.95),
     ],
 )

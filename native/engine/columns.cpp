@@ -179,19 +179,12 @@ nb::object gather(nb::handle source, nb::handle positions) {
     shape[0] = count;
     nb::object result = new_array(PyArray_DESCR(column), PyArray_NDIM(column), shape);
     if (!count) return result;
-    const npy_intp row_bytes = byte_count(as_array(result)) / count, stride = PyArray_STRIDE(column, 0);
-    const char* from = PyArray_BYTES(column);
+    const npy_intp row_bytes = byte_count(as_array(result)) / count;
     char* to = PyArray_BYTES(as_array(result));
+    const bool placed = is_placed(to);
     std::optional<nb::gil_scoped_release> unlocked;
     if (count * row_bytes >= kWorthReleasingTheGil) unlocked.emplace();
-    constexpr npy_intp kAhead = 16;
-    for (npy_intp i = 0; i < count; ++i) {
-        if (i + kAhead < count) {
-            __builtin_prefetch(from + at[i + kAhead] * stride);
-            __builtin_prefetch(from + at[i + kAhead] * stride + row_bytes - 1);
-        }
-        std::memcpy(to + i * row_bytes, from + at[i] * stride, row_bytes);
-    }
+    copy_rows({PyArray_BYTES(column), PyArray_STRIDE(column, 0), row_bytes}, at, count, to, placed);
     return result;
 }
 

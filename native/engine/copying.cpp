@@ -1,5 +1,6 @@
 // Copies of arrays. One that is bound for another process bypasses the cache where the processor
 // allows: its destination is seldom cached, and an ordinary store would first read it from memory.
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <optional>
@@ -20,7 +21,7 @@ constexpr npy_intp kMostChannels = 4;
 
 void stream_bytes(char* to, const char* from, size_t count) {
 #ifdef __SSE2__
-    const size_t lead = -reinterpret_cast<uintptr_t>(to) % 64;
+    const size_t lead = std::min<size_t>(count, -reinterpret_cast<uintptr_t>(to) % 64);
     std::memcpy(to, from, lead);
     size_t done = lead;
     for (; done + 64 <= count; done += 64) {
@@ -31,6 +32,12 @@ void stream_bytes(char* to, const char* from, size_t count) {
     std::memcpy(to + done, from + done, count - done);
 #else
     std::memcpy(to, from, count);
+#endif
+}
+
+void finish_streaming() {
+#ifdef __SSE2__
+    _mm_sfence();
 #endif
 }
 
@@ -105,15 +112,42 @@ void copy_bytes_of(PyArrayObject* source, char* to, bool for_another_process) {
     if (for_another_process && bytes >= kWorthStreaming && run >= kShortestRun) {
         nb::gil_scoped_release unlocked;
         for_each_part(to, PyArray_BYTES(source), axes, 0, run, [&](char* part, const char* from) { stream_bytes(part, from, run); });
-#ifdef __SSE2__
-        _mm_sfence();
-#endif
+        finish_streaming();
     } else if (!axes.count && bytes < kWorthStreaming) {
         std::memcpy(to, PyArray_DATA(source), bytes);
     } else if (bytes < kSmallestImage || !copy_pixels(source, to, axes, run)) {
         const nb::object target = new_array(PyArray_DESCR(source), PyArray_NDIM(source), PyArray_DIMS(source), to);
         if (PyArray_CopyInto(as_array(target), source) < 0) throw nb::python_error();
     }
+}
+
+void copy_rows(RowSource source, const int64_t* positions, npy_intp count, char* to, bool for_another_process) {
+    constexpr npy_intp kAhead = 16, kStageBytes = 1 << 14;
+    const auto [first, stride, row_bytes] = source;
+    const bool streaming = for_another_process && count * row_bytes >= kWorthStreaming;
+    // Only whole cache lines can be streamed, so short rows are first put together in the cache.
+    char stage[kStageBytes];
+    const bool staging = streaming && row_bytes <= kStageBytes / 4;
+    npy_intp staged = 0;
+    for (npy_intp i = 0; i < count; ++i) {
+        if (i + kAhead < count) {
+            __builtin_prefetch(first + positions[i + kAhead] * stride);
+            __builtin_prefetch(first + positions[i + kAhead] * stride + row_bytes - 1);
+        }
+        const char* row = first + positions[i] * stride;
+        if (staging) {
+            std::memcpy(stage + staged, row, row_bytes);
+            staged += row_bytes;
+            if (staged + row_bytes <= kStageBytes && i + 1 < count) continue;
+            stream_bytes(to + (i + 1) * row_bytes - staged, stage, staged);
+            staged = 0;
+        } else if (streaming) {
+            stream_bytes(to + i * row_bytes, row, row_bytes);
+        } else {
+            std::memcpy(to + i * row_bytes, row, row_bytes);
+        }
+    }
+    if (streaming) finish_streaming();
 }
 
 nb::object copy_of(PyArrayObject* source) {

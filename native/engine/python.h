@@ -69,6 +69,14 @@ bool is_placed(const void* data);
 void copy_bytes_of(PyArrayObject* source, char* to, bool for_another_process);
 nb::object copy_of(PyArrayObject* source);
 
+struct RowSource {
+    const char* first;
+    npy_intp stride, row_bytes;
+};
+
+// The rows at `positions`, end to end. It needs no GIL.
+void copy_rows(RowSource source, const int64_t* positions, npy_intp count, char* to, bool for_another_process);
+
 size_t size_of(PyObject* value);
 nb::object snapshot(nb::object value, nb::handle copy_other);
 

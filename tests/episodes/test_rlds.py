@@ -10,18 +10,23 @@ import pytest
 from support import Log, assert_same, load, run_script
 from tfds_files import (
     FIXTURES,
+    ROBOT,
     SAMPLES,
     assert_as_tfds_reads,
     by_path,
     expected,
     needs_samples,
     picture,
+    robot_record,
+    write_dataset,
     write_robot,
 )
 
 import headrace as hr
 from headrace.formats import images
 from headrace.formats.tfds import shards
+
+WITH_THE_NEXT = {"image": [0, 1], "action": [0, 1]}
 
 
 def test_every_kind_of_feature_reads_as_in_tfds():
@@ -171,6 +176,24 @@ def test_open_files_are_bounded(tmp_path):
     before, kept = psutil.Process().num_fds(), list(episodes)
     assert [episode["action"][0, 0] for episode in kept] == list(range(len(kept)))
     assert psutil.Process().num_fds() - before <= shards.OPEN_FILES
+
+
+def test_a_batch_from_more_shards_than_stay_open(tmp_path):
+    count = shards.OPEN_FILES + 50
+    samples = hr.steps(hr.rlds(write_robot(tmp_path, *[[2]] * count)), WITH_THE_NEXT)
+    [(values, _)] = samples.batch(2 * count)
+    assert values["action"][::2].tolist() == [[[n, 0], [n, 1]] for n in range(count)]
+    assert values["image"].max((2, 3, 4)).tolist() == [[0, 1], [1, 1]] * count
+
+
+@pytest.mark.parametrize("odd", [b"", picture(7)[:200], picture(7, size=4), picture(7, kind="PNG")])
+def test_an_odd_frame_in_a_batch_touches_only_its_own_samples(tmp_path, odd):
+    records = [robot_record(number, 3) for number in range(3)]
+    records[1]["steps/image"][0] = odd
+    samples = hr.steps(hr.rlds(write_dataset(tmp_path, ROBOT, records)), WITH_THE_NEXT)
+    found = [values["image"].max((1, 2, 3)).tolist() for values, _ in samples.skip_errors(1)]
+    whole = [[0, 1], [1, 2], [2, 2]]
+    assert found == whole + [[7, 1]] * odd.startswith(b"\x89PNG") + whole[1:] + whole
 
 
 def test_a_map_runs_once_for_each_episode(tmp_path, executor):

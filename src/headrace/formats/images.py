@@ -7,7 +7,6 @@ import functools
 import io
 import itertools
 import struct
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -68,31 +67,35 @@ def decode_image(
     return out
 
 
-def decoder_into(
-    dtype: np.dtype[Any], channels: int | None
-) -> Callable[[list[bytes], list[Array]], None]:
-    """As `decode_image` with a contiguous `out`, for lists of images alike. It skips headers."""
+class Decoder:
+    """As `decode_image` with a contiguous `out`, for many images alike. It skips their headers."""
 
-    def any_images(files: list[bytes], outs: list[Array]) -> None:
-        for data, out in zip(files, outs, strict=True):
-            decode_image(data, dtype=dtype, out=out)
+    def __init__(self, dtype: np.dtype[Any], channels: int | None) -> None:
+        self._dtype = dtype
+        self._colorspace = COLORSPACES.get(channels or 0) if dtype == _UINT8 else None
 
-    def likely_jpegs(files: list[bytes], outs: list[Array]) -> None:
+    def one(self, data: bytes, out: Array) -> None:
+        try:
+            # An image that is larger than the buffer is refused before it is decoded.
+            if self._colorspace and data[:3] == JPEG:
+                found = jpeg_library().decode_jpeg(data, self._colorspace, buffer=out)
+                if found.shape == out.shape:
+                    return
+        except (ValueError, KeyError):
+            pass
+        decode_image(data, dtype=self._dtype, out=out)
+
+    def each(self, files: list[bytes], outs: list[Array]) -> None:
+        """No Python runs between JPEG images, as each leaves the interpreter's caches cold."""
         done: list[Array] = []
-        with contextlib.suppress(ValueError, LookupError):
-            # No Python runs between the images, as each leaves the interpreter's caches cold.
-            # What is no JPEG, or is larger than its buffer, is refused before it is decoded.
-            done.extend(map(decode, files, *options, outs))
+        if self._colorspace and all(data[:3] == JPEG for data in files):
+            # Neither of the inexact short cuts, and no scaling.
+            options = map(itertools.repeat, (self._colorspace, False, False, 0, 0, 1))
+            with contextlib.suppress(ValueError, KeyError):
+                done.extend(map(jpeg_library().decode_jpeg, files, *options, outs))
         for i, out in enumerate(outs):
             if i >= len(done) or done[i].shape != out.shape:
-                decode_image(files[i], dtype=dtype, out=out)
-
-    if dtype != _UINT8 or channels not in COLORSPACES:
-        return any_images
-    # The colour space, neither of the inexact short cuts, and no scaling.
-    options = list(map(itertools.repeat, (COLORSPACES[channels], False, False, 0, 0, 1)))
-    decode = jpeg_library().decode_jpeg
-    return likely_jpegs
+                self.one(files[i], out)
 
 
 @functools.cache

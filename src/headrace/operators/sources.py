@@ -24,6 +24,9 @@ from headrace.core.threads import EventLoop
 from headrace.operators.calling import Pace, call_rows
 
 # Few enough that the objects which the next stages make of them stay in the processor's cache.
+# A batch that has a block to itself needs no second copy, which from this size on is worth a block.
+BATCH_ALONE_BYTES = 500_000
+
 ROWS_PER_BLOCK = 256
 
 
@@ -122,7 +125,8 @@ def read_columns(
 ) -> Iterator[tuple[Positions, list[Column]]]:
     """The rows at `positions`, a block's worth at a time; as views where they are consecutive."""
     row_bytes = sum(column[:1].nbytes for column in columns)
-    step = run.whole_wants(run.block_bytes // max(1, row_bytes))
+    alone = run.want * row_bytes >= BATCH_ALONE_BYTES
+    step = run.want if alone else run.whole_wants(run.block_bytes // max(1, row_bytes))
     for start in range(0, len(positions), step):
         part = positions[start : start + step]
         which = slice(part[0], part[-1] + 1) if is_consecutive(part) else part

@@ -17,20 +17,25 @@ class Depth:
     """How many parcels a loader with neither `size` nor `memory` keeps ahead. It outlives a job.
 
     More depth helps only if it was the depth that held the workers back, so it doubles after a
-    stall only then.
+    stall only then. It does so in bytes too, as parcels grow many times larger during an epoch.
     """
 
     def __init__(self, adaptive: bool) -> None:
         self._factor = 1.0 if adaptive else math.inf
-        self.was_reached = False
+        self.nbytes = 0 if adaptive else math.inf
+        self._reached_at: int | None = None
 
     def parcels(self, least: int) -> float:
         return least * self._factor
 
+    def reached(self, nbytes: int) -> None:
+        self._reached_at = max(nbytes, self._reached_at or 0)
+
     def after_stall(self) -> None:
-        if self.was_reached:
+        if self._reached_at is not None:
             self._factor *= 2
-            self.was_reached = False
+            self.nbytes = max(self.nbytes, 2 * self._reached_at)
+            self._reached_at = None
 
 
 class Budget:
@@ -58,6 +63,11 @@ class Budget:
         return self.delivered.parcels - self.taken.parcels
 
     @property
+    def held_bytes(self) -> int:
+        """Of final elements, in the buffer or on their way to it."""
+        return self.delivered.nbytes - self.taken.nbytes + self.final_bytes
+
+    @property
     def wants_receipt(self) -> bool:
         """A receipt costs the consumer a system call, so a deep buffer may run a little short."""
         if self.size is not None and self.size <= SMALL_SIZE:
@@ -71,6 +81,4 @@ class Budget:
     def free_bytes(self, *, final: bool) -> int:
         """What earlier segments hold within their share does not keep the buffer from filling."""
         earlier = max(0, self.earlier_bytes - self.memory // 8) if final else self.earlier_bytes
-        return (
-            self.memory - (self.delivered.nbytes - self.taken.nbytes) - self.final_bytes - earlier
-        )
+        return self.memory - self.held_bytes - earlier

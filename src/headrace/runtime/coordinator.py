@@ -145,8 +145,9 @@ class Coordinator:
         _, elements, nbytes, parcels = job.budget.delivered
         if not (self.settings.adaptive and parcels):
             return None
-        depth = self.depth.parcels(job.root.ledger.least_depth()) * elements / parcels
-        return max(1, round(min(depth, self.settings.memory * elements / (nbytes + 1))))
+        least, each = job.root.ledger.least_depth(), (nbytes + 1) / parcels
+        depth = max(least, min(self.depth.parcels(least), self.depth.nbytes / each))
+        return max(1, round(min(depth, self.settings.memory / each) * elements / parcels))
 
     def note_level(self, budget: Budget) -> None:
         delivered, taken = budget.delivered, budget.taken

@@ -109,7 +109,8 @@ class Ledger:
             return True
         if not (self._final or reader_waits):
             return False
-        if load >= self._job.depth.parcels(least):
+        depth, held = self._job.depth, self._budget.held_bytes
+        if load >= depth.parcels(least) or (self._final and held >= depth.nbytes):
             self._job.depth_was_reached()
             return False
         return True

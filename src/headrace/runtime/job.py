@@ -98,7 +98,7 @@ class Job:
             feed.close()
 
     def depth_was_reached(self) -> None:
-        self.depth.was_reached = True
+        self.depth.reached(self.budget.held_bytes)
         if self.stalled:
             self._coordinator.tune_soon()
 

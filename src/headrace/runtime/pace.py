@@ -11,6 +11,9 @@ LONG_EPOCH_SECONDS = 1.0
 LONG_TASK_SHARE = 0.045
 LONGEST_TASK_SECONDS = 0.1
 
+# Larger units need fresh pages, which are slow, so they grow with the bytes made so far.
+_FRESH_SHARE = 1 / 20
+
 _MEMORY = 0.7
 
 
@@ -20,6 +23,7 @@ class Pace:
     def __init__(self) -> None:
         self._inputs = self._outputs = self._seconds = self._bytes = 0.0
         self._ceiling = 1
+        self._all_bytes = 0
         self._epoch_seconds = 0.0
 
     def restart(self) -> None:
@@ -34,6 +38,7 @@ class Pace:
         self._bytes = self._bytes * _MEMORY + nbytes
         self._ceiling = min(LARGEST_UNIT, max(self._ceiling // 2, 4 * inputs))
         self._epoch_seconds += seconds
+        self._all_bytes += nbytes
 
     @property
     def seconds(self) -> float:
@@ -47,9 +52,9 @@ class Pace:
 
         Each bound leaves room for a unit that turns out larger, which would need a second step.
         """
-        large = self._bytes > self._outputs * block_bytes / 8
-        is_long = self._epoch_seconds > LONG_EPOCH_SECONDS
-        nbytes = 0.75 * step_bytes if large and is_long else block_bytes / 2
+        nbytes = block_bytes / 2
+        if self._bytes > self._outputs * block_bytes / 8:
+            nbytes = max(nbytes, min(0.75 * step_bytes, _FRESH_SHARE * self._all_bytes))
         room = min(self.seconds / (self._seconds + 1e-9), nbytes / (self._bytes + 1))
         return max(1, min(self._ceiling, int(self._inputs * room)))
 

@@ -198,7 +198,7 @@ class Images(Values):
 
     def __init__(self, leaf: Leaf, key: int) -> None:
         super().__init__(leaf, key)
-        self._decode_into = images.decoder_into(self.dtype, self.shape[2])
+        self._decoder = images.Decoder(self.dtype, self.shape[2])
 
     def each(self, record: Record, items: Positions | int, total: int) -> list[Any]:
         return list(map(self.decoded, record.strings(self.key, items)))
@@ -207,7 +207,7 @@ class Images(Values):
         try:
             if self.is_fixed:
                 image = np.empty(self.shape, self.dtype)
-                self._decode_into([data], [image])
+                self._decoder.one(data, image)
                 return image
             image = images.decode_image(data, channels=self.shape[2], dtype=self.dtype)
         except DataError as error:
@@ -227,7 +227,7 @@ class Images(Values):
         repeats[:, 1:] = items[:, 1:] == items[:, :-1]
         fresh = np.flatnonzero(~repeats).tolist()
         try:
-            self._decode_into([files[i] for i in fresh], [frames[i] for i in fresh])
+            self._decoder.each([files[i] for i in fresh], [frames[i] for i in fresh])
             for i in np.flatnonzero(repeats).tolist():
                 frames[i][...] = frames[i - 1]
         except DataError as error:
