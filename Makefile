@@ -36,6 +36,7 @@ installs:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# Compiling all of the large frameworks takes minutes. What is imported gets compiled then.
 .venv/installed-%: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".$(if $(filter base,$*),,[$*])"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".$(if $(filter base,$*),,[$*])"
 	touch $@

@@ -7,6 +7,7 @@ missed, or a contender crashes, hangs or gives wrong output.
 
 import argparse
 import json
+import os
 import signal
 import sys
 from pathlib import Path
@@ -61,6 +62,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     args = parse_arguments()
     isolate()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each trial would compile its library
     # Unwind as on Ctrl-C, which ends the running trial and removes the generated data.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     machine = describe_machine()

@@ -1,6 +1,5 @@
 """`start`: how long a new interpreter takes to import the package, and to get its first batch."""
 
-import os
 import subprocess
 import sys
 from statistics import median
@@ -20,11 +19,9 @@ assert next(iter(loader))["x"].tolist() == [0, 2, 4, 6]"""
 
 def seconds_to_run(program: str) -> float:
     """From before the interpreter starts to the program's last line."""
-    # As in an installed package, which pip has compiled.
-    environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
     command = [sys.executable, "-c", f"{program}\n{_DONE}"]
     start = perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         line = process.stdout.readline()
         seconds = perf_counter() - start
     require(line == b"done\n" and process.returncode == 0, "the program failed")

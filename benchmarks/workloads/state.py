@@ -50,7 +50,7 @@ def measure(pipeline: Pipeline, _: None, seconds: float) -> Figures:
         start = perf_counter()
         while perf_counter() - start < WARM_UP_SECONDS:
             next(batches)
-        for turn in range(2 * max(1, round(2 * seconds / SLICE_SECONDS))):
+        for turn in range(2 * max(1, round(4 * seconds / SLICE_SECONDS))):
             saving, start = turn % 2, perf_counter()
             while (now := perf_counter()) - start < SLICE_SECONDS:
                 next(batches)
