@@ -173,6 +173,26 @@ def test_the_depth_starts_shallow_and_grows_after_stalls(mode):
         assert "grows after stalls" in str(stats)
 
 
+def test_a_depth_that_was_learnt_on_small_parcels_is_not_kept_for_large_ones(mode):
+    def make(i):
+        time.sleep(0.025)
+        return np.ones(100 if i < 60 else MB, np.uint8)
+
+    with hr.range(10**6).map(make).prefetch(workers=1, mode=mode) as loader:
+        elements, taken = iter(loader), 0
+        for _ in range(2):
+            loader.fill()
+            count = loader.stats().buffered_elements + 2
+            taken += len(list(itertools.islice(elements, count)))
+        loader.fill()
+        learnt = loader.stats().buffered_elements
+        while taken < 56:  # with no stall
+            taken += len(list(itertools.islice(elements, min(4, 56 - taken))))
+            loader.fill()
+        assert learnt >= 12
+        assert loader.stats().buffered_bytes < learnt * MB * 0.7
+
+
 def test_a_billion_shuffled_elements_take_no_memory(tmp_path):
     code = """
         import resource

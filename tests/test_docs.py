@@ -73,9 +73,8 @@ def test_a_robot_example_runs_on_a_given_directory(example, says):
 
 def test_importing_loads_nothing_heavy(tmp_path):
     heavy = ["asyncio", "cloudpickle", "google", "jax", "rich", "subprocess", "tensorflow", "torch"]
-    assert (
-        run_script(tmp_path, f"print([name for name in {heavy} if name in sys.modules])") == "[]\n"
-    )
+    script = f"hr.range(1).batch(1).prefetch(); print([n for n in {heavy} if n in sys.modules])"
+    assert run_script(tmp_path, script) == "[]\n"
 
 
 def test_element_types_flow_through_a_pipeline(tmp_path):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.core.errors import StateError
 from headrace.frameworks.placement import placement_for
-from headrace.frameworks.protocols import Resumable, known_length, unknown_version
+from headrace.frameworks.protocols import OwnLoader, Resumable, known_length, unknown_version
 
 if TYPE_CHECKING:
     _Trainer = Any
@@ -106,7 +106,7 @@ def _saved_state(checkpoint: str, rank: int) -> Any:
 
 
 def _is_loader(data: object) -> bool:
-    return any(base.__module__ == "headrace.runtime.loader" for base in type(data).__mro__)
+    return isinstance(data, OwnLoader)
 
 
 class _Batches:

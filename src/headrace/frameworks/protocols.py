@@ -19,6 +19,10 @@ class Resumable(Protocol):
     def __len__(self) -> int: ...
 
 
+class OwnLoader:
+    """A base of `Loader`, which tells it from the loaders of other libraries."""
+
+
 def known_length(loader: Resumable) -> int | None:
     try:
         return len(loader)

@@ -26,15 +26,22 @@ class LoaderIterator(Taker, Generic[T_co]):
 
     def _next_at_an_edge(self) -> T_co:
         receiver = self._receiver
-        if self._number != self._loader._iterator and receiver.error is None:
-            raise StopIteration
+        self._stop_if_replaced()
         if not receiver.rows:
-            if self._loader._closed and not (receiver.ended or receiver.error):
-                raise closed_early()
-            if not receiver.refill():
-                raise StopIteration
+            self._refill()
         self._rows = receiver.rows
         element = self._rows.pop()
         if not receiver.rows:
             receiver.finish_parcel()
         return element
+
+    def _stop_if_replaced(self) -> None:
+        if self._number != self._loader._iterator and self._receiver.error is None:
+            raise StopIteration
+
+    def _refill(self) -> None:
+        receiver = self._receiver
+        if self._loader._closed and not (receiver.ended or receiver.error):
+            raise closed_early()
+        if not receiver.refill():
+            raise StopIteration

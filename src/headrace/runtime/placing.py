@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from headrace.runtime.iterator import LoaderIterator
-from headrace.runtime.receiving import Receiver, closed_early
+from headrace.runtime.receiving import Receiver
 
 if TYPE_CHECKING:
     from headrace.frameworks.placement import Placement
@@ -41,8 +41,7 @@ class PlacingIterator(LoaderIterator[T_co]):
 
     def __next__(self) -> T_co:
         receiver, placement = self._receiver, self._placement
-        if self._number != self._loader._iterator and receiver.error is None:
-            raise StopIteration
+        self._stop_if_replaced()
         if self._owed:
             return self._owed.pop()
         if self._lent:
@@ -50,10 +49,7 @@ class PlacingIterator(LoaderIterator[T_co]):
             self._take()
         if not receiver.rows:
             self._started.clear()
-            if self._loader._closed and not (receiver.ended or receiver.error):
-                raise closed_early()
-            if not receiver.refill():
-                raise StopIteration
+            self._refill()
         element: T_co = receiver.rows[-1]
         if placement is not None:
             started = self._started.pop() if self._started else placement.start(element)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from headrace.core.arguments import type_name
 from headrace.core.node import Node, Recipe
 from headrace.frameworks import keras, lightning, tensorflow
+from headrace.frameworks.protocols import OwnLoader
 from headrace.operators.batching import Batch
 from headrace.runtime.state import Dealing
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from headrace.runtime.loader import Loader
 
 
-class ForTrainers:
+class ForTrainers(OwnLoader):
     _node: Node
     _ordered: bool
 
