@@ -13,7 +13,8 @@ from support import run_script
 
 import headrace as hr
 
-COUNT = 120
+COUNT = 60
+DELAY = 0.008  # well above what a busy machine adds to any stage
 
 
 def pipeline(slow):
@@ -22,7 +23,7 @@ def pipeline(slow):
     def named(name, fn):
         def call(*arguments):
             if name == slow:
-                time.sleep(0.003)
+                time.sleep(DELAY)
             return fn(*arguments)
 
         call.__name__ = name
@@ -73,7 +74,7 @@ def test_a_planted_delay_is_named(slow, executor):
     stats = run(pipeline(slow), **executor)
     assert f"({slow})" in stats.bottleneck.name
     assert stats.bottleneck in stats.stages
-    assert stats.bottleneck.seconds > 0.9 * COUNT * 0.003
+    assert stats.bottleneck.seconds > 0.9 * COUNT * DELAY
     assert (stats.slow_side, stats.bottleneck.name in stats.verdict) == ("producer", True)
     assert {stage.elements_out for stage in stats.stages} == {COUNT}
 
@@ -81,11 +82,11 @@ def test_a_planted_delay_is_named(slow, executor):
 @pytest.mark.parametrize("kind", ["plain", "async"])
 def test_a_slow_generator_is_named(kind, executor):
     def plain():
-        yield from (time.sleep(0.003) for _ in range(COUNT))
+        yield from (time.sleep(DELAY) for _ in range(COUNT))
 
     async def waiting():
         for _ in range(COUNT):
-            yield await asyncio.sleep(0.003)
+            yield await asyncio.sleep(DELAY)
 
     stats = run(hr.generate(plain if kind == "plain" else waiting).batch(2).map(str), **executor)
     assert stats.bottleneck is stats.stages[0]

@@ -64,7 +64,7 @@ def spdl(get: Get) -> Iterable[bytes]:
 
 def measure(fetcher: Fetcher, port: int, seconds: float) -> float:
     pages = iter(fetcher(partial(get_page, port)))
-    rate, taken = steady_rate(pages, seconds)
+    rate, taken = steady_rate(pages, 2 * seconds)  # they come in waves of 64
     require_next(pages, page, start=taken, count=2 * IN_FLIGHT)
     return rate
 
