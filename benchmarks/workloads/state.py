@@ -1,5 +1,6 @@
 """`state`: what it costs to call `state_dict()` after every batch."""
 
+import os
 import statistics
 from collections.abc import Callable
 from time import perf_counter
@@ -50,8 +51,10 @@ def measure(pipeline: Pipeline, _: None, seconds: float) -> Figures:
         start = perf_counter()
         while perf_counter() - start < WARM_UP_SECONDS:
             next(batches)
-        for turn in range(2 * max(1, round(4 * seconds / SLICE_SECONDS))):
-            saving, start = turn % 2, perf_counter()
+        # In a strict alternation, one side could keep meeting the slow part of a producer's cycle.
+        pairs = np.tile([0, 1], (max(1, round(4 * seconds / SLICE_SECONDS)), 1))
+        for saving in np.random.default_rng(os.getpid()).permuted(pairs, axis=1).ravel().tolist():
+            start = perf_counter()
             while (now := perf_counter()) - start < SLICE_SECONDS:
                 next(batches)
                 taken[saving] += 1
