@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from benchmarks.harness.report import number
 from benchmarks.harness.results import Verdict
 
 _INK, _BAR, _LOSS = "#222222", "#2b6cb0", "#a0aec0"
@@ -22,7 +23,7 @@ def draw_chart(verdicts: Sequence[Verdict], caption: str, path: Path) -> None:
         low, high = min(bar.by_round), max(bar.by_round)
         axes.barh(place, bar.value - 1, 0.6, left=1, color=_BAR if bar.value >= 1 else _LOSS)
         axes.plot([low, high], [place, place], color=_INK, linewidth=1)
-        label = f"{bar.value:.3g}\N{MULTIPLICATION SIGN} {bar.rival}"
+        label = f"{number(bar.value)}\N{MULTIPLICATION SIGN} {bar.rival}"
         axes.text(1.06 * max(high, 1), place, label, va="center", color=_INK)
     axes.axvline(1, color=_INK, linewidth=0.8)
     axes.set_xscale("log")

@@ -31,7 +31,7 @@ def describe_machine() -> str:
 def as_markdown(results: Results) -> str:
     workload = results.workload
     figures = [
-        [name, _number(median(values)), _spread(values)] for name, values in results.figures.items()
+        [name, number(median(values)), _spread(values)] for name, values in results.figures.items()
     ]
     failures = [[name, "FAILED", reason] for name, reason in results.failures.items()]
     parts = [
@@ -76,19 +76,19 @@ def _verdict_row(verdict: Verdict, lower_is_better: bool) -> list[str]:
     rival = f"best ({verdict.rival})" if len(target.against) > 1 else verdict.rival
     return [
         f"{target.contender} / {rival}" if rival else target.contender,
-        _number(verdict.value),
+        number(verdict.value),
         _spread(verdict.by_round),
         bound(target.must, verdict.must_reached, "MISSED"),
         bound(target.aim, verdict.aim_reached, "not yet"),
     ]
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
 def _spread(values: Sequence[float]) -> str:
-    low, high = _number(min(values)), _number(max(values))
+    low, high = number(min(values)), number(max(values))
     return "" if low == high else f"{low} to {high}"
 
 
