@@ -23,10 +23,10 @@ from headrace.core.scope import close_iterator
 from headrace.core.threads import EventLoop
 from headrace.operators.calling import Pace, call_rows
 
-# Few enough that the objects which the next stages make of them stay in the processor's cache.
 # A batch that has a block to itself needs no second copy, which from this size on is worth a block.
 BATCH_ALONE_BYTES = 500_000
 
+# Few enough that the objects which the next stages make of them stay in the processor's cache.
 ROWS_PER_BLOCK = 256
 
 

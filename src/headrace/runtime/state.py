@@ -115,10 +115,10 @@ class States:
         }
 
     def read(self, state: Any) -> Place:
-        _check_whole(state)
-        pipeline, mixed = state["pipeline"], state["mixed"]
         from headrace.runtime import remixing
 
+        _check_whole(state)
+        pipeline, mixed = state["pipeline"], state["mixed"]
         found = None if pipeline == self._pipeline else remixing.named_mix(self._node)
         if found is not None:
             at = len(pipeline) - len(found[1]) - 1
