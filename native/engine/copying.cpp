@@ -5,8 +5,8 @@
 #include <cstring>
 #include <optional>
 
-#ifdef __SSE2__
-#include <emmintrin.h>
+#ifdef __x86_64__
+#include <immintrin.h>
 #endif
 
 #include "python.h"
@@ -19,27 +19,52 @@ constexpr npy_intp kShortestRun = 256;
 constexpr npy_intp kSmallestImage = 1 << 11;
 constexpr npy_intp kMostChannels = 4;
 
-void stream_bytes(char* to, const char* from, size_t count) {
-#ifdef __SSE2__
-    const size_t lead = std::min<size_t>(count, -reinterpret_cast<uintptr_t>(to) % 64);
-    std::memcpy(to, from, lead);
-    size_t done = lead;
-    for (; done + 64 <= count; done += 64) {
-        for (size_t i = done; i < done + 64; i += 16) {
-            _mm_stream_si128(reinterpret_cast<__m128i*>(to + i), _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i)));
-        }
+#ifdef __x86_64__
+
+using LineStreamer = void (*)(char* to, const char* from, size_t lines);
+
+void stream_by_16(char* to, const char* from, size_t lines) {
+#pragma GCC unroll 4
+    for (size_t i = 0; i < 64 * lines; i += 16) {
+        _mm_stream_si128(reinterpret_cast<__m128i*>(to + i), _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i)));
     }
-    std::memcpy(to + done, from + done, count - done);
-#else
-    std::memcpy(to, from, count);
-#endif
 }
 
-void finish_streaming() {
-#ifdef __SSE2__
-    _mm_sfence();
-#endif
+__attribute__((target("avx2"))) void stream_by_32(char* to, const char* from, size_t lines) {
+#pragma GCC unroll 2
+    for (size_t i = 0; i < 64 * lines; i += 32) {
+        _mm256_stream_si256(reinterpret_cast<__m256i*>(to + i), _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + i)));
+    }
 }
+
+__attribute__((target("avx512f"))) void stream_by_64(char* to, const char* from, size_t lines) {
+    for (size_t i = 0; i < 64 * lines; i += 64) {
+        _mm512_stream_si512(reinterpret_cast<__m512i*>(to + i), _mm512_loadu_si512(from + i));
+    }
+}
+
+// A Xeon streams half again as fast when each store fills a whole cache line.
+const LineStreamer stream_lines = [] {
+    __builtin_cpu_init();
+    return __builtin_cpu_supports("avx512f") ? stream_by_64 : __builtin_cpu_supports("avx2") ? stream_by_32 : stream_by_16;
+}();
+
+void stream_bytes(char* to, const char* from, size_t count) {
+    const size_t lead = std::min<size_t>(count, -reinterpret_cast<uintptr_t>(to) % 64);
+    const size_t lines = (count - lead) / 64, done = lead + 64 * lines;
+    std::memcpy(to, from, lead);
+    stream_lines(to + lead, from + lead, lines);
+    std::memcpy(to + done, from + done, count - done);
+}
+
+void finish_streaming() { _mm_sfence(); }
+
+#else
+
+void stream_bytes(char* to, const char* from, size_t count) { std::memcpy(to, from, count); }
+void finish_streaming() {}
+
+#endif
 
 // The axes of an array that are left once those at its end which lie in one run are set aside.
 struct Axes {
