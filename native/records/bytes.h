@@ -21,6 +21,16 @@ struct Bytes {
   std::string_view chars() const { return {reinterpret_cast<const char*>(data), size}; }
 };
 
+// Payloads of one size, evenly spaced.
+struct Payloads {
+  const uint8_t* first = nullptr;
+  size_t size = 0, stride = 0, count = 0;
+
+  Bytes operator[](size_t index) const { return {first + index * stride, size}; }
+  Payloads head(size_t most) const { return {first, size, stride, std::min(count, most)}; }
+  Payloads from(size_t index) const { return {first + index * stride, size, stride, count - index}; }
+};
+
 template <typename T>
 T load(const uint8_t* from) {
   T value;

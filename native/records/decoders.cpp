@@ -16,6 +16,7 @@ const char* name_of(Kind kind) {
 
 // The first of `count` numbers that the column's dtype cannot hold, in print; or nothing.
 std::string first_misfit(const ColumnSpec& spec, const uint8_t* numbers, size_t count) {
+  if (!spec.is_half && spec.least == INT64_MIN && spec.most == INT64_MAX) return {};
   for (size_t i = 0; i < count; ++i) {
     if (spec.kind == Kind::kInt) {
       const auto value = load<int64_t>(numbers + i * sizeof(int64_t));
@@ -32,6 +33,16 @@ std::string first_misfit(const ColumnSpec& spec, const uint8_t* numbers, size_t 
 }
 
 }  // namespace
+
+size_t Decoder::add_all(Payloads payloads, size_t max_bytes) {
+  size_t done = 0;
+  while (done < payloads.count && bytes < max_bytes) {
+    const size_t like_last = add_like_last(payloads.from(done));
+    if (!like_last && !add(payloads[done])) break;
+    done += std::max<size_t>(like_last, 1);
+  }
+  return done;
+}
 
 bool PayloadDecoder::add(Bytes payload) {
   if (examples) {
@@ -93,6 +104,7 @@ ColumnDecoder::ColumnDecoder(const std::vector<ColumnSpec>& specs) : matches_(sp
 
 bool ColumnDecoder::add(Bytes payload) {
   refusal.step = -1;
+  accepted_ = false;
   if (!example_.parse(payload)) return refuse("malformed");
   if (!example_.same_layout()) match_entries();
   const size_t bytes_before = bytes;
@@ -103,7 +115,7 @@ bool ColumnDecoder::add(Bytes payload) {
     const bool from_list = match.list && (!match.feature || column.whole.varying > 1);
     if (!(from_list ? add_list(column, *match.list) : add_feature(column, match.feature))) {
       refusal.column = index;
-      for (size_t i = 0; i <= index; ++i) columns[i].truncate(rows, matches_[i].values_before);
+      take_back(index);
       bytes = bytes_before;
       return false;
     }
@@ -113,7 +125,44 @@ bool ColumnDecoder::add(Bytes payload) {
     }
   }
   rows += 1;
-  return true;
+  return accepted_ = true;
+}
+
+// A column at a time, with none of the checks that the last row has passed for its whole layout.
+size_t ColumnDecoder::add_like_last(Payloads payloads) {
+  if (!accepted_ || !example_.same_layout()) return 0;
+  for (size_t index = 0; index < columns.size(); ++index) {
+    if (!is_copied(index)) return 0;
+  }
+  payloads = payloads.head(example_.count_with_same_layout(payloads));
+  size_t added_bytes = 0;
+  for (size_t index = 0; payloads.count && index < columns.size(); ++index) {
+    Column& column = columns[index];
+    const size_t values = payloads.count * column.whole.size;
+    uint8_t* numbers = column.numbers.extend(values * column.width());
+    example_.copy_numbers(example_.feature(*matches_[index].feature), payloads, numbers);
+    matches_[index].values_before = std::exchange(column.value_count, column.value_count + values);
+    added_bytes += values * column.width();
+    if (!first_misfit(column.spec, numbers, values).empty()) {
+      take_back(index);
+      return add_like_last(payloads.head(payloads.count / 2));
+    }
+  }
+  rows += payloads.count;
+  bytes += added_bytes;
+  return payloads.count;
+}
+
+// Whether the last row's values were a fixed count of numbers, from a plain feature.
+inline bool ColumnDecoder::is_copied(size_t index) const {
+  const Column& column = columns[index];
+  const Entry* entry = matches_[index].feature;
+  return column.spec.kind != Kind::kBytes && !column.whole.varying && entry &&
+         example_.feature(*entry).kind == column.spec.kind;
+}
+
+void ColumnDecoder::take_back(size_t last_column) {
+  for (size_t i = 0; i <= last_column; ++i) columns[i].truncate(rows, matches_[i].values_before);
 }
 
 void ColumnDecoder::expect(size_t count) {
@@ -209,11 +258,8 @@ inline bool ColumnDecoder::add_values(Column& column, const Feature& feature,
   uint8_t* numbers = column.numbers.extend(feature.count * column.width());
   example_.copy_numbers(feature, numbers);
   bytes += feature.count * column.width();
-  if (spec.is_half || spec.least != INT64_MIN || spec.most != INT64_MAX) {
-    std::string misfit = first_misfit(spec, numbers, feature.count);
-    if (!misfit.empty()) return refuse("range", {std::move(misfit)});
-  }
-  return true;
+  std::string misfit = first_misfit(spec, numbers, feature.count);
+  return misfit.empty() || refuse("range", {std::move(misfit)});
 }
 
 // Python writes the default over it, in the final dtype, which the stored kind may not reach.

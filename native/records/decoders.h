@@ -26,12 +26,19 @@ class Decoder {
   // Adds a row; or adds nothing, sets `refusal` and returns false.
   virtual bool add(Bytes payload) = 0;
 
+  // Adds the first of `payloads`, up to one that is refused or about `max_bytes`, and says how many.
+  size_t add_all(Payloads payloads, size_t max_bytes);
+
   // Makes room for `count` rows like those so far.
   virtual void expect(size_t count) = 0;
 
   size_t rows = 0;
   size_t bytes = 0;  // about what the rows will take up in Python
   Refusal refusal;
+
+ private:
+  // A short cut for the first of `payloads`, if they are like the last row. It may add none.
+  virtual size_t add_like_last(Payloads) { return 0; }
 };
 
 // Byte strings, end to end.
@@ -133,6 +140,9 @@ class ColumnDecoder final : public Decoder {
     size_t values_before;
   };
 
+  size_t add_like_last(Payloads payloads) override;
+  bool is_copied(size_t index) const;
+  void take_back(size_t last_column);
   void match_entries();
   void match(std::string_view name, const Entry& entry, size_t guess);
   bool add_feature(Column& column, const Entry* entry);
@@ -146,6 +156,7 @@ class ColumnDecoder final : public Decoder {
   std::vector<size_t> guesses_;  // the column that each entry of the last payload went to
   std::vector<Match> matches_;
   std::string prefixed_;
+  bool accepted_ = false;  // the payload that `example_` holds
 };
 
 }  // namespace headrace

@@ -9,6 +9,14 @@ constexpr uint32_t kFirstField = wire::tag(1, wire::kDelimited);
 constexpr uint32_t kSecondField = wire::tag(2, wire::kDelimited);
 constexpr uint32_t kThirdField = wire::tag(3, wire::kDelimited);
 
+// A block's column is larger than the cache, and short copies into it would wait for each line.
+inline void prepare_to_write(const uint8_t* place, size_t count) {
+  constexpr size_t kAhead = 4096;
+  for (size_t at = 0; at < std::min(count, kAhead); at += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(place) + kAhead + at), 1, 2);
+  }
+}
+
 }  // namespace
 
 // In many files all records have one layout, and comparing it is much quicker than parsing it.
@@ -22,33 +30,49 @@ bool Example::parse(Bytes payload) {
     }
     return true;
   }
-  skeleton_.resize(0);
+  skeleton_.clear();
   if (!parse_example(payload)) return false;
-  if (same_size) learn_layout(payload);
+  if (same_size && payload.size >= sizeof(uint64_t)) learn_layout(payload);
   return true;
 }
 
+size_t Example::count_with_same_layout(Payloads payloads) const {
+  size_t count = 0;
+  while (payloads.size == size_ && count < payloads.count && has_known_layout(payloads[count])) ++count;
+  return count;
+}
+
 inline bool Example::has_known_layout(Bytes payload) const {
-  if (!skeleton_.size()) return false;
-  const uint8_t *expected = skeleton_.data(), *at = payload.data;
-  for (const Run& run : runs_) {
+  for (const Word& word : skeleton_) {
+    if ((load<uint64_t>(payload.data + word.offset) & word.mask) != word.bits) return false;
+  }
+  for (size_t index = 0; has_varints_ && index < runs_.size(); ++index) {
+    const Run& run = runs_[index];
     const Bytes values{payload.data + run.offset, run.size};
-    if (std::memcmp(at, expected, values.data - at)) return false;
-    expected += values.data - at;
-    at = values.end();
     uint32_t count = 0;
     if (run.varints && !(wire::count_varints(values, count) && count == run.varints)) return false;
   }
-  return at == payload.end() || !std::memcmp(at, expected, payload.end() - at);
+  return !skeleton_.empty();
 }
 
 void Example::learn_layout(Bytes payload) {
   size_t at = 0;
+  has_varints_ = false;
   for (const Run& run : runs_) {
-    skeleton_.append({payload.data + at, run.offset - at});
+    learn_stretch(payload, at, run.offset);
     at = run.offset + run.size;
+    has_varints_ |= run.varints > 0;
   }
-  skeleton_.append({payload.data + at, payload.size - at});
+  learn_stretch(payload, at, payload.size);
+}
+
+// A word near the payload's end starts early, so that it lies within.
+void Example::learn_stretch(Bytes payload, size_t start, size_t stop) {
+  for (size_t at = start; at < stop; at += 8) {
+    const size_t offset = std::min(at, payload.size - 8), count = std::min<size_t>(8, stop - at);
+    const uint64_t mask = ~uint64_t{0} >> 8 * (8 - count) << 8 * (at - offset);
+    skeleton_.push_back({offset, mask, load<uint64_t>(payload.data + offset) & mask});
+  }
 }
 
 [[gnu::flatten]] bool Example::parse_example(Bytes payload) {
@@ -155,18 +179,23 @@ inline bool Example::parse_values(Bytes message, int depth, Feature& feature) {
   return true;
 }
 
-void Example::copy_numbers(const Feature& feature, uint8_t* into) const {
-  for (uint32_t index = feature.first_run; index != feature.end_run; ++index) {
-    const Bytes bytes = run(index);
-    if (feature.kind == Kind::kFloat) {
-      std::memcpy(into, bytes.data, bytes.size);
-      into += bytes.size;
-      continue;
-    }
-    for (const uint8_t* at = bytes.data; at != bytes.end(); into += sizeof(uint64_t)) {
-      uint64_t value;
-      wire::read_varint(at, bytes.end(), wire::kMaxVarintBytes, value);
-      std::memcpy(into, &value, sizeof value);
+void Example::copy_numbers(const Feature& feature, Payloads payloads, uint8_t* into) const {
+  const Run *first = runs_.data() + feature.first_run, *last = runs_.data() + feature.end_run;
+  const bool is_float = feature.kind == Kind::kFloat;
+  for (size_t row = 0; row < payloads.count; ++row) {
+    for (const Run* run = first; run != last; ++run) {
+      const Bytes bytes{payloads[row].data + run->offset, run->size};
+      if (is_float) {
+        prepare_to_write(into, bytes.size);
+        std::memcpy(into, bytes.data, bytes.size);
+        into += bytes.size;
+        continue;
+      }
+      for (const uint8_t* at = bytes.data; at != bytes.end(); into += sizeof(uint64_t)) {
+        uint64_t value;
+        wire::read_varint(at, bytes.end(), wire::kMaxVarintBytes, value);
+        std::memcpy(into, &value, sizeof value);
+      }
     }
   }
 }

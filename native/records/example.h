@@ -54,11 +54,25 @@ class Example {
   Bytes run(uint32_t index) const { return {base_ + runs_[index].offset, runs_[index].size}; }
 
   // Writes `feature.count` floats or 64-bit integers, whichever it holds.
-  void copy_numbers(const Feature& feature, uint8_t* into) const;
+  void copy_numbers(const Feature& feature, uint8_t* into) const {
+    copy_numbers(feature, {base_, size_, 0, 1}, into);
+  }
+
+  // How many of the first `payloads` would have the `same_layout`.
+  size_t count_with_same_layout(Payloads payloads) const;
+
+  // Writes the feature's numbers from each of those, end to end.
+  void copy_numbers(const Feature& feature, Payloads payloads, uint8_t* into) const;
 
  private:
+  struct Word {
+    size_t offset;
+    uint64_t mask, bits;
+  };
+
   bool has_known_layout(Bytes payload) const;
   void learn_layout(Bytes payload);
+  void learn_stretch(Bytes payload, size_t start, size_t stop);
   bool parse_example(Bytes payload);
   bool parse_map(Bytes message, bool of_lists);
   bool parse_entry(Bytes message, bool is_list);
@@ -73,7 +87,8 @@ class Example {
   std::vector<Run> runs_;
 
   size_t size_ = 0;
-  Buffer skeleton_;  // the payload without its runs, or empty
+  bool has_varints_ = false;
+  std::vector<Word> skeleton_;  // the payload without its runs, or empty
   bool same_layout_ = false;
 };
 

@@ -66,6 +66,18 @@ Frame Framer::next(uint64_t horizon) {
   return frame;
 }
 
+Payloads Framer::alike(size_t most) const {
+  const Bytes held = window_.held(position_);
+  const size_t length = load<uint64_t>(last_header_), stride = length + kFramingBytes;
+  size_t count = 0;
+  for (size_t at = 0; count < most && at + stride <= held.size; at += stride, ++count) {
+    if (std::memcmp(held.data + at, last_header_, kHeaderBytes)) break;
+  }
+  if (!count) return {};
+  const Payloads framed{held.data + kHeaderBytes, length, stride, count};
+  return framed.head(count_sound(framed));
+}
+
 Frame Framer::step_over_damage(Bytes header) {
   const uint64_t offset = position_;
   if (header.size < kHeaderBytes) {

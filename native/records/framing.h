@@ -41,6 +41,11 @@ class Framer {
   // The next frame, checked in full. Reading ahead stops at the offset `horizon`.
   Frame next(uint64_t horizon);
 
+  // After a good frame: up to `most` good ones of its length that follow it and are already read.
+  // They stay ahead until they are passed.
+  Payloads alike(size_t most) const;
+  void pass(Payloads payloads) { position_ += payloads.count * payloads.stride; }
+
   // The next frame, with its payload unread. The size of the source has to be known.
   Frame skip(uint64_t horizon);
 

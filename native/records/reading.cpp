@@ -14,6 +14,9 @@ void check_span(int64_t offset, int64_t size, size_t room) {
   }
 }
 
+// Records that are checked and then decoded together should stay in the first-level cache.
+constexpr size_t kTogetherBytes = 16 * 1024;
+
 // How many rows like the decoder's only one make a block.
 size_t rows_within(size_t max_bytes, const Decoder& decoder, uint64_t record_bytes) {
   return max_bytes / std::max<uint64_t>(decoder.bytes, record_bytes) + 1;
@@ -24,6 +27,9 @@ size_t rows_within(size_t max_bytes, const Decoder& decoder, uint64_t record_byt
 std::optional<Frame> read_block(Framer& framer, Decoder& decoder, uint64_t horizon, size_t max_rows,
                                 size_t max_bytes) {
   uint64_t bytes_read = 0;
+  const auto has_room = [&] {
+    return decoder.rows < max_rows && bytes_read < max_bytes && decoder.bytes < max_bytes;
+  };
   do {
     const Frame frame = framer.next(horizon);
     if (frame.status != Status::kGood || !decoder.add(frame.payload)) return frame;
@@ -32,7 +38,16 @@ std::optional<Frame> read_block(Framer& framer, Decoder& decoder, uint64_t horiz
       const size_t left = (horizon - frame.offset) / bytes_read;
       decoder.expect(std::min({max_rows, left, rows_within(max_bytes, decoder, bytes_read)}));
     }
-  } while (decoder.rows < max_rows && bytes_read < max_bytes && decoder.bytes < max_bytes);
+    const size_t stride = frame.length + kFramingBytes;
+    while (has_room()) {
+      const size_t fitting = std::min<uint64_t>(kTogetherBytes, max_bytes - bytes_read) / stride;
+      const Payloads alike = framer.alike(std::min(fitting, max_rows - decoder.rows));
+      const Payloads added = alike.head(decoder.add_all(alike, max_bytes));
+      if (!added.count) break;
+      framer.pass(added);
+      bytes_read += added.count * stride;
+    }
+  } while (has_room());
   return {};
 }
 

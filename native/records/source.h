@@ -41,8 +41,13 @@ class Window {
   // The bytes from `offset` on, valid until the next call: at least `need`, unless the source ends
   // first. If it has to read, it reads ahead by a chunk, but not past the offset `horizon`.
   Bytes view(uint64_t offset, size_t need, uint64_t horizon) {
+    if (offset - start_ + need > buffer_.size()) return refill(offset, need, horizon);
+    return held(offset);
+  }
+
+  // Those that need no read. `offset` lies within the last view, or at its end.
+  Bytes held(uint64_t offset) const {
     const uint64_t skipped = offset - start_;
-    if (skipped + need > buffer_.size()) return refill(offset, need, horizon);
     return {buffer_.data() + skipped, buffer_.size() - skipped};
   }
 

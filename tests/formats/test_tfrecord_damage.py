@@ -61,6 +61,15 @@ def test_a_flip_in_any_byte_costs_its_record_only(raw, tmp_path, bits):
         assert "checksum" in str(found[hit])
 
 
+def test_a_flip_among_records_of_one_length_costs_its_record_only(raw):
+    payloads = [b"record number %d" % n for n in range(9)]
+    data = b"".join(map(frame, payloads))
+    for offset in range(len(data)):
+        hit = offset // len(frame(payloads[0]))
+        found = streamed(raw(flipped(data, offset)))
+        assert marked(found) == [*payloads[:hit], None, *payloads[hit + 1 :]]
+
+
 @pytest.mark.parametrize("compress", [bytes, gzip.compress, zlib.compress])
 @pytest.mark.parametrize("within", [0, 9, 14, 20], ids=["length", "its sum", "payload", "its sum"])
 @pytest.mark.parametrize("hit", [(0, 50, 99), (41, 42, 43)], ids=["apart", "adjacent"])

@@ -151,6 +151,27 @@ def test_records_of_one_size_need_not_have_one_layout(read):
     assert plain(read(payloads, dict.fromkeys("ab", Feature("int64", (None,))))) == expected
 
 
+@pytest.mark.parametrize("odd", [(), (0,), (1,), (2,), (3,), (30, 31, 33), (99,)], ids=str)
+@pytest.mark.parametrize("how", ["too large", "reordered", "two for one"])
+def test_odd_records_within_a_run_of_like_ones(read, odd, how):
+    rows = [{"x": [n / 4, -n / 4], "n": [130 + n]} for n in range(100)]
+    stored = list(rows)
+    for n in odd:
+        stored[n] = {
+            "too large": rows[n] | {"n": [300]},
+            "reordered": dict(reversed(rows[n].items())),
+            "two for one": rows[n] | {"n": [1, 2]},
+        }[how]
+    payloads = list(map(example, stored))
+    assert len(set(map(len, payloads))) == 1
+    found = read(payloads, {"x": Feature("float32", (2,)), "n": Feature("uint8")})
+    for n, (got, row) in enumerate(zip(found, rows, strict=True)):
+        if n in odd and how != "reordered":
+            assert f"record {n} at" in str(got)
+        else:
+            assert plain(got) == plain({"x": floats(row["x"]), "n": np.uint8(130 + n)})
+
+
 def test_a_refused_record_leaves_no_trace_in_its_neighbours(read):
     features = {
         "text": Feature("str", (None,)),

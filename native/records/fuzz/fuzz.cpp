@@ -65,6 +65,10 @@ void check_checksums(Inputs& inputs) {
   for (const Crc32c& crc : crc32c_implementations()) {
     CHECK(crc.compute(data.bytes()) == expected);
     CHECK(crc.compute(view("123456789")) == 0xE3069283);
+    const Payloads thirds{data.bytes().data, data.bytes().size / 3, data.bytes().size / 3, 3};
+    uint32_t three[3];
+    crc.compute_three(thirds, three);
+    for (size_t i = 0; i < 3; ++i) CHECK(three[i] == crc.compute(thirds[i]));
   }
   const uint64_t length = inputs.below(size_t(1) << 32);
   const Bytes stored{reinterpret_cast<const uint8_t*>(&length), sizeof length};
@@ -137,6 +141,27 @@ void check_parsing(Inputs& inputs) {
     tally.rows += added;
     check_columns(decoder);
     if (inputs.one_in(8)) decoder.clear();
+  }
+}
+
+// Records of one length are checked and decoded together, which must not show.
+void check_runs(Inputs& inputs) {
+  const std::vector<ColumnSpec> specs = inputs.specs();
+  const std::string file = inputs.even_file();
+  MemorySource source(file, inputs, false);
+  Framer singly(source, file.size(), 0, kMaxRecordBytes), together(source, file.size(), 0, kMaxRecordBytes);
+  ColumnDecoder expected(specs), decoder(specs);
+  for (Frame frame = {Status::kGood, 0}; frame.status != Status::kEnd;) {
+    do frame = singly.next(file.size());
+    while (frame.status == Status::kGood && expected.add(frame.payload));
+    const Frame last = *read_block(together, decoder, file.size(), SIZE_MAX, SIZE_MAX);
+    CHECK(last.status == frame.status && last.offset == frame.offset);
+    CHECK(decoder.rows == expected.rows && decoder.bytes == expected.bytes);
+    check_columns(decoder);
+  }
+  for (size_t i = 0; i < specs.size(); ++i) {
+    const Buffer &got = decoder.columns[i].numbers, &wanted = expected.columns[i].numbers;
+    CHECK(std::equal(got.data(), got.data() + got.size(), wanted.data(), wanted.data() + wanted.size()));
   }
 }
 
@@ -245,6 +270,7 @@ int main(int count, char** arguments) {
   for (; Clock::now() < deadline; ++tally.rounds) {
     check_checksums(inputs);
     check_parsing(inputs);
+    check_runs(inputs);
     check_locations(inputs);
     check_framing(inputs);
   }

@@ -49,6 +49,15 @@ class Inputs {
     return one_in(4) ? bytes : mutated(bytes);
   }
 
+  std::string even_file() {
+    const std::string body = payload();
+    std::string bytes;
+    for (size_t count = below(40); count; --count) {
+      bytes += with_checksum(raw(uint64_t(body.size()))) + with_checksum(one_in(3) ? lookalike(body) : body);
+    }
+    return one_in(2) ? bytes : lookalike(bytes);
+  }
+
   std::vector<ColumnSpec> specs() {
     const std::vector<int64_t> shapes[] = {{},   {0},     {1},     {2},      {1, 2},
                                            {-1}, {-1, 2}, {2, -1}, {-1, -1}, {-1, 1, -1}};
