@@ -79,8 +79,7 @@ private:
     std::vector<Sums> sums_;
 };
 
-// Each row goes through all steps before the next is made. What a step drops is then freed at once,
-// and its memory serves the next row while still in the cache.
+// Each row goes through all steps before the next is made, so that what they drop can serve the next.
 nb::tuple call_each(const std::vector<Step>& steps, nb::handle structure, nb::list columns, bool copy,
                     Py_ssize_t start, Py_ssize_t stop, size_t most_bytes, double seconds, Meter* meter) {
     Assembler assembler(columns, copy);
@@ -91,7 +90,7 @@ nb::tuple call_each(const std::vector<Step>& steps, nb::handle structure, nb::li
     size_t bytes = 0;
     Py_ssize_t i = start;
     while (i < stop) {
-        nb::object value = assembler.row(structure.ptr(), i);
+        nb::object value = assembler.recycled_row(structure.ptr(), i);
         int passes = 1;
         for (size_t step = 0; step < steps.size() && passes; ++step) {
             const auto& [function, is_filter, stage] = steps[step];
