@@ -74,7 +74,7 @@ class Job:
 
     def pace_of(self, segment: Segment) -> Pace:
         pace = self._coordinator.paces.setdefault(segment.number, Pace())
-        pace.restart()
+        pace.restart(len(self.pool.workers))
         return pace
 
     def schedule(self) -> None:

@@ -11,6 +11,9 @@ LONG_EPOCH_SECONDS = 1.0
 LONG_TASK_SHARE = 0.045
 LONGEST_TASK_SECONDS = 0.1
 
+# Where the last epoch tells how much is left, they grow sooner, and shrink towards the end.
+_SHARE_OF_DONE = _SHARE_OF_REST = 0.25
+
 # Larger units need fresh pages, which are slow, so they grow with the bytes made so far.
 _FRESH_SHARE = 1 / 20
 
@@ -24,12 +27,14 @@ class Pace:
         self._inputs = self._outputs = self._seconds = self._bytes = 0.0
         self._ceiling = 1
         self._all_bytes = 0
-        self._epoch_seconds = 0.0
+        self._epoch_seconds = self._last_epoch_seconds = 0.0
+        self._workers = 1
 
-    def restart(self) -> None:
+    def restart(self, workers: int) -> None:
         """An epoch's first elements should not wait for a full unit."""
         self._ceiling = max(1, self._ceiling // 8)
-        self._epoch_seconds = 0.0
+        self._epoch_seconds, self._last_epoch_seconds = 0.0, self._epoch_seconds
+        self._workers = workers
 
     def record(self, inputs: int, outputs: int, seconds: float, nbytes: int) -> None:
         self._inputs = self._inputs * _MEMORY + inputs
@@ -43,9 +48,11 @@ class Pace:
     @property
     def seconds(self) -> float:
         """How long a unit should take now."""
-        if self._epoch_seconds <= LONG_EPOCH_SECONDS:
-            return TASK_SECONDS
-        return min(LONGEST_TASK_SECONDS, LONG_TASK_SHARE * self._epoch_seconds)
+        done, rest = self._epoch_seconds, self._last_epoch_seconds - self._epoch_seconds
+        seconds = min(_SHARE_OF_DONE * done, _SHARE_OF_REST * rest / self._workers)
+        if done > LONG_EPOCH_SECONDS:
+            seconds = max(seconds, LONG_TASK_SHARE * done)
+        return min(LONGEST_TASK_SECONDS, max(TASK_SECONDS, seconds))
 
     def unit_size(self, block_bytes: int, step_bytes: int) -> int:
         """Small elements are joined, and should stay in the cache. Large ones travel as they are.
