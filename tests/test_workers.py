@@ -378,3 +378,14 @@ def test_a_full_buffer_takes_no_processor_time():
         before = ticks()
         time.sleep(1)
         assert ticks() - before <= 0.02
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_large_batches_of_windows_are_copied_whole(stride):
+    """They are large enough for the coordinator to share the copying among threads."""
+    table = np.random.default_rng(0).random((1500, 131), np.float32)
+    rows = hr.arrays(table).filter(lambda rows: rows[:, 0] >= 0, batched=True)
+    batches = rows.window(64, shift=1, stride=stride, drop_remainder=True).batch(10)
+    starts = np.arange(len(table) - 63 * stride)
+    windows = table[starts[:, None] + stride * np.arange(64)]
+    assert np.array_equal(np.concatenate(load(batches)), windows)

@@ -8,14 +8,54 @@
 namespace headrace {
 namespace {
 
+nb::list with_large_rows_copied(nb::list columns) {
+    nb::list result;
+    for (nb::handle column : columns) {
+        const nb::object copies = is_plain_array(column.ptr()) ? placed_copies_of_rows(as_array(column)) : nb::none();
+        append(result, copies.is_none() ? column : nb::handle(copies));
+    }
+    return result;
+}
+
 nb::list assemble(nb::handle structure, nb::list columns, Py_ssize_t count, bool copy) {
-    Assembler assembler(columns, copy);
+    Assembler assembler(copy && count > 1 ? with_large_rows_copied(columns) : columns, copy);
     nb::list rows;
     for (Py_ssize_t i = 0; i < count; ++i) append(rows, assembler.row(structure.ptr(), i));
     return rows;
 }
 
-// `open_other` gives (kind, children) for containers other than plain dicts and tuples, else None.
+// In what follows, `open_other` gives (kind, children) for containers other than plain dicts and
+// tuples, and None for leaves.
+nb::object opened(PyObject* value, nb::handle open_other) {
+    if (PyTuple_CheckExact(value)) return nb::make_tuple(nb::none(), nb::handle(value));
+    if (PyArray_CheckExact(value) || PyList_CheckExact(value) || is_immutable(value)) return nb::none();
+    if (!PyDict_CheckExact(value)) return open_other(nb::handle(value));
+    return nb::make_tuple(checked(PySequence_Tuple(value)), checked(PyList_AsTuple(checked(PyDict_Values(value)).ptr())));
+}
+
+// The structure of `value`, or nothing if it is nested too deeply.
+nb::object structure_of(PyObject* value, nb::handle open_other, nb::list& leaves, int depth) {
+    const nb::object container = opened(value, open_other);
+    if (container.is_none()) {
+        append(leaves, value);
+        return container;
+    }
+    if (depth == kMaxNesting) return {};
+    nb::list children;
+    for (nb::handle child : nb::handle(children_of(container.ptr()))) {
+        const nb::object structure = structure_of(child.ptr(), open_other, leaves, depth + 1);
+        if (!structure.is_valid()) return {};
+        append(children, structure);
+    }
+    return nb::make_tuple(nb::handle(kind_of(container.ptr())), checked(PyList_AsTuple(children.ptr())));
+}
+
+nb::object flatten(nb::handle tree, nb::handle open_other) {
+    nb::list leaves;
+    const nb::object structure = structure_of(tree.ptr(), open_other, leaves, 0);
+    return structure.is_valid() ? nb::object(nb::make_tuple(leaves, structure)) : nb::none();
+}
+
 class Splitter {
 public:
     Splitter(nb::list columns, nb::handle open_other) : columns_(columns), open_other_(open_other) {}
@@ -188,6 +228,14 @@ nb::object gather(nb::handle source, nb::handle positions) {
     return result;
 }
 
+void copy_into(nb::handle body, npy_intp offset, nb::handle source) {
+    if (!is_plain_array(body.ptr()) || !PyArray_ISCARRAY(as_array(body)) || !is_plain_array(source.ptr())) {
+        throw nb::type_error("expected plain arrays");
+    }
+    if (offset < 0 || byte_count(as_array(source)) > byte_count(as_array(body)) - offset) throw nb::index_error();
+    copy_bytes_of(as_array(source), PyArray_BYTES(as_array(body)) + offset, true);
+}
+
 }  // namespace
 
 void bind_columns(nb::module_& module) {
@@ -197,11 +245,15 @@ void bind_columns(nb::module_& module) {
         "assemble_row",
         [](nb::handle structure, nb::list columns, Py_ssize_t index) { return Assembler(columns, false).row(structure.ptr(), index); },
         "structure"_a.none(), "columns"_a, "index"_a);
+    module.attr("MAX_NESTING") = kMaxNesting;
+    module.def("flatten", &flatten, "tree"_a.none(), "open_other"_a);
     module.def("transpose", &transpose, "rows"_a, "structure"_a.none(), "leaves"_a, "open_other"_a);
     module.def("all_alike", &all_alike);
     module.def("stack_arrays", &stack_arrays);
+    module.def("copy_into", &copy_into);
     module.def("gather", &gather);
     module.def("pick", &pick);
+    module.def("set_copying_threads", &set_copying_threads);
 }
 
 }  // namespace headrace

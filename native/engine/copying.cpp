@@ -1,9 +1,13 @@
 // Copies of arrays. One that is bound for another process bypasses the cache where the processor
 // allows: its destination is seldom cached, and an ordinary store would first read it from memory.
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <cstring>
 #include <optional>
+#include <system_error>
+#include <thread>
+#include <vector>
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -15,6 +19,7 @@ namespace headrace {
 namespace {
 
 constexpr npy_intp kWorthStreaming = 1 << 17;
+constexpr npy_intp kBytesPerThread = 1 << 22;
 constexpr npy_intp kShortestRun = 256;
 constexpr npy_intp kSmallestImage = 1 << 11;
 constexpr npy_intp kMostChannels = 4;
@@ -125,21 +130,78 @@ bool copy_pixels(PyArrayObject* source, char* to, Axes axes, npy_intp run) {
     return true;
 }
 
+// The axes of an array from `first_axis` on, as runs of bytes.
+struct Runs {
+    Axes axes;
+    npy_intp bytes;
+
+    Runs(PyArrayObject* array, int first_axis)
+        : axes{PyArray_DIMS(array) + first_axis, PyArray_STRIDES(array) + first_axis, PyArray_NDIM(array) - first_axis},
+          bytes(PyArray_ITEMSIZE(array)) {
+        while (axes.count && (axes.shape[axes.count - 1] == 1 || axes.strides[axes.count - 1] == bytes)) {
+            bytes *= axes.shape[--axes.count];
+        }
+    }
+
+    void stream(char* to, const char* from) const {
+        for_each_part(to, from, axes, 0, bytes, [&](char* part, const char* run) { stream_bytes(part, run, bytes); });
+        finish_streaming();
+    }
+};
+
+int copying_threads = 1;
+
+// Calls `work` for each index below `count`. Each thread takes the next, so a slow one holds none up.
+template <typename Work>
+void share_out(npy_intp count, npy_intp threads, Work work) {
+    std::atomic<npy_intp> next{0};
+    const auto serve = [&] {
+        for (npy_intp index; (index = next++) < count;) work(index);
+    };
+    std::vector<std::thread> helpers;
+    try {
+        while (npy_intp(helpers.size()) + 1 < threads) helpers.emplace_back(serve);
+    } catch (const std::system_error&) {  // at a limit on threads, fewer will do
+    }
+    serve();
+    for (std::thread& helper : helpers) helper.join();
+}
+
 }  // namespace
 
-void copy_bytes_of(PyArrayObject* source, char* to, bool for_another_process) {
-    Axes axes{PyArray_DIMS(source), PyArray_STRIDES(source), PyArray_NDIM(source)};
-    npy_intp run = PyArray_ITEMSIZE(source);
-    while (axes.count && (axes.shape[axes.count - 1] == 1 || axes.strides[axes.count - 1] == run)) {
-        run *= axes.shape[--axes.count];
+void set_copying_threads(int count) { copying_threads = count; }
+
+nb::object placed_copies_of_rows(PyArrayObject* column) {
+    if (PyArray_NDIM(column) < 2 || PyArray_DIM(column, 0) < 2) return nb::none();
+    const npy_intp count = PyArray_DIM(column, 0), bytes = byte_count(column);
+    const Runs runs(column, 1);
+    if (bytes / count < kWorthStreaming || runs.bytes < kShortestRun) return nb::none();
+    nb::list rows;
+    std::vector<char*> places;
+    for (npy_intp i = 0; i < count; ++i) {
+        const nb::object row = new_array(PyArray_DESCR(column), PyArray_NDIM(column) - 1, PyArray_DIMS(column) + 1);
+        if (!is_placed(places.emplace_back(PyArray_BYTES(as_array(row))))) return nb::none();
+        append(rows, row);
     }
-    const npy_intp bytes = byte_count(source);
+    const char* first = PyArray_BYTES(column);
+    const npy_intp stride = PyArray_STRIDE(column, 0);
+    {
+        nb::gil_scoped_release unlocked;
+        const npy_intp threads = std::min<npy_intp>({copying_threads, count, bytes / kBytesPerThread});
+        share_out(count, threads, [&](npy_intp i) { runs.stream(places[i], first + i * stride); });
+    }
+    return rows;
+}
+
+void copy_bytes_of(PyArrayObject* source, char* to, bool for_another_process) {
+    const Runs runs(source, 0);
+    const Axes axes = runs.axes;
+    const npy_intp run = runs.bytes, bytes = byte_count(source);
     if (for_another_process && bytes >= kWorthStreaming && run >= kShortestRun) {
         nb::gil_scoped_release unlocked;
-        for_each_part(to, PyArray_BYTES(source), axes, 0, run, [&](char* part, const char* from) { stream_bytes(part, from, run); });
-        finish_streaming();
-    } else if (!axes.count && bytes < kWorthStreaming) {
-        std::memcpy(to, PyArray_DATA(source), bytes);
+        runs.stream(to, PyArray_BYTES(source));
+    } else if (bytes < kWorthStreaming && (!axes.count || run >= kShortestRun)) {
+        for_each_part(to, PyArray_BYTES(source), axes, 0, run, [&](char* part, const char* from) { std::memcpy(part, from, run); });
     } else if (bytes < kSmallestImage || !copy_pixels(source, to, axes, run)) {
         const nb::object target = new_array(PyArray_DESCR(source), PyArray_NDIM(source), PyArray_DIMS(source), to);
         if (PyArray_CopyInto(as_array(target), source) < 0) throw nb::python_error();

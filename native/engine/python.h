@@ -33,6 +33,14 @@ inline bool is_plain_array(PyObject* object) {
            !PyDataType_REFCHK(PyArray_DESCR(as_array(object)));
 }
 
+inline bool is_immutable(PyObject* value) {
+    const PyTypeObject* type = Py_TYPE(value);
+    return type == &PyLong_Type || type == &PyFloat_Type || type == &PyUnicode_Type ||
+           type == &PyBytes_Type || type == &PyBool_Type || value == Py_None ||
+           (type != &PyDict_Type && type != &PyTuple_Type && type != &PyArray_Type &&
+            PyArray_IsScalar(value, Generic) && !PyArray_IsScalar(value, Void));
+}
+
 inline npy_intp byte_count(PyArrayObject* array) {
     npy_intp bytes = PyArray_ITEMSIZE(array);
     for (int axis = 0; axis < PyArray_NDIM(array); ++axis) bytes *= PyArray_DIM(array, axis);
@@ -68,6 +76,10 @@ inline bool is_private(PyArrayObject* array) {
 bool is_placed(const void* data);
 void copy_bytes_of(PyArrayObject* source, char* to, bool for_another_process);
 nb::object copy_of(PyArrayObject* source);
+
+// A list with a copy of each row, or None unless they are large and NumPy places them in shared memory.
+nb::object placed_copies_of_rows(PyArrayObject* column);
+void set_copying_threads(int count);
 
 struct RowSource {
     const char* first;

@@ -6,14 +6,6 @@
 namespace headrace {
 namespace {
 
-bool is_immutable(PyObject* value) {
-    const PyTypeObject* type = Py_TYPE(value);
-    return type == &PyLong_Type || type == &PyFloat_Type || type == &PyUnicode_Type ||
-           type == &PyBytes_Type || type == &PyBool_Type || value == Py_None ||
-           (type != &PyDict_Type && type != &PyTuple_Type && type != &PyArray_Type &&
-            PyArray_IsScalar(value, Generic) && !PyArray_IsScalar(value, Void));
-}
-
 // An estimate of the memory that a value keeps alive. It stops early on cycles and large graphs.
 class Sizer {
 public:

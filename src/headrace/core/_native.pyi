@@ -9,6 +9,7 @@ _Words = npt.NDArray[np.uint64]
 _Positions = npt.NDArray[np.int64]
 _Copier = Callable[[Any], Any]
 
+MAX_NESTING: int
 MOST_REGION_BITS: int
 LARGE_ARRAY_BYTES: int
 
@@ -53,6 +54,9 @@ def pull(
 
 def assemble(structure: Any, columns: list[Any], count: int, copy: bool) -> list[Any]: ...
 def assemble_row(structure: Any, columns: list[Any], index: int) -> Any: ...
+def flatten(tree: Any, open_other: Callable[[Any], Any]) -> tuple[list[Any], Any] | None:
+    """The leaves and the structure, or None if containers nest deeper than `MAX_NESTING`."""
+
 def transpose(
     rows: list[Any], structure: Any, leaves: int, open_other: Callable[[Any], Any]
 ) -> list[list[Any]] | None:
@@ -64,10 +68,16 @@ def all_alike(items: list[Any], /) -> bool:
 def stack_arrays(items: list[Any], /) -> _Array | None:
     """The items stacked, or None unless `all_alike`."""
 
+def copy_into(body: npt.NDArray[np.uint8], offset: int, array: _Array, /) -> None:
+    """Writes the bytes of a plain array, in C order, for another process to read."""
+
 def gather(column: _Array, positions: _Positions, /) -> _Array:
     """`column[positions]`."""
 
 def pick(items: Sequence[Any], positions: _Positions, /) -> list[Any]: ...
+def set_copying_threads(count: int, /) -> None:
+    """How many threads `assemble` may use to copy large rows into shared memory. At first, one."""
+
 def keep_freed_memory() -> None:
     """Has this process's allocator keep up to 128 MiB that was freed, for its next arrays."""
 

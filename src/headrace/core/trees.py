@@ -20,7 +20,7 @@ T = TypeVar("T")
 Structure = tuple[Any, tuple[Any, ...]] | None
 Opener = Callable[[Any], tuple[Any, tuple[Any, ...]] | None]
 
-MAX_NESTING = 100
+MAX_NESTING = _native.MAX_NESTING
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -86,27 +86,18 @@ def open_plain_container(value: Any) -> tuple[Any, tuple[Any, ...]] | None:
 
 
 def flatten(tree: Any, opener: Opener = open_container) -> tuple[list[Any], Structure]:
-    leaves: list[Any] = []
-    return leaves, _walk(tree, opener, leaves, 0)
-
-
-def _walk(value: Any, opener: Opener, leaves: list[Any], depth: int) -> Structure:
-    opened = opener(value)
-    if opened is None:
-        leaves.append(value)
-        return None
-    if depth == MAX_NESTING:
+    flat = _native.flatten(tree, opener)
+    if flat is None:
         raise DataError(
             f"Expected an element with at most {MAX_NESTING} levels of dicts, tuples and "
             "dataclasses, but got a deeper one, or one that contains itself. "
             "Keep only the fields that you need."
         )
-    kind, children = opened
-    return kind, tuple([_walk(child, opener, leaves, depth + 1) for child in children])
+    return flat
 
 
 def unflatten(structure: Structure, leaves: list[Any]) -> Any:
-    return _native.assemble(structure, [[leaf] for leaf in leaves], 1, False)[0]
+    return _native.assemble_row(structure, [[leaf] for leaf in leaves], 0)
 
 
 def transpose(

@@ -46,7 +46,7 @@ class Filter(RowWise):
                 yield part
                 continue
             mask = np.asarray(result)
-            if mask.dtype != bool or mask.shape != (len(part),):
+            if mask.dtype.kind != "b" or mask.shape != (len(part),):
                 raise PipelineError(
                     f"{self.name} is batched and got {len(part)} rows, so it should return a bool "
                     f"mask of shape ({len(part)},), but it returned {mask.dtype} of shape "

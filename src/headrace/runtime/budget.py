@@ -44,8 +44,8 @@ class Budget:
         self.memory = settings.memory
         self.step_bytes = max(1, min(STEP_BYTES, settings.memory // (8 * settings.most_workers)))
         self.block_bytes = min(BLOCK_BYTES, self.step_bytes)
-        self.serial_block_bytes = max(self.block_bytes, self.step_bytes // 3)
-        """No worker can share a serial segment's cost per block, so it has fewer of them."""
+        self.serial_step_bytes = max(1, min(2 * STEP_BYTES, settings.memory // 16))
+        """No worker can share a serial segment's cost per step, so it has fewer of them."""
 
         self.delivered = self.taken = Taken(job, 0, 0, 0)
         self.final_bytes = 0

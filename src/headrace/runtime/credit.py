@@ -44,7 +44,8 @@ class Ledger:
     def least_depth(self) -> int:
         """The parcels that keep every worker busy."""
         steps = self._job.steps_per_worker(self._segment)
-        return max(steps * len(self._job.pool.workers) + 2, 2 * self._segment.cycle)
+        makers = len(self._job.pool.workers) if self._segment.serial is None else 1
+        return max(steps * makers + 2, 2 * self._segment.cycle)
 
     def allowance(self, *, due: bool, behind: bool, reader_waits: bool) -> int:
         """How many elements one more pull may make.

@@ -171,7 +171,8 @@ class Feed:
         if segment.has_streams:
             seconds = min(seconds, STREAM_STEP_SECONDS * (1 + 2 * budget.buffered_parcels))
         until, traced = worker.received_bytes + share, is_traced(task, self.job.cautions)
-        return Pull(task.number, elements, budget.step_bytes, seconds, until, traced)
+        nbytes = budget.step_bytes if segment.serial is None else budget.serial_step_bytes
+        return Pull(task.number, elements, nbytes, seconds, until, traced)
 
     def schedule(self) -> None:
         """Does whatever has become possible."""
@@ -226,7 +227,7 @@ class Feed:
             max(0, segment.number),
             task.unit.contents,
             self.epoch,
-            budget.block_bytes if segment.serial is None else budget.serial_block_bytes,
+            budget.block_bytes if segment.serial is None else budget.serial_step_bytes,
             length=task.unit.length if segment.exact else None,
             final=self.final,
             movable=not (segment.has_streams or segment.concurrency),

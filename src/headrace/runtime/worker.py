@@ -21,7 +21,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from headrace.core.blocks import Block
+from headrace.core.blocks import Block, Columns
 from headrace.core.cursor import START, Cursor
 from headrace.core.errors import PipelineError
 from headrace.core.hints import Runs, pick
@@ -248,8 +248,7 @@ class Worker:
                 if isinstance(block, Live):
                     task.live = block
                     continue
-                if len(block) > most:
-                    block, task.leftover = block.split(most)
+                block, task.leftover = block.split(min(most, _fitting(block, room)))
                 count, nbytes = len(block), block.nbytes()
                 task.outbox.append(block)
                 del block
@@ -364,6 +363,13 @@ class Worker:
                 del self._tasks[task.start.task]
         for task in waiting:
             self._send(Returned(task.start.task, task.start.unit))
+
+
+def _fitting(block: Block, room: int) -> int:
+    """Views take up memory only once they are packed, so those beyond `room` can wait."""
+    if isinstance(block, Columns) and block.borrowed:
+        return room * len(block) // block.nbytes() + 1
+    return len(block)
 
 
 def _cursor_for(start: Start, program: Node) -> Cursor:

@@ -155,7 +155,7 @@ class Writer:
         inline = size <= LARGEST_BODY_IN_MESSAGE
         bodies = [np.zeros(size, _BYTE) if inline else self._memory.empty(size)]
         for offset, array in self._small:
-            np.ndarray(array.shape, array.dtype, bodies[0], offset)[...] = array
+            _native.copy_into(bodies[0], offset, array)
         bodies[0].data[self._size :] = layout
         body = bodies[0].tobytes() if inline else self._memory.share(bodies)[0]
         contents: _Contents = body, size, len(layout), addresses

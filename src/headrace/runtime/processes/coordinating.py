@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from headrace.core import _native
 from headrace.runtime.coordinator import Coordinator
 from headrace.runtime.messages import Ask, Begin, Delivery, fatal_parcel
 from headrace.runtime.pool import Handle
@@ -20,6 +21,9 @@ from headrace.runtime.processes.launcher import GRACE_SECONDS, Exited, Setup, Sp
 
 # A serial stage must not keep the loop from handing out work for long.
 SWITCH_SECONDS = 0.0005
+
+# For a serial segment's output, such as batches of windows. One core cannot fill the memory bus.
+MOST_COPYING_THREADS = 4
 
 COORDINATOR_REGION = 1
 
@@ -33,6 +37,7 @@ class Load(NamedTuple):
 
 def main(setup: Setup, launcher: socket.socket) -> None:
     sys.setswitchinterval(SWITCH_SECONDS)
+    _native.set_copying_threads(min(MOST_COPYING_THREADS, setup.settings.most_workers))
     with contextlib.suppress(ValueError, OSError):  # it has a socket for each worker
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
