@@ -64,9 +64,10 @@ def spdl(get: Get) -> Iterable[bytes]:
 
 def measure(fetcher: Fetcher, port: int, seconds: float) -> float:
     pages = iter(fetcher(partial(get_page, port)))
-    rate, taken = steady_rate(pages, 2 * seconds)  # they come in waves of 64
-    require_next(pages, page, start=taken, count=2 * IN_FLIGHT)
-    return rate
+    # Contenders differ by less than one wave of answers in a trial, so it counts whole waves.
+    rate, waves = steady_rate(zip(*[pages] * IN_FLIGHT, strict=True), 4 * seconds)
+    require_next(pages, page, start=waves * IN_FLIGHT, count=2 * IN_FLIGHT)
+    return rate * IN_FLIGHT
 
 
 HTTP: Workload[Fetcher] = Workload(

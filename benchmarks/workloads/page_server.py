@@ -2,6 +2,7 @@
 
 import asyncio
 import multiprocessing
+import selectors
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,7 +31,8 @@ def serve_pages() -> Iterator[int]:
 
 
 def _serve(listener: socket.socket) -> None:
-    loop = asyncio.new_event_loop()
+    # epoll would round each wait up to a whole millisecond.
+    loop = asyncio.SelectorEventLoop(selectors.SelectSelector())
     loop.run_until_complete(loop.create_server(_Connection, sock=listener, backlog=1024))
     loop.run_forever()
 
