@@ -10,3 +10,4 @@ find_package(Threads REQUIRED)
 
 add_subdirectory(native/engine)
 add_subdirectory(native/records)
+add_subdirectory(native/jpeg)

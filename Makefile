@@ -27,8 +27,9 @@ bench: .venv/installed-bench
 soak: .venv/installed-dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-fuzz:
+fuzz: .venv/installed-base
 	$(MAKE) -C native/records/fuzz
+	$(MAKE) -C native/jpeg/fuzz PYTHON=$(CURDIR)/$(BIN)/python
 
 installs:
 	tools/check_installs.sh $(PYTHONS)

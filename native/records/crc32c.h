@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "bytes.h"
+#include "../common/bytes.h"
 
 namespace headrace {
 

@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "bytes.h"
+#include "../common/bytes.h"
 
 namespace headrace {
 

@@ -1,7 +1,7 @@
 // Where bytes come from, and a window that slides over them.
 #pragma once
 
-#include "bytes.h"
+#include "../common/bytes.h"
 
 namespace headrace {
 

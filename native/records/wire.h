@@ -1,7 +1,7 @@
 // The protobuf wire format.
 #pragma once
 
-#include "bytes.h"
+#include "../common/bytes.h"
 
 namespace headrace::wire {
 

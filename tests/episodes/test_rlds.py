@@ -23,7 +23,7 @@ from tfds_files import (
 )
 
 import headrace as hr
-from headrace.formats import images
+from headrace.formats import _jpeg, images
 from headrace.formats.tfds import shards
 
 WITH_THE_NEXT = {"image": [0, 1], "action": [0, 1]}
@@ -135,7 +135,9 @@ def decoded(monkeypatch):
         return real(data, *args, **options)
 
     monkeypatch.setattr(library, "decode_jpeg", decode_jpeg)
-    return files
+    _jpeg.use_kernels(None)  # the short cut's calls cannot be watched
+    yield files
+    _jpeg.use_kernels(next(iter(_jpeg.KERNELS), None))
 
 
 def test_100_actions_and_one_frame_decode_one_image(tmp_path, decoded):

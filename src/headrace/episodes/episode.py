@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Self, overload
 
 import numpy as np
@@ -148,7 +149,7 @@ class Episode:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         structure, columns = self._schema.structure, list(map(_for_loop, self._columns))
-        return (_native.assemble_row(structure, columns, step) for step in range(self._length))
+        return map(partial(_native.assemble_row, structure, columns), range(self._length))
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """Several steps, with one read of each column. `hr.source` uses this."""

@@ -243,8 +243,6 @@ class _FramesInOrder:
                 steps = np.arange(step, min(step + _FRAMES_PER_READ, len(self._column)))
                 files = self._record.strings(self._images.key, steps)
                 self._files = dict(enumerate(files, step))
-            frame = self._images.decoded(self._files[step])
+            return self._images.read_only(self._files[step])
         except DataError as error:
             raise self._column.blamed(error, [step]) from None
-        frame.setflags(write=False)
-        return frame

@@ -1,11 +1,13 @@
-"""Decodes image files, told apart by their content: JPEG with simplejpeg, the rest with Pillow."""
+"""Decodes image files, told apart by their content.
+
+Common JPEG files take a native short cut. simplejpeg decodes the others, and Pillow other formats.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import io
-import itertools
 import struct
 from typing import Any
 
@@ -13,6 +15,7 @@ import numpy as np
 import numpy.typing as npt
 
 from headrace.core.errors import DataError
+from headrace.formats import _jpeg
 from headrace.formats.signatures import HEAD_BYTES, likely_format
 
 Array = np.ndarray[Any, Any]
@@ -58,7 +61,8 @@ def decode_image(
     if channels is not None and channels not in (_MODES if kind != _FLOAT32 else (1,)):
         raise ValueError(f"A {kind} image cannot have {channels} channels.")
     if data[:3] == JPEG and kind == _UINT8 and channels != 2:
-        return _decode_jpeg(data, channels, out)
+        image = _decode_common_jpeg(data, channels, out)
+        return _decode_jpeg(data, channels, out) if image is None else image
     image = _decode_other(data, channels, kind)
     if out is None:
         return image if image.flags.writeable else image.copy()
@@ -67,35 +71,27 @@ def decode_image(
     return out
 
 
-class Decoder:
-    """As `decode_image` with a contiguous `out`, for many images alike. It skips their headers."""
+def decode_into(data: bytes, out: Array) -> None:
+    """As `decode_image`, for one of many images of a known shape. `out` is contiguous."""
+    if _jpeg.decode_into(data, out):
+        return
+    colorspace = COLORSPACES.get(out.shape[2]) if out.dtype == _UINT8 else None
+    if colorspace and data[:3] == JPEG:
+        # This skips the header. An image that is larger than the buffer is refused all the same.
+        with contextlib.suppress(ValueError, KeyError):
+            if jpeg_library().decode_jpeg(data, colorspace, buffer=out).shape == out.shape:
+                return
+    decode_image(data, dtype=out.dtype, out=out)
 
-    def __init__(self, dtype: np.dtype[Any], channels: int | None) -> None:
-        self._dtype = dtype
-        self._colorspace = COLORSPACES.get(channels or 0) if dtype == _UINT8 else None
 
-    def one(self, data: bytes, out: Array) -> None:
-        try:
-            # An image that is larger than the buffer is refused before it is decoded.
-            if self._colorspace and data[:3] == JPEG:
-                found = jpeg_library().decode_jpeg(data, self._colorspace, buffer=out)
-                if found.shape == out.shape:
-                    return
-        except (ValueError, KeyError):
-            pass
-        decode_image(data, dtype=self._dtype, out=out)
-
-    def each(self, files: list[bytes], outs: list[Array]) -> None:
-        """No Python runs between JPEG images, as each leaves the interpreter's caches cold."""
-        done: list[Array] = []
-        if self._colorspace and all(data[:3] == JPEG for data in files):
-            # Neither of the inexact short cuts, and no scaling.
-            options = map(itertools.repeat, (self._colorspace, False, False, 0, 0, 1))
-            with contextlib.suppress(ValueError, KeyError):
-                done.extend(map(jpeg_library().decode_jpeg, files, *options, outs))
-        for i, out in enumerate(outs):
-            if i >= len(done) or done[i].shape != out.shape:
-                self.one(files[i], out)
+def decode_each(files: list[bytes | None], out: Array) -> None:
+    """Each file into its row of `out`, with no Python in between. None repeats the row before."""
+    declined = set(_jpeg.decode_each(files, out))
+    for number, data in enumerate(files):
+        if data is None:
+            out[number] = out[number - 1]
+        elif number in declined:
+            decode_into(data, out[number])
 
 
 @functools.cache
@@ -103,6 +99,15 @@ def jpeg_library() -> Any:
     import simplejpeg
 
     return simplejpeg
+
+
+def _decode_common_jpeg(data: bytes, channels: int | None, out: Array | None) -> Array | None:
+    shape = _jpeg.shape_of(data)
+    if shape is None or channels not in (None, shape[2]):
+        return None
+    _check_size(*shape[:2])
+    image = np.empty(shape, np.uint8) if out is None else out
+    return image if _jpeg.decode_into(data, image) else None
 
 
 def _decode_jpeg(data: bytes, channels: int | None, out: Array | None) -> Array:

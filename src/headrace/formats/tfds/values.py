@@ -10,7 +10,7 @@ import numpy as np
 
 from headrace.core.errors import DataError
 from headrace.core.keys import Positions
-from headrace.formats import images
+from headrace.formats import _jpeg, images
 from headrace.formats.audio import decode_audio
 from headrace.formats.tfds.schema import MAX_VALUE_BYTES, Leaf, Shape
 from headrace.formats.tfds.shards import Misfit, Record, numbers_of_each, strings_of_each
@@ -198,16 +198,23 @@ class Images(Values):
 
     def __init__(self, leaf: Leaf, key: int) -> None:
         super().__init__(leaf, key)
-        self._decoder = images.Decoder(self.dtype, self.shape[2])
+        self._is_plain = self.is_fixed and self.dtype == np.uint8
 
     def each(self, record: Record, items: Positions | int, total: int) -> list[Any]:
-        return list(map(self.decoded, record.strings(self.key, items)))
+        return list(map(self._decoded, record.strings(self.key, items)))
 
-    def decoded(self, data: bytes) -> Array:
+    def read_only(self, data: bytes) -> Array:
+        frame = _jpeg.read_only_frame(data, self.shape) if self._is_plain else None
+        if frame is None:
+            frame = self._decoded(data)
+            frame.setflags(write=False)
+        return frame
+
+    def _decoded(self, data: bytes) -> Array:
         try:
             if self.is_fixed:
                 image = np.empty(self.shape, self.dtype)
-                self._decoder.one(data, image)
+                images.decode_into(data, image)
                 return image
             image = images.decode_image(data, channels=self.shape[2], dtype=self.dtype)
         except DataError as error:
@@ -221,15 +228,13 @@ class Images(Values):
 
     def fill_each(self, records: list[Record], items: Positions, out: Array) -> None:
         """All are read first: in turns, reading and decoding evict each other from the cache."""
-        files = strings_of_each(records, self.key, items)
-        frames = list(out.reshape(-1, *self.shape))
+        files: list[Any] = strings_of_each(records, self.key, items)
         repeats = np.zeros(items.shape, bool)  # as where steps are clamped to an episode's end
         repeats[:, 1:] = items[:, 1:] == items[:, :-1]
-        fresh = np.flatnonzero(~repeats).tolist()
+        for number in np.flatnonzero(repeats).tolist():
+            files[number] = None
         try:
-            self._decoder.each([files[i] for i in fresh], [frames[i] for i in fresh])
-            for i in np.flatnonzero(repeats).tolist():
-                frames[i][...] = frames[i - 1]
+            images.decode_each(files, out.reshape(-1, *self.shape))
         except DataError as error:
             raise Misfit(str(error)) from None
 

@@ -1,0 +1,181 @@
+#include "decode.h"
+
+#ifdef __x86_64__
+
+#include <memory>
+
+#include "scan.h"
+
+namespace headrace::jpeg {
+namespace {
+
+// One component's samples, for the last two rows of units. A unit is what the scan holds together:
+// a block of each kind of chroma, and the blocks of luma that these cover.
+struct Plane {
+  uint8_t* samples;
+  size_t stride;
+  size_t across, down;  // blocks in a unit
+  Block quantizers;
+  const Tables* tables;
+  int16_t level = 0;
+
+  uint8_t* row(size_t y) const { return samples + (y & (16 * down - 1)) * stride; }
+};
+
+// Each thread keeps the tables of its last image.
+bool find_tables(const Header& header, Plane* planes) {
+  thread_local std::unique_ptr<Tables> kept[3];
+  for (size_t i = 0; i < header.channels; ++i) {
+    const Component &own = header.components[i], &before = header.components[i ? i - 1 : 0];
+    if (i && own.dc_codes.data == before.dc_codes.data && own.ac_codes.data == before.ac_codes.data) {
+      planes[i].tables = planes[i - 1].tables;
+      continue;
+    }
+    if (!kept[i]) kept[i] = std::make_unique<Tables>();
+    if (!kept[i]->set(own.dc_codes, own.ac_codes)) return false;
+    planes[i].tables = kept[i].get();
+  }
+  return true;
+}
+
+class Decoder {
+ public:
+  Decoder(const Header& header, const Kernels& kernels, uint8_t* pixels, bool blue_first)
+      : header_(header), kernels_(kernels), pixels_(pixels), blue_first_(blue_first) {
+    const size_t stride = (header.width / kPixelsAtOnce + 3) * kPixelsAtOnce;  // with a margin at each end
+    samples_.resize(header.channels * 32 * stride + 2 * kPixelsAtOnce);
+    uint8_t* first = samples_.data() + kPixelsAtOnce + -uintptr_t(samples_.data()) % kPixelsAtOnce;
+    for (size_t i = 0; i < header.channels; ++i) {
+      Plane& plane = planes_[i];
+      plane.samples = first + i * 32 * stride;
+      plane.stride = stride;
+      plane.across = i ? 1 : header.across;
+      plane.down = i ? 1 : header.down;
+      for (size_t k = 0; k < 64; ++k) plane.quantizers.values[kPlaces[k]] = header.components[i].quantizers[k];
+    }
+  }
+
+  bool decode() {
+    Buffer scan;
+    const size_t size = unstuff(header_.scan, scan), unit_height = 8 * header_.down;
+    if (!size || !find_tables(header_, planes_)) return false;
+    ScanReader reader(scan.data());
+    for (size_t row = 0, done = 0; done < header_.height; ++row) {
+      if (!read_units(reader, scan.data() + size, row)) return false;
+      if (header_.across == 2) repeat_chroma_at_ends(row);
+      // The last row of pixels may have to wait for the row of chroma below it.
+      const size_t bottom = (row + 1) * unit_height;
+      const size_t ready = bottom < header_.height ? bottom - (header_.down - 1) : header_.height;
+      while (done < ready) write_row(done++);
+    }
+    return reader.end() == scan.data() + size;
+  }
+
+ private:
+  static constexpr size_t kMostParts = 6;
+
+  const Header& header_;
+  const Kernels& kernels_;
+  uint8_t* pixels_;
+  bool blue_first_;
+  Buffer samples_;
+  Plane planes_[3];
+  Part parts_[kMostParts] = {};
+  Plane* plane_of_[kMostParts];
+
+  // Aims the parts at the first unit of a row, and says how many there are.
+  size_t start_row(size_t row) {
+    size_t count = 0;
+    for (Plane* plane = planes_; plane != planes_ + header_.channels; ++plane) {
+      for (size_t y = 0; y < plane->down; ++y) {
+        for (size_t x = 0; x < plane->across; ++x) {
+          plane_of_[count] = plane;
+          Part& part = parts_[count++];
+          part.quantizers = &plane->quantizers;
+          part.to = plane->row(8 * (row * plane->down + y)) + 8 * x;
+          part.stride = plane->stride;
+        }
+      }
+    }
+    return count;
+  }
+
+  WITH_AVX2 bool read_units(ScanReader& shared, const uint8_t* end, size_t row) {
+    ScanReader reader = shared;  // a copy can stay in registers
+    const size_t count = start_row(row);
+    uintptr_t ahead = uintptr_t(pixels_) + row * 8 * header_.down * header_.width * header_.channels;
+    for (size_t x = 0; x < header_.width; x += 8 * header_.across) {
+      for (size_t i = 0; i < count; ++i) {
+        // The pixels seldom go to memory that is in the cache.
+        for (int line = 0; line < 2; ++line, ahead += 64) __builtin_prefetch(reinterpret_cast<void*>(ahead), 1, 2);
+        if (!reader.read(*plane_of_[i]->tables, plane_of_[i]->level, parts_[i].block)) return false;
+      }
+      if (reader.end() > end || !kernels_.transform(parts_, parts_ + count)) return false;
+      for (size_t i = 0; i < count; ++i) parts_[i].to += 8 * plane_of_[i]->across;
+    }
+    shared = reader;
+    return true;
+  }
+
+  void repeat_chroma_at_ends(size_t row) const {
+    const size_t last = (header_.width - 1) / 2;
+    for (size_t y = 8 * row; y < 8 * (row + 1); ++y) {
+      for (uint8_t* samples : {planes_[1].row(y), planes_[2].row(y)}) samples[-1] = samples[0], samples[last + 1] = samples[last];
+    }
+  }
+
+  void write_row(size_t y) const {
+    const size_t width = header_.width, whole = width - width % kPixelsAtOnce;
+    uint8_t* to = pixels_ + y * width * header_.channels;
+    if (header_.channels == 1) {
+      std::memcpy(to, planes_[0].row(y), width);
+      return;
+    }
+    size_t near = y, far = y;
+    if (header_.down == 2) {
+      near = y / 2;
+      far = y % 2 ? std::min(near + 1, (header_.height - 1) / 2) : near - (near > 0);
+    }
+    const Samples row{planes_[0].row(y), {planes_[1].row(near), planes_[1].row(far)}, {planes_[2].row(near), planes_[2].row(far)}};
+    const Colourer colour = kernels_.colourers[header_.across + header_.down - 2];
+    colour(row, 0, whole, to, blue_first_);
+    if (whole == width) return;
+    uint8_t rest[3 * kPixelsAtOnce];
+    colour(row, whole, whole + kPixelsAtOnce, rest, blue_first_);
+    std::memcpy(to + 3 * whole, rest, 3 * (width - whole));
+  }
+};
+
+std::vector<const Kernels*> find_kernels() {
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("bmi2")) return {};
+  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512vbmi") || !__builtin_cpu_supports("avx512vnni")) return {&kAvx2};
+  return {&kAvx512, &kAvx2};
+}
+
+}  // namespace
+
+const std::vector<const Kernels*>& available_kernels() {
+  static const auto* kernels = new auto(find_kernels());  // never freed, as daemon threads may decode to the last
+  return *kernels;
+}
+
+bool decode(const Header& header, const Kernels& kernels, uint8_t* pixels, bool blue_first) {
+  return Decoder(header, kernels, pixels, blue_first).decode();
+}
+
+}  // namespace headrace::jpeg
+
+#else
+
+namespace headrace::jpeg {
+
+const std::vector<const Kernels*>& available_kernels() {
+  static const std::vector<const Kernels*> none;
+  return none;
+}
+
+bool decode(const Header&, const Kernels&, uint8_t*, bool) { return false; }
+
+}  // namespace headrace::jpeg
+
+#endif

@@ -1,0 +1,97 @@
+// The bindings of `headrace.formats._jpeg`, which `_jpeg.pyi` documents.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#include <numpy/arrayobject.h>
+
+#include "decode.h"
+
+namespace nb = nanobind;
+using namespace headrace;
+
+namespace {
+
+Bytes contents(nb::handle file) {
+  if (!PyBytes_Check(file.ptr())) return {};
+  return {reinterpret_cast<const uint8_t*>(PyBytes_AS_STRING(file.ptr())), size_t(PyBytes_GET_SIZE(file.ptr()))};
+}
+
+// `out`, if it is an array of this many axes that pixels can be written to as they are.
+PyArrayObject* as_pixels(nb::handle out, int axes) {
+  auto* array = reinterpret_cast<PyArrayObject*>(out.ptr());
+  const bool fits = PyArray_Check(out.ptr()) && PyArray_ISCARRAY(array) && PyArray_TYPE(array) == NPY_UINT8;
+  return fits && PyArray_NDIM(array) == axes ? array : nullptr;
+}
+
+// The kernels in use; none on a processor that has no such instructions.
+const jpeg::Kernels* kernels = nullptr;
+
+std::optional<jpeg::Header> header_of(Bytes file) { return kernels ? jpeg::read_header(file) : std::nullopt; }
+
+// It needs no GIL.
+bool decode_as(Bytes file, const npy_intp* shape, void* pixels, bool blue_first) {
+  const auto header = header_of(file);
+  return header && header->height == size_t(shape[0]) && header->width == size_t(shape[1]) &&
+         header->channels == size_t(shape[2]) && jpeg::decode(*header, *kernels, static_cast<uint8_t*>(pixels), blue_first);
+}
+
+nb::object shape_of(nb::handle file) {
+  const auto header = header_of(contents(file));
+  return header ? nb::object(nb::make_tuple(header->height, header->width, header->channels)) : nb::none();
+}
+
+bool decode_into(nb::handle file, nb::handle out, bool blue_first) {
+  PyArrayObject* image = as_pixels(out, 3);
+  if (!image) return false;
+  const Bytes bytes = contents(file);
+  nb::gil_scoped_release released;
+  return decode_as(bytes, PyArray_DIMS(image), PyArray_DATA(image), blue_first);
+}
+
+nb::object read_only_frame(nb::handle file, std::array<npy_intp, 3> shape) {
+  const nb::object frame = nb::steal(PyArray_SimpleNew(3, shape.data(), NPY_UINT8));
+  if (!frame.is_valid()) throw nb::python_error();
+  if (!decode_into(file, frame, false)) return nb::none();
+  PyArray_CLEARFLAGS(reinterpret_cast<PyArrayObject*>(frame.ptr()), NPY_ARRAY_WRITEABLE);
+  return frame;
+}
+
+std::vector<size_t> decode_each(nb::list files, nb::handle out) {
+  PyArrayObject* images = as_pixels(out, 4);
+  if (images && size_t(PyArray_DIM(images, 0)) != files.size()) throw nb::value_error("expected an image for each file");
+  const nb::tuple held(files);  // the list might change once the GIL is released
+  std::vector<size_t> declined;
+  nb::gil_scoped_release released;
+  for (size_t i = 0; i < held.size(); ++i) {
+    const nb::handle file = PyTuple_GET_ITEM(held.ptr(), i);
+    if (file.is_none()) continue;
+    if (!images || !decode_as(contents(file), PyArray_DIMS(images) + 1, PyArray_GETPTR1(images, i), false)) declined.push_back(i);
+  }
+  return declined;
+}
+
+void use_kernels(std::optional<std::string> name) {
+  kernels = nullptr;
+  for (const jpeg::Kernels* each : jpeg::available_kernels()) {
+    if (name == each->name) kernels = each;
+  }
+}
+
+}  // namespace
+
+NB_MODULE(_jpeg, m) {
+  if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
+  std::vector<std::string> names;
+  for (const jpeg::Kernels* each : jpeg::available_kernels()) names.emplace_back(each->name);
+  if (!names.empty()) use_kernels(names[0]);
+  m.attr("KERNELS") = names;
+  m.def("use_kernels", &use_kernels, nb::arg().none());
+  m.def("shape_of", &shape_of);
+  m.def("decode_into", &decode_into, nb::arg(), nb::arg(), nb::arg() = false);
+  m.def("read_only_frame", &read_only_frame);
+  m.def("decode_each", &decode_each);
+}
