@@ -13,8 +13,8 @@ from browser import evaluate, needs_chromium
 
 import headrace as hr
 from headrace.runtime.diagnosis import history, page, trace
-from headrace.runtime.diagnosis.history import Consumption, History, Recorder
 from headrace.runtime.diagnosis.timeline import Span, coverage
+from headrace.runtime.history import Consumption, History, Recorder
 
 MARKUP = '</code></svg><img src=x onerror="document.title=1"><script>alert(1)</script>&amp;\x1b[31m'
 

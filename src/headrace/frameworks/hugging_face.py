@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headrace.core.errors import StateError
-from headrace.frameworks.placement import placement_for
 from headrace.frameworks.protocols import OwnLoader, Resumable, known_length, unknown_version
+from headrace.frameworks.targets import placement_for
 
 if TYPE_CHECKING:
     _Trainer = Any

@@ -99,6 +99,14 @@ def call_rows(stage: str, fn: Callable[[Any], Any], block: Block, run: Run) -> I
     return call_steps([Step(stage, fn)], block, run)
 
 
+def with_seeds(block: Block, salt: int) -> Rows:
+    """Uses up `block`, and gives each row in a pair with the hash of its key."""
+    rows = block.rows()
+    pairs = list(zip(rows, _native.mix_each(salt, block.keys).tolist(), strict=True))
+    rows.clear()
+    return Rows(pairs, block.keys)
+
+
 def call_steps(
     steps: list[Step], block: Block, run: Run, note: Note | None = None
 ) -> Iterator[Block]:

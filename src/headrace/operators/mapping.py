@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core import _native, trees
+from headrace.core import trees
 from headrace.core.arguments import is_async, seconds, stage_name, type_name, whole_number
-from headrace.core.blocks import Block, Column, Columns, Failure, Rows
+from headrace.core.blocks import Block, Column, Columns, Failure
 from headrace.core.errors import PipelineError
 from headrace.core.keys import hash_ints
 from headrace.core.node import ElementWise, Node
 from headrace.core.run import Run
 from headrace.core.threads import EventLoop
 from headrace.operators import concurrent
-from headrace.operators.calling import RowWise, Step, call_rows, call_stacked
+from headrace.operators.calling import RowWise, Step, call_rows, call_stacked, with_seeds
 
 
 class Map(RowWise):
@@ -105,9 +105,5 @@ class RandomMap(ElementWise):
 
         salt = hash_ints(self._seed, run.epoch, self._upstream_stages)
         fn, generator = self._fn, KeyedGenerator()
-        rows = block.rows()
-        pairs = list(zip(rows, _native.mix_each(salt, block.keys).tolist(), strict=True))
-        rows.clear()
-        return call_rows(
-            self.name, lambda pair: fn(pair[0], generator.at(pair[1])), Rows(pairs, block.keys), run
-        )
+        pairs = with_seeds(block, salt)
+        return call_rows(self.name, lambda pair: fn(pair[0], generator.at(pair[1])), pairs, run)

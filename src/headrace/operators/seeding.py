@@ -17,7 +17,7 @@ from headrace.core.own_state import has_own_state
 from headrace.core.run import Run
 from headrace.core.scope import IDLE, close_iterator
 from headrace.operators import concurrent
-from headrace.operators.calling import call_rows
+from headrace.operators.calling import call_rows, with_seeds
 from headrace.operators.sources import Generate, Items, generated, iterator_of
 
 
@@ -39,9 +39,7 @@ class Seeded(Node):
     def _call_seeded(
         self, fn: Callable[[Any], Any], block: Block, run: Run, retries: int = 0
     ) -> Iterator[Block]:
-        seeder, rows = self._seeder(), block.rows()
-        pairs = list(zip(rows, _native.mix_each(self._salt(run), block.keys).tolist(), strict=True))
-        rows.clear()
+        seeder = self._seeder()
 
         def call(pair: tuple[Any, int]) -> Any:
             seeder.seed(pair[1])
@@ -49,7 +47,7 @@ class Seeded(Node):
 
         # Each try is seeded anew, so a result does not depend on which try it came from.
         tried = concurrent.Retrying(call, retries) if retries else call
-        blocks = call_rows(self.name, tried, Rows(pairs, block.keys), run)
+        blocks = call_rows(self.name, tried, with_seeds(block, self._salt(run)), run)
         made = 0
         while made < len(block):
             with seeder:

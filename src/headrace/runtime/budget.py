@@ -13,6 +13,11 @@ STEP_BYTES = 32_000_000
 SMALL_SIZE = 4096
 
 
+def step_bytes_within(settings: Settings, most: int) -> int:
+    """All workers' steps together are a small part of `memory`."""
+    return max(1, min(most, settings.memory // (8 * settings.most_workers)))
+
+
 class Depth:
     """How many parcels a loader with neither `size` nor `memory` keeps ahead. It outlives a job.
 
@@ -42,7 +47,7 @@ class Budget:
     def __init__(self, job: int, settings: Settings) -> None:
         self.size = settings.size
         self.memory = settings.memory
-        self.step_bytes = max(1, min(STEP_BYTES, settings.memory // (8 * settings.most_workers)))
+        self.step_bytes = step_bytes_within(settings, STEP_BYTES)
         self.block_bytes = min(BLOCK_BYTES, self.step_bytes)
         self.serial_step_bytes = max(1, min(2 * STEP_BYTES, settings.memory // 16))
         """No worker can share a serial segment's cost per step, so it has fewer of them."""

@@ -12,13 +12,13 @@ from __future__ import annotations
 import itertools
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 from headrace.core.scope import Scope
 from headrace.runtime.budget import Budget, Depth
-from headrace.runtime.diagnosis.history import Recorder
-from headrace.runtime.diagnosis.metering import summed
+from headrace.runtime.history import Recorder
 from headrace.runtime.job import Job
 from headrace.runtime.messages import (
     Ask,
@@ -38,6 +38,7 @@ from headrace.runtime.messages import (
     Taken,
     fatal_parcel,
 )
+from headrace.runtime.metering import summed
 from headrace.runtime.pace import Pace
 from headrace.runtime.plan import Plan
 from headrace.runtime.pool import Handle, Pool, ThreadHandle
@@ -55,6 +56,7 @@ class Coordinator:
         codec: Codec,
         spawn: Callable[[int], Handle],
         deliver: Callable[[Delivery], None],
+        new_pace: Callable[[], Pace] = Pace,
     ) -> None:
         self.settings = settings
         self.codec = codec
@@ -62,9 +64,10 @@ class Coordinator:
         self.lock = threading.RLock()
         self.pool = Pool(spawn, settings.most_workers)
         self.depth = Depth(settings.adaptive)
-        self.paces: dict[int, Pace] = {}
+        self.paces: defaultdict[int, Pace] = defaultdict(new_pace)
         self.task_numbers = itertools.count()
         self._plan: Plan
+        self._load_error: Exception | None = None
         self._job: Job | None = None
         self._recorder = Recorder()
         self._ready_at = self._element_bytes = 0.0
@@ -76,11 +79,17 @@ class Coordinator:
         self._hosts: list[ThreadHandle] = []
         self._tuner = Watchdog(TUNING_SECONDS, self._tune)
 
-    def load(self, plan: Plan) -> None:
+    def load(self, open_plan: Callable[[], Plan]) -> None:
         """Ends the job. Workers must have the plan's programs before the next one begins."""
         with self.lock:
             self._end_job()
-            self._plan, self.paces, self._starting = plan, {}, True
+            try:
+                plan = self._plan = open_plan()
+            except Exception as error:
+                self._load_error = error  # it is the first thing that the next job gives
+                return
+            self._load_error, self._starting = None, True
+            self.paces.clear()
             self.depth, self._most_buffered = Depth(self.settings.adaptive), 0
             # Parts of a concurrency cannot be dealt out again while calls are in flight.
             wanted = (
@@ -93,8 +102,8 @@ class Coordinator:
         with self.lock:
             if isinstance(message, Begin):
                 self._end_job()
-                if self._lost is not None:
-                    self.deliver(Delivery(message.job, fatal_parcel(self.codec, self._lost)))
+                if (error := self._load_error or self._lost) is not None:
+                    self.deliver(Delivery(message.job, fatal_parcel(self.codec, error)))
                     return
                 self.pool.grow_to(self.pool.least)
                 self._replayed_before = self._replayed()

@@ -16,7 +16,6 @@ from headrace.core.run import Run
 from headrace.core.scope import Replay, Scope, close_iterator
 from headrace.runtime.coordinator import Coordinator
 from headrace.runtime.diagnosis import stacks
-from headrace.runtime.diagnosis.metering import metered
 from headrace.runtime.messages import (
     DATA,
     FAILURE,
@@ -30,6 +29,7 @@ from headrace.runtime.messages import (
     Stalled,
     Taken,
 )
+from headrace.runtime.metering import metered
 from headrace.runtime.plan import Post, make_plan
 from headrace.runtime.pool import Handle, ThreadHandle
 from headrace.runtime.receiving import INTERRUPTED, TICK_SECONDS, Tick, closed_early
@@ -174,7 +174,7 @@ class ThreadExecutor:
 
     def load(self, node: Node, *, ordered: bool) -> dict[int, Post]:
         plan = make_plan(node, self._coordinator.settings.most_workers, ordered=ordered)
-        self._coordinator.load(plan)
+        self._coordinator.load(lambda: plan)
         self._programs = plan.programs
         return plan.posts
 

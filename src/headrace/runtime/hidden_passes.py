@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from headrace.core.node import Node
 from headrace.core.passes import HiddenPass
 from headrace.operators.expand import Expand
-from headrace.runtime.diagnosis.metering import numbered
+from headrace.runtime.metering import numbered
 
 if TYPE_CHECKING:
     from headrace.runtime.plan import Post

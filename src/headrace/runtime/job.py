@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import threading
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from headrace.core.hints import Hint
 from headrace.runtime.budget import Budget
-from headrace.runtime.diagnosis.metering import metered
 from headrace.runtime.feed import Feed, Task
+from headrace.runtime.hosting import hosting
 from headrace.runtime.messages import DATA, Begin, Delivery
+from headrace.runtime.metering import metered
 from headrace.runtime.pace import Pace
 from headrace.runtime.plan import Segment
-from headrace.runtime.pool import Handle, ThreadHandle
+from headrace.runtime.pool import Handle
 from headrace.runtime.worker import Interrupted
 
 if TYPE_CHECKING:
@@ -25,20 +25,6 @@ CONCURRENT_STEPS_PER_WORKER = 8
 
 _STEPS = attrgetter("steps")
 _LEAST_BUSY = attrgetter("steps", "last_task")
-
-
-class _Hosting(threading.local):
-    """On the thread of a serial segment: its job, and the worker that runs it."""
-
-    job: Job
-    host: ThreadHandle | None = None
-
-
-_hosting = _Hosting()
-
-
-def open_feed(segment: Segment, epoch: int, count: int, hint: Hint) -> Feed:
-    return _hosting.job.open(segment, epoch, count, hint)
 
 
 class Job:
@@ -69,11 +55,11 @@ class Job:
 
     def flush_own_output(self) -> None:
         """A serial segment that is about to wait first sends on what it has."""
-        if _hosting.host is not None:
-            _hosting.host.worker.flush()
+        if hosting.host is not None:
+            hosting.host.worker.flush()
 
     def pace_of(self, segment: Segment) -> Pace:
-        pace = self._coordinator.paces.setdefault(segment.number, Pace())
+        pace = self._coordinator.paces[segment.number]
         pace.restart(len(self.pool.workers))
         return pace
 
@@ -131,7 +117,7 @@ class Job:
         host = self._coordinator.start_host()
         programs = [metered(segment.serial)] if segment.serial else []
         host.worker.programs = lambda: list(programs)
-        host.worker.call_soon(lambda: vars(_hosting).update(job=self, host=host))
+        host.worker.call_soon(lambda: vars(hosting).update(job=self, host=host))
         return host
 
     def _worker_for_stream(self) -> Handle:

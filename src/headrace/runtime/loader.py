@@ -18,13 +18,13 @@ from headrace.core.node import Node, Recipe
 from headrace.core.progress import Progress
 from headrace.core.run import HIDDEN_EPOCH
 from headrace.frameworks import keras, lightning
-from headrace.frameworks.placement import placement_for
+from headrace.frameworks.targets import placement_for
 from headrace.runtime import plain
-from headrace.runtime.diagnosis.history import Consumption
-from headrace.runtime.diagnosis.metering import numbered
 from headrace.runtime.hidden_passes import Passes
+from headrace.runtime.history import Consumption
 from headrace.runtime.iterator import LoaderIterator
 from headrace.runtime.messages import Report, Settings, Taken
+from headrace.runtime.metering import numbered
 from headrace.runtime.placing import PlacingIterator
 from headrace.runtime.receiving import Receiver
 from headrace.runtime.state import Place, States, resumed

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 from headrace.core.blocks import Block, Failure
 from headrace.core.hints import Hint, Hints
 from headrace.core.keys import counted_keys
-from headrace.runtime.diagnosis.history import History
+from headrace.runtime.history import History
 from headrace.runtime.recovery import Cautions, Lost
 
 DATA, FAILURE, FATAL = range(3)

@@ -21,7 +21,7 @@ from headrace.operators.batching import Batch
 from headrace.operators.expand import Expand
 from headrace.operators.reordering import Reordered, on_top, remainder_at, split_chain
 from headrace.operators.sources import Generate
-from headrace.runtime.diagnosis.metering import metered
+from headrace.runtime.metering import metered
 from headrace.runtime.remote import Remote
 
 

@@ -16,8 +16,8 @@ from headrace.runtime.messages import DATA, Begin, Delivery, Parcel, Stalled, Ta
 from headrace.runtime.recovery import Cautions, Deaths, Lost, not_replayable
 
 if TYPE_CHECKING:
-    from headrace.runtime.diagnosis.history import Consumption
     from headrace.runtime.executor import Executor
+    from headrace.runtime.history import Consumption
     from headrace.runtime.state import Place
 
 

@@ -11,6 +11,7 @@ from headrace.core.hints import Witness
 from headrace.core.node import Node
 from headrace.core.run import Run
 from headrace.operators.weaving import Lane, weave
+from headrace.runtime.hosting import hosting
 from headrace.runtime.messages import FATAL
 
 if TYPE_CHECKING:
@@ -27,10 +28,8 @@ class Remote(Node):
         self._run_length = run_length
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        from headrace.runtime.job import open_feed
-
         segment = self._segment
-        with open_feed(segment, run.epoch, cursor.count, cursor.hint) as feed:
+        with hosting.job.open(segment, run.epoch, cursor.count, cursor.hint) as feed:
             if segment.cycle and segment.ordered:
                 lanes = _lanes(feed, cursor)
                 yield from weave(lanes, feed.rest, segment.cycle, self._run_length, run, cursor)

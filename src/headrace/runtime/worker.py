@@ -30,7 +30,6 @@ from headrace.core.node import Node
 from headrace.core.run import Run
 from headrace.core.scope import IDLE, Scope, close_iterator, taking_turn
 from headrace.core.threads import ThreadPool
-from headrace.runtime.diagnosis.metering import maker_of
 from headrace.runtime.messages import (
     Calling,
     Cancel,
@@ -44,6 +43,7 @@ from headrace.runtime.messages import (
     Stuck,
     fatal_parcel,
 )
+from headrace.runtime.metering import maker_of
 from headrace.runtime.outbox import drain
 from headrace.runtime.watchdog import Watchdog
 

@@ -1,1 +1,1 @@
-"""Why a loader is slow: what is measured while it runs, and what is made of that."""
+"""Why a loader is slow: what is made of its measurements, and how that is shown."""

@@ -8,13 +8,12 @@ from headrace.core.node import Node
 from headrace.core.scope import IDLE
 from headrace.core.wording import format_bytes
 from headrace.operators.caching import Cache
-from headrace.runtime import machine
-from headrace.runtime.diagnosis import metering
+from headrace.runtime import machine, metering
 from headrace.runtime.diagnosis.facts import Facts, Work
-from headrace.runtime.diagnosis.history import Consumption
 from headrace.runtime.diagnosis.stats import StageStats, Stats
 from headrace.runtime.diagnosis.verdict import judge
 from headrace.runtime.hidden_passes import Pass
+from headrace.runtime.history import Consumption
 from headrace.runtime.messages import Report, Settings, Taken
 from headrace.runtime.plan import Post
 

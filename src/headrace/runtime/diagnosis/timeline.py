@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from headrace.core.wording import printable
-from headrace.runtime.diagnosis.history import MOST_STALLS, MOST_STEPS, History
 from headrace.runtime.diagnosis.observer import Observation
+from headrace.runtime.history import MOST_STALLS, MOST_STEPS, History
 
 MOST_LATENCY_SECONDS = 0.02
 

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 from headrace.core import _native
 from headrace.runtime.coordinator import Coordinator
-from headrace.runtime.messages import Ask, Begin, Delivery, fatal_parcel
+from headrace.runtime.messages import Ask
 from headrace.runtime.pool import Handle
 from headrace.runtime.processes import classes, shipping, working
 from headrace.runtime.processes.channel import Channel
-from headrace.runtime.processes.launcher import GRACE_SECONDS, Exited, Setup, Spawn, Spawned
+from headrace.runtime.processes.launch_messages import GRACE_SECONDS, Exited, Setup, Spawn, Spawned
 
 # A serial stage must not keep the loop from handing out work for long.
 SWITCH_SECONDS = 0.0005
@@ -70,7 +70,6 @@ class _Server:
         self._unborn: dict[int, _ProcessHandle] = {}
         self._asks: list[Ask] = []
         self._load: Load
-        self._load_error: Exception | None = None
         self._serving = True
         self._selector = selectors.DefaultSelector()
         self._chores: deque[Callable[[], object]] = deque()
@@ -140,9 +139,6 @@ class _Server:
         elif isinstance(message, Ask):
             self._asks.append(message)
             self._answer()
-        elif isinstance(message, Begin) and self._load_error is not None:
-            parcel = fatal_parcel(self.coordinator.codec, self._load_error)
-            self.coordinator.deliver(Delivery(message.job, parcel))
         else:
             self.coordinator.on_request(message)
 
@@ -156,11 +152,7 @@ class _Server:
         with self.coordinator.lock:
             self._load = load
             classes.load_more = shipping.Unopened(load.programs)
-            try:
-                self.coordinator.load(shipping.Unopened(load.plan)())
-                self._load_error = None
-            except Exception as error:
-                self._load_error = error
+            self.coordinator.load(shipping.Unopened(load.plan))
             for worker in self.coordinator.pool.workers:
                 if isinstance(worker, _ProcessHandle):
                     self._send_programs(worker.channel)

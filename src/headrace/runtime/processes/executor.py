@@ -17,10 +17,12 @@ from headrace.core import _native
 from headrace.core.errors import PipelineError
 from headrace.core.memory_file import MemoryFile
 from headrace.core.node import Node
-from headrace.runtime.diagnosis.history import History
+from headrace.runtime.history import History
 from headrace.runtime.messages import Ask, Begin, Codec, Delivery, Report, Settings, Stalled, Taken
+from headrace.runtime.metering import summed
 from headrace.runtime.processes import portability
 from headrace.runtime.processes.channel import Channel
+from headrace.runtime.processes.launch_messages import Closing, Setup, Stacks
 from headrace.runtime.receiving import TICK_SECONDS, Tick, closed_early
 from headrace.runtime.recovery import Lost
 
@@ -89,7 +91,6 @@ class ProcessExecutor:
 
         # Imported only now, while the launcher is importing too.
         from headrace.runtime.processes.codec import SharedCodec
-        from headrace.runtime.processes.launcher import Setup
 
         self.codec: Codec = SharedCodec(self._memory, layout)
         setup = Setup(settings, sys.argv, self._file.descriptor, layout, control, deliveries)
@@ -170,7 +171,6 @@ class ProcessExecutor:
 
     def stacks(self) -> str:
         from headrace.runtime.diagnosis.stacks import of_processes
-        from headrace.runtime.processes.launcher import Stacks
 
         self._lifeline.send(Stacks({}))
         with contextlib.suppress(EOFError):
@@ -184,8 +184,6 @@ class ProcessExecutor:
         self._stop()
 
     def _stop(self) -> None:
-        from headrace.runtime.processes.launcher import Closing
-
         _running.discard(self)
         self._lifeline.send(Closing())
         for channel in (self._control, self._deliveries):
@@ -223,8 +221,6 @@ class ProcessExecutor:
 
 
 def continued(before: Report, report: Report) -> Report:
-    from headrace.runtime.diagnosis.metering import summed
-
     if not before.meter:
         return report
     return report._replace(

@@ -19,16 +19,20 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
-from headrace.runtime.messages import Settings
+from headrace.runtime.processes import coordinating, working
 from headrace.runtime.processes.channel import Channel
-from headrace.runtime.processes.portability import Layout
-
-GRACE_SECONDS = 1.0
-
-# For a child that has said it is cleaning up, unless the trainer is dead.
-CLEAN_UP_SECONDS = 10.0
+from headrace.runtime.processes.launch_messages import (
+    CLEAN_UP_SECONDS,
+    GRACE_SECONDS,
+    Closing,
+    Exited,
+    Setup,
+    Spawn,
+    Spawned,
+    Stacks,
+)
 
 # Nothing else sends it to a process with no terminal, and it does no harm where it is not handled.
 DUMP_SIGNAL = signal.SIGWINCH
@@ -38,45 +42,7 @@ DUMP_PAUSE_SECONDS = 0.02
 _PID = struct.Struct("i")
 
 
-class Setup(NamedTuple):
-    settings: Settings
-    argv: list[str]
-    memory: int
-    layout: Layout
-    control: int
-    deliveries: int
-
-
-class Spawn(NamedTuple):
-    """Comes with the descriptor of the worker's socket."""
-
-    region: int
-    worker: int
-
-
-class Spawned(NamedTuple):
-    region: int
-    pid: int
-
-
-class Exited(NamedTuple):
-    pid: int
-    how: str
-
-
-class Stacks(NamedTuple):
-    """The trainer's question, and the answer: what `faulthandler` wrote in each child."""
-
-    dumps: dict[str, str]
-
-
-class Closing(NamedTuple):
-    """The trainer is alive, and is closing the loader."""
-
-
 def main(lifeline: int) -> NoReturn:
-    from headrace.runtime.processes import coordinating, working
-
     trainer = Channel(socket.socket(fileno=lifeline))
     _leave_signals_to_the_trainer()
     try:

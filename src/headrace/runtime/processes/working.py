@@ -20,7 +20,7 @@ from headrace.runtime.messages import Ready
 from headrace.runtime.processes import shipping
 from headrace.runtime.processes.channel import Channel
 from headrace.runtime.processes.codec import SharedCodec
-from headrace.runtime.processes.launcher import Setup, Spawn
+from headrace.runtime.processes.launch_messages import Setup, Spawn
 from headrace.runtime.worker import Interrupted, Worker
 
 # How long a step may go on after the loader has closed.

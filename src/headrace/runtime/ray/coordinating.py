@@ -13,15 +13,15 @@ import ray
 from ray.exceptions import RayError
 
 from headrace.runtime.coordinator import Coordinator
-from headrace.runtime.messages import Ask, Begin, Delivery, Report, Settings, fatal_parcel
+from headrace.runtime.messages import Ask, Delivery, Report, Settings
 from headrace.runtime.processes import classes
 from headrace.runtime.processes.coordinating import SWITCH_SECONDS
-from headrace.runtime.processes.launcher import CLEAN_UP_SECONDS, GRACE_SECONDS
+from headrace.runtime.processes.launch_messages import CLEAN_UP_SECONDS, GRACE_SECONDS
 from headrace.runtime.processes.working import GC_THRESHOLD
 from headrace.runtime.ray import shipping
 from headrace.runtime.ray.codec import StoreCodec, sealed, unseal
 from headrace.runtime.ray.handle import ActorHandle
-from headrace.runtime.ray.pace import paces_for
+from headrace.runtime.ray.pace import StretchedPace
 from headrace.runtime.ray.working import dump_stacks
 from headrace.runtime.recovery import Lost
 from headrace.runtime.worker import Interrupted
@@ -43,22 +43,17 @@ class CoordinatorActor:
         self._last_reply: dict[int, tuple[bytes, list[Any]]] = {}
         self._values: dict[bytes, list[Any]] = {}
         self._programs: shipping.Parts
-        self._load_error: Exception | None = None
         self._lost: Lost | None = None
         codec = StoreCodec(puts=True, on_lost=self._give_up)
-        self._coordinator = Coordinator(settings, codec, self._spawn, self._deliveries.put)
+        self._coordinator = Coordinator(
+            settings, codec, self._spawn, self._deliveries.put, lambda: StretchedPace(settings)
+        )
 
     def load(self, load: shipping.Load) -> None:
         with self._coordinator.lock:
             self._programs = load.programs
             classes.load_more = load.programs.unopened()
-            try:
-                plan = load.plan.unopened()()
-                self._coordinator.load(plan)
-                self._coordinator.paces.update(paces_for(plan, self._coordinator.settings))
-                self._load_error = None
-            except Exception as error:
-                self._load_error = error
+            self._coordinator.load(load.plan.unopened())
             for worker in self._workers():
                 worker.call("load", load.programs)
 
@@ -72,11 +67,7 @@ class CoordinatorActor:
 
     def tell(self, data: bytes, refs: list[Any]) -> None:
         [message] = unseal(data, refs)
-        if isinstance(message, Begin) and self._load_error is not None:
-            parcel = fatal_parcel(self._coordinator.codec, self._load_error)
-            self._deliveries.put(Delivery(message.job, parcel))
-        else:
-            self._coordinator.on_request(message)
+        self._coordinator.on_request(message)
 
     def report(self, ask: Ask) -> Report:
         report = self._coordinator.report(ask)

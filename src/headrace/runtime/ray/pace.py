@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from headrace.runtime.budget import step_bytes_within
 from headrace.runtime.messages import Pull, Settings
 from headrace.runtime.pace import TASK_SECONDS, Pace
-from headrace.runtime.plan import Plan
 
 LEAST_STRETCH = 5
 MOST_STRETCH = 20
@@ -18,16 +18,11 @@ def stretch_for(settings: Settings) -> int:
     return min(MOST_STRETCH, max(LEAST_STRETCH, settings.most_workers // 2))
 
 
-def step_bytes_for(settings: Settings) -> int:
-    """The same small part of `memory` as in any mode, up to a higher limit."""
-    return max(1, min(STEP_BYTES, settings.memory // (8 * settings.most_workers)))
-
-
 class StretchedPace(Pace):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self._longer = stretch_for(settings)
-        self._step_bytes = step_bytes_for(settings)
+        self._step_bytes = step_bytes_within(settings, STEP_BYTES)
 
     def record(self, inputs: int, outputs: int, seconds: float, nbytes: int) -> None:
         super().record(inputs, outputs, seconds / self._longer, nbytes)
@@ -36,15 +31,9 @@ class StretchedPace(Pace):
         return super().unit_size(self._step_bytes, self._step_bytes)
 
 
-def paces_for(plan: Plan, settings: Settings) -> dict[int, Pace]:
-    """By segment. Serial ones have no units to size."""
-    last = max((post.segment for post in plan.posts.values()), default=-1)
-    return {number: StretchedPace(settings) for number in range(last + 1)}
-
-
 def stretched(message: Any, settings: Settings) -> Any:
     """A short step, for a stream whose consumer has nothing to live on, stays short."""
     if not isinstance(message, Pull) or message.seconds <= TASK_SECONDS:
         return message
     seconds = message.seconds * stretch_for(settings)
-    return message._replace(seconds=seconds, nbytes=step_bytes_for(settings))
+    return message._replace(seconds=seconds, nbytes=step_bytes_within(settings, STEP_BYTES))

@@ -22,7 +22,7 @@ import ray
 
 from headrace.core.scope import Scope, set_process_scope
 from headrace.runtime.messages import Calling, Ready
-from headrace.runtime.processes.launcher import CLEAN_UP_SECONDS, GRACE_SECONDS
+from headrace.runtime.processes.launch_messages import CLEAN_UP_SECONDS, GRACE_SECONDS
 from headrace.runtime.processes.working import GC_THRESHOLD, PATIENCE_SECONDS
 from headrace.runtime.ray import shipping
 from headrace.runtime.ray.codec import Cargo, StoreCodec, seal, unseal
