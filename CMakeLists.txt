@@ -8,6 +8,17 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumP
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
+function(add_native_module name folder)
+  nanobind_add_module(${name} NOMINSIZE ${ARGN})
+  target_link_libraries(${name} PRIVATE Python::NumPy Threads::Threads)
+  target_compile_options(${name} PRIVATE -Wall -Wextra)
+  if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SIZEOF_VOID_P EQUAL 8)
+    target_sources(${name} PRIVATE ${PROJECT_SOURCE_DIR}/native/common/parking.cpp)
+    target_link_options(${name} PRIVATE LINKER:--wrap=__gxx_personality_v0)
+  endif()
+  install(TARGETS ${name} LIBRARY DESTINATION headrace/${folder})
+endfunction()
+
 add_subdirectory(native/engine)
 add_subdirectory(native/records)
 add_subdirectory(native/jpeg)

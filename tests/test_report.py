@@ -12,7 +12,8 @@ import pytest
 from browser import evaluate, needs_chromium
 
 import headrace as hr
-from headrace.runtime.diagnosis import history, page, trace
+from headrace.runtime import history
+from headrace.runtime.diagnosis import page, trace
 from headrace.runtime.diagnosis.timeline import Span, coverage
 from headrace.runtime.history import Consumption, History, Recorder
 

@@ -380,6 +380,41 @@ def test_a_full_buffer_takes_no_processor_time():
         assert ticks() - before <= 0.02
 
 
+STILL_BUSY = {
+    "in a function": "next(iter(hr.range(9).map(nap).prefetch(mode='thread', workers=2)))",
+    "in a generator": "aside(lambda: list(hr.generate(lambda: map(nap, range(9)))))",
+    "decoding": "aside(lambda: hr.decode_image(jpeg))",
+    "reading": "aside(lambda: list(hr.tfrecord('rows', raw=True)))",
+    "copying": "aside(lambda: list(hr.arrays(pixels).shuffle().batch(500)))",
+}
+
+
+@pytest.mark.parametrize("work", STILL_BUSY.values(), ids=STILL_BUSY)
+def test_exiting_while_a_thread_is_in_native_code_is_quiet(work, tmp_path):
+    script = f"""
+        import threading, simplejpeg
+
+        pixels = np.zeros((500, 500, 3), np.uint8)
+        jpeg = simplejpeg.encode_jpeg(pixels, colorsubsampling="420")
+        hr.write_tfrecord([{{"x": bytes(100_000)}}] * 50, "rows")
+
+        def nap(x):
+            while x:
+                time.sleep(0.0005)
+
+        def aside(work):
+            def loop():
+                while True:
+                    work()
+
+            threading.Thread(target=loop, daemon=True).start()
+            time.sleep(0.5)
+
+        {work}
+    """
+    assert run_script(tmp_path, script) == ""
+
+
 @pytest.mark.parametrize("stride", [1, 2])
 def test_large_batches_of_windows_are_copied_whole(stride):
     """They are large enough for the coordinator to share the copying among threads."""

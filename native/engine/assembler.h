@@ -26,7 +26,8 @@ public:
     }
 
     // As `row`, but from the dict and the views of the last one, where nobody has kept or changed
-    // them. Making and freeing those costs as much as a small function of the user's.
+    // them. Making and freeing those costs as much as a small function of the user's. The price:
+    // what a function stores in its row lives until the next row is made.
     nb::object recycled_row(PyObject* structure, Py_ssize_t index) {
         if (copy_) return row(structure, index);
         views_.resize(columns_.size());

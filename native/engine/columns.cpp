@@ -248,6 +248,7 @@ void bind_columns(nb::module_& module) {
     module.attr("MAX_NESTING") = kMaxNesting;
     module.def("flatten", &flatten, "tree"_a.none(), "open_other"_a);
     module.def("transpose", &transpose, "rows"_a, "structure"_a.none(), "leaves"_a, "open_other"_a);
+    module.def("is_plain_array", [](nb::handle value) { return is_plain_array(value.ptr()); }, "value"_a.none());
     module.def("all_alike", &all_alike);
     module.def("stack_arrays", &stack_arrays);
     module.def("copy_into", &copy_into);

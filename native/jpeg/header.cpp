@@ -11,6 +11,7 @@ enum Marker {
   kQuantizers = 0xDB,
   kRestartInterval = 0xDD,
   kJfif = 0xE0,
+  kColourProfile = 0xE2,
   kAdobe = 0xEE,
   kLastApplication = 0xEF,
   kComment = 0xFE,
@@ -40,6 +41,8 @@ class Segments {
         return body.size == 2 && !two_bytes(body.data);
       case kJfif:
         return body.size < 14 || !starts_with(body, "JFIF") || body.data[5] == 1;
+      case kColourProfile:
+        return !starts_with(body, {"ICC_PROFILE", 12}) || is_only_profile(body);
       case kAdobe:  // it may say that the channels are not YCbCr
         return body.size < 12 || !starts_with(body, "Adobe") || body.data[11] == 1;
       default:
@@ -51,6 +54,12 @@ class Segments {
   const uint8_t* quantizers_[kTables] = {};
   Bytes codes_[2][kTables];
   size_t quantizers_of_[3] = {};
+  bool has_profile_ = false;
+
+  // It is not applied, but the library refuses one whose parts do not fit together.
+  bool is_only_profile(Bytes body) {
+    return !std::exchange(has_profile_, true) && body.size > 14 && body.data[12] == 1 && body.data[13] == 1;
+  }
 
   bool read_frame(Bytes body) {
     if (body.size < 9 || body.data[0] != 8) return false;

@@ -131,6 +131,16 @@ def test_a_damaged_file_has_the_same_outcome_as_with_the_library(kernels, kind):
     assert 100 < taken < 1400
 
 
+@pytest.mark.parametrize("numbers", [b"\1\1", b"\1\2", b"\0\0", b"\2\1"])
+@pytest.mark.parametrize("copies", [1, 2])
+def test_so_has_a_damaged_colour_profile(kernels, numbers, copies):
+    data = encoded(picture(16, 16))
+    data = data[:20] + copies * (b"\xff\xe2\0\x13ICC_PROFILE\0" + numbers + b"abc") + data[20:]
+    found = outcome(data)
+    _jpeg.use_kernels(None)
+    assert found == outcome(data)
+
+
 def test_every_cut_is_declined(kernels):
     data = encoded(picture(20, 20))
     for size, ending in itertools.product(range(len(data) - 3), [b"", b"\xff\xd9"]):

@@ -62,6 +62,9 @@ def transpose(
 ) -> list[list[Any]] | None:
     """A list for each leaf, or None unless all rows have the containers of `structure`."""
 
+def is_plain_array(value: Any) -> bool:
+    """Whether it is an ndarray whose bytes are all there is to it."""
+
 def all_alike(items: list[Any], /) -> bool:
     """Whether all are plain arrays of one dtype and shape."""
 

@@ -137,7 +137,7 @@ class Packed(Block):
 
 
 def _is_plain(value: Any) -> bool:
-    return type(value) is np.ndarray and not value.dtype.hasobject and value.dtype.itemsize > 0
+    return _native.is_plain_array(value) and value.dtype.itemsize > 0
 
 
 class Writer:
