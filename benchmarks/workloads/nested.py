@@ -52,7 +52,9 @@ def tf_data(robot: Robot) -> Iterable[Iterable[Step]]:
     return (episode.with_options(options) for episode in episodes)
 
 
-def grain(robot: Robot) -> Iterable[Iterable[Step]]:
+def grain(
+    robot: Robot, decode: Callable[[bytes], Any] = simplejpeg.decode_jpeg
+) -> Iterable[Iterable[Step]]:
     import grain
 
     options = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
@@ -60,10 +62,17 @@ def grain(robot: Robot) -> Iterable[Iterable[Step]]:
     def steps(columns: Columns) -> Iterable[Step]:
         # A range as the source is a little faster than a list of steps.
         rows = grain.MapDataset.range(len(columns[IMAGE]))
-        decoded = rows.map(lambda t: _decoded(_row(columns, t), simplejpeg.decode_jpeg))
+        decoded = rows.map(lambda t: _decoded(_row(columns, t), decode))
         return decoded.to_iter_dataset(options)
 
     return map(steps, _parsed_episodes(robot))
+
+
+def grain_with_our_decoder(robot: Robot) -> Iterable[Iterable[Step]]:
+    """Tells how much of Headrace's lead is its decoder's."""
+    import headrace as hr
+
+    return grain(robot, hr.decode_image)
 
 
 def _parsed_episodes(robot: Robot) -> Iterator[Columns]:
@@ -83,7 +92,7 @@ def _decoded(row: Step, decode: Callable[[Any], Any]) -> Step:
 
 
 def decoding_alone(robot: Robot) -> Iterable[Iterable[Step]]:
-    """The limit: frames that are already in memory, and nothing else of a step."""
+    """simplejpeg on frames that are already in memory, and nothing else of a step."""
     return itertools.repeat(map(simplejpeg.decode_jpeg, itertools.cycle(robot.frames())))
 
 
@@ -112,20 +121,20 @@ NESTED: Workload[Reader] = Workload(
     name="nested",
     summary=f"RLDS, {EPISODES} episodes of {STEPS[0]} to {STEPS[1]} steps with a square JPEG of "
     f"{IMAGE_SIZE} pixels: a plain loop over episodes around a loop over steps, decoded. The peers "
-    "have a dataset for each episode. decoding is simplejpeg alone, on one core, which no plain "
-    "loop can beat.",
+    "have a dataset for each episode. decoding is simplejpeg alone, on one core.",
     unit="steps/s",
     prepare=generate_robot,
     contenders={
         "headrace": headrace,
         "tf.data": tf_data,
         "grain": grain,
+        "grain+decode_image": grain_with_our_decoder,
         "decoding": decoding_alone,
     },
     measure=measure,
     targets=[
         Target("headrace", ("tf.data", "grain"), must=3, charted="episodes, nested loops"),
-        Target("headrace", ("tf.data",)),
+        Target("headrace", ("grain+decode_image",)),
         Target("headrace", ("decoding",), aim=0.95),
     ],
 )

@@ -73,7 +73,7 @@ def tf_data(robot: Robot) -> Iterable[Batch]:
 
 
 def decoding_alone(robot: Robot) -> Iterator[None]:
-    """The limit: a process a core decodes batches of frames from memory into a reused array."""
+    """simplejpeg, in a process a core, on batches of frames from memory into a reused array."""
     context = multiprocessing.get_context("fork")
     frames, finished = robot.frames(), context.Semaphore(0)
 
