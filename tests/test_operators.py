@@ -232,3 +232,13 @@ def test_transform_may_catch_an_error_and_go_on():
                 return
 
     assert list(hr.range(-1, 2).map(lambda x: 1 // x).transform(forgiving)) == [-1, None, 1]
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_batch_copies_any_view_of_an_image(channels, dtype):
+    for width in range(20, 36):
+        images = np.random.default_rng(width).integers(0, 256, (2, 120, width, channels))
+        for view in np.s_[:, ::-1], np.s_[::-1, -2::-1], np.s_[..., ::-1], np.s_[:, ::-2]:
+            views = [image[view] for image in images.astype(dtype)]
+            assert_same(list(hr.source(views).batch(2)), [np.stack(views)])

@@ -98,7 +98,22 @@ void copy_runs(char* to, npy_intp to_step, const char* from, npy_intp from_step,
     for (npy_intp i = 0; i < count; ++i) std::memcpy(to + i * to_step, from + i * from_step, kRun);
 }
 
-RunCopier copier_for(npy_intp run) {
+#ifdef __x86_64__
+// A row of a mirrored RGB image, five pixels at a time. Each move takes along a byte of the sixth.
+__attribute__((target("ssse3"))) void copy_mirrored_rgb(char* to, npy_intp, const char* from, npy_intp, npy_intp count) {
+    const __m128i order = _mm_setr_epi8(13, 14, 15, 10, 11, 12, 7, 8, 9, 4, 5, 6, 1, 2, 3, 0);
+    for (; count > 5; count -= 5, to += 15, from -= 15) {
+        const __m128i pixels = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from - 13));
+        _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm_shuffle_epi8(pixels, order));
+    }
+    copy_runs<3>(to, 3, from, -3, count);
+}
+#endif
+
+RunCopier copier_for(npy_intp run, [[maybe_unused]] npy_intp to_step, [[maybe_unused]] npy_intp from_step) {
+#ifdef __x86_64__
+    if (run == 3 && to_step == 3 && from_step == -3 && __builtin_cpu_supports("ssse3")) return copy_mirrored_rgb;
+#endif
     switch (run) {
         case 1: return copy_runs<1>;
         case 2: return copy_runs<2>;
@@ -116,12 +131,13 @@ RunCopier copier_for(npy_intp run) {
 // image that is mirrored, thinned or turned from BGR to RGB, the calls cost ten times the copy.
 bool copy_pixels(PyArrayObject* source, char* to, Axes axes, npy_intp run) {
     const int last = PyArray_NDIM(source) - 1;
-    const RunCopier copier = copier_for(run);
-    if (!copier || !axes.count || last < 1 || PyArray_DIM(source, last) > kMostChannels) return false;
+    if (!axes.count || last < 1 || PyArray_DIM(source, last) > kMostChannels) return false;
     const bool by_channel = axes.count > last;
     const npy_intp channels = by_channel ? axes.shape[last] : 1, channel_step = by_channel ? axes.strides[last] : 0;
     const int along = axes.count - 1 - by_channel;
     const npy_intp pixels = axes.shape[along], pixel_step = axes.strides[along];
+    const RunCopier copier = copier_for(run, channels * run, pixel_step);
+    if (!copier) return false;
     std::optional<nb::gil_scoped_release> unlocked;
     if (byte_count(source) >= kWorthStreaming) unlocked.emplace();
     for_each_part(to, PyArray_BYTES(source), axes, 1 + by_channel, pixels * channels * run, [&](char* row, const char* from) {
