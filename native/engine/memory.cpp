@@ -6,6 +6,7 @@
 #endif
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <system_error>
@@ -199,8 +200,16 @@ nb::object map_private(int descriptor, size_t bytes) {
     return array_over(static_cast<char*>(start), byte_type(), {static_cast<npy_intp>(bytes)}, std::move(owner));
 }
 
-// glibc soon gives freed memory back to the kernel. A worker that holds a batch's decoded images and
-// then drops them all would spend a sixth of its time on faulting the pages in again.
+// glibc gives freed memory back to the kernel beyond twice the largest block that it has seen freed.
+// A few of our blocks exceed that, and faulting them in again costs more than filling them. This
+// is for the user's own process, and leaves it as any program is that has dropped an 8 MB array.
+void keep_freed_blocks() {
+    void* volatile block = std::malloc(8 << 20);
+    std::free(block);
+}
+
+// Our own processes go further. A worker that holds a batch's decoded images and then drops them
+// all would spend a sixth of its time on faulting the pages in again.
 void keep_freed_memory() {
 #ifdef __GLIBC__
     mallopt(M_MMAP_THRESHOLD, 32 << 20);
@@ -221,6 +230,7 @@ void bind_memory(nb::module_& module) {
             PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
         }
     });
+    keep_freed_blocks();
     module.attr("MOST_REGION_BITS") = Arena::kMostRegionBits;
     module.attr("LARGE_ARRAY_BYTES") = Placer::kSmallest;
     module.def("keep_freed_memory", &keep_freed_memory);

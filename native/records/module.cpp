@@ -59,14 +59,6 @@ struct Reader {
   Framer framer;
 };
 
-// glibc gives freed memory back to the kernel beyond twice the largest block that it has seen
-// freed. A few of our blocks exceed that, and faulting them in again costs more than filling them.
-// This leaves the allocator as any program that has dropped an 8 MB array does.
-void keep_freed_blocks() {
-  void* volatile block = std::malloc(8 << 20);
-  std::free(block);
-}
-
 void bind_checksums(nb::module_& m) {
   m.def("crc32c_implementations", [] {
     std::vector<std::string> names;
@@ -197,7 +189,6 @@ NB_MODULE(_records, m) {
   });
   // A daemon thread may still hold a reader when the interpreter exits, and that is no leak.
   nb::set_leak_warnings(false);
-  keep_freed_blocks();
   bind_checksums(m);
   bind_decoders(m);
   bind_framing(m);
