@@ -57,6 +57,11 @@ def no_prefetch(generate: Generate) -> Iterable[Element]:
     return generate()
 
 
+def generator_alone(generate: Generate) -> Iterable[Element]:
+    """It gets no training step. Where it is slower than the step, no loader can reach the limit."""
+    return generate()
+
+
 def limit(generate: Generate) -> Iterable[Element]:
     """Data for free, beside an unconnected process that makes the same data."""
     multiprocessing.Process(target=_discard, args=(generate,), daemon=True).start()
@@ -69,7 +74,9 @@ def _discard(generate: Generate) -> None:
 
 def measure(prefetcher: Prefetcher, work: int, seconds: float) -> float:
     elements = iter(prefetcher(rollouts))
-    rate, taken = steady_rate(elements, seconds, lambda _: train_step(work))
+    work = 0 if prefetcher is generator_alone else work
+    # The two cores change speed apart, which only a longer trial evens out.
+    rate, taken = steady_rate(elements, 2 * seconds, lambda _: train_step(work))
     if prefetcher is not limit:
         require_next(elements, lambda seed: next(rollouts(seed)), start=taken, count=4)
     return rate
@@ -89,6 +96,7 @@ GYM: Workload[Prefetcher] = Workload(
         "spdl": partial(prefetchers.spdl, depth=4),
         "tf.data": partial(prefetchers.tf_data, depth=8),
         "no-prefetch": no_prefetch,
+        "generator": generator_alone,
     },
     measure=measure,
     targets=[
