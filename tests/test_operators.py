@@ -236,7 +236,7 @@ def test_transform_may_catch_an_error_and_go_on():
 
 @pytest.mark.parametrize("channels", [1, 3, 4])
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
-def test_batch_copies_any_view_of_an_image(channels, dtype):
+def test_batch_copies_mirrored_images_of_any_width(channels, dtype):
     for width in range(20, 36):
         images = np.random.default_rng(width).integers(0, 256, (2, 120, width, channels))
         for view in np.s_[:, ::-1], np.s_[::-1, -2::-1], np.s_[..., ::-1], np.s_[:, ::-2]:
