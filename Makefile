@@ -7,12 +7,15 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*/*.cpp native/*
 # Every loader starts an interpreter, which should not have to compile the package each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench soak fuzz installs
+.PHONY: demo test suite lint bench soak fuzz installs
 
 demo: .venv/installed-base
 	$(BIN)/python examples/quickstart.py
 
-test: lint
+test: .venv/installed-dev
+	$(MAKE) --no-print-directory -j 2 lint suite
+
+suite: .venv/installed-dev
 	$(BIN)/python -m pytest -q -n 3 $(ARGS)
 
 lint: .venv/installed-dev

@@ -1,6 +1,7 @@
 """Every operator, on every executor: a loader gives what plain iteration gives, from any state."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -9,6 +10,8 @@ from resuming import check_any_order, check_every_step, digest, states_and_eleme
 from support import EXECUTORS, assert_same, run_script
 
 import headrace as hr
+
+SLOW = "HEADRACE_SLOW" in os.environ
 
 SETTINGS = {
     **EXECUTORS,
@@ -57,7 +60,8 @@ def test_a_state_from_any_step_restores_on_another_executor(case, saver, restore
         states, elements = states_and_elements(loader)
     assert_same(elements, expected)
     with build(case, tmp_path).prefetch(**SETTINGS[restorer]) as loader:
-        stride = 1 + len(states) // 25 if restorer == "process" else 1
+        # Inline takes every step. The others cost a job each, so they take all only in a slow run.
+        stride = 1 if restorer == "inline" or SLOW else 1 + len(states) // 8
         check_every_step(loader, states, expected, stride=stride)
 
 

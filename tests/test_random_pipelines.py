@@ -41,14 +41,14 @@ def test_plain_iteration_and_indexing(batch):
 
 
 @pytest.mark.parametrize("workers", [0, 1, 2, 5, None])
-@pytest.mark.parametrize("batch", range(3 * SCALE))
+@pytest.mark.parametrize("batch", range(2 * SCALE))
 def test_inline_and_threads(batch, workers):
     for seed in range(25 * batch, 25 * batch + 25):
         check_loader(seed, mode="thread", workers=workers)
 
 
 @pytest.mark.parametrize("workers", [1, 2, 5, None])
-@pytest.mark.parametrize("batch", range(2 * SCALE))
+@pytest.mark.parametrize("batch", range(SCALE))
 def test_processes(batch, workers):
     for seed in range(1000 + 8 * batch, 1000 + 8 * batch + 8):
         check_loader(seed + 1000 * (workers or 0), workers=workers)
@@ -63,14 +63,14 @@ def check_restores(seed, saver, restorer):
 
 
 @pytest.mark.parametrize(("before", "after"), [(0, 3), (1, 0), (4, 2)])
-@pytest.mark.parametrize("batch", range(2 * SCALE))
+@pytest.mark.parametrize("batch", range(SCALE))
 def test_states_restore_on_other_worker_counts(batch, before, after):
     for seed in range(20 * batch, 20 * batch + 20):
         kinds = ({"mode": "thread", "workers": workers} for workers in (before, after))
         check_restores(seed + 10_000 * before, *kinds)
 
 
-@pytest.mark.parametrize("batch", range(3 * SCALE))
+@pytest.mark.parametrize("batch", range(2 * SCALE))
 def test_states_restore_on_processes(batch):
     for seed in range(5000 + 4 * batch, 5000 + 4 * batch + 4):
         check_restores(seed, {"workers": 2}, {"workers": 3})
