@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any
 
 from benchmarks.harness.results import Results
-from benchmarks.harness.trial import TrialFailed, run_trial
+from benchmarks.harness.trial import TrialFailed
+from benchmarks.harness.turns import run_round
 from benchmarks.harness.workload import Workload
 
 
@@ -22,18 +23,19 @@ def run_workload(
     with _temporary_cache(), workload.prepare() as inputs:
         for number in range(1, rounds + 1):
             # Every other round runs backwards, so that a drifting machine favours nobody.
-            for name in names if number % 2 else reversed(names):
-                if name in failures:
-                    continue
-                measure = partial(workload.measure, workload.contenders[name], inputs, seconds)
-                try:
-                    trial = run_trial(measure, time_limit=60 + 5 * seconds)
+            measures = {
+                name: partial(workload.measure, workload.contenders[name], inputs, seconds)
+                for name in (list(trials) if number % 2 else reversed(trials))
+            }
+            ended = run_round(measures, time_limit=60 + 5 * seconds, in_turns=workload.in_turns)
+            for name, trial in ended:
+                if isinstance(trial, TrialFailed):
+                    del trials[name]
+                    failures[name] = str(trial).splitlines()[0]
+                    outcome = f"FAILED: {trial}"
+                else:
                     trials[name].append(trial.named(name))
                     outcome = f"{trial.main:,.2f} {workload.unit}"
-                except TrialFailed as failure:
-                    del trials[name]
-                    failures[name] = str(failure).splitlines()[0]
-                    outcome = f"FAILED: {failure}"
                 print(f"{workload.name} {number}/{rounds} {name}: {outcome}", file=sys.stderr)
     figures = {key: [each[key] for each in own] for own in trials.values() for key in own[0]}
     constants = {name: [value] * rounds for name, value in workload.constants.items()}

@@ -5,6 +5,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from benchmarks.harness.checks import WrongOutput
+from benchmarks.harness.clock import clock_of_this_trial
 
 WARM_UP_SECONDS = 1.0
 
@@ -28,6 +29,7 @@ def steady_rate(
     # Starting workers can take longer than the warm-up, so that begins at the first element.
     first = _take_for(0, elements, consume)
     warm_up = _take_for(WARM_UP_SECONDS, elements, consume)
+    clock_of_this_trial().start_timing()
     timed = _take_for(seconds, elements, consume)
     return Steady(timed.rate, first.taken + warm_up.taken + timed.taken)
 
@@ -37,6 +39,7 @@ def pass_rate(
 ) -> float:
     """Whole passes a second, for data whose cost varies along a pass."""
     _take_for(WARM_UP_SECONDS, _calls(warm_up), id)
+    clock_of_this_trial().start_timing()
     return _take_for(seconds, _calls(run_pass), id).rate
 
 
@@ -47,11 +50,14 @@ def _calls(function: Callable[[], object]) -> Iterator[object]:
 
 def _take_for(seconds: float, elements: Iterator[Any], consume: Callable[[Any], object]) -> Steady:
     """Starts and stops on an element, so that slow or bursty ones are not rounded."""
-    taken = 0
-    start = perf_counter()
+    now = clock_of_this_trial().now
+    taken, start, due = 0, now(), perf_counter() + seconds
     for element in elements:
         consume(element)
         taken += 1  # noqa: SIM113 (enumerate would keep an element alive for longer)
-        if (elapsed := perf_counter() - start) >= seconds:
-            return Steady(taken / elapsed, taken)
+        # The plain clock is quicker to read, and never behind.
+        if perf_counter() >= due:
+            if (elapsed := now() - start) >= seconds:
+                return Steady(taken / elapsed, taken)
+            due = perf_counter() + seconds - elapsed
     raise WrongOutput("endless data came to an end")

@@ -15,9 +15,11 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 import psutil
 
+from benchmarks.harness.clock import CLOCK_VARIABLE, Clock
 from benchmarks.harness.workload import Figures
 
 _GRACE_SECONDS = 3.0
@@ -28,35 +30,73 @@ class TrialFailed(Exception):
     """The contender crashed, hung or gave wrong output. The first line says which."""
 
 
-def run_trial(measure: Callable[[], float | Figures], time_limit: float) -> Figures:
-    """Returns what `measure()` gives in a process of its own, and leaves no process behind."""
-    with tempfile.TemporaryDirectory(prefix="headrace-trial-") as name:
-        folder = Path(name)
-        (folder / "call").write_bytes(pickle.dumps(measure))
-        with (folder / "log").open("wb") as log:
-            process = subprocess.Popen(
-                [sys.executable, "-m", __name__, name],
-                env=os.environ | {"TMPDIR": name},
+class Trial:
+    """Runs `measure()` in a process of its own, and leaves no process behind once closed."""
+
+    def __init__(self, measure: Callable[[], float | Figures], time_limit: float) -> None:
+        self._temporary = tempfile.TemporaryDirectory(prefix="headrace-trial-")
+        self._folder = Path(self._temporary.name)
+        (self._folder / "call").write_bytes(pickle.dumps(measure))
+        self._clock = Clock(self._folder / "clock")
+        self._time_limit = time_limit
+        self._deadline = self._clock.now() + time_limit
+        self._suspended: set[psutil.Process] = set()
+        self._suspended_at = 0.0
+        variables = {"TMPDIR": str(self._folder), CLOCK_VARIABLE: str(self._folder / "clock")}
+        with (self._folder / "log").open("wb") as log:
+            self._leader = subprocess.Popen(
+                [sys.executable, "-m", __name__, self._folder],
+                env=os.environ | variables,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
-        try:
-            status = process.wait(time_limit)
-        except subprocess.TimeoutExpired:
-            status = None
-        finally:
-            _end_group(process)
+
+    @property
+    def timing(self) -> bool:
+        return self._clock.timing
+
+    def run_for(self, seconds: float) -> Figures | None:
+        """Gives the figures if the trial has ended by then, and else leaves it running."""
+        self._resume()
+        time.sleep(seconds)
+        status = self._leader.poll()
         if status == 0:
-            return pickle.loads((folder / "figures").read_bytes())
-        if status is None:
-            reason = f"still running after {time_limit:.0f} s"
-        elif (folder / "error").exists():
-            reason = (folder / "error").read_text()
-        else:
-            reason = f"exit status {status}"
-        lines = (folder / "log").read_text(errors="replace").splitlines()
+            return pickle.loads((self._folder / "figures").read_bytes())
+        if status is not None:
+            error = self._folder / "error"
+            self._fail(error.read_text() if error.exists() else f"exit status {status}")
+        if self._clock.now() > self._deadline:
+            self._fail(f"still running after {self._time_limit:.0f} s")
+        return None
+
+    def suspend(self) -> None:
+        """Stops the workers too, so that no buffer fills meanwhile."""
+        leader = psutil.Process(self._leader.pid)
+        self._suspended = {leader, *leader.children(recursive=True)}
+        self._suspended_at = time.perf_counter()
+        self._signal_suspended(signal.SIGSTOP)
+
+    def close(self) -> None:
+        if self._folder.exists():
+            self._resume()
+            _end_group(self._leader)
+            self._temporary.cleanup()
+
+    def _resume(self) -> None:
+        if self._suspended:
+            self._clock.leave_out(time.perf_counter() - self._suspended_at)
+            self._signal_suspended(signal.SIGCONT)
+            self._suspended = set()
+
+    def _signal_suspended(self, number: int) -> None:
+        for process in self._suspended:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def _fail(self, reason: str) -> NoReturn:
+        lines = (self._folder / "log").read_text(errors="replace").splitlines()
         raise TrialFailed("\n".join([reason, *lines[-_LOG_LINES:]]))
 
 

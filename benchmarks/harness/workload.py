@@ -49,6 +49,9 @@ class Workload(Generic[Contender]):
     that no process holds another's.
 
     `constants` are figures that follow from arithmetic; targets name them as they do contenders.
+
+    `in_turns` lets the contenders of a round take short turns while they are timed. Turn it off
+    where time counts while a contender is suspended: a server's wait, a sleep, a set pace.
     """
 
     name: str
@@ -60,3 +63,4 @@ class Workload(Generic[Contender]):
     prepare: Callable[[], AbstractContextManager[Any]] = nullcontext
     constants: Mapping[str, float] = field(default_factory=dict)
     lower_is_better: bool = False
+    in_turns: bool = True

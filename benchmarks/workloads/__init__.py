@@ -50,6 +50,7 @@ WORKLOADS: dict[str, Workload[Any]] = {
         start.START,
         trainer.TRAINER,
         memory.MEMORY,
+        memory.SCALING,
         images.IMAGES,
         many_workers.MANY_WORKERS,
         pack.PACK,

@@ -133,6 +133,7 @@ def _workload(name: str, work: str, *, decoding: bool) -> Workload[Contender]:
             **_PEERS,
         },
         measure=measure,
+        in_turns=False,
         targets=[Target("headrace", tuple(_PEERS), aim=1)],
         prepare=partial(prepare, decoding=decoding),
     )

@@ -118,6 +118,7 @@ ADVICE: Workload[str] = Workload(
     prepare=generate_series,
     contenders={advice: advice for advice in _ADVISED},
     measure=measure_advice,
+    in_turns=False,
     targets=[Target(advice, must=3) for advice in _ADVISED],
     lower_is_better=True,
 )

@@ -3,7 +3,7 @@
 import itertools
 import multiprocessing
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from timeit import repeat
@@ -57,24 +57,26 @@ def no_prefetch(generate: Generate) -> Iterable[Element]:
     return generate()
 
 
-def generator_alone(generate: Generate) -> Iterable[Element]:
-    """It gets no training step. Where it is slower than the step, no loader can reach the limit."""
-    return generate()
-
-
 def limit(generate: Generate) -> Iterable[Element]:
     """Data for free, beside an unconnected process that makes the same data."""
-    multiprocessing.Process(target=_discard, args=(generate,), daemon=True).start()
+    _start_unconnected(lambda: deque(generate(), maxlen=0))
     return itertools.repeat({})
 
 
-def _discard(generate: Generate) -> None:
-    deque(generate(), maxlen=0)
+def generator(generate: Generate, work: int) -> Iterable[Element]:
+    """The other side of the limit: the data, beside an unconnected process that trains."""
+    _start_unconnected(lambda: deque(map(train_step, itertools.repeat(work)), maxlen=0))
+    return generate()
+
+
+def _start_unconnected(run: Callable[[], object]) -> None:
+    multiprocessing.get_context("fork").Process(target=run, daemon=True).start()
 
 
 def measure(prefetcher: Prefetcher, work: int, seconds: float) -> float:
+    if prefetcher is generator:
+        return steady_rate(iter(generator(rollouts, work)), 2 * seconds).rate
     elements = iter(prefetcher(rollouts))
-    work = 0 if prefetcher is generator_alone else work
     # The two cores change speed apart, which only a longer trial evens out.
     rate, taken = steady_rate(elements, 2 * seconds, lambda _: train_step(work))
     if prefetcher is not limit:
@@ -96,11 +98,12 @@ GYM: Workload[Prefetcher] = Workload(
         "spdl": partial(prefetchers.spdl, depth=4),
         "tf.data": partial(prefetchers.tf_data, depth=8),
         "no-prefetch": no_prefetch,
-        "generator": generator_alone,
+        "generator": generator,
     },
     measure=measure,
     targets=[
         Target("headrace", ("limit",), must=0.95, aim=0.99),
+        Target("headrace", ("generator",)),
         Target("headrace", ("tf.data",), must=2),
         Target("headrace", ("spdl", "tf.data"), charted="gym beside a training step"),
     ],

@@ -79,6 +79,7 @@ HTTP: Workload[Fetcher] = Workload(
     contenders={"headrace": headrace, "grain": grain, "spdl": spdl},
     constants={"limit": IN_FLIGHT / DELAY_SECONDS},
     measure=measure,
+    in_turns=False,
     targets=[
         Target("headrace", ("grain", "spdl"), must=1, charted="GET requests"),
         Target("headrace", ("limit",), aim=0.97),

@@ -86,6 +86,7 @@ MANY_WORKERS: Workload[Callable[[float], Figures]] = Workload(
         for workers in _COUNTS
     },
     measure=measure,
+    in_turns=False,
     targets=[
         Target(f"{kind}-32{part}", (f"{kind}-16{part}",), must=1.15)
         for kind in ("indexed", "serial")

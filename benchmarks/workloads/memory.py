@@ -1,4 +1,4 @@
-"""`memory`: what a pipeline's processes hold, and whether that or the rate depends on the data."""
+"""`memory` and `scaling`: what a pipeline holds, and whether that or its rate depends on size."""
 
 import shutil
 from collections import deque
@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 import psutil
 
 from benchmarks.harness.checks import require_next
 from benchmarks.harness.timing import pass_rate, steady_rate
-from benchmarks.harness.workload import Figures, Target, Workload
+from benchmarks.harness.workload import Target, Workload
 from benchmarks.workloads import windows
 from benchmarks.workloads.robot_data import EPISODES, Robot, generate_robot
 from benchmarks.workloads.series import headrace_per_row
@@ -27,9 +28,6 @@ class Data:
 
     robots: dict[int, Robot]
     series: dict[int, Series]
-
-
-Job = Callable[[Data, float], Figures]
 
 
 @contextmanager
@@ -51,15 +49,20 @@ def total_megabytes() -> float:
     return sum(process.memory_full_info().pss for process in tree) / 1e6
 
 
-def run_windows(sampler: windows.Sampler, scale: int, data: Data, seconds: float) -> Figures:
+class Outcome(NamedTuple):
+    megabytes: float
+    rate: float
+
+
+def run_windows(sampler: windows.Sampler, scale: int, data: Data, seconds: float) -> Outcome:
     batches = iter(sampler(data.robots[scale]))
     rate = steady_rate(batches, seconds).rate * windows.BATCH
     megabytes = total_megabytes()
     windows.require_samples(batches, data.robots[scale])
-    return Figures(megabytes, {"samples/s": rate})
+    return Outcome(megabytes, rate)
 
 
-def run_series(scale: int, data: Data, seconds: float) -> Figures:
+def run_series(scale: int, data: Data, seconds: float) -> Outcome:
     series = data.series[scale]
     batches = iter(headrace_per_row(series.paths).repeat().prefetch())
     expected = data.series[1].expected_batches()
@@ -67,34 +70,47 @@ def run_series(scale: int, data: Data, seconds: float) -> Figures:
     count = SCALE * len(expected)  # the same work at either scale, as the peak grows with it
     del expected
     passes = pass_rate(lambda: deque(islice(batches, count), 0), batches.__next__, seconds)
-    return Figures(total_megabytes(), {"records/s": passes * SCALE * data.series[1].records})
+    return Outcome(total_megabytes(), passes * SCALE * data.series[1].records)
 
 
-def measure(job: Job, data: Data, seconds: float) -> Figures:
-    return job(data, seconds)
+Job = Callable[[Data, float], Outcome]
 
+
+def measure(figure: str, job: Job, data: Data, seconds: float) -> float:
+    return getattr(job(data, seconds), figure)
+
+
+_HEADRACE: dict[str, Job] = {
+    "windows": partial(run_windows, windows.headrace, 1),
+    "windows-10x": partial(run_windows, windows.headrace, SCALE),
+    "series": partial(run_series, 1),
+    "series-10x": partial(run_series, SCALE),
+}
 
 MEMORY: Workload[Job] = Workload(
     name="memory",
-    summary="The PSS of all of a contender's processes at the end of a run, in `windows` and in "
-    f"`series` (per-row lambdas), and at {SCALE} times the data. A rate within 20% is a ratio of "
-    "at most 1.25; memory counts as flat up to 1.2, which leaves room for the index.",
+    summary="The PSS of all of a contender's processes at the end of a run: Headrace in `windows` "
+    f"and `series` (per-row lambdas), the same at {SCALE} times the data, and tf.data in "
+    "`windows`. Memory counts as flat up to 1.2, which leaves room for the index.",
     unit="MB",
     prepare=generate_data,
-    contenders={
-        "headrace": partial(run_windows, windows.headrace, 1),
-        "tf.data": partial(run_windows, windows.tf_data, 1),
-        "headrace-10x": partial(run_windows, windows.headrace, SCALE),
-        "headrace-series": partial(run_series, 1),
-        "headrace-series-10x": partial(run_series, SCALE),
-    },
-    measure=measure,
+    contenders={**_HEADRACE, "tf.data": partial(run_windows, windows.tf_data, 1)},
+    measure=partial(measure, "megabytes"),
+    in_turns=False,  # contenders that are alive together would share their libraries' pages
     targets=[
-        Target("headrace", ("tf.data",), must=0.5),
-        Target("headrace-10x", ("headrace",), must=1.2),
-        Target("headrace (samples/s)", ("headrace-10x (samples/s)",), must=1.25),
-        Target("headrace-series-10x", ("headrace-series",), must=1.2),
-        Target("headrace-series (records/s)", ("headrace-series-10x (records/s)",), must=1.25),
+        Target("windows", ("tf.data",), must=0.5),
+        Target("windows-10x", ("windows",), must=1.2),
+        Target("series-10x", ("series",), must=1.2),
     ],
     lower_is_better=True,
+)
+
+SCALING: Workload[Job] = Workload(
+    name="scaling",
+    summary=f"Headrace's rate in `windows` and `series`, at once and at {SCALE} times the data.",
+    unit="samples or records/s",
+    prepare=generate_data,
+    contenders=_HEADRACE,
+    measure=partial(measure, "rate"),
+    targets=[Target(f"{name}-10x", (name,), must=0.8) for name in ("windows", "series")],
 )

@@ -107,6 +107,7 @@ STALL: Workload[Paced] = Workload(
         "tf.data": Paced(tf_data, pacemaker=headrace),
     },
     measure=measure,
+    in_turns=False,
     targets=[Target("headrace", must=1)],
     lower_is_better=True,
 )
