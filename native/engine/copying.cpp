@@ -1,5 +1,5 @@
-// Copies of arrays. One that is bound for another process bypasses the cache where the processor
-// allows: its destination is seldom cached, and an ordinary store would first read it from memory.
+// Copies of arrays. One that is bound for another process bypasses the cache on most processors:
+// its destination is seldom cached, and an ordinary store would first read it from memory.
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
@@ -48,9 +48,22 @@ __attribute__((target("avx512f"))) void stream_by_64(char* to, const char* from,
     }
 }
 
-// A Xeon streams half again as fast when each store fills a whole cache line.
+// Ordinary stores, to lines that were asked for well before.
+__attribute__((target("avx2"))) void store_ahead(char* to, const char* from, size_t lines) {
+    constexpr size_t kAhead = 2048;
+    for (size_t i = 0; i < 64 * lines; i += 64) {
+        __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(to) + i + kAhead), 0, 2);
+        for (size_t half : {i, i + 32}) {
+            _mm256_store_si256(reinterpret_cast<__m256i*>(to + half), _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + half)));
+        }
+    }
+}
+
+// A recent Xeon streams half again as fast when each store fills a whole cache line. Those of the
+// Skylake family stream so slowly that ordinary stores are half again as fast.
 const LineStreamer stream_lines = [] {
     __builtin_cpu_init();
+    if (__builtin_cpu_supports("avx2") && (__builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake"))) return store_ahead;
     return __builtin_cpu_supports("avx512f") ? stream_by_64 : __builtin_cpu_supports("avx2") ? stream_by_32 : stream_by_16;
 }();
 
