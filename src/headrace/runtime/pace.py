@@ -18,6 +18,7 @@ _SHARE_OF_DONE = _SHARE_OF_REST = 0.25
 _FRESH_SHARE = 1 / 20
 
 _MEMORY = 0.7
+_FAR_SLOWER = 4
 
 
 class Pace:
@@ -29,6 +30,7 @@ class Pace:
         self._all_bytes = 0
         self._epoch_seconds = self._last_epoch_seconds = 0.0
         self._workers = 1
+        self._slow_in_a_row = 0
 
     def restart(self, workers: int) -> None:
         """An epoch's first elements should not wait for a full unit."""
@@ -37,6 +39,7 @@ class Pace:
         self._workers = workers
 
     def record(self, inputs: int, outputs: int, seconds: float, nbytes: int) -> None:
+        seconds = self._believed(inputs, seconds)
         self._inputs = self._inputs * _MEMORY + inputs
         self._outputs = self._outputs * _MEMORY + outputs
         self._seconds = self._seconds * _MEMORY + seconds
@@ -44,6 +47,14 @@ class Pace:
         self._ceiling = min(LARGEST_UNIT, max(self._ceiling // 2, 4 * inputs))
         self._epoch_seconds += seconds
         self._all_bytes += nbytes
+
+    def _believed(self, inputs: int, seconds: float) -> float:
+        """One pause, as of a throttled container, slows a unit in each worker and tells nothing."""
+        if not self._inputs:
+            return seconds
+        usual = max(self.seconds, inputs * self._seconds / self._inputs)
+        self._slow_in_a_row = self._slow_in_a_row + 1 if seconds > _FAR_SLOWER * usual else 0
+        return usual if 0 < self._slow_in_a_row <= self._workers else seconds
 
     @property
     def seconds(self) -> float:
