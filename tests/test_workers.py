@@ -415,6 +415,25 @@ def test_exiting_while_a_thread_is_in_native_code_is_quiet(work, tmp_path):
     assert run_script(tmp_path, script) == ""
 
 
+def test_a_half_read_iterator_ends_quietly_where_modules_outlive_the_script(tmp_path):
+    script = """
+        import atexit, sys
+        atexit.register(lambda: print(next(numbers)))
+        import headrace as hr
+
+        def count():
+            try:
+                yield from range(10**9)
+            finally:
+                print("closed")
+
+        numbers = iter(hr.generate(count).map(abs))
+        print(next(numbers))
+        sys.kept = list(sys.modules.values())  # as TensorFlow does
+    """
+    assert run_script(tmp_path, script).split() == ["0", "1", "closed"]
+
+
 @pytest.mark.parametrize("stride", [1, 2])
 def test_large_batches_of_windows_are_copied_whole(stride):
     """They are large enough for the coordinator to share the copying among threads."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,16 @@ from headrace.core.run import Run
 from headrace.core.scope import Scope, active_scope, close_iterator, current_scope
 from headrace.core.wording import printable
 from headrace.operators.selecting import position_of
+from headrace.runtime import unfinished
 
 
 def elements(node: Node) -> Iterator[Any]:
+    iterator = _elements(node)
+    unfinished.iterators.add(iterator)
+    return iterator
+
+
+def _elements(node: Node) -> Generator[Any, None, None]:
     # Inside a stage, a nested loop uses that worker's objects, threads and counts.
     outer = active_scope()
     scope = outer or Scope()
