@@ -2,11 +2,12 @@
 
 import itertools
 import multiprocessing
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from timeit import repeat
+from timeit import timeit
 
 import numpy as np
 
@@ -18,6 +19,9 @@ from benchmarks.workloads.prefetchers import Element, Generate, Prefetcher
 
 ROLLOUT_STEPS = 512
 TRAIN_SECONDS = 0.008
+
+# No loader can keep up with a step that is shorter than a rollout, so a slow machine's is longer.
+LEAST_ROLLOUTS_A_STEP = 1.08
 
 
 def rollouts(first_seed: int = 0) -> Iterator[Element]:
@@ -47,10 +51,14 @@ def train_step(work: int) -> None:
 
 @contextmanager
 def calibrate() -> Iterator[int]:
-    """Gives the work that takes `TRAIN_SECONDS` on this machine when nothing disturbs it."""
+    """Gives the work of a step on this machine when nothing disturbs it."""
     probe = 100_000
-    seconds = min(repeat(partial(train_step, probe), number=1, repeat=600))
-    yield round(probe * TRAIN_SECONDS / seconds)
+    turns = partial(train_step, probe), rollouts().__next__
+    timings = [[timeit(turn, number=1) for turn in turns] for _ in range(400)]
+    probe_seconds, rollout_seconds = map(min, zip(*timings, strict=True))
+    seconds = max(TRAIN_SECONDS, LEAST_ROLLOUTS_A_STEP * rollout_seconds)
+    print(f"gym: a step takes {seconds * 1000:.1f} ms", file=sys.stderr)
+    yield round(probe * seconds / probe_seconds)
 
 
 def no_prefetch(generate: Generate) -> Iterable[Element]:
@@ -87,8 +95,9 @@ def measure(prefetcher: Prefetcher, work: int, seconds: float) -> float:
 GYM: Workload[Prefetcher] = Workload(
     name="gym",
     summary=f"CartPole rollouts of {ROLLOUT_STEPS} steps, beside a training step of "
-    f"{TRAIN_SECONDS * 1000:g} ms of pure Python. The limit is that step beside an unconnected "
-    "process that makes the same data.",
+    f"{TRAIN_SECONDS * 1000:g} ms of pure Python, or {LEAST_ROLLOUTS_A_STEP} times a rollout if "
+    "that is longer. The limit is that step beside an unconnected process that makes the same "
+    "data.",
     unit="training steps/s",
     prepare=calibrate,
     contenders={
