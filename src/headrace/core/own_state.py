@@ -19,7 +19,10 @@ from headrace.core.keys import Positions
 # elements since the last one are replayed.
 CHEAP_SECONDS = 30e-6
 TIME_SHARE = 0.03
+
+# The first states are slow to take even if they are cheap, so they are not yet judged.
 WARM_UP_STATES = 4
+WARM_UP_SECONDS = 0.004
 
 
 def has_own_state(iterator: object) -> bool:
@@ -34,7 +37,7 @@ class Snapshots:
         self._count = count
         self._inputs = inputs
         self._least_cost = math.inf
-        self._warm_at = count + WARM_UP_STATES
+        self._first = count
         self._marks = Marks(count, self._take())
 
     def __iter__(self) -> Iterator[Any]:
@@ -58,7 +61,9 @@ class Snapshots:
             )
         now = time.perf_counter()
         self._least_cost = min(self._least_cost, now - started)
-        cheap = self._least_cost < CHEAP_SECONDS or self._count < self._warm_at
+        given = self._count - self._first
+        warming = given < WARM_UP_STATES or given * self._least_cost < WARM_UP_SECONDS
+        cheap = warming or self._least_cost < CHEAP_SECONDS
         self._due = now + (0 if cheap else self._least_cost / TIME_SHARE)
         return self._count, text, self._inputs()
 
