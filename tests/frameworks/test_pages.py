@@ -1,5 +1,6 @@
 """Examples that import a framework, fenced as `py`. They run here, where the imports are shared."""
 
+import gc
 import os
 import re
 from pathlib import Path
@@ -31,3 +32,4 @@ def test_a_page_runs(page, tmp_path, monkeypatch):
             if isinstance(value, hr.Loader):
                 value.close()
         scope.clear()
+        gc.collect()  # trainers hold earlier loaders in cycles, and other tests count processes
