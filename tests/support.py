@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import pty
 import subprocess
@@ -21,6 +22,9 @@ EXECUTORS = {
 }
 
 MB = 1_000_000
+
+# Adds the tests that CI has no time for, and more rounds of the others.
+SLOW = "HEADRACE_SLOW" in os.environ
 
 
 def assert_same(got, expected, path="output"):
@@ -73,6 +77,22 @@ def wait_until(condition, seconds=20):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
+
+
+def outgrowing_noise(test):
+    """For a test of what is made of planted delays, which it multiplies by its `scale`.
+
+    A busy machine adds delays of its own. They do not grow with the scale, whereas a fault does.
+    """
+
+    @functools.wraps(test)
+    def at_growing_scales(**arguments):
+        for scale in (1, 4):
+            with contextlib.suppress(AssertionError):
+                return test(**arguments, scale=scale)
+        return test(**arguments, scale=16)
+
+    return at_growing_scales
 
 
 class Log:

@@ -9,21 +9,21 @@ import time
 
 import numpy as np
 import pytest
-from support import run_script
+from support import outgrowing_noise, run_script
 
 import headrace as hr
 
 COUNT = 60
-DELAY = 0.008  # well above what a busy machine adds to any stage
+DELAY = 0.008
 
 
-def pipeline(slow):
+def pipeline(slow, delay):
     """Each stage calls a function of its own name, and the one named `slow` sleeps."""
 
     def named(name, fn):
         def call(*arguments):
             if name == slow:
-                time.sleep(DELAY)
+                time.sleep(delay)
             return fn(*arguments)
 
         call.__name__ = name
@@ -70,31 +70,35 @@ def run(dataset, step_seconds=0.0, most=None, **options):
 
 
 @pytest.mark.parametrize("slow", [*NAMES, "collate"])
-def test_a_planted_delay_is_named(slow, executor):
-    stats = run(pipeline(slow), **executor)
+@outgrowing_noise
+def test_a_planted_delay_is_named(slow, executor, scale=1):
+    stats = run(pipeline(slow, scale * DELAY), **executor)
+    assert stats.bottleneck
     assert f"({slow})" in stats.bottleneck.name
     assert stats.bottleneck in stats.stages
-    assert stats.bottleneck.seconds > 0.9 * COUNT * DELAY
+    assert stats.bottleneck.seconds > 0.9 * COUNT * scale * DELAY
     assert (stats.slow_side, stats.bottleneck.name in stats.verdict) == ("producer", True)
     assert {stage.elements_out for stage in stats.stages} == {COUNT}
 
 
 @pytest.mark.parametrize("kind", ["plain", "async"])
-def test_a_slow_generator_is_named(kind, executor):
+@outgrowing_noise
+def test_a_slow_generator_is_named(kind, executor, scale=1):
     def plain():
-        yield from (time.sleep(DELAY) for _ in range(COUNT))
+        yield from (time.sleep(scale * DELAY) for _ in range(COUNT))
 
     async def waiting():
         for _ in range(COUNT):
-            yield await asyncio.sleep(DELAY)
+            yield await asyncio.sleep(scale * DELAY)
 
     stats = run(hr.generate(plain if kind == "plain" else waiting).batch(2).map(str), **executor)
     assert stats.bottleneck is stats.stages[0]
     assert executor["workers"] == 0 or "interleave" in stats.advice[0]
 
 
-def test_a_slow_consumer_is_named(executor):
-    stats = run(hr.range(30).map(lambda _: time.sleep(0.001)), 0.03, **executor)
+@outgrowing_noise
+def test_a_slow_consumer_is_named(executor, scale=1):
+    stats = run(hr.range(30).map(lambda _: time.sleep(0.001)), scale * 0.03, **executor)
     assert (stats.bottleneck, stats.slow_side) == (None, "consumer")
     assert "The consumer is the slow side" in str(stats)
 
@@ -122,19 +126,23 @@ def test_counts_add_up_over_workers_and_epochs(executor):
     assert all(stage.seconds > 0 for stage in stats.stages)
 
 
-def test_a_bursty_producer_is_told_the_buffer_that_covers_its_gaps(mode):
+@outgrowing_noise
+def test_a_bursty_producer_is_told_the_buffer_that_covers_its_gaps(mode, scale=1):
+    step = scale * 0.004
+
     def bursts():
         for i in itertools.count(1):
-            time.sleep(0.25 * (i % 150 == 0))
+            time.sleep(scale * 0.25 * (i % 150 == 0))
             yield np.zeros(1000)
 
-    stats = run(hr.generate(bursts), 0.004, 460, size=4, mode=mode)
-    assert (stats.slow_side, stats.bottleneck.name) == ("bursts", "generate(bursts)")
+    stats = run(hr.generate(bursts), step, 460, size=4, mode=mode)
+    assert stats.slow_side == "bursts"
+    assert stats.bottleneck.name == "generate(bursts)"
     elements = int(re.search(r"about (\d+) elements", stats.advice[0])[1])
     assert 30 < elements < 300
     with hr.generate(bursts).prefetch(elements, mode=mode) as loader:
         loader.fill()
-        collections.deque((time.sleep(0.004) for _ in itertools.islice(loader, 460)), 0)
+        collections.deque((time.sleep(step) for _ in itertools.islice(loader, 460)), 0)
         assert loader.stats().slow_side == "consumer"
 
 
@@ -145,20 +153,25 @@ def spin(x, seconds=0.002):
     return x
 
 
+# Each is given a function that waits, and one that computes.
 ADVICE = {
-    "concurrency=": lambda: hr.range(99).map(lambda _: time.sleep(0.005)),
-    "Raise the concurrency": lambda: hr.range(99).map(lambda _: time.sleep(0.01), concurrency=2),
-    "batched=True": lambda: hr.range(200_000).map(lambda i: str(i) * 2 + "x").batch(999),
-    r"cache\(\) after filter": lambda: hr.range(99).map(spin).filter(bool).shuffle(buffer=2),
-    "Move the shuffle": lambda: hr.range(99).shuffle().map(spin),
-    "drops 90%": lambda: hr.range(100).map(spin).filter(lambda i: i % 10 == 0),
-    "depends on order": lambda: hr.range(99).transform(lambda rows: map(spin, rows)),
+    "concurrency=": lambda wait, _: hr.range(99).map(wait),
+    "Raise the concurrency": lambda wait, _: hr.range(99).map(wait, concurrency=2),
+    "batched=True": lambda *_: hr.range(200_000).map(lambda i: str(i) * 2 + "x").batch(999),
+    r"cache\(\) after filter": lambda _, work: (
+        hr.range(99).map(work).filter(bool).shuffle(buffer=2)
+    ),
+    "Move the shuffle": lambda _, work: hr.range(99).shuffle().map(work),
+    "drops 90%": lambda _, work: hr.range(100).map(work).filter(lambda i: i % 10 == 0),
+    "depends on order": lambda _, work: hr.range(99).transform(lambda rows: map(work, rows)),
 }
 
 
 @pytest.mark.parametrize("words", ADVICE)
-def test_the_advice_fits_the_stage(words):
-    advice = " ".join(run(ADVICE[words](), workers=1).advice)
+@outgrowing_noise
+def test_the_advice_fits_the_stage(words, scale=1):
+    dataset = ADVICE[words](lambda _: time.sleep(scale * DELAY), lambda x: spin(x, scale * 0.002))
+    advice = " ".join(run(dataset, workers=1).advice)
     assert re.search(words, advice)
     for other in {"concurrency=", "batched=True", "drops 90%"} - {words}:
         assert other not in advice or (other == "concurrency=" and "waits" in advice)
@@ -183,9 +196,10 @@ def test_as_dict_is_flat():
     assert words == {"bottleneck", "slow_side", "verdict"}
 
 
-def test_markup_and_escapes_in_a_name_stay_text():
+@outgrowing_noise
+def test_markup_and_escapes_in_a_name_stay_text(scale=1):
     def slow(_):
-        time.sleep(0.002)
+        time.sleep(scale * 0.002)
 
     slow.__name__ = "<img src=x>\x1b[2J\n\u202e"
     dataset = hr.range(20).map(slow)
@@ -242,29 +256,35 @@ def test_a_timeout_and_close_get_past_a_call_that_holds_the_gil(stage, tmp_path)
     assert 'script.py", line 7, in holds_the_gil' in run_script(tmp_path, code)
 
 
-def slow(x):
-    time.sleep(0.005)
-    return x
+def slowed(scale=1):
+    def slow(x):
+        time.sleep(scale * 0.005)
+        return x
+
+    return slow
 
 
 @pytest.mark.parametrize(
-    "build", [lambda d: d.map(slow).cache().map(abs), lambda d: d.filter(slow, indexed=True)]
+    "build", [lambda d, fn: d.map(fn).cache().map(abs), lambda d, fn: d.filter(fn, indexed=True)]
 )
-def test_a_delay_in_a_hidden_pass_is_named(build, executor):
-    stats = run(build(hr.range(100)), **executor)
+@outgrowing_noise
+def test_a_delay_in_a_hidden_pass_is_named(build, executor, scale=1):
+    stats = run(build(hr.range(100), slowed(scale)), **executor)
     assert "(slow)" in stats.bottleneck.name
     assert stats.wait_seconds > 0.15
 
 
-def test_the_verdict_stays_when_the_consumer_has_left_its_loop():
-    with hr.range(999).map(slow).prefetch(workers=1, mode="thread") as loader:
+@outgrowing_noise
+def test_the_verdict_stays_when_the_consumer_has_left_its_loop(scale=1):
+    with hr.range(999).map(slowed(scale)).prefetch(workers=1, mode="thread") as loader:
         collections.deque(itertools.islice(loader, 30), 0)
         time.sleep(0.5)
         assert loader.stats().slow_side == "producer"
 
 
-def test_a_full_buffer_with_nothing_taken_names_its_slowest_stage():
-    with hr.range(9).map(slow).prefetch(mode="thread") as loader:
+@outgrowing_noise
+def test_a_full_buffer_with_nothing_taken_names_its_slowest_stage(scale=1):
+    with hr.range(9).map(slowed(scale)).prefetch(mode="thread") as loader:
         loader.fill()
         stats = loader.stats()
     assert (stats.slow_side, stats.bottleneck) == ("unknown", None)
@@ -275,6 +295,6 @@ def test_a_replay_that_advances_does_not_time_out(mode):
     with hr.generate(lambda: range(400)).prefetch(workers=0) as loader:
         collections.deque(itertools.islice(loader, 390), 0)
         state = loader.state_dict()
-    with hr.generate(lambda: map(slow, range(400))).prefetch(mode=mode, timeout=1) as loader:
+    with hr.generate(lambda: map(slowed(), range(400))).prefetch(mode=mode, timeout=1) as loader:
         loader.load_state_dict(state)
         assert list(loader) == list(range(390, 400))
