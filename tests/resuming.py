@@ -7,7 +7,7 @@ import random
 import re
 import time
 
-from support import assert_same
+from support import SLOW, assert_same
 
 from headrace.runtime.worker import Worker
 
@@ -70,7 +70,7 @@ def check_any_order(dataset, seed, label=""):
     ]
     with contextlib.ExitStack() as stack, uneven_workers(rng):
         loaders = [stack.enter_context(dataset.prefetch(mode="thread", **kind)) for kind in kinds]
-        for _ in range(3):
+        for _ in range(5 if SLOW else 1):
             state, taken = None, []
             while len(taken) <= len(expected):
                 [loader] = rng.choices(loaders, [3, 3, 1, 1])

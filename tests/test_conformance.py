@@ -1,17 +1,14 @@
 """Every operator, on every executor: a loader gives what plain iteration gives, from any state."""
 
 import json
-import os
 import sys
 
 import pytest
 from pipelines import CASES, FILE_CASES, build
 from resuming import check_any_order, check_every_step, digest, states_and_elements
-from support import EXECUTORS, assert_same, run_script
+from support import EXECUTORS, SLOW, assert_same, run_script
 
 import headrace as hr
-
-SLOW = "HEADRACE_SLOW" in os.environ
 
 SETTINGS = {
     **EXECUTORS,
@@ -20,14 +17,32 @@ SETTINGS = {
 }
 
 
+# Whose states each restores. They go to the loader under test, as processes take long to start.
+SAVERS = {"inline": "thread", "thread": "inline", "process": "tight threads"}
+
+
 @pytest.mark.parametrize("settings", SETTINGS)
 @pytest.mark.parametrize("case", [*CASES, *FILE_CASES])
-def test_loader_gives_what_iteration_gives(case, settings, tmp_path):
+def test_a_loader_gives_what_iteration_gives_from_any_state(case, settings, tmp_path):
     expected = [list(iter(build(case, tmp_path).epoch(epoch))) for epoch in range(2)]
     assert bool(expected[0]) == (case != "empty")
+    saver = SAVERS.get(settings)
+    states = saver and states_of_epoch_1(build(case, tmp_path), saver, expected[1])
     with build(case, tmp_path).prefetch(**SETTINGS[settings]) as loader:
         for epoch in expected:
             assert_same(list(iter(loader)), epoch)
+        if saver:
+            # Inline takes every step. The others cost a job each, so only a slow run takes all.
+            stride = 1 if settings == "inline" or SLOW else 1 + len(states) // 8
+            check_every_step(loader, states, expected[1], stride=stride)
+
+
+def states_of_epoch_1(dataset, settings, expected):
+    with dataset.prefetch(**SETTINGS[settings]) as loader:
+        loader.set_epoch(1)
+        states, elements = states_and_elements(loader)
+    assert_same(elements, expected)
+    return states
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -46,23 +61,6 @@ def test_unordered_gives_up_order_only(case):
     dataset = CASES[case]()
     with dataset.prefetch(mode="thread", workers=3, ordered=False) as loader:
         assert sorted(map(repr, loader)) == sorted(map(repr, dataset))
-
-
-@pytest.mark.parametrize(
-    ("saver", "restorer"),
-    [("inline", "thread"), ("thread", "inline"), ("tight threads", "process")],
-)
-@pytest.mark.parametrize("case", [*CASES, *FILE_CASES])
-def test_a_state_from_any_step_restores_on_another_executor(case, saver, restorer, tmp_path):
-    expected = list(iter(build(case, tmp_path).epoch(1)))
-    with build(case, tmp_path).prefetch(**SETTINGS[saver]) as loader:
-        loader.set_epoch(1)
-        states, elements = states_and_elements(loader)
-    assert_same(elements, expected)
-    with build(case, tmp_path).prefetch(**SETTINGS[restorer]) as loader:
-        # Inline takes every step. The others cost a job each, so they take all only in a slow run.
-        stride = 1 if restorer == "inline" or SLOW else 1 + len(states) // 8
-        check_every_step(loader, states, expected, stride=stride)
 
 
 @pytest.mark.parametrize("case", [*CASES, *FILE_CASES])

@@ -1,15 +1,13 @@
 """Random pipelines give what their plain-Python model gives, however they are run."""
 
-import os
 import random
 
 import pytest
 from pipeline_model import random_pipeline
 from resuming import check_any_order, check_every_step, states_and_elements
-from support import assert_same
+from support import SLOW, assert_same
 
-# More, for a long run by hand.
-SCALE = int(os.environ.get("HEADRACE_TEST_SCALE", "1"))
+SCALE = 10 if SLOW else 1
 
 
 def values(pipeline, epoch):
@@ -29,7 +27,7 @@ def check_loader(seed, **options):
                 return  # nothing was taken, so the epoch stays
 
 
-@pytest.mark.parametrize("batch", range(5 * SCALE))
+@pytest.mark.parametrize("batch", range(3 * SCALE))
 def test_plain_iteration_and_indexing(batch):
     for seed in range(100 * batch, 100 * batch + 100):
         pipeline = random_pipeline(random.Random(seed))
@@ -41,7 +39,7 @@ def test_plain_iteration_and_indexing(batch):
 
 
 @pytest.mark.parametrize("workers", [0, 1, 2, 5, None])
-@pytest.mark.parametrize("batch", range(2 * SCALE))
+@pytest.mark.parametrize("batch", range(SCALE))
 def test_inline_and_threads(batch, workers):
     for seed in range(25 * batch, 25 * batch + 25):
         check_loader(seed, mode="thread", workers=workers)
@@ -50,7 +48,7 @@ def test_inline_and_threads(batch, workers):
 @pytest.mark.parametrize("workers", [1, 2, 5, None])
 @pytest.mark.parametrize("batch", range(SCALE))
 def test_processes(batch, workers):
-    for seed in range(1000 + 8 * batch, 1000 + 8 * batch + 8):
+    for seed in range(1000 + 5 * batch, 1000 + 5 * batch + 5):
         check_loader(seed + 1000 * (workers or 0), workers=workers)
 
 
@@ -65,18 +63,18 @@ def check_restores(seed, saver, restorer):
 @pytest.mark.parametrize(("before", "after"), [(0, 3), (1, 0), (4, 2)])
 @pytest.mark.parametrize("batch", range(SCALE))
 def test_states_restore_on_other_worker_counts(batch, before, after):
-    for seed in range(20 * batch, 20 * batch + 20):
+    for seed in range(12 * batch, 12 * batch + 12):
         kinds = ({"mode": "thread", "workers": workers} for workers in (before, after))
         check_restores(seed + 10_000 * before, *kinds)
 
 
-@pytest.mark.parametrize("batch", range(2 * SCALE))
+@pytest.mark.parametrize("batch", range(SCALE))
 def test_states_restore_on_processes(batch):
     for seed in range(5000 + 4 * batch, 5000 + 4 * batch + 4):
         check_restores(seed, {"workers": 2}, {"workers": 3})
 
 
-@pytest.mark.parametrize("batch", range(2 * SCALE))
+@pytest.mark.parametrize("batch", range(SCALE))
 def test_unordered_states(batch):
     for seed in range(15 * batch, 15 * batch + 15):
         pipeline = random_pipeline(random.Random(seed))

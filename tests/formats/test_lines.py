@@ -11,7 +11,7 @@ import random
 
 import fsspec
 import pytest
-from support import load, until_error
+from support import SLOW, load, until_error
 from tfds_files import SAMPLES, needs_samples
 
 import headrace as hr
@@ -94,7 +94,7 @@ def test_lines_of_text(data, lines, tmp_path, small_windows):
     check_every_way(lambda: hr.text([path, path]), lines * 2)
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(100 if SLOW else 12))
 def test_random_csv_reads_as_pythons_csv_wrote_it(seed, tmp_path, small_windows):
     rng = random.Random(seed)
     delimiter, ending = rng.choice(",;\t"), rng.choice(["\n", "\r\n", "\r"])

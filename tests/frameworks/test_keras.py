@@ -10,6 +10,7 @@ import keras_checks
 import numpy as np
 import pytest
 from series_job import windows
+from support import SLOW
 
 import headrace as hr
 
@@ -31,7 +32,7 @@ def test_epochs_and_resume():
     keras_checks.check_epochs()
 
 
-slow = pytest.mark.skipif("HEADRACE_SLOW" not in os.environ, reason="set HEADRACE_SLOW to run it")
+slow = pytest.mark.skipif(not SLOW, reason="set HEADRACE_SLOW to run it")
 
 
 @pytest.mark.parametrize("backend", ["jax", pytest.param("torch", marks=slow)])

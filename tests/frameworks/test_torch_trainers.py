@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from series_job import windows
+from support import SLOW
 
 import headrace as hr
 
@@ -307,7 +308,7 @@ def torchrun(script, folder, *, restarts):
     return done.stdout
 
 
-@pytest.mark.skipif("HEADRACE_SLOW" not in os.environ, reason="set HEADRACE_SLOW to run it")
+@pytest.mark.skipif(not SLOW, reason="set HEADRACE_SLOW to run it")
 @pytest.mark.timeout(300)
 def test_each_trainer_resumes_on_two_ranks(tmp_path):
     assert torchrun("two_ranks_job.py", tmp_path, restarts=0).count("checked") == 2
