@@ -48,15 +48,28 @@ __attribute__((target("avx512f"))) void stream_by_64(char* to, const char* from,
     }
 }
 
-// Ordinary stores, to lines that were asked for well before.
-__attribute__((target("avx2"))) void store_ahead(char* to, const char* from, size_t lines) {
-    constexpr size_t kAhead = 2048;
-    for (size_t i = 0; i < 64 * lines; i += 64) {
-        __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(to) + i + kAhead), 0, 2);
-        for (size_t half : {i, i + 32}) {
-            _mm256_store_si256(reinterpret_cast<__m256i*>(to + half), _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + half)));
+__attribute__((target("avx2"))) inline void store_line(char* to, const char* from) {
+    for (size_t half : {0, 32}) {
+        _mm256_store_si256(reinterpret_cast<__m256i*>(to + half), _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + half)));
+    }
+}
+
+// Ordinary stores, to lines that were asked for before. The processor's own prefetcher follows each
+// page by itself, so strands in several pages keep more lines under way than one would.
+__attribute__((target("avx2,prfchw"))) void store_ahead(char* to, const char* from, size_t lines) {
+    constexpr size_t kStrands = 4, kAhead = 512;
+    const size_t strand = lines / kStrands * 64;
+    for (size_t at = 0; at < strand; at += 64) {
+        // The next call will most likely be as long, and go on where this one ends.
+        const size_t ahead = at + kAhead < strand ? kAhead : kAhead + 64 * lines - strand;
+#pragma GCC unroll 4
+        for (size_t number = 0; number < kStrands; ++number) {
+            const size_t i = at + number * strand;
+            __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(to) + i + ahead), 1, 3);
+            store_line(to + i, from + i);
         }
     }
+    for (size_t i = kStrands * strand; i < 64 * lines; i += 64) store_line(to + i, from + i);
 }
 
 // A recent Xeon streams half again as fast when each store fills a whole cache line. Those of the
