@@ -23,7 +23,6 @@ MAX_INFLATED_RECORD_BYTES = 256 << 20
 
 RECORDS_PER_SCAN = 1 << 16  # a scan cannot be interrupted
 
-_BLOCK_BYTES = 2_000_000
 _UNBOUNDED = 2**63 - 1
 _SKIP = "Restore the file, or add skip_errors(limit) to read past the damage."
 
@@ -40,10 +39,6 @@ class Stretch(NamedTuple):
     records: int
     key: int
     """Of the first record."""
-
-
-def block_bytes(run: Run) -> int:
-    return min(run.block_bytes, _BLOCK_BYTES)
 
 
 def sniff(file: Handle) -> str | None:
@@ -89,7 +84,7 @@ class RecordReader:
         decoder = self.decoding.decoder()
         done = 0
         while done < stretch.records:
-            frame = reader.read(decoder, stretch.stop, stretch.records - done, block_bytes(run))
+            frame = reader.read(decoder, stretch.stop, stretch.records - done, run.block_bytes)
             file.check_unchanged()
             if rows := decoder.rows:
                 yield self.decoding.take(decoder, counted_keys(stretch.key + done, rows))
@@ -114,7 +109,7 @@ class RecordReader:
         ending: Inflater | None = None
         done = 0
         while True:
-            frame = reader.read(decoder, _UNBOUNDED, _UNBOUNDED, block_bytes(run))
+            frame = reader.read(decoder, _UNBOUNDED, _UNBOUNDED, run.block_bytes)
             file.check_unchanged()
             if rows := decoder.rows:
                 yield self.decoding.take(decoder, counted_keys(key + done, rows))

@@ -20,7 +20,7 @@ from headrace.formats.examples import Selected, Whole
 from headrace.formats.features import Feature
 from headrace.formats.pieces import PieceByPiece
 from headrace.formats.record_index import Index, ScanningSplitter, indexing
-from headrace.formats.records import RecordReader, Stretch, block_bytes, sniff
+from headrace.formats.records import RecordReader, Stretch, sniff
 from headrace.formats.storage import (
     FileRef,
     Paths,
@@ -173,7 +173,7 @@ class PlainFiles(Node):
     def _read_scattered(self, positions: Positions, run: Run) -> Iterator[Block]:
         files, starts, sizes = self.hidden.result().locate(positions)
         bounds = np.concatenate([[0], sizes.cumsum()])
-        decoding, limit = self._reader.decoding, block_bytes(run)
+        decoding, limit = self._reader.decoding, run.block_bytes
         decoder = decoding.decoder()
         done = 0
         while done < len(positions):

@@ -49,7 +49,7 @@ class Budget:
         self.memory = settings.memory
         self.step_bytes = step_bytes_within(settings, STEP_BYTES)
         self.block_bytes = min(BLOCK_BYTES, self.step_bytes)
-        self.serial_step_bytes = max(1, min(2 * STEP_BYTES, settings.memory // 16))
+        self.serial_step_bytes = max(1, min(4 * STEP_BYTES, settings.memory // 16))
         """No worker can share a serial segment's cost per step, so it has fewer of them."""
 
         self.delivered = self.taken = Taken(job, 0, 0, 0)

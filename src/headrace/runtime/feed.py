@@ -138,7 +138,10 @@ class Feed:
         )
         if not allowed:
             return None
-        size = self._pace.unit_size(self.job.budget.block_bytes, self.job.budget.step_bytes)
+        budget = self.job.budget
+        # The next segment pays for each unit too, and a serial one cannot share that cost.
+        block_bytes = budget.block_bytes if self.final else 2 * budget.block_bytes
+        size = self._pace.unit_size(block_bytes, budget.step_bytes)
         if segment.concurrency:
             calls = segment.concurrency // self.job.pool.sharers
             size = max(size, calls // (4 * segment.calls_per_element))

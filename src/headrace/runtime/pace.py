@@ -12,7 +12,7 @@ LONG_TASK_SHARE = 0.045
 LONGEST_TASK_SECONDS = 0.1
 
 # Where the last epoch tells how much is left, they grow sooner, and shrink towards the end.
-_SHARE_OF_DONE = _SHARE_OF_REST = 0.25
+_SHARE_OF_REST = 0.5
 
 # Larger units need fresh pages, which are slow, so they grow with the bytes made so far.
 _FRESH_SHARE = 1 / 20
@@ -60,7 +60,7 @@ class Pace:
     def seconds(self) -> float:
         """How long a unit should take now."""
         done, rest = self._epoch_seconds, self._last_epoch_seconds - self._epoch_seconds
-        seconds = min(_SHARE_OF_DONE * done, _SHARE_OF_REST * rest / self._workers)
+        seconds = min(done, _SHARE_OF_REST * rest / self._workers)
         if done > LONG_EPOCH_SECONDS:
             seconds = max(seconds, LONG_TASK_SHARE * done)
         return min(LONGEST_TASK_SECONDS, max(TASK_SECONDS, seconds))

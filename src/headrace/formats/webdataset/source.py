@@ -18,7 +18,7 @@ from headrace.core.run import Run
 from headrace.dataset import Dataset, wrap
 from headrace.formats.pieces import EachFile, PieceByPiece
 from headrace.formats.record_index import Index
-from headrace.formats.records import Stretch, block_bytes
+from headrace.formats.records import Stretch
 from headrace.formats.storage import (
     FileRef,
     Handle,
@@ -190,7 +190,7 @@ def _blocks(
     """`file` is checked before each block, if the samples have not been yet."""
     rows: list[Any] = []
     keys: list[int] = []
-    size, limit = 0, block_bytes(run)
+    size, limit = 0, run.block_bytes
 
     def flush() -> Iterator[Block]:
         nonlocal rows, keys, size
