@@ -12,6 +12,10 @@ STEP_BYTES = 32_000_000
 # A `size` up to this is refilled after every parcel.
 SMALL_SIZE = 4096
 
+# A buffer that takes next to no memory grows faster, as each try at a depth costs a stall.
+SLIGHT_BYTES = 1_000_000
+SLIGHT_GROWTH = 8
+
 
 def step_bytes_within(settings: Settings, most: int) -> int:
     """All workers' steps together are a small part of `memory`."""
@@ -21,7 +25,7 @@ def step_bytes_within(settings: Settings, most: int) -> int:
 class Depth:
     """How many parcels a loader with neither `size` nor `memory` keeps ahead. It outlives a job.
 
-    More depth helps only if it was the depth that held the workers back, so it doubles after a
+    More depth helps only if it was the depth that held the workers back, so it grows after a
     stall only then. It does so in bytes too, as parcels grow many times larger during an epoch.
     """
 
@@ -38,8 +42,9 @@ class Depth:
 
     def after_stall(self) -> None:
         if self._reached_at is not None:
-            self._factor *= 2
-            self.nbytes = max(self.nbytes, 2 * self._reached_at)
+            growth = SLIGHT_GROWTH if self._reached_at < SLIGHT_BYTES else 2
+            self._factor *= growth
+            self.nbytes = max(self.nbytes, growth * self._reached_at)
             self._reached_at = None
 
 
