@@ -23,6 +23,9 @@ TRAIN_SECONDS = 0.008
 # No loader can keep up with a step that is shorter than a rollout, so a slow machine's is longer.
 LEAST_ROLLOUTS_A_STEP = 1.08
 
+# The two cores change speed apart, for seconds at a time, which only a longer trial evens out.
+LONGER_TRIALS = 5
+
 
 def rollouts(first_seed: int = 0) -> Iterator[Element]:
     """Rollouts of a random policy, each a function of its seed alone."""
@@ -82,11 +85,11 @@ def _start_unconnected(run: Callable[[], object]) -> None:
 
 
 def measure(prefetcher: Prefetcher, work: int, seconds: float) -> float:
+    seconds *= LONGER_TRIALS
     if prefetcher is generator:
-        return steady_rate(iter(generator(rollouts, work)), 2 * seconds).rate
+        return steady_rate(iter(generator(rollouts, work)), seconds).rate
     elements = iter(prefetcher(rollouts))
-    # The two cores change speed apart, which only a longer trial evens out.
-    rate, taken = steady_rate(elements, 2 * seconds, lambda _: train_step(work))
+    rate, taken = steady_rate(elements, seconds, lambda _: train_step(work))
     if prefetcher is not limit:
         require_next(elements, lambda seed: next(rollouts(seed)), start=taken, count=4)
     return rate
