@@ -4,6 +4,7 @@ The runner pickles a call into a folder; this module, run as a program, makes th
 the figures beside it. Output goes to a file, because stray workers would hold a pipe open.
 """
 
+import itertools
 import os
 import pickle
 import signal
@@ -20,6 +21,7 @@ from typing import NoReturn
 import psutil
 
 from benchmarks.harness.clock import CLOCK_VARIABLE, Clock
+from benchmarks.harness.cores import occupying_a_core
 from benchmarks.harness.workload import Figures
 
 _GRACE_SECONDS = 3.0
@@ -40,8 +42,9 @@ class Trial:
         self._clock = Clock(self._folder / "clock")
         self._time_limit = time_limit
         self._deadline = self._clock.now() + time_limit
-        self._suspended: set[psutil.Process] = set()
+        self._suspended: list[psutil.Process] = []
         self._suspended_at = 0.0
+        self._turns = itertools.count()
         variables = {"TMPDIR": str(self._folder), CLOCK_VARIABLE: str(self._folder / "clock")}
         with (self._folder / "log").open("wb") as log:
             self._leader = subprocess.Popen(
@@ -74,7 +77,7 @@ class Trial:
     def suspend(self) -> None:
         """Stops the workers too, so that no buffer fills meanwhile."""
         leader = psutil.Process(self._leader.pid)
-        self._suspended = {leader, *leader.children(recursive=True)}
+        self._suspended = [leader, *leader.children(recursive=True)]
         self._suspended_at = time.perf_counter()
         self._signal_suspended(signal.SIGSTOP)
 
@@ -87,8 +90,9 @@ class Trial:
     def _resume(self) -> None:
         if self._suspended:
             self._clock.leave_out(time.perf_counter() - self._suspended_at)
-            self._signal_suspended(signal.SIGCONT)
-            self._suspended = set()
+            with occupying_a_core(next(self._turns)):
+                self._signal_suspended(signal.SIGCONT)
+            self._suspended = []
 
     def _signal_suspended(self, number: int) -> None:
         for process in self._suspended:
