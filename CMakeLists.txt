@@ -8,10 +8,15 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumP
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
+# The Skylake family decodes a loop anew in each round if a jump in it touches such a boundary.
+include(CheckCXXCompilerFlag)
+set(ALIGNED_JUMPS -Wa,-mbranches-within-32B-boundaries)
+check_cxx_compiler_flag(${ALIGNED_JUMPS} CAN_ALIGN_JUMPS)
+
 function(add_native_module name folder)
   nanobind_add_module(${name} NOMINSIZE ${ARGN})
   target_link_libraries(${name} PRIVATE Python::NumPy Threads::Threads)
-  target_compile_options(${name} PRIVATE -Wall -Wextra)
+  target_compile_options(${name} PRIVATE -Wall -Wextra $<$<BOOL:${CAN_ALIGN_JUMPS}>:${ALIGNED_JUMPS}>)
   if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SIZEOF_VOID_P EQUAL 8)
     target_sources(${name} PRIVATE ${PROJECT_SOURCE_DIR}/native/common/parking.cpp)
     target_link_options(${name} PRIVATE LINKER:--wrap=__gxx_personality_v0)

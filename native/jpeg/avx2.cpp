@@ -112,22 +112,34 @@ alignas(32) constexpr auto kInterleaving = items_of<int8_t, 9 * 32>([](int i) {
 });
 
 template <int kAcross, int kDown>
+STEP void chroma_of(const Samples& row, size_t x, Vector (&chroma)[2][2]) {
+  for (int part = 0; part < 2; ++part) {
+    chroma[part][0] = chroma_at<kAcross, kDown>(row.blue, x, part), chroma[part][1] = chroma_at<kAcross, kDown>(row.red, x, part);
+  }
+}
+
+template <int kAcross, int kDown>
 KERNEL void colour(const Samples& samples, size_t start, size_t stop, uint8_t* to, bool blue_first) {
   const Samples row = samples;
-  for (size_t x = start; x < stop; x += 32, to += 96) {
-    Vector wide[3][2];
+  Vector chroma[2][2];
+  chroma_of<kAcross, kDown>(row, start, chroma);
+  const int8_t* orders[] = {&kInterleaving[blue_first ? 64 : 0], &kInterleaving[32], &kInterleaving[blue_first ? 0 : 64]};
+  for (size_t x = start; x < stop; to += 96) {
+    Vector wide[3][2], channels[3];
     for (int part = 0; part < 2; ++part) {
       const Vector luma = widened(row.luma + x, part);
-      const Vector blue = chroma_at<kAcross, kDown>(row.blue, x, part), red = chroma_at<kAcross, kDown>(row.red, x, part);
+      const auto [blue, red] = chroma[part];
       wide[0][part] = _mm256_add_epi16(luma, _mm256_mulhrs_epi16(_mm256_add_epi16(red, red), _mm256_set1_epi16(kTowardsRed)));
       wide[1][part] = _mm256_add_epi16(luma, towards_green(blue, red));
       wide[2][part] = _mm256_add_epi16(luma, _mm256_mulhrs_epi16(_mm256_add_epi16(blue, blue), _mm256_set1_epi16(kTowardsBlue)));
     }
+    for (int i = 0; i < 3; ++i) channels[i] = _mm256_packus_epi16(wide[i][0], wide[i][1]);
+    // Its long chain of steps then runs beside the shuffles below.
+    if ((x += 32) < stop) chroma_of<kAcross, kDown>(row, x, chroma);
     for (int third = 0; third < 3; ++third) {
       Vector bytes = _mm256_setzero_si256();
       for (int channel = 0; channel < 3; ++channel) {
-        const Vector places = load(&kInterleaving[96 * third + 32 * (blue_first ? 2 - channel : channel)]);
-        bytes = _mm256_or_si256(bytes, _mm256_shuffle_epi8(_mm256_packus_epi16(wide[channel][0], wide[channel][1]), places));
+        bytes = _mm256_or_si256(bytes, _mm256_shuffle_epi8(channels[channel], load(orders[channel] + 96 * third)));
       }
       _mm256_storeu2_m128i(reinterpret_cast<__m128i*>(to + 48) + third, reinterpret_cast<__m128i*>(to) + third, bytes);
     }
