@@ -85,6 +85,7 @@ STEP Vector widened(const uint8_t* samples, int part) {
   return part ? _mm256_unpackhi_epi8(load(samples), zero) : _mm256_unpacklo_epi8(load(samples), zero);
 }
 
+// Each pixel's sample three times and its next nearest once, all times `weight`.
 STEP Vector blended(const uint8_t* samples, int part, int weight) {
   static constexpr auto kFirst = items_of<int8_t, 32>([](int i) { return chroma_sample(i / 2 % 8, i % 2); });
   static constexpr auto kRest = items_of<int8_t, 32>([](int i) { return chroma_sample(8 + i / 2 % 8, i % 2); });
@@ -92,63 +93,99 @@ STEP Vector blended(const uint8_t* samples, int part, int weight) {
   return _mm256_maddubs_epi16(_mm256_shuffle_epi8(around, load(part ? &kRest : &kFirst)), _mm256_set1_epi16(3 * weight | weight << 8));
 }
 
+STEP Vector rounded(Vector sixteenths, int down) {
+  return _mm256_srai_epi16(_mm256_add_epi16(sixteenths, _mm256_set1_epi32(chroma_rounding(down))), 4);
+}
+
 template <int kAcross, int kDown>
-STEP Vector chroma_at(Chroma rows, size_t x, int part) {
+STEP Vector chroma_at(Chroma rows, size_t x, int part, bool swapped) {
   if (kAcross == 1) return _mm256_sub_epi16(widened(rows.near + x, part), _mm256_set1_epi16(128));
-  const Vector sum = _mm256_add_epi16(blended(rows.near + x / 2, part, 3), blended(rows.far + x / 2, part, 1));
-  return _mm256_srai_epi16(_mm256_add_epi16(sum, _mm256_set1_epi32(chroma_rounding(kDown))), 4);
+  return rounded(_mm256_add_epi16(blended(rows.near + x / 2, part, swapped ? 1 : 3), blended(rows.far + x / 2, part, swapped ? 3 : 1)), kDown);
 }
 
 STEP Vector towards_green(Vector blue, Vector red) {
   Vector halves[] = {_mm256_unpacklo_epi16(blue, red), _mm256_unpackhi_epi16(blue, red)};
-  for (Vector& half : halves) half = _mm256_srai_epi32(_mm256_add_epi32(weighted(half, kTowardsGreen), _mm256_set1_epi32(1 << 14)), 15);
-  return _mm256_packs_epi32(halves[0], halves[1]);
+  for (Vector& half : halves) half = _mm256_srai_epi32(weighted(half, kTowardsGreen), 14);
+  return _mm256_mulhrs_epi16(_mm256_packs_epi32(halves[0], halves[1]), _mm256_set1_epi16(1 << 14));  // halves, and rounds
 }
 
-// By third of 16 pixels' bytes and by channel: which pixel each byte is from, if it is of that channel.
-alignas(32) constexpr auto kInterleaving = items_of<int8_t, 9 * 32>([](int i) {
-  const int byte = i / 96 * 16 + i % 16;
-  return byte % 3 == i / 32 % 3 ? byte / 3 : -1;
+// Sixteen pixels are packed into three sources: each part's red and green, and then all blue.
+// By order of channels, third of the pixels' bytes and source: where each byte is, if it is there.
+alignas(32) constexpr auto kInterleaving = items_of<int8_t, 2 * 9 * 32>([](int i) {
+  const int byte = i / 96 % 3 * 16 + i % 16, pixel = byte / 3, channel = i < 9 * 32 ? byte % 3 : 2 - byte % 3;
+  if (i / 32 % 3 != (channel == 2 ? 2 : pixel / 8)) return -1;
+  return channel == 2 ? pixel : 8 * channel + pixel % 8;
 });
 
+struct Colours {
+  Vector blue[2], red[2];
+};
+
 template <int kAcross, int kDown>
-STEP void chroma_of(const Samples& row, size_t x, Vector (&chroma)[2][2]) {
+STEP Colours colours_at(const Samples& row, size_t x, bool swapped = false) {
+  Colours colours;
   for (int part = 0; part < 2; ++part) {
-    chroma[part][0] = chroma_at<kAcross, kDown>(row.blue, x, part), chroma[part][1] = chroma_at<kAcross, kDown>(row.red, x, part);
+    colours.blue[part] = chroma_at<kAcross, kDown>(row.blue, x, part, swapped);
+    colours.red[part] = chroma_at<kAcross, kDown>(row.red, x, part, swapped);
+  }
+  return colours;
+}
+
+struct Packed {
+  Vector sources[3];
+};
+
+STEP Packed packed(const uint8_t* lumas, const Colours& colours) {
+  Packed pixels;
+  Vector blues[2];
+  for (int part = 0; part < 2; ++part) {
+    const Vector luma = widened(lumas, part), blue = colours.blue[part], red = colours.red[part];
+    const Vector reds = _mm256_add_epi16(luma, _mm256_mulhrs_epi16(_mm256_add_epi16(red, red), _mm256_set1_epi16(kTowardsRed)));
+    pixels.sources[part] = _mm256_packus_epi16(reds, _mm256_add_epi16(luma, towards_green(blue, red)));
+    blues[part] = _mm256_add_epi16(luma, _mm256_mulhrs_epi16(_mm256_add_epi16(blue, blue), _mm256_set1_epi16(kTowardsBlue)));
+  }
+  pixels.sources[2] = _mm256_packus_epi16(blues[0], blues[1]);
+  return pixels;
+}
+
+STEP void store(const Packed& pixels, const int8_t* order, uint8_t* to) {
+  for (int third = 0; third < 3; ++third) {
+    Vector bytes = _mm256_setzero_si256();
+    for (int source = 0; source < 3; ++source) {
+      if (source < 2 && third == 2 - 2 * source) continue;  // a part does not reach the far third
+      bytes = _mm256_or_si256(bytes, _mm256_shuffle_epi8(pixels.sources[source], load(order + 96 * third + 32 * source)));
+    }
+    _mm256_storeu2_m128i(reinterpret_cast<__m128i*>(to + 48) + third, reinterpret_cast<__m128i*>(to) + third, bytes);
   }
 }
 
+// Chroma is worked out a step ahead, so that its long chain of instructions runs beside the stores.
 template <int kAcross, int kDown>
 KERNEL void colour(const Samples& samples, size_t start, size_t stop, uint8_t* to, bool blue_first) {
   const Samples row = samples;
-  Vector chroma[2][2];
-  chroma_of<kAcross, kDown>(row, start, chroma);
-  const int8_t* orders[] = {&kInterleaving[blue_first ? 64 : 0], &kInterleaving[32], &kInterleaving[blue_first ? 0 : 64]};
+  const int8_t* order = &kInterleaving[9 * 32 * blue_first];
+  Colours colours = colours_at<kAcross, kDown>(row, start);
   for (size_t x = start; x < stop; to += 96) {
-    Vector wide[3][2], channels[3];
-    for (int part = 0; part < 2; ++part) {
-      const Vector luma = widened(row.luma + x, part);
-      const auto [blue, red] = chroma[part];
-      wide[0][part] = _mm256_add_epi16(luma, _mm256_mulhrs_epi16(_mm256_add_epi16(red, red), _mm256_set1_epi16(kTowardsRed)));
-      wide[1][part] = _mm256_add_epi16(luma, towards_green(blue, red));
-      wide[2][part] = _mm256_add_epi16(luma, _mm256_mulhrs_epi16(_mm256_add_epi16(blue, blue), _mm256_set1_epi16(kTowardsBlue)));
-    }
-    for (int i = 0; i < 3; ++i) channels[i] = _mm256_packus_epi16(wide[i][0], wide[i][1]);
-    // Its long chain of steps then runs beside the shuffles below.
-    if ((x += 32) < stop) chroma_of<kAcross, kDown>(row, x, chroma);
-    for (int third = 0; third < 3; ++third) {
-      Vector bytes = _mm256_setzero_si256();
-      for (int channel = 0; channel < 3; ++channel) {
-        bytes = _mm256_or_si256(bytes, _mm256_shuffle_epi8(channels[channel], load(orders[channel] + 96 * third)));
-      }
-      _mm256_storeu2_m128i(reinterpret_cast<__m128i*>(to + 48) + third, reinterpret_cast<__m128i*>(to) + third, bytes);
-    }
+    const Packed pixels = packed(row.luma + x, colours);
+    if ((x += 32) < stop) colours = colours_at<kAcross, kDown>(row, x);
+    store(pixels, order, to);
+  }
+}
+
+KERNEL void colour_twins(const Samples& samples, const uint8_t* lower_luma, size_t stop, uint8_t* to, size_t stride, bool blue_first) {
+  const Samples row = samples;
+  const int8_t* order = &kInterleaving[9 * 32 * blue_first];
+  for (size_t x = 0; x < stop; x += 32, to += 96) {
+    const Colours upper = colours_at<2, 2>(row, x), lower = colours_at<2, 2>(row, x, true);
+    const Packed above = packed(row.luma + x, upper), below = packed(lower_luma + x, lower);
+    store(above, order, to);
+    store(below, order, to + stride);
   }
 }
 
 }  // namespace
 
-const Kernels kAvx2{"avx2", transform, {colour<1, 1>, colour<2, 1>, colour<2, 2>}};
+const Kernels kAvx2{"avx2", transform, {colour<1, 1>, colour<2, 1>, colour<2, 2>}, colour_twins};
 
 }  // namespace headrace::jpeg
 

@@ -147,7 +147,7 @@ KERNEL void colour(const Samples& samples, size_t start, size_t stop, uint8_t* t
 
 }  // namespace
 
-const Kernels kAvx512{"avx512", transform, {colour<1, 1>, colour<2, 1>, colour<2, 2>}};
+const Kernels kAvx512{"avx512", transform, {colour<1, 1>, colour<2, 1>, colour<2, 2>}, nullptr};
 
 }  // namespace headrace::jpeg
 

@@ -66,7 +66,7 @@ class Decoder {
       // The last row of pixels may have to wait for the row of chroma below it.
       const size_t bottom = (row + 1) * unit_height;
       const size_t ready = bottom < header_.height ? bottom - (header_.down - 1) : header_.height;
-      while (done < ready) write_row(done++);
+      write_rows(std::exchange(done, ready), ready);
     }
     return reader.end() == scan.data() + size;
   }
@@ -124,25 +124,42 @@ class Decoder {
     }
   }
 
-  void write_row(size_t y) const {
-    const size_t width = header_.width, whole = width - width % kPixelsAtOnce;
-    uint8_t* to = pixels_ + y * width * header_.channels;
-    if (header_.channels == 1) {
-      std::memcpy(to, planes_[0].row(y), width);
-      return;
-    }
+  Samples samples_of(size_t y) const {
     size_t near = y, far = y;
     if (header_.down == 2) {
       near = y / 2;
       far = y % 2 ? std::min(near + 1, (header_.height - 1) / 2) : near - (near > 0);
     }
-    const Samples row{planes_[0].row(y), {planes_[1].row(near), planes_[1].row(far)}, {planes_[2].row(near), planes_[2].row(far)}};
-    const Colourer colour = kernels_.colourers[header_.across + header_.down - 2];
-    colour(row, 0, whole, to, blue_first_);
-    if (whole == width) return;
+    return {planes_[0].row(y), {planes_[1].row(near), planes_[1].row(far)}, {planes_[2].row(near), planes_[2].row(far)}};
+  }
+
+  void write_rows(size_t y, size_t end) const {
+    const size_t width = header_.width, whole = width - width % kPixelsAtOnce, stride = width * header_.channels;
+    const bool has_twins = header_.down == 2 && kernels_.colour_twins;
+    for (; y < end; ++y) {
+      uint8_t* to = pixels_ + y * stride;
+      if (header_.channels == 1) {
+        std::memcpy(to, planes_[0].row(y), width);
+        continue;
+      }
+      if (has_twins && y % 2 && y + 1 < end) {
+        kernels_.colour_twins(samples_of(y), planes_[0].row(y + 1), whole, to, stride, blue_first_);
+        finish_row(y++, whole);
+      } else {
+        colourer()(samples_of(y), 0, whole, to, blue_first_);
+      }
+      finish_row(y, whole);
+    }
+  }
+
+  Colourer colourer() const { return kernels_.colourers[header_.across + header_.down - 2]; }
+
+  // Fewer pixels are left than a kernel makes at once.
+  void finish_row(size_t y, size_t done) const {
+    if (done == header_.width) return;
     uint8_t rest[3 * kPixelsAtOnce];
-    colour(row, whole, whole + kPixelsAtOnce, rest, blue_first_);
-    std::memcpy(to + 3 * whole, rest, 3 * (width - whole));
+    colourer()(samples_of(y), done, done + kPixelsAtOnce, rest, blue_first_);
+    std::memcpy(pixels_ + 3 * (y * header_.width + done), rest, 3 * (header_.width - done));
   }
 };
 

@@ -32,6 +32,9 @@ struct Samples {
 // Makes the pixels of a row from `start` to `stop`, which are multiples of `kPixelsAtOnce`.
 using Colourer = void (*)(const Samples& row, size_t start, size_t stop, uint8_t* to, bool blue_first);
 
+// The same for two rows of 4:2:0 that lie between the same rows of chroma, and so share much work.
+using TwinColourer = void (*)(const Samples& upper, const uint8_t* lower_luma, size_t stop, uint8_t* to, size_t stride, bool blue_first);
+
 constexpr size_t kPixelsAtOnce = 64;
 
 struct Kernels {
@@ -39,6 +42,7 @@ struct Kernels {
   // Writes each block's samples and clears it. False if any is beyond `kMostMagnitude`.
   bool (*transform)(Part* first, Part* last);
   Colourer colourers[3];  // for 4:4:4, 4:2:2 and 4:2:0
+  TwinColourer colour_twins;  // may be null
 };
 
 extern const Kernels kAvx2, kAvx512;
