@@ -60,9 +60,10 @@ class ScanReader {
       const size_t last = read_pairs(pairs, bits, index, block);
       const size_t before = index - pairs.step[last], first = before + pairs.first_step[last];
       if (pairs.step[last] != Pairs::kTooLong) {
-        if (first < kLast) break;
-        position_ -= pairs.bits[last] - pairs.first_bits[last];  // a second coefficient is the next block's
-        index = first;
+        if (__builtin_expect(first - kLast < Pairs::kEndOfBlock - kLast, false)) {
+          position_ -= pairs.bits[last] - pairs.first_bits[last];  // a second coefficient is the next block's
+          return first == kLast;
+        }
         break;
       }
       code = tables.ac.find(bits = peek(position_));
