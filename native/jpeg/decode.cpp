@@ -81,40 +81,53 @@ class Decoder {
   Buffer samples_;
   Plane planes_[3];
   Part parts_[kMostParts] = {};
-  Plane* plane_of_[kMostParts];
 
-  // Aims the parts at the first unit of a row, and says how many there are.
-  size_t start_row(size_t row) {
-    size_t count = 0;
+  // Where one block of each unit goes.
+  struct Target {
+    Plane* plane;
+    uint8_t* to;
+  };
+
+  // Aims at the first unit of a row, and gives the end of the targets.
+  Target* start_row(size_t row, Target* target) {
     for (Plane* plane = planes_; plane != planes_ + header_.channels; ++plane) {
       for (size_t y = 0; y < plane->down; ++y) {
-        for (size_t x = 0; x < plane->across; ++x) {
-          plane_of_[count] = plane;
-          Part& part = parts_[count++];
-          part.quantizers = &plane->quantizers;
-          part.to = plane->row(8 * (row * plane->down + y)) + 8 * x;
-          part.stride = plane->stride;
-        }
+        for (size_t x = 0; x < plane->across; ++x) *target++ = {plane, plane->row(8 * (row * plane->down + y)) + 8 * x};
       }
     }
-    return count;
+    return target;
   }
 
-  WITH_AVX2 bool read_units(ScanReader& shared, const uint8_t* end, size_t row) {
-    ScanReader reader = shared;  // a copy can stay in registers
-    const size_t count = start_row(row);
+  WITH_AVX2 bool read_units(ScanReader& reader, const uint8_t* end, size_t row) {
+    Target targets[kMostParts];
+    const Target* last = start_row(row, targets);
     uintptr_t ahead = uintptr_t(pixels_) + row * 8 * header_.down * header_.width * header_.channels;
     for (size_t x = 0; x < header_.width; x += 8 * header_.across) {
-      for (size_t i = 0; i < count; ++i) {
+      Part* part = parts_;
+      for (Target* target = targets; target != last; ++target) {
         // The pixels seldom go to memory that is in the cache.
         for (int line = 0; line < 2; ++line, ahead += 64) __builtin_prefetch(reinterpret_cast<void*>(ahead), 1, 2);
-        if (!reader.read(*plane_of_[i]->tables, plane_of_[i]->level, parts_[i].block)) return false;
+        Plane& plane = *target->plane;
+        uint8_t* to = std::exchange(target->to, target->to + 8 * plane.across);
+        const auto found = reader.read(*plane.tables, plane.level, part->block);
+        if (found == ScanReader::Found::kDetail) {
+          part->quantizers = &plane.quantizers, part->to = to, part->stride = plane.stride;
+          ++part;
+        } else if (found == ScanReader::Found::kDamage || !fill_flat(plane, to)) {
+          return false;
+        }
       }
-      if (reader.end() > end || !kernels_.transform(parts_, parts_ + count)) return false;
-      for (size_t i = 0; i < count; ++i) parts_[i].to += 8 * plane_of_[i]->across;
+      if (reader.end() > end || !kernels_.transform(parts_, part)) return false;
     }
-    shared = reader;
     return true;
+  }
+
+  // What the transform would make of a block with only its DC coefficient.
+  static bool fill_flat(const Plane& plane, uint8_t* to) {
+    const int coefficient = plane.level * plane.quantizers.values[0];
+    const uint64_t samples = std::clamp(((coefficient + 4) >> 3) + 128, 0, 255) * uint64_t{0x0101010101010101};
+    for (size_t y = 0, stride = plane.stride; y < 8; ++y) std::memcpy(to + y * stride, &samples, 8);
+    return std::abs(coefficient) <= kMostMagnitude;
   }
 
   void repeat_chroma_at_ends(size_t row) const {

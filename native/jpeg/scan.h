@@ -48,12 +48,30 @@ class ScanReader {
   // The first byte of which no bit has been read.
   const uint8_t* end() const { return reinterpret_cast<const uint8_t*>((position_ + 7) / 8); }
 
-  // `block` is clear. `level` is the component's last DC coefficient. False if the scan is damaged.
-  WITH_AVX2 __attribute__((noinline)) bool read(const Tables& tables, int16_t& level, Block& block) {
+  enum class Found { kDamage, kFlat, kDetail };
+
+  // `level` is the component's last DC coefficient. `block` is clear, and stays so if it is flat.
+  INLINE_AVX2 Found read(const Tables& tables, int16_t& level, Block& block) {
     uint64_t bits = peek(position_);
-    Code code = tables.dc.find(bits);
-    if (code.symbol > 11) return false;
-    block.values[0] = level = level + take_number(code, bits);
+    const Code code = tables.dc.find(bits);
+    if (code.symbol > 11) return Found::kDamage;
+    level += take_number(code, bits);
+    if (const size_t next = bits >> (64 - Pairs::kBits); tables.pairs.first_step[next] == Pairs::kEndOfBlock) {
+      position_ += tables.pairs.bits[next];
+      return Found::kFlat;
+    }
+    block.values[0] = level;
+    return read_detail(tables, bits, block) ? Found::kDetail : Found::kDamage;
+  }
+
+ private:
+  static constexpr size_t kLast = 63;
+  static constexpr int kPeekedBits = 57;
+  static constexpr int kPairsPerPeek = (kPeekedBits - Pairs::kBits) / Pairs::kMostBits;
+
+  uint64_t position_;  // an address in bits
+
+  WITH_AVX2 __attribute__((noinline)) bool read_detail(const Tables& tables, uint64_t bits, Block& block) {
     const Pairs& pairs = tables.pairs;
     size_t index = 0;
     do {
@@ -66,20 +84,13 @@ class ScanReader {
         }
         break;
       }
-      code = tables.ac.find(bits = peek(position_));
+      const Code code = tables.ac.find(bits = peek(position_));
       if (!step_of(code.symbol)) return false;
       index = before + step_of(code.symbol);
       block.values[kPlaces[index]] = take_number(code, bits);
     } while (index < kLast);
     return index == kLast || index >= Pairs::kEndOfBlock;
   }
-
- private:
-  static constexpr size_t kLast = 63;
-  static constexpr int kPeekedBits = 57;
-  static constexpr int kPairsPerPeek = (kPeekedBits - Pairs::kBits) / Pairs::kMostBits;
-
-  uint64_t position_;  // an address in bits
 
   INLINE_AVX2 static uint64_t peek(uint64_t position) {
     return __builtin_bswap64(load<uint64_t>(reinterpret_cast<const uint8_t*>(position / 8))) << position % 8;
