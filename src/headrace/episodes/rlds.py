@@ -13,10 +13,19 @@ from headrace.core.errors import DataError
 from headrace.core.keys import Positions
 from headrace.core.node import Node
 from headrace.dataset import Indexed
-from headrace.episodes.columns import Array, Column, Layout, LazyColumn, LazyMeta, stack_steps
+from headrace.episodes.columns import (
+    Array,
+    Column,
+    Layout,
+    LazyColumn,
+    LazyMeta,
+    frozen,
+    stack_steps,
+)
 from headrace.episodes.deferred import Deferred
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import schema_of
+from headrace.formats._jpeg import Frames
 from headrace.formats.storage import Span, StorageOptions
 from headrace.formats.tfds.directory import Directory
 from headrace.formats.tfds.fields import Features, Field, Tree, common_length
@@ -230,19 +239,19 @@ def _stored(form: _Form, number: int, record: Record, length: int) -> _Stored:
     return _Stored(form.columns[number], record, length)
 
 
-class _FramesInOrder:
+class _FramesInOrder(Frames):
     """Reads several frames at once, and decodes each when its step comes."""
 
     def __init__(self, column: _Stored, images: Images, record: Record) -> None:
+        super().__init__(images.shape if images.is_plain else (0, 0, 0))
         self._column, self._images, self._record = column, images, record
-        self._files: dict[int, bytes] = {}
 
-    def __getitem__(self, step: int) -> Array:
+    def _otherwise(self, step: int) -> Array:
         try:
-            if step not in self._files:
+            if not 0 <= step - self._first < len(self._files):
                 steps = np.arange(step, min(step + _FRAMES_PER_READ, len(self._column)))
                 files = self._record.strings(self._images.key, steps)
-                self._files = dict(enumerate(files, step))
-            return self._images.read_only(self._files[step])
+                self._first, self._files = step, tuple(files)
+            return frozen(self._images.decoded(self._files[step - self._first]))
         except DataError as error:
             raise self._column.blamed(error, [step]) from None

@@ -10,7 +10,7 @@ import numpy as np
 
 from headrace.core.errors import DataError
 from headrace.core.keys import Positions
-from headrace.formats import _jpeg, images
+from headrace.formats import images
 from headrace.formats.audio import decode_audio
 from headrace.formats.tfds.schema import MAX_VALUE_BYTES, Leaf, Shape
 from headrace.formats.tfds.shards import Misfit, Record, numbers_of_each, strings_of_each
@@ -198,19 +198,12 @@ class Images(Values):
 
     def __init__(self, leaf: Leaf, key: int) -> None:
         super().__init__(leaf, key)
-        self._is_plain = self.is_fixed and self.dtype == np.uint8
+        self.is_plain = self.is_fixed and self.dtype == np.uint8
 
     def each(self, record: Record, items: Positions | int, total: int) -> list[Any]:
-        return list(map(self._decoded, record.strings(self.key, items)))
+        return list(map(self.decoded, record.strings(self.key, items)))
 
-    def read_only(self, data: bytes) -> Array:
-        frame = _jpeg.read_only_frame(data, self.shape) if self._is_plain else None
-        if frame is None:
-            frame = self._decoded(data)
-            frame.setflags(write=False)
-        return frame
-
-    def _decoded(self, data: bytes) -> Array:
+    def decoded(self, data: bytes) -> Array:
         try:
             if self.is_fixed:
                 image = np.empty(self.shape, self.dtype)
