@@ -114,6 +114,9 @@ def call_steps(
     meter = None if steps[0].number == IDLE or len(steps) == 1 else run.scope.meter
     tracer = run.scope.tracer
     only_filters = all(step.is_filter for step in steps)
+    # A block that ends within a batch brings that batch no sooner.
+    group = 1 if any(step.is_filter for step in steps) else run.want
+    limits = run.block_bytes, BLOCK_SECONDS, group
     columns: list[Any]
     if isinstance(block, Columns):
         structure, columns, copy = block.structure, block.columns, block.borrowed
@@ -126,7 +129,7 @@ def call_steps(
             stop, key = start + 1, int(keys[start])
             calls = [(functools.partial(_traced, tracer, s, key), *s[2:]) for s in steps]
         results, kept, start, fault = _native.call_each(
-            calls, structure, columns, copy, start, stop, run.block_bytes, BLOCK_SECONDS, meter
+            calls, structure, columns, copy, start, stop, *limits, meter
         )
         if results and note is not None:
             note(kept)
