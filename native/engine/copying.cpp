@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <optional>
 #include <system_error>
@@ -105,6 +106,16 @@ struct Axes {
     Axes inner() const { return {shape + 1, strides + 1, count - 1}; }
 };
 
+// The rows of a crop are too short for the processor to see the next ones coming.
+void fetch_row_ahead(const char* row, npy_intp stride, npy_intp bytes) {
+    constexpr npy_intp kRowsAhead = 3, kLongestRow = 4096;
+    if (std::abs(bytes) > kLongestRow) return;
+    const uintptr_t start = uintptr_t(row) + kRowsAhead * stride + std::min<npy_intp>(bytes, 0);
+    for (uintptr_t line = start & ~uintptr_t{63}; line <= start + std::abs(bytes); line += 64) {
+        __builtin_prefetch(reinterpret_cast<void*>(line));
+    }
+}
+
 // Calls `copy(to, from)` for each part that spans the last `kept` axes, and has `bytes`.
 template <typename Copy>
 char* for_each_part(char* to, const char* from, Axes axes, int kept, npy_intp bytes, Copy copy) {
@@ -166,7 +177,10 @@ bool copy_pixels(PyArrayObject* source, char* to, Axes axes, npy_intp run) {
     if (!copier) return false;
     std::optional<nb::gil_scoped_release> unlocked;
     if (byte_count(source) >= kWorthStreaming) unlocked.emplace();
-    for_each_part(to, PyArray_BYTES(source), axes, 1 + by_channel, pixels * channels * run, [&](char* row, const char* from) {
+    const npy_intp row_bytes = pixels * channels * run;
+    for_each_part(to, PyArray_BYTES(source), axes, 1 + by_channel, row_bytes, [&](char* row, const char* from) {
+        if (along) fetch_row_ahead(from, axes.strides[along - 1], pixels * pixel_step);
+        fetch_row_ahead(row, row_bytes, row_bytes);
         for (npy_intp i = 0; i < channels; ++i) copier(row + i * run, channels * run, from + i * channel_step, pixel_step, pixels);
     });
     return true;
@@ -186,7 +200,10 @@ struct Runs {
     }
 
     void stream(char* to, const char* from) const {
-        for_each_part(to, from, axes, 0, bytes, [&](char* part, const char* run) { stream_bytes(part, run, bytes); });
+        for_each_part(to, from, axes, 0, bytes, [&](char* part, const char* run) {
+            if (axes.count) fetch_row_ahead(run, axes.strides[axes.count - 1], bytes);
+            stream_bytes(part, run, bytes);
+        });
         finish_streaming();
     }
 };
