@@ -22,7 +22,6 @@ from headrace.operators import (
     selecting,
     sharding,
     shuffling,
-    transform,
     windowing,
 )
 from headrace.runtime import plain
@@ -352,6 +351,8 @@ class Dataset(Recipe, Generic[T_co]):
         >>> list(hr.range(4).transform(itertools.accumulate))
         [0, 1, 3, 6]
         """
+        from headrace.operators import transform
+
         return Dataset(transform.Transform(self._node, fn))
 
     def skip_errors(

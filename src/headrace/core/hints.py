@@ -7,7 +7,6 @@ in the same shape: a leaf that differs between the rows is an array, and rows of
 
 from __future__ import annotations
 
-import json
 import pickle
 from bisect import bisect_right
 from itertools import accumulate
@@ -93,6 +92,8 @@ def row(hints: Hints, index: int) -> Hint:
 
 
 def parse(text: str) -> Hint:
+    import json
+
     def frozen(value: Any) -> Hint:
         return tuple(map(frozen, value)) if isinstance(value, list) else value
 
@@ -146,6 +147,8 @@ class Texts:
 
 
 def _text(leaf: Hint) -> str:
+    import json
+
     if isinstance(leaf, Unsavable):
         raise StateError(str(leaf))
     return "null" if leaf is None or isinstance(leaf, Witness) else json.dumps(leaf)

@@ -5,13 +5,14 @@ Saved states rely on these values, so they never change; tests pin them.
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
-import numpy.typing as npt
 
 from headrace.core import _native
 
-Keys = npt.NDArray[np.uint64]
-Positions = npt.NDArray[np.int64]
+Keys = np.ndarray[Any, np.dtype[np.uint64]]
+Positions = np.ndarray[Any, np.dtype[np.int64]]
 
 _WORD = 2**64 - 1
 

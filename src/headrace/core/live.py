@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core import _native, own_state, trees
+from headrace.core import _native, trees
 from headrace.core.blocks import Block, Rows
 from headrace.core.cursor import START, Cursor
 from headrace.core.errors import Breakdown, DataError, StateError
@@ -51,6 +51,8 @@ class Live:
         """Goes to the cursor's place, and keeps its hints from there on."""
         if cursor is START:
             return
+        from headrace.core import own_state
+
         hint, cursor.hint = cursor.hint, None
         stateful = own_state.has_own_state(self.iterator)
         if stateful and isinstance(hint, tuple):

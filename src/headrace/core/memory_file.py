@@ -7,7 +7,6 @@ import weakref
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from headrace.core import _native
 
@@ -45,7 +44,7 @@ class MemoryFile:
             view, offset = view[written:], offset + written
         self._end = max(self._end, offset)
 
-    def view(self) -> npt.NDArray[np.uint8]:
+    def view(self) -> np.ndarray[Any, np.dtype[np.uint8]]:
         """The contents so far. Writing to the array changes neither the file nor other views."""
         size = os.fstat(self.descriptor).st_size
         return _native.map_private(self.descriptor, size) if size else np.empty(0, np.uint8)
@@ -54,7 +53,7 @@ class MemoryFile:
         return _from_contents, (self.view(),)
 
 
-def _from_contents(contents: npt.NDArray[np.uint8]) -> MemoryFile:
+def _from_contents(contents: np.ndarray[Any, np.dtype[np.uint8]]) -> MemoryFile:
     file = MemoryFile()
     file.append(contents)
     return file

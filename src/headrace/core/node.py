@@ -13,6 +13,7 @@ the order as a `Failure` block; an exception is raised only when the stream cann
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol, Self, cast
 
@@ -88,6 +89,9 @@ class Node:
 
     in_memory = False
     """Whether reading an element again costs no more than copying it."""
+
+    only_chooses = False
+    """Whether its elements are those of its one input, untouched."""
 
     order_free = False
     """Whether input in another order gives the same elements, in another order."""
@@ -240,6 +244,14 @@ class Node:
         for node in self.inputs:
             yield from node.walk()
         yield self
+
+
+def numbered(node: Node, numbers: Iterator[int] | None = None) -> Node:
+    """A copy in which each stage knows its place in `walk`. Its own copies keep that."""
+    numbers = numbers or itertools.count()
+    clone = node.with_inputs(*[numbered(parent, numbers) for parent in node.inputs])
+    clone.number = next(numbers)
+    return clone
 
 
 def _feeding(blocks: Iterator[Block], inlet: Cursor, layer: int) -> Iterator[Block]:

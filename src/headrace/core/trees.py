@@ -7,7 +7,6 @@ dict, and a `Container` for the rest.
 from __future__ import annotations
 
 import copy
-import dataclasses
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -23,13 +22,19 @@ Opener = Callable[[Any], tuple[Any, tuple[Any, ...]] | None]
 MAX_NESTING = _native.MAX_NESTING
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
 class Container:
     """Builds a named tuple, a dataclass or a subclass of dict from its children."""
 
-    cls: Any
-    names: tuple[Any, ...]
-    default_factory: Any = None
+    def __init__(self, cls: Any, names: tuple[Any, ...], default_factory: Any = None) -> None:
+        self.cls = cls
+        self.names = names
+        self.default_factory = default_factory
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Container) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self.cls, self.names))
 
     def __call__(self, children: tuple[Any, ...]) -> Any:
         if issubclass(self.cls, tuple):
@@ -63,6 +68,8 @@ def open_container(value: Any) -> tuple[Any, tuple[Any, ...]] | None:
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return Container(cls, cls._fields), tuple(value)
     if hasattr(cls, "__dataclass_fields__"):
+        import dataclasses
+
         names = [field.name for field in dataclasses.fields(cls) if hasattr(value, field.name)]
         names += [name for name in getattr(value, "__dict__", ()) if name not in names]
         return Container(cls, tuple(names)), tuple(getattr(value, name) for name in names)

@@ -94,6 +94,7 @@ def _collect_positions(blocks: Iterator[Block]) -> Positions:
 
 
 class SkipErrors(Stage):
+    only_chooses = True
     order_free = True
 
     def __init__(self, parent: Node, limit: int, types: Any) -> None:

@@ -22,6 +22,7 @@ MOST_EMPTY_EPOCHS = 100
 
 
 class Epoch(Streaming):
+    only_chooses = True
     order_free = True
 
     def __init__(self, parent: Node, epoch: int) -> None:
@@ -62,6 +63,7 @@ class Epoch(Streaming):
 
 
 class Repeat(Streaming):
+    only_chooses = True
     order_free = True
 
     def __init__(self, parent: Node, times: int | None) -> None:

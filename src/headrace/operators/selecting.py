@@ -21,6 +21,8 @@ from headrace.core.scope import close_iterator
 class Span(Streaming):
     """The elements from `start` up to `stop`. This is both `take` and `skip`."""
 
+    only_chooses = True
+
     def __init__(self, name: str, parent: Node, start: int, stop: int | None) -> None:
         super().__init__(name, parent)
         self._start = min(start, ENDLESS)

@@ -21,6 +21,8 @@ _PERMUTATION, BUFFER_TAG, _SPLIT = 1, 2, 3
 class Shuffle(Stage):
     """A permutation of positions, computed as needed."""
 
+    only_chooses = True
+
     def __init__(self, parent: Node, seed: int, *, fixed: bool = False) -> None:
         super().__init__("shuffle", parent)
         if parent.endless:

@@ -6,10 +6,9 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from headrace.core.node import Node
+from headrace.core.node import Node, numbered
 from headrace.core.passes import HiddenPass
 from headrace.operators.expand import Expand
-from headrace.runtime.metering import numbered
 
 if TYPE_CHECKING:
     from headrace.runtime.plan import Post

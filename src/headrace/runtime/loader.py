@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 from headrace.core.arguments import byte_count, seconds, type_name, whole_number
 from headrace.core.errors import PipelineError
 from headrace.core.hints import Texts
-from headrace.core.node import Node, Recipe
+from headrace.core.node import Node, Recipe, numbered
 from headrace.core.progress import Progress
 from headrace.core.run import HIDDEN_EPOCH
 from headrace.frameworks import keras, lightning
@@ -24,10 +24,9 @@ from headrace.runtime.hidden_passes import Passes
 from headrace.runtime.history import Consumption
 from headrace.runtime.iterator import LoaderIterator
 from headrace.runtime.messages import Report, Settings, Taken
-from headrace.runtime.metering import numbered
+from headrace.runtime.place import Place
 from headrace.runtime.placing import PlacingIterator
 from headrace.runtime.receiving import Receiver
-from headrace.runtime.state import Place, States, resumed
 from headrace.runtime.trainers import ForTrainers
 
 if TYPE_CHECKING:
@@ -35,6 +34,7 @@ if TYPE_CHECKING:
     from headrace.runtime.diagnosis.stats import Stats
     from headrace.runtime.executor import Executor
     from headrace.runtime.plan import Post
+    from headrace.runtime.state import States
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -332,6 +332,8 @@ class Loader(ForTrainers, Generic[T_co]):
         if not self._ordered and self._workers != 0:
             start = start._replace(reordered=True)
         if self._loaded != (start.offset, start.reordered, start.mixed):
+            from headrace.runtime.state import resumed
+
             self._make_hidden_passes(self._node, by_position=False)
             self._posts = executor.load(resumed(self._node, start), ordered=self._ordered)
             self._loaded = start.offset, start.reordered, start.mixed
@@ -339,6 +341,8 @@ class Loader(ForTrainers, Generic[T_co]):
         return self._receiver
 
     def _make_states(self) -> States:
+        from headrace.runtime.state import States
+
         for node in self._node.walk():
             if not node.inputs and not self._closed:
                 self._make_hidden_passes(node, by_position=False)  # for the source's length

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from headrace.core.blocks import Block
 from headrace.core.cursor import START, Cursor
@@ -15,25 +13,12 @@ from headrace.core.keys import Positions
 from headrace.core.node import ElementWise, Node, Splitter
 from headrace.core.run import Run
 from headrace.core.scope import IDLE
-from headrace.operators.filtering import SkipErrors
 from headrace.operators.reordering import Reordered, on_top, split_chain
-from headrace.operators.repeating import Epoch, Repeat
-from headrace.operators.selecting import Span
-from headrace.operators.sharding import Shard
-from headrace.operators.shuffling import Shuffle
 
 # The columns of a meter's table, as in meter.h.
 ELEMENTS, SECONDS, BLOCKED, TICKS, FUSED = range(5)
 
-Table = npt.NDArray[np.float64]
-
-
-def numbered(node: Node, numbers: Iterator[int] | None = None) -> Node:
-    """A copy in which each stage knows its place in `walk`. Its own copies keep that."""
-    numbers = numbers or itertools.count()
-    clone = node.with_inputs(*[numbered(parent, numbers) for parent in node.inputs])
-    clone.number = next(numbers)
-    return clone
+Table = np.ndarray[Any, np.dtype[np.float64]]
 
 
 def metered(node: Node) -> Node:
@@ -51,13 +36,15 @@ def metered(node: Node) -> Node:
 def maker_of(node: Node) -> int:
     """The stage that is charged for handing on `node`'s elements: the last that changes them."""
     number = node.number
-    while isinstance(node, Metered | Epoch | Repeat | Shard | Shuffle | SkipErrors | Span):
+    while node.only_chooses:
         node = node.inputs[0]
         number = number if node.number == IDLE else node.number
     return number
 
 
 class Metered(Node):
+    only_chooses = True
+
     def __init__(self, node: Node) -> None:
         for name in ("name", "number", "indexed", "endless", "in_memory", "unpinned"):
             setattr(self, name, getattr(node, name))

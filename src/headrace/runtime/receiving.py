@@ -18,7 +18,7 @@ from headrace.runtime.recovery import Cautions, Deaths, Lost, not_replayable
 if TYPE_CHECKING:
     from headrace.runtime.executor import Executor
     from headrace.runtime.history import Consumption
-    from headrace.runtime.state import Place
+    from headrace.runtime.place import Place
 
 
 Tick = Callable[[], None]

@@ -20,6 +20,7 @@ from headrace.core.node import ElementWise, Node
 from headrace.operators.batching import Batch
 from headrace.operators.reordering import on_top, reordered
 from headrace.operators.sharding import Shard
+from headrace.runtime.place import Place
 
 VERSION = 1
 
@@ -36,22 +37,6 @@ _FIELDS: dict[str, type] = {
 }
 
 _RANK_ARGUMENTS = re.compile(r"^shard\(.*|^batch\(n=\d+")
-
-
-class Place(NamedTuple):
-    """Where a job begins."""
-
-    epoch: int = 0
-    taken: int = 0
-    hint: hints.Hint = None
-    offset: int = 0
-    """For the pipeline's `shard`, in an epoch that began on another number of ranks."""
-
-    reordered: bool = False
-    """Whether elements may have overtaken each other in this epoch."""
-
-    mixed: str = ""
-    """The eras of the pipeline's named mix, as JSON, in an epoch in which that has changed."""
 
 
 class Dealing(NamedTuple):

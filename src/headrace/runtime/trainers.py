@@ -10,7 +10,6 @@ from headrace.core.node import Node, Recipe
 from headrace.frameworks import keras, lightning, tensorflow
 from headrace.frameworks.protocols import OwnLoader
 from headrace.operators.batching import Batch
-from headrace.runtime.state import Dealing
 
 if TYPE_CHECKING:
     from headrace.runtime.loader import Loader
@@ -26,6 +25,8 @@ class ForTrainers(OwnLoader):
     @property
     def sampler(self: Any) -> lightning.Sampler:
         """Has `set_epoch`, as a torch `DataLoader`'s sampler does. Lightning calls that."""
+        from headrace.runtime.state import Dealing
+
         node = self._node
         in_step = Dealing.of(node) is not None or (node.indexed and not node.sharded)
         return lightning.Sampler(self, one_state_serves_all_ranks=in_step and self._ordered)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import _socket as socket  # the module around it takes milliseconds to import, in each process
 import pickle
 import select
-import socket
 import struct
 import threading
 from collections import deque

@@ -1,11 +1,11 @@
 """The coordinator's process: a loop that brings it the messages of all its sockets."""
 
+import _socket as socket
 import contextlib
 import itertools
 import os
 import resource
 import selectors
-import socket
 import sys
 from collections import deque
 from collections.abc import Callable

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import _socket as socket
 import contextlib
 import itertools
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -19,7 +19,6 @@ from headrace.core.memory_file import MemoryFile
 from headrace.core.node import Node
 from headrace.runtime.history import History
 from headrace.runtime.messages import Ask, Begin, Codec, Delivery, Report, Settings, Stalled, Taken
-from headrace.runtime.metering import summed
 from headrace.runtime.processes import portability
 from headrace.runtime.processes.channel import Channel
 from headrace.runtime.processes.launch_messages import Closing, Setup, Stacks
@@ -223,6 +222,8 @@ class ProcessExecutor:
 def continued(before: Report, report: Report) -> Report:
     if not before.meter:
         return report
+    from headrace.runtime.metering import summed
+
     return report._replace(
         skipped=before.skipped + report.skipped,
         meter=summed([before.meter, report.meter]),

@@ -7,13 +7,13 @@ Each child leads a process group. When the trainer hangs up, or dies, the childr
 clean up, and then each group is killed, with whatever processes user code has started in it.
 """
 
+import _socket as socket
 import contextlib
 import faulthandler
 import gc
 import os
 import select
 import signal
-import socket
 import struct
 import sys
 import time
@@ -63,7 +63,8 @@ def main(lifeline: int) -> NoReturn:
     os.close(setup.deliveries)
 
     def spawn(message: Spawn) -> None:
-        with socket.socket(fileno=requests.descriptors.popleft()) as connection:
+        connection = socket.socket(fileno=requests.descriptors.popleft())
+        with contextlib.closing(connection):
             pid = launcher.fork(
                 lambda: working.main(setup, message, connection, launcher.say_cleaning_up)
             )

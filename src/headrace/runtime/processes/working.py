@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import _socket as socket
 import contextlib
 import faulthandler
 import gc
 import os
 import signal
-import socket
 import sys
 import threading
 import time
@@ -49,7 +49,7 @@ def attach(channel: Channel, message: shipping.Attach) -> None:
 def main(
     setup: Setup, spawn: Spawn, connection: socket.socket, say_cleaning_up: Callable[[], None]
 ) -> None:
-    connection.set_inheritable(False)
+    os.set_inheritable(connection.fileno(), False)
     channel = Channel(connection)
     scope = Scope(spawn.worker)
     set_process_scope(scope)

@@ -1,0 +1,21 @@
+"""Where in the data a loader is, apart from how that is saved."""
+
+from typing import NamedTuple
+
+from headrace.core.hints import Hint
+
+
+class Place(NamedTuple):
+    """Where a job begins."""
+
+    epoch: int = 0
+    taken: int = 0
+    hint: Hint = None
+    offset: int = 0
+    """For the pipeline's `shard`, in an epoch that began on another number of ranks."""
+
+    reordered: bool = False
+    """Whether elements may have overtaken each other in this epoch."""
+
+    mixed: str = ""
+    """The eras of the pipeline's named mix, as JSON, in an epoch in which that has changed."""
