@@ -89,8 +89,20 @@ def test_every_pair_of_chroma(kernels):
     assert_exact(file.getvalue(), "4:4:4")
 
 
-def test_blue_first(kernels):
-    data = encoded(picture(40, 77))
+@pytest.mark.parametrize("kind", KINDS)
+def test_flat_blocks_of_every_level_among_others(kernels, kind):
+    levels = np.random.default_rng(0).permuted(
+        np.tile(np.arange(256, dtype=np.uint8), (3, 1)), axis=1
+    )
+    pixels = levels.T.reshape(16, 16, 3).repeat(16, 0).repeat(16, 1)
+    pixels[100:130, 70:150] = picture(30, 80)
+    for quality in (1, 5, 33, 50, 77, 95, 100):
+        assert_exact(encoded(pixels, kind, quality=quality, optimize=quality % 2), kind)
+
+
+@pytest.mark.parametrize("kind", KINDS[:3])
+def test_blue_first(kernels, kind):
+    data = encoded(picture(40, 77), kind)
     assert np.array_equal(by_short_cut(data, True), simplejpeg.decode_jpeg(data, "BGR"))
 
 
