@@ -51,6 +51,13 @@ def test_flat_map_has_one_generator_open_on_a_worker(mode):
     assert got == [seed for seed in range(20) for _ in range(50)]
 
 
+def test_a_slow_map_goes_no_further_than_the_batch_that_is_due():
+    calls = []
+    batches = iter(hr.range(100).map(lambda i: calls.append(i) or time.sleep(0.003) or i).batch(8))
+    for count in (8, 16, 24):
+        assert (next(batches)[-1], len(calls)) == (count - 1, count)
+
+
 def test_the_pool_grows_while_the_consumer_waits(mode, monkeypatch):
     monkeypatch.setattr("headrace.runtime.machine.usable_cores", lambda: 6)
     with hr.range(10**6).map(lambda _: time.sleep(0.02)).prefetch(mode=mode) as loader:
