@@ -40,7 +40,7 @@ PROGRAMS = {
 def measure(programs: dict[str, str], _: None, seconds: float) -> Figures:
     """They take turns within a trial, as a machine's speed can change from one to the next."""
     turns, start = [], perf_counter()
-    while len(turns) < 3 or perf_counter() - start < WARM_UP_SECONDS + 2 * seconds:
+    while len(turns) < 3 or perf_counter() - start < WARM_UP_SECONDS + 5 * seconds:
         turns.append([1000 * seconds_to_run(program) for program in programs.values()])
     first, *others = map(median, zip(*turns[1:], strict=True))
     return Figures(first, dict(zip(list(programs)[1:], others, strict=True)))
