@@ -51,11 +51,20 @@ def test_flat_map_has_one_generator_open_on_a_worker(mode):
     assert got == [seed for seed in range(20) for _ in range(50)]
 
 
-def test_a_slow_map_goes_no_further_than_the_batch_that_is_due():
-    calls = []
-    batches = iter(hr.range(100).map(lambda i: calls.append(i) or time.sleep(0.003) or i).batch(8))
-    for count in (8, 16, 24):
-        assert (next(batches)[-1], len(calls)) == (count - 1, count)
+@pytest.mark.parametrize("first_block", [0, 7, 9])
+def test_a_slow_map_goes_no_further_than_the_batch_that_is_due(first_block):
+    numbers, calls = hr.concat([hr.range(first_block), hr.range(first_block, 100)]), []
+    stream = numbers.filter(lambda rows: rows >= 0, batched=True)
+    for rows in (numbers, stream):
+        calls.clear()
+        batches = iter(rows.map(lambda i: calls.append(i) or time.sleep(0.006) or i).batch(8))
+        for count in (8, 16, 24):
+            assert (next(batches)[-1], len(calls)) == (count - 1, count)
+
+
+def test_a_batch_may_be_larger_than_any_count():
+    [batch] = hr.range(5).filter(bool).map(abs).batch(10**20)
+    assert batch.tolist() == [1, 2, 3, 4]
 
 
 def test_the_pool_grows_while_the_consumer_waits(mode, monkeypatch):

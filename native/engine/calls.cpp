@@ -81,7 +81,9 @@ private:
 
 // Each row goes through all steps before the next is made, so that what they drop can serve the next.
 nb::tuple call_each(const std::vector<Step>& steps, nb::handle structure, nb::list columns, bool copy,
-                    Py_ssize_t start, Py_ssize_t stop, size_t most_bytes, double seconds, size_t group, Meter* meter) {
+                    Py_ssize_t start, Py_ssize_t stop, size_t most_bytes, double seconds, Py_ssize_t due, Py_ssize_t group,
+                    Meter* meter) {
+    if (group < 1) throw nb::value_error("a group has at least one row");
     Assembler assembler(columns, copy);
     nb::list results;
     std::vector<int64_t> kept;
@@ -112,7 +114,7 @@ nb::tuple call_each(const std::vector<Step>& steps, nb::handle structure, nb::li
             bytes += size_of(value.ptr());
         }
         ++i;
-        if (bytes >= most_bytes || (tally.time > deadline && i % group == 0)) break;
+        if (bytes >= most_bytes || (tally.time > deadline && i >= due && (i - due) % group == 0)) break;
     }
     return nb::make_tuple(results, positions_array(kept), i, nb::none());
 }
@@ -139,7 +141,7 @@ nb::tuple pull(nb::handle iterator, nb::list items, Py_ssize_t most, size_t most
 void bind_calls(nb::module_& module) {
     using nb::literals::operator""_a;
     module.def("call_each", &call_each, "steps"_a, "structure"_a.none(), "columns"_a, "copy"_a, "start"_a,
-               "stop"_a, "most_bytes"_a, "seconds"_a, "group"_a, "meter"_a.none());
+               "stop"_a, "most_bytes"_a, "seconds"_a, "due"_a, "group"_a, "meter"_a.none());
     module.def("pull", &pull);
 }
 

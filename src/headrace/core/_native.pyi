@@ -34,12 +34,13 @@ def call_each(
     stop: int,
     most_bytes: int,
     seconds: float,
+    due: int,
     group: int,
     meter: Meter | None,
 ) -> tuple[list[Any], _Positions, int, tuple[int, Any] | None]:
     """Takes rows through maps, and filters (`True`), up to a limit. Gives the results, their
     positions, the first position not done, and if that one failed, the step and its exception or
-    the coroutine that it returned. Time runs out only at a multiple of `group`."""
+    the coroutine that it returned. Time runs out only at `due`, and each `group` after it."""
 
 def pull(
     iterator: Iterator[Any],

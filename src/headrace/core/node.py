@@ -292,12 +292,14 @@ class ElementWise(Streaming):
     one_to_one = True
 
     def apply(self, blocks: Iterator[Block], run: Run) -> Iterator[Block]:
+        given = 0
         for block in blocks:
-            block = block.opened()
+            block, length = block.opened(), len(block)
             if isinstance(block, Failure):
                 yield block
             else:
-                yield from self.apply_block(block, run)
+                yield from self.apply_block(block, run.after(given))
+            given += length
 
     def apply_block(self, block: Block, run: Run) -> Iterator[Block]:
         raise NotImplementedError

@@ -26,6 +26,12 @@ class Run(NamedTuple):
     block_bytes: int = BLOCK_BYTES
     """A stage ends its block once the block is this large."""
 
+    given: int | None = None
+    """For one block of an element-wise stage: how many elements came before it."""
+
+    def after(self, given: int) -> Run:
+        return self if self.want == 1 else Run(*self[:4], given)
+
     def at_epoch(self, epoch: int) -> Run:
         return Run(self.scope, epoch, self.want, self.block_bytes)
 

@@ -114,9 +114,11 @@ def call_steps(
     meter = None if steps[0].number == IDLE or len(steps) == 1 else run.scope.meter
     tracer = run.scope.tracer
     only_filters = all(step.is_filter for step in steps)
-    # A block that ends within a batch brings that batch no sooner.
-    group = 1 if any(step.is_filter for step in steps) else run.want
-    limits = run.block_bytes, BLOCK_SECONDS, group
+    due, group = 0, 1
+    if run.given is not None and not any(step.is_filter for step in steps):
+        # A block that ends within a batch brings that batch no sooner.
+        due, group = min(-run.given % run.want, len(block)), min(run.want, len(block) + 1)
+    limits = run.block_bytes, BLOCK_SECONDS, due, group
     columns: list[Any]
     if isinstance(block, Columns):
         structure, columns, copy = block.structure, block.columns, block.borrowed
