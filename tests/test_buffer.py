@@ -8,6 +8,7 @@ import pytest
 from support import MB, Log, run_script, shown_on_terminal, wait_until
 
 import headrace as hr
+from headrace.runtime.budget import Depth
 
 
 def counted(log):
@@ -171,6 +172,15 @@ def test_the_depth_starts_shallow_and_grows_after_stalls(mode):
         assert stats.buffered_elements > first
         assert stats.wait_seconds > 0
         assert "grows after stalls" in str(stats)
+
+
+@pytest.mark.parametrize(("final", "earlier", "growth"), [(9, 9, 8), (MB, 0, 2), (9, MB, 2)])
+def test_only_a_slight_buffer_deepens_fast(final, earlier, growth):
+    depth = Depth(adaptive=True)
+    depth.reached(final, earlier)
+    depth.after_stall()
+    depth.after_stall()
+    assert (depth.parcels(4), depth.nbytes) == (4 * growth, final * growth)
 
 
 def test_a_depth_that_was_learnt_on_small_parcels_is_not_kept_for_large_ones(mode):

@@ -33,16 +33,18 @@ class Depth:
         self._factor = 1.0 if adaptive else math.inf
         self.nbytes = 0 if adaptive else math.inf
         self._reached_at: int | None = None
+        self._slight = True
 
     def parcels(self, least: int) -> float:
         return least * self._factor
 
-    def reached(self, nbytes: int) -> None:
+    def reached(self, nbytes: int, earlier_bytes: int) -> None:
         self._reached_at = max(nbytes, self._reached_at or 0)
+        self._slight &= nbytes + earlier_bytes < SLIGHT_BYTES
 
     def after_stall(self) -> None:
         if self._reached_at is not None:
-            growth = SLIGHT_GROWTH if self._reached_at < SLIGHT_BYTES else 2
+            growth = SLIGHT_GROWTH if self._slight else 2
             self._factor *= growth
             self.nbytes = max(self.nbytes, growth * self._reached_at)
             self._reached_at = None

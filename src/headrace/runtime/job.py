@@ -84,7 +84,7 @@ class Job:
             feed.close()
 
     def depth_was_reached(self) -> None:
-        self.depth.reached(self.budget.held_bytes)
+        self.depth.reached(self.budget.held_bytes, self.budget.earlier_bytes)
         if self.stalled:
             self._coordinator.tune_soon()
 
