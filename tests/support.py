@@ -82,15 +82,15 @@ def wait_until(condition, seconds=20):
 def outgrowing_noise(test):
     """For a test of what is made of planted delays, which it multiplies by its `scale`.
 
-    A busy machine adds delays of its own. They do not grow with the scale, whereas a fault does.
+    A busy machine adds delays of its own, which do not grow with the scale. All of the test's must.
     """
 
     @functools.wraps(test)
     def at_growing_scales(**arguments):
-        for scale in (1, 4):
+        for scale in (1, 3):
             with contextlib.suppress(AssertionError):
                 return test(**arguments, scale=scale)
-        return test(**arguments, scale=16)
+        return test(**arguments, scale=9)
 
     return at_growing_scales
 

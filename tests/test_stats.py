@@ -270,15 +270,16 @@ def slowed(scale=1):
 @outgrowing_noise
 def test_a_delay_in_a_hidden_pass_is_named(build, executor, scale=1):
     stats = run(build(hr.range(100), slowed(scale)), **executor)
+    assert stats.bottleneck
     assert "(slow)" in stats.bottleneck.name
-    assert stats.wait_seconds > 0.15
+    assert stats.wait_seconds > scale * 0.15
 
 
 @outgrowing_noise
 def test_the_verdict_stays_when_the_consumer_has_left_its_loop(scale=1):
     with hr.range(999).map(slowed(scale)).prefetch(workers=1, mode="thread") as loader:
         collections.deque(itertools.islice(loader, 30), 0)
-        time.sleep(0.5)
+        time.sleep(scale * 0.5)
         assert loader.stats().slow_side == "producer"
 
 
