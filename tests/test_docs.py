@@ -77,6 +77,19 @@ def test_importing_loads_nothing_heavy(tmp_path):
     assert run_script(tmp_path, script) == "[]\n"
 
 
+def test_workers_start_before_the_trainer_imports_numpy():
+    script = """if True:
+        import sys
+        sys.addaudithook(
+            lambda event, _: event == "subprocess.Popen" and print("numpy" in sys.modules)
+        )
+        import headrace as hr
+        rows = hr.generate(lambda: range(9)).filter(bool).map(float)
+        print(next(iter(rows.window(2).batch(1).prefetch())))"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("False\n[[1. 2.]]\n", "")
+
+
 def test_element_types_flow_through_a_pipeline(tmp_path):
     (tmp_path / "user.py").write_text(
         "from collections.abc import Iterator\n"

@@ -30,6 +30,8 @@ def seconds_to_run(program: str) -> float:
 
 PROGRAMS = {
     "first batch": FIRST_BATCH,
+    # Otherwise the trainer imports NumPy while the workers' interpreter does.
+    "first batch, NumPy imported first": f"import numpy\n{FIRST_BATCH}",
     "import headrace": "import headrace",
     # Names load at first use, so the import alone says little.
     "import and first use": "import headrace; headrace.range(1)",
@@ -57,6 +59,7 @@ START: Workload[dict[str, str]] = Workload(
     measure=measure,
     targets=[
         Target("start", _NUMPY, must=3),
+        Target("start (first batch, NumPy imported first)", _NUMPY),
         Target("start (import headrace)", _NUMPY, must=1.5),
         Target("start (import and first use)", _NUMPY, aim=1.5),
     ],

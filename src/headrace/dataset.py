@@ -9,9 +9,8 @@ import os
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 
-import numpy as np
-
 from headrace.core.arguments import type_name, whole_number
+from headrace.core.late import np
 from headrace.core.node import Node, Recipe
 from headrace.operators import (
     batching,

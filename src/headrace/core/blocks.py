@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
-import numpy as np
-
-from headrace.core import _native, trees
+from headrace.core import trees
 from headrace.core.keys import Keys, Positions, describe_key
+from headrace.core.late import _native, np
 from headrace.core.trees import Structure
 
-Column = np.ndarray[Any, Any] | list[Any]
+Column: TypeAlias = "np.ndarray[Any, Any] | list[Any]"
 """One leaf of every element of a block. Element `i` has `column[i]` there."""
 
 

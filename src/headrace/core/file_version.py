@@ -7,7 +7,7 @@ import os
 import stat
 from typing import Any, NamedTuple
 
-import numpy as np
+from headrace.core.late import np
 
 
 class FileVersion(NamedTuple):

@@ -12,10 +12,9 @@ from bisect import bisect_right
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
-
 from headrace.core.errors import StateError
 from headrace.core.keys import Positions
+from headrace.core.late import np
 
 Hint = Any
 Hints = Any

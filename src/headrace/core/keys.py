@@ -5,14 +5,12 @@ Saved states rely on these values, so they never change; tests pin them.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
-import numpy as np
+from headrace.core.late import _native, np
 
-from headrace.core import _native
-
-Keys = np.ndarray[Any, np.dtype[np.uint64]]
-Positions = np.ndarray[Any, np.dtype[np.int64]]
+Keys: TypeAlias = "np.ndarray[Any, np.dtype[np.uint64]]"
+Positions: TypeAlias = "np.ndarray[Any, np.dtype[np.int64]]"
 
 _WORD = 2**64 - 1
 

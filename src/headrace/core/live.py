@@ -8,14 +8,13 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
-from headrace.core import _native, trees
+from headrace.core import trees
 from headrace.core.blocks import Block, Rows
 from headrace.core.cursor import START, Cursor
 from headrace.core.errors import Breakdown, DataError, StateError
 from headrace.core.hints import Witness
 from headrace.core.keys import counted_keys, extend
+from headrace.core.late import _native, np
 from headrace.core.run import BLOCK_BYTES, Run
 from headrace.core.scope import Scope, close_iterator
 

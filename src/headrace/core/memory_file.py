@@ -6,9 +6,7 @@ import os
 import weakref
 from typing import Any
 
-import numpy as np
-
-from headrace.core import _native
+from headrace.core.late import _native, np
 
 ALIGNMENT = 64
 

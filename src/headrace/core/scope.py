@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self, TypeVar
 
-from headrace.core import _native
+from headrace.core.late import _native
 
 T = TypeVar("T")
 

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
-import numpy as np
-
-from headrace.core import _native, tensors, trees
+from headrace.core import tensors, trees
 from headrace.core.arguments import type_name
 from headrace.core.blocks import Block, Column, Columns
 from headrace.core.errors import DataError
+from headrace.core.late import _native, np
 from headrace.core.trees import describe_path
 
-Array = np.ndarray[Any, Any]
+Array: TypeAlias = "np.ndarray[Any, Any]"
 
 _PYTHON_NUMBERS = (bool, int, float, complex)
-_NUMBERS = (*_PYTHON_NUMBERS, np.number, np.bool_, np.datetime64)
+
+
+def _number_types() -> tuple[type, ...]:
+    return (*_PYTHON_NUMBERS, np.number, np.bool_, np.datetime64)
+
+
 _TEXT = (str, bytes)
 
 
@@ -103,7 +108,7 @@ def _collate_by_name(items: list[Any], path: str, pad: Any) -> Any:
 
 
 def _stack_leaf(items: list[Any], path: str, pad: Any) -> Any:
-    if all(isinstance(item, _NUMBERS) for item in items):
+    if all(map(isinstance, items, itertools.repeat(_number_types()))):
         return _numbers(items)
     if all(map(tensors.is_tensor, items)):
         return _stack_tensors(items, path, pad)
@@ -197,13 +202,15 @@ def _as_array(item: Any, path: str) -> Array | None:
     if isinstance(item, _TEXT):
         return None
     if not isinstance(item, list):
-        known = isinstance(item, _NUMBERS) or hasattr(type(item), "__array__")
+        known = isinstance(item, _number_types()) or hasattr(type(item), "__array__")
         return np.asarray(item) if known else None
     first: Any = item
-    for _ in range(trees.MAX_NESTING):
+    for _ in range(_native.MAX_NESTING):
         if isinstance(first, list | tuple) and first:
             first = first[0]
-    if not (isinstance(first, (*_NUMBERS, np.ndarray)) or (isinstance(first, list) and not first)):
+    if not (
+        isinstance(first, (*_number_types(), np.ndarray)) or (isinstance(first, list) and not first)
+    ):
         return None
     try:
         array = np.asarray(item)

@@ -9,11 +9,11 @@ from __future__ import annotations
 import importlib
 import sys
 import weakref
-from typing import Any
+from typing import Any, TypeAlias
 
-import numpy as np
+from headrace.core.late import np
 
-Array = np.ndarray[Any, Any]
+Array: TypeAlias = "np.ndarray[Any, Any]"
 
 _origins: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 """The arrays under large tensors, by address. The array itself may be sent with no copy, which a

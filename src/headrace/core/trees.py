@@ -11,15 +11,14 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from headrace.core import _native, tensors
+from headrace.core import tensors
 from headrace.core.errors import DataError
+from headrace.core.late import _native
 
 T = TypeVar("T")
 
 Structure = tuple[Any, tuple[Any, ...]] | None
 Opener = Callable[[Any], tuple[Any, tuple[Any, ...]] | None]
-
-MAX_NESTING = _native.MAX_NESTING
 
 
 class Container:
@@ -96,7 +95,7 @@ def flatten(tree: Any, opener: Opener = open_container) -> tuple[list[Any], Stru
     flat = _native.flatten(tree, opener)
     if flat is None:
         raise DataError(
-            f"Expected an element with at most {MAX_NESTING} levels of dicts, tuples and "
+            f"Expected an element with at most {_native.MAX_NESTING} levels of dicts, tuples and "
             "dataclasses, but got a deeper one, or one that contains itself. "
             "Keep only the fields that you need."
         )

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core import trees
+from headrace.core import _native, trees
 from headrace.core.arguments import type_name
 from headrace.core.errors import DataError
 from headrace.core.stacking import collate
@@ -83,8 +83,8 @@ def unknown_path(path: str, known: list[str]) -> UnknownPath:
 
 def named_values(tree: Mapping[Any, Any], prefix: Names = ()) -> Iterator[tuple[Names, Any]]:
     """The leaves of nested dicts. A key is a path, or a tuple of keys to be taken as they are."""
-    if len(prefix) > trees.MAX_NESTING:
-        raise DataError(f"Expected at most {trees.MAX_NESTING} levels of groups, but got more.")
+    if len(prefix) > _native.MAX_NESTING:
+        raise DataError(f"Expected at most {_native.MAX_NESTING} levels of groups, but got more.")
     for key, value in tree.items():
         if not isinstance(key, str | tuple):
             raise TypeError(f"Expected text as the name of a column, but got {type_name(key)}.")

@@ -7,10 +7,9 @@ import sys
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
-import numpy as np
-
 from headrace.core import tensors, trees
 from headrace.core.errors import DataError
+from headrace.core.late import _native, np
 
 
 class Placement:
@@ -49,9 +48,9 @@ def map_arrays(fn: Callable[[Any, str], Any], value: Any, path: str = "", depth:
     if isinstance(value, jax_array):
         is_key = not isinstance(value.dtype, np.dtype)
         return value if is_key else fn(np.asarray(value), path)
-    if depth == trees.MAX_NESTING:
+    if depth == _native.MAX_NESTING:
         raise DataError(
-            f"prefetch(to=...) expected an element with at most {trees.MAX_NESTING} levels, but "
+            f"prefetch(to=...) expected an element with at most {_native.MAX_NESTING} levels, but "
             "got a deeper one, or one that contains itself. Keep only the fields that you need."
         )
     prefix, depth = f"{path}/" if path else "", depth + 1

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
-
-import numpy as np
+from typing import Any, TypeAlias
 
 from headrace.core import tensors, trees
 from headrace.core.arguments import type_name
 from headrace.core.errors import DataError
 from headrace.core.extras import require
+from headrace.core.late import np
 from headrace.core.trees import describe_path
 from headrace.frameworks.protocols import Resumable
 
-Array = np.ndarray[Any, Any]
+Array: TypeAlias = "np.ndarray[Any, Any]"
 
 SAMPLED_ELEMENTS = 4
 

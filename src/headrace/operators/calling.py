@@ -7,14 +7,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from headrace.core import _native, trees
+from headrace.core import trees
 from headrace.core.blocks import Block, Columns, Failure, Rows
 from headrace.core.cursor import Cursor, Log
 from headrace.core.errors import PipelineError
 from headrace.core.hints import Hints
 from headrace.core.keys import Positions
+from headrace.core.late import _native, np
 from headrace.core.node import ElementWise
 from headrace.core.run import BLOCK_SECONDS, Run
 from headrace.core.scope import IDLE

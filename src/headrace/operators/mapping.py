@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
 from headrace.core import trees
 from headrace.core.arguments import is_async, seconds, stage_name, type_name, whole_number
 from headrace.core.blocks import Block, Column, Columns, Failure
 from headrace.core.errors import PipelineError
 from headrace.core.keys import hash_ints
+from headrace.core.late import np
 from headrace.core.node import ElementWise, Node
 from headrace.core.run import Run
 from headrace.core.threads import EventLoop

@@ -7,15 +7,14 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
-from headrace.core import _native, trees
+from headrace.core import trees
 from headrace.core.arguments import type_name
 from headrace.core.blocks import Block, Column, Columns, Failure, Rows, select_column
 from headrace.core.cursor import START, Cursor
 from headrace.core.errors import DataError
 from headrace.core.file_version import FileVersion
 from headrace.core.keys import Positions, source_keys
+from headrace.core.late import _native, np
 from headrace.core.live import Live, read_lives
 from headrace.core.node import Node
 from headrace.core.run import Run

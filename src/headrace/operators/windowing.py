@@ -7,14 +7,12 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
-from numpy.lib.stride_tricks import as_strided
-
 from headrace.core.arguments import stage_name, whole_number
 from headrace.core.blocks import Block, Column, Columns, Failure, as_rows, join
 from headrace.core.cursor import START, Cursor, Marks, replaying
 from headrace.core.hints import Hints, uniform
 from headrace.core.keys import Positions
+from headrace.core.late import np
 from headrace.core.node import ENDLESS, Node
 from headrace.core.run import Run
 from headrace.core.stacking import stack_block
@@ -218,7 +216,7 @@ class _Slide:
         size, shift, stride = self._window._size, self._window._shift, self._window._stride
         arrays: list[Any] = block.columns
         columns: list[Column] = [
-            as_strided(
+            np.lib.stride_tricks.as_strided(
                 array,
                 (windows, size, *array.shape[1:]),
                 (shift * array.strides[0], stride * array.strides[0], *array.strides[1:]),

@@ -22,10 +22,8 @@ from headrace.frameworks.targets import placement_for
 from headrace.runtime import plain
 from headrace.runtime.hidden_passes import Passes
 from headrace.runtime.history import Consumption
-from headrace.runtime.iterator import LoaderIterator
 from headrace.runtime.messages import Report, Settings, Taken
 from headrace.runtime.place import Place
-from headrace.runtime.placing import PlacingIterator
 from headrace.runtime.receiving import Receiver
 from headrace.runtime.trainers import ForTrainers
 
@@ -174,6 +172,10 @@ class Loader(ForTrainers, Generic[T_co]):
 
     def __iter__(self) -> Iterator[T_co]:
         receiver = self._receiver_at_start()
+        # These load the engine and NumPy, which the workers should not wait for.
+        from headrace.runtime.iterator import LoaderIterator
+        from headrace.runtime.placing import PlacingIterator
+
         self._iterator += 1
         reads_ahead = lightning.reader_ahead()
         if self._placement is None and reads_ahead is None:

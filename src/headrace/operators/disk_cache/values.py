@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.format import descr_to_dtype
 
-from headrace.core import trees
+from headrace.core import _native, trees
 from headrace.core.arguments import type_name
 from headrace.core.errors import DataError
 from headrace.operators.disk_cache import extensions
@@ -59,10 +59,10 @@ class Writer:
         kind = type(value)
         if kind in _AS_THEY_ARE or (kind is list and set(map(type, value)) <= _AS_THEY_ARE):
             return value
-        if self._depth == trees.MAX_NESTING:
+        if self._depth == _native.MAX_NESTING:
             raise DataError(
-                f"cache(path) expected an element with at most {trees.MAX_NESTING} levels, but got "
-                "a deeper one, or one that contains itself. Keep only the fields that you need."
+                f"cache(path) expected an element with at most {_native.MAX_NESTING} levels, but "
+                "got a deeper one, or one that contains itself. Keep only the fields that you need."
             )
         self._depth += 1
         try:

@@ -13,8 +13,8 @@ import threading
 import weakref
 from typing import TYPE_CHECKING
 
-from headrace.core import _native
 from headrace.core.errors import PipelineError
+from headrace.core.late import _native
 from headrace.core.memory_file import MemoryFile
 from headrace.core.node import Node
 from headrace.runtime.history import History
@@ -63,9 +63,7 @@ class ProcessExecutor:
         self._start()
 
     def _start(self) -> None:
-        settings = self._settings
-        self._file, layout = portability.create_memory(settings)
-        self._memory = _native.Memory(self._file.descriptor, 0, *layout)
+        self._file = portability.create_memory()
         own, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
         self._lifeline, self._control, self._deliveries = map(Channel, own)
         lifeline, control, deliveries = (connection.fileno() for connection in theirs)
@@ -87,13 +85,25 @@ class ProcessExecutor:
                 connection.close()
 
         _running.add(self)
+        try:
+            layout = self._map_memory()
+        except BaseException:
+            _running.discard(self)
+            self._launcher.kill()  # it has no children before its setup
+            self._launcher.wait()
+            self._close_descriptors()
+            raise
+        memory = self._file.descriptor
+        self._lifeline.send(Setup(self._settings, sys.argv, memory, layout, control, deliveries))
 
-        # Imported only now, while the launcher is importing too.
+    def _map_memory(self) -> portability.Layout:
+        """This may be what imports NumPy, so it comes while the launcher is importing too."""
         from headrace.runtime.processes.codec import SharedCodec
 
+        layout = portability.lay_out(self._file, self._settings)
+        self._memory = _native.Memory(self._file.descriptor, 0, *layout)
         self.codec: Codec = SharedCodec(self._memory, layout)
-        setup = Setup(settings, sys.argv, self._file.descriptor, layout, control, deliveries)
-        self._lifeline.send(setup)
+        return layout
 
     def load(self, node: Node, *, ordered: bool) -> dict[int, Post]:
         from headrace.runtime.plan import make_plan

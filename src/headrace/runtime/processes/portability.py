@@ -4,8 +4,8 @@ import os
 import sys
 from typing import NamedTuple
 
-from headrace.core import _native
 from headrace.core.errors import PipelineError
+from headrace.core.late import _native
 from headrace.core.memory_file import MemoryFile
 from headrace.runtime.messages import Settings
 
@@ -25,23 +25,26 @@ def cannot_run(reason: str) -> PipelineError:
     return PipelineError(f'Process mode cannot run here: {reason}. Use prefetch(mode="thread").')
 
 
-def create_memory(settings: Settings) -> tuple[MemoryFile, Layout]:
-    """A sparse file, as large as its file system allows. Only the pages in use take any room."""
+def create_memory() -> MemoryFile:
     if not hasattr(os, "fork"):
         raise cannot_run("this system has no fork()")
     if not sys.executable or getattr(sys, "frozen", False):
         raise cannot_run("there is no Python interpreter to start, as in a frozen program")
     try:
-        file = MemoryFile()
+        return MemoryFile()
     except OSError as error:
         raise cannot_run(f"making shared memory failed ({error})") from error
+
+
+def lay_out(file: MemoryFile, settings: Settings) -> Layout:
+    """Makes it as large as its file system allows. Only the pages in use take any room."""
     for bits in range(_native.MOST_REGION_BITS, LEAST_REGION_BITS - 1, -1):
         try:
             os.ftruncate(file.descriptor, (settings.most_workers + EXTRA_REGIONS) << bits)
         except OSError as error:
             refusal = error
         else:
-            return file, Layout(settings.memory, bits, portable=not hasattr(os, "memfd_create"))
+            return Layout(settings.memory, bits, portable=not hasattr(os, "memfd_create"))
     raise cannot_run(f"shared memory needs a large sparse file ({refusal}); see ulimit -f")
 
 
