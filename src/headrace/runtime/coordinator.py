@@ -77,7 +77,7 @@ class Coordinator:
         self._replayed_before = 0, 0
         self.scope = Scope()
         self._hosts: list[ThreadHandle] = []
-        self._tuner = Watchdog(TUNING_SECONDS, self._tune)
+        self._tuner = Watchdog(self._tune)
 
     def load(self, open_plan: Callable[[], Plan]) -> None:
         """Ends the job. Workers must have the plan's programs before the next one begins."""
@@ -244,16 +244,15 @@ class Coordinator:
         return host
 
     def tune_soon(self) -> None:
-        self._tuner.arm()
+        self._tuner.arm(TUNING_SECONDS)
 
-    def _tune(self) -> bool:
+    def _tune(self) -> None:
         """The consumer has waited a while, and something other than the work holds workers back."""
         with self.lock:
             job = self._job
             if job is not None and not job.over and not job.budget.buffered_parcels:
                 self.depth.after_stall()
                 self._grow(job)
-        return False
 
     def _grow(self, job: Job) -> None:
         workers = self.pool.workers

@@ -21,7 +21,7 @@ from headrace.core.remainder import Span
 from headrace.runtime import overtaking
 from headrace.runtime.credit import Credit, Ledger, elements_in
 from headrace.runtime.messages import FATAL, Cancel, Output, Parcel, Pull, Start
-from headrace.runtime.pace import TASK_SECONDS
+from headrace.runtime.pace import LONGEST_TASK_SECONDS, TASK_SECONDS
 from headrace.runtime.plan import Segment
 from headrace.runtime.pool import Handle
 from headrace.runtime.recovery import is_traced
@@ -172,7 +172,8 @@ class Feed:
         seconds = max(3 * TASK_SECONDS, 1.4 * self._pace.seconds)
         # With a buffer to live on, fewer messages count for more than haste.
         if segment.has_streams:
-            seconds = min(seconds, STREAM_STEP_SECONDS * (1 + 2 * budget.buffered_parcels))
+            longest = LONGEST_TASK_SECONDS if self.final else seconds
+            seconds = min(longest, STREAM_STEP_SECONDS * (1 + 2 * budget.buffered_parcels))
         until, traced = worker.received_bytes + share, is_traced(task, self.job.cautions)
         nbytes = budget.step_bytes if segment.serial is None else budget.serial_step_bytes
         return Pull(task.number, elements, nbytes, seconds, until, traced)

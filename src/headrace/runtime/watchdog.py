@@ -2,33 +2,41 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable
 
 
 class Watchdog:
-    """Once armed, calls `check` every `seconds` for as long as that returns true."""
+    """Calls `check` once, at the earliest time that it was armed for. `check` may arm it again."""
 
-    def __init__(self, seconds: float, check: Callable[[], bool]) -> None:
-        self._seconds = seconds
+    def __init__(self, check: Callable[[], None]) -> None:
         self._check = check
-        self._armed = threading.Event()
+        self._due = math.inf
+        self._changed = threading.Condition(threading.Lock())
         self._stopped = False
         threading.Thread(target=self._watch, name="headrace-watchdog", daemon=True).start()
 
-    def arm(self) -> None:
-        if not self._armed.is_set():
-            self._armed.set()
+    def arm(self, seconds: float) -> None:
+        due = time.perf_counter() + seconds
+        with self._changed:
+            if due < self._due:
+                self._due = due
+                self._changed.notify()
 
     def stop(self) -> None:
-        self._stopped = True
-        self._armed.set()
+        with self._changed:
+            self._stopped = True
+            self._changed.notify()
 
     def _watch(self) -> None:
-        while not self._stopped:
-            self._armed.wait()
-            time.sleep(self._seconds)
-            self._armed.clear()
-            if not self._stopped and self._check():
-                self._armed.set()
+        while self._wait_until_due():
+            self._check()
+
+    def _wait_until_due(self) -> bool:
+        with self._changed:
+            while not self._stopped and (left := self._due - time.perf_counter()) > 0:
+                self._changed.wait(None if left == math.inf else left)
+            self._due = math.inf
+            return not self._stopped

@@ -47,6 +47,7 @@ from headrace.runtime.metering import maker_of
 from headrace.runtime.outbox import drain
 from headrace.runtime.watchdog import Watchdog
 
+# Each look takes the GIL from user code, so the first comes only once a step is this late.
 WATCH_SECONDS = 0.02
 
 # How far past its time a step is.
@@ -103,7 +104,7 @@ class Worker:
         self._sent_bytes = 0
         self._helpers = ThreadPool(MOST_HELPERS, self._prepare_thread)
         self._turn = threading.Lock()
-        self._watchdog = Watchdog(WATCH_SECONDS, self._look_in)
+        self._watchdog = Watchdog(self._look_in)
         self._step: tuple[_Task, float] | None = None  # with the time that it should end
         self._stuck_for = 0.0
         self._replayed = Replayed(0, 0)
@@ -209,7 +210,7 @@ class Worker:
                 if not task.start.concurrent:
                     self._scope.tracer = self._tracer(pull)
                     self._step = task, started + pull.seconds
-                    self._watchdog.arm()
+                    self._watchdog.arm(pull.seconds + WATCH_SECONDS)
                 ended = self._gather(task, pull, started + pull.seconds)
                 if ended:
                     close_iterator(task.blocks)
@@ -331,11 +332,11 @@ class Worker:
         task.blocks = task.leftover = task.live = None
         task.outbox.clear()
 
-    def _look_in(self) -> bool:
+    def _look_in(self) -> None:
         with self._send_lock:
             step = self._step
             if step is None:
-                return False
+                return
             task, deadline = step
             replayed = Replayed(self._scope.replay.done, self._scope.replay.total)
             if replayed != self._replayed:
@@ -349,7 +350,7 @@ class Worker:
                     self._send(Stuck(task.start.task, seconds >= LONG_STUCK_SECONDS))
                 self._stuck_for = seconds
                 self._return_waiting_tasks()
-            return True
+            self._watchdog.arm(max(0.0, -seconds) + WATCH_SECONDS)
 
     def _return_waiting_tasks(self) -> None:
         with self._tasks_lock:
