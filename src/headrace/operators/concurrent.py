@@ -26,6 +26,9 @@ LONGEST_BACKOFF_SECONDS = 10.0
 # Calls are queued beyond those in flight, so that one slow call does not idle the rest.
 QUEUED_PER_CALL = 4
 
+# Handing on each result alone would cost as much as a GET does.
+LONGEST_LINGER_SECONDS = 0.03
+
 _Call = tuple[int, "Future[Any] | Failure"]
 
 
@@ -80,7 +83,7 @@ def _in_order(
                 # The calls time themselves, except in a nested dataset.
                 nested = stage.number == IDLE
                 with contextlib.nullcontext() if nested else run.scope.idling(), giving_up_turn():
-                    first.exception()
+                    _wait(first, pending[-1][1] if len(pending) < ahead else first)
             keys, results = [], []
             while pending and _is_done(pending[0][1]):
                 key, outcome = pending.popleft()
@@ -93,6 +96,15 @@ def _in_order(
                 outcome.cancel()
     if ended_by is not None:
         raise ended_by
+
+
+def _wait(first: Future[Any], last: Future[Any] | Failure) -> None:
+    """Until `first` is done, and a little longer if `last` is not, to hand them on together."""
+    since = time.perf_counter()
+    first.exception()
+    if not isinstance(last, Failure):
+        with contextlib.suppress(TimeoutError):
+            last.exception(min(LONGEST_LINGER_SECONDS, (time.perf_counter() - since) / 2))
 
 
 def _is_done(outcome: Future[Any] | Failure) -> bool:

@@ -144,7 +144,7 @@ class Feed:
         size = self._pace.unit_size(block_bytes, budget.step_bytes)
         if segment.concurrency:
             calls = segment.concurrency // self.job.pool.sharers
-            size = max(size, calls // (4 * segment.calls_per_element))
+            size = max(size, calls // (2 * segment.calls_per_element))
         size = min(size, allowed if segment.exact else self._pace.inputs_for(allowed))
         # An expansion may wait long for a worker, and would keep credit from the others.
         return size, 0 if segment.expands else allowed
