@@ -71,6 +71,36 @@ def test_the_buffer_fills_to_its_memory_by_itself(case, mode):
             assert len(list(itertools.islice(elements, 100))) == 100
 
 
+SIDE_BY_SIDE = {
+    "interleave": (lambda stream: hr.range(16).interleave(lambda _: stream()), True),
+    "interleave, unordered": (lambda stream: hr.range(16).interleave(lambda _: stream()), False),
+    "mix": (lambda stream: hr.mix([hr.generate(stream) for _ in range(16)]), True),
+}
+
+
+@pytest.mark.parametrize("case", SIDE_BY_SIDE)
+def test_many_streams_neither_overfill_the_buffer_nor_keep_it_from_filling(case):
+    build, ordered = SIDE_BY_SIDE[case]
+    dataset = build(lambda: (np.ones(50_000, np.uint8) for _ in itertools.count()))
+    with dataset.prefetch(memory="64MB", workers=2, ordered=ordered) as loader:
+        elements = iter(loader)
+        for _ in range(2):
+            loader.fill()
+            assert loader.stats().buffered_bytes <= 64 * MB + 2 * 5 * MB
+            assert sum(1 for _ in itertools.islice(elements, 3000)) == 3000
+        wait_until(lambda: loader.stats().buffered_bytes >= 54 * MB)
+
+
+def test_calls_in_flight_count_against_memory_once_their_size_is_known(mode):
+    dataset = hr.range(10**9).map(lambda _: np.ones(MB, np.uint8), concurrency=64)
+    with dataset.prefetch(memory="64MB", workers=2, mode=mode) as loader:
+        elements = iter(loader)
+        for _ in range(3):
+            assert sum(1 for _ in itertools.islice(elements, 300)) == 300
+            loader.fill()
+            assert loader.stats().buffered_bytes <= 64 * MB + 2 * 9 * MB
+
+
 def test_an_element_larger_than_memory_still_comes(executor):
     dataset = hr.range(6).map(lambda i: np.full(MB, i, np.uint8)).filter(len).batch(2)
     with dataset.prefetch(memory=10, **executor) as loader:

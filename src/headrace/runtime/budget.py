@@ -6,8 +6,10 @@ import math
 
 from headrace.core.run import BLOCK_BYTES
 from headrace.runtime.messages import Settings, Taken
+from headrace.runtime.plan import Segment
 
 STEP_BYTES = 32_000_000
+SERIAL_STEP_BYTES = 4 * STEP_BYTES
 
 # A `size` up to this is refilled after every parcel.
 SMALL_SIZE = 4096
@@ -54,10 +56,9 @@ class Budget:
     def __init__(self, job: int, settings: Settings) -> None:
         self.size = settings.size
         self.memory = settings.memory
-        self.step_bytes = step_bytes_within(settings, STEP_BYTES)
-        self.block_bytes = min(BLOCK_BYTES, self.step_bytes)
-        self.serial_step_bytes = max(1, min(4 * STEP_BYTES, settings.memory // 16))
-        """No worker can share a serial segment's cost per step, so it has fewer of them."""
+        self._step_bytes = step_bytes_within(settings, STEP_BYTES)
+        self.streams = 0
+        """How many are being read side by side. Their readers hold a step of each at once."""
 
         self.delivered = self.taken = Taken(job, 0, 0, 0)
         self.final_bytes = 0
@@ -65,6 +66,16 @@ class Budget:
 
         self.earlier_bytes = 0
         """The same for the segments before the last."""
+
+    def step_bytes(self, segment: Segment) -> int:
+        if segment.serial is not None:  # no worker can share its cost per step, so it has fewer
+            return max(1, min(SERIAL_STEP_BYTES, self.memory // 16))
+        together = min(SERIAL_STEP_BYTES, self.memory // 8)
+        return max(1, min(self._step_bytes, together // max(1, self.streams)))
+
+    def block_bytes(self, segment: Segment) -> int:
+        step_bytes = self.step_bytes(segment)
+        return min(BLOCK_BYTES, step_bytes) if segment.serial is None else step_bytes
 
     def deliver(self, elements: int, nbytes: int) -> None:
         job, *before = self.delivered

@@ -116,11 +116,12 @@ class Ledger:
             return False
         return True
 
-    def grant(self, elements: int) -> Credit:
+    def grant(self, elements: int, least_bytes: int) -> Credit:
         if not self._final and self._room() <= 0:
             self._slack += elements  # a stage downstream needs more than it said
-        self._account(elements, self.step_bytes, 1)
-        return Credit(elements, self.step_bytes)
+        nbytes = max(least_bytes, self.step_bytes)
+        self._account(elements, nbytes, 1)
+        return Credit(elements, nbytes)
 
     def settle(self, credit: Credit) -> None:
         self._account(-credit.elements, -credit.nbytes, -1)

@@ -83,6 +83,9 @@ class Feed:
         self._readable = threading.Condition(job.lock)
         self._wants_unit = threading.Condition(job.lock)
         job.feeds.append(self)
+        job.budget.streams = sum(
+            f.segment.cycle or 1 for f in job.feeds if f.segment.serial is None
+        )
         if segment.is_one_task:
             self.add(Unit(None, 1, Span(0, 1, count), resume=hint), 0)
             self.end_supply()
@@ -140,11 +143,12 @@ class Feed:
             return None
         budget = self.job.budget
         # The next segment pays for each unit too, and a serial one cannot share that cost.
-        block_bytes = budget.block_bytes if self.final else 2 * budget.block_bytes
-        size = self._pace.unit_size(block_bytes, budget.step_bytes)
+        block_bytes = budget.block_bytes(segment) * (1 if self.final else 2)
+        size = self._pace.unit_size(block_bytes, budget.step_bytes(segment))
         if segment.concurrency:
-            calls = segment.concurrency // self.job.pool.sharers
-            size = max(size, calls // (2 * segment.calls_per_element))
+            # A worker's units must keep all its calls going. Larger ones save messages.
+            in_flight = segment.concurrency // self.job.pool.sharers // segment.calls_per_element
+            size = max(size, in_flight // 4, min(in_flight // 2, self._pace.inputs_in(block_bytes)))
         size = min(size, allowed if segment.exact else self._pace.inputs_for(allowed))
         # An expansion may wait long for a worker, and would keep credit from the others.
         return size, 0 if segment.expands else allowed
@@ -160,7 +164,9 @@ class Feed:
             elements = min(elements, FIRST_STREAM_STEP + 2 * allowed)
         if task.caution is not None:
             elements = task.caution.limit(task.unit.span.given + allowed, elements)
-        task.credits.append(self.ledger.grant(elements))
+        # Calls that are under way all finish, whatever the size of a step.
+        certain = self._pace.bytes_of(task.unit.length) if self.segment.concurrency else 0
+        task.credits.append(self.ledger.grant(elements, certain))
         if task.worker is not None:
             task.worker.steps += 1
             task.worker.send(self._pull(task, task.worker, elements))
@@ -175,8 +181,7 @@ class Feed:
             longest = LONGEST_TASK_SECONDS if self.final else seconds
             seconds = min(longest, STREAM_STEP_SECONDS * (1 + 2 * budget.buffered_parcels))
         until, traced = worker.received_bytes + share, is_traced(task, self.job.cautions)
-        nbytes = budget.step_bytes if segment.serial is None else budget.serial_step_bytes
-        return Pull(task.number, elements, nbytes, seconds, until, traced)
+        return Pull(task.number, elements, budget.step_bytes(segment), seconds, until, traced)
 
     def schedule(self) -> None:
         """Does whatever has become possible."""
@@ -231,7 +236,7 @@ class Feed:
             max(0, segment.number),
             task.unit.contents,
             self.epoch,
-            budget.block_bytes if segment.serial is None else budget.serial_step_bytes,
+            budget.block_bytes(segment),
             length=task.unit.length if segment.exact else None,
             final=self.final,
             movable=not (segment.has_streams or segment.concurrency),

@@ -76,5 +76,12 @@ class Pace:
         room = min(self.seconds / (self._seconds + 1e-9), nbytes / (self._bytes + 1))
         return max(1, min(self._ceiling, int(self._inputs * room)))
 
+    def inputs_in(self, nbytes: int) -> int:
+        """How many give about `nbytes`; none until a unit has finished."""
+        return int(nbytes * self._inputs / (self._bytes + 1))
+
+    def bytes_of(self, inputs: int) -> int:
+        return int(inputs * self._bytes / self._inputs) if self._inputs else 0
+
     def inputs_for(self, outputs: int) -> int:
         return max(1, int(outputs * (self._inputs + 1) / (self._outputs + 1)))

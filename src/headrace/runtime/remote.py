@@ -10,6 +10,7 @@ from headrace.core.cursor import START, Cursor, Log
 from headrace.core.hints import Witness
 from headrace.core.node import Node
 from headrace.core.run import Run
+from headrace.core.scope import close_iterator
 from headrace.operators.weaving import Lane, weave
 from headrace.runtime.hosting import hosting
 from headrace.runtime.messages import FATAL
@@ -32,9 +33,23 @@ class Remote(Node):
         with hosting.job.open(segment, run.epoch, cursor.count, cursor.hint) as feed:
             if segment.cycle and segment.ordered:
                 lanes = _lanes(feed, cursor)
-                yield from weave(lanes, feed.rest, segment.cycle, self._run_length, run, cursor)
+                woven = weave(lanes, feed.rest, segment.cycle, self._run_length, run, cursor)
+                yield from _within(run.block_bytes, woven)
             else:
                 yield from _blocks(feed, cursor)
+
+
+def _within(nbytes: int, blocks: Iterator[Block]) -> Iterator[Block]:
+    """A woven block can hold a block of every stream, which would overfill the buffer."""
+    try:
+        for block in blocks:
+            most = max(1, nbytes * len(block) // (block.nbytes() + 1))
+            rest: Block | None = block
+            while rest is not None:
+                block, rest = rest.split(most)
+                yield block
+    finally:
+        close_iterator(blocks)
 
 
 def _lanes(feed: Feed, cursor: Cursor) -> Iterator[Lane]:
