@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from multiprocessing.process import BaseProcess
+from statistics import fmean
 from timeit import timeit
 
 import numpy as np
@@ -54,11 +56,14 @@ def train_step(work: int) -> None:
 
 @contextmanager
 def calibrate() -> Iterator[int]:
-    """Gives the work of a step on this machine when nothing disturbs it."""
+    """Gives the work of a step, at the mean speed of this machine with two cores busy."""
     probe = 100_000
     turns = partial(train_step, probe), rollouts().__next__
-    timings = [[timeit(turn, number=1) for turn in turns] for _ in range(400)]
-    probe_seconds, rollout_seconds = map(min, zip(*timings, strict=True))
+    other = _start_unconnected(lambda: deque(rollouts(), maxlen=0))
+    timings = [[timeit(turn, number=1) for turn in turns] for _ in range(1500)]
+    other.kill()
+    other.join()
+    probe_seconds, rollout_seconds = map(fmean, zip(*timings, strict=True))
     seconds = max(TRAIN_SECONDS, LEAST_ROLLOUTS_A_STEP * rollout_seconds)
     print(f"gym: a step takes {seconds * 1000:.1f} ms", file=sys.stderr)
     yield round(probe * seconds / probe_seconds)
@@ -80,8 +85,10 @@ def generator(generate: Generate, work: int) -> Iterable[Element]:
     return generate()
 
 
-def _start_unconnected(run: Callable[[], object]) -> None:
-    multiprocessing.get_context("fork").Process(target=run, daemon=True).start()
+def _start_unconnected(run: Callable[[], object]) -> BaseProcess:
+    process = multiprocessing.get_context("fork").Process(target=run, daemon=True)
+    process.start()
+    return process
 
 
 def measure(prefetcher: Prefetcher, work: int, seconds: float) -> float:
