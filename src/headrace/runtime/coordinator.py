@@ -244,7 +244,7 @@ class Coordinator:
         return host
 
     def tune_soon(self) -> None:
-        self._tuner.arm(TUNING_SECONDS)
+        self._tuner.arm(TUNING_SECONDS, only_sooner=True)
 
     def _tune(self) -> None:
         """The consumer has waited a while, and something other than the work holds workers back."""

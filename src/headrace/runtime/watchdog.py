@@ -1,42 +1,31 @@
-"""A thread that looks in on work that may be stuck, and sleeps while there is none."""
+"""A thread that looks in on another at times, and costs nothing in between."""
 
 from __future__ import annotations
 
-import math
 import threading
-import time
 from collections.abc import Callable
+
+from headrace.core import _native
 
 
 class Watchdog:
-    """Calls `check` once, at the earliest time that it was armed for. `check` may arm it again."""
+    """Calls `check` once when the time that it was armed for has come. `check` may arm it again."""
 
     def __init__(self, check: Callable[[], None]) -> None:
         self._check = check
-        self._due = math.inf
-        self._changed = threading.Condition(threading.Lock())
+        self._alarm = _native.Alarm()
         self._stopped = False
         threading.Thread(target=self._watch, name="headrace-watchdog", daemon=True).start()
 
-    def arm(self, seconds: float) -> None:
-        due = time.perf_counter() + seconds
-        with self._changed:
-            if due < self._due:
-                self._due = due
-                self._changed.notify()
+    def arm(self, seconds: float, *, only_sooner: bool = False) -> None:
+        self._alarm.set(seconds, only_sooner)
 
     def stop(self) -> None:
-        with self._changed:
-            self._stopped = True
-            self._changed.notify()
+        self._stopped = True
+        self._alarm.set(0)
 
     def _watch(self) -> None:
-        while self._wait_until_due():
-            self._check()
-
-    def _wait_until_due(self) -> bool:
-        with self._changed:
-            while not self._stopped and (left := self._due - time.perf_counter()) > 0:
-                self._changed.wait(None if left == math.inf else left)
-            self._due = math.inf
-            return not self._stopped
+        while not self._stopped:
+            self._alarm.wait()
+            if not self._stopped:
+                self._check()

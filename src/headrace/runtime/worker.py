@@ -19,7 +19,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from headrace.core.blocks import Block, Columns
 from headrace.core.cursor import START, Cursor
@@ -47,8 +47,10 @@ from headrace.runtime.metering import maker_of
 from headrace.runtime.outbox import drain
 from headrace.runtime.watchdog import Watchdog
 
-# Each look takes the GIL from user code, so the first comes only once a step is this late.
+# Each look takes the GIL from user code. So the first comes only once a step is this late, and
+# the next ones ever more rarely.
 WATCH_SECONDS = 0.02
+LONGEST_WATCH_SECONDS = 0.2
 
 # How far past its time a step is.
 STUCK_SECONDS = 0.03
@@ -66,6 +68,16 @@ class CannotTravel(Exception):
     def __init__(self, index: int, reason: str) -> None:
         self.index = index
         self.reason = reason
+
+
+class Mailbox(Protocol):
+    """Where messages can wait for the end of a step, instead of interrupting it."""
+
+    def hold(self, seconds: float) -> None:
+        """From now, for that long."""
+
+    def collect(self) -> None:
+        """Has those that wait handled."""
 
 
 class _Task:
@@ -93,6 +105,8 @@ class _Task:
 class Worker:
     def __init__(self, scope: Scope, codec: Codec, send: Callable[[Any], None]) -> None:
         self.programs: Callable[[], list[Node]] = list
+        self.mailbox: Mailbox | None = None
+        self._has_concurrent_tasks = False
         self._scope = scope
         self._meter = scope.meter
         self._codec = codec
@@ -120,6 +134,7 @@ class Worker:
         with self._tasks_lock:
             if isinstance(message, Start):
                 self._scope.sharers = message.sharers
+                self._has_concurrent_tasks |= message.concurrent
                 self._tasks[message.task] = _Task(message, self.programs)
                 return
             task = self._tasks.get(message.task)
@@ -161,7 +176,7 @@ class Worker:
         """Works until `stop`, then closes all that the tasks have open."""
         self._prepare_thread()
         try:
-            while (job := self._inbox.get()) is not None and not self._stopped:
+            while (job := self._next_job()) is not None and not self._stopped:
                 job()
                 del job
         finally:
@@ -182,6 +197,13 @@ class Worker:
                 step[0].cut_live()
                 if step[0].outbox:
                     self._report(step[0], ends_step=False)
+
+    def _next_job(self) -> Callable[[], None] | None:
+        if self.mailbox is not None:
+            self.mailbox.collect()
+            if self._inbox.empty() or self._has_concurrent_tasks:
+                self.mailbox.hold(0)
+        return self._inbox.get()
 
     def _prepare_thread(self) -> None:
         self._scope.adopt_thread()
@@ -211,6 +233,8 @@ class Worker:
                     self._scope.tracer = self._tracer(pull)
                     self._step = task, started + pull.seconds
                     self._watchdog.arm(pull.seconds + WATCH_SECONDS)
+                    if self.mailbox is not None and not self._has_concurrent_tasks:
+                        self.mailbox.hold(pull.seconds + WATCH_SECONDS)
                 ended = self._gather(task, pull, started + pull.seconds)
                 if ended:
                     close_iterator(task.blocks)
@@ -350,7 +374,8 @@ class Worker:
                     self._send(Stuck(task.start.task, seconds >= LONG_STUCK_SECONDS))
                 self._stuck_for = seconds
                 self._return_waiting_tasks()
-            self._watchdog.arm(max(0.0, -seconds) + WATCH_SECONDS)
+            pause = max(WATCH_SECONDS, min(seconds, LONGEST_WATCH_SECONDS))
+            self._watchdog.arm(max(0.0, -seconds) + pause)
 
     def _return_waiting_tasks(self) -> None:
         with self._tasks_lock:

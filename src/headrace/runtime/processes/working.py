@@ -1,4 +1,4 @@
-"""A worker's process: one thread reads the socket, and the main thread runs user code."""
+"""A worker's process: the main thread runs user code, and another listens while it waits."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from headrace.core import _native
 from headrace.core.memory_file import MemoryFile
@@ -21,6 +22,7 @@ from headrace.runtime.processes import shipping
 from headrace.runtime.processes.channel import Channel
 from headrace.runtime.processes.codec import SharedCodec
 from headrace.runtime.processes.launch_messages import Setup, Spawn
+from headrace.runtime.processes.mailbox import SocketMailbox
 from headrace.runtime.worker import Interrupted, Worker
 
 # How long a step may go on after the loader has closed.
@@ -60,17 +62,19 @@ def main(
             say_cleaning_up()
             raise Interrupted
 
+    def handle(message: Any) -> None:
+        if isinstance(message, shipping.Attach):
+            attach(channel, message)
+        elif isinstance(message, shipping.Shipment):
+            worker.load(shipping.Unopened(message), lambda: channel.send(Ready()))
+        else:
+            worker.handle(message)
+
+    mailbox = SocketMailbox(channel, handle, lambda: worker.stop(before_clean_up=say_cleaning_up))
+    worker.mailbox = mailbox
+
     def listen() -> None:
-        with contextlib.suppress(EOFError):
-            while True:
-                message = channel.receive()
-                if isinstance(message, shipping.Attach):
-                    attach(channel, message)
-                elif isinstance(message, shipping.Shipment):
-                    worker.load(shipping.Unopened(message), lambda: channel.send(Ready()))
-                else:
-                    worker.handle(message)
-        worker.stop(before_clean_up=say_cleaning_up)
+        mailbox.listen()
         # An exception lets a generator that sleeps or loops still run its `finally`.
         time.sleep(PATIENCE_SECONDS)
         if worker.in_step:
