@@ -1,8 +1,10 @@
 """A failure reaches the consumer at its place, as itself, or is retried or skipped on request."""
 
 import asyncio
+import concurrent.futures
 import http.server
 import itertools
+import sys
 import threading
 import time
 import traceback
@@ -265,6 +267,33 @@ def test_an_async_call_can_time_out(executor):
 
     dataset = hr.range(4).map(slow, concurrency=4, timeout=0.3)
     assert load(dataset.skip_errors(1, TimeoutError), **executor) == [0, 1, 3]
+
+
+def test_results_before_a_cancelled_call_still_come(executor):
+    async def call(x):
+        if x == 3:
+            raise asyncio.CancelledError
+        await asyncio.sleep(0.05)
+        return x
+
+    dataset = hr.range(4).map(call, concurrency=4)
+    with dataset.prefetch(**executor) as loader:
+        elements = iter(loader)
+        assert list(itertools.islice(elements, 3)) == [0, 1, 2]
+        with pytest.raises(concurrent.futures.CancelledError):
+            next(elements)
+    assert load(dataset.skip_errors(1), **executor) == [0, 1, 2]
+
+
+def test_results_before_a_call_that_exits_still_come():
+    def call(x):
+        time.sleep(0.05 * (x == 0))
+        return sys.exit() if x == 3 else x
+
+    elements = iter(hr.range(4).map(call, concurrency=4))
+    assert list(itertools.islice(elements, 3)) == [0, 1, 2]
+    with pytest.raises(SystemExit):
+        next(elements)
 
 
 @pytest.mark.parametrize("concurrency", [2, 7])

@@ -87,8 +87,13 @@ def _in_order(
             keys, results = [], []
             while pending and _is_done(pending[0][1]):
                 key, outcome = pending.popleft()
+                try:
+                    results.append(_result(stage.name, key, outcome, skippable))
+                except BaseException:
+                    if keys:
+                        yield keys, results
+                    raise
                 keys.append(key)
-                results.append(_result(stage.name, key, outcome, skippable))
             yield keys, results
     finally:
         for _, outcome in pending:
@@ -101,10 +106,19 @@ def _in_order(
 def _wait(first: Future[Any], last: Future[Any] | Failure) -> None:
     """Until `first` is done, and a little longer if `last` is not, to hand them on together."""
     since = time.perf_counter()
-    first.exception()
+    _error_of(first)
     if not isinstance(last, Failure):
         with contextlib.suppress(TimeoutError):
-            last.exception(min(LONGEST_LINGER_SECONDS, (time.perf_counter() - since) / 2))
+            _error_of(last, min(LONGEST_LINGER_SECONDS, (time.perf_counter() - since) / 2))
+
+
+def _error_of(call: Future[Any], timeout: float | None = None) -> BaseException | None:
+    from concurrent.futures import CancelledError
+
+    try:
+        return call.exception(timeout)
+    except CancelledError as error:  # an async function that awaited something cancelled
+        return error
 
 
 def _is_done(outcome: Future[Any] | Failure) -> bool:
@@ -114,7 +128,7 @@ def _is_done(outcome: Future[Any] | Failure) -> bool:
 def _result(stage: str, key: int, outcome: Future[Any] | Failure, skippable: bool) -> Any:
     if isinstance(outcome, Failure):
         return outcome
-    error = outcome.exception()
+    error = _error_of(outcome)
     if skippable and isinstance(error, Exception):
         return Failure.at(stage, key, error)
     return outcome.result()
