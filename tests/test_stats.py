@@ -299,3 +299,4 @@ def test_a_replay_that_advances_does_not_time_out(mode):
     with hr.generate(lambda: map(slowed(), range(400))).prefetch(mode=mode, timeout=1) as loader:
         loader.load_state_dict(state)
         assert list(loader) == list(range(390, 400))
+        assert loader._executor.report().replay == (390, 390)

@@ -325,7 +325,14 @@ class Worker:
                 getattr(task.cursor, "inlet", START).fed,
                 self._meter.table(),
             )
+            self._report_replay()
             self._send(Output(task.start.task, parcels, ends_step, ended, seconds, *counts))
+
+    def _report_replay(self) -> None:
+        replay = self._scope.replay
+        if (replay.done, replay.total) != self._replayed:
+            self._replayed = Replayed(replay.done, replay.total)
+            self._send(self._replayed)
 
     def _pack(self, task: _Task, block: Block, parcels: list[Parcel]) -> None:
         try:
@@ -362,10 +369,7 @@ class Worker:
             if step is None:
                 return
             task, deadline = step
-            replayed = Replayed(self._scope.replay.done, self._scope.replay.total)
-            if replayed != self._replayed:
-                self._replayed = replayed
-                self._send(replayed)
+            self._report_replay()
             seconds = time.perf_counter() - deadline
             if seconds >= WATCH_SECONDS / 2:
                 self.flush()
@@ -374,7 +378,8 @@ class Worker:
                     self._send(Stuck(task.start.task, seconds >= LONG_STUCK_SECONDS))
                 self._stuck_for = seconds
                 self._return_waiting_tasks()
-            pause = max(WATCH_SECONDS, min(seconds, LONGEST_WATCH_SECONDS))
+            replaying = self._replayed.done < self._replayed.total  # `timeout` must see it advance
+            pause = max(WATCH_SECONDS, 0 if replaying else min(seconds, LONGEST_WATCH_SECONDS))
             self._watchdog.arm(max(0.0, -seconds) + pause)
 
     def _return_waiting_tasks(self) -> None:
