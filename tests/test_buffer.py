@@ -101,6 +101,13 @@ def test_calls_in_flight_count_against_memory_once_their_size_is_known(mode):
             assert loader.stats().buffered_bytes <= 64 * MB + 2 * 9 * MB
 
 
+def test_few_calls_start_before_the_size_of_a_result_is_known(mode):
+    dataset = hr.range(10**9).map(lambda _: np.ones(MB // 10, np.uint8), concurrency=8).batch(32)
+    with dataset.prefetch(memory="2MB", workers=2, mode=mode) as loader:
+        loader.fill()
+        assert 0 < loader.stats().buffered_elements <= 3
+
+
 def test_an_element_larger_than_memory_still_comes(executor):
     dataset = hr.range(6).map(lambda i: np.full(MB, i, np.uint8)).filter(len).batch(2)
     with dataset.prefetch(memory=10, **executor) as loader:

@@ -19,11 +19,6 @@ SLIGHT_BYTES = 1_000_000
 SLIGHT_GROWTH = 8
 
 
-def step_bytes_within(settings: Settings, most: int) -> int:
-    """All workers' steps together are a small part of `memory`."""
-    return max(1, min(most, settings.memory // (8 * settings.most_workers)))
-
-
 class Depth:
     """How many parcels a loader with neither `size` nor `memory` keeps ahead. It outlives a job.
 
@@ -53,10 +48,11 @@ class Depth:
 
 
 class Budget:
-    def __init__(self, job: int, settings: Settings) -> None:
+    def __init__(self, job: int, settings: Settings, most_step_bytes: int) -> None:
         self.size = settings.size
         self.memory = settings.memory
-        self._step_bytes = step_bytes_within(settings, STEP_BYTES)
+        # All workers' steps together are a small part of `memory`.
+        self._step_bytes = min(most_step_bytes, self.memory // (8 * settings.most_workers))
         self.streams = 0
         """How many are being read side by side. Their readers hold a step of each at once."""
 

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 from headrace.core.scope import Scope
-from headrace.runtime.budget import Budget, Depth
+from headrace.runtime.budget import STEP_BYTES, Budget, Depth
 from headrace.runtime.history import Recorder
 from headrace.runtime.job import Job
 from headrace.runtime.messages import (
@@ -57,8 +57,10 @@ class Coordinator:
         spawn: Callable[[int], Handle],
         deliver: Callable[[Delivery], None],
         new_pace: Callable[[], Pace] = Pace,
+        most_step_bytes: int = STEP_BYTES,
     ) -> None:
         self.settings = settings
+        self.most_step_bytes = most_step_bytes
         self.codec = codec
         self.deliver = deliver
         self.lock = threading.RLock()

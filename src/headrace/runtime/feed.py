@@ -83,9 +83,7 @@ class Feed:
         self._readable = threading.Condition(job.lock)
         self._wants_unit = threading.Condition(job.lock)
         job.feeds.append(self)
-        job.budget.streams = sum(
-            f.segment.cycle or 1 for f in job.feeds if f.segment.serial is None
-        )
+        job.count_streams()
         if segment.is_one_task:
             self.add(Unit(None, 1, Span(0, 1, count), resume=hint), 0)
             self.end_supply()
@@ -134,6 +132,8 @@ class Feed:
         if segment.cycle:
             ahead = len(self._order) <= segment.cycle + self.ledger.least_depth()
             return (1, 0) if len(running) < segment.cycle and ahead else None
+        if segment.concurrency and not self._pace.is_known and self._has_first_calls():
+            return None
         allowed = self.ledger.allowance(
             due=not self._order and self._starved(),
             behind=segment.expands and segment.ordered and bool(self._order),
@@ -152,6 +152,11 @@ class Feed:
         size = min(size, allowed if segment.exact else self._pace.inputs_for(allowed))
         # An expansion may wait long for a worker, and would keep credit from the others.
         return size, 0 if segment.expands else allowed
+
+    def _has_first_calls(self) -> bool:
+        """Results of unknown size cannot count against `memory`, so only a few are asked for."""
+        calls = sum(task.unit.length for task in self._running) * self.segment.calls_per_element
+        return len(self._running) >= self.job.pool.sharers and calls >= 2 * self.segment.concurrency
 
     # Handing out work.
 
@@ -389,6 +394,7 @@ class Feed:
             if not self.closed:
                 self.closed = True
                 self.job.feeds.remove(self)
+                self.job.count_streams()
                 self._discard()
                 self._readable.notify()
                 self._wants_unit.notify()

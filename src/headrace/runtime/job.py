@@ -37,7 +37,7 @@ class Job:
         self.pool = coordinator.pool
         self.depth = coordinator.depth
         self.scope = coordinator.scope
-        self.budget = Budget(begin.job, coordinator.settings)
+        self.budget = Budget(begin.job, coordinator.settings, coordinator.most_step_bytes)
         self.feeds: list[Feed] = []
         self.over = False
         self.stalled = False
@@ -57,6 +57,10 @@ class Job:
         """A serial segment that is about to wait first sends on what it has."""
         if hosting.host is not None:
             hosting.host.worker.flush()
+
+    def count_streams(self) -> None:
+        in_pool = (feed.segment for feed in self.feeds if feed.segment.serial is None)
+        self.budget.streams = sum(segment.cycle or 1 for segment in in_pool)
 
     def pace_of(self, segment: Segment) -> Pace:
         pace = self._coordinator.paces[segment.number]

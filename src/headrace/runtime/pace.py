@@ -76,6 +76,10 @@ class Pace:
         room = min(self.seconds / (self._seconds + 1e-9), nbytes / (self._bytes + 1))
         return max(1, min(self._ceiling, int(self._inputs * room)))
 
+    @property
+    def is_known(self) -> bool:
+        return self._inputs > 0
+
     def inputs_in(self, nbytes: int) -> int:
         """How many give about `nbytes`; none until a unit has finished."""
         return int(nbytes * self._inputs / (self._bytes + 1))

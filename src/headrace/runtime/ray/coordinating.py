@@ -21,7 +21,7 @@ from headrace.runtime.processes.working import GC_THRESHOLD
 from headrace.runtime.ray import shipping
 from headrace.runtime.ray.codec import StoreCodec, sealed, unseal
 from headrace.runtime.ray.handle import ActorHandle
-from headrace.runtime.ray.pace import StretchedPace
+from headrace.runtime.ray.pace import STEP_BYTES, StretchedPace
 from headrace.runtime.ray.working import dump_stacks
 from headrace.runtime.recovery import Lost
 from headrace.runtime.worker import Interrupted
@@ -46,7 +46,12 @@ class CoordinatorActor:
         self._lost: Lost | None = None
         codec = StoreCodec(puts=True, on_lost=self._give_up)
         self._coordinator = Coordinator(
-            settings, codec, self._spawn, self._deliveries.put, lambda: StretchedPace(settings)
+            settings,
+            codec,
+            self._spawn,
+            self._deliveries.put,
+            lambda: StretchedPace(settings),
+            STEP_BYTES,
         )
 
     def load(self, load: shipping.Load) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from headrace.runtime.budget import step_bytes_within
 from headrace.runtime.messages import Pull, Settings
 from headrace.runtime.pace import TASK_SECONDS, Pace
 
@@ -22,18 +21,16 @@ class StretchedPace(Pace):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self._longer = stretch_for(settings)
-        self._step_bytes = step_bytes_within(settings, STEP_BYTES)
 
     def record(self, inputs: int, outputs: int, seconds: float, nbytes: int) -> None:
         super().record(inputs, outputs, seconds / self._longer, nbytes)
 
     def unit_size(self, block_bytes: int, step_bytes: int) -> int:
-        return super().unit_size(self._step_bytes, self._step_bytes)
+        return super().unit_size(step_bytes, step_bytes)
 
 
 def stretched(message: Any, settings: Settings) -> Any:
     """A short step, for a stream whose consumer has nothing to live on, stays short."""
     if not isinstance(message, Pull) or message.seconds <= TASK_SECONDS:
         return message
-    seconds = message.seconds * stretch_for(settings)
-    return message._replace(seconds=seconds, nbytes=step_bytes_within(settings, STEP_BYTES))
+    return message._replace(seconds=message.seconds * stretch_for(settings))
