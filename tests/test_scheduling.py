@@ -5,7 +5,7 @@ import os
 import time
 
 import pytest
-from support import Log, load, wait_until
+from support import Log, load, outgrowing_noise, wait_until
 
 import headrace as hr
 
@@ -52,12 +52,14 @@ def test_flat_map_has_one_generator_open_on_a_worker(mode):
 
 
 @pytest.mark.parametrize("first_block", [0, 7, 9])
-def test_a_slow_map_goes_no_further_than_the_batch_that_is_due(first_block):
+@outgrowing_noise
+def test_a_slow_map_goes_no_further_than_the_batch_that_is_due(first_block, scale=1):
     numbers, calls = hr.concat([hr.range(first_block), hr.range(first_block, 100)]), []
     stream = numbers.filter(lambda rows: rows >= 0, batched=True)
     for rows in (numbers, stream):
         calls.clear()
-        batches = iter(rows.map(lambda i: calls.append(i) or time.sleep(0.006) or i).batch(8))
+        slow = rows.map(lambda i: calls.append(i) or time.sleep(scale * 0.01) or i)
+        batches = iter(slow.batch(8))
         for count in (8, 16, 24):
             assert (next(batches)[-1], len(calls)) == (count - 1, count)
 
