@@ -1,5 +1,6 @@
 """`gym`: Python that makes data beside Python that trains, where sharing a GIL costs half."""
 
+import copy
 import itertools
 import multiprocessing
 import sys
@@ -21,6 +22,7 @@ from benchmarks.workloads.prefetchers import Element, Generate, Prefetcher
 
 ROLLOUT_STEPS = 512
 TRAIN_SECONDS = 0.008
+LAYER = {"kernel": [0.5, 0.25], "bias": (0.0,), "name": "dense"}
 
 # No loader can keep up with a step that is shorter than a rollout, so a slow machine's is longer.
 LEAST_ROLLOUTS_A_STEP = 1.08
@@ -48,16 +50,19 @@ def rollouts(first_seed: int = 0) -> Iterator[Element]:
 
 
 def train_step(work: int) -> None:
-    """A fixed amount of work: a wait on the clock would hide the time lost to the GIL."""
-    total = 0
-    for i in range(work):
-        total += i & 7
+    """A fixed amount of work: a wait on the clock would hide the time lost to the GIL.
+
+    It is varied Python. A loop of a few bytecodes can run a tenth faster in a process that runs no
+    other code, which would set the limit above what a free loader gives.
+    """
+    for _ in range(work):
+        copy.deepcopy(LAYER)
 
 
 @contextmanager
 def calibrate() -> Iterator[int]:
     """Gives the work of a step, at the mean speed of this machine with two cores busy."""
-    probe = 100_000
+    probe = 300
     turns = partial(train_step, probe), rollouts().__next__
     other = _start_unconnected(lambda: deque(rollouts(), maxlen=0))
     timings = [[timeit(turn, number=1) for turn in turns] for _ in range(1500)]
@@ -124,6 +129,7 @@ GYM: Workload[Prefetcher] = Workload(
         Target("headrace", ("limit",), must=0.95, aim=0.99),
         Target("headrace", ("generator",)),
         Target("headrace", ("tf.data",), must=2),
+        Target("limit", ("tf.data",)),
         Target("headrace", ("spdl", "tf.data"), charted="gym beside a training step"),
     ],
 )
