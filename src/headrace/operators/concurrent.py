@@ -84,7 +84,8 @@ def _in_order(
                 nested = stage.number == IDLE
                 with contextlib.nullcontext() if nested else run.scope.idling(), giving_up_turn():
                     _wait(first, pending[-1][1] if len(pending) < ahead else first)
-            keys, results = [], []
+            keys: list[int] = []
+            results = []
             while pending and _is_done(pending[0][1]):
                 key, outcome = pending.popleft()
                 try:
