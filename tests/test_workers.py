@@ -63,6 +63,60 @@ def test_lambdas_and_local_classes_without_a_script(how):
     assert (done.stdout, done.stderr) == ("top level\n", "")
 
 
+SPAWNED_RANK = """
+import dataclasses, multiprocessing
+@dataclasses.dataclass
+class Point:
+    x: int
+class Policy:
+    def act(self, x):
+        return 10 * x
+policy = hr.Shared(None)
+def make(i):
+    open("calls", "a").close()
+    return Point(i)
+def act(point):
+    return Point(policy.get().act(point.x))
+def rank():
+    with hr.range(3).map(make).cache("cache").map(act).prefetch(workers=2) as loader:
+        policy.set(Policy())
+        assert list(loader) == [Point(0), Point(10), Point(20)]
+        policy.set(Policy())
+        assert list(loader) == [Point(0), Point(10), Point(20)]
+if __name__ == "__main__":
+    for _ in range(2):
+        process = multiprocessing.get_context(METHOD).Process(target=rank, daemon=True)
+        process.start()
+        process.join()
+        print(process.exitcode, os.path.exists("calls") and not os.remove("calls"))
+    rank()
+    print(os.path.exists("calls"))
+"""
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_scripts_functions_and_classes_in_a_spawned_rank(method, tmp_path):
+    """The cache that the first rank fills serves the second, and the script itself."""
+    printed = run_script(tmp_path, SPAWNED_RANK.replace("METHOD", repr(method)))
+    assert printed == "0 True\n0 False\nFalse\n"
+
+
+@pytest.mark.parametrize("has_namesake", [False, True])
+def test_a_module_that_was_loaded_by_its_path(has_namesake, tmp_path):
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs/recipe.py").write_text("SCALE = 2\ndef scaled(x): return SCALE * x")
+    if has_namesake:
+        (tmp_path / "recipe.py").write_text("def scaled(x): return -1")
+    code = """
+        import importlib.util
+        spec = importlib.util.spec_from_file_location("recipe", "configs/recipe.py")
+        recipe = sys.modules["recipe"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(recipe)
+        print(list(hr.range(3).map(lambda x: recipe.scaled(x)).map(recipe.scaled).prefetch()))
+    """
+    assert run_script(tmp_path, code) == "[0, 4, 8]\n"
+
+
 def test_lambdas_and_local_classes_in_a_notebook():
     from jupyter_client.manager import start_new_kernel
 

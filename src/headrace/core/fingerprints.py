@@ -15,7 +15,6 @@ import functools
 import hashlib
 import marshal
 import sys
-import sysconfig
 import types
 from collections.abc import Iterable, Iterator
 from importlib.machinery import PathFinder
@@ -25,6 +24,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.core.file_version import FileVersion, mapped_at
+from headrace.core.modules import is_installed, is_library_file, usual_name
 from headrace.core.shared import Shared
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -96,7 +96,7 @@ def _parts(value: Any) -> list[Any]:
     try:
         return [kind, *_of_object(value)]
     except Exception:  # a handle, such as a lock or a connection
-        is_yours = not _is_installed(sys.modules.get(kind.__module__))
+        is_yours = not is_installed(sys.modules.get(kind.__module__))
         return [kind, getattr(value, "__dict__", None) if is_yours else None]
 
 
@@ -145,7 +145,7 @@ def _of_object(value: Any) -> list[Any]:
 
 
 def _of_class(cls: type) -> list[Any]:
-    if _is_installed(sys.modules.get(cls.__module__)):
+    if is_installed(sys.modules.get(cls.__module__)):
         return _library_name(cls.__module__, cls.__qualname__)
     members = {
         name: member
@@ -165,7 +165,7 @@ def _of_function(fn: types.FunctionType) -> list[Any]:
     parts = [fn.__defaults__, fn.__kwdefaults__, cells]
     if _is_ours(fn):
         return [*parts, fn.__qualname__]
-    if _is_library_file(fn.__code__.co_filename):
+    if is_library_file(fn.__code__.co_filename):
         return [*parts, fn.__code__, *_library_name(fn.__module__ or "", fn.__qualname__)]
     steps = list(_instructions(fn.__code__))
     names = dict.fromkeys(s.argval for s in steps if s.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
@@ -200,7 +200,7 @@ def _in_own_modules(values: list[Any], attributes: Iterable[str]) -> list[Any]:
     seen = set()
     while values:
         module = values.pop()
-        if isinstance(module, types.ModuleType) and not (module in seen or _is_installed(module)):
+        if isinstance(module, types.ModuleType) and not (module in seen or is_installed(module)):
             seen.add(module)
             found = [vars(module)[name] for name in attributes if name in vars(module)]
             reached += found
@@ -216,7 +216,7 @@ def _own_source(name: str) -> bytes | None:
         if spec is None:
             return None
         folders = list(spec.submodule_search_locations or ())
-    if spec is None or spec.origin is None or _is_library_file(spec.origin):
+    if spec is None or spec.origin is None or is_library_file(spec.origin):
         return None
     return Path(spec.origin).read_bytes() if Path(spec.origin).is_file() else None
 
@@ -224,22 +224,8 @@ def _own_source(name: str) -> bytes | None:
 def _library_name(module: str, name: str) -> list[Any]:
     package = sys.modules.get(module.partition(".")[0])
     version = vars(package).get("__version__") if package else None
-    return [module, name, version if isinstance(version, str) else None]
+    return [usual_name(module), name, version if isinstance(version, str) else None]
 
 
 def _is_ours(definition: Any) -> bool:
     return str(definition.__module__).partition(".")[0] == "headrace"
-
-
-def _is_installed(module: types.ModuleType | None) -> bool:
-    if module is None or module.__name__ == "__main__":
-        return False
-    top = module.__name__.partition(".")[0]
-    file = vars(module).get("__file__")
-    return top in ("headrace", *sys.builtin_module_names) or _is_library_file(file or "")
-
-
-@functools.cache
-def _is_library_file(path: str) -> bool:
-    standard = f"{sysconfig.get_path('stdlib')}/", "<frozen "
-    return path.startswith(standard) or "/site-packages/" in path or "/dist-packages/" in path

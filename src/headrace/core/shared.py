@@ -94,7 +94,7 @@ class Shared(Generic[T]):
             self._write(file, value, _header(file)[0] + 1)
 
     def _write(self, file: MemoryFile, value: T, version: int) -> None:
-        import cloudpickle
+        from headrace.core import pickling
 
         if file in _mirrors:
             raise PipelineError(
@@ -102,7 +102,7 @@ class Shared(Generic[T]):
                 "as part of an element, and set it there."
             )
         try:
-            data = cloudpickle.dumps(value)
+            data = pickling.dumps(value)
         except Exception as error:
             raise PipelineError(
                 f"A Shared value cannot be pickled, so it cannot reach the workers: {error}"

@@ -22,6 +22,7 @@ from headrace.core.blocks import Block, Failure, Rows, raising
 from headrace.core.errors import DataError
 from headrace.core.keys import Positions
 from headrace.core.memory_file import MemoryFile
+from headrace.core.modules import usual_name
 from headrace.core.run import Run
 from headrace.operators.calling import call_rows
 from headrace.operators.disk_cache.files import HEADER_BYTES, Draft, MappedFile
@@ -52,7 +53,7 @@ def write(blocks: Iterator[Block], draft: Draft, origin: Callable[[], Any]) -> S
     index = np.concatenate([*keys, np.array(extents, np.uint64)]).astype("<u8")
     summary = {
         "table": table.described(writer),
-        "classes": [[cls.__module__, cls.__qualname__] for cls in writer.classes],
+        "classes": [_name_of(cls) for cls in writer.classes],
         "elements": sum(map(len, keys)),
         "index": [*draft.append(index, aligned=True), zlib.crc32(index.data)],
         "origin": origin(),
@@ -117,9 +118,13 @@ def _structure(numbered: Any, classes: Sequence[type], leaves: list[None]) -> tr
     return kind, tuple([_structure(child, classes, leaves) for child in children])
 
 
+def _name_of(cls: type) -> tuple[str, str]:
+    return usual_name(cls.__module__), cls.__qualname__
+
+
 def classes_of(summary: dict[str, Any], known: Sequence[type]) -> list[type]:
     """Those that a summary names, from among `known` and the modules that are loaded already."""
-    by_name = {(cls.__module__, cls.__qualname__): cls for cls in known}
+    by_name = {_name_of(cls): cls for cls in known}
     classes = []
     for module, name in summary["classes"]:
         found: Any = by_name.get((module, name))

@@ -10,10 +10,9 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 
-from headrace.core import shared, tensors
+from headrace.core import pickling, shared, tensors
 from headrace.core.errors import PipelineError
 from headrace.core.file_version import FileVersion, mapped_at
 from headrace.core.memory_file import MemoryFile
@@ -93,7 +92,7 @@ def _open(shipment: Shipment) -> Any:
     return value
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(pickling.Pickler):
     def __init__(
         self, stream: Any, buffers: list[pickle.PickleBuffer], files: dict[bytes, MemoryFile]
     ) -> None:
