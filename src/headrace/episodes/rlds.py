@@ -37,7 +37,8 @@ from headrace.formats.tfds.values import Images
 
 STEPS = "steps"
 
-_FRAMES_PER_READ = 16
+# Each read costs as much as a small frame, so a loop that goes on gets more of them at once.
+_FIRST_FRAMES, _MOST_FRAMES = 8, 64
 
 
 def rlds(
@@ -249,7 +250,8 @@ class _FramesInOrder(Frames):
     def _otherwise(self, step: int) -> Array:
         try:
             if not 0 <= step - self._first < len(self._files):
-                steps = np.arange(step, min(step + _FRAMES_PER_READ, len(self._column)))
+                count = min(_MOST_FRAMES, 4 * len(self._files) or _FIRST_FRAMES)
+                steps = np.arange(step, min(step + count, len(self._column)))
                 files = self._record.strings(self._images.key, steps)
                 self._first, self._files = step, tuple(files)
             return frozen(self._images.decoded(self._files[step - self._first]))
