@@ -122,8 +122,8 @@ class Worker:
         self._step: tuple[_Task, float] | None = None  # with the time that it should end
         self._stuck_for = 0.0
         self._replayed = Replayed(0, 0)
-        self._stopped = False
-        self._before_clean_up: Callable[[], None] | None = None
+        self._stopped = self._closing = False
+        self._on_clean_up: Callable[[], object] = list
 
     @property
     def in_step(self) -> bool:
@@ -164,9 +164,12 @@ class Worker:
         self.programs = lambda: programs() if loaded.wait() else []
         self.call_soon(first_call)
 
-    def stop(self, before_clean_up: Callable[[], None] | None = None) -> None:
-        self._before_clean_up = before_clean_up
+    def stop(self, on_clean_up: Callable[[], object] = list) -> None:
+        """`on_clean_up` is called whenever the serving thread is found to close things."""
+        self._on_clean_up = on_clean_up
         self._stopped = True
+        if self._closing:
+            on_clean_up()
         with self._tasks_lock:
             for task in self._tasks.values():
                 task.over = True
@@ -181,8 +184,7 @@ class Worker:
                 del job
         finally:
             self._step = None
-            if self._before_clean_up is not None:
-                self._before_clean_up()
+            self._on_clean_up()
             self._watchdog.stop()
             self._helpers.close()
             for task in list(self._tasks.values()):
@@ -222,8 +224,13 @@ class Worker:
                 self._report(task, ends_step=True)
             else:
                 self._take_step(task, pull)
-        if task.over:
+        if task.over and task.start.concurrent:
             self._close(task)
+        elif task.over:
+            self._closing = True
+            self._on_clean_up()
+            self._close(task)
+            self._closing = False
 
     def _take_step(self, task: _Task, pull: Pull) -> None:
         started, error, ended = time.perf_counter(), None, True

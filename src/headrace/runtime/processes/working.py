@@ -70,7 +70,7 @@ def main(
         else:
             worker.handle(message)
 
-    mailbox = SocketMailbox(channel, handle, lambda: worker.stop(before_clean_up=say_cleaning_up))
+    mailbox = SocketMailbox(channel, handle, lambda: worker.stop(on_clean_up=say_cleaning_up))
     worker.mailbox = mailbox
 
     def listen() -> None:

@@ -91,7 +91,7 @@ class WorkerActor:
     @ray.method(concurrency_group="aside")
     def stop(self) -> None:
         """Returns when generators and `per_worker` objects are closed, or have had their time."""
-        self._worker.stop(before_clean_up=self._cleaning_up.set)
+        self._worker.stop(on_clean_up=self._cleaning_up.set)
         if not self._cleaning_up.wait(PATIENCE_SECONDS) and self._worker.in_step:
             # An exception lets a generator that loops still run its `finally`.
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
