@@ -101,20 +101,56 @@ def test_a_scripts_functions_and_classes_in_a_spawned_rank(method, tmp_path):
     assert printed == "0 True\n0 False\nFalse\n"
 
 
-@pytest.mark.parametrize("has_namesake", [False, True])
-def test_a_module_that_was_loaded_by_its_path(has_namesake, tmp_path):
-    (tmp_path / "configs").mkdir()
-    (tmp_path / "configs/recipe.py").write_text("SCALE = 2\ndef scaled(x): return SCALE * x")
-    if has_namesake:
-        (tmp_path / "recipe.py").write_text("def scaled(x): return -1")
-    code = """
-        import importlib.util
-        spec = importlib.util.spec_from_file_location("recipe", "configs/recipe.py")
-        recipe = sys.modules["recipe"] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(recipe)
-        print(list(hr.range(3).map(lambda x: recipe.scaled(x)).map(recipe.scaled).prefetch()))
-    """
+def by_path(name):
+    return f"""
+spec = importlib.util.spec_from_file_location({name!r}, "lib/mine/recipe.py")
+recipe = sys.modules[{name!r}] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(recipe)"""
+
+
+WAYS_TO_LOAD = {
+    "by path": by_path("elsewhere"),
+    "by path, with a namesake": by_path("recipe"),
+    "by path, with a namesake in a package": by_path("package.recipe"),
+    "by path, in a made-up package": "sys.modules['a'] = type(sys)('a')" + by_path("a.b.recipe"),
+    "entry gone": "sys.path.insert(0, 'lib'); from mine import recipe; del sys.path[0]",
+    "entry relative": "sys.path.insert(0, 'lib/mine'); import recipe; os.chdir('package')",
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_LOAD)
+def test_workers_import_the_file_that_the_trainer_has(way, tmp_path):
+    (tmp_path / "lib/mine").mkdir(parents=True)
+    (tmp_path / "package").mkdir()
+    recipe = "import threading\nunpicklable = threading.Lock()\ndef scaled(x): return 2 * x"
+    (tmp_path / "lib/mine/recipe.py").write_text(recipe)
+    for namesake in ("recipe.py", "package/recipe.py", "package/__init__.py"):
+        (tmp_path / namesake).write_text("def scaled(x): return -1")
+    code = f"""import importlib.util
+{WAYS_TO_LOAD[way]}
+print(list(hr.range(3).map(lambda x: recipe.scaled(x)).map(recipe.scaled).prefetch()))"""
     assert run_script(tmp_path, code) == "[0, 4, 8]\n"
+
+
+def test_a_class_that_comes_back_through_shared_stays_the_trainers(tmp_path):
+    code = """
+        scale = 1
+        class Policy:
+            updates = 0
+            def act(self):
+                return scale
+        policy = hr.Shared(Policy())
+        def echo(_):
+            policy.set(policy.get())
+            return policy.get()
+        with hr.range(2).map(echo).prefetch(workers=1) as loader:
+            loader.fill()
+            Policy.updates = 7
+            returned = [*loader, policy.get()]
+        scale = 3
+        print([(type(each) is Policy, each.updates, each.act()) for each in returned])
+    """
+    assert run_script(tmp_path, code) == f"{[(True, 7, 3)] * 3}\n"
 
 
 def test_lambdas_and_local_classes_in_a_notebook():
@@ -467,6 +503,25 @@ def test_exiting_while_a_thread_is_in_native_code_is_quiet(work, tmp_path):
         {work}
     """
     assert run_script(tmp_path, script) == ""
+
+
+def test_a_clean_up_that_began_before_the_close_gets_its_time(tmp_path):
+    log = Log(tmp_path / "log")
+
+    def rollouts():
+        try:
+            yield from range(10**9)
+        finally:
+            log.add("closing")
+            time.sleep(1.5)
+            log.add("closed")
+
+    with hr.generate(rollouts).prefetch(4, workers=1) as loader:
+        next(iter(loader))
+        loader.fill()
+        iter(loader)
+        wait_until(log.lines)
+    assert log.lines() == ["closing", "closed"]
 
 
 def test_a_half_read_iterator_ends_quietly_where_modules_outlive_the_script(tmp_path):

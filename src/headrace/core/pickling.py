@@ -1,39 +1,40 @@
-"""Pickles code for a process that has a fresh interpreter."""
+"""cloudpickle, for code that travels between the trainer and its workers."""
 
 from __future__ import annotations
 
 import io
 import sys
-from types import FunctionType, ModuleType
+import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import cloudpickle
 
-from headrace.core import modules
+from headrace.core.modules import SPAWNED_SCRIPT
+
+_sent_by_value: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle takes any loaded module but `__main__` to be importable. This one checks."""
-
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._checked = {modules.SCRIPT}
+        script = sys.modules.get(SPAWNED_SCRIPT)
+        if script is not None and script.__name__ == SPAWNED_SCRIPT:
+            cloudpickle.register_pickle_by_value(script)  # it knows only `__main__` for a script
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type | FunctionType):
-            self._check(value.__module__)
-        elif type(value) is ModuleType:
-            self._check(value.__name__)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented and reduced[5:]:
+            _sent_by_value.add(value)
+            return *reduced[:5], partial(_fill_unless_sent, reduced[5])
+        return reduced
 
-    def _check(self, module: object) -> None:
-        name = str(module).partition(".")[0]
-        if name in self._checked or name in sys.stdlib_module_names:
-            return
-        self._checked.add(name)
-        top = sys.modules.get(name)
-        if isinstance(top, ModuleType) and top.__name__ == name and modules.is_out_of_reach(top):
-            cloudpickle.register_pickle_by_value(top)
+
+def _fill_unless_sent(fill: Callable[[type, Any], object], cls: type, members: Any) -> None:
+    """A class that comes back must not have its methods and attributes replaced with copies."""
+    if cls not in _sent_by_value:
+        fill(cls, members)
 
 
 def dumps(value: Any) -> bytes:

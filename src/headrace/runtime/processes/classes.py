@@ -1,6 +1,6 @@
 """Classes that the trainer sent by value, such as those of its script, go back by a token.
 
-By value again, they would be unpickled over the trainer's own, replacing its methods with copies.
+By value again, every parcel would carry their code and all the globals that it uses.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
+from headrace.core import pickling
 
 _by_token: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 _tokens: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
@@ -42,7 +42,7 @@ def _class_of(token: int) -> type:
     return _by_token[token]
 
 
-class ReturningPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class ReturningPickler(pickling.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and value in _tokens:
             return _class_of, (_tokens[value],)

@@ -17,7 +17,7 @@ from headrace.core.errors import PipelineError
 from headrace.core.file_version import FileVersion, mapped_at
 from headrace.core.memory_file import MemoryFile
 from headrace.core.node import Node
-from headrace.runtime.processes import classes
+from headrace.runtime.processes import classes, own_modules
 
 SHARED_ARRAY_BYTES = 64_000
 
@@ -37,6 +37,7 @@ class Shipment(NamedTuple):
     """The offset and size of the pickle, and then of each array."""
 
     import_time_values: dict[tuple[str, int], bytes]
+    modules: dict[str, own_modules.Origin]
 
 
 def ship(value: Any, pipeline: Node, files: dict[bytes, MemoryFile]) -> Shipment:
@@ -53,7 +54,8 @@ def ship(value: Any, pipeline: Node, files: dict[bytes, MemoryFile]) -> Shipment
     extents = [(file.append(part), part.nbytes) for part in parts]
     at_import = shared.files_made_at_import()
     files.update({each.token: each for each in (file, *at_import.values())})
-    return Shipment(file.token, extents, {name: each.token for name, each in at_import.items()})
+    tokens = {name: each.token for name, each in at_import.items()}
+    return Shipment(file.token, extents, tokens, own_modules.origins())
 
 
 class Unopened:
@@ -81,6 +83,7 @@ class Unopened:
 
 
 def _open(shipment: Shipment) -> Any:
+    own_modules.import_from(shipment.modules)
     shared.expect_at_import(
         {n: attached[token] for n, token in shipment.import_time_values.items()}
     )

@@ -82,7 +82,8 @@ class RayExecutor:
             elif token not in self._values:
                 shared.follow(file, self._on_set)
         self._stored = self._stored | stored
-        return shipping.Parts(shipment, stored)
+        # A node may have an older file at the same path, so its own `sys.path` decides.
+        return shipping.Parts(shipment._replace(modules={}), stored)
 
     def _on_set(self, token: bytes, contents: bytes) -> None:
         """It reaches each worker ahead of all work that is handed out later."""
