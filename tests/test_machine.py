@@ -1,9 +1,14 @@
 """Defaults follow the container, on file trees laid out as Linux lays them out."""
 
 import os
+from pathlib import Path
 
+import numpy as np
 import pytest
+from support import MB
 
+import headrace as hr
+from headrace.core.memory_file import MemoryFile
 from headrace.runtime import machine
 
 GB = 10**9
@@ -43,3 +48,17 @@ def test_defaults_follow_the_container(files, cores, memory, tmp_path, monkeypat
     assert machine.default_memory(tmp_path) == memory // 2
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
     assert machine.usable_cores(tmp_path) == 1
+
+
+def test_the_buffer_is_in_memory_on_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with hr.range(2).map(lambda _: np.ones(MB, np.uint8)).prefetch(workers=1) as loader:
+        address = next(iter(loader)).ctypes.data
+        [mapping] = [
+            line
+            for line in Path("/proc/self/maps").read_text().splitlines()
+            if address in range(*(int(end, 16) for end in line.split()[0].split("-")))
+        ]
+    assert "memfd:headrace" in mapping
+    file = MemoryFile()
+    assert not os.get_inheritable(file.fileno())

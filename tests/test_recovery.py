@@ -157,7 +157,11 @@ def test_new_workers_get_the_functions_as_they_were_at_the_start(tmp_path):
         assert list(elements) == list(range(50))
 
 
-WITHOUT_MEMFD = "del os.memfd_create\n"
+WITHOUT_MEMFD = """
+from headrace.core import _native
+vars(os).pop("memfd_create", None)
+del _native.memfd_create
+"""
 
 
 def test_the_portable_path_leaves_no_file_and_no_process(tmp_path):

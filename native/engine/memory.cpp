@@ -1,6 +1,8 @@
 // NumPy arrays that live in an Arena, and a NumPy allocator that makes them there to begin with.
 #include <nanobind/stl/vector.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #ifdef __GLIBC__
 #include <malloc.h>
 #endif
@@ -200,6 +202,16 @@ nb::object map_private(int descriptor, size_t bytes) {
     return array_over(static_cast<char*>(start), byte_type(), {static_cast<npy_intp>(bytes)}, std::move(owner));
 }
 
+#ifdef SYS_memfd_create
+// A Python that was built against an old C library, as conda's is, has no os.memfd_create.
+int create_memory_file(const char* name) {
+    constexpr unsigned kCloseOnExec = 1;  // MFD_CLOEXEC, which such a library's headers lack too
+    const long descriptor = syscall(SYS_memfd_create, name, kCloseOnExec);
+    if (descriptor < 0) throw std::system_error(errno, std::generic_category(), "cannot create shared memory");
+    return static_cast<int>(descriptor);
+}
+#endif
+
 // glibc gives freed memory back to the kernel beyond twice the largest block that it has seen freed.
 // A few of our blocks exceed that, and faulting them in again costs more than filling them. This
 // is for the user's own process, and leaves it as any program is that has dropped an 8 MB array.
@@ -235,6 +247,9 @@ void bind_memory(nb::module_& module) {
     module.attr("LARGE_ARRAY_BYTES") = Placer::kSmallest;
     module.def("keep_freed_memory", &keep_freed_memory);
     module.def("map_private", &map_private);
+#ifdef SYS_memfd_create
+    module.def("memfd_create", &create_memory_file);
+#endif
     nb::class_<Memory>(module, "Memory")
         .def(nb::init<int, uint64_t, uint64_t, int, bool>())
         .def("empty", &Memory::empty)

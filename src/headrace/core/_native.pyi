@@ -86,6 +86,9 @@ def set_copying_threads(count: int, /) -> None:
 def keep_freed_memory() -> None:
     """Has this process's allocator keep up to 128 MiB that was freed, for its next arrays."""
 
+def memfd_create(name: str, /) -> int:
+    """As `os.memfd_create`. It is there on Linux only."""
+
 def map_private(descriptor: int, size: int, /) -> npt.NDArray[np.uint8]:
     """A file's bytes, shared with other processes until they are written to."""
 

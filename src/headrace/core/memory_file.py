@@ -57,9 +57,15 @@ def _from_contents(contents: np.ndarray[Any, np.dtype[np.uint8]]) -> MemoryFile:
     return file
 
 
+def has_memfd() -> bool:
+    """Whether the files are in memory. Elsewhere they are unlinked files in `TMPDIR`."""
+    return hasattr(os, "memfd_create") or hasattr(_native, "memfd_create")
+
+
 def _create() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("headrace")
+    if has_memfd():
+        # Python's own comes first, because loading the engine would delay the workers' start.
+        return (os if hasattr(os, "memfd_create") else _native).memfd_create("headrace")
     import tempfile
 
     with tempfile.TemporaryFile() as file:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from headrace.core.errors import PipelineError
 from headrace.core.late import _native
-from headrace.core.memory_file import MemoryFile
+from headrace.core.memory_file import MemoryFile, has_memfd
 from headrace.runtime.messages import Settings
 
 LEAST_REGION_BITS = 30
@@ -44,7 +44,7 @@ def lay_out(file: MemoryFile, settings: Settings) -> Layout:
         except OSError as error:
             refusal = error
         else:
-            return Layout(settings.memory, bits, portable=not hasattr(os, "memfd_create"))
+            return Layout(settings.memory, bits, portable=not has_memfd())
     raise cannot_run(f"shared memory needs a large sparse file ({refusal}); see ulimit -f")
 
 
