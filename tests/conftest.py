@@ -7,7 +7,7 @@ os.environ.setdefault("NO_GCE_CHECK", "true")
 
 pytest.register_assert_rewrite("support")
 
-from support import EXECUTORS  # noqa: E402
+from support import EXECUTORS, Machine  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -16,6 +16,11 @@ def cache_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HEADRACE_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def own_machine(tmp_path, monkeypatch):
+    return Machine(tmp_path / "machine", monkeypatch)
 
 
 @pytest.fixture(params=EXECUTORS)

@@ -110,6 +110,29 @@ class Log:
         return self.path.read_text().splitlines()
 
 
+class Machine:
+    """One that only this test's loaders run on, and whose size the test chooses."""
+
+    def __init__(self, root, monkeypatch):
+        self.root, self._monkeypatch = root, monkeypatch
+        monkeypatch.setattr("headrace.runtime.machine.ROOT", str(root))
+        self.write("proc/cpuinfo", "")
+        self.write("proc/meminfo", "")
+        self.set_available(8000 * MB)
+
+    def write(self, name, text):
+        (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / name).write_text(text)
+
+    def set_available(self, nbytes):
+        with (self.root / "proc/meminfo").open("r+") as file:  # so that it is never seen empty
+            file.write(f"MemAvailable: {nbytes // 1024:16} kB\n")
+
+    def set_cores(self, count):
+        self._monkeypatch.setattr(os, "cpu_count", lambda: count)
+        self._monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(count)))
+
+
 def start_script(folder, code, *prefix, **options):
     """An unguarded script, with the usual imports, in a process group of its own."""
     script = folder / "script.py"
@@ -153,6 +176,11 @@ def shown_on_terminal(code):
 
 def descendants(pid=None):
     return psutil.Process(pid or os.getpid()).children(recursive=True)
+
+
+def footprint():
+    """The bytes of this process and its descendants, with each shared page counted once."""
+    return sum(process.memory_full_info().pss for process in [psutil.Process(), *descendants()])
 
 
 def is_running(process):

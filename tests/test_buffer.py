@@ -8,7 +8,7 @@ import pytest
 from support import MB, Log, run_script, shown_on_terminal, wait_until
 
 import headrace as hr
-from headrace.runtime.budget import Depth
+from headrace.runtime.depth import FIRST_REVIEW_SECONDS, MODEST_BYTES, Depth
 
 
 def counted(log):
@@ -214,10 +214,84 @@ def test_the_depth_starts_shallow_and_grows_after_stalls(mode):
 @pytest.mark.parametrize(("final", "earlier", "growth"), [(9, 9, 8), (MB, 0, 2), (9, MB, 2)])
 def test_only_a_slight_buffer_deepens_fast(final, earlier, growth):
     depth = Depth(adaptive=True)
-    depth.reached(final, earlier)
-    depth.after_stall()
-    depth.after_stall()
+    depth.reached(final, earlier, final)
+    depth.stalled(0)
+    depth.stalled(0)
     assert (depth.parcels(4), depth.nbytes) == (4 * growth, final * growth)
+
+
+class Training:
+    """A `Depth` under a simulated consumer, whose workers make 1 GB a second."""
+
+    def __init__(self):
+        self.now = self.taken = 0
+        self.depth = Depth(adaptive=True, clock=lambda: self.now)
+
+    @property
+    def full(self):
+        return max(10 * MB, self.depth.nbytes)
+
+    def burst(self, nbytes, pause=1.0):
+        """Takes `nbytes` at once from a full buffer, and gives the seconds that it had to wait."""
+        self.now += pause
+        self.depth.reached(full := self.full, 0, full)
+        self.taken += min(nbytes, full)
+        self.depth.took(self.taken, max(0, full - nbytes))
+        missing = range(0, int(nbytes - full), 10 * MB)
+        for _ in missing:
+            self.depth.stalled(self.taken)
+            self.now, self.taken = self.now + 0.01, self.taken + 10 * MB
+            self.depth.delivered()
+        self.now += full / 1e9
+        self.depth.reached(full, 0, full)
+        return 0.01 * len(missing)
+
+
+def test_the_depth_grows_until_a_burst_needs_no_wait_and_no_further():
+    training = Training()
+    waits = [training.burst(1000 * MB) for _ in range(15)]
+    assert waits == sorted(waits, reverse=True)
+    assert (waits[-1], training.full < 1500 * MB) == (0, True)
+
+
+def test_the_depth_does_not_grow_for_a_consumer_that_drains_any_buffer():
+    training = Training()
+    for _ in range(40):
+        training.burst(3 * training.full + 60 * MB)
+        assert training.full <= 1.5 * MODEST_BYTES
+
+
+def test_the_depth_does_not_grow_large_to_save_next_to_nothing():
+    training = Training()
+    for _ in range(40):
+        training.burst(1000 * MB, pause=600)
+    assert training.full == MODEST_BYTES
+
+
+def test_the_depth_shrinks_once_it_is_not_needed():
+    training = Training()
+    for _ in range(15):
+        training.burst(1000 * MB)
+    assert training.full >= 1000 * MB
+    assert not sum(training.burst(MB, pause=FIRST_REVIEW_SECONDS / 4) for _ in range(40))
+    assert training.full == pytest.approx(MODEST_BYTES)
+
+
+def test_a_late_element_deepens_a_large_buffer_once():
+    depth = Depth(adaptive=True)
+    depth.stalled(0)
+    for _ in range(40):
+        depth.reached(max(10 * MB, depth.nbytes), 0, 0)
+        depth.still_stalled()
+    assert depth.nbytes == 1.5 * MODEST_BYTES
+
+
+def test_the_first_stalls_of_an_epoch_do_not_deepen_the_buffer():
+    depth = Depth(adaptive=True)
+    depth.reached(MB, 0, MB)
+    depth.restart()
+    depth.stalled(0)
+    assert depth.parcels(4) == 4
 
 
 def test_a_depth_that_was_learnt_on_small_parcels_is_not_kept_for_large_ones(mode):

@@ -69,8 +69,8 @@ def test_a_batch_may_be_larger_than_any_count():
     assert batch.tolist() == [1, 2, 3, 4]
 
 
-def test_the_pool_grows_while_the_consumer_waits(mode, monkeypatch):
-    monkeypatch.setattr("headrace.runtime.machine.usable_cores", lambda: 6)
+def test_the_pool_grows_while_the_consumer_waits(mode, own_machine):
+    own_machine.set_cores(6)
     with hr.range(10**6).map(lambda _: time.sleep(0.02)).prefetch(mode=mode) as loader:
         elements = iter(loader)
         wait_until(lambda: [next(elements) for _ in range(9)] and loader.stats().workers == 6)

@@ -2,15 +2,18 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <signal.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <chrono>
 #include <cstring>
 #include <set>
 #include <system_error>
+#include <thread>
 
 namespace headrace {
 
@@ -21,7 +24,7 @@ struct alignas(64) Arena::Header {
 };
 
 struct Arena::Control {
-    std::atomic<uint64_t> resident_bytes;
+    std::atomic<uint64_t> resident_bytes, budget;
     std::atomic<uint64_t> returns[kMostRegions];
 };
 
@@ -29,6 +32,10 @@ namespace {
 
 constexpr uint64_t kAlwaysKept = 4 << 20;
 constexpr uint64_t kMostCopiedForFork = 256 << 20;
+
+// Pages go back once they were free for a whole period. Faulting them in again takes a small part of one.
+constexpr std::chrono::milliseconds kSweepPause{250};
+constexpr int kSweepsPerPeriod = 8;
 
 // Never destroyed: arrays may be freed after static destructors have run.
 std::mutex& registry_mutex = *new std::mutex;
@@ -47,6 +54,11 @@ char* map(int descriptor, uint64_t offset, uint64_t bytes) {
     return static_cast<char*>(start);
 }
 
+uint64_t whole_pages(uint64_t bytes) {
+    static const uint64_t page = sysconf(_SC_PAGESIZE);
+    return (bytes + page - 1) / page * page;
+}
+
 // The lowest fit, which keeps the memory in use compact and so in the processor's cache.
 uint64_t take(std::map<uint64_t, uint64_t>& extents, uint64_t bytes) {
     for (auto extent = extents.begin(); extent != extents.end(); ++extent) {
@@ -62,7 +74,7 @@ uint64_t take(std::map<uint64_t, uint64_t>& extents, uint64_t bytes) {
 }  // namespace
 
 Arena::Arena(int descriptor, uint64_t region, uint64_t budget, int region_bits, bool portable)
-    : descriptor_(descriptor), region_(region), budget_(budget), region_bits_(region_bits),
+    : descriptor_(descriptor), region_(region), region_bits_(region_bits),
       region_mask_((uint64_t{1} << region_bits) - 1), portable_(portable) {
     struct stat status;
     if (fstat(descriptor, &status) < 0) fail(errno, "cannot open shared memory");
@@ -72,11 +84,14 @@ Arena::Arena(int descriptor, uint64_t region, uint64_t budget, int region_bits, 
     }
     if (const int code = region ? 0 : reserve(0, sizeof(Control))) fail(code, "cannot allocate shared memory");
     control_ = reinterpret_cast<Control*>(map(descriptor, 0, sizeof(Control)));
+    if (!region) set_budget(budget);
     for (int bits = kFirstChunk; region && bits < region_bits_; ++bits) {
         cold_[(region << region_bits_) + (uint64_t{1} << bits)] = uint64_t{1} << bits;
     }
     static const int registered = pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
     (void)registered;
+    static std::once_flag sweeping;
+    if (region) std::call_once(sweeping, start_sweeping);
     std::lock_guard lock(registry_mutex);
     registry.insert(this);
 }
@@ -160,16 +175,15 @@ uint64_t Arena::find(const void* pointer) const noexcept {
 }
 
 uint64_t Arena::allocate(uint64_t bytes) {
-    static const uint64_t page = sysconf(_SC_PAGESIZE);
-    bytes = (bytes + sizeof(Header) + page - 1) / page * page;
+    bytes = whole_pages(bytes + sizeof(Header));
     std::lock_guard lock(mutex_);
     collect_returns();
     uint64_t address = take(warm_, bytes);
     if (address) {
         warm_bytes_ -= bytes;
-        if (control_->resident_bytes > budget_) trim(2 * bytes + kAlwaysKept);
+        if (control_->resident_bytes > control_->budget) trim(2 * bytes + kAlwaysKept);
     } else {
-        if (control_->resident_bytes + bytes > budget_) trim(kAlwaysKept);
+        if (control_->resident_bytes + bytes > control_->budget) trim(kAlwaysKept);
         address = take(cold_, bytes);
         if (!address) fail(ENOMEM, "cannot allocate shared memory");
         int code = reserve(address, bytes);
@@ -187,6 +201,7 @@ uint64_t Arena::allocate(uint64_t bytes) {
 #endif
         control_->resident_bytes += bytes;
     }
+    unneeded_bytes_ = std::min(unneeded_bytes_, warm_bytes_);
     Header* slot = header(address);
     slot->holders = 1;
     slot->bytes = bytes;
@@ -205,13 +220,46 @@ void Arena::collect_returns() {
 
 void Arena::trim(uint64_t keep) {
     while (warm_bytes_ > keep) {
-        const auto [address, bytes] = *warm_.rbegin();
-        warm_.erase(address);
+        const auto [start, size] = *warm_.rbegin();
+        const uint64_t bytes = std::min(size, whole_pages(warm_bytes_ - keep)), address = start + size - bytes;
+        if (bytes == size) {
+            warm_.erase(start);
+        } else {
+            warm_[start] -= bytes;
+        }
         discard(address, bytes);
         give(cold_, address, bytes);
         warm_bytes_ -= bytes;
         control_->resident_bytes -= bytes;
     }
+}
+
+void Arena::set_budget(uint64_t bytes) { control_->budget = bytes; }
+
+void Arena::sweep(bool ends_period) {
+    std::lock_guard lock(mutex_);
+    if (!region_ || retired_ || forked_) return;
+    collect_returns();
+    const uint64_t resident = control_->resident_bytes, budget = control_->budget;
+    const uint64_t excess = std::max(resident - std::min(resident, budget), ends_period ? unneeded_bytes_ : 0);
+    trim(std::max(kAlwaysKept, warm_bytes_ - std::min(warm_bytes_, excess)));
+    unneeded_bytes_ = ends_period ? warm_bytes_ : std::min(unneeded_bytes_, warm_bytes_);
+}
+
+// An idle producer never allocates, so it needs a thread to give pages back. This one never takes
+// the GIL, and is born with all signals blocked, which leaves them to Python's threads.
+void Arena::start_sweeping() {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    std::thread([] {
+        for (uint64_t sweeps = 1;; ++sweeps) {
+            std::this_thread::sleep_for(kSweepPause);
+            std::lock_guard lock(registry_mutex);
+            for (Arena* arena : registry) arena->sweep(sweeps % kSweepsPerPeriod == 0);
+        }
+    }).detach();
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
 }
 
 void Arena::discard([[maybe_unused]] uint64_t address, [[maybe_unused]] uint64_t bytes) noexcept {

@@ -8,6 +8,7 @@
 // A slot counts its holders. Whoever lets go last, in whichever process, pushes it on its region's
 // list of returns, with no system call; the producer collects the list when it next allocates.
 // Freed slots stay backed by pages, because faulting in fresh ones costs more than copying into them.
+// A thread of each producer gives back those that it has not needed for a few seconds.
 #pragma once
 
 #include <atomic>
@@ -24,8 +25,8 @@ public:
     static constexpr int kMostRegionBits = 40;
     static constexpr uint64_t kMostRegions = 2048;
 
-    // Region 0 holds the bookkeeping; a process that only reads passes 0. The descriptor stays the
-    // caller's. Free pages go back to the system while the file holds more than `budget` bytes.
+    // Region 0 holds the bookkeeping; the process that only reads passes 0, and comes first. The descriptor
+    // stays the caller's. Free pages go back to the system while the file holds more than `budget` bytes.
     // `portable` reserves pages as systems without fallocate must.
     Arena(int descriptor, uint64_t region, uint64_t budget, int region_bits, bool portable);
     ~Arena();
@@ -48,6 +49,9 @@ public:
     uint64_t find(const void* pointer) const noexcept;
     bool forked() const { return forked_; }
 
+    // Replaces the budget, for all processes. Those that are idle follow it too.
+    void set_budget(uint64_t bytes);
+
     // For the last process: frees all but the slots in use here, which free themselves later.
     void retire();
 
@@ -66,14 +70,16 @@ private:
     Header* header(uint64_t address);
     void collect_returns();
     void trim(uint64_t keep);
+    void sweep(bool ends_period);
     void discard(uint64_t address, uint64_t bytes) noexcept;
 
+    static void start_sweeping();
     static void before_fork();
     static void after_fork_in_parent();
     static void after_fork_in_child();
 
     const int descriptor_;
-    const uint64_t region_, budget_;
+    const uint64_t region_;
     const int region_bits_;
     const uint64_t region_mask_;
     const bool portable_;
@@ -84,6 +90,7 @@ private:
     std::atomic<char*> own_chunks_[kMostRegionBits] = {};
     Extents warm_, cold_;
     uint64_t warm_bytes_ = 0;
+    uint64_t unneeded_bytes_ = 0;  // the fewest warm bytes that there were in this period
     std::unordered_map<uint64_t, uint32_t> in_use_;
     std::vector<char> copy_for_child_;
     bool retired_ = false, forked_ = false;

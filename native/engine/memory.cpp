@@ -150,6 +150,8 @@ public:
         placer->install();
     }
 
+    void set_budget(uint64_t bytes) { arena_->set_budget(bytes); }
+
     void retire() { arena_->retire(); }
 
 private:
@@ -257,6 +259,7 @@ void bind_memory(nb::module_& module) {
         .def("release", &Memory::release)
         .def("share", &Memory::share)
         .def("place_arrays", &Memory::place_arrays)
+        .def("set_budget", &Memory::set_budget)
         .def("retire", &Memory::retire, nb::call_guard<nb::gil_scoped_release>());
 }
 

@@ -149,5 +149,8 @@ class Memory:
     def place_arrays(self) -> None:
         """From now on, this thread makes arrays in slots if `share` has met one of their size."""
 
+    def set_budget(self, size: int, /) -> None:
+        """Has every process give its free pages back while the file holds more than this."""
+
     def retire(self) -> None:
         """Frees all but the arrays that this process still has. The others must have ended."""

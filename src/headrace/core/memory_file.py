@@ -63,9 +63,10 @@ def has_memfd() -> bool:
 
 
 def _create() -> int:
+    if hasattr(os, "memfd_create"):  # loading the engine now would delay the workers' start
+        return os.memfd_create("headrace")
     if has_memfd():
-        # Python's own comes first, because loading the engine would delay the workers' start.
-        return (os if hasattr(os, "memfd_create") else _native).memfd_create("headrace")
+        return _native.memfd_create("headrace")
     import tempfile
 
     with tempfile.TemporaryFile() as file:

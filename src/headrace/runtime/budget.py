@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from headrace.core.run import BLOCK_BYTES
 from headrace.runtime.messages import Settings, Taken
 from headrace.runtime.plan import Segment
@@ -14,45 +12,15 @@ SERIAL_STEP_BYTES = 4 * STEP_BYTES
 # A `size` up to this is refilled after every parcel.
 SMALL_SIZE = 4096
 
-# A buffer that takes next to no memory grows faster, as each try at a depth costs a stall.
-SLIGHT_BYTES = 1_000_000
-SLIGHT_GROWTH = 8
-
-
-class Depth:
-    """How many parcels a loader with neither `size` nor `memory` keeps ahead. It outlives a job.
-
-    More depth helps only if it was the depth that held the workers back, so it grows after a
-    stall only then. It does so in bytes too, as parcels grow many times larger during an epoch.
-    """
-
-    def __init__(self, adaptive: bool) -> None:
-        self._factor = 1.0 if adaptive else math.inf
-        self.nbytes = 0 if adaptive else math.inf
-        self._reached_at: int | None = None
-        self._slight = True
-
-    def parcels(self, least: int) -> float:
-        return least * self._factor
-
-    def reached(self, nbytes: int, earlier_bytes: int) -> None:
-        self._reached_at = max(nbytes, self._reached_at or 0)
-        self._slight &= nbytes + earlier_bytes < SLIGHT_BYTES
-
-    def after_stall(self) -> None:
-        if self._reached_at is not None:
-            growth = SLIGHT_GROWTH if self._slight else 2
-            self._factor *= growth
-            self.nbytes = max(self.nbytes, growth * self._reached_at)
-            self._reached_at = None
-
 
 class Budget:
     def __init__(self, job: int, settings: Settings, most_step_bytes: int) -> None:
         self.size = settings.size
         self.memory = settings.memory
-        # All workers' steps together are a small part of `memory`.
-        self._step_bytes = min(most_step_bytes, self.memory // (8 * settings.most_workers))
+        """Without a `memory` from the user, it follows the loader's share of the machine."""
+
+        self._most_step_bytes = most_step_bytes
+        self._most_workers = settings.most_workers
         self.streams = 0
         """How many are being read side by side. Their readers hold a step of each at once."""
 
@@ -67,7 +35,9 @@ class Budget:
         if segment.serial is not None:  # no worker can share its cost per step, so it has fewer
             return max(1, min(SERIAL_STEP_BYTES, self.memory // 16))
         together = min(SERIAL_STEP_BYTES, self.memory // 8)
-        return max(1, min(self._step_bytes, together // max(1, self.streams)))
+        # All workers' steps together are a small part of `memory`.
+        each = min(self._most_step_bytes, self.memory // (8 * self._most_workers))
+        return max(1, min(each, together // max(1, self.streams)))
 
     def block_bytes(self, segment: Segment) -> int:
         step_bytes = self.step_bytes(segment)
@@ -82,9 +52,13 @@ class Budget:
         return self.delivered.parcels - self.taken.parcels
 
     @property
+    def buffered_bytes(self) -> int:
+        return self.delivered.nbytes - self.taken.nbytes
+
+    @property
     def held_bytes(self) -> int:
         """Of final elements, in the buffer or on their way to it."""
-        return self.delivered.nbytes - self.taken.nbytes + self.final_bytes
+        return self.buffered_bytes + self.final_bytes
 
     @property
     def wants_receipt(self) -> bool:

@@ -17,7 +17,9 @@ from collections.abc import Callable
 from typing import Any
 
 from headrace.core.scope import Scope
-from headrace.runtime.budget import STEP_BYTES, Budget, Depth
+from headrace.runtime.budget import STEP_BYTES, Budget
+from headrace.runtime.depth import Depth
+from headrace.runtime.governor import Governor
 from headrace.runtime.history import Recorder
 from headrace.runtime.job import Job
 from headrace.runtime.messages import (
@@ -58,6 +60,7 @@ class Coordinator:
         deliver: Callable[[Delivery], None],
         new_pace: Callable[[], Pace] = Pace,
         most_step_bytes: int = STEP_BYTES,
+        on_memory: Callable[[int], None] | None = None,
     ) -> None:
         self.settings = settings
         self.most_step_bytes = most_step_bytes
@@ -80,6 +83,7 @@ class Coordinator:
         self.scope = Scope()
         self._hosts: list[ThreadHandle] = []
         self._tuner = Watchdog(self._tune)
+        self.governor = Governor(settings, self.lock, lambda: self._job, on_memory)
 
     def load(self, open_plan: Callable[[], Plan]) -> None:
         """Ends the job. Workers must have the plan's programs before the next one begins."""
@@ -109,16 +113,18 @@ class Coordinator:
                     return
                 self.pool.grow_to(self.pool.least)
                 self._replayed_before = self._replayed()
+                self.depth.restart()
                 self._job = Job(self, message, self._plan.root)
             job = self._job
             if job is None or job.number != message.job:
                 return
             if not isinstance(message, Begin):
                 job.budget.taken = max(job.budget.taken, Taken(*message))
+                if not job.over:
+                    self.depth.took(job.budget.taken.nbytes, job.budget.buffered_bytes)
             if isinstance(message, Stalled) and not job.budget.buffered_parcels:
                 job.stalled = True
-                if job.budget.delivered.parcels:
-                    self.depth.after_stall()
+                self.depth.stalled(job.budget.taken.nbytes)
             job.schedule()
 
     def report(self, ask: Ask) -> Report:
@@ -139,6 +145,7 @@ class Coordinator:
                 ready_at=self._ready_at,
                 starting=self._starting and any(worker.pid for worker in workers),
                 history=self._recorder.history() if ask.history else None,
+                memory=self.governor.memory,
             )
             if (job := self._job) is None:
                 return report
@@ -158,9 +165,10 @@ class Coordinator:
             return None
         least, each = job.root.ledger.least_depth(), (nbytes + 1) / parcels
         depth = max(least, min(self.depth.parcels(least), self.depth.nbytes / each))
-        return max(1, round(min(depth, self.settings.memory / each) * elements / parcels))
+        return max(1, round(min(depth, job.budget.memory / each) * elements / parcels))
 
     def note_level(self, budget: Budget) -> None:
+        self.governor.note_level(budget)
         delivered, taken = budget.delivered, budget.taken
         elements = delivered.elements - taken.elements
         self._recorder.level(elements, delivered.nbytes - taken.nbytes)
@@ -253,14 +261,15 @@ class Coordinator:
         with self.lock:
             job = self._job
             if job is not None and not job.over and not job.budget.buffered_parcels:
-                self.depth.after_stall()
+                self.depth.still_stalled()
                 self._grow(job)
 
     def _grow(self, job: Job) -> None:
         workers = self.pool.workers
         if job.lacks_workers and not self._plan.concurrent and all(w.ready for w in workers):
             job.lacks_workers = False
-            for worker in self.pool.grow_to(min(2 * len(workers), self.pool.most)):
+            wanted = min(2 * len(workers), self.pool.most, self.governor.workers)
+            for worker in self.pool.grow_to(wanted):
                 worker.ready = worker.ready_at_once  # until it has imported what the plan needs
         job.schedule()
 
@@ -274,6 +283,7 @@ class Coordinator:
         with self.lock:
             self._end_job()
             self._tuner.stop()
+            self.governor.close()
             handles: list[Any] = [*self._hosts, *self.pool.workers]
             for handle in handles:
                 handle.stop()

@@ -14,6 +14,7 @@ from headrace.runtime.metering import metered
 from headrace.runtime.pace import Pace
 from headrace.runtime.plan import Segment
 from headrace.runtime.pool import Handle
+from headrace.runtime.share import Usage
 from headrace.runtime.worker import Interrupted
 
 if TYPE_CHECKING:
@@ -38,10 +39,12 @@ class Job:
         self.depth = coordinator.depth
         self.scope = coordinator.scope
         self.budget = Budget(begin.job, coordinator.settings, coordinator.most_step_bytes)
+        self.budget.memory = coordinator.governor.memory
         self.feeds: list[Feed] = []
         self.over = False
         self.stalled = False
         self.lacks_workers = False
+        self._delivered_at_last_look = 0
         self.root = Feed(self, root, begin.epoch, begin.taken, begin.hint, final=True)
 
     def open(self, segment: Segment, epoch: int, count: int, hint: Hint) -> Feed:
@@ -72,6 +75,7 @@ class Job:
             if parcel.kind == DATA:
                 self.budget.deliver(parcel.length, parcel.nbytes)
             self.stalled = False
+            self.depth.delivered()
             self._coordinator.deliver(Delivery(self.number, parcel, self.budget.wants_receipt))
             if parcel.kind != DATA:
                 self.end()
@@ -87,8 +91,20 @@ class Job:
         for feed in list(self.feeds):
             feed.close()
 
+    def usage(self) -> Usage:
+        """A job is idle if it has delivered nothing since the last call, and has no step out."""
+        budget, ledger, workers = self.budget, self.root.ledger, self.pool.workers
+        before, self._delivered_at_last_look = (
+            self._delivered_at_last_look,
+            budget.delivered.parcels,
+        )
+        at_work = not self.over and (before < budget.delivered.parcels or any(map(_STEPS, workers)))
+        least_bytes = ledger.least_depth() * ledger.step_bytes
+        return Usage(budget.held_bytes + budget.earlier_bytes, least_bytes, at_work * len(workers))
+
     def depth_was_reached(self) -> None:
-        self.depth.reached(self.budget.held_bytes, self.budget.earlier_bytes)
+        budget = self.budget
+        self.depth.reached(budget.held_bytes, budget.earlier_bytes, budget.buffered_bytes)
         if self.stalled:
             self._coordinator.tune_soon()
 

@@ -381,6 +381,7 @@ class Loader(ForTrainers, Generic[T_co]):
                 adaptive=self._size is None and self._memory is None,
                 workers=self._workers,
                 most_workers=self._workers or host.usable_cores(),
+                sharing=machine.sharing(memory=self._memory is None, cores=not self._on_ray),
             )
         return self._settings
 

@@ -6,6 +6,7 @@ from headrace.core.blocks import Block, Failure
 from headrace.core.hints import Hint, Hints
 from headrace.core.keys import counted_keys
 from headrace.runtime.history import History
+from headrace.runtime.machine import Sharing
 from headrace.runtime.recovery import Cautions, Lost
 
 DATA, FAILURE, FATAL = range(3)
@@ -52,6 +53,7 @@ class Settings(NamedTuple):
 
     workers: int | None
     most_workers: int
+    sharing: Sharing = Sharing()
 
 
 # From the loader to the coordinator. A job is one pass over the latest plan.
@@ -126,6 +128,9 @@ class Report(NamedTuple):
     history: History | None = None
     starting: bool = False
     """Whether no worker has loaded the latest plan yet."""
+
+    memory: int | None = None
+    """The buffer's bound at present."""
 
 
 # From the coordinator to a worker. A task is one unit of a segment, and gives a stream of blocks.

@@ -74,7 +74,7 @@ class Observation(NamedTuple):
             buffered_elements=self.buffered[0],
             buffered_bytes=self.buffered[1],
             size_limit=settings.size,
-            memory_limit=settings.memory,
+            memory_limit=report.memory or settings.memory,
             depth=report.depth,
             buffer_state=self.phase or self._buffer_state(),
             taken_elements=self.taken_in_epoch,
@@ -141,6 +141,8 @@ class Observation(NamedTuple):
             return "All the rest of this epoch is in the buffer."
         if not report.full:
             return "The buffer is filling."
+        if report.memory and report.memory < min(self.settings.memory, 2 * self.buffered[1]):
+            return "The buffer is full: other loaders or programs need the rest of the memory."
         if self.settings.adaptive:
             return 'The buffer is at a depth that grows after stalls. For more, pass memory="4GB".'
         at_size = size is not None and 2 * self.buffered[0] >= size

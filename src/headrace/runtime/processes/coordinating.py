@@ -78,11 +78,13 @@ class _Server:
         self._listen(self._control, self._on_control)
         self._listen(self._deliveries, self._on_control)
         self._listen(self._launcher, self._on_launcher)
+        codec = working.open_memory(setup, COORDINATOR_REGION)
         self.coordinator = Coordinator(
             setup.settings,
-            working.open_memory(setup, COORDINATOR_REGION),
+            codec,
             self._spawn,
             lambda delivery: self._post(self._deliveries, delivery),
+            on_memory=codec.memory.set_budget,
         )
 
     def serve(self) -> None:
