@@ -222,12 +222,22 @@ void keep_freed_blocks() {
     std::free(block);
 }
 
+bool keeps_freed_memory = false;
+
 // Our own processes go further. A worker that holds a batch's decoded images and then drops them
 // all would spend a sixth of its time on faulting the pages in again.
 void keep_freed_memory() {
 #ifdef __GLIBC__
     mallopt(M_MMAP_THRESHOLD, 32 << 20);
     mallopt(M_TRIM_THRESHOLD, 128 << 20);
+    mallopt(M_ARENA_MAX, 1);  // or each thread of a concurrent map would keep as much
+    keeps_freed_memory = true;
+#endif
+}
+
+void release_freed_memory() {
+#ifdef __GLIBC__
+    if (keeps_freed_memory) malloc_trim(0);
 #endif
 }
 
@@ -248,6 +258,7 @@ void bind_memory(nb::module_& module) {
     module.attr("MOST_REGION_BITS") = Arena::kMostRegionBits;
     module.attr("LARGE_ARRAY_BYTES") = Placer::kSmallest;
     module.def("keep_freed_memory", &keep_freed_memory);
+    module.def("release_freed_memory", &release_freed_memory);
     module.def("map_private", &map_private);
 #ifdef SYS_memfd_create
     module.def("memfd_create", &create_memory_file);

@@ -86,6 +86,9 @@ def set_copying_threads(count: int, /) -> None:
 def keep_freed_memory() -> None:
     """Has this process's allocator keep up to 128 MiB that was freed, for its next arrays."""
 
+def release_freed_memory() -> None:
+    """Gives back what has been kept since `keep_freed_memory`. Other processes are left alone."""
+
 def memfd_create(name: str, /) -> int:
     """As `os.memfd_create`. It is there on Linux only."""
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self, TypeVar
 
 from headrace.core.late import _native
+from headrace.core.room import Room
 
 T = TypeVar("T")
 
@@ -46,6 +47,9 @@ class Scope:
 
     tracer: Callable[[str, int], None] | None = None
     """Told of the stage and the key before each call, while the loader looks for a crash."""
+
+    room: Room | None = None
+    """In a worker that runs concurrent tasks, how many bytes their calls may still make."""
 
     def __init__(self, worker: int = 0) -> None:
         self._worker = worker

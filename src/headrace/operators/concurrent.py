@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from headrace.core.blocks import Block, Failure, separate_failures
-from headrace.core.late import np
+from headrace.core.late import _native, np
 from headrace.core.node import Node
 from headrace.core.run import Run
 from headrace.core.scope import IDLE, Scope, giving_up_turn
 from headrace.core.threads import EventLoop, ThreadPool
+from headrace.operators.call_gate import CallGate, PutOff, Weighed
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -31,11 +32,15 @@ LONGEST_LINGER_SECONDS = 0.03
 
 _Call = tuple[int, "Future[Any] | Failure"]
 
+_Submit = Callable[[Any, bool], "Future[Any]"]
+"""Queues a call on an argument. The flag says that it must run even if there is no room."""
+
 
 def map_rows(
     stage: Node, fn: Callable[[Any], Any], is_async: bool, blocks: Iterator[Block], run: Run
 ) -> Iterator[Block]:
-    submit = (_async_submitter if is_async else _thread_submitter)(stage, fn, run.scope)
+    gate = CallGate(run.scope, stage.concurrency, lambda row: _native.size_of([row]))
+    submit = (_async_submitter if is_async else _thread_submitter)(stage, fn, run.scope, gate)
 
     def calls() -> Iterator[_Call]:
         for block in blocks:
@@ -44,25 +49,32 @@ def map_rows(
                 yield int(block.keys[0]), block
             else:
                 for key, row in zip(block.keys.tolist(), block.rows(), strict=True):
-                    yield key, submit(row)
+                    yield key, submit(row, False)
 
-    for keys, results in _in_order(stage, calls(), run):
+    for keys, results in _in_order(stage, calls(), submit, gate, run):
         yield from separate_failures(results, np.array(keys, np.uint64))
 
 
 def map_blocks(
     stage: Node, fn: Callable[[Block], list[Block]], blocks: Iterator[Block], run: Run
 ) -> Iterator[Block]:
-    submit = _thread_submitter(stage, fn, run.scope)
+    gate = CallGate(run.scope, stage.concurrency, lambda parts: sum(p.nbytes() for p in parts))
+    submit = _thread_submitter(stage, fn, run.scope, gate)
     opened = (block.opened() for block in blocks)
-    calls = ((0, b if isinstance(b, Failure) else submit(b)) for b in opened)
-    for _, results in _in_order(stage, calls, run, skippable=False):
+    calls = ((0, b if isinstance(b, Failure) else submit(b, False)) for b in opened)
+    for _, results in _in_order(stage, calls, submit, gate, run, skippable=False):
         for result in results:
             yield from [result] if isinstance(result, Failure) else result
 
 
 def _in_order(
-    stage: Node, calls: Iterator[_Call], run: Run, *, skippable: bool = True
+    stage: Node,
+    calls: Iterator[_Call],
+    submit: _Submit,
+    gate: CallGate,
+    run: Run,
+    *,
+    skippable: bool = True,
 ) -> Iterator[tuple[list[int], list[Any]]]:
     """Keeps `calls` under way, and gives the keys and results of each finished run at the front."""
     ahead = QUEUED_PER_CALL * run.scope.calls_allowed(stage.concurrency)
@@ -70,8 +82,11 @@ def _in_order(
     ended_by: Exception | None = None
     try:
         while True:
+            if gate.put_off:
+                _submit_again(pending, submit, gate)
             try:
-                for call in itertools.islice(calls, ahead - len(pending)):
+                wanted = ahead if gate.has_room else 1
+                for call in itertools.islice(calls, max(0, wanted - len(pending))):
                     pending.append(call)
                     if _is_done(pending[0][1]) and len(pending) * 2 > ahead:
                         break
@@ -80,28 +95,53 @@ def _in_order(
             if not pending:
                 break
             if not isinstance(first := pending[0][1], Failure) and not first.done():
+                gate.all_queued()
                 # The calls time themselves, except in a nested dataset.
                 nested = stage.number == IDLE
                 with contextlib.nullcontext() if nested else run.scope.idling(), giving_up_turn():
                     _wait(first, pending[-1][1] if len(pending) < ahead else first)
             keys: list[int] = []
-            results = []
-            while pending and _is_done(pending[0][1]):
+            results: list[Any] = []
+            nbytes = 0
+            while pending and nbytes < run.block_bytes and _is_done(pending[0][1]):
+                if gate.put_off and _put_off(pending[0][1]):
+                    break
                 key, outcome = pending.popleft()
                 try:
-                    results.append(_result(stage.name, key, outcome, skippable))
+                    result = _result(stage.name, key, outcome, skippable)
                 except BaseException:
                     if keys:
                         yield keys, results
                     raise
                 keys.append(key)
-            yield keys, results
+                results.append(result.value)
+                nbytes += result.nbytes
+                del outcome, result  # a task that waits for credit should hold nothing it gave
+            del first
+            gate.hand_on(nbytes)
+            if keys:
+                yield keys, results
     finally:
+        gate.close()
         for _, outcome in pending:
             if not isinstance(outcome, Failure):
                 outcome.cancel()
     if ended_by is not None:
         raise ended_by
+
+
+def _submit_again(pending: deque[_Call], submit: _Submit, gate: CallGate) -> None:
+    """Queues the calls that were put off. The first runs in any case, as the step needs it."""
+    for i in range(len(pending) if gate.has_room else min(1, len(pending))):
+        key, outcome = pending[i]
+        if put_off := _put_off(outcome):
+            pending[i] = key, submit(gate.take_back(put_off), i == 0)
+
+
+def _put_off(outcome: Future[Any] | Failure) -> PutOff | None:
+    if isinstance(outcome, Failure) or not outcome.done() or _error_of(outcome) is not None:
+        return None
+    return result if isinstance(result := outcome.result(), PutOff) else None
 
 
 def _wait(first: Future[Any], last: Future[Any] | Failure) -> None:
@@ -126,13 +166,14 @@ def _is_done(outcome: Future[Any] | Failure) -> bool:
     return isinstance(outcome, Failure) or outcome.done()
 
 
-def _result(stage: str, key: int, outcome: Future[Any] | Failure, skippable: bool) -> Any:
+def _result(stage: str, key: int, outcome: Future[Any] | Failure, skippable: bool) -> Weighed:
     if isinstance(outcome, Failure):
-        return outcome
+        return Weighed(outcome, 0)
     error = _error_of(outcome)
     if skippable and isinstance(error, Exception):
-        return Failure.at(stage, key, error)
-    return outcome.result()
+        return Weighed(Failure.at(stage, key, error), 0)
+    result: Weighed = outcome.result()
+    return result
 
 
 def _for_stage(stage: Node, scope: Scope, make: Callable[[int], Any]) -> Any:
@@ -149,38 +190,42 @@ def _for_stage(stage: Node, scope: Scope, make: Callable[[int], Any]) -> Any:
 
 
 def _thread_submitter(
-    stage: Node, fn: Callable[[Any], Any], scope: Scope
-) -> Callable[[Any], Future[Any]]:
+    stage: Node, fn: Callable[[Any], Any], scope: Scope, gate: CallGate
+) -> _Submit:
     pool: ThreadPool = _for_stage(stage, scope, lambda limit: ThreadPool(limit, scope.adopt_thread))
 
-    def call(argument: Any) -> Any:
+    def call(argument: Any, needed: bool) -> Weighed | PutOff:
+        if not gate.lets_start(needed):
+            return PutOff(argument)
         started, computed = time.perf_counter(), time.thread_time()
         try:
-            return fn(argument)
+            return gate.hold(fn(argument))
         finally:
             seconds = time.perf_counter() - started
             scope.meter.add_call(stage.number, seconds, seconds - time.thread_time() + computed)
 
-    return lambda argument: pool.submit(call, argument)
+    return lambda argument, needed: pool.submit(call, gate.queued(argument), needed)
 
 
 def _async_submitter(
-    stage: Node, fn: Callable[[Any], Any], scope: Scope
-) -> Callable[[Any], Future[Any]]:
+    stage: Node, fn: Callable[[Any], Any], scope: Scope, gate: CallGate
+) -> _Submit:
     import asyncio
 
     loop, permits = EventLoop.of(scope), _for_stage(stage, scope, asyncio.Semaphore)
 
-    async def call(argument: Any) -> Any:
+    async def call(argument: Any, needed: bool) -> Weighed | PutOff:
         async with permits:
+            if not gate.lets_start(needed):
+                return PutOff(argument)
             started = time.perf_counter()
             try:
-                return await fn(argument)
+                return gate.hold(await fn(argument))
             finally:
                 seconds = time.perf_counter() - started
                 scope.meter.add_call(stage.number, seconds, seconds)
 
-    return lambda argument: loop.submit(call(argument))
+    return lambda argument, needed: loop.submit(call(gate.queued(argument), needed))
 
 
 class Retrying:

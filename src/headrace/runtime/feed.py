@@ -178,7 +178,7 @@ class Feed:
 
     def _pull(self, task: Task, worker: Handle, elements: int) -> Pull:
         budget, segment = self.job.budget, self.segment
-        free = budget.free_bytes(final=self.final) + self.ledger.step_bytes * len(self._running)
+        free = budget.free_bytes(final=self.final) + self.ledger.expected_bytes
         share = max(1, free // (1 if segment.is_one_task else len(self.job.pool.workers)))
         seconds = max(3 * TASK_SECONDS, 1.4 * self._pace.seconds)
         # With a buffer to live on, fewer messages count for more than haste.

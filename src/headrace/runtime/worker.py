@@ -17,16 +17,18 @@ import queue
 import threading
 import time
 import traceback
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+from headrace.core import _native
 from headrace.core.blocks import Block, Columns
 from headrace.core.cursor import START, Cursor
 from headrace.core.errors import PipelineError
 from headrace.core.hints import Runs, pick
 from headrace.core.live import Live
 from headrace.core.node import Node
+from headrace.core.room import Line, Room
 from headrace.core.run import Run
 from headrace.core.scope import IDLE, Scope, close_iterator, taking_turn
 from headrace.core.threads import ThreadPool
@@ -89,7 +91,7 @@ class _Task:
         self.live: Live | None = None
         self.leftover: Block | None = None
         self.outbox: deque[Block] = deque()
-        self.made = 0
+        self.made = self.unsent_bytes = 0
         self.stage = IDLE
         self.cursor = START
         self.sent = 0
@@ -115,7 +117,8 @@ class Worker:
         self._tasks: dict[int, _Task] = {}
         self._tasks_lock = threading.Lock()
         self._send_lock = threading.RLock()
-        self._sent_bytes = 0
+        self._room = Room()
+        self._lines: defaultdict[int, Line] = defaultdict(lambda: Line(self._room))
         self._helpers = ThreadPool(MOST_HELPERS, self._prepare_thread)
         self._turn = threading.Lock()
         self._watchdog = Watchdog(self._look_in)
@@ -144,7 +147,7 @@ class Worker:
             task.over = True
         pull = message if isinstance(message, Pull) else None
         if task.start.concurrent:
-            self._helpers.start(lambda: self._advance_in_turn(task, pull))
+            self._start_in_turn(task, pull)
         else:
             self._inbox.put(lambda: self._advance(task, pull))
 
@@ -211,13 +214,25 @@ class Worker:
         self._scope.adopt_thread()
         self._codec.prepare_thread()
 
-    def _advance_in_turn(self, task: _Task, pull: Pull | None) -> None:
-        with task.stepping, taking_turn(self._turn):
-            self._advance(task, pull)
+    def _start_in_turn(self, task: _Task, pull: Pull | None) -> None:
+        room, line = self._room, self._lines[task.start.segment]
+
+        def advance() -> None:
+            with task.stepping, taking_turn(self._turn), line.step():
+                self._advance(task, pull)
+            if not room.is_left:  # the results were copied to be sent, and would count twice
+                _native.release_freed_memory()
+
+        if pull is not None:
+            self._scope.room, room.until = room, pull.until_bytes
+        if pull is None or task.begun:
+            self._helpers.start(advance)
+        else:
+            line.join(lambda: self._helpers.start(advance))
 
     def _advance(self, task: _Task, pull: Pull | None) -> None:
         with self._tasks_lock:
-            declined = pull is None or self._sent_bytes >= pull.until_bytes
+            declined = pull is None or self._room.sent >= pull.until_bytes
             task.begun = task.begun or not (task.over or declined)
         if pull is not None and not task.over:
             if declined:
@@ -286,6 +301,10 @@ class Worker:
                 del block
             most, room = most - count, room - nbytes
             task.made += count
+            if task.start.concurrent:  # its steps run side by side, so they share their room
+                task.unsent_bytes += nbytes
+                self._room.hold(nbytes)
+                room = room if self._room.is_left else 0
             if task.made == task.start.length:
                 return True
             if not most or room <= 0 or task.over or time.perf_counter() > deadline:
@@ -326,7 +345,9 @@ class Worker:
                 if error is not None:
                     parcels.append(fatal_parcel(self._codec, error))
                 task.over |= ended
-            self._sent_bytes += sum(parcel.nbytes for parcel in parcels)
+            self._room.sent += sum(parcel.nbytes for parcel in parcels)
+            self._room.hold(-task.unsent_bytes)
+            task.unsent_bytes = 0
             counts = (
                 self._scope.skipped,
                 getattr(task.cursor, "inlet", START).fed,
