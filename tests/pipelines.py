@@ -1,4 +1,8 @@
-"""A small pipeline for each operator and each way through it, for the conformance tests."""
+"""A small pipeline for each operator and each way through it, for the conformance tests.
+
+`test_stored.py` has states and caches that a release wrote for these. So add cases, and leave those
+that are here as they are, down to the names in their functions.
+"""
 
 import asyncio
 import collections
@@ -155,7 +159,8 @@ def odd_values():
 def tfrecords(folder, compression=None):
     for file in range(3):
         rows = [{"x": [float(i), 0.5], "id": [100 * file + i]} for i in range(40 * file)]
-        write_tfrecord(folder / f"{file}.tfrecord", map(example, rows), compression)
+        if not (path := folder / f"{file}.tfrecord").exists():
+            write_tfrecord(path, map(example, rows), compression)
     features = {"x": hr.Feature("float32", (2,)), "id": hr.Feature("int64")}
     return hr.tfrecord(folder / "*.tfrecord", features)
 
