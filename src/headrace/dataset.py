@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 from headrace.core.arguments import type_name, whole_number
 from headrace.core.late import np
 from headrace.core.node import Node, Recipe
+from headrace.core.tags import tagged
 from headrace.operators import (
     batching,
     expand,
@@ -35,6 +36,7 @@ def wrap(node: Node) -> Dataset[Any]:
     return Indexed(node) if node.indexed else Dataset(node)
 
 
+@tagged("dataset.Dataset")
 class Dataset(Recipe, Generic[T_co]):
     """An immutable recipe for a stream of elements. Building one reads nothing and starts nothing.
 
@@ -416,6 +418,7 @@ class Dataset(Recipe, Generic[T_co]):
         )
 
 
+@tagged("dataset.Indexed")
 class Indexed(Dataset[T_co]):
     """A `Dataset` that also has `len()` and `[]`.
 

@@ -9,11 +9,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
+from headrace.core.tags import tagged
+
 T = TypeVar("T")
 
 _caches: weakref.WeakSet[BoundedCache[Any]] = weakref.WeakSet()
 
 
+@tagged("core.bounded_cache.BoundedCache")
 class BoundedCache(Generic[T]):
     """Holds values up to a total `weigh`t, and always the latest. Any thread may use it.
 

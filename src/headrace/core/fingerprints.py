@@ -4,6 +4,9 @@ Your own code is followed through the globals, closures and classes that it name
 library counts by its name and version. Other objects count by what pickle would save of them.
 A difference that does not matter costs a rebuild, and one that is missed serves stale data, so
 in doubt a value is taken in.
+
+Our own classes count by their tags, and stages by their revisions. Users keep caches across
+releases, so the bytes that are hashed for an unchanged pipeline must never change.
 """
 
 from __future__ import annotations
@@ -25,7 +28,10 @@ import numpy as np
 
 from headrace.core.file_version import FileVersion, mapped_at
 from headrace.core.modules import is_installed, is_library_file, usual_name
+from headrace.core.node import Node
+from headrace.core.revisions import revised
 from headrace.core.shared import Shared
+from headrace.core.tags import fields_of, tag_of
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _PLAIN_MARSHAL = 2  # later versions also record which equal values are one object
@@ -91,8 +97,14 @@ def _parts(value: Any) -> list[Any]:
         return [value.__func__]
     if isinstance(value, Shared):
         return [value.get()]
+    if isinstance(value, Node):
+        return [kind, value.made_from(), *revised([value.name.partition("(")[0]])]
     if hasattr(kind, "made_from") and any(map(_is_ours, kind.__mro__)):
         return [kind, value.made_from()]
+    if (fields := fields_of(value)) is not None:
+        return [kind, *_as_reduced(kind, fields)]
+    if kind is types.MethodType and (tag := tag_of(value.__func__)):
+        return [kind, getattr, (value.__self__, tag.name)]
     try:
         return [kind, *_of_object(value)]
     except Exception:  # a handle, such as a lock or a connection
@@ -144,7 +156,18 @@ def _of_object(value: Any) -> list[Any]:
     return [*reduced[:3], *(list(items or ()) for items in reduced[3:5])]
 
 
+def _as_reduced(kind: type, fields: dict[str, Any]) -> list[Any]:
+    """What `_of_object` would give for an instance that had only these fields."""
+    create = vars(copyreg)["__newobj__"]
+    if issubclass(kind, tuple):
+        return [create, (kind, *fields.values()), None, [], []]
+    return [create, (kind,), fields, [], []]
+
+
 def _of_class(cls: type) -> list[Any]:
+    if tag := tag_of(cls):
+        module, _, name = f"headrace.{tag.name}".rpartition(".")
+        return [module, name, None, *revised([tag.reader])]
     if is_installed(sys.modules.get(cls.__module__)):
         return _library_name(cls.__module__, cls.__qualname__)
     members = {
@@ -164,7 +187,8 @@ def _of_function(fn: types.FunctionType) -> list[Any]:
             cells.append(None)  # it has no value yet
     parts = [fn.__defaults__, fn.__kwdefaults__, cells]
     if _is_ours(fn):
-        return [*parts, fn.__qualname__]
+        name = tag.name if (tag := tag_of(fn)) else fn.__qualname__
+        return [*parts, name, *revised([name])]
     if is_library_file(fn.__code__.co_filename):
         return [*parts, fn.__code__, *_library_name(fn.__module__ or "", fn.__qualname__)]
     steps = list(_instructions(fn.__code__))
@@ -173,7 +197,10 @@ def _of_function(fn: types.FunctionType) -> list[Any]:
     attributes = dict.fromkeys(s.argval for s in steps if s.opname in ("LOAD_ATTR", "LOAD_METHOD"))
     imported = _imported(steps, fn.__globals__.get("__package__"))
     reached = _in_own_modules([*used.values(), *cells], attributes)
-    return [*parts, fn.__code__, vars(fn), used, reached, list(map(_own_source, imported))]
+    sources = list(map(_own_source, imported))
+    # A function may call a reader itself, as `lambda path: hr.parquet(path)` does.
+    called = revised([*attributes, *(name.removeprefix("headrace.") for name in imported)])
+    return [*parts, fn.__code__, vars(fn), used, reached, sources, *called]
 
 
 def _imported(steps: list[dis.Instruction], package: str | None) -> list[str]:

@@ -27,6 +27,7 @@ from headrace.core.live import Live
 from headrace.core.passes import HiddenPass
 from headrace.core.run import Run
 from headrace.core.scope import IDLE
+from headrace.core.tags import fields_of
 
 ENDLESS = 2**62
 """The length of data that never ends. No position reaches it."""
@@ -164,10 +165,11 @@ class Node:
     def made_from(self) -> object:
         """All that the output depends on, by which a cache on disk knows that it is stale.
 
-        Each `FileRef` in it counts with its version. A source that names files in another way, or
+        These are the fields that its tag lists, or all its attributes if it has no tag. Each
+        `FileRef` among them counts with its version. A source that names files in another way, or
         that fills an attribute as it is read, overrides this.
         """
-        return {name: value for name, value in vars(self).items() if name != "concurrency"}
+        return fields_of(self) or dict(vars(self))
 
     def draws_random_numbers(self) -> None:
         self.random_stages += 1

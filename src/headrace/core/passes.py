@@ -11,6 +11,7 @@ from headrace.core.errors import PipelineError
 from headrace.core.progress import Progress
 from headrace.core.run import HIDDEN_EPOCH, Run
 from headrace.core.scope import Scope
+from headrace.core.tags import tagged
 
 if TYPE_CHECKING:
     from headrace.core.node import Node
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+@tagged("core.passes.HiddenPass")
 class HiddenPass(Generic[T]):
     """`build` applied to all blocks of `node`, at first need and once.
 

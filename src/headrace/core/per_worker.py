@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from headrace.core.arguments import stage_name
 from headrace.core.scope import Scope, current_scope
+from headrace.core.tags import tagged
 from headrace.core.threads import EventLoop
 
 T = TypeVar("T")
@@ -29,6 +30,7 @@ def per_worker(factory: Callable[[], T]) -> Callable[[], T]:
     return _PerWorker(factory)
 
 
+@tagged("core.per_worker._PerWorker")
 class _PerWorker(Generic[T]):
     def __init__(self, factory: Callable[[], T]) -> None:
         self._factory = factory

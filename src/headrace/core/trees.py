@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from headrace.core import tensors
 from headrace.core.errors import DataError
 from headrace.core.late import _native
+from headrace.core.tags import tagged
 
 T = TypeVar("T")
 
@@ -21,6 +22,7 @@ Structure = tuple[Any, tuple[Any, ...]] | None
 Opener = Callable[[Any], tuple[Any, tuple[Any, ...]] | None]
 
 
+@tagged("core.trees.Container")
 class Container:
     """Builds a named tuple, a dataclass or a subclass of dict from its children."""
 

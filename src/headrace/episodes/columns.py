@@ -11,6 +11,7 @@ import numpy as np
 from headrace.core import _native
 from headrace.core.errors import DataError
 from headrace.core.keys import Positions
+from headrace.core.tags import tagged
 from headrace.formats.storage import Span
 
 T = TypeVar("T")
@@ -20,6 +21,7 @@ REFERENCE_BYTES = 200
 """What a column that is still in its file counts for."""
 
 
+@tagged("episodes.columns.Layout")
 class Layout(NamedTuple):
     """Of one step's value. Text and ragged values have the object dtype."""
 
@@ -185,6 +187,7 @@ def _encoded(column: Column, step: int) -> bytes:
     raise TypeError("This step is held as an array, and has no encoded form.")
 
 
+@tagged("episodes.columns.Selected")
 class Selected(LazyColumn):
     __slots__ = ("_steps", "base")
 
@@ -243,6 +246,7 @@ def take_each_into(columns: list[Column], steps: Positions, out: Array) -> None:
     taker.take_each_into(columns, steps, out)
 
 
+@tagged("episodes.columns.Joined")
 class Joined(LazyColumn):
     """Columns end to end."""
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from headrace.core.keys import Positions
+from headrace.core.tags import tagged
 from headrace.episodes.columns import REFERENCE_BYTES, Column, Selected, frozen, select, within
 
 
@@ -19,6 +20,7 @@ class ColumnMaker(Protocol):
     def column(self, number: int) -> Column: ...
 
 
+@tagged("episodes.deferred.Deferred")
 class Deferred:
     """Each of `entries` is a column, or the number of one of `maker`'s, taken at `steps`."""
 

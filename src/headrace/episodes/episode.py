@@ -12,6 +12,7 @@ import numpy.typing as npt
 from headrace.core import _native, trees
 from headrace.core.arguments import type_name
 from headrace.core.keys import Positions
+from headrace.core.tags import tagged
 from headrace.episodes import columns as lazy
 from headrace.episodes.columns import Array, Column, LazyColumn, LazyMeta
 from headrace.episodes.deferred import Deferred
@@ -23,6 +24,7 @@ SEGMENT, SEGMENT_STEP = "segment", "segment_step"
 Held = list[Column] | Deferred
 
 
+@tagged("episodes.episode.Episode")
 class Episode:
     """A table of steps that never changes. Its arrays are read-only, and its views copy no data.
 

@@ -12,6 +12,7 @@ from headrace.core import _native, trees
 from headrace.core.arguments import type_name
 from headrace.core.errors import DataError
 from headrace.core.stacking import collate
+from headrace.core.tags import tagged
 from headrace.core.tensors import is_tensor
 from headrace.episodes.columns import Column, LazyColumn, frozen, stack_steps
 from headrace.episodes.media import Media
@@ -20,6 +21,7 @@ Names = tuple[str, ...]
 """The keys that lead to a column in a step. One may contain "/", so they are never split again."""
 
 
+@tagged("episodes.fields.Schema")
 class Schema:
     """The columns' names, in the order of a step's leaves. Episodes of one dataset share one."""
 

@@ -9,10 +9,12 @@ import numpy as np
 
 from headrace.core.arguments import type_name
 from headrace.core.keys import Positions
+from headrace.core.tags import tagged
 from headrace.episodes import columns
 from headrace.episodes.columns import Array, LazyColumn
 
 
+@tagged("episodes.media.Media")
 class Media(Sequence[Any]):
     """An index gives one decoded frame, and a slice or an array of indices gives them stacked."""
 

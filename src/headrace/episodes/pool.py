@@ -17,6 +17,7 @@ from headrace.core.cursor import Cursor
 from headrace.core.keys import Positions, hash_ints, source_keys
 from headrace.core.node import Node, Stage
 from headrace.core.run import Run
+from headrace.core.tags import STAGE, tagged
 from headrace.episodes.columns import Column, spans_of
 from headrace.formats.storage import Span, holding
 from headrace.operators.expand import Expand, Parts
@@ -32,6 +33,7 @@ HELD_BYTES = 128 << 20
 """For each episode. The columns that do not fit are read as samples need them."""
 
 
+@tagged("episodes.pool.Pool", f"{STAGE} _open_inner _anchors _permute")
 class Pool(Expand):
     _cycle = POOLED_EPISODES
 
@@ -57,6 +59,7 @@ class Pool(Expand):
             yield from anchors.read(positions, run)
 
 
+@tagged("episodes.pool._Numbers", f"{STAGE} hidden")
 class _Numbers(Stage):
     """The number of each episode."""
 

@@ -12,6 +12,7 @@ import numpy as np
 from headrace.core.errors import DataError
 from headrace.core.keys import Positions
 from headrace.core.node import Node
+from headrace.core.tags import NODE, tagged
 from headrace.dataset import Indexed
 from headrace.episodes.columns import (
     Array,
@@ -73,6 +74,7 @@ def step_leaves(directory: Directory) -> list[Leaf]:
     return steps if all(leaf.levels and leaf.names[1:] for leaf in steps) else []
 
 
+@tagged("episodes.rlds._Form", reader="rlds")
 class _Form:
     """What the episodes of a dataset have in common."""
 
@@ -113,6 +115,7 @@ class _Described:
             self.layout = Layout(np.dtype(object), ())  # a step's value is a list
 
 
+@tagged("episodes.rlds.Rlds", f"{NODE} _shards _firsts _pieces _indexes hidden _split _form")
 class Rlds(SplitNode):
     in_memory = True
 
@@ -134,6 +137,7 @@ class Rlds(SplitNode):
         return assembled(form.schema, Deferred(stored, form.numbers), length, stored)
 
 
+@tagged("episodes.rlds._StoredEpisode")
 class _StoredEpisode(LazyMeta):
     __slots__ = ("_form", "_length", "_record")
 
@@ -152,6 +156,7 @@ class _StoredEpisode(LazyMeta):
         return _Stored(self._form.columns[number], self._record, self._length)
 
 
+@tagged("episodes.rlds._Stored")
 class _Stored(LazyColumn):
     __slots__ = ("_described", "_length", "_record")
 

@@ -17,6 +17,7 @@ from headrace.core.keys import Keys, Positions, extend, source_keys
 from headrace.core.node import Node
 from headrace.core.passes import HiddenPass, refuse_unpinned
 from headrace.core.run import Run
+from headrace.core.tags import NODE, tagged
 from headrace.dataset import Dataset, Indexed
 from headrace.episodes import columns as lazy
 from headrace.episodes.columns import Array
@@ -107,6 +108,7 @@ def _choose(where: Where | None, paths: list[str], episode: Any) -> int | Array:
     return np.asarray(chosen, np.uint32)
 
 
+@tagged("episodes.sampling.Anchors", f"{NODE} hidden _open _chooses")
 class Anchors(Node):
     indexed = True
     hidden: HiddenPass[_Index]
@@ -168,6 +170,7 @@ class Anchors(Node):
         return [Rows(list(zip(episodes, steps.tolist(), strict=True)), keys)]
 
 
+@tagged("episodes.sampling.Steps", f"{NODE} hidden _open _chooses")
 class Steps(Anchors):
     def columns_read(self, number: int, run: Run) -> Iterable[lazy.Column]:
         return self._episodes([number], run)[0]._columns
@@ -182,6 +185,7 @@ class Steps(Anchors):
         return anchor[0][anchor[1]]
 
 
+@tagged("episodes.sampling.Windows", f"_offsets {NODE} hidden _open _chooses")
 class Windows(Steps):
     def __init__(self, episodes: Any, offsets: Mapping[str, Any], where: Where | None) -> None:
         if not isinstance(offsets, Mapping) or not offsets:

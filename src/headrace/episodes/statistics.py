@@ -15,6 +15,7 @@ import numpy.typing as npt
 from headrace.core import trees
 from headrace.core.arguments import type_name
 from headrace.core.errors import DataError
+from headrace.core.tags import tagged
 from headrace.dataset import Dataset
 from headrace.episodes.episode import Episode
 from headrace.episodes.fields import unknown_path
@@ -32,6 +33,7 @@ FORMAT_VERSION = 1
 _ARRAYS = {"mean": "mean", "std": "std", "min": "min", "max": "max", "quantiles": "_quantiles"}
 
 
+@tagged("episodes.statistics.FieldStatistics")
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class FieldStatistics:
     """Of one path, for each of its dimensions.
@@ -114,6 +116,7 @@ def _float_dtype(array: Array) -> np.dtype[Any]:
     return array.dtype if array.dtype.kind == "f" else np.dtype(np.float32)
 
 
+@tagged("episodes.statistics.Statistics")
 class Statistics(Mapping[str, FieldStatistics]):
     """What `statistics` gives: by path, `count`, `mean`, `std`, `min`, `max` and `quantile(q)`.
 

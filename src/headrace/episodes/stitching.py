@@ -9,6 +9,7 @@ import numpy as np
 
 from headrace.core.arguments import type_name
 from headrace.core.errors import DataError
+from headrace.core.tags import tagged
 from headrace.episodes.columns import Column, Joined, Layout, LazyMeta, layout_of
 from headrace.episodes.episode import SEGMENT, SEGMENT_STEP, Episode, assembled
 from headrace.episodes.fields import schema_of
@@ -89,6 +90,7 @@ def _joined(path: str, parts: list[tuple[int, Episode]]) -> Column:
     return Joined(columns, layout) if len(columns) > 1 else columns[0]
 
 
+@tagged("episodes.stitching._StitchedMeta")
 class _StitchedMeta(LazyMeta):
     def __init__(self, parts: list[dict[str, Any] | LazyMeta]) -> None:
         self._parts = parts

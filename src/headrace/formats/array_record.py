@@ -17,6 +17,7 @@ from headrace.core.errors import DataError
 from headrace.core.extras import require
 from headrace.core.keys import Positions
 from headrace.core.run import Run
+from headrace.core.tags import NODE, tagged
 from headrace.dataset import Indexed
 from headrace.formats.pieces import CountedFiles
 from headrace.formats.riegeli import SIGNATURE, Chunks, read_chunks
@@ -54,6 +55,7 @@ def library() -> Any:
     return require("array_record.python.array_record_module", extra="array-record", purpose=purpose)
 
 
+@tagged("formats.array_record.ArrayRecordFile")
 class ArrayRecordFile(NamedTuple):
     ref: FileRef
     stamp: Stamp
@@ -162,6 +164,7 @@ def _cuts(files: list[ArrayRecordFile], number: int) -> list[int]:
     return files[number].cuts()
 
 
+@tagged("formats.array_record.ArrayRecords", f"_files {NODE} refs hidden")
 class ArrayRecords(CountedFiles):
     def __init__(self, refs: list[FileRef]) -> None:
         self._files = [ArrayRecordFile(ref, ref.stamp()) for ref in refs]

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from headrace.core.tags import tagged
 from headrace.formats.arrow_values import arrow, chosen_columns
 
 
+@tagged("formats.arrow_nulls.Fill")
 class Fill:
     """A lone value is for the integer and bool columns, which have no NaN to stand for a null."""
 

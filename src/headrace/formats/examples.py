@@ -11,6 +11,7 @@ import numpy as np
 
 from headrace.core.blocks import Block, Column, Columns, Rows
 from headrace.core.keys import Keys
+from headrace.core.tags import tagged
 from headrace.formats import _records
 from headrace.formats._records import ColumnDecoder, Decoder, Kind, PayloadDecoder, Refusal
 from headrace.formats.features import Feature
@@ -39,6 +40,7 @@ class Decoding(Generic[D]):
         )
 
 
+@tagged("formats.examples.Whole")
 class Whole(Decoding[PayloadDecoder]):
     """Each payload as bytes if `raw`, or else as a dict of all that it holds."""
 
@@ -52,6 +54,7 @@ class Whole(Decoding[PayloadDecoder]):
         return Rows(decoder.take(), keys)
 
 
+@tagged("formats.examples.Selected")
 class Selected(Decoding[ColumnDecoder]):
     """The given features, as columns."""
 

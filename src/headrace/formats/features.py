@@ -10,12 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from headrace.core.tags import tagged
+
 if TYPE_CHECKING:
     import numpy.typing as npt
 
 _MAX_VALUES = 2**31 - 1  # no record has room for more
 
 
+@tagged("formats.features.Feature")
 @dataclass(frozen=True, init=False, repr=False)
 class Feature:
     """The dtype and shape of one feature, or feature list, of a TFRecord's Examples.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from headrace.core.file_version import FileVersion
+from headrace.core.tags import tagged
 from headrace.dataset import Indexed
 from headrace.formats.storage import FileRef, Paths, StorageOptions, resolve
 from headrace.operators.sources import Items
@@ -24,6 +25,7 @@ def files(paths: Paths, *, storage_options: StorageOptions = None) -> Indexed[st
     return Indexed(_Files(resolve(paths, storage_options)))
 
 
+@tagged("formats.files._Files")
 class _Files(Items):
     def __init__(self, refs: list[FileRef]) -> None:
         super().__init__("files", [ref.address for ref in refs])

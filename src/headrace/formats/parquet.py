@@ -13,6 +13,7 @@ from headrace.core.bounded_cache import BoundedCache
 from headrace.core.errors import DataError
 from headrace.core.keys import Positions
 from headrace.core.run import Run
+from headrace.core.tags import NODE, tagged
 from headrace.dataset import Indexed
 from headrace.formats.arrow_nulls import Fill
 from headrace.formats.arrow_values import Table, arrow, chosen_columns
@@ -67,6 +68,7 @@ def _is_marker(name: str) -> bool:
     return bool(re.fullmatch(r"_SUCCESS|_(common_)?metadata|\..*\.crc|\._.*", name))
 
 
+@tagged("formats.parquet._Files")
 class _Files:
     def __init__(self, refs: list[FileRef], columns: Sequence[str] | None, fill: Any) -> None:
         self.refs = refs
@@ -139,6 +141,7 @@ def _kind(kind: Any) -> str:
     return str(kind).removeprefix("large_").removesuffix("_view")
 
 
+@tagged("formats.parquet.Parquet", f"{NODE} refs hidden _files _recent _scattered _scattered_sizes")
 class Parquet(CountedFiles):
     def __init__(self, files: _Files) -> None:
         super().__init__("parquet", files.refs, files.cuts)

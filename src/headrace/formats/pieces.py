@@ -15,11 +15,13 @@ from headrace.core.node import Node
 from headrace.core.passes import HiddenPass
 from headrace.core.remainder import Remainder, Span
 from headrace.core.run import Run
+from headrace.core.tags import NODE, STAGE, tagged
 from headrace.formats.storage import FileRef, file_sizes
 from headrace.operators.combining import read_routed
 from headrace.operators.expand import Expand
 
 
+@tagged("formats.pieces.EachFile", f"{NODE} _count _survey")
 class EachFile(Node):
     """What `survey` gives for each file's number, as the work of a hidden pass."""
 
@@ -64,6 +66,7 @@ def cutting(name: str, count: int, cuts: Callable[[int], Any]) -> HiddenPass[Pie
     return HiddenPass(f"Indexing {count:,} {name} files", EachFile(name, count, cuts), Pieces.build)
 
 
+@tagged("formats.pieces.PieceNumbers", f"{NODE} hidden")
 class PieceNumbers(Node):
     indexed = True
     hidden: HiddenPass[Pieces]
@@ -79,6 +82,7 @@ class PieceNumbers(Node):
         yield Rows(positions.tolist(), positions.astype(np.uint64))
 
 
+@tagged("formats.pieces.PieceByPiece", f"{STAGE} _open_inner _refs _arguments")
 class PieceByPiece(Expand):
     """The elements of `source` as an expansion of its pieces, whose order can then be changed."""
 
@@ -163,6 +167,7 @@ class CountedFiles(Node):
             yield Failure.at(self.name, key, DataError(str(fault)))
 
 
+@tagged("formats.pieces._InPieces", f"{NODE} _files")
 class _InPieces(Node):
     """Units of positions would have all workers decode a large piece, each for a part of it."""
 

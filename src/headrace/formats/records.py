@@ -11,6 +11,7 @@ from headrace.core.blocks import Block, Failure
 from headrace.core.errors import DataError
 from headrace.core.keys import Positions, counted_keys
 from headrace.core.run import Run
+from headrace.core.tags import tagged
 from headrace.formats import _records
 from headrace.formats._records import Decoder, Frame, Reader, Status
 from headrace.formats.examples import Decoding
@@ -64,6 +65,7 @@ def offsets_in(file: Handle) -> Positions:
     return np.concatenate(parts)
 
 
+@tagged("formats.records.RecordReader")
 class RecordReader:
     """Holds no state of any read, so threads can share it."""
 

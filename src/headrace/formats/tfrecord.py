@@ -14,6 +14,7 @@ from headrace.core.keys import Positions, first_key_of, source_keys
 from headrace.core.node import Node, Splitter
 from headrace.core.passes import HiddenPass
 from headrace.core.run import Run
+from headrace.core.tags import NODE, tagged
 from headrace.dataset import Dataset, wrap
 from headrace.formats import _records
 from headrace.formats.examples import Selected, Whole
@@ -81,6 +82,7 @@ def _is_compressed(path: FileRef) -> bool:
         return sniff(file) is not None
 
 
+@tagged("formats.tfrecord._FileOpener")
 class _FileOpener:
     def __init__(self, reader: RecordReader) -> None:
         self._reader = reader
@@ -94,6 +96,7 @@ class _FileOpener:
                 yield from self._reader.plain(file, first_key_of(number), run)
 
 
+@tagged("formats.tfrecord.PlainFiles", f"{NODE} _paths _remote _reader pieces hidden")
 class PlainFiles(Node):
     """The records of uncompressed files. A record's key is its position among them all."""
 

@@ -16,6 +16,7 @@ from headrace.core.late import np
 from headrace.core.node import ENDLESS, POSITIONS_PER_READ, ElementWise, Node, Streaming
 from headrace.core.run import Run
 from headrace.core.stacking import collate, stack_block
+from headrace.core.tags import STAGE, tagged
 from headrace.operators.calling import call_rows
 from headrace.operators.mapping import as_column, has_rows
 
@@ -157,6 +158,10 @@ def _filled_up(block: Block, size: int) -> Block:
     return filled
 
 
+@tagged(
+    "operators.batching.Batch",
+    f"{STAGE} _size _shift _stride _span _drop_remainder _pad _collate _mask",
+)
 class Batch(Grouping):
     def __init__(
         self,
@@ -210,6 +215,7 @@ class Batch(Grouping):
         return self._groups(blocks, size, run)
 
 
+@tagged("operators.batching.Unbatch", f"{STAGE}")
 class Unbatch(ElementWise):
     one_to_one = False
 

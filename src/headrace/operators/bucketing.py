@@ -21,6 +21,7 @@ from headrace.core.node import Node, Stage
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator
 from headrace.core.stacking import collate
+from headrace.core.tags import STAGE, tagged
 from headrace.operators.calling import call_rows
 from headrace.operators.mixing import is_placeholder
 from headrace.operators.reach import may_change
@@ -29,6 +30,7 @@ from headrace.operators.reach import may_change
 _Entry = tuple[int, int, Any]
 
 
+@tagged("operators.bucketing.Bucket", f"{STAGE} _length _boundaries _sizes _pad _tells_reach")
 class Bucket(Stage):
     def __init__(
         self, parent: Node, length: Callable[[Any], Any], boundaries: Any, sizes: Any, pad: Any

@@ -25,6 +25,7 @@ from headrace.core.hints import Hints
 from headrace.core.keys import Positions, counted_keys, hash_ints
 from headrace.core.node import ENDLESS, POSITIONS_PER_READ, Node, Stage
 from headrace.core.run import Run
+from headrace.core.tags import STAGE, tagged
 from headrace.operators.shuffling import BUFFER_TAG, Shuffle
 
 LEAF_BYTES = 128
@@ -38,12 +39,14 @@ _BLANK: _Entry = None, 0, 0, ENDLESS, 0
 _Changes = tuple[tuple[int, int], ...]
 
 
+@tagged("operators.buffer_shuffle.BufferShuffle", f"_seed {STAGE} _by_bytes _capacity")
 class BufferShuffle(Stage):
     order_free = True
 
     def __init__(self, parent: Node, seed: int, buffer: int | str) -> None:
         self._seed = whole_number(seed, "shuffle's seed")
-        super().__init__("shuffle", parent.with_pieces_permuted(lambda n: Shuffle(n, seed)))
+        permute = tagged("BufferShuffle.__init__.<locals>.<lambda>")(lambda n: Shuffle(n, seed))
+        super().__init__("shuffle", parent.with_pieces_permuted(permute))
         self.indexed = False
         self._by_bytes = isinstance(buffer, str)
         what = "shuffle's buffer"

@@ -19,6 +19,7 @@ from headrace.core.memory_file import MemoryFile
 from headrace.core.node import Node
 from headrace.core.passes import HiddenPass, refuse_unpinned
 from headrace.core.run import Run
+from headrace.core.tags import NODE, tagged
 from headrace.operators.calling import call_rows
 from headrace.operators.sources import read_only
 from headrace.operators.tables import Layout, as_records, read_table_or_rest
@@ -26,6 +27,7 @@ from headrace.operators.tables import Layout, as_records, read_table_or_rest
 Array = np.ndarray[Any, Any]
 
 
+@tagged("operators.caching.Cache", f"{NODE} _stages hidden")
 class Cache(Node):
     """Its input is read only by the hidden pass, so it is not among `inputs`."""
 

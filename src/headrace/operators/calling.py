@@ -18,11 +18,13 @@ from headrace.core.node import ElementWise
 from headrace.core.run import BLOCK_SECONDS, Run
 from headrace.core.scope import IDLE
 from headrace.core.stacking import collate, stack_block
+from headrace.core.tags import tagged
 
 Note = Callable[[Positions], None]
 """Is told which rows of the input a block was made from, before the block is given."""
 
 
+@tagged("operators.calling.Step", "stage fn is_filter number")
 class Step(NamedTuple):
     stage: str
     fn: Callable[[Any], Any]

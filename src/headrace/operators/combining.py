@@ -15,6 +15,7 @@ from headrace.core.late import _native, np
 from headrace.core.node import ENDLESS, Node
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator
+from headrace.core.tags import NODE, tagged
 from headrace.operators.calling import Pace
 from headrace.operators.selecting import describe_length
 
@@ -36,6 +37,7 @@ class _Combination(Node):
         return {"inputs": len(self.inputs)}
 
 
+@tagged("operators.combining.Concat", f"{NODE} indexed in_memory endless")
 class Concat(_Combination):
     order_free = True
 
@@ -116,6 +118,7 @@ def _read_runs(
         yield from read(int(routes[start]), positions[start:stop])
 
 
+@tagged("operators.combining.Zip", f"{NODE} indexed in_memory _names _strict endless")
 class Zip(_Combination):
     """`names` makes each element a dict; without, it is a tuple."""
 

@@ -15,6 +15,7 @@ from headrace.core.late import np
 from headrace.core.node import Node
 from headrace.core.run import Run
 from headrace.core.scope import IDLE, Scope, giving_up_turn
+from headrace.core.tags import tagged
 from headrace.core.threads import EventLoop, ThreadPool
 
 if TYPE_CHECKING:
@@ -183,6 +184,7 @@ def _async_submitter(
     return lambda argument: loop.submit(call(argument))
 
 
+@tagged("operators.concurrent.Retrying", "_fn _retries")
 class Retrying:
     def __init__(self, fn: Callable[[Any], Any], retries: int) -> None:
         self._fn = fn
@@ -212,6 +214,7 @@ def _backoff(attempt: int) -> float:
     return min(LONGEST_BACKOFF_SECONDS, FIRST_BACKOFF_SECONDS * 2.0 ** min(attempt, 30) * jitter)
 
 
+@tagged("operators.concurrent.AsyncRetrying", "_fn _retries")
 class AsyncRetrying(Retrying):
     async def __call__(self, argument: Any) -> Any:
         import asyncio
@@ -225,6 +228,7 @@ class AsyncRetrying(Retrying):
             return await self._fn(argument)
 
 
+@tagged("operators.concurrent.TimeLimited", "_fn _seconds")
 class TimeLimited:
     def __init__(self, fn: Callable[[Any], Any], seconds: float) -> None:
         self._fn = fn

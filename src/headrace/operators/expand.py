@@ -20,6 +20,7 @@ from headrace.core.passes import refuse_unpinned
 from headrace.core.remainder import Remainder, Span
 from headrace.core.run import HIDDEN_EPOCH, Run
 from headrace.core.scope import close_iterator
+from headrace.core.tags import STAGE, tagged
 from headrace.operators.sources import iterator_of
 from headrace.operators.weaving import Lane, weave
 
@@ -140,6 +141,7 @@ def _hints(marks: Marks[tuple[int, int, Cursor]], source: Cursor, counts: Positi
     return number, hint, ((number, None, counts - np.array(starts)[which], inner),), None
 
 
+@tagged("operators.expand.ExpandByFunction", f"{STAGE} _open_inner _cycle run_length")
 class ExpandByFunction(Expand):
     """A user's `fn(element)` gives any iterable, or a dataset."""
 

@@ -16,11 +16,13 @@ from headrace.core.late import np
 from headrace.core.node import Node, Stage
 from headrace.core.passes import HiddenPass, refuse_unpinned
 from headrace.core.run import Run
+from headrace.core.tags import STAGE, tagged
 from headrace.operators.calling import Note, RowWise, Step, call_stacked
 from headrace.operators.mapping import Map
 from headrace.operators.selecting import Enumerate
 
 
+@tagged("operators.filtering.Filter", f"{STAGE} _fn step")
 class Filter(RowWise):
     one_to_one = False
 
@@ -57,6 +59,7 @@ class Filter(RowWise):
                 yield part if len(kept) == len(part) else part.select(kept)
 
 
+@tagged("operators.filtering.IndexedFilter", f"{STAGE} in_memory hidden")
 class IndexedFilter(Stage):
     """A filter that a hidden pass evaluates once, leaving the positions that passed."""
 
@@ -72,7 +75,8 @@ class IndexedFilter(Stage):
             )
         refuse_unpinned(parent, "filter(indexed=True)")
         self.in_memory = parent.in_memory
-        passed = Filter(Enumerate(parent), lambda pair: fn(pair[1]), batched=batched)
+        of_pair = tagged("IndexedFilter.__init__.<locals>.<lambda>")(lambda pair: fn(pair[1]))
+        passed = Filter(Enumerate(parent), of_pair, batched=batched)
         passed.rename(self.name)
         positions = Map(passed, operator.itemgetter(0), batched=batched)
         self.hidden = HiddenPass(f"Evaluating {self.name}", positions, _collect_positions)
@@ -92,6 +96,7 @@ def _collect_positions(blocks: Iterator[Block]) -> Positions:
     return np.concatenate([np.empty(0, np.int64), *parts])
 
 
+@tagged("operators.filtering.SkipErrors", f"{STAGE} _limit _types")
 class SkipErrors(Stage):
     only_chooses = True
     order_free = True

@@ -13,11 +13,13 @@ from headrace.core.keys import hash_ints
 from headrace.core.late import np
 from headrace.core.node import ElementWise, Node
 from headrace.core.run import Run
+from headrace.core.tags import STAGE, tagged
 from headrace.core.threads import EventLoop
 from headrace.operators import concurrent
 from headrace.operators.calling import RowWise, Step, call_rows, call_stacked, with_seeds
 
 
+@tagged("operators.mapping.Map", f"{STAGE} _batched _is_async _fn step")
 class Map(RowWise):
     def __init__(
         self,
@@ -88,6 +90,7 @@ def as_column(leaf: Any) -> Column:
     return leaf if type(leaf) is np.ndarray else list(leaf)
 
 
+@tagged("operators.mapping.RandomMap", f"{STAGE} _fn _seed _upstream_stages")
 class RandomMap(ElementWise):
     def __init__(self, parent: Node, fn: Callable[[Any, Any], Any], seed: int) -> None:
         super().__init__(stage_name("random_map", fn), parent)

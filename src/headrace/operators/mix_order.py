@@ -21,6 +21,7 @@ import numpy as np
 
 from headrace.core import _native
 from headrace.core.keys import Positions, hash_ints
+from headrace.core.tags import tagged
 
 _MIX_TAG = 4
 _LARGEST_PERIOD = 2**31  # so that a product of two fits 64 bits
@@ -28,6 +29,7 @@ _LARGEST_PERIOD = 2**31  # so that a product of two fits 64 bits
 LEAST_SHARE = 1e-9
 
 
+@tagged("operators.mix_order._Fork")
 class _Fork(NamedTuple):
     light: _Fork | int
     heavy: _Fork | int
@@ -49,6 +51,7 @@ class _Fork(NamedTuple):
         return stretch + (chosen < within), chosen == within
 
 
+@tagged("operators.mix_order.Order")
 class Order:
     def __init__(self, weights: Sequence[float], seed: int) -> None:
         self._inputs = len(weights)

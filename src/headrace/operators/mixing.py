@@ -19,6 +19,7 @@ from headrace.core.keys import Positions, extend, hash_ints, source_keys
 from headrace.core.node import ENDLESS, Node
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator
+from headrace.core.tags import NODE, tagged
 from headrace.operators.combining import join_in_order, read_routed
 from headrace.operators.mix_order import LEAST_SHARE, Order
 from headrace.operators.repeating import Repeat
@@ -45,6 +46,9 @@ class Removed(DataError):
     """Holds the place of a removed input's element, for a stage that is re-reading what it held."""
 
 
+@tagged(
+    "operators.mixing.Mix", f"named names weights seed {NODE} indexed in_memory _parts _schedule"
+)
 class Mix(Node):
     """Inputs are known by their names, which in a list are their numbers."""
 
@@ -198,6 +202,7 @@ def is_placeholder(failure: Failure) -> bool:
     return failure.kind is Removed
 
 
+@tagged("operators.mixing.Schedule")
 class Schedule:
     """The orders of some eras end to end, with inputs numbered as in `names`."""
 

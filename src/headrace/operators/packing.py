@@ -23,6 +23,7 @@ from headrace.core.keys import FILLER, Positions, hash_ints
 from headrace.core.node import Node, Stage
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator
+from headrace.core.tags import STAGE, tagged
 from headrace.operators.mixing import is_placeholder
 from headrace.operators.pack_rows import Piece, packed, pieces_of
 from headrace.operators.reach import Tap, may_change
@@ -41,6 +42,7 @@ _Waits = Generator[None, None, T]
 _Output = list[Piece] | Failure
 
 
+@tagged("operators.packing.Pack", f"{STAGE} _length _split _tells_reach")
 class Pack(Stage):
     def __init__(self, parent: Node, length: int, split: bool) -> None:
         super().__init__("pack", parent)

@@ -17,6 +17,7 @@ from headrace.core.keys import Positions
 from headrace.core.node import Node, Stage
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator
+from headrace.core.tags import STAGE, tagged
 from headrace.operators.buffer_shuffle import BufferShuffle
 from headrace.operators.mixing import Mix
 
@@ -53,6 +54,7 @@ class Tap(Stage):
             close_iterator(blocks)
 
 
+@tagged("operators.reach.ReachingShuffle", f"_seed {STAGE} _by_bytes _capacity")
 class ReachingShuffle(BufferShuffle):
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         """The hint is that of any buffered shuffle, and then the input's place."""

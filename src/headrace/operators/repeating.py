@@ -16,11 +16,13 @@ from headrace.core.keys import Positions, extend, hash_ints
 from headrace.core.live import Live
 from headrace.core.node import ENDLESS, Cut, Node, Splitter, Streaming
 from headrace.core.run import Run
+from headrace.core.tags import STAGE, tagged
 from headrace.operators.combining import read_routed
 
 MOST_EMPTY_EPOCHS = 100
 
 
+@tagged("operators.repeating.Epoch", f"{STAGE} _epoch in_memory")
 class Epoch(Streaming):
     only_chooses = True
     order_free = True
@@ -62,6 +64,7 @@ class Epoch(Streaming):
         return self.parent.read_unit(unit, run.at_epoch(self._epoch))
 
 
+@tagged("operators.repeating.Repeat", f"{STAGE} _times in_memory")
 class Repeat(Streaming):
     only_chooses = True
     order_free = True

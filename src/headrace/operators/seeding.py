@@ -16,6 +16,7 @@ from headrace.core.node import ElementWise, Node
 from headrace.core.own_state import has_own_state
 from headrace.core.run import Run
 from headrace.core.scope import IDLE, close_iterator
+from headrace.core.tags import STAGE, tagged
 from headrace.operators import concurrent
 from headrace.operators.calling import call_rows, with_seeds
 from headrace.operators.sources import Generate, Items, generated, iterator_of
@@ -65,6 +66,7 @@ def prepare_for_threads(pipeline: Node) -> None:
     global_generators.thread_mode_is_used = True
 
 
+@tagged("operators.seeding.SeededMap", f"{STAGE} _fn _retries _seed _upstream_stages")
 class SeededMap(Seeded, ElementWise):
     def __init__(
         self,
@@ -95,11 +97,15 @@ class SeededMap(Seeded, ElementWise):
         return self._call_seeded(self._fn, block, run, self._retries)
 
 
+@tagged("operators.seeding.SeededItems")
 class SeededItems(Seeded, Items):
     def __init__(self, name: str, items: Any, seed: int) -> None:
         Items.__init__(self, name, items)
         self.in_memory = False
         self._take_seed(seed, "hr.source's seed")
+
+    def made_from(self) -> object:
+        return super().made_from(), self._seed
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         indices = Rows(positions.tolist(), source_keys(positions))
@@ -113,9 +119,14 @@ class SeededItems(Seeded, Items):
         return row
 
 
+@tagged(
+    "operators.seeding.SeededStream",
+    "name inputs _make _seed _upstream_stages random_stages unpinned",
+)
 class SeededStream(Seeded, Generate):
     def __init__(self, name: str, iterable: Any, seed: int) -> None:
-        Generate.__init__(self, name, lambda: iterable)
+        make = tagged("SeededStream.__init__.<locals>.<lambda>")(lambda: iterable)
+        Generate.__init__(self, name, make)
         if hasattr(iterable, "__aiter__"):
             raise ValueError(no_threads(name, "an async iterable needs a thread"))
         self._take_seed(seed, "hr.source's seed")

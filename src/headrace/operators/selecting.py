@@ -15,8 +15,10 @@ from headrace.core.late import np
 from headrace.core.node import ENDLESS, Node, Stage, Streaming
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator
+from headrace.core.tags import STAGE, tagged
 
 
+@tagged("operators.selecting.Span", f"{STAGE} _start _stop in_memory")
 class Span(Streaming):
     """The elements from `start` up to `stop`. This is both `take` and `skip`."""
 
@@ -85,6 +87,7 @@ class Span(Streaming):
             close_iterator(blocks)
 
 
+@tagged("operators.selecting.Slice", f"{STAGE} _slice in_memory")
 class Slice(Stage):
     def __init__(self, parent: Node, which: slice) -> None:
         super().__init__("slice", parent)
@@ -117,6 +120,7 @@ class Slice(Stage):
         return self.parent.read(chosen.start + positions * min(chosen.step, ENDLESS), run)
 
 
+@tagged("operators.selecting.Pick", f"{STAGE} _mask_length _indices _extremes in_memory")
 class Pick(Stage):
     """The elements at a list of indices, or where a mask is true."""
 
@@ -182,6 +186,7 @@ def with_positions(
         yield block, positions[done - len(block) : done]
 
 
+@tagged("operators.selecting.Enumerate", f"{STAGE}")
 class Enumerate(Streaming):
     def __init__(self, parent: Node) -> None:
         super().__init__("enumerate", parent)

@@ -14,6 +14,7 @@ from headrace.core.keys import FILLER, Positions
 from headrace.core.late import np
 from headrace.core.node import ENDLESS, Node, Stage
 from headrace.core.run import Run
+from headrace.core.tags import STAGE, tagged
 from headrace.frameworks.ranks import rank_and_count
 from headrace.operators.selecting import with_positions
 from headrace.operators.windowing import Window
@@ -21,6 +22,7 @@ from headrace.operators.windowing import Window
 REMAINDERS = "drop", "pad", "keep"
 
 
+@tagged("operators.sharding.Shard", f"{STAGE} count index remainder in_memory")
 class Shard(Stage):
     """Every `count`-th element from `index` on. A filler is a copy of the data's last element."""
 

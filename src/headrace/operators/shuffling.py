@@ -13,11 +13,13 @@ from headrace.core.keys import Positions, hash_ints
 from headrace.core.late import _native
 from headrace.core.node import Node, Stage
 from headrace.core.run import Run
+from headrace.core.tags import STAGE, tagged
 
 # Tags that keep apart the hashes of stages with one seed.
 _PERMUTATION, BUFFER_TAG, _SPLIT = 1, 2, 3
 
 
+@tagged("operators.shuffling.Shuffle", f"{STAGE} seed in_memory _fixed")
 class Shuffle(Stage):
     """A permutation of positions, computed as needed."""
 
@@ -50,6 +52,7 @@ class Shuffle(Stage):
         return self.parent.read(_native.permute(positions, self.parent.length(), key), run)
 
 
+@tagged("operators.shuffling.Part", f"{STAGE} _fractions _seed _key in_memory")
 class Part(Stage):
     """The elements between two fractions of a permutation that no epoch changes."""
 

@@ -19,6 +19,7 @@ from headrace.core.live import Live, read_lives
 from headrace.core.node import Node
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator
+from headrace.core.tags import NODE, tagged
 from headrace.core.threads import EventLoop
 from headrace.operators.calling import Pace, call_rows
 
@@ -29,6 +30,7 @@ BATCH_ALONE_BYTES = 500_000
 ROWS_PER_BLOCK = 256
 
 
+@tagged("operators.sources.Items")
 class Items(Node):
     """Anything with `len` and `[]`."""
 
@@ -84,6 +86,7 @@ class Items(Node):
             yield pace.measured(Rows(rows, source_keys(part)))
 
 
+@tagged("operators.sources.Arrays", f"{NODE} _structure _arrays")
 class Arrays(Node):
     """The first axis of a tree of arrays."""
 
@@ -161,6 +164,7 @@ def _array_at(path: str, leaf: Any) -> np.ndarray[Any, Any]:
     return array
 
 
+@tagged("operators.sources.Generate", f"{NODE} _make")
 class Generate(Node):
     """What `make()` gives, which is called once a pass."""
 

@@ -14,9 +14,11 @@ from headrace.core.node import Node, Stage
 from headrace.core.own_state import has_own_state
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator
+from headrace.core.tags import STAGE, tagged
 from headrace.operators.sources import generated
 
 
+@tagged("operators.transform.Transform", f"{STAGE} _fn")
 class Transform(Stage):
     """Like a generator, it is a source of keys, and is over once it has raised."""
 

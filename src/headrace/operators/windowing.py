@@ -16,9 +16,14 @@ from headrace.core.late import np
 from headrace.core.node import ENDLESS, Node
 from headrace.core.run import Run
 from headrace.core.stacking import stack_block
+from headrace.core.tags import STAGE, tagged
 from headrace.operators.batching import Grouping
 
 
+@tagged(
+    "operators.windowing.Window",
+    f"{STAGE} _size _shift _stride _span _drop_remainder _pad _collate _mask _key",
+)
 class Window(Grouping):
     def __init__(
         self,

@@ -16,6 +16,7 @@ import numpy as np
 from headrace.core.bounded_cache import BoundedCache
 from headrace.core.errors import DataError
 from headrace.core.keys import Positions
+from headrace.core.tags import tagged
 from headrace.episodes.columns import Array, Layout, LazyColumn, LazyMeta, frozen
 from headrace.episodes.fields import Names
 from headrace.episodes.file_columns import FilledColumn, KeptColumn, each_step_once
@@ -39,6 +40,7 @@ _columns: BoundedCache[Array] = BoundedCache(256_000_000, _weight)
 _bands: BoundedCache[Array] = BoundedCache(256_000_000, _weight)
 
 
+@tagged("episodes.hdf5.columns.Rows", reader="hdf5_episodes")
 class Rows(NamedTuple):
     """An episode's rows in the datasets of a group."""
 
@@ -155,6 +157,7 @@ class _Column(FilledColumn):
         return values
 
 
+@tagged("episodes.hdf5.columns.Values")
 class Values(KeptColumn, _Column):
     __slots__ = ()
 
@@ -184,6 +187,7 @@ class Values(KeptColumn, _Column):
         return texts
 
 
+@tagged("episodes.hdf5.columns.LargeValues")
 class LargeValues(_Column):
     __slots__ = ()
 
@@ -192,12 +196,14 @@ class LargeValues(_Column):
             self._read(step, count, out[place : place + count])
 
 
+@tagged("episodes.hdf5.columns.Frames")
 class Frames(LargeValues):
     __slots__ = ()
 
     is_media = True
 
 
+@tagged("episodes.hdf5.columns.Images")
 class Images(_Column):
     __slots__ = ()
 
@@ -233,6 +239,7 @@ def column(rows: Rows, field: Field) -> LazyColumn:
     return (LargeValues if is_large and field.kind == "numbers" else Values)(rows, field)
 
 
+@tagged("episodes.hdf5.columns.Meta")
 class Meta(LazyMeta):
     """The attributes of the episode's group and of those above it, and its other datasets."""
 

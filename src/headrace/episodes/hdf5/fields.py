@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from headrace.core.errors import DataError
+from headrace.core.tags import tagged
 from headrace.episodes.columns import Array, Layout
 from headrace.episodes.fields import Names
 from headrace.episodes.hdf5.files import library
@@ -26,6 +27,7 @@ _OBJECT, _BYTE = np.dtype(object), np.dtype(np.uint8)
 Kind = Literal["numbers", "frames", "text", "ragged", "image", "opencv image"]
 
 
+@tagged("episodes.hdf5.fields.Field")
 class Field(NamedTuple):
     names: Names
     kind: Kind

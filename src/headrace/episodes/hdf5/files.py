@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from headrace.core.bounded_cache import BoundedCache
 from headrace.core.errors import DataError
 from headrace.core.extras import require
+from headrace.core.tags import tagged
 from headrace.episodes.fields import Names
 from headrace.episodes.file_columns import error_in
 from headrace.episodes.hdf5 import collector
@@ -36,6 +37,7 @@ def library() -> Any:
     return require("h5py", extra="hdf5", purpose="hr.hdf5_episodes")
 
 
+@tagged("episodes.hdf5.files.File")
 class File(NamedTuple):
     path: FileRef
     stamp: Stamp

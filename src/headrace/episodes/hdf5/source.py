@@ -14,6 +14,7 @@ from headrace.core.keys import Positions, source_keys
 from headrace.core.node import Node
 from headrace.core.passes import HiddenPass
 from headrace.core.run import Run
+from headrace.core.tags import NODE, tagged
 from headrace.dataset import Indexed
 from headrace.episodes.columns import Column
 from headrace.episodes.episode import Episode, assembled
@@ -78,6 +79,7 @@ class _Index(NamedTuple):
         return cls(tables, np.cumsum([0, *(len(table.bounds) - 1 for table in tables)]))
 
 
+@tagged("episodes.hdf5.source.Hdf5Episodes", f"{NODE} hidden _arguments")
 class Hdf5Episodes(Node):
     indexed = True
     in_memory = True

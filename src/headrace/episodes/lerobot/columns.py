@@ -12,6 +12,7 @@ import numpy as np
 from headrace.core.bounded_cache import BoundedCache
 from headrace.core.errors import DataError
 from headrace.core.keys import Positions
+from headrace.core.tags import tagged
 from headrace.episodes.columns import Array, Layout, LazyColumn, frozen
 from headrace.episodes.file_columns import FilledColumn, KeptColumn, each_step_once, error_in
 from headrace.episodes.lerobot import files
@@ -65,6 +66,7 @@ def footer_of(path: FileRef, stamp: Stamp) -> _Footer:
     return _footers.get((path, stamp), read)
 
 
+@tagged("episodes.lerobot.columns.Rows", reader="lerobot")
 class Rows(NamedTuple):
     """An episode's rows in a Parquet file."""
 
@@ -185,6 +187,7 @@ class _Column(FilledColumn):
         return self._rows.spans(self._field.name)
 
 
+@tagged("episodes.lerobot.columns.Values")
 class Values(KeptColumn, _Column):
     __slots__ = ()
 
@@ -198,6 +201,7 @@ class Values(KeptColumn, _Column):
             raise self._rows.error(error, self._field.name) from error.__cause__
 
 
+@tagged("episodes.lerobot.columns.Tasks")
 class Tasks(Values):
     """The text for each step's `task_index`."""
 
@@ -228,6 +232,7 @@ class Tasks(Values):
         return frozen(np.array(texts, object))
 
 
+@tagged("episodes.lerobot.columns.LargeValues")
 class LargeValues(_Column):
     """A column that is too large to convert an episode at a time."""
 
@@ -243,6 +248,7 @@ class LargeValues(_Column):
                 raise self._rows.error(error, name, step) from error.__cause__
 
 
+@tagged("episodes.lerobot.columns.Images")
 class Images(_Column):
     __slots__ = ()
 
@@ -284,6 +290,7 @@ def stored(rows: Rows, field: Field) -> LazyColumn:
     return (LargeValues if is_large and layout.shape else Values)(rows, field)
 
 
+@tagged("episodes.lerobot.columns.Clip")
 class Clip(NamedTuple):
     """An episode's part of a video file. Times are in seconds."""
 
@@ -300,6 +307,7 @@ class Clip(NamedTuple):
     """Only for a dataset without timestamps."""
 
 
+@tagged("episodes.lerobot.columns.Video")
 class Video(_Column):
     __slots__ = ("_clip",)
 

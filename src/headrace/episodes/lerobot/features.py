@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from headrace.core.errors import DataError
+from headrace.core.tags import tagged
 from headrace.episodes.columns import Array, Layout, frozen
 from headrace.episodes.lerobot.files import arrow
 from headrace.formats.arrow_values import is_number
@@ -21,6 +22,7 @@ _CHANNELS = 1, 3, 4
 _MAX_AXES, _MAX_VALUES = 16, 1_000_000_000
 
 
+@tagged("episodes.lerobot.features.Field")
 class Field(NamedTuple):
     name: str
     kind: Literal["numbers", "text", "objects", "image", "video"]

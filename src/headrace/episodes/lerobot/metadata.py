@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from headrace.core.errors import DataError
+from headrace.core.tags import tagged
 from headrace.episodes.lerobot import files
 from headrace.episodes.lerobot.features import Field, declared
 from headrace.formats.storage import FileRef
@@ -18,6 +19,7 @@ _V3_NAMES = ["chunk_index", "file_index"]
 _PLACES = "data/", "videos/", "meta/", "dataset_from_index", "dataset_to_index"
 
 
+@tagged("episodes.lerobot.metadata.Place")
 class Place(NamedTuple):
     """Of an episode in a file that it may share: in rows, or for video in seconds."""
 
@@ -26,6 +28,7 @@ class Place(NamedTuple):
     stop: float = math.inf
 
 
+@tagged("episodes.lerobot.metadata.Entry")
 class Entry(NamedTuple):
     number: int
     length: int

@@ -19,6 +19,7 @@ from headrace.core.errors import DataError
 from headrace.core.keys import Positions, source_keys
 from headrace.core.node import Node
 from headrace.core.run import Run
+from headrace.core.tags import NODE, tagged
 from headrace.dataset import Indexed
 from headrace.episodes.columns import Column, Layout
 from headrace.episodes.episode import Episode, assembled
@@ -85,6 +86,11 @@ def _root(given: object, storage_options: StorageOptions) -> FileRef:
     raise FileNotFoundError(f"{root} is not a LeRobot dataset: it has no meta/info.json. {hint}")
 
 
+@tagged(
+    "episodes.lerobot.source.LeRobot",
+    f"{NODE} _root _entries _tolerance _half_step _meta _fields _fps _task_table "
+    "_adds_task _schema _starts _stops",
+)
 class LeRobot(Node):
     indexed = True
     in_memory = True

@@ -7,6 +7,7 @@ from collections import Counter
 from itertools import islice
 from typing import NamedTuple
 
+from headrace.core.tags import tagged
 from headrace.formats.lines.grammars import Misread, Windows
 from headrace.formats.lines.scanning import Layout
 
@@ -20,6 +21,7 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
 _QUOTED = re.compile(r'"[^"]*"')
 
 
+@tagged("formats.lines.csv_header.Dialect")
 class Dialect(NamedTuple):
     """What the user has said of the files."""
 

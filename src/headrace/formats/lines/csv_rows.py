@@ -12,6 +12,7 @@ import numpy as np
 from headrace.core.blocks import Block
 from headrace.core.errors import DataError
 from headrace.core.keys import Keys
+from headrace.core.tags import tagged
 from headrace.formats.arrow_nulls import Fill
 from headrace.formats.arrow_values import Table, arrow, chosen_columns
 from headrace.formats.lines import csv_types
@@ -24,6 +25,7 @@ from headrace.formats.lines.scanning import CR, LF, QUOTE, SPACE, Layout
 _TOTAL = re.compile(r"(?i)\s*(grand )?(totals?|sum):?\s*")
 
 
+@tagged("formats.lines.csv_rows.Csv")
 class Csv(Grammar):
     name = "csv"
 

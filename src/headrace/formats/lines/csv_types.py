@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.core.tags import tagged
 from headrace.formats.arrow_values import arrow
 from headrace.formats.lines.grammars import Misread
 
@@ -23,6 +24,7 @@ _GROUPED = r"^-?\d{1,3}([,. '\x{a0}\x{202f}]\d{3})+([.,]\d+)?$"
 _RARE = 0.01
 
 
+@tagged("formats.lines.csv_types.Numbers")
 class Numbers(NamedTuple):
     decimal: str = "."
     thousands: str = ""

@@ -13,6 +13,7 @@ import numpy as np
 from headrace.core.blocks import Block, Failure
 from headrace.core.errors import DataError
 from headrace.core.keys import Keys, Positions, counted_keys
+from headrace.core.tags import tagged
 from headrace.formats.lines.grammars import Grammar, Misread
 from headrace.formats.lines.scanning import (
     MAX_RECORD_BYTES,
@@ -75,6 +76,7 @@ class Records(NamedTuple):
             yield span, result
 
 
+@tagged("formats.lines.files.LineFiles")
 class LineFiles:
     """Holds no state of any read, so threads can share it."""
 

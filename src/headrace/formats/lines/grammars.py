@@ -10,6 +10,7 @@ from typing import Any
 
 from headrace.core.blocks import Block, Rows
 from headrace.core.keys import Keys
+from headrace.core.tags import tagged
 from headrace.formats.lines.json_numbers import Field
 from headrace.formats.lines.scanning import Layout, Window
 
@@ -57,6 +58,7 @@ def _lines(data: bytes, layout: Layout, count: int) -> list[str]:
     return lines
 
 
+@tagged("formats.lines.grammars.Text")
 class Text(Grammar):
     name = "text"
 
@@ -68,6 +70,7 @@ class Text(Grammar):
         return Rows(_lines(data, layout, len(keys)), keys)
 
 
+@tagged("formats.lines.grammars.JsonLines")
 class JsonLines(Grammar):
     name = "jsonl"
 

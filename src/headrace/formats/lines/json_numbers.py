@@ -8,10 +8,12 @@ from itertools import chain, repeat
 from typing import Any
 
 from headrace.core._native import MAX_NESTING
+from headrace.core.tags import tagged
 
 _MOST_COLUMNS = 64  # beyond which the keys are probably data, and each record has few of them
 
 
+@tagged("formats.lines.json_numbers.Field")
 class Field:
     """What the first records had at one path. The items of a list share the list's path."""
 

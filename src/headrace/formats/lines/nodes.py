@@ -16,6 +16,7 @@ from headrace.core.keys import Positions, counted_keys, first_key_of, source_key
 from headrace.core.node import Cut, Node, Splitter
 from headrace.core.passes import HiddenPass
 from headrace.core.run import Run
+from headrace.core.tags import NODE, tagged
 from headrace.formats.lines.files import LineFiles, Records
 from headrace.formats.lines.scanning import WINDOW_BYTES, Window
 from headrace.formats.pieces import EachFile, PieceByPiece, PieceNumbers, cutting
@@ -60,6 +61,7 @@ def _whole_file(files: LineFiles, number: int, run: Run) -> Iterator[Block]:
         yield Failure.at(files.grammar.name, key, error)
 
 
+@tagged("formats.lines.nodes._Ranges")
 class _Ranges:
     """Plain files in pieces of about `PIECE_BYTES`."""
 
@@ -172,6 +174,7 @@ class _Scanner:
         return next((window for window in windows if len(window.starts)), None)
 
 
+@tagged("formats.lines.nodes.Lines", f"{NODE} _files hidden")
 class Lines(Node):
     """The records of uncompressed files. A record's key is its position among them all."""
 

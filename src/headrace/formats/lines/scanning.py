@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.core.keys import Positions
+from headrace.core.tags import tagged
 
 Units = np.ndarray[Any, Any]
 """Text as its code units: bytes, or the wider ones of UTF-16 and UTF-32."""
@@ -42,6 +43,7 @@ class Window(NamedTuple):
     """After the record's line end."""
 
 
+@tagged("formats.lines.scanning.Layout")
 class Layout(NamedTuple):
     """How one file is written."""
 

@@ -8,6 +8,7 @@ import weakref
 from typing import Any
 
 from headrace.core.errors import DataError
+from headrace.core.tags import tagged
 from headrace.formats.storage.refs import FileRef, Handle, Stamp, changed
 
 _refs: weakref.WeakValueDictionary[str, LocalRef] = weakref.WeakValueDictionary()
@@ -17,6 +18,7 @@ os.register_at_fork(
 )
 
 
+@tagged("formats.storage.local.LocalRef")
 class LocalRef(FileRef):
     """There is one for each path, as caches hash them for each sample and identity is quickest."""
 

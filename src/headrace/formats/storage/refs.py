@@ -10,11 +10,13 @@ from typing import Any, NamedTuple, Self
 
 from headrace.core.errors import DataError
 from headrace.core.file_version import FileVersion
+from headrace.core.tags import tagged
 from headrace.formats.signatures import HEAD_BYTES, likely_format
 
 _STREAM_BUFFER = 1 << 18
 
 
+@tagged("formats.storage.refs.Stamp")
 class Stamp(NamedTuple):
     """Tells one version of a file from another, on any machine that can read it."""
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from headrace.core.bounded_cache import BoundedCache
 from headrace.core.errors import DataError
+from headrace.core.tags import tagged
 from headrace.formats.storage.refs import FileRef, Handle, Stamp, changed
 from headrace.formats.storage.stores import Store, in_background, without_secrets
 
@@ -28,6 +29,7 @@ _HEADER_BYTES_KEPT = 128 << 20
 _GAP_WORTH_READING = 1 << 14
 
 
+@tagged("formats.storage.remote.RemoteRef")
 class RemoteRef(FileRef):
     __slots__ = ("_stamp", "key", "store")
 

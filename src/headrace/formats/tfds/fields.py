@@ -12,6 +12,7 @@ import numpy as np
 from headrace.core import _native, trees
 from headrace.core.errors import DataError
 from headrace.core.keys import Positions
+from headrace.core.tags import tagged
 from headrace.formats import _records
 from headrace.formats.tfds.schema import Leaf
 from headrace.formats.tfds.shards import Misfit, Record, Shard, located
@@ -133,6 +134,7 @@ def _row_lengths(record: Record, key: int) -> Positions:
     return rows
 
 
+@tagged("formats.tfds.fields.Features")
 class Features:
     """All fields of a dataset. Each process has one for each description, from `features_of`."""
 

@@ -20,6 +20,7 @@ from headrace.core.keys import Positions, source_keys
 from headrace.core.node import Node
 from headrace.core.passes import HiddenPass
 from headrace.core.run import Run
+from headrace.core.tags import tagged
 from headrace.formats import cache_folder
 from headrace.formats._records import crc32c
 from headrace.formats.tfds.fields import Features
@@ -129,6 +130,7 @@ def _built_in_one_pass(shard: Shard, survey: Survey) -> ShardIndex | None:
     return ShardIndex(np.array(offsets), np.array(lengths), bounds, np.concatenate(tables))
 
 
+@tagged("formats.tfds.index._EachShard")
 class _EachShard(Node):
     """The index of each shard, worked out at first need."""
 
@@ -175,6 +177,7 @@ class _AllShards:
         return ShardIndex._make(array[at[number] : at[number + 1]] for array, at in pairs)
 
 
+@tagged("formats.tfds.index.Indexes")
 class Indexes:
     """A loader makes them all in a hidden pass. Without one, each is made when it is first needed,
     so that a look at one episode of a terabyte does not wait for the rest."""

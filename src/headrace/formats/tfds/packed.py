@@ -15,6 +15,7 @@ import numpy as np
 from headrace.core.bounded_cache import BoundedCache
 from headrace.core.errors import DataError
 from headrace.core.keys import Positions
+from headrace.core.tags import tagged
 from headrace.formats.array_record import PIECE_BYTES, ArrayRecordFile
 from headrace.formats.parquet_files import group_bounds, read_group, schema_of
 from headrace.formats.tfds.shards import HEADER_BYTES, Shard
@@ -75,6 +76,7 @@ class PackedShard(Shard):
         return None
 
 
+@tagged("formats.tfds.packed.ArrayRecordShard")
 class ArrayRecordShard(PackedShard):
     __slots__ = ()
 
@@ -94,6 +96,7 @@ class ArrayRecordShard(PackedShard):
         return found[0]
 
 
+@tagged("formats.tfds.packed.ParquetShard")
 class ParquetShard(PackedShard):
     __slots__ = ()
 

@@ -14,6 +14,7 @@ from headrace.core.errors import DataError
 from headrace.core.keys import Positions
 from headrace.core.run import Run
 from headrace.core.scope import Scope
+from headrace.core.tags import tagged
 from headrace.formats import _records
 from headrace.formats._records import OpenFile
 from headrace.formats.examples import Whole
@@ -37,6 +38,7 @@ _open_files: BoundedCache[OpenFile] = BoundedCache(OPEN_FILES)
 _remote_files: BoundedCache[Handle] = BoundedCache(_REMOTE_FILES)
 
 
+@tagged("formats.tfds.shards.Shard")
 class Shard(NamedTuple):
     """One version of a file. Reading another is an error."""
 
@@ -164,6 +166,7 @@ class Misfit(DataError):
     """A fault in one field, which whoever knows the record and the step has yet to name."""
 
 
+@tagged("formats.tfds.shards.Record")
 class Record:
     """Reads any few of a record's values: from its payload if that is at hand, or else the file."""
 

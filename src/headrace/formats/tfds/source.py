@@ -15,6 +15,7 @@ from headrace.core.errors import DataError
 from headrace.core.keys import Positions, counted_keys, source_keys
 from headrace.core.node import Node
 from headrace.core.run import Run
+from headrace.core.tags import NODE, STAGE, tagged
 from headrace.dataset import Indexed
 from headrace.formats.storage import Span, StorageOptions, holding, stamp_all
 from headrace.formats.tfds.directory import INFO, Directory
@@ -112,6 +113,10 @@ class SplitNode(Node):
         raise NotImplementedError
 
 
+@tagged(
+    "formats.tfds.source.Tfds",
+    f"{NODE} _shards _firsts _pieces _indexes hidden _split _features _remote",
+)
 class Tfds(SplitNode):
     def __init__(self, directory: Directory, split: str, features: Features) -> None:
         super().__init__("tfds", "record", directory, split, None)
@@ -171,6 +176,7 @@ class Tfds(SplitNode):
         return self._features.tree.decode(self._features.record(shard, number, start, stop))
 
 
+@tagged("formats.tfds.source._ShardByShard", f"{STAGE} _open_inner _described")
 class _ShardByShard(Expand):
     def __init__(self, whole: Node, shards: Node, read: Callable[..., Iterator[Block]]) -> None:
         super().__init__(whole.name, shards, read)

@@ -15,6 +15,7 @@ from headrace.core.keys import Positions, first_key_of
 from headrace.core.node import Node, Splitter
 from headrace.core.passes import HiddenPass
 from headrace.core.run import Run
+from headrace.core.tags import NODE, tagged
 from headrace.dataset import Dataset, wrap
 from headrace.formats.pieces import EachFile, PieceByPiece
 from headrace.formats.record_index import Index
@@ -72,6 +73,7 @@ def _is_compressed(ref: FileRef) -> bool:
         return is_compressed(file)
 
 
+@tagged("formats.webdataset.source._Shards")
 class _Shards:
     def __init__(self, refs: list[FileRef], decode: bool) -> None:
         self.refs = refs
@@ -101,6 +103,7 @@ class _Shards:
                 raise file.changed()
 
 
+@tagged("formats.webdataset.source._Plain", f"{NODE} _shards _pieces hidden")
 class _Plain(Node):
     """The samples of uncompressed shards. A sample's key is its position among them all."""
 

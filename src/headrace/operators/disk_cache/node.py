@@ -14,6 +14,7 @@ from headrace.core.arguments import type_name
 from headrace.core.blocks import Block
 from headrace.core.node import Node
 from headrace.core.passes import HiddenPass
+from headrace.core.tags import NODE, tagged
 from headrace.operators.caching import Cache
 from headrace.operators.disk_cache import store
 from headrace.operators.disk_cache.files import MappedFile, drafting
@@ -22,6 +23,7 @@ from headrace.operators.sharding import Shard
 _OUT_OF_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
+@tagged("operators.disk_cache.node.DiskCache", f"{NODE} _stages hidden")
 class DiskCache(Cache):
     def __init__(self, parent: Node, folder: Any) -> None:
         super().__init__(parent)
@@ -56,6 +58,7 @@ def _file_name(node: Node) -> str:
     return f"shard-{node.index}-of-{node.count}.cache"
 
 
+@tagged("operators.disk_cache.node._Building")
 class _Building(HiddenPass[store.Store]):
     """A pass that has nothing to read if a file was made from the same things."""
 
