@@ -47,6 +47,11 @@ class Grouping(Streaming):
     def _count(self, inputs: int, whole_only: bool) -> int:
         return max(0, (inputs - (self._span if whole_only else 1)) // self._shift + 1)
 
+    def members(self, position: int) -> Positions:
+        """The positions of the inputs that one element stacks."""
+        start = position * self._shift
+        return np.arange(start, min(start + self._span, self.parent.length()), self._stride)
+
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         length = self.parent.length()
         short = np.flatnonzero(positions >= self._count(length, whole_only=True)).tolist()

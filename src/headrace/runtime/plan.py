@@ -3,7 +3,8 @@
 A *parallel* segment takes units of work through element-wise stages, on any worker. Its units come
 from a splitter (ranges of positions or of a file) or are blocks of the segment before it. A
 generator is one long task on one worker. A *serial* segment holds what depends on order, and is one
-long task in the coordinator. Each segment shows to the next as a `Remote` node.
+long task in the coordinator. Each segment shows to the next as a `Remote` node. A parallel segment
+with too few batches for the workers is cut further, as `spreading.py` describes.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from headrace.operators.reordering import Reordered, on_top, remainder_at, split
 from headrace.operators.sources import Generate
 from headrace.runtime.metering import metered
 from headrace.runtime.remote import Remote
+from headrace.runtime.spreading import Assemble, Gather, Spread
 
 
 @dataclasses.dataclass
@@ -172,7 +174,7 @@ class _Planner:
             segment.splitter = None if self._held_back(node) else node.splitter()
         if segment.splitter is not None:
             segment.exact = node.indexed
-            return self._add(node, segment, downstream)
+            return self._add(self._spread(node, segment, downstream), segment, downstream)
         if not chain:
             return None
         before = downstream
@@ -181,6 +183,21 @@ class _Planner:
         segment.upstream = self.segment(chain[-1].parent, before)
         segment.exact = all(stage.one_to_one for stage in chain)
         return self._add(on_top(chain, _Inlet("inlet")), segment, downstream)
+
+    def _spread(self, node: Node, segment: Segment, downstream: _Downstream) -> Node:
+        """The program for `node`. With too few batches for the workers, `segment` gets an input."""
+        chain: list[Node] = []
+        base = node
+        while isinstance(base, ElementWise):
+            chain.append(base)
+            base, downstream = base.parent, _with_stage(downstream, base)
+        spread = Spread.of(base, self._workers)
+        if spread is None:
+            return node
+        segment.splitter, segment.upstream = None, self.segment(Gather(spread), downstream)
+        post = Post(len(self.programs), ENDLESS, in_pool=True)
+        self.posts |= {stage.number: post for stage in spread.stages}
+        return on_top(chain, Assemble(spread))
 
     def _chain(self, node: Node) -> list[ElementWise]:
         """The element-wise stages that end in `node` and can share a segment, last first."""
@@ -204,6 +221,8 @@ class _Planner:
         if segment.splitter is None:
             segment.upstream = self.segment(parent, None)
             node = node.with_inputs(_Inlet("inlet"))
+        else:
+            node = node.with_inputs(self._spread(parent, segment, None))
         return self._add(node, segment, downstream, tasks=segment.cycle)
 
     def _add(

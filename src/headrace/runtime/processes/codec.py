@@ -26,6 +26,7 @@ from headrace.runtime.messages import DATA, FAILURE, Parcel
 from headrace.runtime.processes import exceptions
 from headrace.runtime.processes.classes import ReturningPickler
 from headrace.runtime.processes.portability import Layout, out_of_memory
+from headrace.runtime.spreading import Share
 from headrace.runtime.worker import CannotTravel
 
 Array = np.ndarray[Any, Any]
@@ -256,7 +257,49 @@ class _ObjectPickler(ReturningPickler):
             return (value if value.flags.writeable else value.copy()).__reduce_ex__(5)
         if tensors.is_plain(value):
             return tensors.reduced(value)
+        if type(value) is Share:
+            return _PickledShare.of(value).__reduce__()
         return super().reducer_override(value)
+
+
+class _PickledShare(Share):
+    """The coordinator passes it on unopened, and so imports nothing that the members need."""
+
+    def __init__(self, length: int, data: bytes, buffers: list[Array]) -> None:
+        super().__init__(length, None)
+        self._data = data
+        self._buffers = buffers
+
+    @classmethod
+    def of(cls, share: Share) -> _PickledShare:
+        parts = list(map(_quick_to_pickle, share.blocks() or ()))
+        stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+        try:
+            _ObjectPickler(stream, 5, buffer_callback=lambda b: _in_band(b, buffers)).dump(parts)
+        except Exception:
+            return cls(share.length, b"", [])
+        return cls(
+            share.length, stream.getvalue(), [np.frombuffer(b.raw(), _BYTE) for b in buffers]
+        )
+
+    def blocks(self) -> list[Block] | None:
+        try:
+            parts = pickle.loads(self._data, buffers=self._buffers)
+        except Exception:
+            return None
+        return [unpack_failure(part) if isinstance(part, Parcel) else part for part in parts]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _PickledShare, (self.length, self._data, self._buffers)
+
+
+def _quick_to_pickle(block: Block) -> Block | Parcel:
+    if isinstance(block, Failure):
+        return pack_failure(block)
+    if isinstance(block, Columns):
+        return block
+    structure, columns = _transposed(block.rows())
+    return Columns(structure, list(map(_stacked_if_small, columns)), block.keys)
 
 
 def _dumps(layout: Any) -> bytes:
