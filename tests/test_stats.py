@@ -146,6 +146,65 @@ def test_a_bursty_producer_is_told_the_buffer_that_covers_its_gaps(mode, scale=1
         assert loader.stats().slow_side == "consumer"
 
 
+def epochs_of(loader, step, epoch_of=iter, between=0.0):
+    """Runs four epochs, and gives the share of its time in them that the loop waited."""
+    waited = stepped = 0.0
+    for _ in range(4):
+        elements = epoch_of(loader)
+        time.sleep(between)
+        asked = time.perf_counter()
+        for _ in elements:
+            got = time.perf_counter()
+            time.sleep(step)
+            waited, asked = waited + got - asked, time.perf_counter()
+            stepped += asked - got
+    return waited / (waited + stepped)
+
+
+@outgrowing_noise
+def test_the_wait_at_each_epochs_start_is_counted_and_its_advice_ends_it(mode, scale=1):
+    step, dataset = scale * 0.04, hr.range(3).map(lambda _: time.sleep(scale * 0.04))
+    with dataset.prefetch(workers=3, mode=mode) as loader:
+        loader.fill()
+        share, stats = epochs_of(loader, step), loader.stats()
+    assert share > 0.15
+    assert stats.wait_share == pytest.approx(share, abs=0.03)
+    assert (stats.slow_side, stats.bottleneck.name) == ("epochs", "map(<lambda>)")
+
+    assert "repeat()" in stats.advice[0]
+    with dataset.repeat().prefetch(workers=3, mode=mode) as loader:
+        loader.fill()
+        elements = iter(loader)
+        epochs_of(loader, step, lambda _: itertools.islice(elements, 3))
+        assert loader.stats().slow_side == "consumer"
+
+    assert "iter(loader) before that work" in stats.advice[1]
+    with dataset.prefetch(workers=3, mode=mode) as loader:
+        loader.fill()
+        epochs_of(loader, step, between=2 * step)
+        assert loader.stats().slow_side == "consumer"
+
+
+@outgrowing_noise
+def test_short_epochs_of_a_slow_producer_blame_the_producer(scale=1):
+    with hr.range(3).map(slowed(scale)).prefetch(workers=1, mode="thread") as loader:
+        epochs_of(loader, 0)
+        assert loader.stats().slow_side == "producer"
+
+
+@outgrowing_noise
+def test_the_wait_share_counts_the_first_element_but_not_the_workers_start(scale=1):
+    class SlowToLoad:
+        def __reduce__(self):
+            return time.sleep, (scale * 0.5,)
+
+    baggage, delay = SlowToLoad(), scale * 0.1
+    stats = run(hr.range(1).map(lambda _: time.sleep(delay) or baggage), 3 * delay, workers=1)
+    assert stats.wait_seconds > scale * 0.5
+    assert stats.wait_share == pytest.approx(0.25, abs=0.05)
+    assert stats.slow_side == "consumer"
+
+
 def spin(x, seconds=0.002):
     end = time.thread_time() + seconds
     while time.thread_time() < end:

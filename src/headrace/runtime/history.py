@@ -66,6 +66,10 @@ class Consumption:
         self.opening_seconds = 0.0
         """The part of the wait that was for the first element of an epoch."""
 
+        self.turnover_seconds = 0.0
+        """The part of that which came after the loader's very first element."""
+
+        self.first_waited: float | None = None
         self.preparing_seconds = 0.0
         """Waited for hidden passes, on top of all that."""
 
@@ -82,6 +86,11 @@ class Consumption:
         if since is None:
             return self._earlier_seconds
         return self._earlier_seconds + min(time.monotonic(), self._until) - since
+
+    def first_seconds(self, ready_at: float) -> float:
+        """The wait for the very first element, from when the workers had started."""
+        starting = max(0.0, ready_at - (self.first_waited or ready_at))
+        return max(0.0, self.opening_seconds - self.turnover_seconds - starting)
 
     def begin(self) -> None:
         self._until = math.inf
@@ -121,4 +130,6 @@ class Consumption:
         seconds = time.monotonic() - since
         self.wait_seconds += seconds
         self.opening_seconds += seconds * opening
+        self.turnover_seconds += seconds if opening and self._received else 0.0
+        self.first_waited = self.first_waited or since
         self.stalls.append((since, seconds, opening))

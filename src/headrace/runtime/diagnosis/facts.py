@@ -50,7 +50,13 @@ class Facts(NamedTuple):
     """Outside the loader."""
 
     opening_seconds: float
-    """Waited for the first element of each epoch, once the workers were there."""
+    """Waited for hidden passes and each epoch's first element, once the workers were there."""
+
+    first_seconds: float
+    """The part of `opening_seconds` that was for the first element of the first epoch."""
+
+    turnover_seconds: float
+    """The part that was for the first elements of later epochs."""
 
     unpacking_seconds: float
     """The part of `consumer_seconds` that went into making the elements that came."""
@@ -61,4 +67,16 @@ class Facts(NamedTuple):
 
     @property
     def wait_share(self) -> float:
-        return self.stall_seconds / max(1e-9, self.stall_seconds + self.consumer_seconds)
+        return self._share(self.first_seconds + self.recurring_seconds)
+
+    @property
+    def recurring_seconds(self) -> float:
+        """The waits that a longer run would have more of."""
+        return self.stall_seconds + self.turnover_seconds
+
+    @property
+    def recurring_share(self) -> float:
+        return self._share(self.recurring_seconds)
+
+    def _share(self, waited: float) -> float:
+        return waited / max(1e-9, waited + self.consumer_seconds)

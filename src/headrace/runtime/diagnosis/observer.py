@@ -101,6 +101,8 @@ class Observation(NamedTuple):
             taken=self.taken_in_all,
             consumer_seconds=max(0.0, consumption.seconds - consumption.wait_seconds),
             opening_seconds=max(0.0, opening - starting),
+            first_seconds=consumption.first_seconds(report.ready_at),
+            turnover_seconds=consumption.turnover_seconds,
             unpacking_seconds=consumption.unpacking_seconds,
             is_full=report.full,
             stall_seconds=consumption.wait_seconds - consumption.opening_seconds,

@@ -9,7 +9,7 @@ from typing import Literal
 
 from headrace.core.wording import format_bytes, printable
 
-SlowSide = Literal["consumer", "producer", "bursts", "unknown"]
+SlowSide = Literal["consumer", "producer", "bursts", "epochs", "unknown"]
 
 _WIDTH = 100
 _LONGEST_NAME = 50
@@ -76,7 +76,7 @@ class Stats:
     """How long the consumer has waited for elements, over all epochs."""
 
     wait_share: float
-    """Of the consumer's time, leaving out the wait for each epoch's first element."""
+    """Of the consumer's time, leaving out the workers' start-up and passes that are made once."""
 
     skipped: int
     """Failed elements that `skip_errors` has dropped, over all epochs."""
@@ -158,7 +158,7 @@ class Stats:
             "buffered elements": f"{self.buffered_elements:,}{size}",
             "buffered bytes": memory,
             "taken this epoch": f"{self.taken_elements:,}",
-            "waited": f"{self.wait_seconds:.3f} s, {self.wait_share:.1%} once under way",
+            "waited": f"{self.wait_seconds:.3f} s, {self.wait_share:.1%} of the time after start-up",
             "skipped": f"{self.skipped:,}",
             "workers": str(self.workers),
         }

@@ -1,7 +1,8 @@
-"""Tells a slow consumer, a slow producer and a bursty one apart.
+"""Tells a slow consumer, a slow producer, a bursty one and short epochs apart.
 
 The stages' own times say how fast the pipeline could go if its buffer never held it back. If that
-is faster than the consumer and the consumer still waits, the elements come in bursts.
+is faster than the consumer and the consumer still waits, either the elements come in bursts, or
+the wait is at the start of each epoch, when the buffer is empty.
 """
 
 from __future__ import annotations
@@ -22,6 +23,9 @@ NOTABLE_UNPACKING = 0.3
 SPARE_CAPACITY = 1.15
 BUFFER_MARGIN = 1.5
 
+# An epoch that starts with an empty buffer often stalls again before the buffer has filled.
+TURNOVER_SHARE_OF_WAIT = 1 / 3
+
 
 class Verdict(NamedTuple):
     slow_side: SlowSide
@@ -40,7 +44,7 @@ def judge(facts: Facts) -> Verdict:
         return Verdict("unknown", text, slowest if waited or not facts.is_full else None)
     if not facts.workers:
         return _inline(facts, slowest)
-    if facts.wait_share < NOTABLE_WAIT and facts.opening_seconds <= own:
+    if facts.recurring_share < NOTABLE_WAIT and facts.opening_seconds <= own:
         return _consumer(facts)
     if slowest.once > 0.5:
         text = f"The wait was for a pass that is made once. {_blame(slowest, facts)}"
@@ -48,6 +52,8 @@ def judge(facts: Facts) -> Verdict:
     capacity = facts.stages[-1].elements_out / max(1e-9, needed)
     demand = facts.taken / max(1e-9, own)
     if capacity > SPARE_CAPACITY * demand:
+        if facts.turnover_seconds > TURNOVER_SHARE_OF_WAIT * facts.recurring_seconds:
+            return _short_epochs(facts, slowest)
         return _bursty(facts, slowest, capacity, demand)
     factor = (own + waited) / max(1e-9, own)
     times = f"{factor:.3g}" if factor < 100 else "over 100"
@@ -63,8 +69,9 @@ def judge(facts: Facts) -> Verdict:
 
 def _consumer(facts: Facts) -> Verdict:
     text = (
-        f"The consumer is the slow side: it waits for {facts.wait_share:.1%} of its time. "
-        "A faster pipeline or a larger buffer would gain nothing."
+        f"The consumer is the slow side: after the first element, it waits for "
+        f"{facts.recurring_share:.1%} of its time. A faster pipeline or a larger buffer would "
+        "gain nothing."
     )
     share = facts.unpacking_seconds / max(1e-9, facts.consumer_seconds)
     advice = (
@@ -99,7 +106,7 @@ def _scarcest(facts: Facts) -> tuple[float, Work]:
     Stages compete for the cores, for the workers, and for the threads of their own segment.
     """
     needs: defaultdict[object, dict[int, float]] = defaultdict(dict)
-    under_way = facts.stall_seconds > facts.opening_seconds
+    under_way = facts.recurring_seconds > facts.opening_seconds - facts.turnover_seconds
     for number, stage in enumerate(facts.stages):
         if under_way:  # then hidden passes are not what the consumer waits for
             again = 1 - stage.once
@@ -112,6 +119,27 @@ def _scarcest(facts: Facts) -> tuple[float, Work]:
         needs["workers"][number] = stage.seconds * stage.post.in_pool / max(1, facts.workers)
     by_stage = max(needs.values(), key=lambda seconds: sum(seconds.values()))
     return sum(by_stage.values()), facts.stages[max(by_stage, key=by_stage.__getitem__)]
+
+
+def _short_epochs(facts: Facts, slowest: Work) -> Verdict:
+    text = (
+        f"The consumer waits for {facts.recurring_share:.0%} of its time, and the cause is the "
+        "start of each epoch. The pipeline is fast enough, but nothing is made ahead of iter(), "
+        f"so a larger buffer would not help. {_blame(slowest, facts)}"
+    )
+    loop = "call batches = iter(loader) once, and take each epoch as itertools.islice(batches, n)"
+    if facts.stages[-1].node.endless:
+        one_iterator = f"Keep one iterator, so that the buffer stays full: {loop}."
+    else:
+        one_iterator = (
+            f"Let the workers run on into the next epoch: put repeat() before prefetch, {loop}. "
+            "Shuffles still change with each pass, but set_epoch no longer reaches the workers."
+        )
+    early = (
+        "If other work comes between epochs, such as validation, call batches = iter(loader) "
+        "before that work and loop over batches after it. The workers start at iter()."
+    )
+    return Verdict("epochs", text, slowest, (one_iterator, early))
 
 
 def _bursty(facts: Facts, slowest: Work, capacity: float, demand: float) -> Verdict:
