@@ -145,6 +145,11 @@ class Node:
         return False
 
     @property
+    def has_fixed_cost(self) -> bool:
+        """Whether a read of one element may take about as long as a read of many."""
+        return False
+
+    @property
     def hint_layers(self) -> int:
         """In a unit of work: how many stages up to this one wrap the hint of the unit's source."""
         return 0

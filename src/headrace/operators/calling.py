@@ -11,6 +11,7 @@ from headrace.core import trees
 from headrace.core.blocks import Block, Columns, Failure, Rows
 from headrace.core.cursor import Cursor, Log
 from headrace.core.errors import PipelineError
+from headrace.core.fixed_cost import FixedCost
 from headrace.core.hints import Hints
 from headrace.core.keys import Positions
 from headrace.core.late import _native, np
@@ -200,16 +201,21 @@ def _kind(leaf: Any) -> object:
 
 
 class Pace:
-    """Cuts positions into parts for reads that cannot stop midway, by how the last part went."""
+    """Cuts positions into parts for reads that cannot stop midway, by how the last part went.
 
-    def __init__(self, run: Run) -> None:
+    With a `fixed_cost`, which outlives one read, parts stay large enough to be worth that cost.
+    """
+
+    def __init__(self, run: Run, fixed_cost: FixedCost | None = None) -> None:
         self._run = run
+        self._fixed_cost = fixed_cost
         self._count = 8
 
     def parts(self, positions: Positions) -> Iterator[Positions]:
         start = 0
         while start < len(positions):
-            part = positions[start : start + self._run.whole_wants(self._count)]
+            least = self._fixed_cost.least_rows(self._run.block_bytes) if self._fixed_cost else 1
+            part = positions[start : start + self._run.whole_wants(max(least, self._count))]
             self._started, self._length = time.perf_counter(), len(part)
             yield part
             start += len(part)
@@ -223,3 +229,5 @@ class Pace:
         seconds = time.perf_counter() - self._started
         room = min(8.0, BLOCK_SECONDS / max(seconds, 1e-9), self._run.block_bytes / (nbytes + 1))
         self._count = max(1, int(self._length * room))
+        if self._fixed_cost is not None:
+            self._fixed_cost.record(self._length, seconds, nbytes)

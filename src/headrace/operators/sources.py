@@ -13,6 +13,7 @@ from headrace.core.blocks import Block, Column, Columns, Failure, Rows, select_c
 from headrace.core.cursor import START, Cursor
 from headrace.core.errors import DataError
 from headrace.core.file_version import FileVersion
+from headrace.core.fixed_cost import FixedCost
 from headrace.core.keys import Positions, source_keys
 from headrace.core.late import _native, np
 from headrace.core.live import Live, read_lives
@@ -39,6 +40,7 @@ class Items(Node):
     def __init__(self, name: str, items: Any) -> None:
         super().__init__(name)
         self._items = items
+        self._fixed_cost = FixedCost()
         self.in_memory = type(items) in (list, tuple, range)
 
     def arguments(self) -> dict[str, Any]:
@@ -70,8 +72,12 @@ class Items(Node):
         indices = Rows(positions.tolist(), source_keys(positions))
         return call_rows(self.name, self._items.__getitem__, indices, run)
 
+    @property
+    def has_fixed_cost(self) -> bool:
+        return getattr(type(self._items), "__getitems__", None) is not None
+
     def _read_many(self, positions: Positions, run: Run) -> Iterator[Block]:
-        pace = Pace(run)
+        pace = Pace(run, self._fixed_cost)
         for part in pace.parts(positions):
             try:
                 rows = list(self._items.__getitems__(part.tolist()))

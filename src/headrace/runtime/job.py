@@ -64,7 +64,7 @@ class Job:
 
     def pace_of(self, segment: Segment) -> Pace:
         pace = self._coordinator.paces[segment.number]
-        pace.restart(len(self.pool.workers))
+        pace.restart(len(self.pool.workers), has_fixed_cost=segment.has_fixed_cost)
         return pace
 
     def schedule(self) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from headrace.core.fixed_cost import FixedCost
+
 # Long enough to dwarf the cost of a message, and short enough to keep all workers busy.
 TASK_SECONDS = 0.02
 LARGEST_UNIT = 65_536
@@ -31,14 +33,19 @@ class Pace:
         self._epoch_seconds = self._last_epoch_seconds = 0.0
         self._workers = 1
         self._slow_in_a_row = 0
+        self._fixed_cost: FixedCost | None = None
 
-    def restart(self, workers: int) -> None:
+    def restart(self, workers: int, *, has_fixed_cost: bool = False) -> None:
         """An epoch's first elements should not wait for a full unit."""
         self._ceiling = max(1, self._ceiling // 8)
         self._epoch_seconds, self._last_epoch_seconds = 0.0, self._epoch_seconds
         self._workers = workers
+        if has_fixed_cost:
+            self._fixed_cost = self._fixed_cost or FixedCost()
 
     def record(self, inputs: int, outputs: int, seconds: float, nbytes: int) -> None:
+        if self._fixed_cost is not None:
+            self._fixed_cost.record(inputs, seconds, nbytes)
         seconds = self._believed(inputs, seconds)
         self._inputs = self._inputs * _MEMORY + inputs
         self._outputs = self._outputs * _MEMORY + outputs
@@ -74,7 +81,8 @@ class Pace:
         if self._bytes > self._outputs * block_bytes / 8:
             nbytes = max(nbytes, min(0.75 * step_bytes, _FRESH_SHARE * self._all_bytes))
         room = min(self.seconds / (self._seconds + 1e-9), nbytes / (self._bytes + 1))
-        return max(1, min(self._ceiling, int(self._inputs * room)))
+        least = self._fixed_cost.least_rows(nbytes) if self._fixed_cost else 1
+        return max(1, min(self._ceiling, max(least, int(self._inputs * room))))
 
     @property
     def is_known(self) -> bool:

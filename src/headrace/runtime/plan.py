@@ -56,6 +56,9 @@ class Segment:
     ordered: bool = True
     concurrency: int = 0
     calls_per_element: int = 1
+    has_fixed_cost: bool = False
+    """Whether a unit of one element may take about as long as a unit of many."""
+
     downstream: tuple[Node, ...] | None = ()
     """The stages from the consumer back to here, if each can tell how much input it needs."""
 
@@ -234,6 +237,7 @@ class _Planner:
         # Rows that a filter has passed on to a batch or a window are not yet final elements.
         unbounded = not (segment.exact or segment.expands) and bool(downstream)
         segment.downstream = None if unbounded else downstream
+        segment.has_fixed_cost = _has_fixed_cost(program)
         segment.concurrency = _concurrency(program)
         for node in program.walk() if segment.concurrency else ():
             if isinstance(node, Batch) and _concurrency(node):
@@ -262,6 +266,13 @@ class _Planner:
 
 def _concurrency(node: Node) -> int:
     return min((stage.concurrency for stage in node.walk() if stage.concurrency > 1), default=0)
+
+
+def _has_fixed_cost(node: Node) -> bool:
+    """A batch is read in bulk already, and trials with several would unbalance the workers."""
+    if isinstance(node, Batch):
+        return False
+    return node.has_fixed_cost or any(map(_has_fixed_cost, node.inputs))
 
 
 def _is_generator(node: Node) -> bool:
