@@ -90,13 +90,13 @@ def test_stats_is_a_frozen_record_that_prints():
         stats.skipped = 1
 
 
-def test_functions_are_copied_once_at_the_start():
+def test_each_epoch_sees_what_functions_hold_at_its_start():
     factor = [1]
     with hr.range(3).map(lambda x: x * factor[0]).prefetch() as loader:
         factor[0] = 2
         assert list(loader) == [0, 2, 4]
         factor[0] = 3
-        assert list(loader) == [0, 2, 4]
+        assert list(loader) == [0, 3, 6]
 
 
 def arrays_in(value):

@@ -6,6 +6,7 @@ NB_MODULE(_native, module) {
     headrace::bind_alarm(module);
     headrace::bind_calls(module);
     headrace::bind_columns(module);
+    headrace::bind_digests(module);
     headrace::bind_keys(module);
     headrace::bind_memory(module);
     headrace::bind_meter(module);

@@ -95,6 +95,7 @@ nb::object snapshot(nb::object value, nb::handle copy_other);
 void bind_alarm(nb::module_& module);
 void bind_calls(nb::module_& module);
 void bind_columns(nb::module_& module);
+void bind_digests(nb::module_& module);
 void bind_keys(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_meter(nb::module_& module);

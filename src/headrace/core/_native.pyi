@@ -19,6 +19,18 @@ def extend_keys(keys: _Words | int, parts: _Words | int, /) -> _Words: ...
 def permute(positions: _Positions, size: int, seed: int, /) -> _Positions:
     """Where a permutation of `range(size)`, chosen by `seed`, sends each of `positions`."""
 
+def digest(value: Any, describe: Callable[[Any], Any]) -> int:
+    """Of all of `value`. `describe` gives a stand-in for what is no built-in value or array."""
+
+def sampled_digests(
+    items: Sequence[Any], describe: Callable[[Any], Any], path_parts: int, /
+) -> _Words:
+    """A digest of each item that reads a bounded part of it, and is the same in every process.
+    With `path_parts` above 0, only so many of the last parts of any text count."""
+
+def identities(container: list[Any] | tuple[Any, ...] | dict[Any, Any], /) -> int:
+    """A digest of which objects it holds. It means something only while they are kept alive."""
+
 def size_of(values: list[Any], /) -> int:
     """About how many bytes the values keep alive."""
 

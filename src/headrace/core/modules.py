@@ -4,10 +4,19 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 from types import ModuleType
 
 SCRIPT, SPAWNED_SCRIPT = "__main__", "__mp_main__"
 _STANDARD = f"{os.__file__.rpartition('/')[0]}/", "<frozen "
+
+
+class _Imports(threading.local):
+    depth = 0
+    """In a worker process, how many imports this thread is in the middle of."""
+
+
+imports = _Imports()
 
 
 def usual_name(module: str) -> str:

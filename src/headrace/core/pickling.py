@@ -31,6 +31,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
+def keep_as_it_is(cls: type) -> None:
+    """For a class that goes to the workers with a pipeline, and for their copies of it."""
+    _sent_by_value.add(cls)
+
+
 def _fill_unless_sent(fill: Callable[[type, Any], object], cls: type, members: Any) -> None:
     """A class that comes back must not have its methods and attributes replaced with copies."""
     if cls not in _sent_by_value:

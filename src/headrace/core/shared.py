@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import pickle
 import struct
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any, Generic, Self, TypeVar
 
 from headrace.core import trees
@@ -21,13 +18,6 @@ from headrace.core.memory_file import MemoryFile
 T = TypeVar("T")
 
 _HEADER = struct.Struct("<QQ")  # version, size
-
-# A worker that imports a module makes that module's `Shared` values anew. Their names, which are
-# the module's and a count, tie them to the trainer's.
-_made_at_import: weakref.WeakValueDictionary[tuple[str, int], Shared[Any]] = (
-    weakref.WeakValueDictionary()
-)
-_trainers_files: dict[tuple[str, int], MemoryFile] = {}
 
 Follower = Callable[[bytes, bytes], None]
 """Is told a file's token and its new contents, for the machines that cannot map it."""
@@ -55,9 +45,6 @@ class Shared(Generic[T]):
         self._value = trees.owned(value)
         self._version = 0
         self._file: MemoryFile | None = None
-        if name := _name_at_import():
-            _made_at_import[name] = self
-            self._file = _trainers_files.get(name)
 
     def get(self) -> T:
         """The current value. Callers share it, so do not change it in place.
@@ -141,18 +128,6 @@ class Shared(Generic[T]):
         return self
 
 
-def files_made_at_import() -> dict[tuple[str, int], MemoryFile]:
-    files = {}
-    for name, shared in list(_made_at_import.items()):
-        with contextlib.suppress(PipelineError):  # it may have nothing to do with this pipeline
-            files[name] = shared._published()
-    return files
-
-
-def expect_at_import(files: dict[tuple[str, int], MemoryFile]) -> None:
-    _trainers_files.update(files)
-
-
 def holds_a_value(file: MemoryFile) -> bool:
     return file in _followers
 
@@ -185,17 +160,6 @@ def _attached(file: MemoryFile) -> Shared[Any]:
     shared = Shared.__new__(Shared)
     shared._lock, shared._version, shared._file = threading.Lock(), 0, file
     return shared
-
-
-def _name_at_import() -> tuple[str, int] | None:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "<module>":
-        frame = frame.f_back
-    caller = frame and frame.f_back
-    if frame is None or caller is None or frame.f_globals.get("__name__", "__main__") == "__main__":
-        return None
-    counter = frame.f_globals.setdefault("__headrace_shared__", itertools.count())
-    return frame.f_globals["__name__"], next(counter)
 
 
 def _header(file: MemoryFile) -> tuple[int, int]:

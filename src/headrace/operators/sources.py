@@ -43,6 +43,10 @@ class Items(Node):
         self._fixed_cost = FixedCost()
         self.in_memory = type(items) in (list, tuple, range)
 
+    @property
+    def elements(self) -> Any:
+        return self._items
+
     def arguments(self) -> dict[str, Any]:
         items = self._items
         return {"start": items.start, "step": items.step} if type(items) is range else {}

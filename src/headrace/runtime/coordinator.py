@@ -26,6 +26,7 @@ from headrace.runtime.messages import (
     Calling,
     Codec,
     Delivery,
+    Logged,
     Output,
     Parcel,
     Ready,
@@ -34,6 +35,7 @@ from headrace.runtime.messages import (
     Returned,
     Settings,
     Stalled,
+    Start,
     Stuck,
     Taken,
     fatal_parcel,
@@ -55,7 +57,7 @@ class Coordinator:
         settings: Settings,
         codec: Codec,
         spawn: Callable[[int], Handle],
-        deliver: Callable[[Delivery], None],
+        deliver: Callable[[Delivery | Logged], None],
         new_pace: Callable[[], Pace] = Pace,
         most_step_bytes: int = STEP_BYTES,
     ) -> None:
@@ -68,6 +70,7 @@ class Coordinator:
         self.depth = Depth(settings.adaptive)
         self.paces: defaultdict[int, Pace] = defaultdict(new_pace)
         self.task_numbers = itertools.count()
+        self.before_task: Callable[[Start], None] | None = None
         self._plan: Plan
         self._load_error: Exception | None = None
         self._job: Job | None = None
@@ -81,7 +84,7 @@ class Coordinator:
         self._hosts: list[ThreadHandle] = []
         self._tuner = Watchdog(self._tune)
 
-    def load(self, open_plan: Callable[[], Plan]) -> None:
+    def load(self, open_plan: Callable[[], Plan], *, is_new: bool = True) -> None:
         """Ends the job. Workers must have the plan's programs before the next one begins."""
         with self.lock:
             self._end_job()
@@ -91,8 +94,9 @@ class Coordinator:
                 self._load_error = error  # it is the first thing that the next job gives
                 return
             self._load_error, self._starting = None, True
-            self.paces.clear()
-            self.depth, self._most_buffered = Depth(self.settings.adaptive), 0
+            if is_new:
+                self.paces.clear()
+                self.depth, self._most_buffered = Depth(self.settings.adaptive), 0
             # Parts of a concurrency cannot be dealt out again while calls are in flight.
             wanted = (
                 plan.useful_workers if plan.concurrent else min(plan.useful_workers, FIRST_WORKERS)
@@ -184,9 +188,14 @@ class Coordinator:
         return done, total
 
     def on_message(
-        self, worker: Handle, message: Output | Stuck | Returned | Ready | Replayed | Calling
+        self,
+        worker: Handle,
+        message: Output | Stuck | Returned | Ready | Replayed | Calling | Logged,
     ) -> None:
         with self.lock:
+            if isinstance(message, Logged):
+                self.deliver(message)
+                return
             if isinstance(message, Output):
                 self._on_output(worker, message)
             elif isinstance(message, Stuck):
@@ -224,6 +233,10 @@ class Coordinator:
         """The loader hears of it at the place of the first lost task, or now if there is none."""
         with self.lock:
             self.pool.remove(worker)
+            # Its tasks may have been called off for an earlier death, which the loader will hear of.
+            if self._lost is not None and not worker.tasks:
+                self.pool.grow_to(self.pool.least)
+                return
             who, tasks = f"Worker {worker.pid}", list(worker.tasks.values())
             cautions = ((self._lost and self._lost.cautions) or {}) | cautions_for(tasks)
             losses = [Lost(who, how, whereabouts(task), cautions) for task in tasks]
@@ -242,6 +255,7 @@ class Coordinator:
         """A worker for one serial segment."""
         self._hosts = [host for host in self._hosts if host.thread.is_alive()]
         host = ThreadHandle(-1, self.scope, self.codec, self.on_message, owns_scope=False)
+        host.worker.before_task = self.before_task
         self._hosts.append(host)
         return host
 

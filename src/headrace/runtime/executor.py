@@ -46,6 +46,10 @@ class Executor(Protocol):
     def load(self, node: Node, *, ordered: bool) -> dict[int, Post]:
         """Makes `node` what later jobs read. Its hidden passes are done."""
 
+    def refresh(self) -> bool:
+        """Gives the workers what has changed in the user's program. If anything has, that ends
+        the job, and the answer is true."""
+
     def request(self, message: Begin | Taken | Stalled) -> None: ...
 
     def poll(self) -> Delivery | None:
@@ -103,6 +107,9 @@ class InlineExecutor:
     def load(self, node: Node, *, ordered: bool) -> dict[int, Post]:
         self._node = metered(node)
         return {}
+
+    def refresh(self) -> bool:
+        return False
 
     def request(self, message: Begin | Taken | Stalled) -> None:
         if isinstance(message, Begin):
@@ -168,7 +175,7 @@ class ThreadExecutor:
         handle.worker.programs = lambda: self._programs
         return handle
 
-    def _deliver(self, delivery: Delivery) -> None:
+    def _deliver(self, delivery: Any) -> None:
         self._deliveries.append(delivery)
         self._arrived.set()
 
@@ -177,6 +184,9 @@ class ThreadExecutor:
         self._coordinator.load(lambda: plan)
         self._programs = plan.programs
         return plan.posts
+
+    def refresh(self) -> bool:
+        return False
 
     def request(self, message: Begin | Taken | Stalled) -> None:
         self._coordinator.on_request(message)

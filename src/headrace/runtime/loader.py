@@ -339,6 +339,8 @@ class Loader(ForTrainers, Generic[T_co]):
             self._make_hidden_passes(self._node, by_position=False)
             self._posts = executor.load(resumed(self._node, start), ordered=self._ordered)
             self._loaded = start.offset, start.reordered, start.mixed
+        else:
+            executor.refresh()
         self._receiver = Receiver(executor, self._jobs, start, self._consumption, self._timeout)
         return self._receiver
 

@@ -222,5 +222,11 @@ class Returned(NamedTuple):
     unit: Any
 
 
+class Logged(NamedTuple):
+    """A record of `logging`, which the coordinator passes on to the loader."""
+
+    fields: dict[str, Any]
+
+
 class Ready(NamedTuple):
     """The worker has loaded the plan."""

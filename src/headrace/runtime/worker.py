@@ -105,6 +105,7 @@ class _Task:
 class Worker:
     def __init__(self, scope: Scope, codec: Codec, send: Callable[[Any], None]) -> None:
         self.programs: Callable[[], list[Node]] = list
+        self.before_task: Callable[[Start], None] | None = None
         self.mailbox: Mailbox | None = None
         self._has_concurrent_tasks = False
         self._scope = scope
@@ -295,6 +296,8 @@ class Worker:
         start, task.start = task.start, task.start._replace(unit=None)
         unit = self._codec.receive(start.unit) if isinstance(start.unit, Parcel) else start.unit
         program = task.programs()[start.segment]
+        if self.before_task is not None:
+            self.before_task(start)
         task.name, task.stage = program.name, maker_of(program)
         task.cursor = _cursor_for(start, program)
         run = Run(self._scope, start.epoch, 1, start.block_bytes)

@@ -24,8 +24,8 @@ from headrace.core.memory_file import aligned
 from headrace.core.stacking import stack_alike
 from headrace.runtime.messages import DATA, FAILURE, Parcel
 from headrace.runtime.processes import exceptions
-from headrace.runtime.processes.classes import ReturningPickler
 from headrace.runtime.processes.portability import Layout, out_of_memory
+from headrace.runtime.program.classes import ReturningPickler
 from headrace.runtime.spreading import Share
 from headrace.runtime.worker import CannotTravel
 

@@ -2,6 +2,7 @@
 
 import _socket as socket
 import contextlib
+import functools
 import itertools
 import os
 import resource
@@ -9,15 +10,18 @@ import selectors
 import sys
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from headrace.core import _native
+from headrace.core.memory_file import MemoryFile
 from headrace.runtime.coordinator import Coordinator
 from headrace.runtime.messages import Ask
 from headrace.runtime.pool import Handle
-from headrace.runtime.processes import classes, shipping, working
+from headrace.runtime.processes import shipping, working
 from headrace.runtime.processes.channel import Channel
 from headrace.runtime.processes.launch_messages import GRACE_SECONDS, Exited, Setup, Spawn, Spawned
+from headrace.runtime.program import logs
+from headrace.runtime.program.replica import Replica, Unopened
 
 # A serial stage must not keep the loop from handing out work for long.
 SWITCH_SECONDS = 0.0005
@@ -28,13 +32,6 @@ MOST_COPYING_THREADS = 4
 COORDINATOR_REGION = 1
 
 
-class Load(NamedTuple):
-    plan: shipping.Shipment
-    programs: shipping.Shipment
-    files: list[bytes]
-    """All that the programs need attached."""
-
-
 def main(setup: Setup, launcher: socket.socket) -> None:
     sys.setswitchinterval(SWITCH_SECONDS)
     _native.set_copying_threads(min(MOST_COPYING_THREADS, setup.settings.most_workers))
@@ -43,6 +40,7 @@ def main(setup: Setup, launcher: socket.socket) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     server = _Server(setup, launcher)
     server.serve()
+    logs.send_through(None)
     server.coordinator.close(GRACE_SECONDS / 2)
 
 
@@ -52,6 +50,7 @@ class _ProcessHandle(Handle):
     def __init__(self, index: int, channel: Channel, post: Callable[..., None]) -> None:
         super().__init__(index)
         self.channel = channel
+        self.outgoing = shipping.Outgoing(functools.partial(post, channel))
         self._post = post
 
     def send(self, *messages: Any) -> None:
@@ -69,7 +68,10 @@ class _Server:
         self._regions = itertools.count(COORDINATOR_REGION + 1)
         self._unborn: dict[int, _ProcessHandle] = {}
         self._asks: list[Ask] = []
-        self._load: Load
+        self._load: shipping.Load
+        self._files: dict[bytes, MemoryFile] = {}
+        self._incoming = shipping.Incoming(self._control)
+        self._replica = Replica(in_pool=False)
         self._serving = True
         self._selector = selectors.DefaultSelector()
         self._chores: deque[Callable[[], object]] = deque()
@@ -84,6 +86,8 @@ class _Server:
             self._spawn,
             lambda delivery: self._post(self._deliveries, delivery),
         )
+        self.coordinator.before_task = self._replica.draws.before_task
+        logs.send_through(self.coordinator.deliver)
 
     def serve(self) -> None:
         while self._serving:
@@ -133,8 +137,8 @@ class _Server:
 
     def _on_control(self, message: Any) -> None:
         if isinstance(message, shipping.Attach):
-            working.attach(self._control, message)
-        elif isinstance(message, Load):
+            self._incoming.attach(message)
+        elif isinstance(message, shipping.Load):
             self._on_load(message)
         elif isinstance(message, Ask):
             self._asks.append(message)
@@ -148,19 +152,14 @@ class _Server:
             while self._asks and not self._unborn:
                 self._post(self._control, self.coordinator.report(self._asks.pop(0)))
 
-    def _on_load(self, load: Load) -> None:
+    def _on_load(self, load: shipping.Load) -> None:
         with self.coordinator.lock:
-            self._load = load
-            classes.load_more = shipping.Unopened(load.programs)
-            self.coordinator.load(shipping.Unopened(load.plan))
+            self._load, self._files = load, self._incoming.files_of(load)
             for worker in self.coordinator.pool.workers:
                 if isinstance(worker, _ProcessHandle):
-                    self._send_programs(worker.channel)
-
-    def _send_programs(self, channel: Channel) -> None:
-        for token in self._load.files:
-            self._post(channel, shipping.Attach(token), attach=shipping.attached[token])
-        self._post(channel, self._load.programs)
+                    worker.outgoing.send(load, self._files)
+            unopened = Unopened(self._replica, load.shipment, self._files.copy)
+            self.coordinator.load(unopened.plan, is_new=load.is_new_plan)
 
     def _spawn(self, index: int) -> Handle:
         own, theirs = socket.socketpair()
@@ -170,7 +169,7 @@ class _Server:
             lambda: self._listen(worker.channel, lambda m: self.coordinator.on_message(worker, m))
         )
         self._post(self._launcher, Spawn(region, index), attach=_ClosedOnceSent(theirs))
-        self._send_programs(worker.channel)
+        worker.outgoing.send(self._load, self._files)
         return worker
 
     def _on_launcher(self, message: Spawned | Exited) -> None:

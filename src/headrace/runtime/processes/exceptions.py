@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import io
 import pickle
 import sys
 import traceback
 from typing import Any, NamedTuple
 
 from headrace.core.errors import PipelineError
-from headrace.runtime.processes.classes import ReturningPickler
+from headrace.runtime.program.classes import dumps
 
 
 class WorkerTraceback(Exception):
@@ -35,7 +34,7 @@ def pack(error: BaseException, kind: type) -> PackedException:
         text = "".join(traceback.format_exception(error))
     notes = list(getattr(error, "__notes__", ()))
     summary = f"{type(error).__name__}: {_message(error)}"
-    return PackedException(_pickled(error), _dumps(kind), summary, notes, text)
+    return PackedException(_pickled(error), dumps(kind), summary, notes, text)
 
 
 def unpack(packed: PackedException) -> tuple[BaseException, type]:
@@ -55,7 +54,7 @@ def unpack(packed: PackedException) -> tuple[BaseException, type]:
 def _pickled(error: BaseException) -> bytes | None:
     """Pickle calls the class with `args`, which is wrong for most with their own `__init__`."""
     for candidate in (error, _WithoutInit(error)):
-        data = _dumps(candidate)
+        data = dumps(candidate)
         copy = _loads(data)
         if type(copy) is type(error) and (
             candidate is not error or _message(copy) == _message(error)
@@ -95,15 +94,6 @@ def _message(error: BaseException) -> str:
         return str(error)
     except Exception:
         return "<no message>"
-
-
-def _dumps(value: Any) -> bytes | None:
-    stream = io.BytesIO()
-    try:
-        ReturningPickler(stream, 5).dump(value)
-    except Exception:
-        return None
-    return stream.getvalue()
 
 
 def _loads(data: bytes | None) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _socket as socket
 import contextlib
+import functools
 import itertools
 import os
 import signal
@@ -11,23 +12,40 @@ import subprocess
 import sys
 import threading
 import weakref
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from headrace.core.errors import PipelineError
 from headrace.core.late import _native
-from headrace.core.memory_file import MemoryFile
 from headrace.core.node import Node
 from headrace.runtime.history import History
-from headrace.runtime.messages import Ask, Begin, Codec, Delivery, Report, Settings, Stalled, Taken
+from headrace.runtime.messages import (
+    Ask,
+    Begin,
+    Codec,
+    Delivery,
+    Logged,
+    Report,
+    Settings,
+    Stalled,
+    Taken,
+)
 from headrace.runtime.processes import portability
 from headrace.runtime.processes.channel import Channel
-from headrace.runtime.processes.launch_messages import Closing, Setup, Stacks
+from headrace.runtime.processes.launch_messages import (
+    CLEAN_UP_SECONDS,
+    GRACE_SECONDS,
+    Closing,
+    Setup,
+    Stacks,
+)
+from headrace.runtime.program import logs
 from headrace.runtime.receiving import TICK_SECONDS, Tick, closed_early
 from headrace.runtime.recovery import Lost
 
 if TYPE_CHECKING:
     from headrace.runtime.plan import Post
-    from headrace.runtime.processes.coordinating import Load
+    from headrace.runtime.processes.shipping import Outgoing
+    from headrace.runtime.program.sender import Sender
 
 _BOOT = """\
 import gc, sys
@@ -46,6 +64,9 @@ _THREAD_COUNTS = (
 STACKS_SECONDS = 5.0
 LOCK_SECONDS = 0.5
 
+# A worker may be given time to clean up twice: for its step, and for what its tasks have open.
+CLOSING_SECONDS = 2 * (GRACE_SECONDS + CLEAN_UP_SECONDS)
+
 _running: weakref.WeakSet[ProcessExecutor] = weakref.WeakSet()
 
 
@@ -53,7 +74,6 @@ class ProcessExecutor:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._environment = _worker_environment()
-        self._loaded: tuple[dict[bytes, MemoryFile], Load] | None = None
         self._ask_numbers = itertools.count(1)
         self._ask_lock = threading.Lock()
         self._last_report = Report(full=False, starting=True)
@@ -68,6 +88,7 @@ class ProcessExecutor:
         self._lifeline, self._control, self._deliveries = map(Channel, own)
         lifeline, control, deliveries = (connection.fileno() for connection in theirs)
         self._lost: Lost | None = None
+        self._outgoing: Outgoing | None = None
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         try:
             self._launcher = subprocess.Popen(
@@ -94,7 +115,7 @@ class ProcessExecutor:
             self._close_descriptors()
             raise
         memory = self._file.descriptor
-        self._lifeline.send(Setup(self._settings, sys.argv, memory, layout, control, deliveries))
+        self._lifeline.send(Setup(self._settings, memory, layout, control, deliveries))
 
     def _map_memory(self) -> portability.Layout:
         """This may be what imports NumPy, so it comes while the launcher is importing too."""
@@ -107,28 +128,33 @@ class ProcessExecutor:
 
     def load(self, node: Node, *, ordered: bool) -> dict[int, Post]:
         from headrace.runtime.plan import make_plan
-        from headrace.runtime.processes.coordinating import Load
-        from headrace.runtime.processes.shipping import ship
 
         plan = make_plan(node, self._settings.most_workers, ordered=ordered)
-        files: dict[bytes, MemoryFile] = {}
-        programs = ship(plan.programs, node, files)
-        for_workers = list(files)
-        segments = ship(plan._replace(programs=[]), node, files)
         serial = [n.name for n in node.walk() if (p := plan.posts.get(n.number)) and not p.in_pool]
         self._serial_stages = ", ".join(dict.fromkeys(serial))
-        self._loaded = files, Load(segments, programs, for_workers)
-        self._send_pipeline()
+        self._sender.choose(plan, node)
+        self._sender.update()
+        self._send_program(is_new_plan=True)
         return plan.posts
 
-    def _send_pipeline(self) -> None:
-        from headrace.runtime.processes.shipping import Attach
+    def refresh(self) -> bool:
+        self._refuse_if_forked()
+        if changed := self._sender.update():
+            self._send_program(is_new_plan=False)
+        return changed
 
-        if self._loaded is not None:
-            files, load = self._loaded
-            for token, file in files.items():
-                self._control.send(Attach(token), attach=file)
-            self._control.send(load)
+    @functools.cached_property
+    def _sender(self) -> Sender:
+        from headrace.runtime.program.sender import Sender
+
+        return Sender(remote=False)
+
+    def _send_program(self, *, is_new_plan: bool) -> None:
+        from headrace.runtime.processes.shipping import Load, Outgoing
+
+        if (shipment := self._sender.shipment) is not None:
+            self._outgoing = self._outgoing or Outgoing(self._control.send)
+            self._outgoing.send(Load(shipment, is_new_plan), self._sender.files)
 
     def restart(self) -> None:
         self._before = self.report(history=True, patience=1.0)
@@ -137,7 +163,7 @@ class ProcessExecutor:
         )
         self._stop()
         self._start()
-        self._send_pipeline()
+        self._send_program(is_new_plan=True)
 
     def request(self, message: Begin | Taken | Stalled) -> None:
         self._refuse_if_forked()
@@ -146,10 +172,11 @@ class ProcessExecutor:
     def poll(self) -> Delivery | None:
         self._refuse_if_forked()
         try:
-            delivery: Delivery | None = self._deliveries.poll()
+            while type(message := self._deliveries.poll()) is Logged:
+                logs.handle(message)
         except EOFError:
             raise self._loss() from None
-        return delivery
+        return cast(Delivery | None, message)
 
     def wait(self, tick: Tick | None) -> None:
         while not self._deliveries.wait(tick and TICK_SECONDS) and tick:
@@ -189,7 +216,12 @@ class ProcessExecutor:
         return "The workers have not started, or do not answer."
 
     def close(self) -> None:
-        self._closed, self._loaded = True, None
+        with contextlib.suppress(EOFError, OSError):  # Workers may have logged since the last look.
+            while (message := self._deliveries.poll()) is not None:
+                if type(message) is Logged:
+                    logs.handle(message)
+        self._closed = True
+        vars(self).pop("_sender", None)
         self._stop()
 
     def _stop(self) -> None:
@@ -198,11 +230,22 @@ class ProcessExecutor:
         for channel in (self._control, self._deliveries):
             channel.hang_up()
         try:
+            if not self._launcher_ends():
+                self._launcher.kill()
             if self._launcher.wait():
                 _end_session(self._launcher.pid)
         finally:
             self._memory.retire()
             self._close_descriptors()
+
+    def _launcher_ends(self) -> bool:
+        """A debugger or a scheduler may have stopped it, and it may be stopped again."""
+        self._launcher.send_signal(signal.SIGCONT)
+        with contextlib.suppress(EOFError, OSError):
+            while self._lifeline.wait(CLOSING_SECONDS):
+                self._lifeline.arrived()
+            return False
+        return True
 
     def _close_descriptors(self) -> None:
         for channel in (self._lifeline, self._control, self._deliveries):

@@ -13,7 +13,6 @@ CLEAN_UP_SECONDS = 10.0
 
 class Setup(NamedTuple):
     settings: Settings
-    argv: list[str]
     memory: int
     layout: Layout
     control: int

@@ -49,7 +49,6 @@ def main(lifeline: int) -> NoReturn:
         setup: Setup = trainer.receive()
     except EOFError:
         os._exit(0)
-    sys.argv = setup.argv
     for descriptor in (setup.memory, setup.control, setup.deliveries):
         os.set_inheritable(descriptor, False)
     launcher = _Launcher(trainer)

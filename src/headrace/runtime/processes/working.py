@@ -15,7 +15,6 @@ from collections.abc import Callable
 from typing import Any
 
 from headrace.core import _native
-from headrace.core.memory_file import MemoryFile
 from headrace.core.scope import Scope, set_process_scope
 from headrace.runtime.messages import Ready
 from headrace.runtime.processes import shipping
@@ -23,6 +22,8 @@ from headrace.runtime.processes.channel import Channel
 from headrace.runtime.processes.codec import SharedCodec
 from headrace.runtime.processes.launch_messages import Setup, Spawn
 from headrace.runtime.processes.mailbox import SocketMailbox
+from headrace.runtime.program import logs
+from headrace.runtime.program.replica import Replica, Unopened
 from headrace.runtime.worker import Interrupted, Worker
 
 # How long a step may go on after the loader has closed.
@@ -42,12 +43,6 @@ def open_memory(setup: Setup, region: int) -> SharedCodec:
     return SharedCodec(_native.Memory(setup.memory, region, *setup.layout), setup.layout)
 
 
-def attach(channel: Channel, message: shipping.Attach) -> None:
-    descriptor = channel.descriptors.popleft()
-    os.set_inheritable(descriptor, False)
-    shipping.attached.setdefault(message.token, MemoryFile(descriptor, message.token))
-
-
 def main(
     setup: Setup, spawn: Spawn, connection: socket.socket, say_cleaning_up: Callable[[], None]
 ) -> None:
@@ -56,6 +51,9 @@ def main(
     scope = Scope(spawn.worker)
     set_process_scope(scope)
     worker = Worker(scope, open_memory(setup, spawn.region), channel.send)
+    replica, incoming = Replica(in_pool=True), shipping.Incoming(channel)
+    worker.before_task = replica.draws.before_task
+    logs.send_through(channel.send)
 
     def interrupt(*_: object) -> None:
         if worker.in_step:
@@ -64,13 +62,18 @@ def main(
 
     def handle(message: Any) -> None:
         if isinstance(message, shipping.Attach):
-            attach(channel, message)
-        elif isinstance(message, shipping.Shipment):
-            worker.load(shipping.Unopened(message), lambda: channel.send(Ready()))
+            incoming.attach(message)
+        elif isinstance(message, shipping.Load):
+            unopened = Unopened(replica, message.shipment, incoming.files_of(message).copy)
+            worker.load(unopened.programs, lambda: channel.send(Ready()))
         else:
             worker.handle(message)
 
-    mailbox = SocketMailbox(channel, handle, lambda: worker.stop(on_clean_up=say_cleaning_up))
+    def stop() -> None:
+        logs.send_through(None)
+        worker.stop(on_clean_up=say_cleaning_up)
+
+    mailbox = SocketMailbox(channel, handle, stop)
     worker.mailbox = mailbox
 
     def listen() -> None:

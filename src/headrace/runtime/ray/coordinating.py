@@ -13,11 +13,12 @@ import ray
 from ray.exceptions import RayError
 
 from headrace.runtime.coordinator import Coordinator
-from headrace.runtime.messages import Ask, Delivery, Report, Settings
-from headrace.runtime.processes import classes
+from headrace.runtime.messages import Ask, Delivery, Logged, Report, Settings
 from headrace.runtime.processes.coordinating import SWITCH_SECONDS
 from headrace.runtime.processes.launch_messages import CLEAN_UP_SECONDS, GRACE_SECONDS
 from headrace.runtime.processes.working import GC_THRESHOLD
+from headrace.runtime.program import logs
+from headrace.runtime.program.replica import Replica, Unopened
 from headrace.runtime.ray import shipping
 from headrace.runtime.ray.codec import StoreCodec, sealed, unseal
 from headrace.runtime.ray.handle import ActorHandle
@@ -39,10 +40,11 @@ class CoordinatorActor:
         sys.setswitchinterval(SWITCH_SECONDS)
         gc.set_threshold(GC_THRESHOLD)
         self._surroundings = surroundings
-        self._deliveries: queue.SimpleQueue[Delivery | Lost] = queue.SimpleQueue()
+        self._deliveries: queue.SimpleQueue[Delivery | Logged | Lost] = queue.SimpleQueue()
         self._last_reply: dict[int, tuple[bytes, list[Any]]] = {}
         self._values: dict[bytes, list[Any]] = {}
-        self._programs: shipping.Parts
+        self._load: shipping.Load
+        self._replica, self._files = Replica(in_pool=False), shipping.Files()
         self._lost: Lost | None = None
         codec = StoreCodec(puts=True, on_lost=self._give_up)
         self._coordinator = Coordinator(
@@ -53,18 +55,20 @@ class CoordinatorActor:
             lambda: StretchedPace(settings),
             STEP_BYTES,
         )
+        self._coordinator.before_task = self._replica.draws.before_task
+        logs.send_through(self._deliveries.put)
 
     def load(self, load: shipping.Load) -> None:
         with self._coordinator.lock:
-            self._programs = load.programs
-            classes.load_more = load.programs.unopened()
-            self._coordinator.load(load.plan.unopened())
+            self._load = load
             for worker in self._workers():
-                worker.call("load", load.programs)
+                worker.call("load", load)
+            unopened = Unopened(self._replica, load.shipment, lambda: self._files.of(load))
+            self._coordinator.load(unopened.plan, is_new=load.is_new_plan)
 
     def mirror(self, token: bytes, contents: list[Any]) -> None:
         """The reference is in a list, or Ray would pass what it refers to."""
-        shipping.mirror(token, *contents)
+        self._files.mirror(token, *contents)
         with self._coordinator.lock:
             self._values[token] = contents
             for worker in self._workers():
@@ -121,7 +125,7 @@ class CoordinatorActor:
         worker = ActorHandle(index, self._coordinator, self._surroundings)
         for token, contents in self._values.items():
             worker.call("mirror", token, contents)
-        worker.call("load", self._programs)
+        worker.call("load", self._load)
         return worker
 
     def _give_up(self, lost: Lost) -> NoReturn:

@@ -18,13 +18,23 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from headrace.core import shared
 from headrace.core.errors import PipelineError
-from headrace.core.memory_file import MemoryFile
 from headrace.core.node import Node
 from headrace.runtime.diagnosis.stacks import of_processes
-from headrace.runtime.messages import Ask, Begin, Codec, Delivery, Report, Settings, Stalled, Taken
+from headrace.runtime.messages import (
+    Ask,
+    Begin,
+    Codec,
+    Delivery,
+    Logged,
+    Report,
+    Settings,
+    Stalled,
+    Taken,
+)
 from headrace.runtime.plan import Post, make_plan
 from headrace.runtime.processes.executor import continued
-from headrace.runtime.processes.shipping import Shipment, ship
+from headrace.runtime.program import logs
+from headrace.runtime.program.sender import Sender
 from headrace.runtime.ray import shipping
 from headrace.runtime.ray.codec import StoreCodec, cargo_of, sealed, unseal
 from headrace.runtime.ray.coordinating import CLOSING_SECONDS, STACKS_SECONDS, CoordinatorActor
@@ -46,7 +56,7 @@ class RayExecutor:
         self._owner = os.getpid()
         self._connection = _connection()
         self._loaded: shipping.Load | None = None
-        self._stored: dict[bytes, Any] = {}
+        self._sender = Sender(remote=True)
         self._values: dict[bytes, list[Any]] = {}
         self._last_report = Report(full=False, starting=True)
         self._before = Report()  # of the actors before the last restart
@@ -66,24 +76,27 @@ class RayExecutor:
     def load(self, node: Node, *, ordered: bool) -> dict[int, Post]:
         self._check()
         plan = make_plan(node, self._settings.most_workers, ordered=ordered)
-        files: dict[bytes, MemoryFile] = {}
-        programs = self._parts(ship(plan.programs, node, files), files)
-        segments = self._parts(ship(plan._replace(programs=[]), node, files), files)
-        self._stored = segments.files
-        self._loaded = shipping.Load(segments, programs)
-        self._actor.load.remote(self._loaded)
+        self._sender.choose(plan, node)
+        self._sender.update()
+        self._send_program(is_new_plan=True)
         return plan.posts
 
-    def _parts(self, shipment: Shipment, files: dict[bytes, MemoryFile]) -> shipping.Parts:
-        stored = {}
-        for token, file in files.items():
+    def refresh(self) -> bool:
+        self._check()
+        if changed := self._sender.update():
+            self._send_program(is_new_plan=False)
+        return changed
+
+    def _send_program(self, *, is_new_plan: bool) -> None:
+        stored, before = {}, self._loaded.files if self._loaded else {}
+        for token, file in self._sender.files.items():
             if not shared.holds_a_value(file):
-                stored[token] = self._stored.get(token) or shipping.store(file)
+                stored[token] = before.get(token) or shipping.store(file)
             elif token not in self._values:
                 shared.follow(file, self._on_set)
-        self._stored = self._stored | stored
-        # A node may have an older file at the same path, so its own `sys.path` decides.
-        return shipping.Parts(shipment._replace(modules={}), stored)
+        assert self._sender.shipment is not None
+        self._loaded = shipping.Load(self._sender.shipment, stored, is_new_plan)
+        self._actor.load.remote(self._loaded)
 
     def _on_set(self, token: bytes, contents: bytes) -> None:
         """It reaches each worker ahead of all work that is handed out later."""
@@ -136,8 +149,12 @@ class RayExecutor:
             raise self._loss(error) from None
         number, self._answered = self._replies + 1, False
         self._replies, self._reply = number, self._actor.deliveries.remote(number)
-        self._arrived += unseal(*reply)
-        return True
+        messages = unseal(*reply)
+        self._arrived += [each for each in messages if type(each) is not Logged]
+        for message in messages:
+            if type(message) is Logged:
+                logs.handle(message)
+        return bool(self._arrived)
 
     def wait(self, tick: Tick | None) -> None:
         first = self._arrived[0] if self._arrived else None
@@ -171,7 +188,7 @@ class RayExecutor:
     def close(self) -> None:
         if self._closed:
             return
-        self._closed, self._loaded, self._stored = True, None, {}
+        self._closed, self._loaded, self._sender = True, None, Sender(remote=True)
         atexit.unregister(self.close)
         shared.unfollow(self._on_set)
         if self._is_connected():

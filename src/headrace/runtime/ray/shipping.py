@@ -14,8 +14,8 @@ import ray
 
 from headrace.core import shared
 from headrace.core.memory_file import MemoryFile
-from headrace.runtime.processes import shipping
 from headrace.runtime.processes.executor import gpu_environment
+from headrace.runtime.program.manifest import Shipment
 
 # Each actor has its own copy of a file up to this size, and so may write to the arrays in it.
 LARGEST_COPIED_FILE = 16_000_000
@@ -43,39 +43,43 @@ class Surroundings(NamedTuple):
                 os.chdir(self.folder)
 
 
-class Parts(NamedTuple):
-    """A shipment, with each of its files: a reference to the contents, or a pickle of its path."""
-
-    shipment: shipping.Shipment
-    files: dict[bytes, Any]
-
-    def unopened(self) -> shipping.Unopened:
-        return shipping.Unopened(self.shipment, self._attach)
-
-    def _attach(self) -> None:
-        for token, stored in self.files.items():
-            if token not in shipping.attached:
-                on_disk = isinstance(stored, bytes)
-                shipping.attached[token] = pickle.loads(stored) if on_disk else _file(token, stored)
-
-
 class Load(NamedTuple):
-    plan: Parts
-    programs: Parts
+    shipment: Shipment
+    files: dict[bytes, Any]
+    """For each but a `Shared` value's: a reference to its contents, or a pickle of its path."""
+
+    is_new_plan: bool
+
+
+class Files:
+    """One actor's copies of the trainer's memory files."""
+
+    def __init__(self) -> None:
+        self._stored: dict[bytes, MemoryFile] = {}
+        self._mirrors: dict[bytes, MemoryFile] = {}
+
+    def of(self, load: Load) -> dict[bytes, MemoryFile]:
+        self._stored = {
+            token: self._stored.get(token) or _file(token, stored)
+            for token, stored in load.files.items()
+        }
+        return self._stored | self._mirrors
+
+    def mirror(self, token: bytes, contents: Any) -> None:
+        """Brings this process's copy of a `Shared` value up to date."""
+        if token not in self._mirrors:
+            self._mirrors[token] = MemoryFile(token=token)
+        shared.mirror(self._mirrors[token], ray.get(contents))
 
 
 def store(file: MemoryFile) -> Any:
     return ray.put(file.view()) if type(file) is MemoryFile else pickle.dumps(file)
 
 
-def mirror(token: bytes, contents: Any) -> None:
-    """Brings this process's copy of a `Shared` value up to date."""
-    if token not in shipping.attached:
-        shipping.attached[token] = MemoryFile(token=token)
-    shared.mirror(shipping.attached[token], ray.get(contents))
-
-
 def _file(token: bytes, ref: Any) -> MemoryFile:
+    if isinstance(ref, bytes):
+        on_disk: MemoryFile = pickle.loads(ref)
+        return on_disk
     contents = ray.get(ref)
     if len(contents) > LARGEST_COPIED_FILE:
         return _InStore(token, contents)

@@ -24,6 +24,8 @@ from headrace.core.scope import Scope, set_process_scope
 from headrace.runtime.messages import Calling, Ready
 from headrace.runtime.processes.launch_messages import CLEAN_UP_SECONDS, GRACE_SECONDS
 from headrace.runtime.processes.working import GC_THRESHOLD, PATIENCE_SECONDS
+from headrace.runtime.program import logs
+from headrace.runtime.program.replica import Replica, Unopened
 from headrace.runtime.ray import shipping
 from headrace.runtime.ray.codec import Cargo, StoreCodec, seal, unseal
 from headrace.runtime.worker import Interrupted, Worker
@@ -50,6 +52,9 @@ class WorkerActor:
         self._worker = Worker(self._scope, StoreCodec(puts=False), self._say)
         self._said: queue.SimpleQueue[tuple[bytes, list[Cargo], threading.Event | None]]
         self._said = queue.SimpleQueue()
+        self._replica, self._files = Replica(in_pool=True), shipping.Files()
+        self._worker.before_task = self._replica.draws.before_task
+        logs.send_through(self._say)
         self._heard = threading.Semaphore(0)
         self._cleaning_up = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="headrace-worker", daemon=True)
@@ -60,11 +65,12 @@ class WorkerActor:
         address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         return Identity(os.getpid(), node, address)
 
-    def load(self, programs: shipping.Parts) -> None:
-        self._worker.load(programs.unopened(), lambda: self._say(Ready()))
+    def load(self, load: shipping.Load) -> None:
+        unopened = Unopened(self._replica, load.shipment, lambda: self._files.of(load))
+        self._worker.load(unopened.programs, lambda: self._say(Ready()))
 
     def mirror(self, token: bytes, contents: list[Any]) -> None:
-        shipping.mirror(token, *contents)
+        self._files.mirror(token, *contents)
 
     def tell(self, data: bytes, refs: list[Any]) -> None:
         for message in unseal(data, refs):
@@ -91,6 +97,7 @@ class WorkerActor:
     @ray.method(concurrency_group="aside")
     def stop(self) -> None:
         """Returns when generators and `per_worker` objects are closed, or have had their time."""
+        logs.send_through(None)
         self._worker.stop(on_clean_up=self._cleaning_up.set)
         if not self._cleaning_up.wait(PATIENCE_SECONDS) and self._worker.in_step:
             # An exception lets a generator that loops still run its `finally`.

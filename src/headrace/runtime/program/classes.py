@@ -5,7 +5,8 @@ By value again, every parcel would carry their code and all the globals that it 
 
 from __future__ import annotations
 
-import itertools
+import io
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,32 +15,24 @@ from headrace.core import pickling
 
 _by_token: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 _tokens: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
-_unused_tokens = itertools.count()
-_received: list[type] = []
 
-load_more: Callable[[], object] = list
-"""Called on meeting an unknown token. The coordinator loads the workers' code only then."""
+load_class: Callable[[int], type] = _by_token.__getitem__
+"""For a token that this process has not met. The coordinator loads the workers' code only then."""
 
 
 def token_for(cls: type) -> int:
     if cls not in _tokens:
-        _tokens[cls] = token = next(_unused_tokens)
-        _by_token[token] = cls
+        register(int.from_bytes(os.urandom(8)), cls)  # a worker may start a loader of its own
     return _tokens[cls]
 
 
-def register(classes: dict[int, type]) -> None:
-    global _unused_tokens
-    _by_token.update(classes)
-    _tokens.update({cls: token for token, cls in classes.items()})
-    _received.extend(classes.values())
-    _unused_tokens = itertools.count(max(_by_token, default=0) + 1)  # for a loader inside a worker
+def register(token: int, cls: type) -> None:
+    _by_token[token], _tokens[cls] = cls, token
 
 
 def _class_of(token: int) -> type:
-    if token not in _by_token:
-        load_more()
-    return _by_token[token]
+    found = _by_token.get(token)
+    return load_class(token) if found is None else found
 
 
 class ReturningPickler(pickling.Pickler):
@@ -47,3 +40,13 @@ class ReturningPickler(pickling.Pickler):
         if isinstance(value, type) and value in _tokens:
             return _class_of, (_tokens[value],)
         return super().reducer_override(value)
+
+
+def dumps(value: Any) -> bytes | None:
+    """None if it cannot be pickled."""
+    stream = io.BytesIO()
+    try:
+        ReturningPickler(stream, 5).dump(value)
+    except Exception:
+        return None
+    return stream.getvalue()

@@ -1,0 +1,130 @@
+"""The user's program at one moment, in the form in which it travels."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Hashable
+from typing import Any, NamedTuple, TypeAlias
+
+Key: TypeAlias = Hashable
+"""Names a record or a blob. The record of an object has that object's `id` in the trainer."""
+
+Slot: TypeAlias = tuple[str, str]
+"""A variable of a module: the qualified name of its class, or "" for none, and its own name."""
+
+PLAN = "plan"
+"""The key of what the coordinator runs. That of a segment's program is `("program", number)`."""
+
+
+class Record(NamedTuple):
+    data: bytes
+    """Two pickles: how to make the object, and how to fill it. So records may form cycles."""
+
+    holds: frozenset[Key]
+    """The records, blobs and memory files that it refers to."""
+
+    bulk: Key | None = None
+    """The blob with its long containers, in one pickle, so that they may share elements."""
+
+
+class Extent(NamedTuple):
+    """Where a blob lies. A blob is a large buffer, of which all workers map one copy."""
+
+    file: bytes
+    offset: int
+    size: int
+
+
+class Constant(NamedTuple):
+    """A variable that holds a number, text or the like."""
+
+    value: Any
+
+
+class Pickled(NamedTuple):
+    """A variable whose value is a record."""
+
+    key: Key
+    merged: bool = False
+    """Whether it is a library's registry, whose entries are added to the worker's own."""
+
+
+class Parts(NamedTuple):
+    """A value that cannot travel whole. Its items or attributes are set on the worker's own."""
+
+    whole: Missing
+    parts: dict[Any, Value]
+
+
+class Missing(NamedTuple):
+    """A value that cannot travel, such as a lock or a connection."""
+
+    kind: str
+    reason: str
+    made_on_demand: bool
+    """Whether the pipeline's code assigns it, and so will make its own."""
+
+    replaced: bool
+    """Whether the trainer's is known not to be the one that the import made."""
+
+
+Value: TypeAlias = Constant | Pickled | Parts | Missing
+
+
+class Origin(NamedTuple):
+    file: str
+    folders: list[str] | None
+    """Of a package's modules."""
+
+
+class Sharing(enum.Enum):
+    """Who draws from a random generator that the program keeps."""
+
+    WORKERS = enum.auto()
+    ONE_ELEMENT = enum.auto()
+
+
+class Manifest(NamedTuple):
+    records: dict[Key, Record]
+    blobs: dict[Key, Extent]
+    variables: dict[str, dict[Slot, Value]]
+    """By module. A script's, which no worker imports, are those that its functions name."""
+
+    library_constants: dict[str, bytes]
+    """By module, marshalled, since a worker imports few of them."""
+
+    settings: dict[str, bytes]
+    origins: dict[str, Origin]
+    plugins: list[str]
+    """Modules that the program imports only for what that registers."""
+
+    classes: dict[int, Key]
+    """Those that travel by value, by the token with which they come back."""
+
+    memos: dict[Key, int]
+    """For each `functools.cache`, a digest of all that its function can read."""
+
+    generators: dict[Key, tuple[Sharing, int]]
+    """Those that need a stream of their own in each worker, each with a salt."""
+
+    keeps_global_draws: int | None
+    """The segment whose generator function goes on with the global generators as they are."""
+
+    rank: int
+
+
+class Shipment(NamedTuple):
+    manifest: bytes
+    """The token of the memory file that holds it."""
+
+    files: list[bytes]
+    """All that must be at hand before it is opened."""
+
+    segments: int
+
+
+def kind_of(value: object) -> str:
+    """Enough to tell whether a worker's import has made something like the trainer's value."""
+    kind = type(value)
+    size = f" of {len(value):,}" if isinstance(value, dict | list | tuple | set) else ""
+    return f"{kind.__qualname__}{size}"

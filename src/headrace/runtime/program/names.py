@@ -1,0 +1,121 @@
+"""What compiled code refers to, and which definitions a worker can import."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType, ModuleType
+from typing import Any, NamedTuple
+
+from headrace.core.modules import SCRIPT, is_installed, usual_name
+
+MOST_REMEMBERED = 2**14
+
+_READS_VARIABLE = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"})
+_READS_ATTRIBUTE = frozenset({"LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"})
+
+
+class Names(NamedTuple):
+    """Of one piece of code and the functions that it defines, each in order of appearance."""
+
+    variables: tuple[str, ...]
+    attributes: tuple[str, ...]
+    """With the text constants that `getattr` could take."""
+
+    imports: tuple[str, ...]
+    assigned_variables: frozenset[str]
+    assigned_attributes: frozenset[str]
+    assigns_items: bool
+
+
+@functools.lru_cache(MOST_REMEMBERED)
+def names_in(code: CodeType) -> Names:
+    steps = list(_instructions(code))
+
+    def named_by(*operations: str) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(step.argval for step in steps if step.opname in operations))
+
+    texts = [s.argval for s in steps if s.opname == "LOAD_CONST" and type(s.argval) is str]
+    attributes = (*named_by(*_READS_ATTRIBUTE), *filter(str.isidentifier, texts))
+    return Names(
+        named_by(*_READS_VARIABLE),
+        attributes,
+        named_by("IMPORT_NAME"),
+        frozenset(named_by("STORE_GLOBAL")),
+        frozenset(named_by("STORE_ATTR")),
+        "setdefault" in attributes or any(step.opname == "STORE_SUBSCR" for step in steps),
+    )
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
+
+def is_module(value: object) -> bool:
+    """Unlike `isinstance`, this runs no code of a proxy."""
+    return issubclass(type(value), ModuleType)
+
+
+def variables_of(module: ModuleType) -> dict[str, Any]:
+    """Unlike `vars`, this does not make a lazy module load."""
+    variables: dict[str, Any] = object.__getattribute__(module, "__dict__")
+    return variables
+
+
+def importable(name: object) -> ModuleType | None:
+    """The loaded module of that name, unless it is a script or was made up at run time."""
+    module = sys.modules.get(name) if isinstance(name, str) and usual_name(name) != SCRIPT else None
+    if module is None or not is_module(module):
+        return None
+    variables = variables_of(module)
+    is_real = variables.get("__spec__") or variables.get("__file__") or is_library(module)
+    return module if is_real or _parent_is_library(str(name)) else None
+
+
+def _parent_is_library(name: str) -> bool:
+    parent = importable(name.rpartition(".")[0])
+    return parent is not None and is_library(parent)
+
+
+def is_library(module: ModuleType) -> bool:
+    variables = variables_of(module)
+    name = str(variables.get("__name__"))
+    if variables.get("__file__") is None and usual_name(name) != SCRIPT:
+        # A built-in module, a part of a compiled library, or a folder without `__init__.py`.
+        return name.partition(".")[0] in sys.stdlib_module_names or _parent_is_library(name)
+    return type(module) is not ModuleType or is_installed(module)
+
+
+def module_of(function: Any) -> ModuleType | None:
+    """The importable module whose variables are the function's globals."""
+    module = importable(function.__globals__.get("__name__"))
+    return module if module is not None and variables_of(module) is function.__globals__ else None
+
+
+def is_found_by_name(definition: Any) -> bool:
+    """Whether importing its module gives a function or class under the name that it states."""
+    found: Any = importable(getattr(definition, "__module__", None))
+    for part in getattr(definition, "__qualname__", "").split("."):
+        found = getattr(found, part, None)
+    return found is definition
+
+
+def top_level_code(module: ModuleType) -> CodeType | None:
+    """What ran, or runs, when the module is imported. A notebook has none."""
+    variables = variables_of(module)
+    for innermost in sys._current_frames().values():
+        frame: FrameType | None = innermost
+        while frame is not None:
+            if frame.f_globals is variables and frame.f_code.co_name == "<module>":
+                return frame.f_code if "get_ipython" not in variables else None
+            frame = frame.f_back
+    try:
+        code: CodeType | None = variables["__loader__"].get_code(variables["__name__"])
+    except Exception:  # It has no source, or that has been edited since.
+        return None
+    return code

@@ -1,0 +1,198 @@
+"""How each kind of object is taken apart, in the terms of pickle's `__reduce__`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import marshal
+import sys
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from headrace.core import pickling, tensors
+from headrace.runtime.program import generators, handles, names, rebuilding
+
+Reduced = tuple[Any, ...]
+
+Memoised: Any = type(functools.cache(len))
+
+_FUNCTION_ATTRIBUTES = (
+    "__name__",
+    "__qualname__",
+    "__module__",
+    "__defaults__",
+    "__kwdefaults__",
+    "__dict__",
+)
+_GIVEN_TO_ALL = "__name__", "__builtins__"
+_CONSTANTS = frozenset({type(None), bool, int, float, complex, str, bytes})
+
+_IS_HEAP_TYPE = 1 << 9
+
+_cloudpickler = cloudpickle.Pickler(io.BytesIO(), 5)
+
+
+def is_constant(value: object) -> bool:
+    kind = type(value)
+    return kind in _CONSTANTS or (kind is tuple and all(map(is_constant, value)))  # type: ignore[arg-type]
+
+
+def is_class(value: object) -> bool:
+    return issubclass(type(value), type)
+
+
+def is_engine(kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] == "headrace"
+
+
+def is_own(definition: Any) -> bool:
+    """Whether a function or class is the user's: from a script, or a module that is no library."""
+    if type(definition) is FunctionType:
+        module = names.module_of(definition)
+        is_made_up = module is None and definition.__code__.co_filename == "<string>"
+        home = names.importable(definition.__module__) if is_made_up else module
+    else:
+        home = names.importable(getattr(definition, "__module__", None))
+    return home is None or not names.is_library(home)
+
+
+def travels_by_value(definition: Any) -> bool:
+    """A function that holds values travels so too, as an import would give it those of the start."""
+    if is_class(definition):
+        return not names.is_found_by_name(definition) and _can_be_copied(definition)
+    if not names.is_found_by_name(definition):
+        return True
+    if type(definition) is not FunctionType or not is_own(definition):
+        return False
+    defaults = *(definition.__defaults__ or ()), *(definition.__kwdefaults__ or {}).values()
+    cells = set(definition.__code__.co_freevars) - {"__class__"}
+    return bool(cells or vars(definition)) or not is_constant(defaults)
+
+
+def _can_be_copied(cls: type) -> bool:
+    """Types that are built in have no name to be found by, and cannot be copied either."""
+    return cls.__module__ != "builtins" and bool(cls.__flags__ & _IS_HEAP_TYPE)
+
+
+def namespace_of(function: FunctionType) -> str:
+    """Its module's name, or one for globals that belong to no module that can be imported."""
+    variables = function.__globals__
+    name = str(variables.get("__name__"))
+    return name if names.module_of(function) else f"{name} at {id(variables):x}"
+
+
+def closure_of(function: FunctionType) -> dict[int, Any]:
+    """The contents of its cells, by number, but for those that have no value yet."""
+    contents = {}
+    for number, cell in enumerate(function.__closure__ or ()):
+        with contextlib.suppress(ValueError):
+            contents[number] = cell.cell_contents
+    return contents
+
+
+def variables_read_by(function: FunctionType) -> tuple[str, ...]:
+    """Those that a worker must give it, where it does not import the function's module."""
+    if not is_own(function):
+        return ()
+    named, variables = names.names_in(function.__code__).variables, function.__globals__
+    if "globals" in named or "eval" in named:
+        named = (*named, *(name for name in variables if not name.startswith("_")))
+    return tuple(name for name in named if name in variables and name not in _GIVEN_TO_ALL)
+
+
+def reduce_function(function: FunctionType) -> Reduced:
+    attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
+    cells = function.__closure__ or ()
+    module, home = namespace_of(function), names.module_of(function)
+    # A lambda of the user's needs no import of its module, which may be one that starts training.
+    imported = home is not None and (names.is_library(home) or "<" not in function.__qualname__)
+    arguments = _marshalled(function.__code__, function.__code__.co_filename), module, imported
+    state = attributes, closure_of(function), module, variables_read_by(function)
+    create = rebuilding.function, (*arguments, tuple(map(id, cells)))
+    return *create, state, None, None, rebuilding.fill_function
+
+
+@functools.lru_cache(names.MOST_REMEMBERED)
+def _marshalled(code: CodeType, file: str) -> bytes:
+    """Once, since the bytes depend on reference counts. Equal code may be from another `file`."""
+    return marshal.dumps(code)
+
+
+def reduce_class(cls: type) -> Reduced:
+    pickling.Pickler(io.BytesIO())  # It makes cloudpickle copy the classes of a spawned script.
+    pickling.keep_as_it_is(cls)
+    create, arguments, (members, slots), *rest = _cloudpickler.reducer_override(cls)
+    members.pop("__slotnames__", None)  # Pickle caches this, which is no change of the program.
+    return create, arguments, (members, slots), *rest
+
+
+def reduce_named(definition: Any) -> Any:
+    """For what does not travel by value. Pickle itself names all but some built-in types."""
+    is_odd = is_class(definition) and not names.is_found_by_name(definition)
+    return _cloudpickler.reducer_override(definition) if is_odd else NotImplemented
+
+
+def reduce_by_name(definition: Any) -> Reduced:
+    return rebuilding.by_name, (definition.__module__, definition.__qualname__)
+
+
+def reduce_object(value: Any) -> Reduced | str:
+    """For anything but a function, a class and the built-in containers."""
+    kind = type(value)
+    if names.is_module(value):
+        return _reduce_module(value)
+    if kind is Memoised and travels_by_value(value):
+        return rebuilding.memoised, (value.__wrapped__, value.cache_parameters())
+    if tensors.is_plain(value):
+        return tensors.reduced(value)
+    if generators.is_generator(value):
+        for place, generator in generators.global_generators().items():
+            if value is generator:  # as through `from random import choice`
+                return rebuilding.by_name, tuple(place.split(":"))
+    if kind is functools.cached_property:  # which holds a lock
+        return kind, (value.func,), {"attrname": value.attrname}
+    if kind is CodeType:
+        return marshal.loads, (_marshalled(value, value.co_filename),)
+    try:
+        return handles.reduce_handle(value) or _as_pickle_would(value)
+    except Exception:
+        if (place := _place_in_library(value)) is None:
+            raise
+        return rebuilding.by_name, tuple(place.split(":"))
+
+
+def _reduce_module(module: ModuleType) -> Reduced:
+    variables = names.variables_of(module)
+    name = variables.get("__name__")
+    if names.importable(name) is not None:
+        return rebuilding.by_name, (name,)
+    # It was made at run time, as a config that is loaded by its path is.
+    state = {name: each for name, each in variables.items() if not name.startswith("__")}
+    return ModuleType, (str(name),), state
+
+
+def _as_pickle_would(value: Any) -> Reduced | str:
+    kind = type(value)
+    reducer = _cloudpickler.dispatch_table.get(kind)
+    reduced: Reduced | str = reducer(value) if reducer else value.__reduce_ex__(5)
+    if isinstance(reduced, str) or len(reduced) > 5:
+        return reduced
+    if hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__"):
+        return *reduced, *[None] * (5 - len(reduced)), rebuilding.fill_attributes
+    return reduced
+
+
+def _place_in_library(value: Any) -> str | None:
+    """Where a library keeps its one such object, as absl does its flags. A worker has its own."""
+    package = str(type(value).__module__).partition(".")[0]
+    if package in sys.stdlib_module_names or is_own(type(value)) or is_engine(type(value)):
+        return None
+    for name, module in sys.modules.copy().items():
+        if name.partition(".")[0] == package and names.is_module(module):
+            for attribute, each in names.variables_of(module).items():
+                if each is value and not attribute.startswith("_"):
+                    return f"{name}:{attribute}"
+    return None

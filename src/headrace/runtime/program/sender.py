@@ -1,0 +1,247 @@
+"""The trainer's side: takes a snapshot of the program, and tells whether it has changed."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from headrace.core import _native, pickling
+from headrace.core.errors import PipelineError
+from headrace.core.memory_file import MemoryFile
+from headrace.core.node import Node
+from headrace.frameworks.ranks import in_step
+from headrace.operators.sources import Generate, Items
+from headrace.runtime.plan import Plan
+from headrace.runtime.program import classes, generators, imports, libraries, reducing, settings
+from headrace.runtime.program.manifest import (
+    PLAN,
+    Key,
+    Manifest,
+    Parts,
+    Pickled,
+    Sharing,
+    Shipment,
+    Value,
+)
+from headrace.runtime.program.packing import Knowledge, Packer
+from headrace.runtime.program.survey import Survey, Variable
+
+MOST_REMEMBERED_GENERATORS = 1024
+
+_loaders_given: OrderedDict[int, tuple[Any, int]] = OrderedDict()
+"""How many loaders each generator has gone to, so that the next does not draw the same again."""
+
+
+class Sender:
+    """`remote` is for workers that may be on other machines."""
+
+    def __init__(self, *, remote: bool) -> None:
+        self._remote = remote
+        self._known = Knowledge()
+        self._last: tuple[Manifest, Packer] | None = None
+        self._unpicklable: dict[Variable, tuple[Any, bool]] = {}
+        self._salts: dict[Key, int] = {}
+        self.files: dict[bytes, MemoryFile] = {}
+        self.shipment: Shipment | None = None
+
+    def choose(self, plan: Plan, pipeline: Node) -> None:
+        self._plan, self._pipeline = plan, pipeline
+
+    def update(self) -> bool:
+        """Whether there is a new `shipment` of the chosen plan."""
+        known, plan, pipeline = self._known, self._plan, self._pipeline
+        kept, known.kept = known.kept, []  # alive until this snapshot is made
+        known.arrays = {key: each for key, each in known.arrays.items() if _is_frozen(each[0])}
+        try:
+            manifest, packer, files = self._snapshot(plan, pipeline)
+        except BaseException:
+            self._known = Knowledge()  # It may refer to blobs that were never written.
+            raise
+        del kept
+        changed = self._last is None or manifest != self._last[0]
+        self._last = manifest, packer
+        if changed:
+            file = MemoryFile()
+            file.append(pickle.dumps(manifest, 5))
+            self.files = {file.token: file, **known.blobs.files, **files}
+            self.shipment = Shipment(file.token, list(self.files), len(plan.programs))
+        return changed
+
+    def _snapshot(
+        self, plan: Plan, pipeline: Node
+    ) -> tuple[Manifest, Packer, dict[bytes, MemoryFile]]:
+        roots: dict[Key, Any] = {("program", i): each for i, each in enumerate(plan.programs)}
+        roots[PLAN] = plan._replace(programs=[])
+        modules = libraries.scan_modules()
+        packer, survey = self._pack(roots, pipeline, modules)
+        self._unpicklable = survey.unpicklable
+        variables = (each for values in survey.variables.values() for each in values.values())
+        holds = {key: record.holds for key, record in packer.records.items()}
+        used = _reached([*roots, *_keys_in(variables)], holds)
+        self._forget_all_but(used, packer)
+        graph = {
+            key: {*holds.get(key, ()), *survey.reads.get(key, ())}
+            for key in {*holds, *survey.reads}
+        }
+        objects = {key: value for key, value in packer.objects.items() if key in used}
+        rank = in_step()
+        run_once = [
+            plan.posts[n.number].segment for n in pipeline.walk() if isinstance(n, Generate)
+        ]
+        manifest = Manifest(
+            records={key: record for key, record in packer.records.items() if key in used},
+            blobs=self._known.blobs.keep(used),
+            variables=dict(survey.variables),
+            library_constants=modules.constants,
+            settings=_pickled(settings.of_this_process(remote=self._remote)),
+            # A node may have an older file at the same path, so its own `sys.path` decides.
+            origins={} if self._remote else imports.origins(modules.own),
+            plugins=libraries.plugins_for(survey.libraries),
+            classes={classes.token_for(v): k for k, v in objects.items() if reducing.is_class(v)},
+            memos=_memos(objects, graph, packer, survey),
+            generators=self._generators(objects, graph, packer, list(roots), run_once),
+            keeps_global_draws=min(run_once, default=None),
+            rank=0 if rank is None else rank.number,
+        )
+        return manifest, packer, {f.token: f for key, f in packer.files.items() if key in used}
+
+    def _pack(
+        self, roots: dict[Key, Any], pipeline: Node, modules: libraries.Modules
+    ) -> tuple[Packer, Survey]:
+        lists = [node.elements for node in pipeline.walk() if isinstance(node, Items)]
+        elements = {id(each): each for each in lists if type(each) in (list, tuple) and each}
+        while True:
+            packer = Packer(self._known, elements)
+            survey = Survey(packer, self._unpicklable)
+            try:
+                for key, root in roots.items():
+                    packer.add(key, root, engine=True)
+                survey.follow_code()
+            except Exception as error:
+                raise _cannot_send(pipeline, error) from error
+            for module, name in settings.VARIABLES:
+                if module in sys.modules:
+                    survey.add(None, module, ("", name), getattr(sys.modules[module], name, None))
+            survey.add_the_rest(modules.own, modules.patches)
+            if not packer.found_sharing:
+                return packer, survey
+
+    def _forget_all_but(self, used: set[Key], packer: Packer) -> None:
+        known = self._known
+        known.shared = {key: each for key, each in known.shared.items() if key in packer.objects}
+        known.contents = {key: each for key, each in known.contents.items() if key in used}
+        known.lists = {key: each for key, each in known.lists.items() if key in packer.digested}
+        known.arrays = {key: each for key, each in known.arrays.items() if key in packer.digested}
+        packer.owners.clear()
+
+    def _generators(
+        self,
+        objects: dict[Key, Any],
+        graph: dict[Key, set[Key]],
+        packer: Packer,
+        roots: list[Key],
+        run_once: list[int],
+    ) -> dict[Key, tuple[Sharing, int]]:
+        """One that only one generator function or serial stage uses draws as in the plain loop."""
+        keys = [key for key, value in objects.items() if generators.is_generator(value)]
+        self._salts = {key: self._salts[key] for key in keys if key in self._salts}
+        if not keys:
+            return {}
+        alone = {PLAN, *(("program", number) for number in run_once)}
+        reached = {root: _reached([root], graph) for root in roots}
+        beside_elements = _reached(roots, graph | {key: set() for key in packer.elements})
+        holders = Counter(key for record in packer.records.values() for key in record.holds)
+        found = {}
+        for key in keys:
+            if key not in self._salts:
+                self._salts[key] = _count_a_loader(objects[key])
+            users = [root for root in roots if key in reached[root]]
+            if len(users) != 1 or users[0] not in alone:
+                of_one = bool(users) and key not in beside_elements and holders[key] == 1
+                found[key] = Sharing.ONE_ELEMENT if of_one else Sharing.WORKERS, self._salts[key]
+        return found
+
+
+def _count_a_loader(generator: Any) -> int:
+    _, count = _loaders_given.pop(id(generator), (generator, -1))
+    _loaders_given[id(generator)] = generator, count + 1
+    if len(_loaders_given) > MOST_REMEMBERED_GENERATORS:
+        _loaders_given.popitem(last=False)
+    return count + 1
+
+
+def _memos(
+    objects: dict[Key, Any], graph: dict[Key, set[Key]], packer: Packer, survey: Survey
+) -> dict[Key, int]:
+    """The trainer's `cache_clear()` leaves no trace, so a worker goes by what the function reads."""
+
+    def content(key: Key) -> Any:
+        if isinstance(key, Variable) and key not in packer.records:
+            return repr(survey.variables.get(key.module, {}).get(key.slot))
+        return packer.records[key].data if key in packer.records else None
+
+    return {
+        key: sum(_native.digest(content(each), id) for each in _reached([key], graph))
+        for key, value in objects.items()
+        if type(value) is reducing.Memoised and reducing.is_own(value)
+    }
+
+
+def _reached(starts: Iterable[Key], edges: dict[Key, Any]) -> set[Key]:
+    reached, waiting = set(), list(starts)
+    while waiting:
+        if (key := waiting.pop()) not in reached:
+            reached.add(key)
+            waiting += edges.get(key, ())
+    return reached
+
+
+def _keys_in(values: Iterable[Value]) -> Iterable[Key]:
+    for value in values:
+        if isinstance(value, Pickled):
+            yield value.key
+        elif isinstance(value, Parts):
+            yield from _keys_in(value.parts.values())
+
+
+def _is_frozen(array: np.ndarray[Any, Any]) -> bool:
+    while isinstance(array.base, np.ndarray) and not array.flags.writeable:
+        array = array.base
+    return not array.flags.writeable and (array.base is None or type(array.base) is bytes)
+
+
+def _pickled(values: dict[str, Any]) -> dict[str, bytes]:
+    pickles = {}
+    for name, value in values.items():
+        try:
+            pickles[name] = pickling.dumps(value)
+        except Exception as error:
+            raise PipelineError(
+                f"Workers need {name} as the trainer has them, but they cannot be pickled: {error}. "
+                'Use plain values there, or prefetch(mode="thread").'
+            ) from error
+    return pickles
+
+
+def _culprit(pipeline: Node) -> str:
+    for node in pipeline.walk():
+        packer = Packer(Knowledge(), {})
+        try:
+            packer.add(PLAN, node.with_inputs(), engine=True)
+            Survey(packer, {}).follow_code()
+        except Exception:
+            return f"stage {node.name}"
+    return "the pipeline"
+
+
+def _cannot_send(pipeline: Node, error: Exception) -> PipelineError:
+    return PipelineError(
+        f"Something that {_culprit(pipeline)} holds or refers to cannot be pickled, so it cannot "
+        f"reach the worker processes: {error}. Make such an object in each worker with "
+        'hr.per_worker(factory), or use prefetch(mode="thread").'
+    )

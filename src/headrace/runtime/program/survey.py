@@ -1,0 +1,333 @@
+"""Finds the variables, of modules and of classes, that a worker must be given.
+
+Those that the pipeline's code names are *needed*, and are followed to the code that they hold. Code
+can also reach a variable in ways that do not show, as through `getattr` or the name of a module in
+a config. So all other variables of the user's modules are sent too, if they are light.
+"""
+
+from __future__ import annotations
+
+import argparse
+import enum
+import functools
+import pickle
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from headrace.core.modules import SCRIPT
+from headrace.runtime.program import names, reducing
+from headrace.runtime.program.manifest import (
+    Constant,
+    Key,
+    Missing,
+    Parts,
+    Pickled,
+    Slot,
+    Value,
+    kind_of,
+)
+from headrace.runtime.program.packing import LONG_CONTAINER, Packer
+from headrace.runtime.program.reducing import Memoised, is_class
+
+# How many calls into a library are followed, in search of the registries that it reads.
+LIBRARY_CALLS = 3
+MOST_PART_LEVELS = 6
+
+_METHODS = FunctionType, Memoised, staticmethod, classmethod, property, functools.cached_property
+
+
+class Variable(NamedTuple):
+    """As a key, it names the variable's record."""
+
+    module: str
+    slot: Slot
+    path: tuple[Any, ...] = ()
+    """Within its value, where that travels in parts."""
+
+
+class Survey:
+    """`unpicklable` has the values that could not travel before, to tell if one was replaced."""
+
+    def __init__(self, packer: Packer, unpicklable: dict[Variable, tuple[Any, bool]]) -> None:
+        self._packer = packer
+        self._unpicklable_before = unpicklable
+        self.unpicklable: dict[Variable, tuple[Any, bool]] = {}
+        self.variables: defaultdict[str, dict[Slot, Value]] = defaultdict(dict)
+        self.reads: defaultdict[Key, set[Key]] = defaultdict(set)
+        """From records and definitions to the variables and definitions that they name."""
+
+        self.libraries: set[str] = set()
+        """The packages that the pipeline's code names."""
+
+        self._light = False
+        self._followed: dict[int, int] = {}
+        self._added: set[Variable] = set()
+        self._modules: dict[str, ModuleType] = {}
+        self._attributes: set[str] = set()
+        self._assigned: set[str] = set()
+        self._missing: list[tuple[dict[Any, Value], Any, Variable, Any]] = []
+
+    def follow_code(self) -> None:
+        """Adds what the records so far need, and what that needs in turn."""
+        definitions = self._packer.definitions
+        while definitions:
+            while definitions:
+                self._follow(*definitions.pop())
+            for name, module in list(self._modules.items()):
+                variables = names.variables_of(module)
+                for attribute in sorted(self._attributes.intersection(variables)):
+                    self.add(("code", id(module)), name, ("", attribute), variables[attribute])
+
+    def add_the_rest(
+        self, modules: dict[str, ModuleType], patches: dict[str, dict[str, Any]]
+    ) -> None:
+        self._light = True
+        for name, functions in patches.items():
+            for attribute, function in functions.items():
+                self.add(None, name, ("", attribute), function)
+        for name, module in modules.items():
+            self._add_data(name, "", names.variables_of(module))
+        self.follow_code()
+        for values, place, variable, value in self._missing:
+            values[place] = self._judged(values[place], variable, value)
+
+    def _add_data(self, module: str, owner: str, variables: Any) -> None:
+        for name, value in list(variables.items()):
+            if _is_special(name) or names.is_module(value):
+                continue
+            if is_class(value) and value.__qualname__ == f"{owner}.{name}".lstrip("."):
+                if value.__module__ == module and not issubclass(value, enum.Enum):
+                    self._add_data(module, value.__qualname__, vars(value))
+                    continue
+            is_code = is_class(value) or hasattr(type(value), "__get__")
+            if is_code and (getattr(value, "__name__", name) == name or owner):
+                if type(value) is not FunctionType or names.module_of(value) is not None:
+                    continue  # The import makes it, unless the script has put it there.
+            if type(value).__module__ not in ("typing", "__future__"):
+                self.add(None, module, (owner, name), value)
+
+    def _follow(self, reader: Key, definition: Any, calls: int = 0) -> None:
+        code = "code", id(definition)
+        self.reads[reader].add(code)
+        if self._followed.get(id(definition), LIBRARY_CALLS + 1) <= calls:
+            return
+        self._followed[id(definition)] = calls
+        if names.is_module(definition):
+            name = names.variables_of(definition)["__name__"]
+            if names.is_library(definition):
+                self._note_library(name)
+            elif not self._light:
+                self._modules[name] = definition
+        elif is_class(definition):
+            self._follow_class(code, definition)
+        else:
+            # A library's decorator hides the function that it wraps.
+            if (wrapped := vars(definition).get("__wrapped__")) is not None:
+                self._meet(code, wrapped, calls)
+            if type(definition) is FunctionType and reducing.is_own(definition):
+                self._follow_function(code, definition)
+            elif type(definition) is FunctionType:
+                self._follow_library(code, definition, calls)
+
+    def _meet(self, reader: Key, value: Any, calls: int = 0) -> None:
+        if type(value) in (FunctionType, Memoised):
+            self._follow(reader, value, calls)
+
+    def _note_library(self, module: object) -> None:
+        if not self._light:
+            self.libraries.add(str(module).partition(".")[0])
+
+    def _follow_class(self, code: Key, cls: type) -> None:
+        self._packer.definitions += [(code, base) for base in cls.__bases__]
+        if not reducing.is_own(cls):
+            self._note_library(cls.__module__)
+        elif names.is_found_by_name(cls) and not self._light:
+            for name, member in list(vars(cls).items()):
+                if type(member) in _METHODS:
+                    if _is_generated(member):
+                        continue
+                elif _is_special(name) or issubclass(cls, enum.Enum) or _is_descriptor(member):
+                    continue
+                self.add(code, cls.__module__, (cls.__qualname__, name), member)
+
+    def _follow_function(self, code: Key, function: FunctionType) -> None:
+        if self._light and not reducing.travels_by_value(function):
+            return
+        named, variables = names.names_in(function.__code__), function.__globals__
+        module = reducing.namespace_of(function)
+        if not self._light:
+            self._attributes.update(named.attributes)
+            self._assigned |= named.assigned_variables | named.assigned_attributes
+            if named.assigns_items:
+                self._assigned.update(named.variables, named.attributes)
+        for name in named.variables:
+            if name in variables and name not in ("__name__", "__builtins__"):
+                self.add(code, module, ("", name), variables[name])
+        light, self._light = self._light, True
+        for name in reducing.variables_read_by(function):  # It may read `globals()`.
+            self.add(code, module, ("", name), variables[name])
+        self._light = light
+        imported = list(_imported_by(function))
+        self._packer.definitions += [(code, each) for each in imported]
+        closure = reducing.closure_of(function).values()
+        for value in (*map(variables.get, named.variables), *closure, *imported):
+            if names.is_module(value) and names.is_library(value):
+                self._follow_attributes(code, value, named.attributes, 0)
+
+    def _follow_attributes(
+        self, code: Key, module: Any, attributes: tuple[str, ...], calls: int
+    ) -> None:
+        """What `library.part.function` stands for, in code that names `library`."""
+        variables = names.variables_of(module)
+        name = variables["__name__"]
+        for attribute in attributes:
+            value = variables.get(attribute)
+            if not names.is_module(value):
+                self._meet(code, value, calls)
+            elif names.variables_of(value).get("__name__") == f"{name}.{attribute}":
+                if not calls:  # The user may have imported it elsewhere.
+                    self.add(code, name, ("", attribute), value)
+                self._follow_attributes(code, value, attributes, calls)
+
+    def _follow_library(self, code: Key, function: FunctionType, calls: int) -> None:
+        module = str(function.__globals__.get("__name__"))
+        package = module.partition(".")[0]
+        if self._light or package in sys.stdlib_module_names or package in ("headrace", "numpy"):
+            return
+        if not calls:
+            self._note_library(package)
+        named = names.names_in(function.__code__)
+        for name in named.variables:
+            value = function.__globals__.get(name)
+            if type(value) in (dict, list, set) and value and not name.startswith("_"):
+                self.add(None, module, ("", name), value, merged=True)
+            elif calls < LIBRARY_CALLS and names.is_module(value):
+                self._follow_attributes(code, value, named.attributes, calls + 1)
+            elif calls < LIBRARY_CALLS:
+                self._meet(code, value, calls + 1)
+        for each in _imported_by(function) if calls < LIBRARY_CALLS else ():
+            self._follow_attributes(code, each, named.attributes, calls + 1)
+
+    def add(
+        self, reader: Key, module: str, slot: Slot, value: Any, *, merged: bool = False
+    ) -> None:
+        variable = Variable(module, slot)
+        self.reads[reader].add(variable)
+        if variable in self._added:
+            return
+        self._added.add(variable)
+        if _is_defined_there(value, variable):
+            self._packer.definitions.append((variable, value))
+            if is_class(value) or not reducing.travels_by_value(value):
+                return
+        self._put(self.variables[module], slot, variable, value, merged)
+
+    def _put(
+        self, values: dict[Any, Value], place: Any, variable: Variable, value: Any, merged: bool
+    ) -> None:
+        if reducing.is_constant(value) and type(value) is not tuple:
+            values[place] = Constant(value)
+            return
+        try:
+            self._packer.add(variable, value, light=self._light)
+            values[place] = Pickled(variable, merged)
+            return
+        except Exception as error:
+            if not self._light and names.importable(variable.module) is None:
+                raise pickle.PicklingError(
+                    f"{error} (in the variable {variable.slot[1]})"
+                ) from error
+            missing = Missing(kind_of(value), str(error), made_on_demand=False, replaced=False)
+        parts = _parts_of(value) if len(variable.path) < MOST_PART_LEVELS else None
+        if parts is None:
+            values[place] = missing
+        else:
+            values[place] = split = Parts(missing, {})
+            self._packer.definitions.append((variable, type(value)))
+            for name, part in parts.items():
+                inner = variable._replace(path=(*variable.path, name))
+                self.reads[variable].add(inner)
+                self._put(split.parts, name, inner, part, False)
+        self._missing.append((values, place, variable, value))
+
+    def _judged(self, sent: Any, variable: Variable, value: Any) -> Value:
+        """Says whether the worker's own value may stand in, now that all code has been seen."""
+        module, name = names.importable(variable.module), variable.slot[1]
+        if module is not None and names.is_library(module):
+            on_demand, replaced = True, False
+        else:
+            on_demand = not self._assigned.isdisjoint([name, *variable.path[-2:]])
+            before, replaced = self._unpicklable_before.get(variable, (value, False))
+            replaced |= before is not value or (not variable.path and _is_rebound(module, name))
+        self.unpicklable[variable] = value, replaced
+        if isinstance(sent, Parts):
+            return sent._replace(whole=sent.whole._replace(made_on_demand=on_demand))
+        judged: Missing = sent._replace(made_on_demand=on_demand, replaced=replaced)
+        return judged
+
+
+def _is_special(name: str) -> bool:
+    return (name.startswith("__") and name.endswith("__")) or name == "_abc_impl"
+
+
+def _is_descriptor(value: Any) -> bool:
+    return hasattr(type(value), "__get__")
+
+
+def _is_generated(method: Any) -> bool:
+    """As the methods of a dataclass or a named tuple are."""
+    function = getattr(method, "__func__", method)
+    is_function = type(function) is FunctionType
+    return is_function and function.__code__.co_filename == "<string>" and not _is_scripts(function)
+
+
+def _is_scripts(function: FunctionType) -> bool:
+    return function.__globals__.get("__name__") == SCRIPT
+
+
+def _is_defined_there(value: Any, variable: Variable) -> bool:
+    if not (type(value) is FunctionType or is_class(value)) or value.__module__ != variable.module:
+        return False
+    return bool(value.__qualname__ == ".".join(filter(None, variable.slot)))
+
+
+def _imported_by(function: FunctionType) -> Iterator[ModuleType]:
+    """The loaded modules that its import statements may mean, relative ones included."""
+    package = str(function.__globals__.get("__package__") or "").split(".")
+    prefixes = [".".join(package[:count]) for count in range(len(package) + 1)]
+    for name in names.names_in(function.__code__).imports:
+        candidates = {name.partition(".")[0], *(f"{p}.{name}".strip(".") for p in prefixes)}
+        yield from filter(None, map(names.importable, sorted(candidates)))
+
+
+def _parts_of(value: Any) -> dict[Any, Any] | None:
+    """Half of a library's object would be of no use, so only plain holders are taken apart."""
+    kind = type(value)
+    if issubclass(kind, dict):
+        parts = dict(dict.items(value))
+    elif kind in (SimpleNamespace, argparse.Namespace) or (
+        kind.__dictoffset__ and all(map(reducing.is_own, kind.__mro__[:-1]))
+    ):
+        parts = dict(object.__getattribute__(value, "__dict__"))
+    else:
+        return None
+    return parts if len(parts) < LONG_CONTAINER and all(map(reducing.is_constant, parts)) else None
+
+
+def _is_rebound(module: ModuleType | None, name: str) -> bool:
+    """Whether the script assigns the variable, or calls a function of its module that does."""
+    script = names.top_level_code(sys.modules[SCRIPT])
+    if module is None or script is None:
+        return False
+    named, variables = names.names_in(script), names.variables_of(module)
+    setters = (variables.get(each) for each in (*named.variables, *named.attributes))
+    return any(
+        type(setter) is FunctionType and name in names.names_in(setter.__code__).assigned_variables
+        for setter in setters
+    ) or (
+        name in named.assigned_attributes
+        and id(module) in map(id, vars(sys.modules[SCRIPT]).values())
+    )
