@@ -16,6 +16,7 @@ from headrace.core.late import np
 from headrace.core.node import ENDLESS, POSITIONS_PER_READ, ElementWise, Node, Streaming
 from headrace.core.run import Run
 from headrace.core.stacking import collate, stack_block
+from headrace.core.tags import STAGE, tagged
 from headrace.operators.calling import call_rows
 from headrace.operators.mapping import as_column, has_rows
 
@@ -45,6 +46,11 @@ class Grouping(Streaming):
 
     def _count(self, inputs: int, whole_only: bool) -> int:
         return max(0, (inputs - (self._span if whole_only else 1)) // self._shift + 1)
+
+    def members(self, position: int) -> Positions:
+        """The positions of the inputs that one element stacks."""
+        start = position * self._shift
+        return np.arange(start, min(start + self._span, self.parent.length()), self._stride)
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         length = self.parent.length()
@@ -157,6 +163,10 @@ def _filled_up(block: Block, size: int) -> Block:
     return filled
 
 
+@tagged(
+    "operators.batching.Batch",
+    f"{STAGE} _size _shift _stride _span _drop_remainder _pad _collate _mask",
+)
 class Batch(Grouping):
     def __init__(
         self,
@@ -210,6 +220,7 @@ class Batch(Grouping):
         return self._groups(blocks, size, run)
 
 
+@tagged("operators.batching.Unbatch", f"{STAGE}")
 class Unbatch(ElementWise):
     one_to_one = False
 

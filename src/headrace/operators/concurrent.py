@@ -15,6 +15,7 @@ from headrace.core.late import _native, np
 from headrace.core.node import Node
 from headrace.core.run import Run
 from headrace.core.scope import IDLE, Scope, giving_up_turn
+from headrace.core.tags import tagged
 from headrace.core.threads import EventLoop, ThreadPool
 from headrace.operators.call_gate import CallGate, PutOff, Weighed
 
@@ -228,6 +229,7 @@ def _async_submitter(
     return lambda argument, needed: loop.submit(call(gate.queued(argument), needed))
 
 
+@tagged("operators.concurrent.Retrying", "_fn _retries")
 class Retrying:
     def __init__(self, fn: Callable[[Any], Any], retries: int) -> None:
         self._fn = fn
@@ -257,6 +259,7 @@ def _backoff(attempt: int) -> float:
     return min(LONGEST_BACKOFF_SECONDS, FIRST_BACKOFF_SECONDS * 2.0 ** min(attempt, 30) * jitter)
 
 
+@tagged("operators.concurrent.AsyncRetrying", "_fn _retries")
 class AsyncRetrying(Retrying):
     async def __call__(self, argument: Any) -> Any:
         import asyncio
@@ -270,6 +273,7 @@ class AsyncRetrying(Retrying):
             return await self._fn(argument)
 
 
+@tagged("operators.concurrent.TimeLimited", "_fn _seconds")
 class TimeLimited:
     def __init__(self, fn: Callable[[Any], Any], seconds: float) -> None:
         self._fn = fn

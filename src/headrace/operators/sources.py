@@ -13,12 +13,14 @@ from headrace.core.blocks import Block, Column, Columns, Failure, Rows, select_c
 from headrace.core.cursor import START, Cursor
 from headrace.core.errors import DataError
 from headrace.core.file_version import FileVersion
+from headrace.core.fixed_cost import FixedCost
 from headrace.core.keys import Positions, source_keys
 from headrace.core.late import _native, np
 from headrace.core.live import Live, read_lives
 from headrace.core.node import Node
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator
+from headrace.core.tags import NODE, tagged
 from headrace.core.threads import EventLoop
 from headrace.operators.calling import Pace, call_rows
 
@@ -29,6 +31,7 @@ BATCH_ALONE_BYTES = 500_000
 ROWS_PER_BLOCK = 256
 
 
+@tagged("operators.sources.Items")
 class Items(Node):
     """Anything with `len` and `[]`."""
 
@@ -37,7 +40,12 @@ class Items(Node):
     def __init__(self, name: str, items: Any) -> None:
         super().__init__(name)
         self._items = items
+        self._fixed_cost = FixedCost()
         self.in_memory = type(items) in (list, tuple, range)
+
+    @property
+    def elements(self) -> Any:
+        return self._items
 
     def arguments(self) -> dict[str, Any]:
         items = self._items
@@ -68,8 +76,12 @@ class Items(Node):
         indices = Rows(positions.tolist(), source_keys(positions))
         return call_rows(self.name, self._items.__getitem__, indices, run)
 
+    @property
+    def has_fixed_cost(self) -> bool:
+        return getattr(type(self._items), "__getitems__", None) is not None
+
     def _read_many(self, positions: Positions, run: Run) -> Iterator[Block]:
-        pace = Pace(run)
+        pace = Pace(run, self._fixed_cost)
         for part in pace.parts(positions):
             try:
                 rows = list(self._items.__getitems__(part.tolist()))
@@ -84,6 +96,7 @@ class Items(Node):
             yield pace.measured(Rows(rows, source_keys(part)))
 
 
+@tagged("operators.sources.Arrays", f"{NODE} _structure _arrays")
 class Arrays(Node):
     """The first axis of a tree of arrays."""
 
@@ -161,6 +174,7 @@ def _array_at(path: str, leaf: Any) -> np.ndarray[Any, Any]:
     return array
 
 
+@tagged("operators.sources.Generate", f"{NODE} _make")
 class Generate(Node):
     """What `make()` gives, which is called once a pass."""
 

@@ -3,7 +3,8 @@
 A *parallel* segment takes units of work through element-wise stages, on any worker. Its units come
 from a splitter (ranges of positions or of a file) or are blocks of the segment before it. A
 generator is one long task on one worker. A *serial* segment holds what depends on order, and is one
-long task in the coordinator. Each segment shows to the next as a `Remote` node.
+long task in the coordinator. Each segment shows to the next as a `Remote` node. A parallel segment
+with too few batches for the workers is cut further, as `spreading.py` describes.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from headrace.operators.reordering import Reordered, on_top, remainder_at, split
 from headrace.operators.sources import Generate
 from headrace.runtime.metering import metered
 from headrace.runtime.remote import Remote
+from headrace.runtime.spreading import Assemble, Gather, Spread
 
 
 @dataclasses.dataclass
@@ -54,6 +56,9 @@ class Segment:
     ordered: bool = True
     concurrency: int = 0
     calls_per_element: int = 1
+    has_fixed_cost: bool = False
+    """Whether a unit of one element may take about as long as a unit of many."""
+
     downstream: tuple[Node, ...] | None = ()
     """The stages from the consumer back to here, if each can tell how much input it needs."""
 
@@ -172,7 +177,7 @@ class _Planner:
             segment.splitter = None if self._held_back(node) else node.splitter()
         if segment.splitter is not None:
             segment.exact = node.indexed
-            return self._add(node, segment, downstream)
+            return self._add(self._spread(node, segment, downstream), segment, downstream)
         if not chain:
             return None
         before = downstream
@@ -181,6 +186,21 @@ class _Planner:
         segment.upstream = self.segment(chain[-1].parent, before)
         segment.exact = all(stage.one_to_one for stage in chain)
         return self._add(on_top(chain, _Inlet("inlet")), segment, downstream)
+
+    def _spread(self, node: Node, segment: Segment, downstream: _Downstream) -> Node:
+        """The program for `node`. With too few batches for the workers, `segment` gets an input."""
+        chain: list[Node] = []
+        base = node
+        while isinstance(base, ElementWise):
+            chain.append(base)
+            base, downstream = base.parent, _with_stage(downstream, base)
+        spread = Spread.of(base, self._workers)
+        if spread is None:
+            return node
+        segment.splitter, segment.upstream = None, self.segment(Gather(spread), downstream)
+        post = Post(len(self.programs), ENDLESS, in_pool=True)
+        self.posts |= {stage.number: post for stage in spread.stages}
+        return on_top(chain, Assemble(spread))
 
     def _chain(self, node: Node) -> list[ElementWise]:
         """The element-wise stages that end in `node` and can share a segment, last first."""
@@ -204,6 +224,8 @@ class _Planner:
         if segment.splitter is None:
             segment.upstream = self.segment(parent, None)
             node = node.with_inputs(_Inlet("inlet"))
+        else:
+            node = node.with_inputs(self._spread(parent, segment, None))
         return self._add(node, segment, downstream, tasks=segment.cycle)
 
     def _add(
@@ -215,6 +237,7 @@ class _Planner:
         # Rows that a filter has passed on to a batch or a window are not yet final elements.
         unbounded = not (segment.exact or segment.expands) and bool(downstream)
         segment.downstream = None if unbounded else downstream
+        segment.has_fixed_cost = _has_fixed_cost(program)
         segment.concurrency = _concurrency(program)
         for node in program.walk() if segment.concurrency else ():
             if isinstance(node, Batch) and _concurrency(node):
@@ -243,6 +266,13 @@ class _Planner:
 
 def _concurrency(node: Node) -> int:
     return min((stage.concurrency for stage in node.walk() if stage.concurrency > 1), default=0)
+
+
+def _has_fixed_cost(node: Node) -> bool:
+    """A batch is read in bulk already, and trials with several would unbalance the workers."""
+    if isinstance(node, Batch):
+        return False
+    return node.has_fixed_cost or any(map(_has_fixed_cost, node.inputs))
 
 
 def _is_generator(node: Node) -> bool:
