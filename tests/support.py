@@ -178,11 +178,6 @@ def descendants(pid=None):
     return psutil.Process(pid or os.getpid()).children(recursive=True)
 
 
-def footprint():
-    """The bytes of this process and its descendants, with each shared page counted once."""
-    return sum(process.memory_full_info().pss for process in [psutil.Process(), *descendants()])
-
-
 def is_running(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         process = psutil.Process(process) if isinstance(process, int) else process

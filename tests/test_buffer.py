@@ -1,7 +1,9 @@
 """The buffer fills by itself, keeps its bounds, and never holds back what is ready."""
 
+import asyncio
 import itertools
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -99,6 +101,56 @@ def test_calls_in_flight_count_against_memory_once_their_size_is_known(mode):
             assert sum(1 for _ in itertools.islice(elements, 300)) == 300
             loader.fill()
             assert loader.stats().buffered_bytes <= 64 * MB + 2 * 9 * MB
+
+
+def growing(i):
+    time.sleep(0.005)
+    return np.full(100 if i < 600 else MB, i % 256, np.uint8)
+
+
+async def growing_async(i):
+    await asyncio.sleep(0.005)
+    return np.full(100 if i < 600 else MB, i % 256, np.uint8)
+
+
+@pytest.mark.parametrize(("fn", "batch"), [(growing, None), (growing_async, None), (growing, 4)])
+def test_results_that_suddenly_grow_overfill_the_buffer_by_the_calls_in_flight(fn, batch, mode):
+    dataset = hr.range(900).map(fn, concurrency=16)
+    dataset = dataset.batch(batch) if batch else dataset
+    with dataset.prefetch(memory="16MB", workers=2, mode=mode) as loader:
+        loader.fill()
+        # Each worker finishes the batches of the calls that it had queued, too.
+        assert loader.stats().buffered_bytes <= (16 + (64 if batch else 32)) * MB
+        last = np.concatenate([np.ravel(element[..., -1]) for element in loader])
+    assert last.tolist() == [i % 256 for i in range(900)]
+
+
+def test_a_call_that_is_put_off_runs_once():
+    calls = []
+    dataset = hr.range(700).map(lambda i: calls.append(i) or growing(i), concurrency=16)
+    with dataset.prefetch(memory="4MB", workers=2, mode="thread") as loader:
+        loader.fill()
+        assert len(calls) <= 600 + 4 + 2 * 16
+        assert sum(1 for _ in loader) == 700
+    assert sorted(calls) == list(range(700))
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_unbatch_leaves_few_batches_in_the_workers(mapped):
+    alive = weakref.WeakValueDictionary()
+
+    def make(i):
+        alive[i] = batch = np.ones((16, MB // 4), np.uint8)
+        return batch
+
+    rows = hr.range(10**6).map(make).unbatch()
+    rows = rows.map(np.copy) if mapped else rows
+    with rows.prefetch(memory="16MB", workers=2, mode="thread") as loader:
+        elements = iter(loader)
+        for _ in range(12):
+            loader.fill()
+            assert len(alive) <= (5 if mapped else 0)
+            assert sum(1 for _ in itertools.islice(elements, 80)) == 80
 
 
 def test_few_calls_start_before_the_size_of_a_result_is_known(mode):

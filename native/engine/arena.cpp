@@ -11,6 +11,7 @@
 #include <cerrno>
 #include <chrono>
 #include <cstring>
+#include <ctime>
 #include <set>
 #include <system_error>
 #include <thread>
@@ -36,6 +37,9 @@ constexpr uint64_t kMostCopiedForFork = 256 << 20;
 // Pages go back once they were free for a whole period. Faulting them in again takes a small part of one.
 constexpr std::chrono::milliseconds kSweepPause{250};
 constexpr int kSweepsPerPeriod = 8;
+
+// A process that has computed for less than this in a period is at rest.
+constexpr std::clock_t kRestingTicks = CLOCKS_PER_SEC / 200;
 
 // Never destroyed: arrays may be freed after static destructors have run.
 std::mutex& registry_mutex = *new std::mutex;
@@ -253,10 +257,16 @@ void Arena::start_sweeping() {
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     std::thread([] {
-        for (uint64_t sweeps = 1;; ++sweeps) {
-            std::this_thread::sleep_for(kSweepPause);
-            std::lock_guard lock(registry_mutex);
-            for (Arena* arena : registry) arena->sweep(sweeps % kSweepsPerPeriod == 0);
+        for (bool rested = true;;) {
+            const std::clock_t before = std::clock();
+            for (int sweeps = 1; sweeps <= kSweepsPerPeriod; ++sweeps) {
+                std::this_thread::sleep_for(kSweepPause);
+                std::lock_guard lock(registry_mutex);
+                for (Arena* arena : registry) arena->sweep(sweeps == kSweepsPerPeriod);
+            }
+            const bool rests = std::clock() - before < kRestingTicks;
+            if (const auto act = on_rest.load(); act && rests && !rested) act();
+            rested = rests;
         }
     }).detach();
     pthread_sigmask(SIG_SETMASK, &before, nullptr);

@@ -55,6 +55,9 @@ public:
     // For the last process: frees all but the slots in use here, which free themselves later.
     void retire();
 
+    // Is called on the sweeping thread whenever this process has come to rest.
+    static inline std::atomic<void (*)()> on_rest = nullptr;
+
 private:
     struct Header;
     struct Control;

@@ -224,6 +224,12 @@ void keep_freed_blocks() {
 
 bool keeps_freed_memory = false;
 
+void release_freed_memory() {
+#ifdef __GLIBC__
+    if (keeps_freed_memory) malloc_trim(0);
+#endif
+}
+
 // Our own processes go further. A worker that holds a batch's decoded images and then drops them
 // all would spend a sixth of its time on faulting the pages in again.
 void keep_freed_memory() {
@@ -232,12 +238,7 @@ void keep_freed_memory() {
     mallopt(M_TRIM_THRESHOLD, 128 << 20);
     mallopt(M_ARENA_MAX, 1);  // or each thread of a concurrent map would keep as much
     keeps_freed_memory = true;
-#endif
-}
-
-void release_freed_memory() {
-#ifdef __GLIBC__
-    if (keeps_freed_memory) malloc_trim(0);
+    Arena::on_rest = release_freed_memory;
 #endif
 }
 

@@ -1,12 +1,27 @@
 // Walks over one Python value: how large it is, and a copy that nobody else can change.
 #include <algorithm>
+#include <utility>
+#include <vector>
 
 #include "python.h"
 
 namespace headrace {
 namespace {
 
-// An estimate of the memory that a value keeps alive. It stops early on cycles and large graphs.
+// What `measure_for` in core/sizes.py says of a class: a function or None, and whether to look inside.
+nb::object measure_for(PyTypeObject* type) {
+    constexpr Py_ssize_t kMostClasses = 1024;  // a program may make classes without end
+    static PyObject* const known = PyDict_New();
+    const nb::handle key(reinterpret_cast<PyObject*>(type));
+    if (PyObject* found = PyDict_GetItem(known, key.ptr())) return nb::borrow(found);
+    nb::object answer = nb::module_::import_("headrace.core.sizes").attr("measure_for")(key);
+    if (PyDict_GET_SIZE(known) >= kMostClasses) PyDict_Clear(known);
+    if (PyDict_SetItem(known, key.ptr(), answer.ptr()) < 0) PyErr_Clear();
+    return answer;
+}
+
+// An estimate of the memory that a value keeps alive. It goes through all that the value alone refers
+// to. What an object shares with others may be a whole dataset, so only a little of that is looked at.
 class Sizer {
 public:
     size_t total = 0;
@@ -16,76 +31,120 @@ public:
         if (PyArray_CheckExact(value)) {
             add_array(as_array(value), depth);
         } else if (PyLong_CheckExact(value) || PyFloat_CheckExact(value)) {
-        } else if (depth > kMaxNesting || stopped_) {
-            stopped_ = true;
-        } else if (PyTuple_Check(value) || PyList_Check(value)) {
-            add_items(PySequence_Fast_ITEMS(value), PySequence_Fast_GET_SIZE(value), depth);
-        } else if (PyDict_Check(value)) {
-            total += kDictBytes;
-            PyObject *key, *item;
-            for (Py_ssize_t at = 0; PyDict_Next(value, &at, &key, &item);) add(item, depth + 1);
         } else if (PyBytes_Check(value) || PyByteArray_Check(value)) {
             total += Py_SIZE(value);
         } else if (PyUnicode_Check(value)) {
             total += PyUnicode_GET_LENGTH(value) * PyUnicode_KIND(value);
+        } else if (depth > kMaxNesting || stopped_) {
+            stopped_ = true;
         } else if (!is_immutable(value)) {
-            add_object(value, depth);
+            const bool outer = shared_;
+            shared_ |= outermost_ && Py_REFCNT(value) > 1;
+            add_container(nb::borrow(value).ptr(), depth);  // a measure lets other threads run
+            shared_ = outer;
         }
     }
 
     void add_element(PyObject* value) {
-        objects_left_ = kMostObjects;
+        shared_count_ = 0;
         stopped_ = false;
         add(value, 0);
     }
 
 private:
     static constexpr size_t kObjectBytes = 40, kArrayBytes = 80, kDictBytes = 144;
-    static constexpr int kMostObjects = 64;
-    int objects_left_ = kMostObjects;
-    int depth_ = 0;
-    bool stopped_ = false;
+    static constexpr size_t kMostShared = 64, kMostBases = 8, kSmallestBase = 1 << 15;
 
-    void add_items(PyObject** items, Py_ssize_t count, int depth) {
-        for (Py_ssize_t i = 0; i < count; ++i) add(items[i], depth + 1);
+    struct Base {
+        PyObject* object;
+        Py_ssize_t views;
+        size_t viewed_bytes;
+    };
+
+    PyObject* outermost_ = nullptr;  // the object that the walk is within
+    PyObject* shared_objects_[kMostShared];
+    Base bases_[kMostBases];
+    size_t shared_count_ = 0, base_count_ = 0;
+    bool stopped_ = false, shared_ = false;
+
+    void add_container(PyObject* value, int depth) {
+        if (PyTuple_Check(value) || PyList_Check(value)) {
+            for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(value); ++i) {
+                add(PySequence_Fast_GET_ITEM(value, i), depth + 1);
+            }
+        } else if (PyDict_Check(value)) {
+            total += kDictBytes;
+            PyObject *key, *item;
+            for (Py_ssize_t at = 0; PyDict_Next(value, &at, &key, &item);) add(item, depth + 1);
+        } else if (!(PyType_Check(value) || PyModule_Check(value) || PyFunction_Check(value)) && is_new(value)) {
+            add_object(value, depth);
+        }
     }
 
     void add_array(PyArrayObject* array, int depth) {
-        total += kArrayBytes + byte_count(array);
-        if (PyArray_TYPE(array) != NPY_OBJECT || !PyArray_IS_C_CONTIGUOUS(array)) return;
-        if (depth > kMaxNesting || stopped_) {
-            stopped_ = true;
-            return;
+        const size_t bytes = byte_count(array);
+        total += kArrayBytes + bytes;
+        if (PyObject* base = PyArray_BASE(array)) add_base(base, bytes);
+        if (PyArray_TYPE(array) == NPY_VSTRING) add_object(reinterpret_cast<PyObject*>(array), depth);
+        if (PyArray_TYPE(array) != NPY_OBJECT || !PyArray_ISONESEGMENT(array)) return;
+        stopped_ |= depth > kMaxNesting;
+        const nb::object held = nb::borrow(reinterpret_cast<PyObject*>(array));
+        PyObject** items = static_cast<PyObject**>(PyArray_DATA(array));
+        for (npy_intp i = 0, count = PyArray_SIZE(array); i < count && !stopped_; ++i) {
+            if (items[i]) add(items[i], depth + 1);
         }
-        add_items(static_cast<PyObject**>(PyArray_DATA(array)), PyArray_SIZE(array), depth);
     }
 
-    // Tensors of other libraries state their size. Other objects are the sum of their attributes.
-    void add_object(PyObject* value, int depth) {
-        if (--objects_left_ < 0 || PyType_Check(value) || PyModule_Check(value) || PyFunction_Check(value)) {
-            return;
+    // All of a base counts once the views that were met are all that keeps it alive.
+    void add_base(PyObject* object, size_t viewed_bytes) {
+        if (Py_REFCNT(object) > static_cast<Py_ssize_t>(kMostBases)) return;
+        const size_t bytes = PyArray_CheckExact(object) ? byte_count(as_array(object))
+                             : PyBytes_Check(object)    ? Py_SIZE(object)
+                                                        : 0;
+        if (bytes < kSmallestBase) return;
+        Base* const end = bases_ + std::min(base_count_, kMostBases);
+        Base* base = std::find_if(bases_, end, [&](const Base& each) { return each.object == object; });
+        if (base == end) *(base = &bases_[base_count_++ % kMostBases]) = {object, 0, 0};
+        base->viewed_bytes += viewed_bytes;
+        if (++base->views == Py_REFCNT(object)) total += bytes - std::min(bytes, base->viewed_bytes);
+    }
+
+    bool is_new(PyObject* value) {
+        if (!shared_) return true;
+        PyObject** const end = shared_objects_ + shared_count_;
+        if (value == outermost_ || shared_count_ == kMostShared || std::find(shared_objects_, end, value) != end) {
+            return false;
         }
-        static PyObject* const nbytes = PyUnicode_InternFromString("nbytes");
-        const nb::object held = nb::borrow(value);
-        if (PyObject_HasAttr(reinterpret_cast<PyObject*>(Py_TYPE(value)), nbytes)) {
-            const nb::object stated = nb::steal(PyObject_GetAttr(value, nbytes));
+        shared_objects_[shared_count_++] = value;
+        return true;
+    }
+
+    void add_object(PyObject* value, int depth) {
+        const nb::object answer = measure_for(Py_TYPE(value));
+        bool looks_inside = PyTuple_GET_ITEM(answer.ptr(), 1) == Py_True;
+        if (PyObject* measure = PyTuple_GET_ITEM(answer.ptr(), 0); measure != Py_None) {
+            const nb::object stated = nb::steal(PyObject_CallOneArg(measure, value));
+            if (!stated.is_valid() && !PyErr_ExceptionMatches(PyExc_Exception)) throw nb::python_error();
             const Py_ssize_t bytes = stated.is_valid() ? PyNumber_AsSsize_t(stated.ptr(), nullptr) : -1;
             PyErr_Clear();
-            if (bytes >= 0) {
-                total += bytes;
-                return;
-            }
+            total += std::max<Py_ssize_t>(bytes, 0);
+            looks_inside |= bytes < 0;
         }
-        if (!PyObject_IS_GC(value) || !Py_TYPE(value)->tp_traverse) return;
-        const int outer = depth_;
-        depth_ = depth + 1;
-        Py_TYPE(value)->tp_traverse(value, visit, this);
-        depth_ = outer;
+        if (!looks_inside || !PyObject_IS_GC(value) || !Py_TYPE(value)->tp_traverse) return;
+        // The parts are gathered first, because no Python code may run within a traversal.
+        std::vector<nb::object> parts;
+        Py_TYPE(value)->tp_traverse(value, gather, &parts);
+        PyObject* const outer = std::exchange(outermost_, outermost_ ? outermost_ : value);
+        for (nb::object& part : parts) {
+            PyObject* const borrowed = part.ptr();
+            if (Py_REFCNT(borrowed) > 1) part.reset();  // ours would make it look shared
+            add(borrowed, depth + 1);
+        }
+        outermost_ = outer;
     }
 
-    static int visit(PyObject* value, void* context) {
-        auto* self = static_cast<Sizer*>(context);
-        self->add(value, self->depth_);
+    static int gather(PyObject* value, void* parts) {
+        static_cast<std::vector<nb::object>*>(parts)->push_back(nb::borrow(value));
         return 0;
     }
 };

@@ -13,6 +13,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 
+from headrace.core.late import _native
+
 
 class _Running(threading.local):
     line: Line | None = None
@@ -32,7 +34,7 @@ class Room:
         self.lock = threading.RLock()
         """Also guards its lines. The collector may close a pass on a thread that holds it."""
 
-        self._unsent = 0
+        self._unsent = self._most_unsent = 0
 
     @property
     def is_left(self) -> bool:
@@ -42,6 +44,13 @@ class Room:
         """Counts bytes that are made and not yet sent. A negative number lets go of them."""
         with self.lock:
             self._unsent += nbytes
+            self._most_unsent = max(self._most_unsent, self._unsent)
+
+    def free_the_heap(self) -> None:
+        """Results are copied to be sent, and the heap keeps their pages until that is too much."""
+        if self.sent + self._most_unsent >= self.until:
+            self._most_unsent = self._unsent
+            _native.release_freed_memory()
 
 
 class Line:

@@ -239,32 +239,40 @@ class Unbatch(ElementWise):
             return *source.places(numbers), counts - starts
 
         def rows() -> Iterator[Block]:
-            given = cursor.count - before
-            parts = (part for block in blocks for part in self._rows_of(block.opened()))
-            for number, part in enumerate(parts, source.count):
-                if part is not None:
-                    if cursor.kept and given >= cursor.count:
-                        marks.note(given + 1, (number, given))
-                    given += len(part)
-                    yield part
+            given, number = cursor.count - before, source.count
+            for block in blocks:
+                # A worker may wait long at a `yield`, so no name here holds what it has given.
+                parts = self._blocks_of(block.opened())[::-1]
+                while parts:
+                    if length := len(parts[-1]):
+                        if cursor.kept and given >= cursor.count:
+                            marks.note(given + 1, (number, given))
+                        given += length
+                        yield parts.pop()
+                    else:
+                        parts.pop()
+                    number += 1
 
         cursor.follow(hints)
         return replaying(rows(), before, run.scope)
 
-    def _rows_of(self, block: Block) -> Iterator[Block | None]:
-        """A block for each batch, or None for an empty one."""
+    def _blocks_of(self, block: Block) -> list[Block]:
+        """Uses up `block`, and gives one for each of its batches, of which some may be empty."""
         if isinstance(block, Failure):
-            yield block
-            return
-        for key, batch in zip(block.keys.tolist(), block.rows(), strict=True):
-            try:
-                leaves, structure = trees.flatten(batch)
-                count = _batch_length(leaves, structure)
-            except DataError as error:
-                yield Failure.at(self.name, key, error)
-                continue
-            keys = extend(key, counted_keys(0, count))
-            yield Columns(structure, list(map(as_column, leaves)), keys) if count else None
+            return [block]
+        batches = block.rows()
+        parts = list(map(self._block_of, block.keys.tolist(), batches))
+        (block.columns if isinstance(block, Columns) else batches).clear()
+        return parts
+
+    def _block_of(self, key: int, batch: Any) -> Block:
+        try:
+            leaves, structure = trees.flatten(batch)
+            count = _batch_length(leaves, structure)
+        except DataError as error:
+            return Failure.at(self.name, key, error)
+        keys = extend(key, counted_keys(0, count))
+        return Columns(structure, list(map(as_column, leaves)), keys)
 
 
 def _batch_length(leaves: list[Any], structure: trees.Structure) -> int:

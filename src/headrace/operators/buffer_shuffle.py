@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core import _native, trees
+from headrace.core import _native
 from headrace.core.arguments import byte_count, whole_number
 from headrace.core.blocks import Block, Failure, Rows
 from headrace.core.cursor import START, Cursor, Marks, replaying
@@ -26,10 +26,9 @@ from headrace.core.keys import Positions, counted_keys, hash_ints
 from headrace.core.node import ENDLESS, POSITIONS_PER_READ, Node, Stage
 from headrace.core.run import Run
 from headrace.core.tags import STAGE, tagged
+from headrace.operators.compacting import compacted
 from headrace.operators.shuffling import BUFFER_TAG, Shuffle
-
-LEAF_BYTES = 128
-"""What a buffer counts for each leaf beyond its data. The order depends on it, so it is fixed."""
+from headrace.operators.weighing import weight
 
 # An element, its key, its weight, the count of inputs before it, and how many were held then.
 _Entry = tuple[Any, int, int, int, int]
@@ -114,8 +113,9 @@ class _Buffer:
                 continue
             block = block.opened()
             rows = block.rows()
-            _native.own(rows, _itself)  # a view would keep its whole block in memory
-            leaving = self._exchange(rows, block.keys.tolist())
+            weights = list(map(weight, rows)) if self._most_bytes else itertools.repeat(0)
+            _native.own(rows, compacted)  # a view would keep all that it is a view of in memory
+            leaving = self._exchange(rows, block.keys.tolist(), weights)
             rows.clear()
             if leaving:
                 yield _block_of(leaving)
@@ -123,14 +123,13 @@ class _Buffer:
             count = run.block_bytes // _native.size_of([held[-1][0]])
             yield _block_of([self._take() for _ in range(max(1, min(count, len(held))))])
 
-    def _exchange(self, rows: list[Any], keys: list[int]) -> list[_Entry]:
+    def _exchange(self, rows: list[Any], keys: list[int], weights: Iterable[int]) -> list[_Entry]:
         held, leaving, take = self._held, [], self._take
-        weights: Iterable[int] = map(_weight, rows) if self._most_bytes else itertools.repeat(0)
-        for row, key, weight in zip(rows, keys, weights, strict=False):
-            held.append((row, key, weight, self._inputs, len(held)))
+        for row, key, nbytes in zip(rows, keys, weights, strict=False):
+            held.append((row, key, nbytes, self._inputs, len(held)))
             self._inputs += 1
             if self._most_bytes:
-                self._weight += weight
+                self._weight += nbytes
                 while len(held) >= self._slots or self._resize(self._most_bytes):
                     leaving.append(take())
             elif len(held) >= self._slots:
@@ -185,32 +184,8 @@ def _block_of(entries: list[_Entry]) -> Rows:
     return block
 
 
-def _itself(value: Any) -> Any:
-    return value
-
-
 def _draws(key: int, start: int) -> Iterator[int]:
     count = 16
     while True:
         yield from _native.mix_each(key, counted_keys(start, count)).tolist()
         start, count = start + count, min(4 * count, POSITIONS_PER_READ)
-
-
-def _weight(value: Any, objects_left: int = 2) -> int:
-    """Bytes by a rule that depends on values alone, so that it is the same in every process."""
-    total = 0
-    for leaf in trees.flatten(value)[0]:
-        total += LEAF_BYTES
-        if isinstance(leaf, str | bytes | bytearray):
-            total += len(leaf)
-        elif isinstance(leaf, list) or (isinstance(leaf, np.ndarray) and leaf.dtype == object):
-            items = leaf if isinstance(leaf, list) else leaf.ravel().tolist()
-            if items and isinstance(items[0], int | float):
-                total += 32 * len(items)
-            elif objects_left:
-                total += _weight(tuple(items), objects_left - 1)
-        elif hasattr(type(leaf), "nbytes"):
-            total += int(leaf.nbytes)
-        elif objects_left and isinstance(getattr(leaf, "__dict__", None), dict):
-            total += _weight(vars(leaf), objects_left - 1)
-    return max(total, 1)

@@ -70,7 +70,7 @@ class CallGate:
         self._count_bytes(-nbytes)
 
     def close(self) -> None:
-        """Calls that start or finish after this count for nothing, as nobody keeps their results."""
+        """Calls that start or finish after this do not count, as nobody keeps their results."""
         with self._lock:
             self._closed = True
             self._room.hold(-self._nbytes)

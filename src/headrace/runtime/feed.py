@@ -132,6 +132,9 @@ class Feed:
         if segment.cycle:
             ahead = len(self._order) <= segment.cycle + self.ledger.least_depth()
             return (1, 0) if len(running) < segment.cycle and ahead else None
+        # A task that waits for more credit keeps what it has read, which no account shows.
+        if len(running) > self.job.steps_per_worker(segment) * len(self.job.pool.workers):
+            return None
         if segment.concurrency and not self._pace.is_known and self._has_first_calls():
             return None
         allowed = self.ledger.allowance(

@@ -21,7 +21,6 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from headrace.core import _native
 from headrace.core.blocks import Block, Columns
 from headrace.core.cursor import START, Cursor
 from headrace.core.errors import PipelineError
@@ -221,8 +220,7 @@ class Worker:
         def advance() -> None:
             with task.stepping, taking_turn(self._turn), line.step():
                 self._advance(task, pull)
-            if not room.is_left:  # the results were copied to be sent, and would count twice
-                _native.release_freed_memory()
+            room.free_the_heap()
 
         if pull is not None:
             self._scope.room, room.until = room, pull.until_bytes
