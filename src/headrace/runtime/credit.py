@@ -40,12 +40,6 @@ class Ledger:
         """What the latest step gave, which is the guess for the next."""
 
         self.unread_elements = self.unread_bytes = 0
-        self._nbytes = 0
-
-    @property
-    def expected_bytes(self) -> int:
-        """Of the pulls that are not yet answered."""
-        return self._nbytes - self.unread_bytes
 
     def least_depth(self) -> int:
         """The parcels that keep every worker busy."""
@@ -152,7 +146,6 @@ class Ledger:
     def _account(self, elements: int, nbytes: int, parcels: int) -> None:
         self._committed += elements
         self._load += parcels
-        self._nbytes += nbytes
         if self._final:
             self._budget.final_bytes += nbytes
         else:

@@ -181,8 +181,7 @@ class Feed:
 
     def _pull(self, task: Task, worker: Handle, elements: int) -> Pull:
         budget, segment = self.job.budget, self.segment
-        free = budget.free_bytes(final=self.final) + self.ledger.expected_bytes
-        share = max(1, free // (1 if segment.is_one_task else len(self.job.pool.workers)))
+        share = max(1, self._share_of(worker))
         seconds = max(3 * TASK_SECONDS, 1.4 * self._pace.seconds)
         # With a buffer to live on, fewer messages count for more than haste.
         if segment.has_streams:
@@ -190,6 +189,15 @@ class Feed:
             seconds = min(longest, STREAM_STEP_SECONDS * (1 + 2 * budget.buffered_parcels))
         until, traced = worker.received_bytes + share, is_traced(task, self.job.cautions)
         return Pull(task.number, elements, budget.step_bytes(segment), seconds, until, traced)
+
+    def _share_of(self, worker: Handle) -> int:
+        """How many more bytes `worker` may make, with those that its open pulls stand for."""
+        free, workers = self.job.budget.free_bytes(final=self.final), len(self.job.pool.workers)
+        if self.segment.concurrency:  # calls for which memory was set aside must not be put off
+            tasks = worker.tasks.values()
+            return sum(c.nbytes for task in tasks for c in task.credits) + max(0, free) // workers
+        free += self.ledger.step_bytes * len(self._running)
+        return free // (1 if self.segment.is_one_task else workers)
 
     def schedule(self) -> None:
         """Does whatever has become possible."""
