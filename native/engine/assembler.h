@@ -38,6 +38,11 @@ public:
         return made;
     }
 
+    // A row that a function has returned cannot be recycled.
+    void let_go_of(nb::handle result) {
+        if (dict_.ptr() == result.ptr()) dict_.reset();
+    }
+
 private:
     struct View {
         nb::object array;

@@ -11,6 +11,7 @@
 
 #include "assembler.h"
 #include "meter.h"
+#include "results.h"
 
 namespace headrace {
 namespace {
@@ -82,9 +83,14 @@ private:
 // Each row goes through all steps before the next is made, so that what they drop can serve the next.
 nb::tuple call_each(const std::vector<Step>& steps, nb::handle structure, nb::list columns, bool copy,
                     Py_ssize_t start, Py_ssize_t stop, size_t most_bytes, double seconds, Py_ssize_t due, Py_ssize_t group,
-                    Meter* meter) {
+                    Meter* meter, nb::handle detach_other, bool uses_up) {
     if (group < 1) throw nb::value_error("a group has at least one row");
     Assembler assembler(columns, copy);
+    const Detacher detached(detach_other, columns);
+    std::vector<PyObject*> lists;
+    for (nb::handle column : columns) {
+        if (uses_up && PyList_CheckExact(column.ptr())) lists.push_back(column.ptr());
+    }
     nb::list results;
     std::vector<int64_t> kept;
     Tally tally(steps, meter);
@@ -93,6 +99,8 @@ nb::tuple call_each(const std::vector<Step>& steps, nb::handle structure, nb::li
     Py_ssize_t i = start;
     while (i < stop) {
         nb::object value = assembler.recycled_row(structure.ptr(), i);
+        // The block lets go of the row, so that a function which returns it is seen to be its only owner.
+        for (PyObject* list : lists) PyList_SetItem(list, i, Py_NewRef(Py_None));
         int passes = 1;
         for (size_t step = 0; step < steps.size() && passes; ++step) {
             const auto& [function, is_filter, stage] = steps[step];
@@ -106,7 +114,10 @@ nb::tuple call_each(const std::vector<Step>& steps, nb::handle structure, nb::li
                 const nb::object error = caught();
                 return nb::make_tuple(results, positions_array(kept), i, nb::make_tuple(step, error));
             }
-            if (!is_filter) value = std::move(result);
+            if (is_filter) continue;
+            value.reset();
+            assembler.let_go_of(result);
+            value = detached(std::move(result));
         }
         if (passes) {
             append(results, value);
@@ -117,6 +128,16 @@ nb::tuple call_each(const std::vector<Step>& steps, nb::handle structure, nb::li
         if (bytes >= most_bytes || (tally.time > deadline && i >= due && (i - due) % group == 0)) break;
     }
     return nb::make_tuple(results, positions_array(kept), i, nb::none());
+}
+
+void detach(nb::list values, nb::handle inputs, nb::handle other) {
+    const Detacher detached(other, inputs);
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(values.ptr()); ++i) {
+        if (is_immutable(PyList_GET_ITEM(values.ptr(), i))) continue;
+        nb::object value = nb::borrow(PyList_GET_ITEM(values.ptr(), i));
+        PyList_SetItem(values.ptr(), i, Py_NewRef(Py_None));
+        PyList_SetItem(values.ptr(), i, detached(std::move(value)).release().ptr());
+    }
 }
 
 // Appends to `items`, where another thread can take them while the iterator blocks.
@@ -141,7 +162,9 @@ nb::tuple pull(nb::handle iterator, nb::list items, Py_ssize_t most, size_t most
 void bind_calls(nb::module_& module) {
     using nb::literals::operator""_a;
     module.def("call_each", &call_each, "steps"_a, "structure"_a.none(), "columns"_a, "copy"_a, "start"_a,
-               "stop"_a, "most_bytes"_a, "seconds"_a, "due"_a, "group"_a, "meter"_a.none());
+               "stop"_a, "most_bytes"_a, "seconds"_a, "due"_a, "group"_a, "meter"_a.none(),
+               "detach_other"_a, "uses_up"_a);
+    module.def("detach", &detach);
     module.def("pull", &pull);
 }
 

@@ -170,6 +170,16 @@ nb::object sampled_digests(nb::handle items, nb::handle describe, int path_parts
     return result;
 }
 
+// Each digest covers `before` and all items so far. It has 48 bits, to be short and exact as JSON.
+nb::object running_digests(nb::list items, nb::handle describe, uint64_t before) {
+    npy_intp count = PyList_GET_SIZE(items.ptr());
+    nb::object result = checked(PyArray_SimpleNew(1, &count, NPY_INT64));
+    auto* out = static_cast<int64_t*>(PyArray_DATA(as_array(result)));
+    Digester digester(describe, true, 1);  // A folder may have moved since.
+    for (npy_intp i = 0; i < count; ++i) out[i] = before = absorb(before, digester.of(items[i].ptr())) >> 16;
+    return result;
+}
+
 uint64_t identities(nb::handle container) {
     PyObject* object = container.ptr();
     if (PyList_Check(object) || PyTuple_Check(object)) {
@@ -189,6 +199,7 @@ void bind_digests(nb::module_& module) {
     using nb::literals::operator""_a;
     module.def("digest", &digest, "value"_a.none(), "describe"_a);
     module.def("sampled_digests", &sampled_digests);
+    module.def("running_digests", &running_digests);
     module.def("identities", &identities);
 }
 

@@ -17,7 +17,6 @@
 namespace headrace {
 namespace {
 
-constexpr const char* kLeaseName = "headrace.lease";
 
 // One hold on a slot. It is the base of the array over that slot, so it ends with the last view.
 struct Lease {

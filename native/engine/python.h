@@ -18,6 +18,9 @@ namespace headrace {
 // Deeper than any element that is not a cycle.
 constexpr int kMaxNesting = 100;
 
+// Of the capsule that is the base of an array in shared memory.
+constexpr const char* kLeaseName = "headrace.lease";
+
 inline nb::object checked(PyObject* result) {
     if (!result) throw nb::python_error();
     return nb::steal(result);

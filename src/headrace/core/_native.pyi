@@ -28,6 +28,9 @@ def sampled_digests(
     """A digest of each item that reads a bounded part of it, and is the same in every process.
     With `path_parts` above 0, only so many of the last parts of any text count."""
 
+def running_digests(items: list[Any], describe: Callable[[Any], Any], before: int, /) -> _Positions:
+    """For each item, a sampled digest of it, of the items before it and of `before`."""
+
 def identities(container: list[Any] | tuple[Any, ...] | dict[Any, Any], /) -> int:
     """A digest of which objects it holds. It means something only while they are kept alive."""
 
@@ -49,10 +52,16 @@ def call_each(
     due: int,
     group: int,
     meter: Meter | None,
+    detach_other: Callable[[Any, bool], Any],
+    uses_up: bool,
 ) -> tuple[list[Any], _Positions, int, tuple[int, Any] | None]:
     """Takes rows through maps, and filters (`True`), up to a limit. Gives the results, their
     positions, the first position not done, and if that one failed, the step and its exception or
-    the coroutine that it returned. Time runs out only at `due`, and each `group` after it."""
+    the coroutine that it returned. Time runs out only at `due`, and each `group` after it.
+    Each map's result is detached. If it `uses_up` the rows, it empties the lists among `columns`."""
+
+def detach(values: list[Any], inputs: Sequence[Any], other: Callable[[Any, bool], Any], /) -> None:
+    """Replaces what something else can still change by a copy, but for views of `inputs`."""
 
 def pull(
     iterator: Iterator[Any],

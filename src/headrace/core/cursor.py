@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from headrace.core.blocks import Block
-from headrace.core.hints import Hint, Hints, Witness, end_to_end, pick, row
+from headrace.core.hints import Hint, Hints, end_to_end, pick, row
 from headrace.core.keys import Positions
 from headrace.core.late import np
 from headrace.core.scope import Scope, close_iterator
@@ -98,9 +98,13 @@ class Log:
     def __init__(self, count: int, hint: Hints) -> None:
         self._pieces: list[tuple[int, int, Hints]] = [(count, count + 1, hint)]
 
+    @property
+    def last(self) -> int:
+        return self._pieces[-1][1] - 1
+
     def add(self, length: int, hints: Hints) -> None:
         first, end, last = self._pieces[-1]
-        if hints is last is None or (type(hints) is type(last) is Witness and hints == last):
+        if hints is last is None:
             self._pieces[-1] = first, end + length, last
         else:
             self._pieces.append((end, end + length, hints))

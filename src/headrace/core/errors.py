@@ -63,3 +63,7 @@ class PipelineError(HeadraceError):
 
 class Breakdown(BaseException):
     """For the loader, which acts on it. It is no `Exception`, so that no stage can swallow it."""
+
+
+class Diverged(Breakdown):
+    """Stage `args[0]` has made other elements in a replay than it did the first time."""

@@ -33,10 +33,6 @@ class Runs:
         return self.parts[number], self.ends[number - 1] if number else 0, self.ends[number]
 
 
-class Witness(int):
-    """A digest of a generator's first element. It checks a replay, and is never saved."""
-
-
 class Unsavable(str):
     """In place of a hint: why there is none."""
 
@@ -150,4 +146,4 @@ def _text(leaf: Hint) -> str:
 
     if isinstance(leaf, Unsavable):
         raise StateError(str(leaf))
-    return "null" if leaf is None or isinstance(leaf, Witness) else json.dumps(leaf)
+    return json.dumps(leaf)

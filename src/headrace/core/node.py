@@ -96,6 +96,12 @@ class Node:
     order_free = False
     """Whether input in another order gives the same elements, in another order."""
 
+    keeps_length = False
+    """Whether `length` follows from that of its inputs, even where those are streams."""
+
+    reads_again = False
+    """Whether it resumes by reading some of its input again, which must be as it was."""
+
     concurrency = 1
     """How many calls this stage keeps in flight."""
 
@@ -138,6 +144,11 @@ class Node:
                 f"Expected a chain of at most {MAX_DEPTH} stages, but {name} makes it longer. "
                 "Join many datasets with one call of hr.concat, and many functions in one map."
             )
+
+    @property
+    def has_length(self) -> bool:
+        """Whether `length` works. It does for a stream too if its source states one."""
+        return self.indexed or (self.keeps_length and all(node.has_length for node in self.inputs))
 
     @property
     def sequential(self) -> bool:
@@ -284,6 +295,8 @@ class Stage(Node):
 
 class Streaming(Stage):
     """A stage that works on a stream too, and so can follow its input's preference for that."""
+
+    keeps_length = True
 
     @property
     def sequential(self) -> bool:

@@ -1,4 +1,4 @@
-"""Iterators that have their own `state_dict` and `load_state_dict`, and so need no replay."""
+"""Iterators and datasets that have their own `state_dict` and `load_state_dict`, and so need no replay."""
 
 from __future__ import annotations
 
@@ -11,9 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from headrace.core import tensors
 from headrace.core.cursor import Marks
+from headrace.core.digests import running_digests
 from headrace.core.hints import Hints, Unsavable
 from headrace.core.keys import Positions
+from headrace.core.scope import close_iterator
 
 # A state this cheap is taken after every element. A dearer one gets a share of the time, and the
 # elements since the last one are replayed.
@@ -24,13 +27,61 @@ TIME_SHARE = 0.03
 WARM_UP_STATES = 4
 WARM_UP_SECONDS = 0.004
 
+_OF_DATASET, _OF_ITERATOR = "the dataset's state", "the iterator's state"
+
 
 def has_own_state(iterator: object) -> bool:
     return hasattr(iterator, "state_dict") and hasattr(iterator, "load_state_dict")
 
 
+class DatasetPass:
+    """An iterator over a dataset that has the state itself, in torchdata's way.
+
+    The dataset's state is loaded before `iter` is called on it, and the iterator's own after.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self._iterator = iter(dataset)
+        self._stashed: dict[str, Any] = {}
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._iterator)
+
+    def state_dict(self) -> Any:
+        iterator = self._iterator
+        own = iterator.state_dict() if has_own_state(iterator) else None
+        return {_OF_DATASET: self.dataset.state_dict(), _OF_ITERATOR: own}
+
+    def load_state_dict(self, state: Any) -> None:
+        if isinstance(state, dict) and _OF_DATASET in state:
+            attributes, given = getattr(self.dataset, "__dict__", {}), state[_OF_DATASET]
+            before = dict(attributes)
+            close_iterator(self._iterator)
+            self.dataset.load_state_dict(given)
+            if isinstance(given, dict):
+                self._stashed = {
+                    n: before.get(n) for n, each in attributes.items() if each is given
+                }
+            self._iterator, state = iter(self.dataset), state[_OF_ITERATOR]
+        if has_own_state(self._iterator):
+            self._iterator.load_state_dict(state)  # type: ignore[attr-defined]
+
+    def close(self) -> None:
+        """A dataset that only puts the state aside for `iter`, as Hugging Face's does, would start
+        each later epoch from there too."""
+        try:
+            close_iterator(self._iterator)
+        finally:
+            getattr(self.dataset, "__dict__", {}).update(self._stashed)
+
+
 class Snapshots:
-    """The iterator's elements. The hint is a count, and its state and `inputs()` at that count."""
+    """The iterator's elements. The hint is a count with a digest of the elements since, and the
+    iterator's state and `inputs()` at that count."""
 
     def __init__(self, iterator: Any, count: int, inputs: Callable[[], int]) -> None:
         self._iterator = iterator
@@ -38,7 +89,8 @@ class Snapshots:
         self._inputs = inputs
         self._least_cost = math.inf
         self._first = count
-        self._marks = Marks(count, self._take())
+        self._latest, self._digest = self._take(), 0
+        self._marks = Marks(count, (*self._latest, 0))
 
     def __iter__(self) -> Iterator[Any]:
         return self
@@ -46,19 +98,24 @@ class Snapshots:
     def __next__(self) -> Any:
         element = next(self._iterator)
         self._count += 1
-        if time.perf_counter() >= self._due:
-            self._marks.note(self._count, self._take())
+        taken = self._take() if time.perf_counter() >= self._due else self._latest
+        # A state that stays the same, as one with only the epoch does, tells nothing of the place.
+        if taken[1] == self._latest[1]:
+            self._digest = running_digests([element], self._digest).item()
+        else:
+            self._latest, self._digest = taken, 0
+        self._marks.note(self._count, (*self._latest, self._digest))
         return element
+
+    def since(self, earlier: tuple[int, str, int], digest: int) -> None:
+        """After a replay: goes by the state that it began from, if the state is still that."""
+        if earlier[1] == self._latest[1]:
+            self._latest, self._digest = earlier, digest
+            self._marks.note(self._count, (*earlier, digest))
 
     def _take(self) -> tuple[int, str, int]:
         started = time.perf_counter()
-        try:
-            text = json.dumps(_encoded(self._iterator.state_dict()), separators=(",", ":"))
-        except Exception as error:  # it matters only to someone who saves a state
-            text = Unsavable(
-                f"The state_dict() of {type(self._iterator).__name__} cannot be saved: {error}. "
-                "Expected numbers, text, bytes, NumPy arrays, and dicts, lists and tuples of them."
-            )
+        text = saved(self._iterator)
         now = time.perf_counter()
         self._least_cost = min(self._least_cost, now - started)
         given = self._count - self._first
@@ -69,11 +126,22 @@ class Snapshots:
 
     def hints(self, counts: Positions) -> Hints:
         snapshots, which = self._marks.spread(counts)
-        taken_at, texts, inputs = zip(*snapshots, strict=True)
+        taken_at, texts, inputs, digests = zip(*snapshots, strict=True)
         return (
-            np.array(taken_at)[which],
+            (np.array(taken_at)[which], np.array(digests)[which]),
             np.fromiter(texts, object, len(texts))[which],
             np.array(inputs)[which],
+        )
+
+
+def saved(owner: Any) -> str:
+    try:
+        return json.dumps(_encoded(owner.state_dict()), separators=(",", ":"))
+    except Exception as error:  # it matters only to someone who saves a state
+        name = type(owner.dataset if type(owner) is DatasetPass else owner).__name__
+        return Unsavable(
+            f"The state_dict() of {name} cannot be saved: {error}. Expected numbers, text, bytes, "
+            "arrays, tensors, and dicts, lists and tuples of them."
         )
 
 
@@ -96,6 +164,8 @@ def _encoded(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcmMSU":
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         return {kind: [value.dtype.str, value.shape, base64.b64encode(value.tobytes()).decode()]}
+    if tensors.is_plain(value):
+        return {"tensor": [tensors.dtype_name(value.dtype), _encoded(tensors.as_array(value))]}
     raise TypeError(f"it holds a value of type {type(value).__name__}")
 
 
@@ -111,6 +181,8 @@ def _decoded(value: Any) -> Any:
         return dict(map(_decoded, contents))
     if kind == "bytes":
         return base64.b64decode(contents)
+    if kind == "tensor":
+        return tensors.from_array(_decoded(contents[1]), contents[0])
     dtype, shape, data = contents
     array = np.frombuffer(bytearray(base64.b64decode(data)), dtype).reshape(shape)
     return array if kind == "array" else array[()]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self, TypeVar
 
 from headrace.core.late import _native
+from headrace.core.skips import Skips
 
 T = TypeVar("T")
 
@@ -46,6 +47,9 @@ class Scope:
 
     tracer: Callable[[str, int], None] | None = None
     """Told of the stage and the key before each call, while the loader looks for a crash."""
+
+    skips = Skips()
+    """The current job's, where that runs its serial stages."""
 
     def __init__(self, worker: int = 0) -> None:
         self._worker = worker

@@ -19,6 +19,11 @@ T = TypeVar("T")
 
 _HEADER = struct.Struct("<QQ")  # version, size
 
+updates = 0
+"""How often any value has been set in this process."""
+
+_existing: weakref.WeakSet[Shared[Any]] = weakref.WeakSet()
+
 Follower = Callable[[bytes, bytes], None]
 """Is told a file's token and its new contents, for the machines that cannot map it."""
 
@@ -45,6 +50,7 @@ class Shared(Generic[T]):
         self._value = trees.owned(value)
         self._version = 0
         self._file: MemoryFile | None = None
+        _existing.add(self)
 
     def get(self) -> T:
         """The current value. Callers share it, so do not change it in place.
@@ -71,6 +77,8 @@ class Shared(Generic[T]):
         ...     first, list(loader)
         (['easy', 'easy'], ['hard', 'hard'])
         """
+        global updates
+        updates += 1
         value = trees.owned(value)
         with self._lock:
             file = self._file
@@ -126,6 +134,10 @@ class Shared(Generic[T]):
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
+
+
+def any_exists() -> bool:
+    return bool(_existing)
 
 
 def holds_a_value(file: MemoryFile) -> bool:

@@ -43,14 +43,11 @@ class SharedList:
         self._edited: dict[int, Any] = {}
         self._private: list[Any] | None = None
 
-    def copies(self, positions: list[int]) -> list[Any]:
-        """Elements that belong to the caller."""
-        if self._private is not None:
-            return pickle.loads(pickle.dumps([self._private[i] for i in positions], 5))  # type: ignore[no-any-return]
-        if self._numbers is not None:
-            return self._numbers[positions].tolist()  # type: ignore[no-any-return]
-        data, ends = self._data, self._ends
-        return [pickle.loads(data[ends[i] : ends[i + 1]]) for i in positions]
+    def copy_of(self, index: int) -> Any:
+        """An element whose edits need not be kept."""
+        if self._private is not None or self._numbers is not None:
+            return self[index]
+        return pickle.loads(self._data[self._ends[index] : self._ends[index + 1]])
 
     def __len__(self) -> int:
         return self._length if self._private is None else len(self._private)
@@ -77,7 +74,7 @@ class SharedList:
             return self._edited[index]
         if (watched := self._watched.get(index)) is not None:
             return watched[0]
-        element = pickle.loads(self._data[self._ends[index] : self._ends[index + 1]])
+        element = self.copy_of(index)
         kind = type(element)
         if kind in _CANNOT_CHANGE or (kind is tuple and set(map(type, element)) <= _CANNOT_CHANGE):
             return element
@@ -90,7 +87,7 @@ class SharedList:
 
     def _as_list(self) -> list[Any]:
         if self._private is None:
-            elements = self.copies(list(range(self._length)))
+            elements = list(map(self.copy_of, range(self._length)))
             taken = {index: value for index, (value, _) in self._watched.items()} | self._edited
             for index, value in taken.items():
                 elements[index] = value

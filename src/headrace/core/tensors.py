@@ -20,6 +20,7 @@ _origins: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary(
 view through the tensor never is."""
 
 _SMALLEST_ORIGIN = 1 << 15
+_TENSOR_AND_STORAGE = 2  # The object by which we ask counts as a user too.
 
 _NUMPY_HAS = frozenset(
     ["bool", "float16", "float32", "float64", "complex64", "complex128"]
@@ -39,6 +40,13 @@ def is_plain(value: Any) -> bool:
         and value.layout is sys.modules["torch"].strided
         and not (value.requires_grad or value.is_quantized or value.is_nested or value.__dict__)
     )
+
+
+def owns_its_memory(tensor: Any) -> bool:
+    """Whether no other tensor, and no array of the user's, lies in the same memory."""
+    storage = tensor.untyped_storage()
+    is_only_user = sys.modules["torch"]._C._storage_Use_Count(storage._cdata) <= _TENSOR_AND_STORAGE
+    return bool(is_only_user and (storage.resizable() or tensor.data_ptr() in _origins))
 
 
 def dtype_name(dtype: Any) -> str:

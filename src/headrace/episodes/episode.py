@@ -68,6 +68,11 @@ class Episode:
     def __reduce__(self) -> tuple[Any, ...]:
         return assembled, (self._schema, self._columns, self._length, self._latest_meta())
 
+    def _plain_data(self) -> Any:
+        """What tells it from other episodes with no read, for `core/digests.py`."""
+        held = self._columns if isinstance(self._columns, list | tuple) else ()
+        return self._length, [column for column in held if type(column) is np.ndarray]
+
     def __deepcopy__(self, memo: object) -> Self:
         return self
 

@@ -20,10 +20,12 @@ import numpy as np
 from headrace.core import _native, trees
 from headrace.core.arguments import byte_count, whole_number
 from headrace.core.blocks import Block, Failure, Rows
-from headrace.core.cursor import START, Cursor, Marks, replaying
+from headrace.core.cursor import START, Cursor, Log, Marks, replaying
+from headrace.core.errors import Diverged
 from headrace.core.hints import Hints
 from headrace.core.keys import Positions, counted_keys, hash_ints
 from headrace.core.node import ENDLESS, POSITIONS_PER_READ, Node, Stage
+from headrace.core.rereading import check_held, failing_again, trimmed
 from headrace.core.run import Run
 from headrace.core.tags import STAGE, tagged
 from headrace.operators.shuffling import BUFFER_TAG, Shuffle
@@ -38,10 +40,15 @@ _BLANK: _Entry = None, 0, 0, ENDLESS, 0
 # When the slots changed, as the count of elements that had come and gone, and their new number.
 _Changes = tuple[tuple[int, int], ...]
 
+# The position in the input, and the key, of each element that failed and so was passed on at once.
+_Failed = tuple[tuple[int, int], ...]
+
 
 @tagged("operators.buffer_shuffle.BufferShuffle", f"_seed {STAGE} _by_bytes _capacity")
 class BufferShuffle(Stage):
     order_free = True
+    keeps_length = True
+    reads_again = True
 
     def __init__(self, parent: Node, seed: int, buffer: int | str) -> None:
         self._seed = whole_number(seed, "shuffle's seed")
@@ -63,20 +70,22 @@ class BufferShuffle(Stage):
         return None if self._by_bytes else count + self._capacity - 1
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """The hint is the input's place before the oldest element, the number held then, and the
-        changes of the slots."""
+        """The hint is the input's place before the oldest element, the number held then, the
+        changes of the slots, the failures since, and a digest of what is held now."""
         blocks, source = self.parent.input_for(None, run.wanting(1), cursor, cursor.hint)
         slots = ENDLESS if self._by_bytes else self._capacity
-        blanks, changes = cursor.hint[2:] if cursor.hint else (0, ((0, slots),))
+        blanks, changes, *checks = cursor.hint[2:] if cursor.hint else (0, ((0, slots),), (), 0)
+        failed, digest = checks or ((), None)  # A state of version 1 has neither.
         key = hash_ints(self._seed, run.epoch, self.random_stages, BUFFER_TAG)
         most_bytes = self._capacity if self._by_bytes else None
-        buffer = _Buffer(key, most_bytes, source.count, blanks, changes, cursor)
+        buffer = _Buffer(key, most_bytes, source.count, blanks, changes, failed, digest, cursor)
 
-        def hints(mark: tuple[int, int, _Changes], counts: Positions) -> Hints:
-            return mark[0], source.hint_at(mark[0]), *mark[1:]
+        def hints(mark: tuple[int, int, _Changes, _Failed], counts: Positions) -> Hints:
+            return mark[0], source.hint_at(mark[0]), *mark[1:], buffer.digests.hints(counts)
 
         cursor.follow(lambda counts: buffer.marks.hints(counts, hints))
         replayed = cursor.count - (source.count - blanks)
+        blocks = failing_again(blocks, source.count, failed)
         return replaying(buffer.shuffled(blocks, run), replayed, run.scope)
 
 
@@ -88,6 +97,8 @@ class _Buffer:
         inputs: int,
         blanks: int,
         changes: _Changes,
+        failed: _Failed,
+        digest: int | None,
         cursor: Cursor,
     ) -> None:
         self._most_bytes = most_bytes
@@ -100,16 +111,28 @@ class _Buffer:
         self._slots = changes[0][1]
         self._to_replay = list(changes[:0:-1])
         self._resumed_at, self._kept = cursor.count, cursor.kept
-        self.marks = Marks(cursor.count, (inputs, blanks, changes))
+        self._failed, self._saved_digest = failed, digest
+        self.marks = Marks(cursor.count, (inputs, blanks, changes, failed))
+        self.digests = Log(cursor.count, digest)
+        self._squares = 0
+        """The sum of the squares of the keys that are held."""
+
+        self._squares_after: list[int] = []
+        """Its values after the latest outputs."""
 
     def shuffled(self, blocks: Iterator[Block], run: Run) -> Iterator[Block]:
         held = self._held
         for block in blocks:
             if isinstance(block, Failure):
+                if self._given >= self._resumed_at:
+                    self._failed += ((self._inputs, int(block.keys[0])),)
                 self._inputs, self._given = self._inputs + 1, self._given + 1
                 next(self._draws)
                 if not held:
                     self._find_oldest()
+                self._note(self._given)
+                self._squares_after.append(self._squares)
+                self._log_digests()
                 yield block
                 continue
             block = block.opened()
@@ -118,10 +141,24 @@ class _Buffer:
             leaving = self._exchange(rows, block.keys.tolist())
             rows.clear()
             if leaving:
+                self._log_digests()
                 yield _block_of(leaving)
         while held:
             count = run.block_bytes // _native.size_of([held[-1][0]])
-            yield _block_of([self._take() for _ in range(max(1, min(count, len(held))))])
+            leaving = [self._take() for _ in range(max(1, min(count, len(held))))]
+            self._log_digests()
+            yield _block_of(leaving)
+        if self._given < self._resumed_at:
+            raise Diverged("shuffle")
+
+    def _log_digests(self) -> None:
+        """Checks the one that the hint has, once a replay has got there."""
+        sums, self._squares_after = self._squares_after, []
+        replayed = self._resumed_at - (self._given - len(sums))
+        if 0 < replayed <= len(sums):
+            check_held("shuffle", self._saved_digest, trimmed(sums[replayed - 1]))
+        if self._kept and (new := sums[max(0, replayed) :]):
+            self.digests.add(len(new), np.array(list(map(trimmed, new))))
 
     def _exchange(self, rows: list[Any], keys: list[int]) -> list[_Entry]:
         held, leaving, take = self._held, [], self._take
@@ -129,6 +166,7 @@ class _Buffer:
         for row, key, weight in zip(rows, keys, weights, strict=False):
             held.append((row, key, weight, self._inputs, len(held)))
             self._inputs += 1
+            self._squares += key * key
             if self._most_bytes:
                 self._weight += weight
                 while len(held) >= self._slots or self._resize(self._most_bytes):
@@ -144,6 +182,8 @@ class _Buffer:
         held.pop()
         self._given += 1
         self._weight -= entry[2]
+        self._squares -= entry[1] * entry[1]
+        self._squares_after.append(self._squares)
         if entry[3] == self._oldest[0]:
             self._find_oldest()
         return entry
@@ -172,11 +212,12 @@ class _Buffer:
         self._oldest = inputs, held
         while len(self._changes) > 1 and self._changes[1][0] <= 2 * inputs - held:
             self._changes = self._changes[1:]
+        self._failed = tuple([each for each in self._failed if each[0] >= inputs])
         self._note(self._given)
 
     def _note(self, count: int) -> None:
         if self._kept and count > self._resumed_at:
-            self.marks.note(count, (*self._oldest, self._changes))
+            self.marks.note(count, (*self._oldest, self._changes, self._failed))
 
 
 def _block_of(entries: list[_Entry]) -> Rows:

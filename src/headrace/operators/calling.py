@@ -16,6 +16,7 @@ from headrace.core.hints import Hints
 from headrace.core.keys import Positions
 from headrace.core.late import _native, np
 from headrace.core.node import ElementWise
+from headrace.core.results import detach, detached_object
 from headrace.core.run import BLOCK_SECONDS, Run
 from headrace.core.scope import IDLE
 from headrace.core.stacking import collate, stack_block
@@ -126,6 +127,7 @@ def call_steps(
         structure, columns, copy = block.structure, block.columns, block.borrowed
     else:
         structure, columns, copy = None, [block.rows()], False
+    keeps_columns = only_filters and isinstance(block, Columns) and not copy
     keys, start = block.keys, 0
     while start < len(keys):
         stop = len(keys)
@@ -133,11 +135,20 @@ def call_steps(
             stop, key = start + 1, int(keys[start])
             calls = [(functools.partial(_traced, tracer, s, key), *s[2:]) for s in steps]
         results, kept, start, fault = _native.call_each(
-            calls, structure, columns, copy, start, stop, *limits, meter
+            calls,
+            structure,
+            columns,
+            copy,
+            start,
+            stop,
+            *limits,
+            meter,
+            detached_object,
+            not keeps_columns,
         )
         if results and note is not None:
             note(kept)
-        if results and only_filters and isinstance(block, Columns) and not copy:
+        if results and keeps_columns:
             yield block.select(kept)  # still columns, for what comes next
         elif results:
             if start == len(keys):  # an array with no other owner is sent without a copy
@@ -171,10 +182,9 @@ def call_stacked(stage: str, fn: Callable[[Any], Any], block: Block) -> Iterator
     stacked = stack_block(block)
     try:
         if stacked is not None:
-            columns = [c.copy() if stacked.borrowed else c for c in stacked.columns]
-            outcome = block, fn(trees.unflatten(stacked.structure, columns))
+            outcome = block, _call_on_columns(fn, stacked, is_fresh=isinstance(block, Rows))
         elif (rows := _alike_rows(block)) is not None:
-            outcome = block, fn(collate(rows))
+            outcome = block, detach([fn(collate(rows))])[0]
         else:
             outcome = None
     except Exception as error:
@@ -185,6 +195,16 @@ def call_stacked(stage: str, fn: Callable[[Any], Any], block: Block) -> Iterator
         half = len(block) // 2
         yield from call_stacked(stage, fn, block.select(slice(half)))
         yield from call_stacked(stage, fn, block.select(slice(half, None)))
+
+
+def _call_on_columns(fn: Callable[[Any], Any], stacked: Columns, *, is_fresh: bool) -> Any:
+    """`fn` may edit its input and then fail, so it never gets the arrays that the halves come from."""
+    arrays: list[Any] = stacked.columns
+    columns = [
+        each.copy() if stacked.borrowed or (each.flags.writeable and not is_fresh) else each
+        for each in arrays
+    ]
+    return detach([fn(trees.unflatten(stacked.structure, columns))], columns)[0]
 
 
 def _alike_rows(block: Block) -> list[Any] | None:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from headrace.core.blocks import Block, Failure, separate_failures
 from headrace.core.late import np
 from headrace.core.node import Node
+from headrace.core.results import detach
 from headrace.core.run import Run
 from headrace.core.scope import IDLE, Scope, giving_up_turn
 from headrace.core.tags import tagged
@@ -193,7 +194,7 @@ class Retrying:
     def __call__(self, argument: Any) -> Any:
         for attempt in range(self._retries):
             try:
-                return self._fn(argument)
+                return self._fn(_copy_of(argument))
             except Exception:
                 time.sleep(_backoff(attempt))
         with self._last_try():
@@ -206,6 +207,11 @@ class Retrying:
         except Exception as error:
             error.add_note(f"Tried {self._retries + 1} times.")
             raise
+
+
+def _copy_of(element: Any) -> Any:
+    """A try may edit its element and then fail."""
+    return detach([element])[0]
 
 
 def _backoff(attempt: int) -> float:
@@ -221,7 +227,7 @@ class AsyncRetrying(Retrying):
 
         for attempt in range(self._retries):
             try:
-                return await self._fn(argument)
+                return await self._fn(_copy_of(argument))
             except Exception:
                 await asyncio.sleep(_backoff(attempt))
         with self._last_try():

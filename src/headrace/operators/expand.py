@@ -10,7 +10,9 @@ from typing import Any, Self
 
 from headrace.core.arguments import stage_name, whole_number
 from headrace.core.blocks import Block, Failure, Rows
-from headrace.core.cursor import START, Cursor, Marks, by_value, replaying
+from headrace.core.cursor import START, Cursor, Log, Marks, by_value, replaying
+from headrace.core.digests import running_digests
+from headrace.core.errors import Diverged
 from headrace.core.hints import Hints
 from headrace.core.keys import Positions, counted_keys, extend, hash_ints
 from headrace.core.late import np
@@ -18,10 +20,11 @@ from headrace.core.live import Live, read_lives
 from headrace.core.node import POSITIONS_PER_READ, Node, Recipe, Stage
 from headrace.core.passes import refuse_unpinned
 from headrace.core.remainder import Remainder, Span
+from headrace.core.results import detach
 from headrace.core.run import HIDDEN_EPOCH, Run
 from headrace.core.scope import close_iterator
 from headrace.core.tags import STAGE, tagged
-from headrace.operators.sources import iterator_of
+from headrace.operators.sources import Generate, iterator_of
 from headrace.operators.weaving import Lane, weave
 
 MOST_OPEN_UNASKED = 256
@@ -33,6 +36,7 @@ class Expand(Stage):
     """`open_inner(element, run)` gives the blocks that an element stands for, with their keys."""
 
     order_free = True
+    reads_again = True
 
     run_length = 1
     _cycle: int | None = 1
@@ -160,13 +164,14 @@ class ExpandByFunction(Expand):
     def inner(self, element: Any, key: int, run: Run, cursor: Cursor) -> Parts:
         made = 0
         try:
-            inner = self._open_inner(element)
+            [inner] = _detached_if_a_sequence([self._open_inner(element)])
             if isinstance(inner, Recipe):
                 made = cursor.count
-                for block in self._of_dataset(inner._node, key, run, made):
+                for block in self._of_dataset(inner._node, key, run, cursor):
                     made += len(block)
                     yield block
             elif type(inner) in (list, tuple, range, np.ndarray):
+                self._check_or_note(inner, cursor)
                 for start in range(cursor.count, len(inner), POSITIONS_PER_READ):
                     part = list(inner[start : start + POSITIONS_PER_READ])
                     yield Rows(part, extend(key, counted_keys(start, len(part))))
@@ -184,16 +189,26 @@ class ExpandByFunction(Expand):
             if made + 1 != cursor.count:  # or else it is the last thing that was given before
                 yield Failure.at(self.name, key, error)
 
-    def _of_dataset(self, node: Node, key: int, run: Run, made: int) -> Iterator[Block]:
-        """Only an `Indexed` goes straight to its place. A stream has no hints here, as a state
-        could not tell whether the function still returns the same stages."""
+    def _check_or_note(self, elements: Any, cursor: Cursor) -> None:
+        """The hint within a sequence is a digest of it."""
+        if cursor.kept or cursor.count:
+            digest = running_digests([elements], 0).item()
+            if cursor.count and type(cursor.hint) is int and cursor.hint != digest:
+                raise Diverged(self.name)
+            cursor.hint = digest
+
+    def _of_dataset(self, node: Node, key: int, run: Run, cursor: Cursor) -> Iterator[Block]:
+        """Only an `Indexed` goes straight to its place. A stream is replayed, as a state could not
+        tell whether the function still returns the same stages. Its hint is a digest."""
+        made = cursor.count
         if run.epoch < 0:
             refuse_unpinned(node, "cache")
         run = run.at_epoch(HIDDEN_EPOCH if run.epoch < 0 else hash_ints(run.epoch, key))
         if node.indexed:
             blocks = node.stream(run, START.upstream(made))
         else:
-            blocks = replaying(_ending_in_failure(node, run), made, run.scope)
+            blocks = self._digested(_ending_in_failure(node, run), node, cursor)
+            blocks = replaying(blocks, made, run.scope)
         try:
             for block in blocks:
                 if isinstance(block, Failure):
@@ -202,6 +217,31 @@ class ExpandByFunction(Expand):
                 yield block.with_keys(extend(key, counted_keys(made - len(block), len(block))))
         finally:
             close_iterator(blocks)
+
+    def _digested(self, blocks: Iterator[Block], node: Node, cursor: Cursor) -> Iterator[Block]:
+        """By the elements' keys; and by their values where a generator makes up the keys."""
+        if not (cursor.kept or cursor.count):
+            yield from blocks
+            return
+        saved, log, count, digest = cursor.hint, Log(0, None), 0, 0
+        by_value = any(isinstance(each, Generate | ExpandByFunction) for each in node.walk())
+        cursor.follow(lambda counts: log.hints(np.minimum(counts, log.last)))
+        for block in blocks:
+            has_values = by_value and not isinstance(block, Failure)
+            digests = running_digests(block.rows() if has_values else block.keys.tolist(), digest)
+            at, count, digest = cursor.count - count, count + len(block), digests.item(-1)
+            if type(saved) is int and 0 < at <= len(block) and digests.item(at - 1) != saved:
+                raise Diverged(self.name)
+            if cursor.kept:
+                log.add(len(block), digests)
+            yield block
+        if type(saved) is int and count < cursor.count:
+            raise Diverged(self.name)
+
+
+def _detached_if_a_sequence(box: list[Any]) -> list[Any]:
+    """An iterator's elements are taken one by one, as it yields them."""
+    return detach(box) if type(box[0]) in (list, tuple, np.ndarray) else box
 
 
 def _ending_in_failure(node: Node, run: Run) -> Iterator[Block]:

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from headrace.core import skips
 from headrace.core.arguments import stage_name, type_name, whole_number
 from headrace.core.blocks import Block, Failure
 from headrace.core.cursor import START, Cursor, Marks
@@ -15,6 +16,7 @@ from headrace.core.keys import Positions
 from headrace.core.late import np
 from headrace.core.node import Node, Stage
 from headrace.core.passes import HiddenPass, refuse_unpinned
+from headrace.core.rereading import FailedBefore, failing_again
 from headrace.core.run import Run
 from headrace.core.tags import STAGE, tagged
 from headrace.operators.calling import Note, RowWise, Step, call_stacked
@@ -24,7 +26,7 @@ from headrace.operators.selecting import Enumerate
 
 @tagged("operators.filtering.Filter", f"{STAGE} _fn step")
 class Filter(RowWise):
-    one_to_one = False
+    one_to_one = keeps_length = False
 
     def __init__(self, parent: Node, fn: Callable[[Any], Any], *, batched: bool) -> None:
         super().__init__(stage_name("filter", fn), parent)
@@ -120,19 +122,28 @@ class SkipErrors(Stage):
         return {"limit": self._limit, "types": [kind.__name__ for kind in self._types]}
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """The hint is the input's place, and how many were skipped."""
+        """The hint is the input's place, and how many were skipped. Where a later stage may read
+        them again, the input's count and a label follow."""
         blocks, source = self.parent.input_for(None, run.wanting(1), cursor, cursor.hint)
         skipped = cursor.hint[2] if cursor.hint else 0
         marks, given = Marks(cursor.count, (skipped,)), cursor.count
+        ledger = run.scope.skips
+        label = skips.label(self.number, run.epoch) if self.number in ledger.stages else None
 
         def hints(counts: Positions) -> Hints:
             [before] = marks.numbers(counts)
-            return *source.places(counts + before), uniform(before)
+            place = source.places(counts + before)
+            return *place, uniform(before), *((place[0], label) if label else ())
 
         cursor.follow(hints)
-        for block in blocks:
-            if isinstance(block, Failure) and issubclass(block.kind, self._types):
+        known = [each[2:] for each in ledger.known if each[:2] == (self.number, run.epoch)]
+        types = *self._types, FailedBefore
+        for block in failing_again(blocks, source.count, known):
+            if isinstance(block, Failure) and issubclass(block.kind, types):
                 if skipped < self._limit:
+                    if label:
+                        where = self.number, run.epoch, given + skipped, int(block.keys[0])
+                        ledger.new.append(skips.Skip(*where))
                     skipped += 1
                     run.scope.skipped += 1
                     if cursor.kept:

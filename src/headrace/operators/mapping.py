@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from headrace.core.errors import PipelineError
 from headrace.core.keys import hash_ints
 from headrace.core.late import np
 from headrace.core.node import ElementWise, Node
+from headrace.core.results import detach
 from headrace.core.run import Run
 from headrace.core.tags import STAGE, tagged
 from headrace.core.threads import EventLoop
@@ -55,7 +57,9 @@ class Map(RowWise):
             return concurrent.map_blocks(
                 self, lambda b: list(self.apply_block(b, run)), blocks, run
             )
-        return concurrent.map_rows(self, self._fn, self._is_async, blocks, run)
+        detaching = _async_detaching if self._is_async else _detaching
+        fn = functools.partial(detaching, self._fn)
+        return concurrent.map_rows(self, fn, self._is_async, blocks, run)
 
     def apply_block(self, block: Block, run: Run) -> Iterator[Block]:
         if not self._batched:
@@ -80,6 +84,14 @@ class Map(RowWise):
                         f"returned {got}. Keep the first axis, or drop batched=True."
                     )
             yield Columns(structure, list(map(as_column, leaves)), part.keys)
+
+
+def _detaching(fn: Callable[[Any], Any], element: Any) -> Any:
+    return detach([fn(element)])[0]
+
+
+async def _async_detaching(fn: Callable[[Any], Any], element: Any) -> Any:
+    return detach([await fn(element)])[0]
 
 
 def has_rows(leaf: Any) -> bool:

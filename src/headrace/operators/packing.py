@@ -21,6 +21,7 @@ from headrace.core.cursor import START, Cursor, Marks
 from headrace.core.hints import Hints
 from headrace.core.keys import FILLER, Positions, hash_ints
 from headrace.core.node import Node, Stage
+from headrace.core.rereading import check_held, digest_of_keys
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator
 from headrace.core.tags import STAGE, tagged
@@ -44,6 +45,8 @@ _Output = list[Piece] | Failure
 
 @tagged("operators.packing.Pack", f"{STAGE} _length _split _tells_reach")
 class Pack(Stage):
+    reads_again = True
+
     def __init__(self, parent: Node, length: int, split: bool) -> None:
         super().__init__("pack", parent)
         self.indexed = False
@@ -60,17 +63,18 @@ class Pack(Stage):
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         """The hint is the input's place before the oldest held element, and after the last one
-        used; in hexadecimal, a bit for each that has left; and the items cut off the oldest."""
+        used; in hexadecimal, a bit for each that has left; the items cut off the oldest; and a
+        digest of what is held."""
         tap = Tap(self.parent) if self._tells_reach and cursor.kept else None
         blocks, source = (tap or self.parent).input_for(None, run.wanting(1), cursor, cursor.hint)
         packer = _Packer(self._length, self._split, cursor, source.count)
 
         def hints(counts: Positions) -> Hints:
             marks, which = packer.marks.spread(counts)
-            *numbers, left = zip(*marks, strict=True)
+            *numbers, left, digests = zip(*marks, strict=True)
             oldest, reach, cut = np.array(numbers)[:, which]
             places = *source.places(oldest), reach, tap.ahead.hints(reach) if tap else None
-            return *places, np.array(left, object)[which], cut
+            return *places, np.array(left, object)[which], cut, np.array(digests, object)[which]
 
         cursor.follow(hints)
         run.scope.replay.expect(packer.to_reread())
@@ -80,6 +84,7 @@ class Pack(Stage):
                 packer.add(block.opened())
                 if not packer.to_reread():
                     yield from self._blocks(packer.outputs(), run)
+            packer.check()
             packer.ended = True
             yield from self._blocks(packer.outputs(), run)
         finally:
@@ -103,13 +108,14 @@ class _Packer:
         self._apart: deque[tuple[int, _Output]] = deque()
         """Failures and filler, by count. Each leaves as soon as the search has passed it."""
 
-        _, _, reach, _, left, cut = cursor.hint or (0, None, 0, None, "0", 0)
+        _, _, reach, _, left, cut, *digest = cursor.hint or (0, None, 0, None, "0", 0, None)
+        self._saved_digest: int | None = digest[0] if digest else None
         self._oldest: int = read
         self._reach: int = reach
         self._left = int(left, 16)
         self._cut: int = cut
         self._given, self._kept = cursor.count, cursor.kept
-        self.marks = Marks(cursor.count, (read, reach, cut, left))
+        self.marks = Marks(cursor.count, (read, reach, cut, left, self._saved_digest))
         self._seen = 0
         """The last of `_waiting` that the search for this row has looked at."""
 
@@ -124,8 +130,9 @@ class _Packer:
             pieces: list[Piece] = []
             if not is_placeholder(block):
                 apart.append((self.read, block))
-            elif self.read == self._oldest:
-                self._cut = 0
+            else:
+                self._saved_digest = None  # What a removed input gave is held no more.
+                self._cut *= self.read != self._oldest
         else:
             pieces, failures = pieces_of(block, self.read, None if self._split else self._length)
             apart += failures
@@ -139,6 +146,18 @@ class _Packer:
         self._waiting += [piece for piece in pieces if piece[0]]
         self._apart += apart
         self.read += len(block)
+        if not self.to_reread():
+            self.check()
+
+    def check(self) -> None:
+        """Once all has been read again that was held."""
+        saved, self._saved_digest = self._saved_digest, None
+        if saved is not None:
+            check_held("pack", saved, None if self.to_reread() else self._digest())
+
+    def _digest(self) -> int:
+        held = itertools.takewhile(lambda piece: piece[1] < self._reach, self._waiting)
+        return digest_of_keys([piece[2] for piece in held])
 
     def _has_left(self, count: int) -> bool:
         return bool(self._left >> (count - self._oldest) & 1)
@@ -255,7 +274,9 @@ class _Packer:
                 self._left |= 1 << (count - self._oldest)
         self._left >>= oldest - self._oldest
         self._oldest = oldest
-        self.marks.note(self._given, (oldest, self._reach, self._cut, f"{self._left:x}"))
+        self.marks.note(
+            self._given, (oldest, self._reach, self._cut, f"{self._left:x}", self._digest())
+        )
 
 
 def _part(piece: Piece, start: int, stop: int) -> Piece:

@@ -27,6 +27,7 @@ class Shard(Stage):
     """Every `count`-th element from `index` on. A filler is a copy of the data's last element."""
 
     only_chooses = True
+    keeps_length = True
 
     offset = 0
     """How many elements all ranks had taken when their number changed within an epoch."""

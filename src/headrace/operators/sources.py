@@ -18,6 +18,7 @@ from headrace.core.keys import Positions, source_keys
 from headrace.core.late import _native, np
 from headrace.core.live import Live, read_lives
 from headrace.core.node import Node
+from headrace.core.results import detach
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator
 from headrace.core.tags import NODE, tagged
@@ -36,6 +37,7 @@ class Items(Node):
     """Anything with `len` and `[]`."""
 
     indexed = True
+    _held_length: int | None = None
 
     def __init__(self, name: str, items: Any) -> None:
         super().__init__(name)
@@ -60,17 +62,31 @@ class Items(Node):
         return items
 
     def length(self) -> int:
-        return len(self._items)
+        return len(self._items) if self._held_length is None else self._held_length
+
+    def hold_length(self) -> int:
+        """Keeps the length as it is now, so that a list which grows does not upset an epoch."""
+        self._held_length = len(self._items)
+        return self._held_length
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         items = self._items
         if self.in_memory:
             step = run.whole_wants(ROWS_PER_BLOCK)
             parts = (positions[start : start + step] for start in range(0, len(positions), step))
-            return (Rows(_native.pick(items, part), source_keys(part)) for part in parts)
+            return (block for part in parts for block in self._copies(part, run))
         if getattr(type(items), "__getitems__", None) is not None:
             return self._read_many(positions, run)
         return self._read_each(positions, run)
+
+    def _copies(self, positions: Positions, run: Run) -> Iterator[Block]:
+        """A function may edit its element, which must leave the list as it is."""
+        items, keys = self._items, source_keys(positions)
+        if type(items) is range:
+            return iter([Rows(_native.pick(items, positions), keys)])
+        if type(items) in (list, tuple):
+            return call_rows(self.name, items.__getitem__, Rows(positions.tolist(), keys), run)
+        return call_rows(self.name, items.copy_of, Rows(positions.tolist(), keys), run)
 
     def _read_each(self, positions: Positions, run: Run) -> Iterator[Block]:
         indices = Rows(positions.tolist(), source_keys(positions))
@@ -84,7 +100,7 @@ class Items(Node):
         pace = Pace(run, self._fixed_cost)
         for part in pace.parts(positions):
             try:
-                rows = list(self._items.__getitems__(part.tolist()))
+                rows = detach(list(self._items.__getitems__(part.tolist())))
             except Exception:
                 yield from self._read_each(part, run)  # to find the elements that fail
                 continue
@@ -116,6 +132,10 @@ class Arrays(Node):
                     f"hr.arrays expected one length along the first axis, but got "
                     f"{len(self._arrays[0])} in {paths[0]!r} and {len(array)} in {path!r}."
                 )
+
+    @property
+    def arrays(self) -> list[np.ndarray[Any, Any]]:
+        return self._arrays
 
     def length(self) -> int:
         return len(self._arrays[0])
@@ -221,6 +241,11 @@ def iterator_of(iterable: Any, run: Run, giver: str) -> Iterator[Any]:
     if not isinstance(iterable, str | bytes | Mapping) and (
         hasattr(iterable, "__iter__") or hasattr(iterable, "__getitem__")
     ):
+        if hasattr(iterable, "state_dict") and not isinstance(iterable, Iterator):
+            from headrace.core import own_state
+
+            if own_state.has_own_state(iterable):
+                return own_state.DatasetPass(iterable)
         iterator: Iterator[Any] = iter(iterable)
         return iterator
     raise TypeError(

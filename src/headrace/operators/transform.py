@@ -43,7 +43,7 @@ class Transform(Stage):
             elif not stateful:
                 elements.keep_no_log()
             live.resume(cursor, self.name, run.scope, lambda: elements.count)
-            if (snapshots := cursor.trail) is not None:
+            if stateful and (snapshots := cursor.trail) is not None:
                 cursor.follow(lambda counts: _with_input(snapshots(counts), elements.cursor))
 
         try:

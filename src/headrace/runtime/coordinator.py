@@ -32,6 +32,8 @@ from headrace.runtime.messages import (
     Ready,
     Replayed,
     Report,
+    Request,
+    Resize,
     Returned,
     Settings,
     Stalled,
@@ -104,7 +106,7 @@ class Coordinator:
             self.pool.least = max(self.settings.workers or wanted, len(self.pool.workers))
             self.pool.sharers = self.pool.least if plan.concurrent else 1
 
-    def on_request(self, message: Begin | Taken | Stalled) -> None:
+    def on_request(self, message: Request) -> None:
         with self.lock:
             if isinstance(message, Begin):
                 self._end_job()
@@ -113,11 +115,14 @@ class Coordinator:
                     return
                 self.pool.grow_to(self.pool.least)
                 self._replayed_before = self._replayed()
+                self.scope.skips = message.skips
                 self._job = Job(self, message, self._plan.root)
             job = self._job
             if job is None or job.number != message.job:
                 return
-            if not isinstance(message, Begin):
+            if isinstance(message, Resize):
+                job.budget.size = message.size
+            elif not isinstance(message, Begin):
                 job.budget.taken = max(job.budget.taken, Taken(*message))
             if isinstance(message, Stalled) and not job.budget.buffered_parcels:
                 job.stalled = True

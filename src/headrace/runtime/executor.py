@@ -25,9 +25,8 @@ from headrace.runtime.messages import (
     Delivery,
     Parcel,
     Report,
+    Request,
     Settings,
-    Stalled,
-    Taken,
 )
 from headrace.runtime.metering import metered
 from headrace.runtime.plan import Post, make_plan
@@ -46,11 +45,12 @@ class Executor(Protocol):
     def load(self, node: Node, *, ordered: bool) -> dict[int, Post]:
         """Makes `node` what later jobs read. Its hidden passes are done."""
 
-    def refresh(self) -> bool:
+    def refresh(self, *, is_under_way: bool) -> bool:
         """Gives the workers what has changed in the user's program. If anything has, that ends
-        the job, and the answer is true."""
+        the job, and the answer is true. A job that `is_under_way` is not ended for a change that
+        the pipeline is not known to depend on."""
 
-    def request(self, message: Begin | Taken | Stalled) -> None: ...
+    def request(self, message: Request) -> None: ...
 
     def poll(self) -> Delivery | None:
         """The next delivery, if it is here."""
@@ -108,17 +108,17 @@ class InlineExecutor:
         self._node = metered(node)
         return {}
 
-    def refresh(self) -> bool:
+    def refresh(self, *, is_under_way: bool) -> bool:
         return False
 
-    def request(self, message: Begin | Taken | Stalled) -> None:
+    def request(self, message: Request) -> None:
         if isinstance(message, Begin):
             close_iterator(self._blocks)
             self._job = message.job
             self._count = message.taken
             self._cursor = Cursor(message.taken, message.hint, kept=True)
             self._blocks = self._scope.entering(self._stream(message.epoch))
-            self._scope.replay = Replay()
+            self._scope.replay, self._scope.skips = Replay(), message.skips
             self._delivery = None
 
     def _stream(self, epoch: int) -> Iterator[Block]:
@@ -140,7 +140,7 @@ class InlineExecutor:
         if parcel is not None and parcel.kind == DATA:
             parcel = Parcel(*parcel[:4], self._cursor.hints_after(self._count, parcel.length))
             self._count += parcel.length
-        self._delivery = Delivery(self._job, parcel)
+        self._delivery = Delivery(self._job, parcel, skips=self._scope.skips.take_new())
 
     def restart(self) -> None:
         """Nothing can be lost here."""
@@ -185,10 +185,10 @@ class ThreadExecutor:
         self._programs = plan.programs
         return plan.posts
 
-    def refresh(self) -> bool:
+    def refresh(self, *, is_under_way: bool) -> bool:
         return False
 
-    def request(self, message: Begin | Taken | Stalled) -> None:
+    def request(self, message: Request) -> None:
         self._coordinator.on_request(message)
 
     def poll(self) -> Delivery | None:

@@ -9,6 +9,7 @@ from headrace.runtime.receiving import Receiver, closed_early
 
 if TYPE_CHECKING:
     from headrace.runtime.loader import Loader
+    from headrace.runtime.turns import Turn
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -16,31 +17,29 @@ T_co = TypeVar("T_co", covariant=True)
 class LoaderIterator(Taker, Generic[T_co]):
     """It keeps its loader alive, so `for x in dataset.prefetch()` works and cleans up after."""
 
-    __slots__ = ("_loader", "_number", "_receiver")
+    __slots__ = ("_loader", "_turn")
 
-    def __init__(self, loader: Loader[T_co], receiver: Receiver, number: int) -> None:
+    def __init__(self, loader: Loader[T_co], turn: Turn) -> None:
         self._loader = loader
-        self._receiver = receiver
-        self._number = number
+        self._turn = turn
         self._rows: list[T_co] = []
 
     def _next_at_an_edge(self) -> T_co:
-        receiver = self._receiver
-        self._stop_if_replaced()
-        if not receiver.rows:
-            self._refill()
-        self._rows = receiver.rows
-        element = self._rows.pop()
-        if not receiver.rows:
-            receiver.finish_parcel()
-        return element
+        # Native code takes all rows but the last, each in one step, so other threads may do that.
+        with self._loader._reading:
+            receiver = self._receiver()
+            if not receiver.rows:
+                self._refill(receiver)
+            rows = self._rows = receiver.rows
+            element: T_co = rows.pop()
+            if not rows:
+                receiver.finish_parcel()
+            return element
 
-    def _stop_if_replaced(self) -> None:
-        if self._number != self._loader._iterator and self._receiver.error is None:
-            raise StopIteration
+    def _receiver(self) -> Receiver:
+        return self._turn.receiver or self._loader._give_back(self._turn)
 
-    def _refill(self) -> None:
-        receiver = self._receiver
+    def _refill(self, receiver: Receiver) -> None:
         if self._loader._closed and not (receiver.ended or receiver.error):
             raise closed_early()
         if not receiver.refill():

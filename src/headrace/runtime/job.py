@@ -38,6 +38,8 @@ class Job:
         self.depth = coordinator.depth
         self.scope = coordinator.scope
         self.budget = Budget(begin.job, coordinator.settings, coordinator.most_step_bytes)
+        self.budget.size = begin.size or self.budget.size
+        self._skips = begin.skips
         self.feeds: list[Feed] = []
         self.over = False
         self.stalled = False
@@ -72,7 +74,8 @@ class Job:
             if parcel.kind == DATA:
                 self.budget.deliver(parcel.length, parcel.nbytes)
             self.stalled = False
-            self._coordinator.deliver(Delivery(self.number, parcel, self.budget.wants_receipt))
+            details = self.budget.wants_receipt, self._skips.take_new()
+            self._coordinator.deliver(Delivery(self.number, parcel, *details))
             if parcel.kind != DATA:
                 self.end()
         if not self.over and self.root.ended:
@@ -101,7 +104,7 @@ class Job:
         if segment.serial is not None:
             worker: Handle | None = self._host(segment)
         elif task.feed.segment.has_streams:
-            worker = self._worker_for_stream()
+            worker = self._worker_for_stream(segment)
         else:
             worker = self._worker_for_unit(task)
         if worker is not None:
@@ -124,7 +127,19 @@ class Job:
         host.worker.call_soon(lambda: vars(hosting).update(job=self, host=host))
         return host
 
-    def _worker_for_stream(self) -> Handle:
+    def _worker_for_stream(self, segment: Segment) -> Handle:
+        """A generator runs where it did in the last epoch, as its objects keep their state there."""
+        worker = self.pool.homes.get(segment.number)
+        if worker not in self.pool.workers or (
+            worker and worker.stuck_for_long and worker.stuck_in
+        ):
+            worker = None
+        worker = worker or self._least_burdened()
+        if segment.is_one_task:
+            self.pool.homes[segment.number] = worker
+        return worker
+
+    def _least_burdened(self) -> Handle:
         """A stream stays where it starts, so the pool grows now if streams would have to share."""
 
         def burden(worker: Handle) -> tuple[bool, int, int]:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import threading
 import time
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
+from headrace.core import modules
 from headrace.core.arguments import byte_count, seconds, type_name, whole_number
 from headrace.core.errors import PipelineError
 from headrace.core.hints import Texts
@@ -19,6 +21,7 @@ from headrace.core.progress import Progress
 from headrace.core.run import HIDDEN_EPOCH
 from headrace.frameworks import keras, lightning
 from headrace.frameworks.targets import placement_for
+from headrace.operators.sources import Generate, Items
 from headrace.runtime import plain
 from headrace.runtime.hidden_passes import Passes
 from headrace.runtime.history import Consumption
@@ -26,11 +29,13 @@ from headrace.runtime.messages import Report, Settings, Taken
 from headrace.runtime.place import Place
 from headrace.runtime.receiving import Receiver
 from headrace.runtime.trainers import ForTrainers
+from headrace.runtime.turns import LOST_TO_A_STATE, LOST_TO_AN_OLDER, Turn, Turns
 
 if TYPE_CHECKING:
     from headrace.runtime.diagnosis.observer import Observation
     from headrace.runtime.diagnosis.stats import Stats
     from headrace.runtime.executor import Executor
+    from headrace.runtime.freshness import Freshness
     from headrace.runtime.plan import Post
     from headrace.runtime.state import States
 
@@ -45,8 +50,9 @@ STATS_PATIENCE = 3.0
 class Loader(ForTrainers, Generic[T_co]):
     """What `Dataset.prefetch` gives. Work starts at the first `iter` or `fill`.
 
-    Each new `iter` ends the one before, and starts the next epoch on the same workers if anything
-    was taken from this one. The elements are yours: writable, and never overwritten.
+    Each `iter` starts the next epoch on the same workers, which see your program as it is then. A
+    look at one element does not count as an epoch. The elements are yours: writable, and never
+    overwritten.
 
     >>> with hr.range(100).batch(10).prefetch(memory="1MB") as loader:
     ...     loader.fill()
@@ -84,7 +90,10 @@ class Loader(ForTrainers, Generic[T_co]):
             raise ValueError(
                 f'Expected "ray", "process" or "thread" as prefetch\'s mode, but got {mode!r}.'
             )
+        self._recipe = node
         self._node = numbered(node)
+        """Its sources keep the lengths that they had at the start of the epoch."""
+
         self._passes = Passes(self._node)
         self._size = None if size is None else whole_number(size, "prefetch's size", 1)
         self._memory = None if memory is None else byte_count(memory, "prefetch's memory")
@@ -94,6 +103,8 @@ class Loader(ForTrainers, Generic[T_co]):
                 f"Expected at most {MOST_WORKERS} workers, but got {workers}. For many calls "
                 "that wait on I/O, use map(fn, concurrency=...)."
             )
+        if modules.imports.depth:
+            self._workers = 0  # Its own workers would import this module too, and so on for ever.
         if mode == "thread" and self._workers != 0:
             from headrace.operators.seeding import prepare_for_threads
 
@@ -106,11 +117,11 @@ class Loader(ForTrainers, Generic[T_co]):
         self._timeout = None if self._workers == 0 else timeout
         self._executor: Executor | None = None
         self._settings: Settings | None = None
-        self._receiver: Receiver | None = None
-        self._iterator = 0
+        self._turns = Turns()
+        self._reading = threading.RLock()
+        self._freshness: Freshness | None = None
         self._jobs = itertools.count()
-        self._start = Place()
-        self._loaded: tuple[int, bool, str] | None = None  # what `resumed` made the plan for
+        self._loaded: tuple[Any, ...] | None = None
         self._states: States | None = None
         self._warned = False
         self._closed = False
@@ -126,18 +137,18 @@ class Loader(ForTrainers, Generic[T_co]):
         ...     [(sum(loader), loader.epoch) for _ in range(2)]
         [(3, 0), (3, 1)]
         """
-        return self._start.epoch
+        return self._turns.origin.epoch
 
     def set_epoch(self, k: int) -> None:
-        """Makes the next `iter` start epoch `k`. For the current epoch this does nothing.
+        """Makes the next `iter` give epoch `k`: from a loaded state of it, or else from its start.
 
         >>> with hr.range(3).shuffle().prefetch(workers=0) as loader:
         ...     loader.set_epoch(5)
         ...     list(loader) == list(hr.range(3).shuffle().epoch(5))
         True
         """
-        if whole_number(k, "the epoch", 0) != self.epoch:
-            self._move_to(Place(int(k)))
+        if (origin := self._turns.choose_epoch(whole_number(k, "the epoch", 0))) is not None:
+            self._move_to(origin, follows=True)
 
     def state_dict(self) -> dict[str, Any]:
         """Where you are in the data, as JSON. It is cheap enough to call at every step.
@@ -151,10 +162,18 @@ class Loader(ForTrainers, Generic[T_co]):
         ...     list(loader)
         [1, 4, 9, 16]
         """
-        states, receiver = self._states or self._make_states(), self._receiver
-        if receiver is None or (place := receiver.place())[0] == receiver.start.taken:
-            return states.write(self._start, self._start.taken, Texts(self._start.hint).at(0))
-        return states.write(receiver.start, place[0], place[1].at(place[2]))
+        receiver = self._turns.receiver
+        if self._states is None:
+            if receiver is None:
+                self._plan_for(self._turns.origin)
+            self._states = self._states_of(self._node)
+        if receiver is None:
+            start = self._turns.origin
+            return self._states.write(
+                start, start.taken, Texts(start.hint).at(0), list(start.skips)
+            )
+        count, hints, index = receiver.place()
+        return self._states.write(receiver.start, count, hints.at(index), receiver.skips)
 
     def load_state_dict(self, state: Mapping[str, Any], /) -> None:
         """Makes the next `iter` go on from a `state_dict()`, whatever workers had made it.
@@ -168,29 +187,30 @@ class Loader(ForTrainers, Generic[T_co]):
         >>> list(second)
         [1, 2, 3, 4]
         """
-        self._move_to((self._states or self._make_states()).read(state))
+        origin = self._states_of(self._recipe).read(state)
+        self._turns.forget_choices()
+        self._move_to(origin, refusal=LOST_TO_A_STATE, follows=True)
 
     def __iter__(self) -> Iterator[T_co]:
-        receiver = self._receiver_at_start()
+        self._receiver_at_start()
         # These load the engine and NumPy, which the workers should not wait for.
         from headrace.runtime.iterator import LoaderIterator
         from headrace.runtime.placing import PlacingIterator
 
-        self._iterator += 1
-        reads_ahead = lightning.reader_ahead()
+        turn, reads_ahead = self._turns.begin(), lightning.reader_ahead()
         if self._placement is None and reads_ahead is None:
-            return LoaderIterator(self, receiver, self._iterator)
-        return PlacingIterator(self, receiver, self._iterator, self._placement, reads_ahead)
+            return LoaderIterator(self, turn)
+        return PlacingIterator(self, turn, self._placement, reads_ahead)
 
     def __len__(self) -> int:
-        if not self._node.indexed:
+        if not self._recipe.has_length:
             raise TypeError(
                 "This loader reads a stream, whose length is not known ahead. "
                 "A .cache() before prefetch would give it one."
             )
-        if not self._node.endless and self._receiver is None:
+        if not self._node.endless and self._turns.receiver is None:
             self._make_hidden_passes(self._node, by_position=True)
-        return plain.length(self._node)
+        return plain.length(self._recipe)
 
     def __bool__(self) -> bool:
         return True
@@ -207,8 +227,9 @@ class Loader(ForTrainers, Generic[T_co]):
         ...     loader.stats().buffered_elements
         8
         """
-        receiver = self._receiver
-        if receiver is None or receiver.ended or self._closed:
+        receiver = self._turns.receiver
+        is_after_a_look = self._turns.was_a_look and not self._turns.is_being_read
+        if receiver is None or receiver.ended or self._closed or is_after_a_look:
             receiver = self._receiver_at_start()
         # A second death may be an element's doing, which is dealt with at that element's place.
         if (lost := self._fill_once(receiver).lost) is not None and receiver.error is None:
@@ -280,8 +301,8 @@ class Loader(ForTrainers, Generic[T_co]):
                     report = self._executor.report(history=True, patience=CLOSING_PATIENCE)
                     self._last_report = report._replace(elements=0, nbytes=0, worker_pids=())
             finally:
-                if self._receiver is not None:
-                    self._receiver.abandon()
+                if self._turns.receiver is not None:
+                    self._turns.receiver.abandon()
                 self._finalizer()
 
     def __enter__(self) -> Self:
@@ -308,50 +329,89 @@ class Loader(ForTrainers, Generic[T_co]):
                 )
             raise AttributeError(f"'Loader' object has no attribute {name!r}", name=name, obj=self)
 
-    def _move_to(self, start: Place) -> None:
-        if (old := self._receiver) is not None:
+    def _move_to(self, origin: Place, *, refusal: str | None = None, follows: bool = False) -> None:
+        turns = self._turns
+        turns.interrupt(refusal=refusal, follows=follows)
+        if (old := turns.receiver) is not None:
             self._consumption.earlier_elements += old.place()[0] - old.start.taken
-            self._receiver = None
-            self._iterator += 1
+            turns.receiver = None
             old.abandon()
-        self._start = start
+        turns.origin, self._states = origin, None
 
     def _receiver_at_start(self) -> Receiver:
-        """The current job if nothing has come of it yet; else a new one."""
-        executor, old, start = self._running_executor(), self._receiver, self._start
+        """For a new pass: the current job if nothing has come of it yet, and else a new one."""
+        executor, turns = self._running_executor(), self._turns
         if not self._warned:
             from headrace.runtime.rank_risks import rank_risk  # while the workers start
 
             self._warned = True
             if risk := rank_risk(self._node):
                 warnings.warn(risk, stacklevel=3)
-        if old is not None:
-            if old.place()[0] > start.taken or (old.ended and (start.taken or start.offset)):
-                start = Place(start.epoch + 1)
-            elif not (old.ended or old.error):
-                return old
-            self._move_to(start)
-        if not self._ordered and self._workers != 0:
-            start = start._replace(reordered=True)
-        if self._loaded != (start.offset, start.reordered, start.mixed):
-            from headrace.runtime.state import resumed
+        old, origin = turns.receiver, turns.next_origin()
+        if old is not None and origin is turns.origin is old.start and not (old.ended or old.error):
+            turns.interrupt()
+            if not turns.taken or old.rewind():
+                is_as_loaded = self._loaded == self._plan_for(origin)
+                if is_as_loaded and not executor.refresh(is_under_way=True):
+                    return old
+        self._move_to(origin)
+        return self._begin_at(origin)
 
-            self._make_hidden_passes(self._node, by_position=False)
-            self._posts = executor.load(resumed(self._node, start), ordered=self._ordered)
-            self._loaded = start.offset, start.reordered, start.mixed
+    def _begin_at(self, start: Place) -> Receiver:
+        from headrace.runtime import freshness, state
+
+        executor, turns = self._running_executor(), self._turns
+        if not (self._ordered or self._workers == 0 or start.reordered):
+            reordered = start._replace(reordered=True)
+            turns.origin, start = reordered if start is turns.origin else turns.origin, reordered
+        if self._loaded == (wanted := self._plan_for(start)):
+            executor.refresh(is_under_way=False)
         else:
-            executor.refresh()
-        self._receiver = Receiver(executor, self._jobs, start, self._consumption, self._timeout)
-        return self._receiver
+            self._loaded = None
+            self._make_hidden_passes(self._node, by_position=False)
+            self._posts = executor.load(state.resumed(self._node, start), ordered=self._ordered)
+            self._loaded = wanted
+        self._freshness, self._states = None, None
+        if self._size is None and self._workers != 0 and freshness.reads_shared(self._node):
+            self._freshness = freshness.Freshness(
+                self._node, self._resolved_settings().most_workers
+            )
+        turns.receiver = Receiver(
+            executor,
+            self._jobs,
+            start,
+            self._consumption,
+            self._timeout,
+            skipping=state.skipping_stages(self._node),
+            freshness=self._freshness,
+            keeps_first=any(isinstance(node, Generate) for node in self._node.walk()),
+        )
+        return turns.receiver
 
-    def _make_states(self) -> States:
+    def _plan_for(self, start: Place) -> tuple[Any, ...]:
+        """All that a plan depends on. From now on, the sources keep their present lengths."""
+        lengths = [node.hold_length() for node in self._node.walk() if isinstance(node, Items)]
+        return start.offset, start.reordered, start.mixed, lengths
+
+    def _give_back(self, turn: Turn) -> Receiver:
+        """To an iterator that is read again after the loader has moved."""
+        self._turns.check(turn)
+        if turn.place is None:
+            self._turns.interrupt(refusal=LOST_TO_AN_OLDER)
+            receiver = self._receiver_at_start()
+        else:
+            self._move_to(turn.origin, refusal=LOST_TO_AN_OLDER)
+            receiver = self._begin_at(turn.place)
+        self._turns.resume(turn)
+        return receiver
+
+    def _states_of(self, root: Node) -> States:
         from headrace.runtime.state import States
 
-        for node in self._node.walk():
+        for node in root.walk():
             if not node.inputs and not self._closed:
                 self._make_hidden_passes(node, by_position=False)  # for the source's length
-        self._states = States(self._node)
-        return self._states
+        return States(root)
 
     def _make_hidden_passes(self, root: Node, *, by_position: bool) -> None:
         for hidden, made in self._passes.needed_by(root, by_position=by_position):
@@ -398,14 +458,20 @@ class Loader(ForTrainers, Generic[T_co]):
         from headrace.runtime.diagnosis.observer import Observation
         from headrace.runtime.ray.observer import ClusterObservation
 
-        receiver, phase = self._receiver, None
+        receiver, phase = self._turns.receiver, None
         if self._closed:
             phase = "The loader is closed."
         elif self._workers == 0:
             phase = "With workers=0 nothing is made ahead."
         elif receiver is None:
             phase = "Work starts at the next iter() or fill()."
-        count = receiver.place()[0] if receiver else self._start.taken
+        elif self._freshness is not None and report.full and not report.ended:
+            phase = (
+                f"The buffer is kept to {self._freshness.size:,} elements, since functions read a "
+                "Shared, whose updates a deeper one would delay. For more, pass a size."
+            )
+        first = (receiver.start if receiver else self._turns.origin).taken
+        count = receiver.place()[0] if receiver else first
         return (ClusterObservation if self._on_ray else Observation)(
             self._node,
             self._posts,
@@ -416,7 +482,7 @@ class Loader(ForTrainers, Generic[T_co]):
             self._consumption,
             receiver.taken() if receiver else Taken(0, report.elements, report.nbytes, 0),
             taken_in_epoch=count,
-            taken_in_all=self._consumption.earlier_elements + count - self._start.taken,
+            taken_in_all=self._consumption.earlier_elements + count - first,
             phase=phase,
         )
 

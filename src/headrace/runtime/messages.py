@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 from headrace.core.blocks import Block, Failure
 from headrace.core.hints import Hint, Hints
 from headrace.core.keys import counted_keys
+from headrace.core.skips import Skip, Skips
 from headrace.runtime.history import History
 from headrace.runtime.recovery import Cautions, Lost
 
@@ -63,6 +64,16 @@ class Begin(NamedTuple):
     taken: int
     hint: Hint
     cautions: Cautions
+    skips: Skips
+    size: int | None
+    """In place of the settings' own."""
+
+
+class Resize(NamedTuple):
+    """Changes the job's `size`."""
+
+    job: int
+    size: int
 
 
 class Taken(NamedTuple):
@@ -83,6 +94,9 @@ class Stalled(NamedTuple):
     parcels: int
 
 
+Request = Begin | Resize | Taken | Stalled
+
+
 class Ask(NamedTuple):
     """Asks for a `Report`."""
 
@@ -101,6 +115,9 @@ class Delivery(NamedTuple):
 
     wants_receipt: bool = True
     """Whether to send `Taken` after it. A deep buffer can do with a few."""
+
+    skips: tuple[Skip, ...] = ()
+    """Those since the last delivery."""
 
 
 class Report(NamedTuple):

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from headrace.core.hints import Hint
+from headrace.core.skips import Skip
 
 
 class Place(NamedTuple):
@@ -19,3 +20,10 @@ class Place(NamedTuple):
 
     mixed: str = ""
     """The eras of the pipeline's named mix, as JSON, in an epoch in which that has changed."""
+
+    skips: tuple[Skip, ...] = ()
+    """The elements ahead that `skip_errors` has dropped before."""
+
+    @property
+    def is_within_epoch(self) -> bool:
+        return bool(self.taken or self.offset)

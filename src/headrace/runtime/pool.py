@@ -82,6 +82,8 @@ class Pool:
         self.sharers = 1
         self.workers: list[Handle] = []
         self.dead: list[Handle] = []
+        self.homes: dict[int, Handle] = {}
+        """The worker of each generator's segment."""
 
     def grow_to(self, count: int) -> list[Handle]:
         """The new workers. They take the lowest free indices, so those of the dead come first."""

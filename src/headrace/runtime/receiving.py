@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from headrace.core import skips, trees
 from headrace.core.blocks import Block, Failure
 from headrace.core.errors import Breakdown, PipelineError
 from headrace.core.hints import Hints, Texts, row
 from headrace.core.progress import Progress
 from headrace.runtime.deadline import Deadline
-from headrace.runtime.messages import DATA, Begin, Delivery, Parcel, Stalled, Taken
+from headrace.runtime.messages import DATA, Begin, Delivery, Parcel, Resize, Stalled, Taken
 from headrace.runtime.recovery import Cautions, Deaths, Lost, not_replayable
 
 if TYPE_CHECKING:
     from headrace.runtime.executor import Executor
+    from headrace.runtime.freshness import Freshness
     from headrace.runtime.history import Consumption
     from headrace.runtime.place import Place
 
@@ -50,7 +52,18 @@ class Receiver:
         start: Place,
         consumption: Consumption,
         timeout: float | None,
+        *,
+        skipping: Iterable[int] = (),
+        freshness: Freshness | None = None,
+        keeps_first: bool = False,
     ) -> None:
+        """`skipping` are the stages whose skips a resume needs. With `keeps_first` it can `rewind`."""
+        self._skipping = tuple(skipping)
+        self._freshness = freshness
+        self._keeps_first = keeps_first
+        self._first: tuple[list[Any], Texts] | None = None
+        self._put_aside: tuple[_Reading, Parcel | None] | None = None
+        self.skips = list(start.skips)
         self._executor = executor
         self._jobs = jobs
         self._consumption = consumption
@@ -70,10 +83,31 @@ class Receiver:
         self._parcel: Parcel | None = None
         self._early: list[Delivery | Exception] = []
         self._wants_receipt = True
-        count, hints, index = self.place()
         self._opening = True
+        here, size = self.here(), self._freshness and self._freshness.size
+        known = skips.Skips(self._skipping, here.skips)
+        begin = Begin(self._finished.job, here.epoch, here.taken, here.hint, cautions, known, size)
+        self._executor.request(begin)
+
+    def here(self) -> Place:
+        count, hints, index = self.place()
         hint = row(hints.hints, index)
-        self._executor.request(Begin(self._finished.job, self.start.epoch, count, hint, cautions))
+        return self.start._replace(taken=count, hint=hint, skips=tuple(set(self.skips)))
+
+    def rewind(self) -> bool:
+        """After one element: gives a copy of that again, and then goes on. False if it cannot.
+
+        A generator cannot always be started anew, as its source may have moved on for good.
+        """
+        if self._first is None or self.error is not None or self.place()[0] != self.start.taken + 1:
+            return False
+        (copies, hints), taken, old = self._first, self.start.taken, self.rows
+        if self._put_aside is None:
+            self._put_aside = self._reading._replace(rows=old[:]), self._parcel
+        self._parcel, self.rows = None, trees.owned(copies)
+        self._reading = _Reading(self.rows, taken, taken + 1, hints, (Texts(self.start.hint), 0))
+        old.clear()  # An earlier iterator may still have it.
+        return True
 
     def place(self) -> tuple[int, Texts, int]:
         """How many elements of the epoch have been taken, and where the hint for that is."""
@@ -92,12 +126,15 @@ class Receiver:
         return Taken(job, elements + gone, nbytes, parcels + (not left))
 
     def finish_parcel(self) -> None:
-        self._finished, self._parcel = self.taken(), None
+        before, self._finished, self._parcel = self._finished, self.taken(), None
         if self._wants_receipt:
             self._executor.request(self._finished)
+        if self._freshness and self._freshness.after(self._finished.elements - before.elements):
+            self._executor.request(Resize(self._finished.job, self._freshness.size))
 
     def abandon(self) -> None:
         self._finished, self._parcel = self.taken(), None
+        self._first = self._put_aside = None
         rows = self.rows
         self._read([], 0, None)
         rows.clear()
@@ -110,6 +147,12 @@ class Receiver:
 
     def refill(self) -> bool:
         """Puts the next parcel into `rows`. False at the end of the data."""
+        if self._put_aside is not None:
+            (self._reading, self._parcel), self._put_aside = self._put_aside, None
+            self.rows = self._reading.rows
+            if self.rows:
+                return True
+        self._first = None
         parcel = self._next_parcel()
         if parcel is None:
             return False
@@ -120,6 +163,8 @@ class Receiver:
             self._fail(error)
             raise
         self._consumption.received(began, parcel.length)
+        if self._keeps_first and self.place()[0] == self.start.taken:
+            self._first = trees.owned(rows[:1]), Texts(row(Texts(parcel.hints).hints, 0))
         rows.reverse()
         self._parcel = parcel
         self._read(rows, parcel.length, parcel.hints)
@@ -128,7 +173,7 @@ class Receiver:
 
     def refill_if_ready(self) -> bool:
         """`refill`, if that needs no wait. An end, a failure or a loss is kept for its turn."""
-        if self.error is None and not (self.ended or self._early):
+        if self.error is None and not (self.ended or self._early or self._first):
             self.error = INTERRUPTED
             early: Delivery | Exception | None
             try:
@@ -235,6 +280,7 @@ class Receiver:
                     self._consumption.end()
                 else:
                     self._wants_receipt = delivery.wants_receipt
+                    self.skips += delivery.skips
                     return delivery.parcel
             return None
         finally:

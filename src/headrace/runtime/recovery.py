@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections import deque
 from typing import TYPE_CHECKING, NamedTuple
 
-from headrace.core.errors import Breakdown, WorkerDied
+from headrace.core.errors import Breakdown, HeadraceError, StateError, WorkerDied
 from headrace.core.keys import describe_key
 from headrace.runtime.pace import LARGEST_UNIT
 
@@ -140,9 +140,17 @@ class Deaths:
         return None
 
 
-def not_replayable(lost: Lost | None, stage: str) -> WorkerDied:
-    return WorkerDied(
-        f"{lost}, and the work cannot be redone: stage {stage} gave other data when it was run "
-        "again. Seed it, or give its iterator state_dict and load_state_dict, and the loader will "
-        f"recover from this. {_DEBUGGING}"
+def not_replayable(lost: Lost | None, stage: str) -> HeadraceError:
+    """`lost` is None if the replay was for a saved state, or for an iterator that went on."""
+    cause = (
+        f"stage {stage} did not get the same elements when the epoch so far was run again, so "
+        "going on would repeat some and lose others. Give seed= to each stage up to there that "
+        "draws random numbers, retries= to a map that fails now and then, or state_dict and "
+        "load_state_dict to a generator's iterator. Keep times and the like out of its elements."
     )
+    if lost is None:
+        return StateError(
+            f"The loader cannot go on from its place: {cause} To start the next epoch instead, "
+            "call loader.set_epoch(loader.epoch + 1)."
+        )
+    return WorkerDied(f"{lost}, and the work cannot be redone: {cause} {_DEBUGGING}")

@@ -17,6 +17,7 @@ from headrace.core import hints
 from headrace.core.errors import StateError
 from headrace.core.node import ElementWise, Node
 from headrace.core.remainder import Remainder
+from headrace.core.skips import Skip
 from headrace.operators.batching import Batch, Unbatch
 from headrace.operators.bucketing import Bucket
 from headrace.operators.buffer_shuffle import BufferShuffle
@@ -99,6 +100,18 @@ def changed(node: Node, place: _Place, mixed: str, before: dict[str, Input]) -> 
     ]
     new = Era(reach, mix.names, mix.weights, tuple(given.get(name, 0) for name in mix.names))
     return json.dumps([*kept, new], separators=(",", ":")) if reach else ""
+
+
+def renumbered(
+    skips: tuple[Skip, ...], before: dict[str, Input], now: dict[str, Input], shift: int
+) -> tuple[Skip, ...]:
+    """With their stages' numbers in the changed pipeline. The mix's own has moved by `shift`."""
+    numbers: dict[int, int | None] = {}
+    for name, (_, first, lines) in before.items():
+        for offset in range(len(lines)):
+            numbers[first + offset] = now[name].first + offset if name in now else None
+    moved = ((numbers.get(skip.stage, skip.stage + shift), skip) for skip in skips)
+    return tuple(skip._replace(stage=number) for number, skip in moved if number is not None)
 
 
 def _read_again(node: Node, place: _Place) -> tuple[Mix, int, int, bool]:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from headrace.core.blocks import Block, Failure
 from headrace.core.cursor import START, Cursor, Log
-from headrace.core.hints import Witness
 from headrace.core.node import Node
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator
@@ -68,8 +67,8 @@ def _blocks(feed: Feed, cursor: Cursor, task: Task | None = None) -> Iterator[Bl
         if cursor.kept:
             hints = parcel.hints if task is None else parcel.hints[2][0][3]
             log.add(parcel.length, hints)
-            if cursor.trail is None and isinstance(hints, Witness | None):
-                cursor.hint = hints  # the usual case, which needs no log
+            if cursor.trail is None and hints is None:
+                cursor.hint = None  # the usual case, which needs no log
             else:
                 cursor.follow(log.hints)
         yield block

@@ -8,21 +8,24 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from headrace.core import hints
+from headrace.core import hints, skips
 from headrace.core.arguments import type_name
 from headrace.core.describing import describe
 from headrace.core.errors import StateError
 from headrace.core.node import ElementWise, Node
+from headrace.core.skips import Skip
 from headrace.operators.batching import Batch
+from headrace.operators.filtering import SkipErrors
 from headrace.operators.reordering import on_top, reordered
 from headrace.operators.sharding import Shard
 from headrace.runtime.place import Place
+from headrace.runtime.source_checks import Sources
 
-VERSION = 1
+VERSION = 2
 
 _FIELDS: dict[str, type] = {
     "version": int,
@@ -35,6 +38,7 @@ _FIELDS: dict[str, type] = {
     "mixed": str,
     "checksum": str,
 }
+_SINCE_VERSION_2: dict[str, type] = {"skips": str, "orders": str, "datasets": str}
 
 _RANK_ARGUMENTS = re.compile(r"^shard\(.*|^batch\(n=\d+")
 
@@ -74,6 +78,14 @@ def resumed(node: Node, start: Place) -> Node:
     return reordered(node) if start.reordered else node
 
 
+def skipping_stages(node: Node, *, is_read_again: bool = False) -> Iterator[int]:
+    """The number of each `skip_errors` whose input a resume may read again."""
+    if is_read_again and isinstance(node, SkipErrors):
+        yield node.number
+    for each in node.inputs:
+        yield from skipping_stages(each, is_read_again=is_read_again or node.reads_again)
+
+
 class States:
     """Writes and reads the states of one pipeline."""
 
@@ -81,29 +93,40 @@ class States:
         self._pipeline = [describe(stage, **stage.size()) for stage in node.walk()]
         self._digest = _digest(self._pipeline)
         self._dealing = Dealing.of(node)
+        self._sources = Sources(node)
         self._node = node
 
-    def write(self, start: Place, taken: int, hint: str) -> dict[str, Any]:
-        epoch, _, _, offset, reordered, mixed = start
+    def write(self, start: Place, taken: int, hint: str, skipped: list[Skip]) -> dict[str, Any]:
         dealing = self._dealing
-        dealt = 0 if dealing is None else offset + taken * dealing.per_step
-        return {
+        state = {
             "version": VERSION,
             "pipeline": self._pipeline.copy(),
-            "epoch": epoch,
+            "epoch": start.epoch,
             "taken": taken,
             "hint": hint,
-            "dealt": dealt,
-            "reordered": reordered,
-            "mixed": mixed,
-            "checksum": _checksum(self._digest, epoch, taken, hint, dealt, reordered, mixed),
+            "dealt": 0 if dealing is None else start.offset + taken * dealing.per_step,
+            "reordered": start.reordered,
+            "mixed": start.mixed,
+            "skips": skips.as_text(skips.still_ahead(skipped, hint)) if skipped else "",
+            "orders": self._sources.orders,
+            "datasets": self._sources.own_states(),
         }
+        state["checksum"] = _checksum(self._digest, state)
+        return state
 
     def read(self, state: Any) -> Place:
+        """Datasets that have a state of their own are given theirs, once all is found to fit."""
+        _check_whole(state)
+        start = self._start_of(state)
+        if start.is_within_epoch:
+            self._sources.check_orders(state.get("orders", ""))
+        self._sources.load_own_states(state.get("datasets", ""))
+        return start
+
+    def _start_of(self, state: Mapping[str, Any]) -> Place:
         from headrace.runtime import remixing
 
-        _check_whole(state)
-        pipeline, mixed = state["pipeline"], state["mixed"]
+        pipeline, mixed = _pinned_alike(state, self._pipeline), state["mixed"]
         found = None if pipeline == self._pipeline else remixing.named_mix(self._node)
         if found is not None:
             at = len(pipeline) - len(found[1]) - 1
@@ -119,7 +142,8 @@ class States:
                     return start
                 node = resumed(self._node, start)
                 mixed = remixing.changed(node, (start.taken, start.hint), mixed, before)
-                return start._replace(mixed=mixed)
+                renumbered = remixing.renumbered(start.skips, before, now, own_at - at)
+                return start._replace(mixed=mixed, skips=renumbered)
         return self._place(state, pipeline)._replace(mixed=mixed)
 
     def _place(self, state: Mapping[str, Any], pipeline: list[str]) -> Place:
@@ -128,8 +152,8 @@ class States:
         if pipeline == self._pipeline or dealing is None or state["reordered"]:
             _compare(pipeline, self._pipeline, self._advice(state))
             offset = dealt % dealing.per_step if dealing else 0
-            hint = hints.parse(state["hint"])
-            return Place(epoch, state["taken"], hint, offset, state["reordered"])
+            hint, skipped = hints.parse(state["hint"]), skips.parse(state.get("skips", ""))
+            return Place(epoch, state["taken"], hint, offset, state["reordered"], "", skipped)
         kept = len(self._pipeline) - len(dealing.after) - 1
         _compare(pipeline, self._pipeline, "", lenient_from=kept)
         return _dealt_anew(dealing, epoch, dealt)
@@ -143,6 +167,20 @@ class States:
             " Each rank needs the state that it saved itself, unless shard takes an Indexed and "
             "only maps and one batch follow."
         )
+
+
+def _pinned_alike(state: Mapping[str, Any], own: list[str]) -> list[str]:
+    """The state's pipeline, with each `epoch(k)` of `own` that changes nothing in its epoch `k`.
+
+    So a shuffle that has to be pinned, to keep its held-out part out, goes on from an earlier state.
+    """
+    saved: list[str] = list(state["pipeline"])
+    if any(line.startswith(("repeat(", "mix(")) for line in own):
+        return saved  # Their inputs run at other epochs than the loader's.
+    for number, line in enumerate(own):
+        if line == f"epoch(k={state['epoch']})" and saved[number : number + 1] != [line]:
+            saved.insert(number, line)
+    return saved if len(saved) == len(own) else state["pipeline"]
 
 
 def _dealt_anew(dealing: Dealing, epoch: int, dealt: int) -> Place:
@@ -170,22 +208,22 @@ def _check_whole(state: Any) -> None:
             f"This state has format version {version}, from a newer Headrace. This one reads up "
             f"to version {VERSION}. Upgrade it with pip install --upgrade headrace."
         )
-    if missing := [name for name in _FIELDS if name not in state]:
-        cause = "is not a Headrace loader's" if len(missing) > len(_FIELDS) - 3 else "is cut"
+    fields = _FIELDS if version == 1 else _FIELDS | _SINCE_VERSION_2
+    if missing := [name for name in fields if name not in state]:
+        cause = "is not a Headrace loader's" if len(missing) > len(fields) - 3 else "is cut"
         raise StateError(f"This state {cause}: it lacks {', '.join(missing)}. {_AS_SAVED}")
-    if extra := [name for name in state if name not in _FIELDS]:
+    if extra := [name for name in state if name not in fields]:
         raise StateError(f"This state was edited: it has the field {extra[0]!a}. {_AS_SAVED}")
-    for name, kind in _FIELDS.items():
+    for name, kind in fields.items():
         if type(state[name]) is not kind:
             raise StateError(
                 f"This state was edited: expected {kind.__name__} as its {name}, but got "
                 f"{type_name(state[name])}. {_AS_SAVED}"
             )
-    values = (state[name] for name in ("epoch", "taken", "hint", "dealt", "reordered", "mixed"))
     if (
-        version != VERSION
+        version < 1
         or not all(type(line) is str for line in state["pipeline"])
-        or state["checksum"] != _checksum(_digest(state["pipeline"]), *values)
+        or state["checksum"] != _checksum(_digest(state["pipeline"]), state)
     ):
         raise StateError(
             f"This state was edited or cut: its contents do not match its checksum. {_AS_SAVED} "
@@ -215,8 +253,8 @@ def _digest(pipeline: list[str]) -> int:
     return zlib.crc32("\n".join(pipeline).encode("ascii", "replace"))
 
 
-def _checksum(
-    digest: int, epoch: int, taken: int, hint: str, dealt: int, reordered: bool, mixed: str
-) -> str:
-    text = f"{epoch} {taken} {hint} {dealt} {reordered:d}{mixed}"
+def _checksum(digest: int, state: Mapping[str, Any]) -> str:
+    text = "{epoch} {taken} {hint} {dealt} {reordered:d}{mixed}".format_map(state)
+    if state["version"] > 1:
+        text += " {skips} {orders} {datasets}".format_map(state)
     return f"{zlib.crc32(text.encode('ascii', 'replace'), digest):08x}"

@@ -20,14 +20,12 @@ from headrace.core.node import Node
 from headrace.runtime.history import History
 from headrace.runtime.messages import (
     Ask,
-    Begin,
     Codec,
     Delivery,
     Logged,
     Report,
+    Request,
     Settings,
-    Stalled,
-    Taken,
 )
 from headrace.runtime.processes import portability
 from headrace.runtime.processes.channel import Channel
@@ -137,9 +135,9 @@ class ProcessExecutor:
         self._send_program(is_new_plan=True)
         return plan.posts
 
-    def refresh(self) -> bool:
+    def refresh(self, *, is_under_way: bool) -> bool:
         self._refuse_if_forked()
-        if changed := self._sender.update():
+        if changed := self._sender.update(only_essentials=is_under_way):
             self._send_program(is_new_plan=False)
         return changed
 
@@ -165,7 +163,7 @@ class ProcessExecutor:
         self._start()
         self._send_program(is_new_plan=True)
 
-    def request(self, message: Begin | Taken | Stalled) -> None:
+    def request(self, message: Request) -> None:
         self._refuse_if_forked()
         self._control.send(message)
 

@@ -143,6 +143,17 @@ def _with_configs(scan: _Scan) -> bytes:
     return before[2]
 
 
+def public_constants_differ(before: dict[str, bytes], now: dict[str, bytes]) -> bool:
+    """Among the modules that both have."""
+    for name, old in before.items():
+        if (new := now.get(name, old)) != old:
+            then, current = marshal.loads(old), marshal.loads(new)
+            for variable in then.keys() & current.keys():
+                if not variable.startswith("_") and repr(then[variable]) != repr(current[variable]):
+                    return True
+    return False
+
+
 def apply_constants(module: ModuleType, marshalled: bytes, before: bytes | None) -> None:
     """In a worker. `before` is what was applied last, whose values the worker may have changed."""
     variables = names.variables_of(module)

@@ -38,7 +38,8 @@ class Extent(NamedTuple):
 class Constant(NamedTuple):
     """A variable that holds a number, text or the like."""
 
-    value: Any
+    marshalled: bytes
+    """As bytes, 1, 1.0 and True differ, and NaN equals itself."""
 
 
 class Pickled(NamedTuple):

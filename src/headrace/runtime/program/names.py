@@ -105,6 +105,15 @@ def is_found_by_name(definition: Any) -> bool:
     return found is definition
 
 
+def imported_by(function: Any) -> Iterator[ModuleType]:
+    """The loaded modules that its import statements may mean, relative ones included."""
+    package = str(function.__globals__.get("__package__") or "").split(".")
+    prefixes = [".".join(package[:count]) for count in range(len(package) + 1)]
+    for name in names_in(function.__code__).imports:
+        candidates = {name.partition(".")[0], *(f"{p}.{name}".strip(".") for p in prefixes)}
+        yield from filter(None, map(importable, sorted(candidates)))
+
+
 def top_level_code(module: ModuleType) -> CodeType | None:
     """What ran, or runs, when the module is imported. A notebook has none."""
     variables = variables_of(module)

@@ -6,7 +6,7 @@ import pickle
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,13 +37,23 @@ _loaders_given: OrderedDict[int, tuple[Any, int]] = OrderedDict()
 """How many loaders each generator has gone to, so that the next does not draw the same again."""
 
 
+class _Snapshot(NamedTuple):
+    manifest: Manifest
+    files: dict[bytes, MemoryFile]
+    needed: set[Key]
+    """The records and variables that the pipeline's code reaches."""
+
+    objects: dict[Key, Any]
+    """They are kept alive, since their ids are keys."""
+
+
 class Sender:
     """`remote` is for workers that may be on other machines."""
 
     def __init__(self, *, remote: bool) -> None:
         self._remote = remote
         self._known = Knowledge()
-        self._last: tuple[Manifest, Packer] | None = None
+        self._sent: _Snapshot | None = None
         self._unpicklable: dict[Variable, tuple[Any, bool]] = {}
         self._salts: dict[Key, int] = {}
         self.files: dict[bytes, MemoryFile] = {}
@@ -52,29 +62,35 @@ class Sender:
     def choose(self, plan: Plan, pipeline: Node) -> None:
         self._plan, self._pipeline = plan, pipeline
 
-    def update(self) -> bool:
-        """Whether there is a new `shipment` of the chosen plan."""
+    def update(self, *, only_essentials: bool = False) -> bool:
+        """Whether there is a new `shipment` of the chosen plan.
+
+        With `only_essentials`, there is none for a change that the pipeline is not known to depend
+        on. A full buffer is not worth losing to an import, or to the trainer's count of its steps.
+        """
         known, plan, pipeline = self._known, self._plan, self._pipeline
         kept, known.kept = known.kept, []  # alive until this snapshot is made
         known.arrays = {key: each for key, each in known.arrays.items() if _is_frozen(each[0])}
         try:
-            manifest, packer, files = self._snapshot(plan, pipeline)
+            snapshot = self._snapshot(plan, pipeline)
         except BaseException:
             self._known = Knowledge()  # It may refer to blobs that were never written.
             raise
         del kept
-        changed = self._last is None or manifest != self._last[0]
-        self._last = manifest, packer
+        if self._sent is None:
+            changed = True
+        elif only_essentials:
+            changed = _differ_in_essentials(self._sent.manifest, snapshot)
+        else:
+            changed = snapshot.manifest != self._sent.manifest
         if changed:
-            file = MemoryFile()
-            file.append(pickle.dumps(manifest, 5))
-            self.files = {file.token: file, **known.blobs.files, **files}
+            self._sent, file = snapshot, MemoryFile()
+            file.append(pickle.dumps(snapshot.manifest, 5))
+            self.files = {file.token: file, **known.blobs.files, **snapshot.files}
             self.shipment = Shipment(file.token, list(self.files), len(plan.programs))
         return changed
 
-    def _snapshot(
-        self, plan: Plan, pipeline: Node
-    ) -> tuple[Manifest, Packer, dict[bytes, MemoryFile]]:
+    def _snapshot(self, plan: Plan, pipeline: Node) -> _Snapshot:
         roots: dict[Key, Any] = {("program", i): each for i, each in enumerate(plan.programs)}
         roots[PLAN] = plan._replace(programs=[])
         modules = libraries.scan_modules()
@@ -108,7 +124,8 @@ class Sender:
             keeps_global_draws=min(run_once, default=None),
             rank=0 if rank is None else rank.number,
         )
-        return manifest, packer, {f.token: f for key, f in packer.files.items() if key in used}
+        files = {file.token: file for key, file in packer.files.items() if key in used}
+        return _Snapshot(manifest, files, _reached(roots, graph), objects)
 
     def _pack(
         self, roots: dict[Key, Any], pipeline: Node, modules: libraries.Modules
@@ -165,6 +182,23 @@ class Sender:
                 of_one = bool(users) and key not in beside_elements and holders[key] == 1
                 found[key] = Sharing.ONE_ELEMENT if of_one else Sharing.WORKERS, self._salts[key]
         return found
+
+
+def _differ_in_essentials(before: Manifest, snapshot: _Snapshot) -> bool:
+    now = snapshot.manifest
+    for key in snapshot.needed:
+        if before.records.get(key) != now.records.get(key):
+            return True
+        if isinstance(key, Variable):
+            old, new = (each.variables.get(key.module, {}).get(key.slot) for each in (before, now))
+            if old != new:
+                return True
+    return libraries.public_constants_differ(
+        before.library_constants, now.library_constants
+    ) or any(
+        now.settings.get(name) != data and not settings.SETTINGS[name].is_incidental
+        for name, data in before.settings.items()
+    )
 
 
 def _count_a_loader(generator: Any) -> int:

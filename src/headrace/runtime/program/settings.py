@@ -38,8 +38,11 @@ class Setting(NamedTuple):
     is_local: bool = False
     """Whether it means something only on the trainer's machine."""
 
+    is_incidental: bool = False
+    """Whether the trainer's imports tend to change it, which is no reason to empty a buffer."""
+
     after_imports: bool = False
-    """Whether imports tend to change it, so that it is set again after each."""
+    """Whether a worker's imports would undo it, so that it is set again after each."""
 
 
 def _by_functions(module: str, getter: str, setter: str) -> Setting:
@@ -132,14 +135,19 @@ def _set_pandas_options(pandas: Any, options: dict[str, Any]) -> None:
 
 
 SETTINGS = {
-    "the environment": Setting("os", _environment, _set_environment, is_local=True),
-    "the environment's changes": Setting("os", _changed_environment, _set_environment),
+    "the environment": Setting(
+        "os", _environment, _set_environment, is_local=True, is_incidental=True
+    ),
+    "the environment's changes": Setting(
+        "os", _changed_environment, _set_environment, is_incidental=True
+    ),
     "the working folder": Setting("os", _folder, lambda _, to: to and os.chdir(to), is_local=True),
     "sys.path": Setting(
         "sys",
         lambda _: list(map(str, sys.path)),
         lambda _, path: sys.path.__setitem__(slice(None), path),
         is_local=True,
+        is_incidental=True,
     ),
     "sys.argv": Setting("sys", lambda _: sys.argv, lambda _, argv: setattr(sys, "argv", argv)),
     "the recursion limit": _by_functions("sys", "getrecursionlimit", "setrecursionlimit"),
@@ -157,8 +165,12 @@ SETTINGS = {
         lambda locale, name: locale.setlocale(locale.LC_ALL, name),
         is_local=True,
     ),
-    "the warning filters": Setting("warnings", _warning_filters, _set_warning_filters),
-    "logging": Setting("logging", logs.configuration, logs.configure, after_imports=True),
+    "the warning filters": Setting(
+        "warnings", _warning_filters, _set_warning_filters, is_incidental=True
+    ),
+    "logging": Setting(
+        "logging", logs.configuration, logs.configure, is_incidental=True, after_imports=True
+    ),
     "NumPy's error handling": _by_functions("numpy", "geterr", "seterr"),
     "NumPy's print options": _by_functions("numpy", "get_printoptions", "set_printoptions"),
     "torch's default dtype": _by_functions("torch", "get_default_dtype", "set_default_dtype"),
@@ -172,7 +184,9 @@ SETTINGS = {
         lambda _: sys.modules["pandas._config.config"]._global_config,
         _set_pandas_options,
     ),
-    "absl's flags": Setting("absl.flags", _flags, _set_flags, after_imports=True),
+    "absl's flags": Setting(
+        "absl.flags", _flags, _set_flags, is_incidental=True, after_imports=True
+    ),
 }
 
 

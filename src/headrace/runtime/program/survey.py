@@ -10,10 +10,10 @@ from __future__ import annotations
 import argparse
 import enum
 import functools
+import marshal
 import pickle
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -170,7 +170,7 @@ class Survey:
         for name in reducing.variables_read_by(function):  # It may read `globals()`.
             self.add(code, module, ("", name), variables[name])
         self._light = light
-        imported = list(_imported_by(function))
+        imported = list(names.imported_by(function))
         self._packer.definitions += [(code, each) for each in imported]
         closure = reducing.closure_of(function).values()
         for value in (*map(variables.get, named.variables), *closure, *imported):
@@ -208,7 +208,7 @@ class Survey:
                 self._follow_attributes(code, value, named.attributes, calls + 1)
             elif calls < LIBRARY_CALLS:
                 self._meet(code, value, calls + 1)
-        for each in _imported_by(function) if calls < LIBRARY_CALLS else ():
+        for each in names.imported_by(function) if calls < LIBRARY_CALLS else ():
             self._follow_attributes(code, each, named.attributes, calls + 1)
 
     def add(
@@ -229,7 +229,7 @@ class Survey:
         self, values: dict[Any, Value], place: Any, variable: Variable, value: Any, merged: bool
     ) -> None:
         if reducing.is_constant(value) and type(value) is not tuple:
-            values[place] = Constant(value)
+            values[place] = Constant(marshal.dumps(value, 2))
             return
         try:
             self._packer.add(variable, value, light=self._light)
@@ -292,15 +292,6 @@ def _is_defined_there(value: Any, variable: Variable) -> bool:
     if not (type(value) is FunctionType or is_class(value)) or value.__module__ != variable.module:
         return False
     return bool(value.__qualname__ == ".".join(filter(None, variable.slot)))
-
-
-def _imported_by(function: FunctionType) -> Iterator[ModuleType]:
-    """The loaded modules that its import statements may mean, relative ones included."""
-    package = str(function.__globals__.get("__package__") or "").split(".")
-    prefixes = [".".join(package[:count]) for count in range(len(package) + 1)]
-    for name in names.names_in(function.__code__).imports:
-        candidates = {name.partition(".")[0], *(f"{p}.{name}".strip(".") for p in prefixes)}
-        yield from filter(None, map(names.importable, sorted(candidates)))
 
 
 def _parts_of(value: Any) -> dict[Any, Any] | None:

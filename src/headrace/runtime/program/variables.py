@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
@@ -71,7 +72,7 @@ class Variables:
 
     def set(self, slot: Slot, value: Value, *, strict: bool = False) -> None:
         """Unless `strict`, a value that fails to load raises only when it is used."""
-        if _is_same(self._given.get(slot), value):
+        if self._given.get(slot) == value:
             return
         is_first = slot not in self._given
         self._given[slot] = value
@@ -92,7 +93,7 @@ class Variables:
 
     def _resolved(self, name: str, value: Value, own: Any, strict: bool) -> Any:
         if isinstance(value, Constant):
-            return value.value
+            return marshal.loads(value.marshalled)
         if isinstance(value, Pickled):
             try:
                 loaded = self._load(value.key)
@@ -131,11 +132,6 @@ class Variables:
             self.namespace[slot[1]] = value
         else:
             setattr(owner, slot[1], value)
-
-
-def _is_same(given: Value | None, value: Value) -> bool:
-    """As text, since 1, 1.0 and True are equal, and NaN is not equal to itself."""
-    return type(given) is type(value) and repr(given) == repr(value)
 
 
 def _holds_any(value: Value | None, keys: set[Key]) -> bool:

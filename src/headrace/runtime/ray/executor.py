@@ -27,9 +27,8 @@ from headrace.runtime.messages import (
     Delivery,
     Logged,
     Report,
+    Request,
     Settings,
-    Stalled,
-    Taken,
 )
 from headrace.runtime.plan import Post, make_plan
 from headrace.runtime.processes.executor import continued
@@ -81,9 +80,9 @@ class RayExecutor:
         self._send_program(is_new_plan=True)
         return plan.posts
 
-    def refresh(self) -> bool:
+    def refresh(self, *, is_under_way: bool) -> bool:
         self._check()
-        if changed := self._sender.update():
+        if changed := self._sender.update(only_essentials=is_under_way):
             self._send_program(is_new_plan=False)
         return changed
 
@@ -117,7 +116,7 @@ class RayExecutor:
         if self._loaded is not None:
             self._actor.load.remote(self._loaded)
 
-    def request(self, message: Begin | Taken | Stalled) -> None:
+    def request(self, message: Request) -> None:
         self._check()
         if isinstance(message, Begin):
             self._job = message.job

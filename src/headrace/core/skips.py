@@ -1,0 +1,60 @@
+"""Which elements `skip_errors` has dropped, for a resume that reads them again.
+
+A stage that holds elements, such as a buffered shuffle, resumes from before the oldest. An element
+that failed the first time may work now, and would shift all that follow it. So the loader remembers
+it, and it is dropped again. This cannot be part of a hint, which tells only what came before a place.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Skip(NamedTuple):
+    stage: int
+    epoch: int
+    position: int
+    """In the stage's input."""
+
+    key: int
+
+
+class Skips:
+    """Those of one job. `stages` are the numbers of the stages whose input may be read again."""
+
+    def __init__(self, stages: Iterable[int] = (), known: Iterable[Skip] = ()) -> None:
+        self.stages = frozenset(stages)
+        self.known = sorted(known)
+        self.new: deque[Skip] = deque()
+
+    def take_new(self) -> tuple[Skip, ...]:
+        return tuple([self.new.popleft() for _ in range(len(self.new))])
+
+
+def label(stage: int, epoch: int) -> str:
+    """In the stage's hint it follows the input's count, so that `still_ahead` can find that."""
+    return f"skips {stage} {epoch}"
+
+
+_PLACE = re.compile(r'(\d+),"skips (\d+) (\d+)"')
+
+
+def still_ahead(skips: Iterable[Skip], hint: str) -> list[Skip]:
+    """Those that a resume from `hint`, as JSON, may come to."""
+    places = {int(stage): (int(epoch), int(at)) for at, stage, epoch in _PLACE.findall(hint)}
+    return sorted({s for s in skips if (s.epoch, s.position) >= places.get(s.stage, (0, 0))})
+
+
+def as_text(skips: list[Skip]) -> str:
+    import json
+
+    return json.dumps(skips, separators=(",", ":")) if skips else ""
+
+
+def parse(text: str) -> tuple[Skip, ...]:
+    import json
+
+    return tuple(Skip(*each) for each in json.loads(text or "[]"))
