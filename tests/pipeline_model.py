@@ -28,6 +28,9 @@ class Modelled:
     has_pieces: bool = False
     """Whether a buffered shuffle would permute the inputs of an expansion."""
 
+    reshuffled: bool = False
+    """Whether a shuffle that is not pinned comes before, so that a cut may be refused."""
+
     def then(self, text, dataset, model, **changes):
         changes.setdefault("has_pieces", self.has_pieces)
         return dataclasses.replace(
@@ -36,7 +39,10 @@ class Modelled:
 
     def random(self, text, dataset, model):
         stages = self.random_stages + 1
-        return self.then(text, dataset, model, random_stages=stages, pinned=False)
+        reshuffled = self.reshuffled or text.startswith("shuffle")
+        return self.then(
+            text, dataset, model, random_stages=stages, pinned=False, reshuffled=reshuffled
+        )
 
     @property
     def indexed(self):
@@ -167,12 +173,18 @@ def repeated(p, rng):
 
 def pinned(p, rng):
     return p.then(
-        "epoch(3)", p.dataset.epoch(3), lambda e: p.model(3), pinned=True, has_pieces=False
+        "epoch(3)",
+        p.dataset.epoch(3),
+        lambda e: p.model(3),
+        pinned=True,
+        has_pieces=False,
+        reshuffled=False,
     )
 
 
 def cut(p, rng):
     a, b = rng.choice([0, 0, 1, 9]), rng.choice([5, 40, 1000])
+    p = pinned(p, rng) if a and p.reshuffled else p
     dataset = p.dataset.skip(a).take(b)
     return p.then(
         f"skip({a}).take({b})", dataset, lambda e: p.model(e)[a : a + b], has_pieces=False
@@ -181,6 +193,7 @@ def cut(p, rng):
 
 def sliced(p, rng):
     which = slice(rng.choice([None, 2, -20]), rng.choice([None, -1]), rng.choice([None, 3, -1]))
+    p = pinned(p, rng) if p.indexed and p.reshuffled and (which.start or which.step == -1) else p
     return p.then(f"[{which}]", p.dataset[which], lambda e: p.model(e)[which]) if p.indexed else p
 
 
@@ -262,6 +275,7 @@ def combined(p, rng):
         repeats=p.repeats + other.repeats,
         pinned=p.pinned and other.pinned,
         has_pieces=p.has_pieces or other.has_pieces,
+        reshuffled=p.reshuffled or other.reshuffled,
     )
 
 
@@ -290,6 +304,7 @@ def mixed(p, rng):
         model,
         random_stages=0,
         repeats=0,
+        reshuffled=False,
         pinned=p.pinned and other.pinned,
         has_pieces=False,
     )

@@ -8,6 +8,7 @@ import asyncio
 import collections
 import dataclasses
 import itertools
+import random
 
 import numpy as np
 from table_files import TABLE_CASES
@@ -379,6 +380,77 @@ FILE_CASES = {
     "tfrecord, files permuted": lambda folder: tfrecords(folder).shuffle(buffer=4),
     "tfrecord, compressed": lambda folder: tfrecords(folder, "gzip").random_map(jitter),
     "tfrecord, interleaved": lambda folder: files_of(folder).interleave(hr.tfrecord),
+}
+
+
+def drawn(x):
+    return x, random.random(), np.random.random()
+
+
+def draws(stop=12):
+    for i in random.sample(range(stop), stop):
+        yield drawn(i)
+
+
+def now_and_then(x):
+    return random.random() < 0.6
+
+
+class DrawingCounter(Counter):
+    def __next__(self):
+        return drawn(super().__next__())
+
+
+class DrawingSum(RunningSum):
+    def __next__(self):
+        return random.random(), super().__next__(), random.random()
+
+
+def between_draws(elements):
+    while True:
+        before = random.random()
+        if not (some := list(itertools.islice(elements, random.randint(1, 3)))):
+            return
+        yield before, some, random.random()
+
+
+def some_steps(episode):
+    return np.random.random(len(episode)) < 0.6
+
+
+# Threads refuse these, as they share the global generators.
+SEEDED_CASES = {
+    "map": lambda: hr.range(20).shuffle().map(drawn, seed=0),
+    "collate": lambda: hr.range(20).shuffle().batch(3, collate=drawn, seed=0),
+    "collate of a stream": lambda: hr.range(20).filter(bool).batch(3, collate=drawn, seed=0),
+    "filter": lambda: hr.range(40).map(abs).filter(now_and_then, seed=0).filter(bool),
+    "filter past failures": lambda: (
+        hr.generate(Counter).filter(lambda i: fails_on_sevens(i) and now_and_then(i), seed=0)
+    ).skip_errors(9),
+    "filter, indexed": lambda: hr.range(40).filter(now_and_then, indexed=True, seed=0).shuffle(),
+    "generate": lambda: hr.generate(draws, seed=0),
+    "generate, with a state": lambda: hr.generate(lambda: DrawingCounter(12), seed=0),
+    "flat_map": lambda: hr.range(6).flat_map(draws, seed=0),
+    "flat_map of lists": lambda: hr.range(6).flat_map(lambda n: list(draws(n)), seed=0),
+    "flat_map of datasets": lambda: hr.range(6).flat_map(
+        lambda n: hr.source(list(draws(n))), seed=0
+    ),
+    "interleave": lambda: hr.range(6).interleave(draws, 3, 2, seed=0).shuffle(buffer=3),
+    "interleave, with a state": lambda: hr.range(6).interleave(DrawingCounter, seed=0),
+    "transform": lambda: hr.range(30).transform(between_draws, seed=0),
+    "transform, with a state": lambda: hr.range(30).transform(DrawingSum, seed=0),
+    "transform after draws with no seed": lambda: (
+        hr.range(30).map(lambda i: drawn(i)[0]).transform(between_draws, seed=0)
+    ),
+    "bucket": lambda: hr.range(30).bucket(lambda _: random.randrange(3), [1], [2, 4], seed=0),
+    "window": lambda: hr.range(30).window(3, 2, key=now_and_then, seed=0),
+    "anchors": lambda: hr.anchors(episodes(), where=some_steps, seed=0).shuffle(),
+    "steps": lambda: hr.steps(episodes(), {"id": [0, 1]}, where=some_steps, seed=0).shuffle(),
+    "serial stages in a row": lambda: (
+        (hr.range(60).bucket(lambda _: random.randrange(3), [1], [1, 2], seed=0).map(len))
+        .transform(between_draws, seed=0)
+        .batch(2, collate=drawn, seed=0)
+    ),
 }
 
 

@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from pipelines import CASES, FILE_CASES, build
+from pipelines import CASES, FILE_CASES, SEEDED_CASES, build
 from resuming import check_any_order, check_every_step, digest, states_and_elements
 from support import EXECUTORS, SLOW, assert_same, run_script
 
@@ -35,6 +35,23 @@ def test_a_loader_gives_what_iteration_gives_from_any_state(case, settings, tmp_
             # Inline takes every step. The others cost a job each, so only a slow run takes all.
             stride = 1 if settings == "inline" or SLOW else 1 + len(states) // 8
             check_every_step(loader, states, expected[1], stride=stride)
+
+
+@pytest.mark.parametrize("case", SEEDED_CASES)
+def test_a_seed_gives_the_same_draws_on_any_workers_and_from_any_state(case):
+    make = SEEDED_CASES[case]
+    expected = [list(iter(make().epoch(epoch))) for epoch in range(2)]
+    assert repr(expected[0]) != repr(expected[1])
+    with make().prefetch(workers=2) as loader:
+        assert_same(list(iter(loader)), expected[0])
+        loader.set_epoch(1)
+        states, elements = states_and_elements(loader)
+        assert_same(elements, expected[1])
+        check_every_step(loader, states, expected[1], stride=1 if SLOW else 1 + len(states) // 4)
+    with make().prefetch(workers=0) as loader:
+        check_every_step(loader, states, expected[1])
+    with make().prefetch(workers=2, ordered=False) as loader:
+        assert sorted(map(repr, loader)) == sorted(map(repr, expected[0]))
 
 
 def states_of_epoch_1(dataset, settings, expected):

@@ -3,6 +3,7 @@
 import pytest
 import stored_cases
 import table_files
+from pipelines import SEEDED_CASES
 from stored_cases import PIPELINES, drawn
 
 import headrace as hr
@@ -13,7 +14,7 @@ from headrace.core.tags import tag_of, tagged
 from headrace.formats import parquet
 from headrace.operators import concurrent, mapping
 
-NOT_IN_THE_OUTPUT = {"concurrency"}
+NOT_IN_THE_OUTPUT = {"concurrency", "default_seed", "same_lengths"}
 """The attributes that no tag lists, because the same elements come whatever they hold."""
 
 PARTS_OF_READERS = {"episodes", "pieces", "shards"}
@@ -39,6 +40,8 @@ def met(tmp_path_factory):
         patch.setattr(fingerprints, "_parts", lambda value: values.append(value) or parts(value))
         for make in PIPELINES.values():
             fingerprints.fingerprint(make(tmp_path_factory.mktemp("inputs"))._node)
+        for make in SEEDED_CASES.values():
+            fingerprints.fingerprint(make()._node)
     return [value for value in values if fingerprints._is_ours(type(value))]
 
 

@@ -28,7 +28,8 @@ PIPELINES = {
     "filters and windows": lambda _: (
         odd().filter(lambda i: i % 3).window(3, 2, 1, True).batch(2).repeat()
     ),
-    "buffer": lambda _: odd().shuffle(3, buffer=20).skip(2).enumerate(),
+    # It was saved without `epoch`, which a skip after a shuffle now needs.
+    "buffer": lambda _: odd().shuffle(3, buffer=20).epoch(1).skip(2).enumerate(),
     "buffer of bytes": lambda _: odd().map(lambda i: "x" * i).shuffle(buffer="3kB").map(len),
     "interleave": lambda _: odd().interleave(lambda i: iter(range(i % 9)), cycle=3, run=2),
     "own states": lambda _: (

@@ -47,7 +47,7 @@ def test_a_restore_at_element_100_million_in_a_new_process(tmp_path):
             loader.load_state_dict({state!r})
             print(next(iter(loader)).tolist(), loader.stats().taken_elements)
     """
-    assert run_script(tmp_path, code) == f"{list(order[10**8 :][:2])} {10**8 // 2 + 1}\n"
+    assert run_script(tmp_path, code) == f"{[order[10**8], order[10**8 + 1]]} {10**8 // 2 + 1}\n"
 
 
 HOLDING = {
@@ -89,7 +89,7 @@ def test_the_state_of_a_large_buffer_is_small(buffer):
     dataset = hr.range(200_000).map(lambda i: "x" * (i * 7919 % 300)).shuffle(buffer=buffer)
     state = state_after(dataset, 150_000, workers=0)
     assert len(json.dumps(state)) < 1000
-    assert resumed(dataset, state, 50, workers=0) == list(dataset.skip(150_000).take(50))
+    assert resumed(dataset, state, 50, workers=0) == list(dataset.epoch(0).skip(150_000).take(50))
 
 
 def test_a_scanned_file_resumes_at_its_offset(tmp_path):

@@ -24,6 +24,8 @@ from headrace.operators import (
     shuffling,
     windowing,
 )
+from headrace.operators.default_seeds import DEFAULT_SEED, with_seed
+from headrace.operators.held_out import kept_apart
 from headrace.runtime import plain
 from headrace.runtime.loader import Loader
 
@@ -34,6 +36,16 @@ U = TypeVar("U")
 def wrap(node: Node) -> Dataset[Any]:
     """The dataset over `node`: an `Indexed` if the node allows."""
     return Indexed(node) if node.indexed else Dataset(node)
+
+
+def _expansion(
+    operator: str, parent: Node, fn: Any, cycle: int | None, run: int, seed: int | None
+) -> Node:
+    if seed is None:
+        return expand.ExpandByFunction(operator, parent, fn, cycle, run)
+    from headrace.operators import seeded_stages
+
+    return seeded_stages.SeededExpand(operator, parent, fn, cycle, run, seed)
 
 
 @tagged("dataset.Dataset")
@@ -127,11 +139,13 @@ class Dataset(Recipe, Generic[T_co]):
         calls: dict[str, Any] = {"concurrency": concurrency, "retries": retries, "timeout": timeout}
         if seed is None:
             return wrap(mapping.Map(self._node, fn, batched=batched, **calls))
-        from headrace.operators import seeding
+        from headrace.operators import seeded_stages
 
-        return wrap(seeding.SeededMap(self._node, fn, seed, batched=batched, **calls))
+        return wrap(seeded_stages.SeededMap(self._node, fn, seed, batched=batched, **calls))
 
-    def random_map(self, fn: Callable[[T_co, np.random.Generator], U], seed: int = 0) -> Dataset[U]:
+    def random_map(
+        self, fn: Callable[[T_co, np.random.Generator], U], seed: int = DEFAULT_SEED
+    ) -> Dataset[U]:
         """`fn(element, rng)`, with an `rng` that is valid during the call.
 
         Its numbers depend on the seed, the epoch and the element, and never on the workers.
@@ -140,54 +154,83 @@ class Dataset(Recipe, Generic[T_co]):
         >>> list(noisy) == list(noisy), list(noisy) == list(noisy.epoch(1))
         (True, False)
         """
-        return wrap(mapping.RandomMap(self._node, fn, seed))
+        return wrap(with_seed(seed, lambda s: mapping.RandomMap(self._node, fn, s)))
 
     @overload
     def filter(
-        self, fn: Callable[[T_co], object], *, batched: bool = ..., indexed: Literal[True]
+        self,
+        fn: Callable[[T_co], object],
+        *,
+        batched: bool = ...,
+        indexed: Literal[True],
+        seed: int | None = ...,
     ) -> Indexed[T_co]: ...
     @overload
     def filter(
-        self, fn: Callable[[T_co], object], *, batched: bool = ..., indexed: bool = ...
+        self,
+        fn: Callable[[T_co], object],
+        *,
+        batched: bool = ...,
+        indexed: bool = ...,
+        seed: int | None = ...,
     ) -> Dataset[T_co]: ...
     def filter(
-        self, fn: Callable[[T_co], object], *, batched: bool = False, indexed: bool = False
+        self,
+        fn: Callable[[T_co], object],
+        *,
+        batched: bool = False,
+        indexed: bool = False,
+        seed: int | None = None,
     ) -> Dataset[T_co]:
         """The elements for which `fn` is true.
 
         `batched`: `fn` takes stacked rows and returns a mask. `indexed`: `fn` is evaluated once for
-        all elements, at first need, so that an `Indexed` stays one.
+        all elements, at first need, so that an `Indexed` stays one. `seed`: as for `map`.
 
         >>> list(hr.range(5).filter(lambda x: x % 2))
         [1, 3]
         """
-        stage = filtering.IndexedFilter if indexed else filtering.Filter
-        return wrap(stage(self._node, fn, batched=batched))
+        if seed is None:
+            stage = filtering.IndexedFilter if indexed else filtering.Filter
+            return wrap(stage(self._node, fn, batched=batched))
+        from headrace.operators import seeded_stages
+
+        seeded = seeded_stages.SeededIndexedFilter if indexed else seeded_stages.SeededFilter
+        return wrap(seeded(self._node, fn, seed, batched=batched))
 
     def interleave(
         self,
         fn: Callable[[T_co], Iterable[U] | AsyncIterable[U]],
         cycle: int | None = None,
         run: int = 1,
+        *,
+        seed: int | None = None,
     ) -> Dataset[U]:
         """`run` elements in turn from each of `cycle` open `fn(element)`, in tf.data's order.
 
-        `fn` returns any iterable or dataset. `cycle=None` opens all, of at most 256.
+        `fn` returns any iterable or dataset. `cycle=None` opens all, of at most 256. `seed` is
+        as for `flat_map`.
 
         >>> list(hr.source(["abc", "x"]).interleave(list))
         ['a', 'x', 'b', 'c']
         """
-        return Dataset(expand.ExpandByFunction("interleave", self._node, fn, cycle, run))
+        return Dataset(_expansion("interleave", self._node, fn, cycle, run, seed))
 
-    def flat_map(self, fn: Callable[[T_co], Iterable[U] | AsyncIterable[U]]) -> Dataset[U]:
+    def flat_map(
+        self, fn: Callable[[T_co], Iterable[U] | AsyncIterable[U]], *, seed: int | None = None
+    ) -> Dataset[U]:
         """The elements of each `fn(element)`, one after the other.
+
+        `seed` sets the global generators for each call, and for each step of what it returns.
 
         >>> list(hr.range(4).flat_map(range))
         [0, 0, 1, 0, 1, 2]
         """
-        return Dataset(expand.ExpandByFunction("flat_map", self._node, fn, 1, 1))
+        return Dataset(_expansion("flat_map", self._node, fn, 1, 1, seed))
 
-    def shuffle(self, seed: int = 0, *, buffer: int | str | None = None) -> Dataset[T_co]:
+    def shuffle(
+        self, seed: int = DEFAULT_SEED, *, buffer: int | str | None = None
+    ) -> Dataset[T_co]:
         """The elements in a random order, which is new in each epoch.
 
         Without `buffer` this is a full permutation that takes no memory, and needs an `Indexed`.
@@ -198,10 +241,10 @@ class Dataset(Recipe, Generic[T_co]):
         [0, 1, 2, 3, 4]
         """
         if buffer is None:
-            return Indexed(shuffling.Shuffle(self._node, seed))
+            return Indexed(with_seed(seed, lambda s: shuffling.Shuffle(self._node, s)))
         from headrace.operators import reach
 
-        return Dataset(reach.buffered_shuffle(self._node, seed, buffer))
+        return Dataset(with_seed(seed, lambda s: reach.buffered_shuffle(self._node, s, buffer)))
 
     def repeat(self, epochs: int | None = None) -> Self:
         """The data `epochs` times over, or without end; each time at a new epoch.
@@ -229,12 +272,13 @@ class Dataset(Recipe, Generic[T_co]):
         return type(self)(selecting.Span("take", self._node, 0, whole_number(n, "take's n", 0)))
 
     def skip(self, n: int) -> Self:
-        """All but the first `n` elements.
+        """All but the first `n` elements. A shuffle before it must be pinned by `epoch`, or repeat.
 
         >>> list(hr.range(10).skip(8))
         [8, 9]
         """
-        return type(self)(selecting.Span("skip", self._node, whole_number(n, "skip's n", 0), None))
+        rest = selecting.Span("skip", self._node, whole_number(n, "skip's n", 0), None)
+        return type(self)(kept_apart(rest, "skip"))
 
     def shard(
         self,
@@ -270,18 +314,26 @@ class Dataset(Recipe, Generic[T_co]):
         pad: Any = None,
         mask: str | None = None,
         collate: Callable[[list[T_co]], Any] | None = None,
+        seed: int | None = None,
     ) -> Dataset[Any]:
         """Each `n` elements as one, with their leaves stacked. Text becomes object arrays.
 
         `pad`: the value that fills up unequal shapes, or a dict of them by path. `mask`: fills
         up the last batch, and adds a field of this name that is false for all filler, `shard`'s
-        too. `collate`: your own function from a list of elements to a batch.
+        too. `collate`: your own function from a list of elements to a batch. `seed`: sets the
+        global generators for each call of `collate`.
 
         >>> next(iter(hr.source([[1], [2, 3]]).batch(2, pad=0))).tolist()
         [[1, 0], [2, 3]]
         """
         node = batching.Batch(
-            self._node, n, drop_remainder=drop_remainder, pad=pad, mask=mask, collate=collate
+            self._node,
+            n,
+            drop_remainder=drop_remainder,
+            pad=pad,
+            mask=mask,
+            collate=collate,
+            seed=seed,
         )
         return type(self)(node)
 
@@ -301,15 +353,17 @@ class Dataset(Recipe, Generic[T_co]):
         drop_remainder: bool = False,
         *,
         key: Callable[[T_co], object] | None = None,
+        seed: int | None = None,
     ) -> Dataset[Any]:
         """Stacks of `size` elements, `stride` apart, starting every `shift` (by default `size`).
 
         Windows at the end are shorter, unless dropped. A change of `key(element)` is such an end.
+        `seed` sets the global generators for each call of `key`.
 
         >>> [w.tolist() for w in hr.range(4).window(3, shift=1, drop_remainder=True)]
         [[0, 1, 2], [1, 2, 3]]
         """
-        node = windowing.Window(self._node, size, shift, stride, drop_remainder, key)
+        node = windowing.Window(self._node, size, shift, stride, drop_remainder, key, seed)
         return wrap(node)
 
     def bucket(
@@ -319,17 +373,19 @@ class Dataset(Recipe, Generic[T_co]):
         batch_sizes: Sequence[int],
         *,
         pad: Any = 0,
+        seed: int | None = None,
     ) -> Dataset[Any]:
         """Padded batches of like `length(element)`, as tf.data's `bucket_by_sequence_length`.
 
         Each boundary is the least length of the next bucket, and each bucket has its batch size.
+        `seed` sets the global generators for each call of `length`.
 
         >>> [b.tolist() for b in hr.source([[1], [2, 3, 4], [5, 6]]).bucket(len, [3], [2, 2])]
         [[[1, 0], [5, 6]], [[2, 3, 4]]]
         """
         from headrace.operators import bucketing
 
-        return Dataset(bucketing.Bucket(self._node, length, boundaries, batch_sizes, pad))
+        return Dataset(bucketing.Bucket(self._node, length, boundaries, batch_sizes, pad, seed))
 
     def pack(self, length: int, *, split: bool = False) -> Dataset[dict[str, Any]]:
         """Dicts of equally long sequences as rows of `length`, with `segment_ids` and `positions`.
@@ -345,8 +401,12 @@ class Dataset(Recipe, Generic[T_co]):
 
         return Dataset(packing.Pack(self._node, length, split))
 
-    def transform(self, fn: Callable[[Iterator[T_co]], Iterable[U]]) -> Dataset[U]:
+    def transform(
+        self, fn: Callable[[Iterator[T_co]], Iterable[U]], *, seed: int | None = None
+    ) -> Dataset[U]:
         """`fn(iterator)`: your own stage, which sees all elements of an epoch in order.
+
+        `seed` sets the global generators for the call, and for each element that it gives.
 
         >>> import itertools
         >>> list(hr.range(4).transform(itertools.accumulate))
@@ -354,7 +414,7 @@ class Dataset(Recipe, Generic[T_co]):
         """
         from headrace.operators import transform
 
-        return Dataset(transform.Transform(self._node, fn))
+        return Dataset(transform.Transform(self._node, fn, seed))
 
     def skip_errors(
         self, limit: int, types: type[Exception] | tuple[type[Exception], ...] = Exception
@@ -441,10 +501,10 @@ class Indexed(Dataset[T_co]):
     def __getitem__(self, which: slice | Sequence[int] | np.ndarray[Any, Any]) -> Indexed[T_co]: ...
     def __getitem__(self, which: Any) -> Any:
         if isinstance(which, slice):
-            return Indexed(selecting.Slice(self._node, which))
+            return Indexed(kept_apart(selecting.Slice(self._node, which), "A slice"))
         if hasattr(which, "__index__") and not getattr(which, "ndim", 0):
             return plain.element_at(self._node, whole_number(which, "an index"))
-        return Indexed(selecting.Pick(self._node, which))
+        return Indexed(kept_apart(selecting.Pick(self._node, which), "A list of indices or a mask"))
 
     def split(self, fractions: Sequence[float], seed: int = 0) -> tuple[Indexed[T_co], ...]:
         """Random, disjoint parts that hold the same elements in every epoch.
@@ -482,7 +542,7 @@ class Indexed(Dataset[T_co]):
 
         def batch(self, n: int, *, drop_remainder: bool = False, pad: Any = None,
                   mask: str | None = None, collate: Callable[[list[T_co]], Any] | None = None,
-                  ) -> Indexed[Any]: ...
+                  seed: int | None = None) -> Indexed[Any]: ...
 
         @overload  # type: ignore[no-overload-impl,override]
         def window(self, size: int, shift: int | None = None, stride: int = 1,
@@ -490,5 +550,5 @@ class Indexed(Dataset[T_co]):
         @overload
         def window(self, size: int, shift: int | None = None, stride: int = 1,
                    drop_remainder: bool = False, *, key: Callable[[T_co], object],
-                   ) -> Dataset[Any]: ...
+                   seed: int | None = None) -> Dataset[Any]: ...
         # fmt: on

@@ -9,7 +9,9 @@ from typing import Any, Protocol, TypeVar, overload
 from headrace.core.arguments import stage_name, type_name, whole_number
 from headrace.core.node import ENDLESS, Node
 from headrace.dataset import Dataset, Indexed, wrap
+from headrace.operators import default_seeds
 from headrace.operators.combining import Concat, Zip
+from headrace.operators.default_seeds import DEFAULT_SEED
 from headrace.operators.sources import Arrays, Generate, Items
 from headrace.runtime.loader import Loader
 
@@ -52,9 +54,9 @@ def source(obj: Any, *, seed: int | None = None) -> Any:
     indexable = hasattr(kind, "__len__") and hasattr(kind, "__getitem__") and not iterable_only
     if seed is None:
         return Indexed(Items(name, obj)) if indexable else Dataset(Generate(name, lambda: obj))
-    from headrace.operators.seeding import SeededItems, SeededStream
+    from headrace.operators.seeded_stages import SeededItems, SeededStream
 
-    return wrap((SeededItems if indexable else SeededStream)(name, obj, seed))
+    return wrap((SeededItems if indexable else SeededStream.over)(name, obj, seed))
 
 
 def _why_no_source(obj: object) -> str | None:
@@ -106,18 +108,25 @@ def range(start: int, stop: int | None = None, step: int = 1, /) -> Indexed[int]
     return Indexed(Items("range", numbers))
 
 
-def generate(fn: Callable[[], Iterable[T] | AsyncIterable[T]]) -> Dataset[T]:
+def generate(
+    fn: Callable[[], Iterable[T] | AsyncIterable[T]], *, seed: int | None = None
+) -> Dataset[T]:
     """A stream from `fn()`, a generator or async generator function, which is called once a pass.
 
-    What it yields is taken as it is at the `yield`, even if it reuses its buffer.
+    What it yields is taken as it is at the `yield`, even if it reuses its buffer. `seed` sets the
+    global generators of `random`, NumPy and torch for the call and for each element.
 
     >>> def count():
     ...     yield from (1, 2, 3)
     >>> list(hr.generate(count))
     [1, 2, 3]
     """
-    name = stage_name("hr.generate", fn)
-    return Dataset(Generate(name.removeprefix("hr."), fn))
+    name = stage_name("hr.generate", fn).removeprefix("hr.")
+    if seed is None:
+        return Dataset(Generate(name, fn))
+    from headrace.operators.seeded_stages import SeededStream
+
+    return Dataset(SeededStream(name, fn, seed, "hr.generate"))
 
 
 @overload
@@ -130,7 +139,9 @@ def concat(datasets: Iterable[Any]) -> Any:
     >>> list(hr.concat([hr.range(2), hr.source(["a"])]))
     [0, 1, 'a']
     """
-    return wrap(Concat(_nodes("hr.concat", datasets)))
+    nodes = _nodes("hr.concat", datasets)
+    default_seeds.refuse_same_draws_in_turn("hr.concat", dict(enumerate(nodes)))
+    return wrap(Concat(nodes))
 
 
 @overload
@@ -144,14 +155,16 @@ def zip(
 def zip(datasets: Any, *, strict: bool = True) -> Any:
     """Tuples, or for a dict of datasets dicts, of their elements; an `Indexed` if all are.
 
-    Unequal lengths are an error, unless `strict=False`, which stops at the shortest.
+    Unequal lengths are an error, unless `strict=False`, which stops at the shortest. Inputs that
+    shuffle or draw need their seeds written out: equal to stay aligned, or else different.
 
     >>> list(hr.zip({"x": hr.range(2), "y": hr.source(["a", "b"])}))
     [{'x': 0, 'y': 'a'}, {'x': 1, 'y': 'b'}]
     """
-    if isinstance(datasets, Mapping):
-        return wrap(Zip(_nodes("hr.zip", datasets.values()), tuple(datasets), strict))
-    return wrap(Zip(_nodes("hr.zip", datasets), None, strict))
+    inputs = _labelled("hr.zip", datasets)
+    default_seeds.refuse_same_draws_side_by_side(inputs)
+    names = tuple(datasets) if isinstance(datasets, Mapping) else None
+    return wrap(Zip(list(inputs.values()), names, strict))
 
 
 _Weights = Sequence[float] | Mapping[str, float] | None
@@ -171,7 +184,7 @@ def mix(
     *,
     seed: int = ...,
 ) -> Dataset[T]: ...
-def mix(datasets: Any, weights: _Weights = None, *, seed: int = 0) -> Any:
+def mix(datasets: Any, weights: _Weights = None, *, seed: int = DEFAULT_SEED) -> Any:
     """The datasets' elements in proportion to `weights`, without end; an `Indexed` if all are.
 
     An input that ends starts its next epoch. In any prefix, each input's count is within 4 of its
@@ -182,12 +195,18 @@ def mix(datasets: Any, weights: _Weights = None, *, seed: int = 0) -> Any:
     >>> list(mixed.take(100)).count("a")
     75
     """
-    named = isinstance(datasets, Mapping)
-    nodes = _nodes("hr.mix", datasets.values() if named else datasets)
-    inputs = builtins.zip(datasets, nodes, strict=True) if named else enumerate(nodes)
     from headrace.operators.mixing import Mix
 
-    return wrap(Mix(dict(inputs), weights, seed, named=named))
+    inputs, named = _labelled("hr.mix", datasets), isinstance(datasets, Mapping)
+    default_seeds.refuse_same_draws_in_turn("hr.mix", inputs)
+    return wrap(default_seeds.with_seed(seed, lambda s: Mix(inputs, weights, s, named=named)))
+
+
+def _labelled(caller: str, datasets: Any) -> dict[Any, Node]:
+    """By name for a dict of datasets, and else by number."""
+    if isinstance(datasets, Mapping):
+        return dict(builtins.zip(datasets, _nodes(caller, datasets.values()), strict=True))
+    return dict(enumerate(_nodes(caller, datasets)))
 
 
 def _nodes(caller: str, datasets: Iterable[Any]) -> list[Node]:

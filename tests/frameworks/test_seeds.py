@@ -1,4 +1,4 @@
-"""`seed=` on `source` and `map`."""
+"""`seed=`, which sets the global generators. The conformance tests have each operator."""
 
 import json
 import random
@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 import pytest
+from pipelines import draws, episodes, some_steps
 from support import load
 
 import headrace as hr
@@ -182,3 +183,92 @@ def test_other_stages_may_have_concurrency():
     first = hr.range(100).map(slow_draws, seed=0).map(str, concurrency=4)
     data = first.transform(lambda rows: rows).map(slow_draws, seed=1)
     assert load(data, workers=1, size=16) == list(data)
+
+
+def coins():
+    return hr.range(200).map(lambda i: hr.Episode({"id": [i]}))
+
+
+OPERATORS = {
+    "batch": lambda seed: hr.range(9).batch(2, collate=draw, seed=seed),
+    "filter": lambda seed: hr.range(99).filter(lambda _: random.random() < 0.5, seed=seed),
+    "generate": lambda seed: hr.generate(draws, seed=seed),
+    "flat_map": lambda seed: hr.range(4).flat_map(draws, seed=seed),
+    "interleave": lambda seed: hr.range(4).interleave(draws, seed=seed),
+    "transform": lambda seed: hr.range(9).transform(lambda rows: map(draw, rows), seed=seed),
+    "bucket": lambda seed: hr.range(99).bucket(
+        lambda _: random.randrange(2), [1], [2, 2], seed=seed
+    ),
+    "window": lambda seed: hr.range(99).window(3, key=lambda _: random.randrange(2), seed=seed),
+}
+EVALUATED_ONCE = {
+    "filter, indexed": lambda seed: hr.range(99).filter(
+        lambda _: random.random() < 0.5, indexed=True, seed=seed
+    ),
+    "steps": lambda seed: hr.steps(coins(), where=some_steps, seed=seed),
+}
+
+
+@pytest.mark.parametrize("name", [*OPERATORS, *EVALUATED_ONCE])
+def test_every_operator_goes_by_its_seed_and_leaves_the_callers_generators(name, tmp_path):
+    make = (OPERATORS | EVALUATED_ONCE)[name]
+    before = random.getstate(), np.random.get_state()[1].tolist()
+    texts = [repr(list(make(seed).epoch(0).cache(tmp_path))) for seed in (1, 2, 1)]
+    assert texts[0] == texts[2] == repr(list(make(1))) != texts[1]
+    assert before == (random.getstate(), np.random.get_state()[1].tolist())
+    assert (repr(list(make(1).epoch(1))) == texts[0]) == (name in EVALUATED_ONCE)
+    with pytest.raises(hr.StateError, match="seed=1"):
+        make(2).prefetch(workers=0).load_state_dict(make(1).prefetch(workers=0).state_dict())
+    with pytest.raises(TypeError, match="seed"):
+        make("1")
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_every_seeded_operator_is_refused_by_threads_and_caches(name):
+    with pytest.raises(ValueError, match="all threads share"):
+        OPERATORS[name](0).prefetch(mode="thread")
+    with pytest.raises(hr.PipelineError, match=r"epoch\(0\)"):
+        OPERATORS[name](0).cache()
+    assert load(OPERATORS[name](None), mode="thread")
+
+
+def test_no_draw_repeats_between_inner_streams_or_their_steps():
+    data = hr.range(5).interleave(lambda _: draws(6), seed=0).repeat(2)
+    assert len(set(numbers(data))) == 120
+
+
+def test_a_transform_draws_on_in_torch_after_it_has_read():
+    torch = pytest.importorskip("torch")
+
+    def around(rows):
+        yield [torch.rand(()).item(), next(rows), torch.rand(()).item()][::2]
+
+    def alone(_):
+        yield [torch.rand(()).item(), torch.rand(()).item()]
+
+    data = hr.range(3).map(lambda _: torch.rand(()))
+    assert list(data.transform(around, seed=0)) == list(data.transform(alone, seed=0))
+
+
+def test_a_seed_that_could_not_work_is_refused():
+    async def stream(*_):
+        yield 1
+
+    data = hr.range(3)
+    for make in [
+        lambda: data.batch(2, seed=0),
+        lambda: data.window(2, seed=0),
+        lambda: hr.steps(episodes(), seed=0),
+    ]:
+        with pytest.raises(TypeError, match=r"got a seed, which is for its function, but no \w+="):
+            make()
+    for make in [
+        lambda: hr.generate(stream, seed=0),
+        lambda: data.flat_map(stream, seed=0),
+        lambda: list(data.flat_map(lambda _: stream(), seed=0)),
+    ]:
+        with pytest.raises(ValueError, match="an async iterable needs a thread"):
+            make()
+    for indexed in (False, True):
+        with pytest.raises(ValueError, match="Leave out batched=True"):
+            data.filter(bool, batched=True, indexed=indexed, seed=0)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import importlib.util
 import random
 import sys
 import threading
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from headrace.core import _native
 from headrace.core.errors import PipelineError
+from headrace.core.late import _native, np
 from headrace.core.scope import giving_up_turn
 from headrace.core.threads import CALL_THREAD
 
@@ -41,11 +41,13 @@ class Seeder:
             raise PipelineError(no_threads(stage, "it runs on one of a loader's threads"))
         self._key = 0
         self._torch: Any = None
+        self._holder: int | None = None
 
     def __enter__(self) -> None:
         if not _in_use.acquire(blocking=False):
             with giving_up_turn():  # its holder may be waiting for the turn
                 _in_use.acquire()
+        self._holder = threading.get_ident()
         self._states = random.getstate(), np.random.get_state(legacy=False)
         self._torch = getattr(sys.modules.get("torch"), "default_generator", None)
         if self._torch is None:
@@ -70,7 +72,27 @@ class Seeder:
             if self._torch is not None:
                 self._torch.set_state(self._torch_state)
         finally:
+            self._holder = None
             _in_use.release()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Lends the generators to other stages in the midst of a call, which then draws on."""
+        if self._holder != threading.get_ident():
+            yield
+            return
+        states = random.getstate(), np.random.get_state(legacy=False)
+        torch_state = None if self._torch is None else self._torch.get_state()
+        self.__exit__()
+        try:
+            yield
+        finally:
+            self.__enter__()
+            self.seed(self._key)  # for torch, if those stages have imported it
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+            if torch_state is not None:
+                self._torch.set_state(torch_state)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
         """A function that imports torch itself must find it seeded, at its first call too."""

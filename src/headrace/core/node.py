@@ -102,6 +102,9 @@ class Node:
     random_stages = 0
     """How many stages draw random numbers, this one and all upstream."""
 
+    default_seed: object = None
+    """If its seed was left at the default: a token that only this stage and its copies have."""
+
     unpinned: str | None = None
     """A stage, here or upstream, whose output changes with the epoch."""
 

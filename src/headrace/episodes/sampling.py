@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from headrace.core.arguments import stage_name, type_name
+from headrace.core.arguments import stage_name, type_name, whole_number
 from headrace.core.blocks import Block, Columns, Rows, raising
 from headrace.core.bounded_cache import BoundedCache
 from headrace.core.errors import DataError
@@ -28,6 +28,8 @@ from headrace.formats.storage import Unreachable
 from headrace.operators.caching import Cache
 from headrace.operators.calling import Pace, call_rows
 from headrace.operators.mapping import Map
+from headrace.operators.seeded_stages import SeededMap
+from headrace.operators.seeding import refuse_idle_seed, seed_argument
 from headrace.operators.sources import Items
 
 Where = Callable[[Episode], npt.ArrayLike]
@@ -37,18 +39,22 @@ OPEN_EPISODES = 4096
 
 
 def anchors(
-    episodes: Dataset[Episode] | Iterable[Episode], *, where: Where | None = None
+    episodes: Dataset[Episode] | Iterable[Episode],
+    *,
+    where: Where | None = None,
+    seed: int | None = None,
 ) -> Indexed[tuple[Episode, int]]:
     """Each `(episode, t)`, to make any sample of your own from.
 
     `where(episode)` gives the mask or the indices of the steps to use. The stages of `episodes` run
-    once for each episode, at first need, and never for each sample.
+    once for each episode, at first need, and never for each sample. So does `where`, for which
+    `seed` sets the global generators: its choice is then the same in every run and on every rank.
 
     >>> episodes = [hr.Episode({"reward": [0, 1, 1]}), hr.Episode({"reward": [1]})]
     >>> [t for _, t in hr.anchors(episodes, where=lambda episode: episode["reward"] > 0)]
     [1, 2, 0]
     """
-    return Indexed(Anchors("anchors", episodes, where))
+    return Indexed(Anchors("anchors", episodes, where, seed))
 
 
 def steps(
@@ -56,11 +62,12 @@ def steps(
     offsets: Mapping[str, npt.ArrayLike] | None = None,
     *,
     where: Where | None = None,
+    seed: int | None = None,
 ) -> Indexed[Any]:
     """Each step; or with `offsets`, each `(values, valid)`: two dicts by path, at `t + offset`.
 
     Steps beyond an episode's ends are clamped to them, and are false in `valid`. A sample reads and
-    decodes only what it asks for. `where` is as in `anchors`.
+    decodes only what it asks for. `where` and `seed` are as in `anchors`.
 
     With `shuffle(buffer=...)`, which suits remote data, samples come from a pool of episodes that
     are each fetched once and stay encoded.
@@ -71,8 +78,8 @@ def steps(
     ([2, 3, 3], [True, True, False])
     """
     if offsets is None:
-        return Indexed(Steps("steps", episodes, where))
-    return Indexed(Windows(episodes, offsets, where))
+        return Indexed(Steps("steps", episodes, where, seed))
+    return Indexed(Windows(episodes, offsets, where, seed))
 
 
 class _Index(NamedTuple):
@@ -108,13 +115,19 @@ def _choose(where: Where | None, paths: list[str], episode: Any) -> int | Array:
     return np.asarray(chosen, np.uint32)
 
 
-@tagged("episodes.sampling.Anchors", f"{NODE} hidden _open _chooses")
+@tagged("episodes.sampling.Anchors", f"{NODE} hidden _open _chooses _seed")
 class Anchors(Node):
     indexed = True
     hidden: HiddenPass[_Index]
+    _seed: int | None = None
 
     def __init__(
-        self, name: str, episodes: Any, where: Where | None, paths: Iterable[str] = ()
+        self,
+        name: str,
+        episodes: Any,
+        where: Where | None,
+        seed: int | None = None,
+        paths: Iterable[str] = (),
     ) -> None:
         parent = _node_of(name, episodes)
         if parent.endless:
@@ -123,14 +136,18 @@ class Anchors(Node):
         if not parent.in_memory:
             parent = Cache(parent)
         super().__init__(name, parent)
-        chooser = Map(parent, functools.partial(_choose, where, list(paths)))
+        refuse_idle_seed(seed, where, name, "where")
+        if seed is not None:
+            self._seed = whole_number(seed, f"the seed of {name}")
+        choose = functools.partial(_choose, where, list(paths))
+        chooser = Map(parent, choose) if seed is None else SeededMap(parent, choose, seed)
         chooser.rename(name if where is None else stage_name(name, where))
         self.hidden = HiddenPass("Counting steps", chooser, _Index.build)
         self._open: BoundedCache[Episode] = BoundedCache(OPEN_EPISODES)
         self._chooses = where is not None
 
     def arguments(self) -> dict[str, Any]:
-        return {"where": True} if self._chooses else {}
+        return {"where": True, **seed_argument(self._seed)} if self._chooses else {}
 
     def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
         return Pool(self, permute)
@@ -170,7 +187,7 @@ class Anchors(Node):
         return [Rows(list(zip(episodes, steps.tolist(), strict=True)), keys)]
 
 
-@tagged("episodes.sampling.Steps", f"{NODE} hidden _open _chooses")
+@tagged("episodes.sampling.Steps", f"{NODE} hidden _open _chooses _seed")
 class Steps(Anchors):
     def columns_read(self, number: int, run: Run) -> Iterable[lazy.Column]:
         return self._episodes([number], run)[0]._columns
@@ -185,9 +202,15 @@ class Steps(Anchors):
         return anchor[0][anchor[1]]
 
 
-@tagged("episodes.sampling.Windows", f"_offsets {NODE} hidden _open _chooses")
+@tagged("episodes.sampling.Windows", f"_offsets {NODE} hidden _open _chooses _seed")
 class Windows(Steps):
-    def __init__(self, episodes: Any, offsets: Mapping[str, Any], where: Where | None) -> None:
+    def __init__(
+        self,
+        episodes: Any,
+        offsets: Mapping[str, Any],
+        where: Where | None,
+        seed: int | None = None,
+    ) -> None:
         if not isinstance(offsets, Mapping) or not offsets:
             raise TypeError(
                 'steps expected offsets by path, such as {"action": range(16)}, but got '
@@ -197,7 +220,7 @@ class Windows(Steps):
             path: whole_numbers(each, f"the offsets of {path!r}").copy()
             for path, each in offsets.items()
         }
-        super().__init__("steps", episodes, where, offsets)
+        super().__init__("steps", episodes, where, seed, offsets)
 
     def arguments(self) -> dict[str, Any]:
         offsets = {path: each.tolist() for path, each in self._offsets.items()}

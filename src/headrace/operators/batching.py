@@ -19,9 +19,10 @@ from headrace.core.stacking import collate, stack_block
 from headrace.core.tags import STAGE, tagged
 from headrace.operators.calling import call_rows
 from headrace.operators.mapping import as_column, has_rows
+from headrace.operators.seeding import Seeded, refuse_idle_seed
 
 
-class Grouping(Streaming):
+class Grouping(Seeded, Streaming):
     """A stage whose element `i` stacks `size` inputs, `stride` apart, from input `i * shift` on."""
 
     def __init__(
@@ -144,10 +145,12 @@ class Grouping(Streaming):
         rows = block.rows()
         groups = [rows[start : start + size] for start in range(0, len(rows), size)]
         rows.clear()
+        if self._collate is not None:
+            return self._call_rows(self._collate, Rows(groups, keys), run)
         return call_rows(self.name, self._collate_one, Rows(groups, keys), run)
 
     def _collate_one(self, rows: list[Any]) -> Any:
-        return collate(rows, self._pad) if self._collate is None else self._collate(rows)
+        return collate(rows, self._pad)
 
 
 def _filled_up(block: Block, size: int) -> Block:
@@ -160,7 +163,8 @@ def _filled_up(block: Block, size: int) -> Block:
 
 @tagged(
     "operators.batching.Batch",
-    f"{STAGE} _size _shift _stride _span _drop_remainder _pad _collate _mask",
+    f"{STAGE} _size _shift _stride _span _drop_remainder _pad _collate _mask "
+    "_seed _upstream_stages",
 )
 class Batch(Grouping):
     def __init__(
@@ -172,6 +176,7 @@ class Batch(Grouping):
         pad: Any,
         mask: str | None,
         collate: Callable[[list[Any]], Any] | None,
+        seed: int | None = None,
     ) -> None:
         size = whole_number(size, "the batch size", 1)
         name = "batch" if collate is None else stage_name("batch", collate)
@@ -191,10 +196,12 @@ class Batch(Grouping):
         self._pad = pad
         self._mask = mask
         self._collate = collate
+        refuse_idle_seed(seed, collate, "batch", "collate")
+        self._take_seed(seed, "batch")
 
     def arguments(self) -> dict[str, Any]:
         options = {"drop_remainder": self._drop_remainder, "pad": self._pad, "mask": self._mask}
-        return {"n": self._size, **options}
+        return {"n": self._size, **options, **super().arguments()}
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         """The hint is the input's place, which lies within the last batch if that has failed."""
@@ -215,7 +222,7 @@ class Batch(Grouping):
         return self._groups(blocks, size, run)
 
 
-@tagged("operators.batching.Unbatch", f"{STAGE}")
+@tagged("operators.batching.Unbatch", STAGE)
 class Unbatch(ElementWise):
     one_to_one = False
 

@@ -25,15 +25,25 @@ from headrace.core.tags import STAGE, tagged
 from headrace.operators.calling import call_rows
 from headrace.operators.mixing import is_placeholder
 from headrace.operators.reach import may_change
+from headrace.operators.seeding import Seeded
 
 # The count of inputs before an element, its key, and the element.
 _Entry = tuple[int, int, Any]
 
 
-@tagged("operators.bucketing.Bucket", f"{STAGE} _length _boundaries _sizes _pad _tells_reach")
-class Bucket(Stage):
+@tagged(
+    "operators.bucketing.Bucket",
+    f"{STAGE} _length _boundaries _sizes _pad _tells_reach _seed _upstream_stages",
+)
+class Bucket(Seeded, Stage):
     def __init__(
-        self, parent: Node, length: Callable[[Any], Any], boundaries: Any, sizes: Any, pad: Any
+        self,
+        parent: Node,
+        length: Callable[[Any], Any],
+        boundaries: Any,
+        sizes: Any,
+        pad: Any,
+        seed: int | None = None,
     ) -> None:
         super().__init__(stage_name("bucket", length), parent)
         self.indexed = False
@@ -42,6 +52,7 @@ class Bucket(Stage):
         self._sizes = _numbers(sizes, "bucket's batch_sizes", 1)
         self._pad = pad
         self._tells_reach = may_change(parent)
+        self._take_seed(seed, "bucket")
         if any(a >= b for a, b in itertools.pairwise(self._boundaries)):
             raise ValueError(f"bucket expected rising boundaries, but got {self._boundaries}.")
         if len(self._sizes) != len(self._boundaries) + 1:
@@ -51,13 +62,14 @@ class Bucket(Stage):
             )
 
     def arguments(self) -> dict[str, Any]:
-        return {"boundaries": self._boundaries, "batch_sizes": self._sizes, "pad": self._pad}
+        own = {"boundaries": self._boundaries, "batch_sizes": self._sizes, "pad": self._pad}
+        return own | super().arguments()
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         """The hint is the input's place before the oldest held element, its place after the last
         one read, and for each bucket the count before its first element."""
         blocks, source = self.parent.input_for(None, run.wanting(1), cursor, cursor.hint)
-        buckets = _Buckets(self, cursor, source)
+        buckets = _Buckets(self, self._keyed(self._length, run), cursor, source)
         run.scope.replay.expect(buckets.to_reread())
         try:
             for block in blocks:
@@ -78,8 +90,7 @@ class Bucket(Stage):
                 members = [[entry[2] for entry in group] for group in groups]
                 yield from call_rows(self.name, stack, Rows(members, keys), run)
 
-    def _number_of(self, element: Any) -> int:
-        length = self._length(element)
+    def _number_of(self, length: Any) -> int:
         try:
             return bisect_right(self._boundaries, operator.index(length))
         except TypeError:
@@ -93,7 +104,10 @@ class _Buckets:
     """The input's hint is taken as a bucket gets its first element. So the input's log stays
     short, however long a rare bucket waits."""
 
-    def __init__(self, stage: Bucket, cursor: Cursor, source: Cursor) -> None:
+    def __init__(
+        self, stage: Bucket, length_of: Callable[[Any, int], Any], cursor: Cursor, source: Cursor
+    ) -> None:
+        self._length_of = length_of
         self._stage, self._source, self._kept = stage, source, cursor.kept
         self._held: list[list[_Entry]] = [[] for _ in stage._sizes]
         self._places: dict[int, tuple[int, Hint]] = {}
@@ -119,7 +133,7 @@ class _Buckets:
             count = self._read
             self._read += 1
             try:
-                number = stage._number_of(row)
+                number = stage._number_of(self._length_of(row, key))
             except Exception as error:
                 self._give(Failure.at(stage.name, key, error), made)
                 continue

@@ -16,10 +16,31 @@ from headrace.core.node import ENDLESS, Node, Stage, Streaming
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator
 from headrace.core.tags import STAGE, tagged
+from headrace.operators.same_lengths import SameLengths
+
+
+class Selection(Stage):
+    """A stage that keeps the elements at some positions of its input."""
+
+    same_lengths: SameLengths | None = None
+
+    def first_position(self) -> tuple[int | None, bool]:
+        """The lowest that it keeps, if any, and whether it keeps all from there to its highest."""
+        raise NotImplementedError
+
+    def _input_length(self) -> int:
+        if self.same_lengths is not None:
+            self.same_lengths.check(self.parent)
+        return self.parent.length()
+
+    def _length_or_guess(self) -> int:
+        """That of the input if it takes no reading, and else more than any data has."""
+        known = self.parent.indexed and not self.parent.has_hidden_pass
+        return self.parent.length() if known else ENDLESS
 
 
 @tagged("operators.selecting.Span", f"{STAGE} _start _stop in_memory")
-class Span(Streaming):
+class Span(Selection, Streaming):
     """The elements from `start` up to `stop`. This is both `take` and `skip`."""
 
     only_chooses = True
@@ -39,8 +60,12 @@ class Span(Streaming):
     def demand(self, count: int) -> int:
         return min(self._start + count, self._stop)
 
+    def first_position(self) -> tuple[int | None, bool]:
+        skips_all = self._start and self._start >= self._length_or_guess()
+        return None if skips_all else self._start, True
+
     def length(self) -> int:
-        length = min(self.parent.length(), self._stop)
+        length = min(self._input_length(), self._stop)
         return length if length == ENDLESS else max(0, length - self._start)
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
@@ -88,7 +113,7 @@ class Span(Streaming):
 
 
 @tagged("operators.selecting.Slice", f"{STAGE} _slice in_memory")
-class Slice(Stage):
+class Slice(Selection):
     def __init__(self, parent: Node, which: slice) -> None:
         super().__init__("slice", parent)
         start, stop, step = (
@@ -108,8 +133,14 @@ class Slice(Stage):
     def arguments(self) -> dict[str, Any]:
         return {"start": self._slice.start, "stop": self._slice.stop, "step": self._slice.step}
 
+    def first_position(self) -> tuple[int | None, bool]:
+        if not self._slice.start and (self._slice.step or 1) > 0:
+            return 0, True
+        chosen = range(self._length_or_guess())[self._slice]
+        return min(chosen[0], chosen[-1]) if chosen else None, abs(chosen.step) == 1
+
     def _range(self) -> range:
-        return range(self.parent.length())[self._slice]
+        return range(self._input_length())[self._slice]
 
     def length(self) -> int:
         chosen = self._range()
@@ -121,7 +152,7 @@ class Slice(Stage):
 
 
 @tagged("operators.selecting.Pick", f"{STAGE} _mask_length _indices _extremes in_memory")
-class Pick(Stage):
+class Pick(Selection):
     """The elements at a list of indices, or where a mask is true."""
 
     def __init__(self, parent: Node, which: Any) -> None:
@@ -147,8 +178,13 @@ class Pick(Stage):
         digest = zlib.crc32(self._indices.astype("<i8").data)
         return {"count": len(self._indices), "digest": digest}
 
+    def first_position(self) -> tuple[int | None, bool]:
+        if not len(self._indices):
+            return None, False
+        return int((self._indices % self._length_or_guess()).min()), False
+
     def length(self) -> int:
-        length = self.parent.length()
+        length = self._input_length()
         if self._mask_length not in (None, length):
             raise IndexError(
                 f"Expected a mask as long as the data, {describe_length(length)}, "
@@ -186,7 +222,7 @@ def with_positions(
         yield block, positions[done - len(block) : done]
 
 
-@tagged("operators.selecting.Enumerate", f"{STAGE}")
+@tagged("operators.selecting.Enumerate", STAGE)
 class Enumerate(Streaming):
     def __init__(self, parent: Node) -> None:
         super().__init__("enumerate", parent)

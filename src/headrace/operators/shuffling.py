@@ -14,6 +14,7 @@ from headrace.core.late import _native
 from headrace.core.node import Node, Stage
 from headrace.core.run import Run
 from headrace.core.tags import STAGE, tagged
+from headrace.operators.same_lengths import SameLengths
 
 # Tags that keep apart the hashes of stages with one seed.
 _PERMUTATION, BUFFER_TAG, _SPLIT = 1, 2, 3
@@ -25,7 +26,7 @@ class Shuffle(Stage):
 
     only_chooses = True
 
-    def __init__(self, parent: Node, seed: int, *, fixed: bool = False) -> None:
+    def __init__(self, parent: Node, seed: int) -> None:
         super().__init__("shuffle", parent)
         if parent.endless:
             raise ValueError(
@@ -40,7 +41,7 @@ class Shuffle(Stage):
             )
         self.seed = whole_number(seed, "shuffle's seed")
         self.in_memory = parent.in_memory
-        self._fixed = fixed
+        self._fixed = False
         self.draws_random_numbers()
 
     def arguments(self) -> dict[str, Any]:
@@ -62,6 +63,7 @@ class Part(Stage):
         self._seed = seed
         self._key = hash_ints(seed, _SPLIT)
         self.in_memory = parent.in_memory
+        self.same_lengths = SameLengths(parent, "split")
 
     def arguments(self) -> dict[str, Any]:
         return {"part": [float(edge) for edge in self._fractions], "seed": self._seed}
@@ -71,12 +73,23 @@ class Part(Stage):
         return tuple(length if part == 1 else round(part * length) for part in self._fractions)
 
     def length(self) -> int:
+        self.same_lengths.check(self.parent)
         start, stop = self._bounds()
         return stop - start
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         chosen = _native.permute(positions + self._bounds()[0], self.parent.length(), self._key)
         return self.parent.read(chosen, run)
+
+
+def is_shuffle(node: Node) -> bool:
+    """Whether it is a full or a buffered one."""
+    return node.name == "shuffle"
+
+
+def has_fixed_order(node: Node) -> bool:
+    """Whether it is a shuffle that `split` has fixed at the order of epoch 0."""
+    return isinstance(node, Shuffle) and node._fixed
 
 
 def split(parent: Node, fractions: Sequence[float], seed: int) -> list[Node]:
@@ -100,4 +113,6 @@ def _with_fixed_order(node: Node) -> Node:
     if not node.unpinned:
         return node
     node = node.with_inputs(*map(_with_fixed_order, node.inputs))
-    return Shuffle(node.parent, node.seed, fixed=True) if isinstance(node, Shuffle) else node
+    if isinstance(node, Shuffle):
+        node._fixed = True
+    return node

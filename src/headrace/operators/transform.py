@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,19 +16,23 @@ from headrace.core.own_state import has_own_state
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator
 from headrace.core.tags import STAGE, tagged
+from headrace.operators.seeding import Seeded
 from headrace.operators.sources import generated
 
 
-@tagged("operators.transform.Transform", f"{STAGE} _fn")
-class Transform(Stage):
+@tagged("operators.transform.Transform", f"{STAGE} _fn _seed _upstream_stages")
+class Transform(Seeded, Stage):
     """Like a generator, it is a source of keys, and is over once it has raised."""
 
-    def __init__(self, parent: Node, fn: Callable[[Iterator[Any]], Any]) -> None:
+    def __init__(
+        self, parent: Node, fn: Callable[[Iterator[Any]], Any], seed: int | None = None
+    ) -> None:
         super().__init__(stage_name("transform", fn), parent)
         self.indexed = False
         self.endless = False
         self.hides_filler = self.name if self.padded else None
         self._fn = fn
+        self._take_seed(seed, "transform")
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         return read_lives(self.task(None, run, cursor), run)
@@ -35,6 +40,13 @@ class Transform(Stage):
     def task(self, unit: None, run: Run, cursor: Cursor) -> Iterator[Live]:
         """If the iterator has its own state, the hint is that and then the input's hint."""
         elements = _Elements(self.parent, run.wanting(1), cursor.upstream())
+
+        def start() -> Any:
+            if self._seed is None:
+                return self._fn(elements)
+            draws = self._draws(run)
+            elements.while_reading = draws.seeder.paused
+            return draws.iterator(lambda: self._fn(elements), run)
 
         def resume(live: Live) -> None:
             stateful = has_own_state(live.iterator)
@@ -47,7 +59,7 @@ class Transform(Stage):
                 cursor.follow(lambda counts: _with_input(snapshots(counts), elements.cursor))
 
         try:
-            yield from generated(self.name, lambda: self._fn(elements), run, resume)
+            yield from generated(self.name, start, run, resume)
         finally:
             close_iterator(elements.blocks)
 
@@ -58,6 +70,9 @@ def _with_input(snapshots: Hints, source: Cursor) -> Hints:
 
 class _Elements:
     """Not a generator, so that a function which catches an element's error can go on after it."""
+
+    while_reading: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    """Earlier stages may run here or elsewhere, so they must not use up a seeded call's draws."""
 
     def __init__(self, node: Node, run: Run, cursor: Cursor) -> None:
         self._node = node
@@ -85,8 +100,9 @@ class _Elements:
 
     def __next__(self) -> Any:
         if not self._rows:
-            self.blocks = self.blocks or self._node.stream(self._run, self.cursor)
-            block = next(self.blocks)
+            with self.while_reading():
+                self.blocks = self.blocks or self._node.stream(self._run, self.cursor)
+                block = next(self.blocks)
             self._read += len(block)
             if self._forgets:
                 self.cursor.hint_at(self._read)

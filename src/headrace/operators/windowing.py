@@ -18,11 +18,13 @@ from headrace.core.run import Run
 from headrace.core.stacking import stack_block
 from headrace.core.tags import STAGE, tagged
 from headrace.operators.batching import Grouping
+from headrace.operators.seeding import refuse_idle_seed
 
 
 @tagged(
     "operators.windowing.Window",
-    f"{STAGE} _size _shift _stride _span _drop_remainder _pad _collate _mask _key",
+    f"{STAGE} _size _shift _stride _span _drop_remainder _pad _collate _mask _key "
+    "_seed _upstream_stages",
 )
 class Window(Grouping):
     def __init__(
@@ -33,6 +35,7 @@ class Window(Grouping):
         stride: int,
         drop_remainder: bool,
         key: Callable[[Any], Any] | None,
+        seed: int | None = None,
     ) -> None:
         size = whole_number(size, "the window size", 1)
         super().__init__(
@@ -45,6 +48,8 @@ class Window(Grouping):
         )
         self._key = key
         self.indexed = parent.indexed and key is None
+        refuse_idle_seed(seed, key, "window", "key")
+        self._take_seed(seed, "window")
 
     @property
     def sequential(self) -> bool:
@@ -57,7 +62,8 @@ class Window(Grouping):
 
     def arguments(self) -> dict[str, Any]:
         names = "size", "shift", "stride", "drop_remainder"
-        return {name: getattr(self, f"_{name}") for name in names} | {"key": bool(self._key)}
+        sizes = {name: getattr(self, f"_{name}") for name in names}
+        return {**sizes, "key": bool(self._key), **super().arguments()}
 
     def demand(self, count: int) -> int | None:
         return super().demand(count) if self._key is None else None
@@ -78,7 +84,7 @@ class Window(Grouping):
         self, blocks: Iterator[Block], restarts: _Restarts, gap: int, run: Run
     ) -> Iterator[Block]:
         slide = _Slide(self, run, restarts, gap)
-        for block in self._runs(blocks):
+        for block in self._runs(blocks, run):
             if block is None:
                 yield from slide.finish()
                 slide = _Slide(self, run, restarts, 0)
@@ -87,22 +93,24 @@ class Window(Grouping):
                 yield from slide.add(block)
         yield from slide.finish()
 
-    def _runs(self, blocks: Iterator[Block]) -> Iterator[Block | None]:
+    def _runs(self, blocks: Iterator[Block], run: Run) -> Iterator[Block | None]:
         """The blocks, with None wherever the key changes."""
         if self._key is None:
             yield from blocks
             return
         last: list[Any] = []
+        key_of = self._keyed(self._key, run)
         for block in blocks:
             block, start = block.opened(), 0
+            keys = block.keys.tolist()
             for i, row in enumerate([] if isinstance(block, Failure) else block.rows()):
                 try:
-                    key = self._key(row)
+                    key = key_of(row, keys[i])
                     changed = bool(last) and bool(np.any(key != last[0]))
                 except Exception as error:
                     if start < i:
                         yield block.select(slice(start, i))
-                    yield Failure.at(self.name, int(block.keys[i]), error)
+                    yield Failure.at(self.name, keys[i], error)
                     start = i + 1
                     continue
                 if changed:

@@ -1,0 +1,61 @@
+"""Refuses to cut data in a way that would let held-out elements be trained on in a later epoch.
+
+A choice by position that includes the first element, such as `take(n)`, is a fair way to get a new
+subset of a shuffle in each epoch. Any two such choices overlap, so nobody means them as disjoint
+parts. Of disjoint parts, all but one leave out the first element, and those are refused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TypeVar
+
+from headrace.core.errors import PipelineError
+from headrace.core.node import ElementWise, Node
+from headrace.operators.combining import Concat
+from headrace.operators.repeating import Epoch, Repeat
+from headrace.operators.same_lengths import SameLengths
+from headrace.operators.selecting import Enumerate, Selection
+from headrace.operators.shuffling import has_fixed_order, is_shuffle
+
+S = TypeVar("S", bound=Selection)
+
+
+def kept_apart(selection: S, call: str) -> S:
+    """`selection`, if no element can move between it and the rest. `call` names it in errors."""
+    if not any(map(is_shuffle, selection.walk())):
+        return selection
+    start, is_run = selection.first_position()
+    shuffles = list(_shuffles_across(selection.parent, start if is_run or not start else None))
+    if start and any(shuffles):
+        raise PipelineError(
+            f"{call} expected an order that is the same in every epoch, but a shuffle before it "
+            "gives a new one in each. Elements would change sides, and held-out ones would be "
+            "trained on. For disjoint parts, write train, held_out = data.split([0.8, 0.2]), and "
+            "shuffle each. Or pin the order, and take every part from the pinned data: "
+            "fixed = data.shuffle().epoch(0), then fixed.take(n) and fixed.skip(n)."
+        )
+    if shuffles and selection.indexed:
+        selection.same_lengths = SameLengths(selection.parent, call)
+    return selection
+
+
+def _shuffles_across(node: Node, cut: int | None) -> Iterator[bool]:
+    """For each shuffle that moves elements across the position `cut`, whether it does so anew in
+    each epoch. `cut` is None where it is not known."""
+    # Data that repeats has each element on both sides anyway. Skipping it is a resume by hand.
+    if cut == 0 or node.endless or (isinstance(node, Repeat) and node.arguments()["epochs"] != 1):
+        return
+    if is_shuffle(node):
+        yield not has_fixed_order(node)
+    elif isinstance(node, Concat) and cut and node.indexed and not node.has_hidden_pass:
+        for part in node.inputs:
+            if cut < part.length():
+                yield from _shuffles_across(part, cut)
+                return
+            cut -= part.length()
+    else:
+        is_map = isinstance(node, ElementWise) and node.one_to_one
+        cut = cut if is_map or isinstance(node, Enumerate | Epoch) else None
+        for each in node.inputs:
+            yield from (anew and bool(node.unpinned) for anew in _shuffles_across(each, cut))

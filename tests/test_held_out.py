@@ -1,0 +1,169 @@
+"""No element moves between the parts of a dataset, from one epoch to the next or as data grows."""
+
+import itertools
+
+import numpy as np
+import pytest
+import table_files
+from support import load
+
+import headrace as hr
+
+
+def data():
+    return hr.range(100)
+
+
+def shuffled():
+    return data().shuffle()
+
+
+CUTS = {
+    "skip": lambda d: d.skip(8),
+    "a slice with a start": lambda d: d[8:],
+    "a slice within": lambda d: d[3:8],
+    "a slice from the end": lambda d: d[-2:],
+    "a slice backwards": lambda d: d[:7:-1],
+    "every other": lambda d: d[1::2],
+    "indices": lambda d: d[[5, 3]],
+    "indices from the end": lambda d: d[[-1]],
+    "a mask": lambda d: d[np.arange(len(d)) >= 8],
+}
+NEW_ORDERS = {
+    "a shuffle": shuffled,
+    "a seed written out": lambda: data().shuffle(7),
+    "maps": lambda: shuffled().map(abs).random_map(lambda x, _: x).enumerate(),
+    "batches": lambda: shuffled().batch(5),
+    "windows": lambda: shuffled().window(5),
+    "a subset": lambda: shuffled().take(50),
+    "a shard": lambda: shuffled().shard(0, 2),
+    "a shuffled part": lambda: data().split([0.5, 0.5])[0].shuffle(),
+    "a second shuffle": lambda: shuffled().epoch(0).shuffle(),
+    "one repetition": lambda: shuffled().repeat(1),
+    "a zip": lambda: hr.zip([data(), shuffled()]),
+    "a concat": lambda: hr.concat([hr.range(1), shuffled()]).map(abs)[:50],
+}
+NEW_STREAMS = {
+    "a filter": lambda: shuffled().filter(bool),
+    "a buffer": lambda: data().shuffle(buffer=10),
+    "a buffer of bytes": lambda: hr.generate(lambda: range(99)).shuffle(buffer="2kB"),
+    "an expansion": lambda: shuffled().flat_map(range),
+    "a transform": lambda: shuffled().transform(iter),
+}
+
+
+@pytest.mark.parametrize(
+    ("order", "cut"),
+    [*itertools.product(NEW_ORDERS, CUTS), *itertools.product(NEW_STREAMS, ["skip"])],
+)
+def test_a_cut_of_a_shuffle_is_refused_until_it_is_pinned(order, cut):
+    dataset = (NEW_ORDERS | NEW_STREAMS)[order]()
+    with pytest.raises(hr.PipelineError, match=r"held-out.*\.split\(.*\.epoch\(0\)"):
+        CUTS[cut](dataset)
+    part = CUTS[cut](dataset.epoch(0))
+    assert repr(list(part)) == repr(list(part.epoch(1))) != "[]"
+
+
+def test_a_cut_is_refused_before_files_are_counted(tmp_path):
+    rows = table_files.texts(tmp_path)
+    for make in [lambda: rows.shuffle()[-5:], lambda: rows.shuffle(buffer=1).skip(5)]:
+        with pytest.raises(hr.PipelineError, match="held-out"):
+            make()
+    assert rows._node.hidden.node is not None
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda d: d.take(20),
+        lambda d: d[:20],
+        lambda d: d[0:-80],
+        lambda d: d[::5],
+        lambda d: d[19::-1],
+        lambda d: d[list(range(20))],
+        lambda d: d[np.arange(100) < 20],
+        lambda d: d.skip(0).take(20),
+        lambda d: d.shard(3, 5),
+    ],
+)
+def test_a_choice_from_the_start_or_a_shard_is_a_new_subset_in_each_epoch(choose):
+    first, second = (set(choose(shuffled()).epoch(epoch)) for epoch in range(2))
+    assert len(first) == len(second) == 20
+    assert first != second
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: shuffled().repeat(),
+        lambda: shuffled().repeat(3),
+        lambda: shuffled().repeat().take(500).batch(2),
+        lambda: data().repeat().shuffle(buffer=10),
+        lambda: hr.mix([shuffled(), hr.range(3)]).take(500),
+    ],
+)
+def test_data_that_repeats_can_be_resumed_by_hand(make):
+    assert repr(list(make().skip(130).take(5))) == repr(list(make().take(135))[130:])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: data().skip(80).shuffle(),
+        lambda: data().skip(80).shuffle(buffer=5),
+        lambda: data().random_map(lambda x, _: x)[80:],
+        lambda: shuffled().epoch(0).cache()[80:],
+        lambda: shuffled().split([0.5, 0.5])[0][10:],
+        lambda: shuffled().take(50).split([0.5, 0.5])[1],
+        lambda: hr.concat([shuffled(), hr.range(100, 200).shuffle()]).map(abs)[100:],
+        lambda: hr.concat([hr.range(100, 200), shuffled()]).skip(50),
+        lambda: shuffled()[::-1],
+        lambda: shuffled()[-100:],
+        lambda: shuffled().skip(100),
+    ],
+)
+def test_a_cut_that_nothing_crosses_is_allowed(make):
+    assert set(make()) == set(make().epoch(1))
+
+
+DIVISIONS = {
+    "split": lambda d: d.split([0.8, 0.2])[1],
+    "split of a subset": lambda d: d.shuffle().take(50).split([0.8, 0.2])[0],
+    "split of a concat": lambda d: hr.concat([d.map(abs), hr.range(3)]).split([0.8, 0.2])[0],
+    "skip": lambda d: d.shuffle().epoch(0).skip(80),
+    "a slice": lambda d: d.shuffle().epoch(0)[80:90],
+    "indices": lambda d: d.shuffle().epoch(0)[[3, 4]],
+}
+
+
+@pytest.mark.parametrize("division", DIVISIONS)
+def test_a_list_that_grows_after_it_was_divided_is_refused(division, executor):
+    items = list(range(100))
+    part = DIVISIONS[division](hr.source(items))
+    assert load(part, **executor) == list(part)
+    items.append(100)
+    for read in (list, len, lambda d: d[0], lambda d: load(d, **executor)):
+        with pytest.raises(hr.PipelineError, match=r"keep the 100 elements.*has 101.*list\(items"):
+            read(part)
+
+
+def test_a_list_that_is_filled_after_a_cut_of_its_shuffle_is_refused():
+    items = []
+    rest = hr.source(items).shuffle().skip(8)
+    items += range(10)
+    with pytest.raises(hr.PipelineError, match="held-out"):
+        list(rest)
+
+
+def test_a_list_may_grow_where_nothing_changes_sides():
+    items = list(range(100))
+    source = hr.source(items)
+    parts = [
+        source.map(abs).take(100).split([0.8, 0.2])[0],
+        source.cache().split([0.8, 0.2])[0],
+        source.filter(bool, indexed=True).split([0.8, 0.2])[0],
+    ]
+    rest, subset, before = source.skip(80), source.shuffle()[:101], [list(p) for p in parts]
+    items.append(100)
+    assert [list(part) for part in parts] == before
+    assert (len(rest), len(subset)) == (21, 101)
