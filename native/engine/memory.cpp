@@ -1,6 +1,8 @@
 // NumPy arrays that live in an Arena, and a NumPy allocator that makes them there to begin with.
 #include <nanobind/stl/vector.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #ifdef __GLIBC__
 #include <malloc.h>
 #endif
@@ -147,6 +149,8 @@ public:
         placer->install();
     }
 
+    void set_budget(uint64_t bytes) { arena_->set_budget(bytes); }
+
     void retire() { arena_->retire(); }
 
 private:
@@ -199,6 +203,16 @@ nb::object map_private(int descriptor, size_t bytes) {
     return array_over(static_cast<char*>(start), byte_type(), {static_cast<npy_intp>(bytes)}, std::move(owner));
 }
 
+#ifdef SYS_memfd_create
+// A Python that was built against an old C library, as conda's is, has no os.memfd_create.
+int create_memory_file(const char* name) {
+    constexpr unsigned kCloseOnExec = 1;  // MFD_CLOEXEC, which such a library's headers lack too
+    const long descriptor = syscall(SYS_memfd_create, name, kCloseOnExec);
+    if (descriptor < 0) throw std::system_error(errno, std::generic_category(), "cannot create shared memory");
+    return static_cast<int>(descriptor);
+}
+#endif
+
 // glibc gives freed memory back to the kernel beyond twice the largest block that it has seen freed.
 // A few of our blocks exceed that, and faulting them in again costs more than filling them. This
 // is for the user's own process, and leaves it as any program is that has dropped an 8 MB array.
@@ -207,12 +221,22 @@ void keep_freed_blocks() {
     std::free(block);
 }
 
+bool keeps_freed_memory = false;
+
 // Our own processes go further. A worker that holds a batch's decoded images and then drops them
 // all would spend a sixth of its time on faulting the pages in again.
 void keep_freed_memory() {
 #ifdef __GLIBC__
     mallopt(M_MMAP_THRESHOLD, 32 << 20);
     mallopt(M_TRIM_THRESHOLD, 128 << 20);
+    mallopt(M_ARENA_MAX, 1);  // or each thread of a concurrent map would keep as much
+    keeps_freed_memory = true;
+#endif
+}
+
+void release_freed_memory() {
+#ifdef __GLIBC__
+    if (keeps_freed_memory) malloc_trim(0);
 #endif
 }
 
@@ -233,7 +257,11 @@ void bind_memory(nb::module_& module) {
     module.attr("MOST_REGION_BITS") = Arena::kMostRegionBits;
     module.attr("LARGE_ARRAY_BYTES") = Placer::kSmallest;
     module.def("keep_freed_memory", &keep_freed_memory);
+    module.def("release_freed_memory", &release_freed_memory);
     module.def("map_private", &map_private);
+#ifdef SYS_memfd_create
+    module.def("memfd_create", &create_memory_file);
+#endif
     nb::class_<Memory>(module, "Memory")
         .def(nb::init<int, uint64_t, uint64_t, int, bool>())
         .def("empty", &Memory::empty)
@@ -241,6 +269,7 @@ void bind_memory(nb::module_& module) {
         .def("release", &Memory::release)
         .def("share", &Memory::share)
         .def("place_arrays", &Memory::place_arrays)
+        .def("set_budget", &Memory::set_budget)
         .def("retire", &Memory::retire, nb::call_guard<nb::gil_scoped_release>());
 }
 

@@ -107,6 +107,12 @@ def set_copying_threads(count: int, /) -> None:
 def keep_freed_memory() -> None:
     """Has this process's allocator keep up to 128 MiB that was freed, for its next arrays."""
 
+def release_freed_memory() -> None:
+    """Gives back what has been kept since `keep_freed_memory`. Other processes are left alone."""
+
+def memfd_create(name: str, /) -> int:
+    """As `os.memfd_create`. It is there on Linux only."""
+
 def map_private(descriptor: int, size: int, /) -> npt.NDArray[np.uint8]:
     """A file's bytes, shared with other processes until they are written to."""
 
@@ -166,6 +172,9 @@ class Memory:
 
     def place_arrays(self) -> None:
         """From now on, this thread makes arrays in slots if `share` has met one of their size."""
+
+    def set_budget(self, size: int, /) -> None:
+        """Has every process give its free pages back while the file holds more than this."""
 
     def retire(self) -> None:
         """Frees all but the arrays that this process still has. The others must have ended."""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self, TypeVar
 
 from headrace.core.late import _native
+from headrace.core.room import Room
 from headrace.core.skips import Skips
 
 T = TypeVar("T")
@@ -50,6 +51,9 @@ class Scope:
 
     skips = Skips()
     """The current job's, where that runs its serial stages."""
+
+    room: Room | None = None
+    """In a worker that runs concurrent tasks, how many bytes their calls may still make."""
 
     def __init__(self, worker: int = 0) -> None:
         self._worker = worker

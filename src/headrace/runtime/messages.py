@@ -7,6 +7,7 @@ from headrace.core.hints import Hint, Hints
 from headrace.core.keys import counted_keys
 from headrace.core.skips import Skip, Skips
 from headrace.runtime.history import History
+from headrace.runtime.machine import Sharing
 from headrace.runtime.recovery import Cautions, Lost
 
 DATA, FAILURE, FATAL = range(3)
@@ -53,6 +54,7 @@ class Settings(NamedTuple):
 
     workers: int | None
     most_workers: int
+    sharing: Sharing = Sharing()
 
 
 # From the loader to the coordinator. A job is one pass over the latest plan.
@@ -143,6 +145,9 @@ class Report(NamedTuple):
     history: History | None = None
     starting: bool = False
     """Whether no worker has loaded the latest plan yet."""
+
+    memory: int | None = None
+    """The buffer's bound at present."""
 
 
 # From the coordinator to a worker. A task is one unit of a segment, and gives a stream of blocks.
