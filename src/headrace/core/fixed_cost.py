@@ -37,7 +37,7 @@ class FixedCost:
         known = self._row_seconds if seconds < 2 * self._quickest else math.inf
         self._row_seconds = row_seconds = min(known, seconds / rows)
         fixed = self._quickest - self._fewest_rows * row_seconds
-        allowed = min(TIMES_FIXED_COST * fixed, fixed + MOST_EXTRA_SECONDS)
+        allowed = min(TIMES_FIXED_COST * fixed, self._quickest + MOST_EXTRA_SECONDS)
         self._rows = int(allowed / row_seconds)
         if self._rows > 1:
             self._trial_after = SINGLES_BEFORE_TRIAL
