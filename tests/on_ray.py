@@ -14,11 +14,12 @@ import time
 from pathlib import Path
 
 import numpy as np
+import programs
 import psutil
 import pytest
 from pipelines import CASES, FILE_CASES, build
 from resuming import states_and_elements
-from support import MB, Log, assert_same, full_text, is_running, until_error, wait_until
+from support import MB, Log, assert_same, full_text, is_running, start_script, until_error, wait_until
 
 import headrace as hr
 from benchmarks.harness.ray_cluster import add_node, loopback_cluster, stop_node, unroutable_packets
@@ -242,6 +243,15 @@ def test_size_holds_and_closing_cleans_up_and_ends_every_actor(tmp_path):
         assert set(stats.worker_pids) < {actor.pid for actor in actors()}
     assert log.lines() == ["generator closed", "session closed"]
     wait_until(lambda: not actors())
+
+
+@pytest.mark.parametrize("name", ["the user's modules", "libraries", "logging"])
+def test_actors_see_the_program_as_the_trainer_has_it(name, cluster, tmp_path):
+    connect = f"import ray\nray.init({cluster.address!r}, log_to_driver=False, logging_level=50)\n"
+    script = programs.write(programs.PROGRAMS[name], tmp_path, '{"mode": "ray"}')
+    with start_script(tmp_path, connect + script) as trainer:
+        _, complaints = trainer.communicate(timeout=100)
+    assert trainer.returncode == 0, complaints
 
 
 def test_the_example_in_the_docs(monkeypatch):

@@ -6,6 +6,7 @@ permutation and the order of a mix with the library; other tests pin those.
 
 import dataclasses
 import itertools
+import threading
 from collections.abc import Callable
 
 import numpy as np
@@ -67,6 +68,7 @@ def source(rng):
         [
             (f"range({n})", hr.range(n)),
             (f"source({n})", hr.source(list(range(n)))),
+            (f"rows({n})", hr.source([{"i": i} for i in range(n)]).map(lambda row: row.pop("i"))),
             (f"arrays({n})", hr.arrays(np.arange(n)).map(int)),
             (f"generate({n})", hr.generate(lambda: (i for i in range(n)))),
         ]
@@ -99,6 +101,43 @@ def random_mapped(p, rng):
 
     dataset = p.dataset.random_map(lambda x, rng: x + int(rng.integers(100)), seed=5)
     return p.random("random_map()", dataset, model)
+
+
+class Renderer:
+    """It returns one buffer again and again, on each thread."""
+
+    def __init__(self):
+        self.rows = {}
+
+    def __call__(self, v):
+        row = self.rows.setdefault(threading.get_ident(), {"x": np.zeros(1, int)})
+        row["x"][0] = 3 * (v % 50)
+        return row
+
+
+def with_habits(p, rng):
+    """Functions that are impure in ordinary ways, and whose results are those of a pure one."""
+    table, failed = [{"x": [3 * v]} for v in range(50)], set()
+
+    def bump(row):
+        row["x"][0] += 1
+        return row
+
+    def bump_or_fail(row):
+        if int(bump(row)["x"][0]) == 4 and not failed:
+            failed.add(True)
+            raise OSError
+        return row
+
+    make = rng.choice([lambda v: table[v % 50], Renderer()])
+    options = rng.choice([{}, {"concurrency": 3}])
+    rows = p.dataset.map(make, **options)
+    rows = rows.map(bump) if rng.random() < 0.7 else rows.map(bump_or_fail, retries=1)
+    return p.then(
+        f"with_habits({type(make).__name__}, {options})",
+        rows.map(lambda row: int(row.pop("x")[0])),
+        lambda e: [(k, 3 * (v % 50) + 1) for k, v in p.model(e)],
+    )
 
 
 def filtered(p, rng):
@@ -365,6 +404,7 @@ def packed(p, rng):
 STAGES = [
     *(mapped, random_mapped, random_mapped, filtered, interleaved, shuffled, shuffled),
     *(buffer_shuffled, repeated, pinned, cut, sliced, enumerated, grouped, grouped),
+    *(with_habits, with_habits),
     *(transformed, failing, cached, combined, mixed, bucketed, packed),
 ]
 

@@ -14,7 +14,15 @@ from headrace.core.tags import tag_of, tagged
 from headrace.formats import parquet
 from headrace.operators import concurrent, mapping
 
-NOT_IN_THE_OUTPUT = {"concurrency", "default_seed", "same_lengths"}
+NOT_IN_THE_OUTPUT = {
+    "concurrency",
+    "default_seed",
+    "same_lengths",
+    "_fixed_cost",
+    "_passes_with_data",
+    "_iterable",
+    "_held_length",
+}
 """The attributes that no tag lists, because the same elements come whatever they hold."""
 
 PARTS_OF_READERS = {"episodes", "pieces", "shards"}

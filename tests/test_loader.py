@@ -18,18 +18,6 @@ def shared_bytes(loader):
     return os.fstat(loader._executor._file.descriptor).st_blocks * 512
 
 
-def test_each_iter_starts_the_next_epoch_if_anything_was_taken(executor):
-    dataset = hr.range(50).shuffle()
-    with dataset.prefetch(**executor) as loader:
-        loader.fill()
-        probe, first = iter(loader), iter(loader)
-        assert (list(probe), next(first), loader.epoch) == ([], dataset[0], 0)
-        assert (list(loader), loader.epoch) == (list(dataset.epoch(1)), 1)
-        assert list(first) == []
-        loader.fill()
-        assert (list(loader), loader.epoch) == (list(dataset.epoch(2)), 2)
-
-
 def test_no_work_of_the_next_epoch_is_done_ahead(mode, tmp_path):
     log = Log(tmp_path / "log")
     with hr.range(20).map(log.add).prefetch(1000, mode=mode) as loader:

@@ -192,14 +192,15 @@ def test_epochs_go_on_after_a_restore(executor):
     assert saved(loader)["taken"] == 6
 
 
-def test_set_epoch_ends_the_iterator_unless_it_is_the_current_one(executor):
+def test_set_epoch_leaves_a_running_iterator_alone_and_decides_the_next(executor):
     with hr.range(50).prefetch(**executor) as loader:
         elements = iter(loader)
         next(elements)
         loader.set_epoch(0)
         assert next(elements) == 1
         loader.set_epoch(np.int64(2))
-        assert list(elements) == []
+        assert list(elements) == list(range(2, 50))
+        assert (len(list(loader)), loader.epoch) == (50, 2)
         with pytest.raises(ValueError, match="epoch"):
             loader.set_epoch(-1)
 
@@ -301,7 +302,7 @@ def damaged(state):
     yield json.dumps(state), "json.loads"
     yield {}, "not a Headrace"
     yield {"loader": state}, "not a Headrace"
-    yield state | {"version": 2}, "version 2, from a newer"
+    yield state | {"version": 3}, "version 3, from a newer"
     yield state | {"note": 1}, "edited.*note"
     yield state | {"pipeline": state["pipeline"][1:]}, "edited or cut"
     yield state | {"pipeline": [1]}, "edited or cut"
@@ -311,7 +312,7 @@ def damaged(state):
     for name, value in state.items():
         yield {k: v for k, v in state.items() if k != name}, f"is cut: it lacks {name}"
         yield state | {name: 1.0}, f"edited: expected .* as its {name}"
-        if type(value) is int:
+        if type(value) is int and name != "version":
             yield state | {name: value - 1}, "edited or cut"
 
 

@@ -53,7 +53,7 @@ def source(obj: Any, *, seed: int | None = None) -> Any:
     iterable_only = any(base.__name__ == "IterableDataset" for base in kind.__mro__)
     indexable = hasattr(kind, "__len__") and hasattr(kind, "__getitem__") and not iterable_only
     if seed is None:
-        return Indexed(Items(name, obj)) if indexable else Dataset(Generate(name, lambda: obj))
+        return wrap(Items(name, obj) if indexable else Generate(name, lambda: obj).of(obj))
     from headrace.operators.seeded_stages import SeededItems, SeededStream
 
     return wrap((SeededItems if indexable else SeededStream.over)(name, obj, seed))
@@ -69,7 +69,8 @@ def _why_no_source(obj: object) -> str | None:
         return "a set, whose order differs between processes. Use hr.source(sorted(obj))."
     if isinstance(obj, Loader):
         return "a Loader. Use the dataset that it was made from, and call prefetch last."
-    if isinstance(obj, Iterator) or hasattr(kind, "__anext__"):
+    is_a_dataset = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
+    if (isinstance(obj, Iterator) and not is_a_dataset) or hasattr(kind, "__anext__"):
         return (
             f"{kind.__name__}, an iterator, which can be read only once. Pass the function that "
             "makes it to hr.generate, as in hr.generate(lambda: make(...)), or make it a list."

@@ -58,7 +58,7 @@ def call_each(
     """Takes rows through maps, and filters (`True`), up to a limit. Gives the results, their
     positions, the first position not done, and if that one failed, the step and its exception or
     the coroutine that it returned. Time runs out only at `due`, and each `group` after it.
-    Each map's result is detached. If it `uses_up` the rows, it empties the lists among `columns`."""
+    Each map's result is detached. With `uses_up`, the lists among `columns` are emptied."""
 
 def detach(values: list[Any], inputs: Sequence[Any], other: Callable[[Any, bool], Any], /) -> None:
     """Replaces what something else can still change by a copy, but for views of `inputs`."""

@@ -1,7 +1,7 @@
 """Cheap digests of elements, by which a resume knows that it finds the data that was there.
 
 They read a sample of each element's plain data, and call none of the user's methods. Of a path they
-can take the last parts only, so that a folder may move. Saved states hold them, so they never change.
+can take the end only, so that a folder may move. Saved states hold them, so they never change.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def _plain_data(value: Any) -> Any:
     kind = type(value)
     for base in (tuple, list, dict):
         if issubclass(kind, base):
-            return dict(dict.items(value)) if base is dict else tuple(base.__iter__(value))  # type: ignore[attr-defined]
+            return dict(dict.items(value)) if base is dict else tuple(base.__iter__(value))
     if issubclass(kind, np.ndarray):
         array = np.asarray(value)
         return array.flat[:SAMPLED_OBJECTS].tolist() if array.dtype.kind in "OTV" else array

@@ -43,7 +43,7 @@ class Live:
     ) -> None:
         """Goes to the cursor's place, and keeps its hints from there on.
 
-        The hint is the iterator's own state if it has one, and else a digest of its elements so far.
+        The hint is the iterator's own state if it has one, and else a digest of its elements.
         """
         if cursor is START:
             return
@@ -54,6 +54,8 @@ class Live:
             own_state.restore(self.iterator, hint[1])
             # In a state of version 1, the count stands alone.
             self.made, hint = hint[0] if isinstance(hint[0], tuple) else (hint[0], None)
+            if hasattr(self.iterator, "resumed_after"):  # One with a seed counts its steps.
+                self.iterator.resumed_after(self.made)
         before = (
             (self.made, own_state.saved(self.iterator), inputs())
             if stateful and self.made < cursor.count

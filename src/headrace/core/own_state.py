@@ -1,4 +1,4 @@
-"""Iterators and datasets that have their own `state_dict` and `load_state_dict`, and so need no replay."""
+"""Iterators and datasets with a `state_dict` and a `load_state_dict`, which spare a replay."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class DatasetPass:
                 }
             self._iterator, state = iter(self.dataset), state[_OF_ITERATOR]
         if has_own_state(self._iterator):
-            self._iterator.load_state_dict(state)  # type: ignore[attr-defined]
+            self._iterator.load_state_dict(state)
 
     def close(self) -> None:
         """A dataset that only puts the state aside for `iter`, as Hugging Face's does, would start

@@ -1,4 +1,4 @@
-"""Takes a value from the user's code as it is now, so that neither side's later edits reach the other.
+"""Takes a value from the user's code as it is now, so that no later edit reaches the other side.
 
 Data that something else can still reach is copied. Things with a life of their own are not: an
 environment, a model, a dataset, an open file, a random generator. `native/engine/results.h` deals
@@ -11,9 +11,9 @@ import copy
 import enum
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from headrace.core import tensors
 from headrace.core.late import _native, np
@@ -37,7 +37,7 @@ def detach(values: list[Any], inputs: Sequence[Any] = ()) -> list[Any]:
 
 def detached_object(value: Any, alone: bool, level: int = 0) -> Any:
     """`alone` is whether nothing else refers to it."""
-    how = _how_to_detach(type(value))
+    how = _how_to_detach(cast(Hashable, type(value)))
     return value if how is None or level >= MOST_LEVELS else how(value, alone, level)
 
 

@@ -95,7 +95,7 @@ class SharedList:
         return self._private
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return list
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:

@@ -2,7 +2,7 @@
 
 A stage that holds elements, such as a buffered shuffle, resumes from before the oldest. An element
 that failed the first time may work now, and would shift all that follow it. So the loader remembers
-it, and it is dropped again. This cannot be part of a hint, which tells only what came before a place.
+it, and it is dropped again. A hint cannot hold this, as it tells only what came before a place.
 """
 
 from __future__ import annotations

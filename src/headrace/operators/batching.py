@@ -14,6 +14,7 @@ from headrace.core.hints import Hints
 from headrace.core.keys import FILLER, Keys, Positions, counted_keys, extend
 from headrace.core.late import np
 from headrace.core.node import ENDLESS, POSITIONS_PER_READ, ElementWise, Node, Streaming
+from headrace.core.results import detach
 from headrace.core.run import Run
 from headrace.core.stacking import collate, stack_block
 from headrace.core.tags import STAGE, tagged
@@ -163,6 +164,8 @@ def _filled_up(block: Block, size: int) -> Block:
     count = len(block)
     filled = block.select(np.minimum(np.arange(size), count - 1))
     filled.keys[count:] = FILLER
+    if isinstance(filled, Rows):  # A `collate` may edit its rows.
+        filled.items[count:] = detach(filled.items[count:])
     return filled
 
 
@@ -229,7 +232,8 @@ class Batch(Grouping):
 
 @tagged("operators.batching.Unbatch", STAGE)
 class Unbatch(ElementWise):
-    one_to_one = False
+    one_to_one = keeps_length = False
+    reads_again = True
 
     def __init__(self, parent: Node) -> None:
         super().__init__("unbatch", parent)

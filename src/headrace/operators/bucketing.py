@@ -18,6 +18,7 @@ from headrace.core.cursor import START, Cursor, Marks
 from headrace.core.hints import Hint
 from headrace.core.keys import FILLER
 from headrace.core.node import Node, Stage
+from headrace.core.rereading import check_held, trimmed
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator
 from headrace.core.stacking import collate
@@ -36,6 +37,8 @@ _Entry = tuple[int, int, Any]
     f"{STAGE} _length _boundaries _sizes _pad _tells_reach _seed _upstream_stages",
 )
 class Bucket(Seeded, Stage):
+    reads_again = True
+
     def __init__(
         self,
         parent: Node,
@@ -67,7 +70,7 @@ class Bucket(Seeded, Stage):
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         """The hint is the input's place before the oldest held element, its place after the last
-        one read, and for each bucket the count before its first element."""
+        one read, for each bucket the count before its first element, and a digest of the held."""
         blocks, source = self.parent.input_for(None, run.wanting(1), cursor, cursor.hint)
         buckets = _Buckets(self, self._keyed(self._length, run), cursor, source)
         run.scope.replay.expect(buckets.to_reread())
@@ -114,6 +117,10 @@ class _Buckets:
         self._read, self._given = source.count, cursor.count
         self._resumed_at: int = cursor.hint[2] if cursor.hint else 0
         self._firsts = cursor.hint[4] if cursor.hint else ()
+        self._saved_digest: int | None = cursor.hint[5] if cursor.hint and cursor.hint[5:] else None
+        self._squares = 0
+        """The sum of the squares of the keys that are held."""
+
         self._marks = Marks(cursor.count, cursor.hint)
         cursor.follow(self._marks.as_hints)
 
@@ -123,13 +130,17 @@ class _Buckets:
     def add(self, block: Block) -> list[list[_Entry] | Failure]:
         made: list[list[_Entry] | Failure] = []
         if isinstance(block, Failure):
+            self._check_once_caught_up()
             self._read += 1
-            if not is_placeholder(block):
+            if is_placeholder(block):
+                self._saved_digest = None  # What a removed input gave is held no more.
+            else:
                 self._give(block, made)
             return made
         stage, rows = self._stage, block.rows()
         _native.own(rows, lambda other: other)  # a view would keep its whole block in memory
         for key, row in zip(block.keys.tolist(), rows, strict=True):
+            self._check_once_caught_up()
             count = self._read
             self._read += 1
             try:
@@ -144,12 +155,19 @@ class _Buckets:
                 if not held and self._kept:
                     self._places[number] = count, self._source.hint_at(count)
                 held.append((count, key, row))
+                self._squares += key * key
                 if len(held) >= stage._sizes[number] and count >= self._resumed_at:
                     self._give(self._take(number), made)
         return made
 
+    def _check_once_caught_up(self, *, has_ended: bool = False) -> None:
+        if self._saved_digest is not None and (has_ended or not self.to_reread()):
+            saved, self._saved_digest = self._saved_digest, None
+            check_held(self._stage.name, saved, trimmed(self._squares))
+
     def finish(self) -> list[list[_Entry] | Failure]:
         made: list[list[_Entry] | Failure] = []
+        self._check_once_caught_up(has_ended=True)
         self._resumed_at = 0
         for number, held in enumerate(self._held):
             while held:
@@ -161,6 +179,7 @@ class _Buckets:
         held = self._held[number]
         batch = held[: self._stage._sizes[number]]
         del held[: len(batch)]
+        self._squares -= sum([entry[1] * entry[1] for entry in batch])
         if not held:
             self._places.pop(number, None)
         return batch
@@ -176,7 +195,7 @@ class _Buckets:
             oldest = min(self._places.values(), key=operator.itemgetter(0), default=(read, hint))
             firsts = tuple([held[0][0] if held else read for held in self._held])
             reach = read, hint if self._stage._tells_reach else None
-            self._marks.note(self._given, (*oldest, *reach, firsts))
+            self._marks.note(self._given, (*oldest, *reach, firsts, trimmed(self._squares)))
 
 
 def _numbers(values: Any, what: str, least: int) -> list[int]:

@@ -13,7 +13,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -75,7 +75,7 @@ class BufferShuffle(Stage):
         blocks, source = self.parent.input_for(None, run.wanting(1), cursor, cursor.hint)
         slots = ENDLESS if self._by_bytes else self._capacity
         blanks, changes, *checks = cursor.hint[2:] if cursor.hint else (0, ((0, slots),), (), 0)
-        failed, digest = checks or ((), None)  # A state of version 1 has neither.
+        failed, digest = cast(Any, checks) or ((), None)  # A state of version 1 has neither.
         key = hash_ints(self._seed, run.epoch, self.random_stages, BUFFER_TAG)
         most_bytes = self._capacity if self._by_bytes else None
         buffer = _Buffer(key, most_bytes, source.count, blanks, changes, failed, digest, cursor)

@@ -198,7 +198,7 @@ def call_stacked(stage: str, fn: Callable[[Any], Any], block: Block) -> Iterator
 
 
 def _call_on_columns(fn: Callable[[Any], Any], stacked: Columns, *, is_fresh: bool) -> Any:
-    """`fn` may edit its input and then fail, so it never gets the arrays that the halves come from."""
+    """`fn` may edit its input and then fail, so it gets no array that the halves come from."""
     arrays: list[Any] = stacked.columns
     columns = [
         each.copy() if stacked.borrowed or (each.flags.writeable and not is_fresh) else each

@@ -21,6 +21,8 @@ from headrace.operators.selecting import describe_length
 
 
 class _Combination(Node):
+    keeps_length = True
+
     def __init__(self, name: str, inputs: Sequence[Node]) -> None:
         super().__init__(name, *inputs)
         self.indexed = all(node.indexed for node in inputs)

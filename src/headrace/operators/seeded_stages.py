@@ -147,7 +147,7 @@ class SeededStream(Seeded, Generate):
     def over(cls, name: str, iterable: Any, seed: int) -> SeededStream:
         _refuse_async(name, hasattr(iterable, "__aiter__"))
         make = tagged("SeededStream.__init__.<locals>.<lambda>")(lambda: iterable)
-        return cls(name, make, seed, "hr.source")
+        return cls(name, make, seed, "hr.source").of(iterable)
 
     def task(self, unit: None, run: Run, cursor: Cursor) -> Iterator[Live]:
         plain = copy.copy(self)

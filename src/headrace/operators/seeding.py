@@ -160,8 +160,10 @@ class _Steps:
 
 class _Resumable(_Steps):
     def state_dict(self) -> dict[str, Any]:
-        return {"count": self._count, "own": self._iterator.state_dict()}
+        return {"own": self._iterator.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._draws.start(lambda: self._iterator.load_state_dict(state["own"]))
-        self._count = state["count"]
+
+    def resumed_after(self, count: int) -> None:
+        self._count = count

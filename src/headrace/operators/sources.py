@@ -5,13 +5,13 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 from headrace.core import trees
 from headrace.core.arguments import type_name
 from headrace.core.blocks import Block, Column, Columns, Failure, Rows, select_column
 from headrace.core.cursor import START, Cursor
-from headrace.core.errors import DataError
+from headrace.core.errors import DataError, PipelineError
 from headrace.core.file_version import FileVersion
 from headrace.core.fixed_cost import FixedCost
 from headrace.core.keys import Positions, source_keys
@@ -198,17 +198,53 @@ def _array_at(path: str, leaf: Any) -> np.ndarray[Any, Any]:
 class Generate(Node):
     """What `make()` gives, which is called once a pass."""
 
+    _iterable: Any = None
+
     def __init__(self, name: str, make: Callable[[], Any]) -> None:
         super().__init__(name)
         self._make = make
+
+    def of(self, iterable: Any) -> Self:
+        """For a `make` that returns this very object, whose length can then be asked."""
+        self._iterable = iterable
+        self._passes_with_data = [0]  # in a list, which copies of this stage share
+        return self
+
+    @property
+    def has_state(self) -> bool:
+        """Whether it reads one object in every pass, and that has a `state_dict`."""
+        return hasattr(self._iterable, "state_dict")
+
+    @property
+    def has_length(self) -> bool:
+        return hasattr(type(self._iterable), "__len__")
+
+    def length(self) -> int:
+        return len(self._iterable)
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         return read_lives(self.task(None, run, cursor), run)
 
     def task(self, unit: None, run: Run, cursor: Cursor) -> Iterator[Live]:
-        return generated(
+        lives = generated(
             self.name, self._make, run, lambda live: live.resume(cursor, self.name, run.scope)
         )
+        return self._unless_spent(lives) if isinstance(self._iterable, Iterator) else lives
+
+    def _unless_spent(self, lives: Iterator[Live]) -> Iterator[Live]:
+        """A dataset that is its own iterator has to start over by itself."""
+        try:
+            for live in lives:
+                yield live
+                if self._passes_with_data[0] and not (live.made or live.error):
+                    raise PipelineError(
+                        f"Expected {self.name} to give elements in this pass too, but it is its "
+                        "own iterator, and is spent. Start it over in its __iter__, or pass its "
+                        "class to hr.generate."
+                    )
+                self._passes_with_data[0] += bool(live.made)
+        finally:
+            close_iterator(lives)
 
 
 def generated(

@@ -24,6 +24,8 @@ from headrace.operators.sources import generated
 class Transform(Seeded, Stage):
     """Like a generator, it is a source of keys, and is over once it has raised."""
 
+    reads_again = True
+
     def __init__(
         self, parent: Node, fn: Callable[[Iterator[Any]], Any], seed: int | None = None
     ) -> None:

@@ -27,6 +27,8 @@ from headrace.operators.seeding import refuse_idle_seed
     "_seed _upstream_stages",
 )
 class Window(Grouping):
+    reads_again = True
+
     def __init__(
         self,
         parent: Node,
@@ -50,6 +52,10 @@ class Window(Grouping):
         self.indexed = parent.indexed and key is None
         refuse_idle_seed(seed, key, "window", "key")
         self._take_seed(seed, "window")
+
+    @property
+    def has_length(self) -> bool:
+        return self._key is None and super().has_length
 
     @property
     def sequential(self) -> bool:

@@ -246,7 +246,7 @@ class Coordinator:
         """The loader hears of it at the place of the first lost task, or now if there is none."""
         with self.lock:
             self.pool.remove(worker)
-            # Its tasks may have been called off for an earlier death, which the loader will hear of.
+            # Its tasks may have been called off for an earlier death, which is the one to tell of.
             if self._lost is not None and not worker.tasks:
                 self.pool.grow_to(self.pool.least)
                 return

@@ -1,4 +1,4 @@
-"""Keeps the buffer shallow where functions read a `Shared`, whose updates a deep one would delay."""
+"""Keeps the buffer shallow where functions read a `Shared`, so that its updates come soon."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def reads_shared(pipeline: Node) -> bool:
 
 
 def _reached_from(value: Any) -> list[Any]:
-    from headrace.runtime.program import names, reducing
+    from headrace.runtime.program import names, reducing  # only where a `Shared` exists
 
     kind = type(value)
     if kind is FunctionType:

@@ -144,13 +144,11 @@ class Job:
         return host
 
     def _worker_for_stream(self, segment: Segment) -> Handle:
-        """A generator runs where it did in the last epoch, as its objects keep their state there."""
+        """A generator runs where it did in the last epoch, since its objects' state is there."""
         worker = self.pool.homes.get(segment.number)
-        if worker not in self.pool.workers or (
-            worker and worker.stuck_for_long and worker.stuck_in
-        ):
-            worker = None
-        worker = worker or self._least_burdened()
+        is_stuck = worker is not None and worker.stuck_in is not None and worker.stuck_for_long
+        if worker is None or is_stuck or worker not in self.pool.workers:
+            worker = self._least_burdened()
         if segment.is_one_task:
             self.pool.homes[segment.number] = worker
         return worker

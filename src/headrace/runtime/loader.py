@@ -332,6 +332,10 @@ class Loader(ForTrainers, Generic[T_co]):
     def _move_to(self, origin: Place, *, refusal: str | None = None, follows: bool = False) -> None:
         turns = self._turns
         turns.interrupt(refusal=refusal, follows=follows)
+        if not (origin.is_loaded or origin.before) and origin is not turns.origin:
+            stages = (node for node in self._node.walk() if isinstance(node, Generate))
+            if any(node.has_state for node in stages):
+                origin = turns.following(origin)
         if (old := turns.receiver) is not None:
             self._consumption.earlier_elements += old.place()[0] - old.start.taken
             turns.receiver = None
@@ -355,7 +359,7 @@ class Loader(ForTrainers, Generic[T_co]):
                 if is_as_loaded and not executor.refresh(is_under_way=True):
                     return old
         self._move_to(origin)
-        return self._begin_at(origin)
+        return self._begin_at(turns.origin)
 
     def _begin_at(self, start: Place) -> Receiver:
         from headrace.runtime import freshness, state

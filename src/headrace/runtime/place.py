@@ -24,6 +24,13 @@ class Place(NamedTuple):
     skips: tuple[Skip, ...] = ()
     """The elements ahead that `skip_errors` has dropped before."""
 
+    before: "Place | None" = None
+    """Where the pass before this one was left, if a source has a state of its own. It may change
+    that as a pass ends, so a worker that has not run that pass must finish it first."""
+
+    is_loaded: bool = False
+    """Whether it comes from a saved state, and the workers know nothing of it."""
+
     @property
     def is_within_epoch(self) -> bool:
         return bool(self.taken or self.offset)

@@ -57,7 +57,7 @@ class Receiver:
         freshness: Freshness | None = None,
         keeps_first: bool = False,
     ) -> None:
-        """`skipping` are the stages whose skips a resume needs. With `keeps_first` it can `rewind`."""
+        """A resume needs the skips of the stages `skipping`. `keeps_first` allows `rewind`."""
         self._skipping = tuple(skipping)
         self._freshness = freshness
         self._keeps_first = keeps_first
@@ -76,7 +76,15 @@ class Receiver:
         self._last_loss: Lost | None = None
         self.ended = False
         self.error: BaseException | None = None
+        if start.is_loaded:
+            self._finish_the_pass_before()
         self._begin({})
+
+    def _finish_the_pass_before(self) -> None:
+        if self.start.before is not None and not self.place()[0]:
+            consumption = type(self._consumption)()
+            before = self.start.before._replace(is_loaded=False)
+            Receiver(self._executor, self._jobs, before, consumption, self._timeout).refill()
 
     def _begin(self, cautions: Cautions) -> None:
         self._finished = Taken(next(self._jobs), 0, 0, 0)
@@ -84,7 +92,7 @@ class Receiver:
         self._early: list[Delivery | Exception] = []
         self._wants_receipt = True
         self._opening = True
-        here, size = self.here(), self._freshness and self._freshness.size
+        here, size = self.here(), self._freshness.size if self._freshness else None
         known = skips.Skips(self._skipping, here.skips)
         begin = Begin(self._finished.job, here.epoch, here.taken, here.hint, cautions, known, size)
         self._executor.request(begin)
@@ -234,6 +242,7 @@ class Receiver:
         self._executor.restart()
         if error := self._deaths.verdict(lost, latest, self.place()[0]):
             raise self._fail(error)
+        self._finish_the_pass_before()
         self._begin(self._deaths.cautions)
         self._last_loss, self.error = lost, None
         message = f"{lost}. The loader has started new workers, which redo what was lost."

@@ -27,6 +27,7 @@ from headrace.operators.sources import Arrays, Items
 # Paths count whole, and by their last two parts and their last, in case their folder has moved.
 PATH_PARTS = 0, 2, 1
 VALUES_OF_A_ROW = 4
+GOLDEN_SECTION = 0.618  # Steps of it line up with no axis of a row.
 WORTH_REMEMBERING = 10_000
 
 # How far into a dataset object its lists are looked for, as through a `Subset`.
@@ -124,8 +125,9 @@ def _some_values(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     width = array[0:1].size
     if width <= VALUES_OF_A_ROW:
         return array.reshape(len(array), width)
-    chosen = np.arange(1, VALUES_OF_A_ROW + 1) * width * 0.618 % width
-    return array[:, *np.unravel_index(chosen.astype(np.int64), array.shape[1:])]
+    chosen = np.arange(1, VALUES_OF_A_ROW + 1) * width * GOLDEN_SECTION % width
+    where: Any = slice(None), *np.unravel_index(chosen.astype(np.int64), array.shape[1:])
+    return np.asarray(array[where])
 
 
 def _order_of_list(elements: Any) -> list[str]:

@@ -38,7 +38,7 @@ _FIELDS: dict[str, type] = {
     "mixed": str,
     "checksum": str,
 }
-_SINCE_VERSION_2: dict[str, type] = {"skips": str, "orders": str, "datasets": str}
+_SINCE_VERSION_2: dict[str, type] = {"skips": str, "orders": str, "datasets": str, "before": str}
 
 _RANK_ARGUMENTS = re.compile(r"^shard\(.*|^batch\(n=\d+")
 
@@ -110,6 +110,7 @@ class States:
             "skips": skips.as_text(skips.still_ahead(skipped, hint)) if skipped else "",
             "orders": self._sources.orders,
             "datasets": self._sources.own_states(),
+            "before": "" if taken or start.before is None else _as_text(start.before),
         }
         state["checksum"] = _checksum(self._digest, state)
         return state
@@ -121,7 +122,10 @@ class States:
         if start.is_within_epoch:
             self._sources.check_orders(state.get("orders", ""))
         self._sources.load_own_states(state.get("datasets", ""))
-        return start
+        before = state.get("before")
+        return start._replace(
+            before=Place(*hints.parse(before)) if before else None, is_loaded=True
+        )
 
     def _start_of(self, state: Mapping[str, Any]) -> Place:
         from headrace.runtime import remixing
@@ -169,10 +173,14 @@ class States:
         )
 
 
+def _as_text(place: Place) -> str:
+    return hints.Texts(place[:3]).at(0)
+
+
 def _pinned_alike(state: Mapping[str, Any], own: list[str]) -> list[str]:
     """The state's pipeline, with each `epoch(k)` of `own` that changes nothing in its epoch `k`.
 
-    So a shuffle that has to be pinned, to keep its held-out part out, goes on from an earlier state.
+    So a state goes on once its shuffle has been pinned, to keep a held-out part out.
     """
     saved: list[str] = list(state["pipeline"])
     if any(line.startswith(("repeat(", "mix(")) for line in own):
@@ -221,7 +229,7 @@ def _check_whole(state: Any) -> None:
                 f"{type_name(state[name])}. {_AS_SAVED}"
             )
     if (
-        version < 1
+        version not in range(1, VERSION + 1)
         or not all(type(line) is str for line in state["pipeline"])
         or state["checksum"] != _checksum(_digest(state["pipeline"]), state)
     ):
@@ -256,5 +264,5 @@ def _digest(pipeline: list[str]) -> int:
 def _checksum(digest: int, state: Mapping[str, Any]) -> str:
     text = "{epoch} {taken} {hint} {dealt} {reordered:d}{mixed}".format_map(state)
     if state["version"] > 1:
-        text += " {skips} {orders} {datasets}".format_map(state)
+        text += " {skips} {orders} {datasets} {before}".format_map(state)
     return f"{zlib.crc32(text.encode('ascii', 'replace'), digest):08x}"

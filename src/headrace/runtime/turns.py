@@ -4,8 +4,8 @@ A loader has one set of workers, so its iterators take turns. An older one keeps
 on from there if it is read again. The newer one has then lost its turn for good, and raises: two
 that alternated would restart the pipeline at every element.
 
-An iterator that gave one element and no more was a *look*. The next one starts where it did, so that
-a look on one rank does not put that rank an epoch ahead. Only a look after a look moves on.
+An iterator that gave one element and no more was a *look*. The next one starts where it did, so
+that a look on one rank does not put that rank an epoch ahead. Only a look after a look moves on.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from headrace.runtime.receiving import Receiver
 
 LOST_TO_AN_OLDER = (
     "Two iterators of one loader were read side by side, as in zip(loader, loader), but a loader "
-    "serves one at a time. Call prefetch() once for each. For pairs of neighbours, zip one iterator "
-    "with itself."
+    "serves one at a time. Call prefetch() once for each. For pairs of neighbours, zip one "
+    "iterator with itself."
 )
 LOST_TO_A_STATE = (
     "This iterator was under way when load_state_dict moved its loader. Iterate the loader anew, "
@@ -98,6 +98,13 @@ class Turns:
         if is_under_way and self.is_being_read:
             self._chosen = start  # It holds even if that iterator goes on first.
         return None if self._chosen and epoch == self.origin.epoch else start
+
+    def following(self, origin: Place) -> Place:
+        """`origin`, with the place at which the current pass is left."""
+        receiver = self.receiver
+        left = self.origin if receiver is None else receiver.here()
+        before = left._replace(before=None) if left.taken else left.before
+        return origin._replace(before=before, is_loaded=receiver is None and left.is_loaded)
 
     def forget_choices(self) -> None:
         self._chosen, self._before_looks, self._may_look_again = None, None, True

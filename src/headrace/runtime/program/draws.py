@@ -58,7 +58,8 @@ class Draws:
         if self._keeps_globals is None:
             keeper = self._manifest.keeps_global_draws
             is_keeper = self._in_pool and start.segment == keeper
-            self._keeps_globals = is_keeper or (keeper is None and not any(self._salt()))
+            is_first = not (self._manifest.loader or any(self._salt()))
+            self._keeps_globals = is_keeper or (keeper is None and is_first)
         self._branch_waiting()
         for place, generator in generators.global_generators().items():
             if place not in self._globals_seen:
@@ -80,7 +81,7 @@ class Draws:
     def _branch_global(self, place: str, generator: Any) -> None:
         self._globals_seen.add(place)
         if not self._keeps_globals:
-            generators.branch(generator, hash_ints(*self._salt()))
+            generators.branch(generator, hash_ints(self._manifest.loader, *self._salt()))
 
     def _branch_waiting(self) -> None:
         for key in list(self._waiting) if self._start else ():

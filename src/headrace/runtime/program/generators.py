@@ -52,7 +52,7 @@ def _bits_of(generator: Any) -> dict[str, Any]:
 def was_just_seeded(generator: Any) -> bool:
     """Whether nothing has been drawn since a call of its `seed` method."""
     if isinstance(generator, random.Random):
-        return generator.getstate()[1][-1] == _MERSENNE_WORDS
+        return bool(generator.getstate()[1][-1] == _MERSENNE_WORDS)
     if hasattr(generator, "manual_seed"):
         fresh = type(generator)().manual_seed(generator.initial_seed())
         return bool(state_of(fresh) == state_of(generator))

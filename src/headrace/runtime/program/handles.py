@@ -39,7 +39,7 @@ class File(NamedTuple):
 
     def locate(self) -> str:
         same_host = self.host == os.uname().nodename
-        for path in filter(None, (self.path, same_host and self.descriptor)):
+        for path in filter(None, (self.path, self.descriptor if same_host else None)):
             with contextlib.suppress(OSError):
                 status = Path(path).stat()
                 same_size = self.size in (None, status.st_size)

@@ -112,6 +112,8 @@ class Manifest(NamedTuple):
     """The segment whose generator function goes on with the global generators as they are."""
 
     rank: int
+    loader: int
+    """How many loaders the trainer has started before this one."""
 
 
 class Shipment(NamedTuple):

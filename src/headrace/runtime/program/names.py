@@ -7,7 +7,7 @@ import functools
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from headrace.core.modules import SCRIPT, is_installed, usual_name
 
@@ -56,7 +56,7 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(constant)
 
 
-def is_module(value: object) -> bool:
+def is_module(value: object) -> TypeGuard[ModuleType]:
     """Unlike `isinstance`, this runs no code of a proxy."""
     return issubclass(type(value), ModuleType)
 

@@ -31,7 +31,7 @@ from headrace.runtime.program.reducing import Memoised, Reduced, is_class
 SHARED_ARRAY_BYTES = 64_000
 LONG_CONTAINER = 1000
 
-# A list that the user's code holds is no longer a true list once it is shared, so it must be worth it.
+# A list that the user's code holds is no true list once it is shared, so that must be worth it.
 LONG_LIST_OF_USER = 50_000
 
 # What a value may weigh that is sent only in case it is needed.
@@ -149,7 +149,7 @@ class Packer:
     def digest_of_array(self, array: np.ndarray[Any, Any]) -> int:
         arrays = self.known.arrays
         if id(array) not in arrays:
-            # Its transpose is the same bytes, and needs no copy where the array is in Fortran order.
+            # The transpose of an array in Fortran order has the same bytes, and needs no copy.
             in_order = array.T if array.flags.f_contiguous else array
             arrays[id(array)] = array, _native.digest(in_order, rebuilding.same)
         self.digested.add(id(array))
@@ -414,5 +414,5 @@ def _is_imported(module: Any) -> bool:
 
 def _with_lists(reduced: Reduced) -> Reduced:
     """With lists in place of the iterators of items, and all six parts."""
-    create, arguments, state, items, pairs, fill = *reduced, *[None] * (6 - len(reduced))
+    create, arguments, state, items, pairs, fill = [*reduced, None, None, None, None][:6]
     return create, arguments, state, list(items or ()), list(pairs or ()), fill

@@ -35,9 +35,9 @@ _IS_HEAP_TYPE = 1 << 9
 _cloudpickler = cloudpickle.Pickler(io.BytesIO(), 5)
 
 
-def is_constant(value: object) -> bool:
+def is_constant(value: Any) -> bool:
     kind = type(value)
-    return kind in _CONSTANTS or (kind is tuple and all(map(is_constant, value)))  # type: ignore[arg-type]
+    return kind in _CONSTANTS or (kind is tuple and all(map(is_constant, value)))
 
 
 def is_class(value: object) -> bool:
@@ -60,7 +60,7 @@ def is_own(definition: Any) -> bool:
 
 
 def travels_by_value(definition: Any) -> bool:
-    """A function that holds values travels so too, as an import would give it those of the start."""
+    """So does a function that holds values, as an import would give it those of the start."""
     if is_class(definition):
         return not names.is_found_by_name(definition) and _can_be_copied(definition)
     if not names.is_found_by_name(definition):
@@ -159,9 +159,9 @@ def reduce_object(value: Any) -> Reduced | str:
     try:
         return handles.reduce_handle(value) or _as_pickle_would(value)
     except Exception:
-        if (place := _place_in_library(value)) is None:
+        if (home := _place_in_library(value)) is None:
             raise
-        return rebuilding.by_name, tuple(place.split(":"))
+        return rebuilding.by_name, tuple(home.split(":"))
 
 
 def _reduce_module(module: ModuleType) -> Reduced:

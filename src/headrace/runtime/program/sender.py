@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import pickle
 import sys
 from collections import Counter, OrderedDict
@@ -33,6 +34,8 @@ from headrace.runtime.program.survey import Survey, Variable
 
 MOST_REMEMBERED_GENERATORS = 1024
 
+_loaders = itertools.count()
+
 _loaders_given: OrderedDict[int, tuple[Any, int]] = OrderedDict()
 """How many loaders each generator has gone to, so that the next does not draw the same again."""
 
@@ -52,6 +55,7 @@ class Sender:
 
     def __init__(self, *, remote: bool) -> None:
         self._remote = remote
+        self._number = next(_loaders)
         self._known = Knowledge()
         self._sent: _Snapshot | None = None
         self._unpicklable: dict[Variable, tuple[Any, bool]] = {}
@@ -123,6 +127,7 @@ class Sender:
             generators=self._generators(objects, graph, packer, list(roots), run_once),
             keeps_global_draws=min(run_once, default=None),
             rank=0 if rank is None else rank.number,
+            loader=self._number,
         )
         files = {file.token: file for key, file in packer.files.items() if key in used}
         return _Snapshot(manifest, files, _reached(roots, graph), objects)
@@ -212,7 +217,7 @@ def _count_a_loader(generator: Any) -> int:
 def _memos(
     objects: dict[Key, Any], graph: dict[Key, set[Key]], packer: Packer, survey: Survey
 ) -> dict[Key, int]:
-    """The trainer's `cache_clear()` leaves no trace, so a worker goes by what the function reads."""
+    """A `cache_clear()` leaves no trace, so a worker goes by what the function reads."""
 
     def content(key: Key) -> Any:
         if isinstance(key, Variable) and key not in packer.records:
@@ -246,7 +251,7 @@ def _keys_in(values: Iterable[Value]) -> Iterable[Key]:
 def _is_frozen(array: np.ndarray[Any, Any]) -> bool:
     while isinstance(array.base, np.ndarray) and not array.flags.writeable:
         array = array.base
-    return not array.flags.writeable and (array.base is None or type(array.base) is bytes)
+    return not array.flags.writeable and (array.base is None or isinstance(array.base, bytes))
 
 
 def _pickled(values: dict[str, Any]) -> dict[str, bytes]:
@@ -256,7 +261,7 @@ def _pickled(values: dict[str, Any]) -> dict[str, bytes]:
             pickles[name] = pickling.dumps(value)
         except Exception as error:
             raise PipelineError(
-                f"Workers need {name} as the trainer has them, but they cannot be pickled: {error}. "
+                f"Workers need the trainer's setting of {name}, which cannot be pickled: {error}. "
                 'Use plain values there, or prefetch(mode="thread").'
             ) from error
     return pickles

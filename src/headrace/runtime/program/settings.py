@@ -141,7 +141,7 @@ SETTINGS = {
     "the environment's changes": Setting(
         "os", _changed_environment, _set_environment, is_incidental=True
     ),
-    "the working folder": Setting("os", _folder, lambda _, to: to and os.chdir(to), is_local=True),
+    "the working folder": Setting("os", _folder, lambda _, to: os.chdir(to or "."), is_local=True),
     "sys.path": Setting(
         "sys",
         lambda _: list(map(str, sys.path)),
@@ -157,7 +157,7 @@ SETTINGS = {
     "the decimal context": Setting(
         "decimal",
         lambda d: {name: getattr(d.getcontext(), name) for name in ("prec", "rounding")},
-        lambda d, values: [setattr(d.getcontext(), *each) for each in values.items()],
+        lambda d, values: d.setcontext(d.Context(**values)),
     ),
     "the locale": Setting(
         "locale",

@@ -98,16 +98,12 @@ class Survey:
         for name, value in list(variables.items()):
             if _is_special(name) or names.is_module(value):
                 continue
-            if is_class(value) and value.__qualname__ == f"{owner}.{name}".lstrip("."):
-                if value.__module__ == module and not issubclass(value, enum.Enum):
+            place = Variable(module, (owner, name))
+            if is_class(value) and _is_defined_there(value, place):
+                if not issubclass(value, enum.Enum):
                     self._add_data(module, value.__qualname__, vars(value))
-                    continue
-            is_code = is_class(value) or hasattr(type(value), "__get__")
-            if is_code and (getattr(value, "__name__", name) == name or owner):
-                if type(value) is not FunctionType or names.module_of(value) is not None:
-                    continue  # The import makes it, unless the script has put it there.
-            if type(value).__module__ not in ("typing", "__future__"):
-                self.add(None, module, (owner, name), value)
+            elif not _is_made_by_import(value, place):
+                self.add(None, module, place.slot, value)
 
     def _follow(self, reader: Key, definition: Any, calls: int = 0) -> None:
         code = "code", id(definition)
@@ -275,6 +271,16 @@ def _is_special(name: str) -> bool:
 
 def _is_descriptor(value: Any) -> bool:
     return hasattr(type(value), "__get__")
+
+
+def _is_made_by_import(value: Any, variable: Variable) -> bool:
+    """Code under its own name is taken to be, unless it is the script's. So are annotations."""
+    if type(value) is FunctionType and names.module_of(value) is None:
+        return _is_generated(value)
+    if is_class(value) or _is_descriptor(value):
+        owner, name = variable.slot
+        return bool(owner) or getattr(value, "__name__", name) == name
+    return type(value).__module__ in ("typing", "__future__")
 
 
 def _is_generated(method: Any) -> bool:

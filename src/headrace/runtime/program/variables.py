@@ -33,7 +33,7 @@ class NotCarried:
         )
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise PipelineError(self._message)
+        raise PipelineError(vars(self)["_message"])
 
     __getattr__ = __setattr__ = __call__ = __getitem__ = __setitem__ = __contains__ = _refuse
     __iter__ = __len__ = __bool__ = __enter__ = __exit__ = __str__ = __array__ = _refuse
