@@ -6,6 +6,7 @@ permutation and the order of a mix with the library; other tests pin those.
 
 import dataclasses
 import itertools
+import threading
 from collections.abc import Callable
 
 import numpy as np
@@ -28,6 +29,9 @@ class Modelled:
     has_pieces: bool = False
     """Whether a buffered shuffle would permute the inputs of an expansion."""
 
+    reshuffled: bool = False
+    """Whether a shuffle that is not pinned comes before, so that a cut may be refused."""
+
     def then(self, text, dataset, model, **changes):
         changes.setdefault("has_pieces", self.has_pieces)
         return dataclasses.replace(
@@ -36,7 +40,10 @@ class Modelled:
 
     def random(self, text, dataset, model):
         stages = self.random_stages + 1
-        return self.then(text, dataset, model, random_stages=stages, pinned=False)
+        reshuffled = self.reshuffled or text.startswith("shuffle")
+        return self.then(
+            text, dataset, model, random_stages=stages, pinned=False, reshuffled=reshuffled
+        )
 
     @property
     def indexed(self):
@@ -61,6 +68,7 @@ def source(rng):
         [
             (f"range({n})", hr.range(n)),
             (f"source({n})", hr.source(list(range(n)))),
+            (f"rows({n})", hr.source([{"i": i} for i in range(n)]).map(lambda row: row.pop("i"))),
             (f"arrays({n})", hr.arrays(np.arange(n)).map(int)),
             (f"generate({n})", hr.generate(lambda: (i for i in range(n)))),
         ]
@@ -93,6 +101,43 @@ def random_mapped(p, rng):
 
     dataset = p.dataset.random_map(lambda x, rng: x + int(rng.integers(100)), seed=5)
     return p.random("random_map()", dataset, model)
+
+
+class Renderer:
+    """It returns one buffer again and again, on each thread."""
+
+    def __init__(self):
+        self.rows = {}
+
+    def __call__(self, v):
+        row = self.rows.setdefault(threading.get_ident(), {"x": np.zeros(1, int)})
+        row["x"][0] = 3 * (v % 50)
+        return row
+
+
+def with_habits(p, rng):
+    """Functions that are impure in ordinary ways, and whose results are those of a pure one."""
+    table, failed = [{"x": [3 * v]} for v in range(50)], set()
+
+    def bump(row):
+        row["x"][0] += 1
+        return row
+
+    def bump_or_fail(row):
+        if int(bump(row)["x"][0]) == 4 and not failed:
+            failed.add(True)
+            raise OSError
+        return row
+
+    make = rng.choice([lambda v: table[v % 50], Renderer()])
+    options = rng.choice([{}, {"concurrency": 3}])
+    rows = p.dataset.map(make, **options)
+    rows = rows.map(bump) if rng.random() < 0.7 else rows.map(bump_or_fail, retries=1)
+    return p.then(
+        f"with_habits({type(make).__name__}, {options})",
+        rows.map(lambda row: int(row.pop("x")[0])),
+        lambda e: [(k, 3 * (v % 50) + 1) for k, v in p.model(e)],
+    )
 
 
 def filtered(p, rng):
@@ -167,12 +212,18 @@ def repeated(p, rng):
 
 def pinned(p, rng):
     return p.then(
-        "epoch(3)", p.dataset.epoch(3), lambda e: p.model(3), pinned=True, has_pieces=False
+        "epoch(3)",
+        p.dataset.epoch(3),
+        lambda e: p.model(3),
+        pinned=True,
+        has_pieces=False,
+        reshuffled=False,
     )
 
 
 def cut(p, rng):
     a, b = rng.choice([0, 0, 1, 9]), rng.choice([5, 40, 1000])
+    p = pinned(p, rng) if a and p.reshuffled else p
     dataset = p.dataset.skip(a).take(b)
     return p.then(
         f"skip({a}).take({b})", dataset, lambda e: p.model(e)[a : a + b], has_pieces=False
@@ -181,6 +232,7 @@ def cut(p, rng):
 
 def sliced(p, rng):
     which = slice(rng.choice([None, 2, -20]), rng.choice([None, -1]), rng.choice([None, 3, -1]))
+    p = pinned(p, rng) if p.indexed and p.reshuffled and (which.start or which.step == -1) else p
     return p.then(f"[{which}]", p.dataset[which], lambda e: p.model(e)[which]) if p.indexed else p
 
 
@@ -262,6 +314,7 @@ def combined(p, rng):
         repeats=p.repeats + other.repeats,
         pinned=p.pinned and other.pinned,
         has_pieces=p.has_pieces or other.has_pieces,
+        reshuffled=p.reshuffled or other.reshuffled,
     )
 
 
@@ -290,6 +343,7 @@ def mixed(p, rng):
         model,
         random_stages=0,
         repeats=0,
+        reshuffled=False,
         pinned=p.pinned and other.pinned,
         has_pieces=False,
     )
@@ -350,6 +404,7 @@ def packed(p, rng):
 STAGES = [
     *(mapped, random_mapped, random_mapped, filtered, interleaved, shuffled, shuffled),
     *(buffer_shuffled, repeated, pinned, cut, sliced, enumerated, grouped, grouped),
+    *(with_habits, with_habits),
     *(transformed, failing, cached, combined, mixed, bucketed, packed),
 ]
 

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 
 from headrace.core.late import _native
 from headrace.core.room import Room
+from headrace.core.skips import Skips
 
 T = TypeVar("T")
 
@@ -47,6 +48,9 @@ class Scope:
 
     tracer: Callable[[str, int], None] | None = None
     """Told of the stage and the key before each call, while the loader looks for a crash."""
+
+    skips = Skips()
+    """The current job's, where that runs its serial stages."""
 
     room: Room | None = None
     """In a worker that runs concurrent tasks, how many bytes their calls may still make."""

@@ -18,6 +18,7 @@ from headrace.core.cursor import START, Cursor, Marks
 from headrace.core.hints import Hint
 from headrace.core.keys import FILLER
 from headrace.core.node import Node, Stage
+from headrace.core.rereading import check_held, trimmed
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator
 from headrace.core.stacking import collate
@@ -25,15 +26,27 @@ from headrace.core.tags import STAGE, tagged
 from headrace.operators.calling import call_rows
 from headrace.operators.mixing import is_placeholder
 from headrace.operators.reach import may_change
+from headrace.operators.seeding import Seeded
 
 # The count of inputs before an element, its key, and the element.
 _Entry = tuple[int, int, Any]
 
 
-@tagged("operators.bucketing.Bucket", f"{STAGE} _length _boundaries _sizes _pad _tells_reach")
-class Bucket(Stage):
+@tagged(
+    "operators.bucketing.Bucket",
+    f"{STAGE} _length _boundaries _sizes _pad _tells_reach _seed _upstream_stages",
+)
+class Bucket(Seeded, Stage):
+    reads_again = True
+
     def __init__(
-        self, parent: Node, length: Callable[[Any], Any], boundaries: Any, sizes: Any, pad: Any
+        self,
+        parent: Node,
+        length: Callable[[Any], Any],
+        boundaries: Any,
+        sizes: Any,
+        pad: Any,
+        seed: int | None = None,
     ) -> None:
         super().__init__(stage_name("bucket", length), parent)
         self.indexed = False
@@ -42,6 +55,7 @@ class Bucket(Stage):
         self._sizes = _numbers(sizes, "bucket's batch_sizes", 1)
         self._pad = pad
         self._tells_reach = may_change(parent)
+        self._take_seed(seed, "bucket")
         if any(a >= b for a, b in itertools.pairwise(self._boundaries)):
             raise ValueError(f"bucket expected rising boundaries, but got {self._boundaries}.")
         if len(self._sizes) != len(self._boundaries) + 1:
@@ -51,13 +65,14 @@ class Bucket(Stage):
             )
 
     def arguments(self) -> dict[str, Any]:
-        return {"boundaries": self._boundaries, "batch_sizes": self._sizes, "pad": self._pad}
+        own = {"boundaries": self._boundaries, "batch_sizes": self._sizes, "pad": self._pad}
+        return own | super().arguments()
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         """The hint is the input's place before the oldest held element, its place after the last
-        one read, and for each bucket the count before its first element."""
+        one read, for each bucket the count before its first element, and a digest of the held."""
         blocks, source = self.parent.input_for(None, run.wanting(1), cursor, cursor.hint)
-        buckets = _Buckets(self, cursor, source)
+        buckets = _Buckets(self, self._keyed(self._length, run), cursor, source)
         run.scope.replay.expect(buckets.to_reread())
         try:
             for block in blocks:
@@ -78,8 +93,7 @@ class Bucket(Stage):
                 members = [[entry[2] for entry in group] for group in groups]
                 yield from call_rows(self.name, stack, Rows(members, keys), run)
 
-    def _number_of(self, element: Any) -> int:
-        length = self._length(element)
+    def _number_of(self, length: Any) -> int:
         try:
             return bisect_right(self._boundaries, operator.index(length))
         except TypeError:
@@ -93,13 +107,20 @@ class _Buckets:
     """The input's hint is taken as a bucket gets its first element. So the input's log stays
     short, however long a rare bucket waits."""
 
-    def __init__(self, stage: Bucket, cursor: Cursor, source: Cursor) -> None:
+    def __init__(
+        self, stage: Bucket, length_of: Callable[[Any, int], Any], cursor: Cursor, source: Cursor
+    ) -> None:
+        self._length_of = length_of
         self._stage, self._source, self._kept = stage, source, cursor.kept
         self._held: list[list[_Entry]] = [[] for _ in stage._sizes]
         self._places: dict[int, tuple[int, Hint]] = {}
         self._read, self._given = source.count, cursor.count
         self._resumed_at: int = cursor.hint[2] if cursor.hint else 0
         self._firsts = cursor.hint[4] if cursor.hint else ()
+        self._saved_digest: int | None = cursor.hint[5] if cursor.hint and cursor.hint[5:] else None
+        self._squares = 0
+        """The sum of the squares of the keys that are held."""
+
         self._marks = Marks(cursor.count, cursor.hint)
         cursor.follow(self._marks.as_hints)
 
@@ -109,17 +130,21 @@ class _Buckets:
     def add(self, block: Block) -> list[list[_Entry] | Failure]:
         made: list[list[_Entry] | Failure] = []
         if isinstance(block, Failure):
+            self._check_once_caught_up()
             self._read += 1
-            if not is_placeholder(block):
+            if is_placeholder(block):
+                self._saved_digest = None  # What a removed input gave is held no more.
+            else:
                 self._give(block, made)
             return made
         stage, rows = self._stage, block.rows()
         _native.own(rows, lambda other: other)  # a view would keep its whole block in memory
         for key, row in zip(block.keys.tolist(), rows, strict=True):
+            self._check_once_caught_up()
             count = self._read
             self._read += 1
             try:
-                number = stage._number_of(row)
+                number = stage._number_of(self._length_of(row, key))
             except Exception as error:
                 self._give(Failure.at(stage.name, key, error), made)
                 continue
@@ -130,12 +155,19 @@ class _Buckets:
                 if not held and self._kept:
                     self._places[number] = count, self._source.hint_at(count)
                 held.append((count, key, row))
+                self._squares += key * key
                 if len(held) >= stage._sizes[number] and count >= self._resumed_at:
                     self._give(self._take(number), made)
         return made
 
+    def _check_once_caught_up(self, *, has_ended: bool = False) -> None:
+        if self._saved_digest is not None and (has_ended or not self.to_reread()):
+            saved, self._saved_digest = self._saved_digest, None
+            check_held(self._stage.name, saved, trimmed(self._squares))
+
     def finish(self) -> list[list[_Entry] | Failure]:
         made: list[list[_Entry] | Failure] = []
+        self._check_once_caught_up(has_ended=True)
         self._resumed_at = 0
         for number, held in enumerate(self._held):
             while held:
@@ -147,6 +179,7 @@ class _Buckets:
         held = self._held[number]
         batch = held[: self._stage._sizes[number]]
         del held[: len(batch)]
+        self._squares -= sum([entry[1] * entry[1] for entry in batch])
         if not held:
             self._places.pop(number, None)
         return batch
@@ -162,7 +195,7 @@ class _Buckets:
             oldest = min(self._places.values(), key=operator.itemgetter(0), default=(read, hint))
             firsts = tuple([held[0][0] if held else read for held in self._held])
             reach = read, hint if self._stage._tells_reach else None
-            self._marks.note(self._given, (*oldest, *reach, firsts))
+            self._marks.note(self._given, (*oldest, *reach, firsts, trimmed(self._squares)))
 
 
 def _numbers(values: Any, what: str, least: int) -> list[int]:

@@ -34,6 +34,8 @@ from headrace.runtime.messages import (
     Ready,
     Replayed,
     Report,
+    Request,
+    Resize,
     Returned,
     Settings,
     Stalled,
@@ -108,7 +110,7 @@ class Coordinator:
             self.pool.least = max(self.settings.workers or wanted, len(self.pool.workers))
             self.pool.sharers = self.pool.least if plan.concurrent else 1
 
-    def on_request(self, message: Begin | Taken | Stalled) -> None:
+    def on_request(self, message: Request) -> None:
         with self.lock:
             if isinstance(message, Begin):
                 self._end_job()
@@ -117,12 +119,15 @@ class Coordinator:
                     return
                 self.pool.grow_to(self.pool.least)
                 self._replayed_before = self._replayed()
+                self.scope.skips = message.skips
                 self.depth.restart()
                 self._job = Job(self, message, self._plan.root)
             job = self._job
             if job is None or job.number != message.job:
                 return
-            if not isinstance(message, Begin):
+            if isinstance(message, Resize):
+                job.budget.size = message.size
+            elif not isinstance(message, Begin):
                 job.budget.taken = max(job.budget.taken, Taken(*message))
                 if not job.over:
                     self.depth.took(job.budget.taken.nbytes, job.budget.buffered_bytes)
@@ -241,7 +246,7 @@ class Coordinator:
         """The loader hears of it at the place of the first lost task, or now if there is none."""
         with self.lock:
             self.pool.remove(worker)
-            # Its tasks may have been called off for an earlier death, which the loader will hear of.
+            # Its tasks may have been called off for an earlier death, which is the one to tell of.
             if self._lost is not None and not worker.tasks:
                 self.pool.grow_to(self.pool.least)
                 return

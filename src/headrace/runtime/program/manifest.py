@@ -38,7 +38,8 @@ class Extent(NamedTuple):
 class Constant(NamedTuple):
     """A variable that holds a number, text or the like."""
 
-    value: Any
+    marshalled: bytes
+    """As bytes, 1, 1.0 and True differ, and NaN equals itself."""
 
 
 class Pickled(NamedTuple):
@@ -111,6 +112,8 @@ class Manifest(NamedTuple):
     """The segment whose generator function goes on with the global generators as they are."""
 
     rank: int
+    loader: int
+    """How many loaders the trainer has started before this one."""
 
 
 class Shipment(NamedTuple):

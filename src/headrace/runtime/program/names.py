@@ -7,7 +7,7 @@ import functools
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from headrace.core.modules import SCRIPT, is_installed, usual_name
 
@@ -56,7 +56,7 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(constant)
 
 
-def is_module(value: object) -> bool:
+def is_module(value: object) -> TypeGuard[ModuleType]:
     """Unlike `isinstance`, this runs no code of a proxy."""
     return issubclass(type(value), ModuleType)
 
@@ -103,6 +103,15 @@ def is_found_by_name(definition: Any) -> bool:
     for part in getattr(definition, "__qualname__", "").split("."):
         found = getattr(found, part, None)
     return found is definition
+
+
+def imported_by(function: Any) -> Iterator[ModuleType]:
+    """The loaded modules that its import statements may mean, relative ones included."""
+    package = str(function.__globals__.get("__package__") or "").split(".")
+    prefixes = [".".join(package[:count]) for count in range(len(package) + 1)]
+    for name in names_in(function.__code__).imports:
+        candidates = {name.partition(".")[0], *(f"{p}.{name}".strip(".") for p in prefixes)}
+        yield from filter(None, map(importable, sorted(candidates)))
 
 
 def top_level_code(module: ModuleType) -> CodeType | None:

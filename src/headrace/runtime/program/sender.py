@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import pickle
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,8 +34,20 @@ from headrace.runtime.program.survey import Survey, Variable
 
 MOST_REMEMBERED_GENERATORS = 1024
 
+_loaders = itertools.count()
+
 _loaders_given: OrderedDict[int, tuple[Any, int]] = OrderedDict()
 """How many loaders each generator has gone to, so that the next does not draw the same again."""
+
+
+class _Snapshot(NamedTuple):
+    manifest: Manifest
+    files: dict[bytes, MemoryFile]
+    needed: set[Key]
+    """The records and variables that the pipeline's code reaches."""
+
+    objects: dict[Key, Any]
+    """They are kept alive, since their ids are keys."""
 
 
 class Sender:
@@ -42,8 +55,9 @@ class Sender:
 
     def __init__(self, *, remote: bool) -> None:
         self._remote = remote
+        self._number = next(_loaders)
         self._known = Knowledge()
-        self._last: tuple[Manifest, Packer] | None = None
+        self._sent: _Snapshot | None = None
         self._unpicklable: dict[Variable, tuple[Any, bool]] = {}
         self._salts: dict[Key, int] = {}
         self.files: dict[bytes, MemoryFile] = {}
@@ -52,29 +66,35 @@ class Sender:
     def choose(self, plan: Plan, pipeline: Node) -> None:
         self._plan, self._pipeline = plan, pipeline
 
-    def update(self) -> bool:
-        """Whether there is a new `shipment` of the chosen plan."""
+    def update(self, *, only_essentials: bool = False) -> bool:
+        """Whether there is a new `shipment` of the chosen plan.
+
+        With `only_essentials`, there is none for a change that the pipeline is not known to depend
+        on. A full buffer is not worth losing to an import, or to the trainer's count of its steps.
+        """
         known, plan, pipeline = self._known, self._plan, self._pipeline
         kept, known.kept = known.kept, []  # alive until this snapshot is made
         known.arrays = {key: each for key, each in known.arrays.items() if _is_frozen(each[0])}
         try:
-            manifest, packer, files = self._snapshot(plan, pipeline)
+            snapshot = self._snapshot(plan, pipeline)
         except BaseException:
             self._known = Knowledge()  # It may refer to blobs that were never written.
             raise
         del kept
-        changed = self._last is None or manifest != self._last[0]
-        self._last = manifest, packer
+        if self._sent is None:
+            changed = True
+        elif only_essentials:
+            changed = _differ_in_essentials(self._sent.manifest, snapshot)
+        else:
+            changed = snapshot.manifest != self._sent.manifest
         if changed:
-            file = MemoryFile()
-            file.append(pickle.dumps(manifest, 5))
-            self.files = {file.token: file, **known.blobs.files, **files}
+            self._sent, file = snapshot, MemoryFile()
+            file.append(pickle.dumps(snapshot.manifest, 5))
+            self.files = {file.token: file, **known.blobs.files, **snapshot.files}
             self.shipment = Shipment(file.token, list(self.files), len(plan.programs))
         return changed
 
-    def _snapshot(
-        self, plan: Plan, pipeline: Node
-    ) -> tuple[Manifest, Packer, dict[bytes, MemoryFile]]:
+    def _snapshot(self, plan: Plan, pipeline: Node) -> _Snapshot:
         roots: dict[Key, Any] = {("program", i): each for i, each in enumerate(plan.programs)}
         roots[PLAN] = plan._replace(programs=[])
         modules = libraries.scan_modules()
@@ -107,8 +127,10 @@ class Sender:
             generators=self._generators(objects, graph, packer, list(roots), run_once),
             keeps_global_draws=min(run_once, default=None),
             rank=0 if rank is None else rank.number,
+            loader=self._number,
         )
-        return manifest, packer, {f.token: f for key, f in packer.files.items() if key in used}
+        files = {file.token: file for key, file in packer.files.items() if key in used}
+        return _Snapshot(manifest, files, _reached(roots, graph), objects)
 
     def _pack(
         self, roots: dict[Key, Any], pipeline: Node, modules: libraries.Modules
@@ -167,6 +189,23 @@ class Sender:
         return found
 
 
+def _differ_in_essentials(before: Manifest, snapshot: _Snapshot) -> bool:
+    now = snapshot.manifest
+    for key in snapshot.needed:
+        if before.records.get(key) != now.records.get(key):
+            return True
+        if isinstance(key, Variable):
+            old, new = (each.variables.get(key.module, {}).get(key.slot) for each in (before, now))
+            if old != new:
+                return True
+    return libraries.public_constants_differ(
+        before.library_constants, now.library_constants
+    ) or any(
+        now.settings.get(name) != data and not settings.SETTINGS[name].is_incidental
+        for name, data in before.settings.items()
+    )
+
+
 def _count_a_loader(generator: Any) -> int:
     _, count = _loaders_given.pop(id(generator), (generator, -1))
     _loaders_given[id(generator)] = generator, count + 1
@@ -178,7 +217,7 @@ def _count_a_loader(generator: Any) -> int:
 def _memos(
     objects: dict[Key, Any], graph: dict[Key, set[Key]], packer: Packer, survey: Survey
 ) -> dict[Key, int]:
-    """The trainer's `cache_clear()` leaves no trace, so a worker goes by what the function reads."""
+    """A `cache_clear()` leaves no trace, so a worker goes by what the function reads."""
 
     def content(key: Key) -> Any:
         if isinstance(key, Variable) and key not in packer.records:
@@ -212,7 +251,7 @@ def _keys_in(values: Iterable[Value]) -> Iterable[Key]:
 def _is_frozen(array: np.ndarray[Any, Any]) -> bool:
     while isinstance(array.base, np.ndarray) and not array.flags.writeable:
         array = array.base
-    return not array.flags.writeable and (array.base is None or type(array.base) is bytes)
+    return not array.flags.writeable and (array.base is None or isinstance(array.base, bytes))
 
 
 def _pickled(values: dict[str, Any]) -> dict[str, bytes]:
@@ -222,7 +261,7 @@ def _pickled(values: dict[str, Any]) -> dict[str, bytes]:
             pickles[name] = pickling.dumps(value)
         except Exception as error:
             raise PipelineError(
-                f"Workers need {name} as the trainer has them, but they cannot be pickled: {error}. "
+                f"Workers need the trainer's setting of {name}, which cannot be pickled: {error}. "
                 'Use plain values there, or prefetch(mode="thread").'
             ) from error
     return pickles

@@ -10,10 +10,10 @@ from __future__ import annotations
 import argparse
 import enum
 import functools
+import marshal
 import pickle
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -98,16 +98,12 @@ class Survey:
         for name, value in list(variables.items()):
             if _is_special(name) or names.is_module(value):
                 continue
-            if is_class(value) and value.__qualname__ == f"{owner}.{name}".lstrip("."):
-                if value.__module__ == module and not issubclass(value, enum.Enum):
+            place = Variable(module, (owner, name))
+            if is_class(value) and _is_defined_there(value, place):
+                if not issubclass(value, enum.Enum):
                     self._add_data(module, value.__qualname__, vars(value))
-                    continue
-            is_code = is_class(value) or hasattr(type(value), "__get__")
-            if is_code and (getattr(value, "__name__", name) == name or owner):
-                if type(value) is not FunctionType or names.module_of(value) is not None:
-                    continue  # The import makes it, unless the script has put it there.
-            if type(value).__module__ not in ("typing", "__future__"):
-                self.add(None, module, (owner, name), value)
+            elif not _is_made_by_import(value, place):
+                self.add(None, module, place.slot, value)
 
     def _follow(self, reader: Key, definition: Any, calls: int = 0) -> None:
         code = "code", id(definition)
@@ -170,7 +166,7 @@ class Survey:
         for name in reducing.variables_read_by(function):  # It may read `globals()`.
             self.add(code, module, ("", name), variables[name])
         self._light = light
-        imported = list(_imported_by(function))
+        imported = list(names.imported_by(function))
         self._packer.definitions += [(code, each) for each in imported]
         closure = reducing.closure_of(function).values()
         for value in (*map(variables.get, named.variables), *closure, *imported):
@@ -208,7 +204,7 @@ class Survey:
                 self._follow_attributes(code, value, named.attributes, calls + 1)
             elif calls < LIBRARY_CALLS:
                 self._meet(code, value, calls + 1)
-        for each in _imported_by(function) if calls < LIBRARY_CALLS else ():
+        for each in names.imported_by(function) if calls < LIBRARY_CALLS else ():
             self._follow_attributes(code, each, named.attributes, calls + 1)
 
     def add(
@@ -229,7 +225,7 @@ class Survey:
         self, values: dict[Any, Value], place: Any, variable: Variable, value: Any, merged: bool
     ) -> None:
         if reducing.is_constant(value) and type(value) is not tuple:
-            values[place] = Constant(value)
+            values[place] = Constant(marshal.dumps(value, 2))
             return
         try:
             self._packer.add(variable, value, light=self._light)
@@ -277,6 +273,16 @@ def _is_descriptor(value: Any) -> bool:
     return hasattr(type(value), "__get__")
 
 
+def _is_made_by_import(value: Any, variable: Variable) -> bool:
+    """Code under its own name is taken to be, unless it is the script's. So are annotations."""
+    if type(value) is FunctionType and names.module_of(value) is None:
+        return _is_generated(value)
+    if is_class(value) or _is_descriptor(value):
+        owner, name = variable.slot
+        return bool(owner) or getattr(value, "__name__", name) == name
+    return type(value).__module__ in ("typing", "__future__")
+
+
 def _is_generated(method: Any) -> bool:
     """As the methods of a dataclass or a named tuple are."""
     function = getattr(method, "__func__", method)
@@ -292,15 +298,6 @@ def _is_defined_there(value: Any, variable: Variable) -> bool:
     if not (type(value) is FunctionType or is_class(value)) or value.__module__ != variable.module:
         return False
     return bool(value.__qualname__ == ".".join(filter(None, variable.slot)))
-
-
-def _imported_by(function: FunctionType) -> Iterator[ModuleType]:
-    """The loaded modules that its import statements may mean, relative ones included."""
-    package = str(function.__globals__.get("__package__") or "").split(".")
-    prefixes = [".".join(package[:count]) for count in range(len(package) + 1)]
-    for name in names.names_in(function.__code__).imports:
-        candidates = {name.partition(".")[0], *(f"{p}.{name}".strip(".") for p in prefixes)}
-        yield from filter(None, map(names.importable, sorted(candidates)))
 
 
 def _parts_of(value: Any) -> dict[Any, Any] | None:
