@@ -30,6 +30,12 @@ def test_slow_rows_are_read_singly_but_for_ever_rarer_trials():
     assert [size for size in sizes if size > 1] == [TRIAL_ROWS] * 3
 
 
+def test_reads_grow_after_the_fixed_cost_has_risen():
+    cost = FixedCost()
+    cost.record(1, 0.005, 1)
+    assert sizes_of(lambda _: 0.03, 25, cost=cost)[-1] > 100
+
+
 def test_large_rows_bound_a_read():
     assert max(sizes_of(lambda _: 0.03, 20, row_bytes=1.5 * MB)) == 2
 

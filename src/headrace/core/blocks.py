@@ -13,6 +13,9 @@ from headrace.core.trees import Structure
 Column: TypeAlias = "np.ndarray[Any, Any] | list[Any]"
 """One leaf of every element of a block. Element `i` has `column[i]` there."""
 
+MANY_COLUMNS = 32
+"""From this many on, it pays to find the columns that are alike and handle them together."""
+
 
 class Block:
     """A block has one reader. It is given away when yielded, and may then be emptied."""
@@ -98,7 +101,10 @@ class Columns(Block):
         return _native.assemble(self.structure, self.columns, len(self.keys), self.borrowed)
 
     def select(self, which: slice | Positions) -> Columns:
-        columns = [select_column(column, which) for column in self.columns]
+        if isinstance(which, slice):
+            columns = [column[which] for column in self.columns]
+        else:
+            columns = [select_column(column, which) for column in self.columns]
         return Columns(self.structure, columns, self.keys[which], borrowed=self.borrowed)
 
     def nbytes(self) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 TIMES_FIXED_COST = 8
 MOST_EXTRA_SECONDS = 1.0
 
-# A trial read is made after a few reads of one row, and more rarely each time that it gains nothing.
+# A trial follows a few reads of one row, and comes more rarely each time that it gains nothing.
 TRIAL_ROWS = 4
 SINGLES_BEFORE_TRIAL = 2
 TRIAL_BACK_OFF = 8
@@ -23,18 +23,20 @@ class FixedCost:
     """What the reads so far say about the rows that a read needs to be worth its fixed cost."""
 
     def __init__(self) -> None:
-        self._quickest = self._row_seconds = self._fewest_rows = math.inf
+        self._quickest = self._last_seconds = self._row_seconds = self._fewest_rows = math.inf
         self._row_bytes = 0.0
         self._rows = self._singles = 0
         self._trial_after = SINGLES_BEFORE_TRIAL
 
     def record(self, rows: int, seconds: float, nbytes: int) -> None:
         seconds = max(seconds, 1e-9)
-        self._quickest = min(self._quickest, seconds)
+        # Two single reads in a row also tell of a cost that has risen, as on a machine under load.
+        before = self._last_seconds if rows == 1 and self._singles else self._quickest
+        self._quickest, self._last_seconds = min(before, seconds), seconds
         self._fewest_rows = min(self._fewest_rows, rows)
         self._row_bytes = nbytes / rows
         # A read that is nearly all fixed cost, as a short last one is, does not make rows dearer.
-        known = self._row_seconds if seconds < 2 * self._quickest else math.inf
+        known = self._row_seconds if self._rows > 1 and seconds < 2 * self._quickest else math.inf
         self._row_seconds = row_seconds = min(known, seconds / rows)
         fixed = self._quickest - self._fewest_rows * row_seconds
         allowed = min(TIMES_FIXED_COST * fixed, self._quickest + MOST_EXTRA_SECONDS)

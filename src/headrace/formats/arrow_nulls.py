@@ -31,13 +31,17 @@ class Fill:
         values = {name: str(scalar) for name, scalar in self._scalars.items()}
         return {"fill": values} if values else {}
 
-    def applied(self, arrays: dict[str, Any]) -> dict[str, Any]:
-        """Raises `ValueError` if an integer would be rounded."""
-        return arrays | {name: self._filled(name, arrays[name]) for name in self._scalars}
+    def value_of(self, name: str) -> str:
+        """Equal for columns of one type that are filled alike."""
+        return repr(self._scalars.get(name))
 
-    def _filled(self, name: str, array: Any) -> Any:
-        scalar = self._scalars[name]
-        if not array.null_count and not _lacks_nan(array.type):
+    def applied(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        return arrays | {name: self.filled(name, arrays[name]) for name in self._scalars}
+
+    def filled(self, name: str, array: Any) -> Any:
+        """Raises `ValueError` if an integer would be rounded."""
+        scalar = self._scalars.get(name)
+        if scalar is None or (not array.null_count and not _lacks_nan(array.type)):
             return array
         try:
             return array.cast(scalar.type).fill_null(scalar)

@@ -60,7 +60,17 @@ class Table:
         return Columns(self._structure, columns, keys, borrowed=True)
 
 
+def cut_evenly(array: Any, count: int) -> list[Any]:
+    """`count` columns for a `Table`, from an array that holds them end to end."""
+    if (dense := _dense(array)) is not None:
+        return list(dense.reshape(count, -1))
+    length = len(array) // count
+    return [array.slice(number * length, length) for number in range(count)]
+
+
 def _prepared(array: Any) -> Any:
+    if isinstance(array, np.ndarray):
+        return array
     types = arrow().types
     if types.is_struct(array.type) and array.type.num_fields and not array.null_count:
         fields = zip(array.type, array.flatten(), strict=True)

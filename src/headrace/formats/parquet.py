@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
-from headrace.core.blocks import Block
+from headrace.core.blocks import MANY_COLUMNS, Block
 from headrace.core.bounded_cache import BoundedCache
 from headrace.core.errors import DataError
 from headrace.core.keys import Positions
@@ -149,6 +149,10 @@ class Parquet(CountedFiles):
         self._recent: BoundedCache[Table] = BoundedCache(RECENT_BYTES, attrgetter("nbytes"))
         self._scattered: BoundedCache[Table] = BoundedCache(SCATTERED_BYTES, attrgetter("nbytes"))
         self._scattered_sizes: dict[int, int] = {}
+
+    @property
+    def has_fixed_cost(self) -> bool:
+        return len(self._files.names) >= MANY_COLUMNS
 
     def arguments(self) -> dict[str, Any]:
         files = self._files

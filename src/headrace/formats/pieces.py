@@ -152,7 +152,7 @@ class CountedFiles(Node):
             return self.read_piece(piece, rows, run, scattered=scattered)
 
         pieces = firsts.searchsorted(positions, "right") - 1
-        return read_routed(pieces, positions - firsts[pieces], read, run)
+        return read_routed(pieces, positions - firsts[pieces], read, run, wide=self.has_fixed_cost)
 
     def piece_by_piece(self) -> Node:
         """The same elements, in a node whose stream gives each piece to one worker."""
@@ -180,6 +180,10 @@ class _InPieces(Node):
     @property
     def sequential(self) -> bool:
         return True
+
+    @property
+    def has_fixed_cost(self) -> bool:
+        return self._files.has_fixed_cost
 
     def arguments(self) -> dict[str, Any]:
         return self._files.arguments()

@@ -226,8 +226,11 @@ class Pace:
     With a `fixed_cost`, which outlives one read, parts stay large enough to be worth that cost.
     """
 
-    def __init__(self, run: Run, fixed_cost: FixedCost | None = None) -> None:
+    def __init__(
+        self, run: Run, fixed_cost: FixedCost | None = None, seconds: float = BLOCK_SECONDS
+    ) -> None:
         self._run = run
+        self._seconds = seconds
         self._fixed_cost = fixed_cost
         self._count = 8
 
@@ -247,7 +250,7 @@ class Pace:
     def measure(self, blocks: list[Block]) -> None:
         nbytes = sum(block.nbytes() for block in blocks)
         seconds = time.perf_counter() - self._started
-        room = min(8.0, BLOCK_SECONDS / max(seconds, 1e-9), self._run.block_bytes / (nbytes + 1))
+        room = min(8.0, self._seconds / max(seconds, 1e-9), self._run.block_bytes / (nbytes + 1))
         self._count = max(1, int(self._length * room))
         if self._fixed_cost is not None:
             self._fixed_cost.record(self._length, seconds, nbytes)

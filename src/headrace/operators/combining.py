@@ -19,6 +19,9 @@ from headrace.core.tags import NODE, tagged
 from headrace.operators.calling import Pace
 from headrace.operators.selecting import describe_length
 
+# Reading and joining the rows of a wide table has a cost for each column, however few they are.
+WIDE_PART_SECONDS = 0.25
+
 
 class _Combination(Node):
     keeps_length = True
@@ -89,12 +92,14 @@ def read_routed(
     positions: Positions,
     read: Callable[[int, Positions], Iterator[Block]],
     run: Run,
+    *,
+    wide: bool = False,
 ) -> Iterator[Block]:
     """Element `i` is that at `positions[i]` of the input `routes[i]`."""
     if (routes[1:] >= routes[:-1]).all():
         yield from _read_runs(routes, positions, read)
         return
-    pace = Pace(run)
+    pace = Pace(run, seconds=WIDE_PART_SECONDS) if wide else Pace(run)
     for part in pace.parts(np.arange(len(routes))):
         order = np.argsort(routes[part], kind="stable")
         blocks = list(_read_runs(routes[part][order], positions[part][order], read))

@@ -21,7 +21,7 @@ from headrace.core.run import Run
 from headrace.operators.batching import Batch
 from headrace.operators.expand import Expand
 from headrace.operators.reordering import Reordered, on_top, remainder_at, split_chain
-from headrace.operators.sources import Generate
+from headrace.operators.sources import Generate, Items
 from headrace.runtime.metering import metered
 from headrace.runtime.remote import Remote
 from headrace.runtime.spreading import Assemble, Gather, Spread
@@ -269,10 +269,11 @@ def _concurrency(node: Node) -> int:
 
 
 def _has_fixed_cost(node: Node) -> bool:
-    """A batch is read in bulk already, and trials with several would unbalance the workers."""
-    if isinstance(node, Batch):
-        return False
-    return node.has_fixed_cost or any(map(_has_fixed_cost, node.inputs))
+    """A batch is one bulk call of `__getitems__` already. The user's code that it runs may be
+    slow, and then a trial with several batches would leave other workers idle."""
+    stages = list(node.walk())
+    batched = any(isinstance(stage, Batch) for stage in stages)
+    return any(each.has_fixed_cost and not (batched and isinstance(each, Items)) for each in stages)
 
 
 def _is_generator(node: Node) -> bool:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from headrace.core.blocks import Block
+from headrace.core.blocks import MANY_COLUMNS, Block
 from headrace.core.errors import DataError
 from headrace.core.keys import Keys
 from headrace.core.tags import tagged
 from headrace.formats.arrow_nulls import Fill
-from headrace.formats.arrow_values import Table, arrow, chosen_columns
+from headrace.formats.arrow_values import Table, arrow, chosen_columns, cut_evenly
 from headrace.formats.lines import csv_types
 from headrace.formats.lines.csv_header import Dialect, fields_of, find_layout
 from headrace.formats.lines.csv_types import Numbers, Odd
@@ -38,6 +40,10 @@ class Csv(Grammar):
         self._numbers = Numbers()
         self._first = ""
         self._fill = Fill(None, {}, "")
+
+    @property
+    def is_wide(self) -> bool:
+        return len(self._types) >= MANY_COLUMNS
 
     def arguments(self) -> dict[str, Any]:
         options = self._dialect._asdict() | self._numbers._asdict() | self._fill.arguments()
@@ -101,13 +107,28 @@ class Csv(Grammar):
         self._fill = Fill(fill, kinds, self._first)
 
     def parse(self, data: bytes, layout: Layout, keys: Keys) -> Block:
-        arrays = {
-            name: csv_types.converted(
-                name, cells, self._types[name], self._numbers, chosen=name in self._chosen
-            )
-            for name, cells in self._cells(data, layout, len(keys)).items()
-        }
+        cells = self._cells(data, layout, len(keys))
+        if self.is_wide:
+            with contextlib.suppress(ValueError):  # one by one, the error names the right column
+                return Table(self._converted_together(cells)).block(slice(None), keys)
+        arrays = {name: self._converted(name, column) for name, column in cells.items()}
         return Table(self._fill.applied(arrays)).block(slice(None), keys)
+
+    def _converted(self, name: str, cells: Any) -> Any:
+        kind = self._types[name]
+        return csv_types.converted(name, cells, kind, self._numbers, chosen=name in self._chosen)
+
+    def _converted_together(self, cells: dict[str, Any]) -> dict[str, Any]:
+        """A call to Arrow costs as much as hundreds of values, so like columns share one."""
+        alike = defaultdict[object, list[str]](list)
+        for name, kind in self._types.items():
+            alike[kind, name in self._chosen, self._fill.value_of(name)].append(name)
+        arrays = dict(cells)
+        for names in alike.values():
+            joined = arrow().concat_arrays([cells[name] for name in names])
+            values = self._fill.filled(names[0], self._converted(names[0], joined))
+            arrays.update(zip(names, cut_evenly(values, len(names)), strict=True))
+        return arrays
 
     def _cells(self, data: bytes, layout: Layout, count: int) -> dict[str, Any]:
         """The text of each column."""
@@ -147,7 +168,8 @@ class Csv(Grammar):
         for number in nameless:
             if any(map(str.strip, table.column(number).unique().to_pylist())):
                 raise Misread(f"column {int(number) + 1} has a value, but no name. Give it one.")
-        return {name: table.column(named[name]).combine_chunks() for name in self._types}
+        [batch] = table.combine_chunks().to_batches()
+        return dict(zip(self._types, batch.columns, strict=False))
 
 
 def _misshapen(record: str, layout: Layout) -> Misread:

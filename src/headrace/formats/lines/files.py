@@ -182,7 +182,7 @@ class LineFiles:
     ) -> Iterator[Block]:
         layout = self.layout(number)
         line, last = 0, None
-        for window in self.windows(number, layout, start, stop):
+        for window in self.windows(number, layout, start, stop, size=layout.window_bytes):
             line_at: Callable[[int], int] | None = None
             if self.compressed[number]:  # there is no going back to count
                 line = (

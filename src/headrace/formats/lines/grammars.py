@@ -35,6 +35,11 @@ class Grammar:
     has_quotes = False
     """Whether a line end can lie within a record."""
 
+    @property
+    def is_wide(self) -> bool:
+        """Whether there are so many columns that parsing one record costs as much as many."""
+        return False
+
     def arguments(self) -> dict[str, Any]:
         return {}
 

@@ -191,6 +191,10 @@ class Lines(Node):
     def sequential(self) -> bool:
         return self.hidden.node is not None
 
+    @property
+    def has_fixed_cost(self) -> bool:
+        return self._files.grammar.is_wide
+
     def length(self) -> int:
         return self.hidden.result().firsts.item(-1)
 
@@ -214,7 +218,8 @@ class Lines(Node):
         marks = Marks(cursor.count, scanner.place)
         cursor.follow(marks.as_hints)
         for number in range(first, len(files.refs)):
-            for window in files.windows(number, files.layout(number), offset):
+            layout = files.layout(number)
+            for window in files.windows(number, layout, offset, size=layout.window_bytes):
                 if cursor.kept:
                     marks.note(key + 1, (number, window.offset, key))
                 keys = counted_keys(key, len(window.starts))
@@ -234,7 +239,7 @@ class Lines(Node):
         if not len(positions):
             return iter(())
         numbers = self.hidden.result().firsts.searchsorted(positions, "right") - 1
-        return read_routed(numbers, positions, self._read_in_file, run)
+        return read_routed(numbers, positions, self._read_in_file, run, wide=self.has_fixed_cost)
 
     def _read_in_file(self, number: int, positions: Positions) -> Iterator[Block]:
         index, files = self.hidden.result(), self._files
@@ -244,8 +249,9 @@ class Lines(Node):
             yield from files.stream(number, positions.item(0), starts.item(0), stop)
             return
         ends, done = np.cumsum(sizes, dtype=np.int64), 0
+        window_bytes = files.layout(number).window_bytes
         while done < len(positions):
-            stop = max(done + 1, int(ends.searchsorted(ends[done] + WINDOW_BYTES)))
+            stop = max(done + 1, int(ends.searchsorted(ends[done] + window_bytes)))
             records = self._gathered(number, starts[done:stop], sizes[done:stop])
             yield from files.blocks(number, records, source_keys(positions[done:stop]))
             done = stop

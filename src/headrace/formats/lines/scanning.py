@@ -17,6 +17,10 @@ Units = np.ndarray[Any, Any]
 MAX_RECORD_BYTES = 128 << 20
 WINDOW_BYTES = 1 << 18
 
+# Parsing a window costs some microseconds for each column, which its rows should outweigh.
+WINDOW_BYTES_PER_COLUMN = 2048
+LARGEST_WINDOW_BYTES = 16 << 20
+
 LF, CR, SPACE, QUOTE = b'\n\r "'
 
 _UNITS = {"utf-16-le": "<u2", "utf-16-be": ">u2", "utf-32-le": "<u4", "utf-32-be": ">u4"}
@@ -59,6 +63,12 @@ class Layout(NamedTuple):
     spaced: bool = False
     """Whether a space follows each delimiter."""
     names: tuple[str, ...] = ()
+
+    @property
+    def window_bytes(self) -> int:
+        """How much is worth parsing at once."""
+        wanted = WINDOW_BYTES_PER_COLUMN * len(self.names)
+        return min(max(WINDOW_BYTES, wanted), LARGEST_WINDOW_BYTES)
 
     def units(self, data: bytes) -> Units:
         dtype = np.dtype(_UNITS.get(self.encoding, "u1"))

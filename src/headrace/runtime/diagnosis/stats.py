@@ -158,7 +158,7 @@ class Stats:
             "buffered elements": f"{self.buffered_elements:,}{size}",
             "buffered bytes": memory,
             "taken this epoch": f"{self.taken_elements:,}",
-            "waited": f"{self.wait_seconds:.3f} s, {self.wait_share:.1%} of the time after start-up",
+            "waited": f"{self.wait_seconds:.3f} s, {self.wait_share:.1%} after start-up",
             "skipped": f"{self.skipped:,}",
             "workers": str(self.workers),
         }

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import io
 import pickle
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -17,7 +18,7 @@ import numpy as np
 
 from headrace.core import _native, tensors, trees
 from headrace.core.arguments import type_name
-from headrace.core.blocks import Block, Column, Columns, Failure
+from headrace.core.blocks import MANY_COLUMNS, Block, Column, Columns, Failure, Rows
 from headrace.core.errors import DataError, PipelineError
 from headrace.core.keys import Keys, Positions
 from headrace.core.memory_file import aligned
@@ -38,12 +39,18 @@ _BYTE = np.dtype(np.uint8)
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 # The forms of a column.
-_STACKED, _LARGE_ALIKE, _ARRAYS, _VALUES, _OBJECTS, _TENSORS = range(6)
+_STACKED, _LARGE_ALIKE, _ARRAYS, _VALUES, _OBJECTS, _TENSORS, _RECORDS = range(7)
+
+# The forms of several columns that travel as one.
+_STACKED_BUNDLE, _VALUES_BUNDLE = range(7, 9)
 
 
 # A parcel's contents: its body or the body's address, the body's size, the size of the layout at
 # its end, and the addresses of the large arrays.
 _Contents = tuple[bytes | int, int, int, list[int]]
+
+# A form, its details, and the numbers of the columns that it holds.
+_Bundle = tuple[int, Any, list[int]]
 
 
 class Slots(Protocol):
@@ -72,7 +79,7 @@ class SharedCodec:
         if isinstance(block, Failure):
             return pack_failure(block)
         try:
-            return Writer(self.memory).pack(block)
+            return Writer(self.memory, final=final).pack(block)
         except OSError as error:
             raise out_of_memory(error, self._layout) from None
 
@@ -142,8 +149,9 @@ def _is_plain(value: Any) -> bool:
 
 
 class Writer:
-    def __init__(self, memory: Slots) -> None:
+    def __init__(self, memory: Slots, *, final: bool = False) -> None:
         self._memory = memory
+        self._final = final
         self._small: list[tuple[int, Array]] = []
         self._large: list[Any] = []
         self._size = self._large_bytes = 0
@@ -164,6 +172,9 @@ class Writer:
 
     def _describe(self, block: Block) -> bytes:
         """Finds the block's arrays and pickles the rest. Then it drops the block's references."""
+        if self._final and isinstance(block, Rows) and (records := _as_records(block.items)):
+            column = _RECORDS, self._bytes(pickle.dumps(records, 5))
+            return _dumps((None, [column], [], self._array(block.keys, in_body=True)))
         if isinstance(block, Columns):
             structure, columns, source = block.structure, block.columns, block.columns
             self._borrowed = block.borrowed
@@ -171,13 +182,45 @@ class Writer:
             source = block.rows()
             structure, columns = _transposed(source)
         try:
-            described = [self._column(column) for column in columns]
+            bundles, alone = (
+                self._bundled(columns) if len(columns) >= MANY_COLUMNS else ([], columns)
+            )
+            described = [self._column(column) for column in alone]
             keys = self._array(block.keys, in_body=True)
-            layout = _dumps((structure, described, keys))
+            layout = _dumps((structure, described, bundles, keys))
         except Exception:
             raise _first_refusal(block) from None
         source.clear()
         return layout
+
+    def _bundled(self, columns: list[Any]) -> tuple[list[_Bundle], list[Column]]:
+        """Describes like columns of a wide block together, and gives the other columns."""
+        alike = defaultdict[object, list[int]](list)
+        columns = [_stacked_with_text(each) if type(each) is list else each for each in columns]
+        for number, column in enumerate(columns):
+            is_array = type(column) is np.ndarray
+            if is_array and not column.dtype.hasobject:
+                # Equal dtypes may still differ, as in their metadata.
+                alike[id(column.dtype), column.shape, column.flags.writeable].append(number)
+            elif _IMMUTABLE.issuperset(map(type, column.flat if is_array else column)):
+                alike[None].append(number)
+        bundles: list[_Bundle] = []
+        for kind, numbers in alike.items():
+            members = [columns[number] for number in numbers]
+            if kind is None:
+                bundles.append((_VALUES_BUNDLE, self._bytes(pickle.dumps(members, 5)), numbers))
+            elif _is_plain(members[0]) and members[0][:1].nbytes < LARGE:
+                bundles.append((_STACKED_BUNDLE, self._end_to_end(members), numbers))
+        bundled = {number for _, _, numbers in bundles for number in numbers}
+        return bundles, [each for number, each in enumerate(columns) if number not in bundled]
+
+    def _end_to_end(self, arrays: list[Array]) -> tuple[Any, ...]:
+        """Like arrays, described as the one that they make up in the body."""
+        place, dtype, shape, writable = self._array(arrays[0], in_body=True)
+        each = arrays[0].nbytes
+        self._small += [(place + i * each, array) for i, array in enumerate(arrays) if i]
+        self._size = aligned(place + len(arrays) * each)
+        return place, dtype, (len(arrays), *shape), writable
 
     def _column(self, column: Column) -> tuple[int, Any]:
         if isinstance(column, list):
@@ -226,6 +269,26 @@ class Writer:
         return place, name, array.shape, array.flags.writeable or self._borrowed
 
 
+def _as_records(rows: list[Any]) -> tuple[tuple[str, ...], list[tuple[Any, ...]]] | None:
+    """The names, and each row's values, if the rows are like wide dicts of Python's own values.
+
+    Sent by column, each row's values would lie far apart in the consumer's memory, and making the
+    row would be mostly cache misses.
+    """
+    if type(rows[0]) is not dict or len(rows[0]) < MANY_COLUMNS:
+        return None
+    names, records = tuple(rows[0]), []
+    if set(map(type, names)) != {str}:
+        return None
+    for row in rows:
+        if type(row) is not dict or tuple(row) != names:
+            return None
+        records.append(tuple(row.values()))
+        if not _IMMUTABLE.issuperset(map(type, records[-1])):
+            return None
+    return names, records
+
+
 def _transposed(rows: list[Any]) -> tuple[trees.Structure, list[Any]]:
     try:
         return trees.transpose(rows, trees.open_plain_container) or (None, [rows])
@@ -242,6 +305,15 @@ def _stacked_if_small(items: list[Any]) -> Column:
             stacked.flags.writeable = isinstance(first, np.generic) or first.flags.writeable
             return stacked
     return items
+
+
+def _stacked_with_text(items: list[Any]) -> Column:
+    """As `_stacked_if_small`, and for the arrays of objects that batches of text are."""
+    first = items[0]
+    if type(first) is np.ndarray and first.dtype.kind == "O" and first.ndim:
+        kinds = {type(item) is np.ndarray and (item.dtype, item.shape) for item in items}
+        return np.stack(items) if len(kinds) == 1 else items
+    return _stacked_if_small(items)
 
 
 def _in_band(buffer: pickle.PickleBuffer, buffers: list[pickle.PickleBuffer]) -> bool:
@@ -333,8 +405,12 @@ class Reader:
 
     def block(self) -> Columns:
         try:
-            structure, described, keys = pickle.loads(self._body[-self._layout_size :].data)
+            structure, described, bundles, keys = pickle.loads(
+                self._body[-self._layout_size :].data
+            )
             columns = [self._column(form, details) for form, details in described]
+            if bundles:
+                columns = self._with_bundles(columns, bundles)
         except Exception as error:
             raise PipelineError(
                 f"An element from a worker could not be unpickled: {error}. Give plain data such "
@@ -342,6 +418,15 @@ class Reader:
             ) from error
         keys = self._array(keys).copy()
         return Columns(structure, columns, keys, borrowed=self._for_consumer)
+
+    def _with_bundles(self, alone: list[Column], bundles: list[_Bundle]) -> list[Column]:
+        by_number: dict[int, Column] = {}
+        for form, details, numbers in bundles:
+            array = self._array(details)
+            members = array if form == _STACKED_BUNDLE else pickle.loads(array.data)
+            by_number.update(zip(numbers, members, strict=True))
+        others, count = iter(alone), len(by_number) + len(alone)
+        return [by_number[i] if i in by_number else next(others) for i in range(count)]
 
     def _column(self, form: int, details: Any) -> Column:
         if form == _STACKED:
@@ -355,6 +440,9 @@ class Reader:
             column = self._column(form, details)
             own = [row.copy() for row in column] if form == _STACKED else column
             return [tensors.from_array(array, dtype) for array in own]
+        if form == _RECORDS:
+            names, records = pickle.loads(self._array(details).data)
+            return [dict(zip(names, record, strict=True)) for record in records]
         if form == _VALUES:
             values: list[Any] = pickle.loads(self._array(details).data)
             return values
