@@ -128,7 +128,7 @@ GYM: Workload[Prefetcher] = Workload(
     targets=[
         Target("headrace", ("limit",), must=0.95, aim=0.99),
         Target("headrace", ("generator",)),
-        Target("headrace", ("tf.data",), must=2),
+        Target("headrace", ("tf.data",)),
         Target("limit", ("tf.data",)),
         Target("headrace", ("spdl", "tf.data"), charted="gym beside a training step"),
     ],

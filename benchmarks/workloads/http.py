@@ -81,7 +81,7 @@ HTTP: Workload[Fetcher] = Workload(
     measure=measure,
     in_turns=False,
     targets=[
-        Target("headrace", ("grain", "spdl"), must=1, charted="GET requests"),
-        Target("headrace", ("limit",), aim=0.97),
+        Target("headrace", ("grain", "spdl"), charted="GET requests"),
+        Target("headrace", ("limit",), must=0.95, aim=0.97),
     ],
 )

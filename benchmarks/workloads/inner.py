@@ -59,7 +59,5 @@ INNER: Workload[Shuffler] = Workload(
     unit="steps/s",
     contenders={"headrace": headrace, "grain": grain},
     measure=measure,
-    targets=[
-        Target("headrace", ("grain",), must=200, aim=500, charted="a dataset for each episode")
-    ],
+    targets=[Target("headrace", ("grain",), must=500, charted="a dataset for each episode")],
 )

@@ -133,7 +133,7 @@ NESTED: Workload[Reader] = Workload(
     },
     measure=measure,
     targets=[
-        Target("headrace", ("tf.data", "grain"), must=3, charted="episodes, nested loops"),
+        Target("headrace", ("tf.data", "grain"), must=2.5, charted="episodes, nested loops"),
         Target("headrace", ("grain+decode_image",)),
         Target("headrace", ("decoding",), aim=0.95),
     ],

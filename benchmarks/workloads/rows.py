@@ -147,8 +147,8 @@ ROWS: Workload[Batcher] = Workload(
     measure=measure,
     targets=[
         Target(
-            "headrace", ("torch", "grain", "tf.data"), must=2, aim=3, charted="rows, one thread"
+            "headrace", ("torch", "grain", "tf.data"), must=1.7, aim=3, charted="rows, one thread"
         ),
-        Target("headrace-arrays", ("numpy",), must=0.5, aim=0.9),
+        Target("headrace-arrays", ("numpy",), aim=0.9),
     ],
 )

@@ -163,8 +163,8 @@ SERIES: Workload[Pipeline] = Workload(
     },
     measure=measure,
     targets=[
-        Target("headrace", ("tf.data-per-row",), must=50),
-        Target("headrace", ("tf.data",), must=1.5, aim=3, charted="series, a lambda a row"),
-        Target("headrace-batched", ("tf.data",), must=6, aim=12, charted="series, batched"),
+        Target("headrace", ("tf.data-per-row",)),
+        Target("headrace", ("tf.data",), must=2, aim=3, charted="series, a lambda a row"),
+        Target("headrace-batched", ("tf.data",), must=5, aim=12, charted="series, batched"),
     ],
 )

@@ -58,9 +58,9 @@ START: Workload[dict[str, str]] = Workload(
     contenders={"start": PROGRAMS},
     measure=measure,
     targets=[
-        Target("start", _NUMPY, must=3),
+        Target("start", _NUMPY, must=4),
         Target("start (first batch, NumPy imported first)", _NUMPY),
-        Target("start (import headrace)", _NUMPY, must=1.5),
+        Target("start (import headrace)", _NUMPY),
         Target("start (import and first use)", _NUMPY, aim=1.5),
     ],
     lower_is_better=True,

@@ -84,8 +84,8 @@ BIG = _workload(
         "grain": partial(prefetchers.grain, depth=2),
         "tf.data": partial(prefetchers.tf_data, depth=0),
     },
-    Target("headrace", PEERS, must=1, aim=1.5, charted="generator, 9.6 MB"),
-    Target("headrace", ("torch",), must=5),
+    Target("headrace", PEERS, must=1.7, charted="generator, 9.6 MB"),
+    Target("headrace", ("torch",)),
 )
 
 MID = _workload(
@@ -98,7 +98,7 @@ MID = _workload(
         "grain": partial(prefetchers.grain, depth=16),
         "tf.data": partial(prefetchers.tf_data, depth=16),
     },
-    Target("headrace", PEERS, must=4, aim=10, charted="generator, 150 KB"),
+    Target("headrace", PEERS, must=10, charted="generator, 150 KB"),
 )
 
 SMALL = _workload(

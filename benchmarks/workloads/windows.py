@@ -136,7 +136,7 @@ WINDOWS: Workload[Sampler] = Workload(
     contenders={"headrace": headrace, "tf.data": tf_data, "decoding": decoding_alone},
     measure=measure,
     targets=[
-        Target("headrace", ("tf.data",), must=1.6, charted="episodes, windows"),
+        Target("headrace", ("tf.data",), must=3, charted="episodes, windows"),
         Target("headrace", ("decoding",), aim=0.95),
     ],
 )
