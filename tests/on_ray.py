@@ -19,7 +19,16 @@ import psutil
 import pytest
 from pipelines import CASES, FILE_CASES, build
 from resuming import states_and_elements
-from support import MB, Log, assert_same, full_text, is_running, start_script, until_error, wait_until
+from support import (
+    MB,
+    Log,
+    assert_same,
+    full_text,
+    is_running,
+    start_script,
+    until_error,
+    wait_until,
+)
 
 import headrace as hr
 from benchmarks.harness.ray_cluster import add_node, loopback_cluster, stop_node, unroutable_packets

@@ -22,6 +22,9 @@ NOT_IN_THE_OUTPUT = {
     "_passes_with_data",
     "_iterable",
     "_held_length",
+    "_as_tuple",
+    "recount",
+    "recounts",
 }
 """The attributes that no tag lists, because the same elements come whatever they hold."""
 

@@ -146,6 +146,25 @@ def test_a_list_that_grows_within_an_epoch_counts_from_the_next(executor):
         assert sorted(loader) == replay
 
 
+def test_stages_that_count_their_input_count_again_when_it_changes(executor):
+    def episode(i):
+        return hr.Episode({"x": [i] * (1 + i % 3)})
+
+    replay = [episode(0), episode(1)]
+    source = hr.source(replay)
+    parts = [hr.steps(replay), hr.steps(source.map(lambda e: e[:1]))]
+    parts.append(source.filter(lambda e: len(e) > 1, indexed=True).map(lambda e: e[0]))
+    dataset = hr.concat(parts).map(lambda step: int(step["x"]))
+    with dataset.prefetch(**executor) as loader:
+        assert list(loader) == [0, 1, 1, 0, 1, 1]
+        replay.append(episode(2))
+        assert (len(loader), list(loader)) == (11, [0, 1, 1, 2, 2, 2, 0, 1, 2, 1, 2])
+        replay[:] = [*replay[1:], episode(3)]
+        assert list(loader) == [1, 1, 2, 2, 2, 3, 1, 2, 3, 1, 2]
+    del replay[:2]
+    assert list(dataset) == [3, 3]
+
+
 def test_new_workers_get_the_program_of_the_current_epoch():
     scale = [1]
     with hr.range(50).map(lambda i: i * scale[0]).prefetch(2, workers=2) as loader:

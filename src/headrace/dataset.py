@@ -26,6 +26,7 @@ from headrace.operators import (
 )
 from headrace.operators.default_seeds import DEFAULT_SEED, with_seed
 from headrace.operators.held_out import kept_apart
+from headrace.operators.recounting import recount
 from headrace.runtime import plain
 from headrace.runtime.loader import Loader
 
@@ -490,6 +491,7 @@ class Indexed(Dataset[T_co]):
     __slots__ = ()
 
     def __len__(self) -> int:
+        recount(self._node)
         return plain.length(self._node)
 
     def __bool__(self) -> bool:

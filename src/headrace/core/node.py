@@ -120,6 +120,12 @@ class Node:
     sharded = False
     """Whether there is a `shard`, here or upstream."""
 
+    recount: Any = None
+    """A `Recount`, if its hidden pass has to be made again when a source changes."""
+
+    recounts = False
+    """Whether there is one, here or upstream."""
+
     padded = False
     """Whether a `shard`, here or upstream, may add filler."""
 
@@ -140,6 +146,8 @@ class Node:
             self.unpinned = self.unpinned or node.unpinned
             self.sharded |= node.sharded
             self.padded |= node.padded
+            if node.recounts:
+                self.recounts = True
             self.hides_filler = self.hides_filler or node.hides_filler
             self.depth = max(self.depth, node.depth + 1)
         if self.depth > MAX_DEPTH:

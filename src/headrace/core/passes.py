@@ -33,6 +33,7 @@ class HiddenPass(Generic[T]):
         """`node`, still known once the pass is made. Workers have no need of it then."""
 
         self._work: tuple[Node, Callable[[Iterator[Block]], T]] | None = (node, build)
+        self._rework = self._work
         self._result: T
         self._lock = threading.Lock()
 
@@ -59,12 +60,17 @@ class HiddenPass(Generic[T]):
                 self._result = build(_counted(blocks, progress))
             self._work = None
 
+    def forget(self) -> None:
+        """Has it made again at the next need."""
+        with self._lock:
+            self._work = self._rework
+
     def made_from(self) -> object:
         return self._result if self.origin is None else self.origin
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_lock"}
-        return state if self._work else state | {"origin": None}
+        return state if self._work else state | {"origin": None, "_rework": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())

@@ -28,6 +28,7 @@ from headrace.formats.storage import Unreachable
 from headrace.operators.caching import Cache
 from headrace.operators.calling import Pace, call_rows
 from headrace.operators.mapping import Map
+from headrace.operators.recounting import Recount
 from headrace.operators.seeded_stages import SeededMap
 from headrace.operators.seeding import refuse_idle_seed, seed_argument
 from headrace.operators.sources import Items
@@ -133,8 +134,10 @@ class Anchors(Node):
         if parent.endless:
             raise ValueError(f"{name} expected episodes with an end. Repeat after {name}.")
         refuse_unpinned(parent, name)
+        counted, forget = parent, []
         if not parent.in_memory:
             parent = Cache(parent)
+            forget.append(parent.hidden.forget)
         super().__init__(name, parent)
         refuse_idle_seed(seed, where, name, "where")
         if seed is not None:
@@ -144,6 +147,8 @@ class Anchors(Node):
         chooser.rename(name if where is None else stage_name(name, where))
         self.hidden = HiddenPass("Counting steps", chooser, _Index.build)
         self._open: BoundedCache[Episode] = BoundedCache(OPEN_EPISODES)
+        forget += self.hidden.forget, self._open.clear
+        self.recount, self.recounts = Recount(counted, forget), True
         self._chooses = where is not None
 
     def arguments(self) -> dict[str, Any]:
@@ -294,7 +299,7 @@ def _node_of(name: str, episodes: Any) -> Node:
     if isinstance(episodes, Episode):
         return Items("source", [episodes])
     if isinstance(episodes, list | tuple):
-        return Items("source", tuple(episodes))
+        return Items("source", episodes).hashed_as_a_tuple()
     raise TypeError(
         f"{name} expected a dataset or a list of episodes, but got {type_name(episodes)}."
     )

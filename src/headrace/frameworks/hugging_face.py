@@ -138,6 +138,4 @@ class _Batches:
                 "batch size and gradient_accumulation_steps as they were, or pass "
                 "ignore_data_skip=True to TrainingArguments."
             )
-        if taken and not restored:
-            loader.set_epoch(epoch + 1)  # or, after a look at a batch, `iter` would skip an epoch
         loader.set_epoch(epoch)

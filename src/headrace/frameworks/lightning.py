@@ -120,6 +120,7 @@ def _epoch_to_resume(loader: Resumable, loop: Any, announced: int) -> int:
         return loader.epoch + 1
     # It enters the finished epoch once more. This ends the iterator, which limit_train_batches
     # may have left with more to give.
+    loader._end_iterator()
     loader.load_state_dict(state)
     return loader.epoch
 

@@ -21,6 +21,7 @@ from headrace.core.run import Run
 from headrace.core.tags import STAGE, tagged
 from headrace.operators.calling import Note, RowWise, Step, call_stacked
 from headrace.operators.mapping import Map
+from headrace.operators.recounting import Recount
 from headrace.operators.selecting import Enumerate
 
 
@@ -82,6 +83,7 @@ class IndexedFilter(Stage):
         passed.rename(self.name)
         positions = Map(passed, operator.itemgetter(0), batched=batched)
         self.hidden = HiddenPass(f"Evaluating {self.name}", positions, _collect_positions)
+        self.recount, self.recounts = Recount(parent, [self.hidden.forget]), True
 
     def arguments(self) -> dict[str, Any]:
         return {"indexed": True}

@@ -38,6 +38,7 @@ class Items(Node):
 
     indexed = True
     _held_length: int | None = None
+    _as_tuple = False
 
     def __init__(self, name: str, items: Any) -> None:
         super().__init__(name)
@@ -49,13 +50,18 @@ class Items(Node):
     def elements(self) -> Any:
         return self._items
 
+    def hashed_as_a_tuple(self) -> Self:
+        """For the fingerprint of a cache, in which it makes no difference what the user passed."""
+        self._as_tuple = True
+        return self
+
     def arguments(self) -> dict[str, Any]:
         items = self._items
         return {"start": items.start, "step": items.step} if type(items) is range else {}
 
     def made_from(self) -> object:
         """A list that starts with the path of a file is taken for a list of input files."""
-        items = self._items
+        items = tuple(self._items) if self._as_tuple else self._items
         paths = items if type(items) in (list, tuple) else ()
         if paths and isinstance(paths[0], str | os.PathLike) and FileVersion.of(paths[0]).version:
             return items, [FileVersion.of(p) for p in paths if isinstance(p, str | os.PathLike)]

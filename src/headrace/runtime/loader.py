@@ -21,6 +21,7 @@ from headrace.core.progress import Progress
 from headrace.core.run import HIDDEN_EPOCH
 from headrace.frameworks import keras, lightning
 from headrace.frameworks.targets import placement_for
+from headrace.operators.recounting import recount
 from headrace.operators.sources import Generate, Items
 from headrace.runtime import plain
 from headrace.runtime.hidden_passes import Passes
@@ -208,7 +209,9 @@ class Loader(ForTrainers, Generic[T_co]):
                 "This loader reads a stream, whose length is not known ahead. "
                 "A .cache() before prefetch would give it one."
             )
-        if not self._node.endless and self._turns.receiver is None:
+        receiver = self._turns.receiver
+        if not self._node.endless and (receiver is None or receiver.ended):
+            recount(self._node)
             self._make_hidden_passes(self._node, by_position=True)
         return plain.length(self._recipe)
 
@@ -395,7 +398,7 @@ class Loader(ForTrainers, Generic[T_co]):
     def _plan_for(self, start: Place) -> tuple[Any, ...]:
         """All that a plan depends on. From now on, the sources keep their present lengths."""
         lengths = [node.hold_length() for node in self._node.walk() if isinstance(node, Items)]
-        return start.offset, start.reordered, start.mixed, lengths
+        return start.offset, start.reordered, start.mixed, lengths, recount(self._node)
 
     def _give_back(self, turn: Turn) -> Receiver:
         """To an iterator that is read again after the loader has moved."""
@@ -408,6 +411,10 @@ class Loader(ForTrainers, Generic[T_co]):
             receiver = self._begin_at(turn.place)
         self._turns.resume(turn)
         return receiver
+
+    def _end_iterator(self) -> None:
+        """For a trainer that will read the current iterator, but has already had all that it wants."""
+        self._turns.end()
 
     def _states_of(self, root: Node) -> States:
         from headrace.runtime.state import States

@@ -10,11 +10,14 @@ from headrace.core.node import ENDLESS, Node
 from headrace.core.run import Run
 from headrace.core.scope import Scope, active_scope, close_iterator, current_scope
 from headrace.core.wording import printable
+from headrace.operators.recounting import recount
 from headrace.operators.selecting import position_of
 from headrace.runtime import unfinished
 
 
 def elements(node: Node) -> Iterator[Any]:
+    if node.recounts:
+        recount(node)
     iterator = _elements(node)
     unfinished.iterators.add(iterator)
     return iterator

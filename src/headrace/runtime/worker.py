@@ -21,6 +21,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+import numpy as np
+
 from headrace.core.blocks import Block, Columns
 from headrace.core.cursor import START, Cursor
 from headrace.core.errors import PipelineError
@@ -436,7 +438,7 @@ def _cursor_for(start: Start, program: Node) -> Cursor:
     if start.unit is None:
         return Cursor(start.first, start.resume, kept=True)
     inlet = Cursor(start.first, start.hints, kept=True)
-    if isinstance(start.hints, tuple | Runs):
+    if isinstance(start.hints, tuple | Runs | np.ndarray):
         inlet.follow(lambda counts: pick(start.hints, counts - start.first))
     if not program.hint_layers:
         return inlet

@@ -216,7 +216,11 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         is_definition = kind is FunctionType or is_class(value)
-        if is_definition and str(value.__module__).startswith("headrace.") and _is_named(value):
+        if (
+            is_definition
+            and str(value.__module__).startswith("headrace.")
+            and names.is_found_by_name(value)
+        ):
             return NotImplemented
         if is_definition or names.is_module(value) or self._is_elsewhere(value):
             self.contents.objects.append(value)
@@ -402,10 +406,6 @@ def _is_long(value: Any) -> bool:
         kind.__module__ == "collections" and kind.__base__ is dict
     )
     return is_container and len(value) >= LONG_CONTAINER
-
-
-def _is_named(definition: Any) -> bool:
-    return "<" not in definition.__qualname__
 
 
 def _is_imported(module: Any) -> bool:

@@ -7,7 +7,7 @@ import functools
 import io
 import marshal
 import sys
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -152,6 +152,8 @@ def reduce_object(value: Any) -> Reduced | str:
         for place, generator in generators.global_generators().items():
             if value is generator:  # as through `from random import choice`
                 return rebuilding.by_name, tuple(place.split(":"))
+    if kind is MethodType and _is_found_on_its_class(value):
+        return getattr, (value.__self__, value.__name__)
     if kind is functools.cached_property:  # which holds a lock
         return kind, (value.func,), {"attrname": value.attrname}
     if kind is CodeType:
@@ -162,6 +164,12 @@ def reduce_object(value: Any) -> Reduced | str:
         if (home := _place_in_library(value)) is None:
             raise
         return rebuilding.by_name, tuple(home.split(":"))
+
+
+def _is_found_on_its_class(method: Any) -> bool:
+    cls = method.__self__ if is_class(method.__self__) else type(method.__self__)
+    found = getattr(cls, getattr(method, "__name__", ""), None)
+    return names.is_found_by_name(cls) and getattr(found, "__func__", found) is method.__func__
 
 
 def _reduce_module(module: ModuleType) -> Reduced:

@@ -16,6 +16,7 @@ from headrace.core.errors import PipelineError
 from headrace.core.memory_file import MemoryFile
 from headrace.core.node import Node
 from headrace.frameworks.ranks import in_step
+from headrace.operators.sharding import Shard
 from headrace.operators.sources import Generate, Items
 from headrace.runtime.plan import Plan
 from headrace.runtime.program import classes, generators, imports, libraries, reducing, settings
@@ -109,7 +110,9 @@ class Sender:
             for key in {*holds, *survey.reads}
         }
         objects = {key: value for key, value in packer.objects.items() if key in used}
-        rank = in_step()
+        # Each rank makes all of a stream that it shards, and must find it as the others do.
+        stages = pipeline.walk()
+        rank = None if any(type(n) is Shard and not n.indexed for n in stages) else in_step()
         run_once = [
             plan.posts[n.number].segment for n in pipeline.walk() if isinstance(n, Generate)
         ]
