@@ -10,7 +10,7 @@ from support import run_script
 from tfds_files import SAMPLES, needs_samples
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 # What the pages take for granted.
 PREAMBLE = f"""

@@ -152,7 +152,7 @@ def test_a_script_that_stops_early_exits_quietly(server, s3, tmp_path):
     code = f"""
         records = hr.tfrecord("{server.url}/records.gz").shuffle(buffer=3)
         steps = hr.steps(hr.hdf5_episodes("s3://data/*.hdf5", storage_options={s3}))
-        both = hr.zip([records, steps.shuffle(buffer=3)], strict=False)
+        both = hr.zip([records, steps.shuffle(1, buffer=3)], strict=False)
         print(len(next(iter(both))), len(next(iter(both.prefetch(workers=1)))))
     """
     assert run_script(tmp_path, code) == "2 2\n"

@@ -38,7 +38,7 @@ class Recount:
 
 
 def recount(pipeline: Node) -> int:
-    """For the start of a pass. Gives a number that rises whenever anything is to be counted anew."""
+    """For the start of a pass. Gives a number that rises whenever anything is counted anew."""
     found = [node.recount for node in pipeline.walk() if node.recount] if pipeline.recounts else []
     for each in found:
         each.if_changed()

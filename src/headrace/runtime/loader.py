@@ -413,7 +413,7 @@ class Loader(ForTrainers, Generic[T_co]):
         return receiver
 
     def _end_iterator(self) -> None:
-        """For a trainer that will read the current iterator, but has already had all that it wants."""
+        """For a trainer that will read the current iterator, though it has had all it wants."""
         self._turns.end()
 
     def _states_of(self, root: Node) -> States:
