@@ -4,13 +4,12 @@ import itertools
 from collections.abc import Callable, Iterable
 from functools import partial
 from statistics import median
-from time import perf_counter, thread_time
+from time import perf_counter, sleep, thread_time
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from benchmarks.harness.checks import require, require_equal
-from benchmarks.harness.clock import clock_of_this_trial
 from benchmarks.harness.timing import WARM_UP_SECONDS
 from benchmarks.harness.workload import Figures, Target, Workload
 
@@ -82,25 +81,24 @@ def torch(samples: Samples, *, workers: int, persistent: bool, tensors: bool) ->
 
 def measure(contender: Contender, _: None, seconds: float) -> float:
     """A trial is a fixed number of epochs, whatever `seconds` is."""
-    samples, clock, epochs = Samples(), clock_of_this_trial(), itertools.count()
+    samples, epochs = Samples(), itertools.count()
     loader, seen = contender.loader(samples), {}
 
     def train() -> None:
         samples.set_epoch(epoch := next(epochs))
         batches = seen[epoch] = []
         for batch in loader:
-            compute(STEP_SECONDS)
+            sleep(STEP_SECONDS)  # as while an accelerator works
             batches.append({name: batch[name].tolist() for name in batch.keys() - {"x"}})
 
     train()
-    start = clock.now()
-    while clock.now() - start < WARM_UP_SECONDS:
+    start = perf_counter()
+    while perf_counter() - start < WARM_UP_SECONDS:
         train()
-    clock.start_timing()
-    start = clock.now()
+    start = perf_counter()
     for _ in range(TIMED_EPOCHS):
         train()
-    rate = TIMED_EPOCHS * BATCHES / (clock.now() - start)
+    rate = TIMED_EPOCHS * BATCHES / (perf_counter() - start)
 
     for epoch, batches in seen.items():
         ids = sorted(index for batch in batches for index in batch["id"])
@@ -136,6 +134,7 @@ EPOCHS: Workload[Contender] = Workload(
         **_FRESH,
     },
     measure=measure,
+    in_turns=False,
     targets=[
         Target("headrace", tuple(_PERSISTENT), must=1.3, charted="short epochs"),
         Target("headrace", tuple(_FRESH)),
