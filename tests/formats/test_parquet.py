@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import math
+import os
 
 import fsspec
 import numpy as np
@@ -237,3 +238,14 @@ def test_a_code_outside_its_dictionary_is_damage(tmp_path):
     path.write_bytes(data)
     with pytest.raises(hr.DataError, match="dictionary"):
         hr.parquet(path)[99]
+
+
+def test_large_row_groups_keep_their_length_and_are_shuffled_on_workers(tmp_path):
+    pq.write_table(pa.table({"x": np.arange(1_000_000)}), tmp_path / "a.parquet")
+    rows = hr.parquet(tmp_path / "a.parquet")
+    with rows.batch(200_000).prefetch(workers=2, memory="50MB") as loader:
+        assert len(loader) == 5
+        assert [batch["x"][0] for batch in loader] == list(range(0, 1_000_000, 200_000))
+    pids = rows.shuffle().take(99).map(lambda _: os.getpid()).batch(9)
+    with pids.prefetch(workers=2, memory="50MB") as loader:
+        assert set(np.concatenate(list(loader))) <= set(loader.stats().worker_pids)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -176,6 +176,12 @@ class _InPieces(Node):
     def __init__(self, files: CountedFiles, expansion: Node) -> None:
         super().__init__(files.name, expansion)
         self._files = files
+
+    def with_inputs(self, *inputs: Node) -> Self:
+        """Positions go to the files, and not to the input, which is a stream."""
+        clone = super().with_inputs(*inputs)
+        clone.indexed = True
+        return clone
 
     @property
     def sequential(self) -> bool:

@@ -153,7 +153,8 @@ class States:
     def _place(self, state: Mapping[str, Any], pipeline: list[str]) -> Place:
         epoch, dealt = state["epoch"], state["dealt"]
         dealing = self._dealing
-        if pipeline == self._pipeline or dealing is None or state["reordered"]:
+        is_of_one_rank = state["reordered"] or (state["taken"] and not dealt)
+        if pipeline == self._pipeline or dealing is None or is_of_one_rank:
             _compare(pipeline, self._pipeline, self._advice(state))
             offset = dealt % dealing.per_step if dealing else 0
             hint, skipped = hints.parse(state["hint"]), skips.parse(state.get("skips", ""))
