@@ -10,44 +10,23 @@ pickled again when their digest has changed.
 
 from __future__ import annotations
 
-import enum
-import io
-import itertools
 import pickle
-from collections import Counter
 from pathlib import PurePath
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
-from typing import Any, NamedTuple
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
 
 import numpy as np
 
-from headrace.core import _native, tensors
+from headrace.core import _native
 from headrace.core.memory_file import MemoryFile
 from headrace.runtime.program import generators, handles, long_lists, names, rebuilding, reducing
 from headrace.runtime.program.blobs import Blobs
 from headrace.runtime.program.manifest import Key, Record
-from headrace.runtime.program.reducing import Memoised, Reduced, is_class
-
-SHARED_ARRAY_BYTES = 64_000
-LONG_CONTAINER = 1000
+from headrace.runtime.program.picklers import LIGHT_OBJECTS, Contents, RecordPickler
+from headrace.runtime.program.reducing import Memoised, is_class
 
 # A list that the user's code holds is no true list once it is shared, so that must be worth it.
 LONG_LIST_OF_USER = 50_000
-
-# What a value may weigh that is sent only in case it is needed.
-LIGHT_OBJECTS = 10_000
-BYTES_PER_OBJECT = 100
-
-_VALUES = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice})
-_WITHOUT_IDENTITY = np.dtype, np.generic, enum.Enum, BuiltinFunctionType, MethodType, CodeType
-_CONTAINERS = dict, list, set, tuple, frozenset
-
-
-class _Contents(NamedTuple):
-    """What a long container's pickle refers to."""
-
-    objects: list[Any]
-    blobs: list[Key]
 
 
 class Knowledge:
@@ -56,7 +35,7 @@ class Knowledge:
     def __init__(self) -> None:
         self.blobs = Blobs()
         self.shared: dict[int, Any] = {}
-        self.contents: dict[Key, _Contents] = {}
+        self.contents: dict[Key, Contents] = {}
         self.lists: dict[int, long_lists.Version] = {}
         self.arrays: dict[int, tuple[Any, int]] = {}
         """Digests. Those of writable arrays hold for one snapshot only."""
@@ -138,7 +117,7 @@ class Packer:
 
     def _write(self, key: Key, what: Any, *, engine: bool = False) -> None:
         """`what` is the object of that key, or else how to make the record's value."""
-        pickler = _RecordPickler(self, key, engine)
+        pickler = RecordPickler(self, key, engine)
         try:
             self.records[key] = pickler.record(what)
         except BaseException:
@@ -181,7 +160,7 @@ class Packer:
         ):
             return self._identity(value)
         reduced = reducing.reduce_object(value)
-        return reduced if isinstance(reduced, str) else _with_lists(reduced)
+        return reduced if isinstance(reduced, str) else reducing.with_lists(reduced)
 
     def _identity(self, value: Any) -> int:
         if not is_class(value):
@@ -189,230 +168,5 @@ class Packer:
         return id(value)
 
 
-class _Pickler(pickle.Pickler):
-    """Collects what it refers to. Pickle asks it about all but the built-in values."""
-
-    def __init__(self, packer: Packer, key: Key) -> None:
-        self.stream = io.BytesIO()
-        super().__init__(self.stream, 5)
-        self.packer, self.key = packer, key
-        self.holds: set[Key] = set()
-        self.contents = _Contents([], [])
-        self._equal_arrays: Counter[int] = Counter()
-
-    def refer_to(self, value: Any) -> Reduced | None:
-        """For what is not pickled here. None for a definition that pickle can name."""
-        packer = self.packer
-        if issubclass(type(value), MemoryFile):
-            packer.files[value.token] = value
-            self.holds.add(value.token)
-            return rebuilding.file, (value.token,)
-        if packer.stands_alone(value):
-            self.holds.add(packer.key_of(value))
-            return rebuilding.value, (id(value),)
-        packer.definitions.append((self.key, value))
-        return None
-
-    def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        is_definition = kind is FunctionType or is_class(value)
-        if (
-            is_definition
-            and str(value.__module__).startswith("headrace.")
-            and names.is_found_by_name(value)
-        ):
-            return NotImplemented
-        if is_definition or names.is_module(value) or self._is_elsewhere(value):
-            self.contents.objects.append(value)
-            reduced = self.refer_to(value)
-            if reduced is not None or is_definition:
-                return reduced or reducing.reduce_named(value)
-        return self.reduce(value)
-
-    def _is_elsewhere(self, value: Any) -> bool:
-        return issubclass(type(value), MemoryFile) or self.packer.stands_alone(value)
-
-    def reduce(self, value: Any) -> Reduced | str:
-        kind = type(value)
-        if kind is np.memmap and (mapped := handles.reduce_mapped(value)):
-            return mapped
-        if kind in (np.ndarray, np.memmap) and value.nbytes >= SHARED_ARRAY_BYTES:
-            if kind is np.ndarray and (mapped := handles.reduce_mapped(value)):
-                return mapped
-            if _native.is_plain_array(array := np.asarray(value)):
-                return self._reduce_array(array)
-        if tensors.is_tensor(value) and not value.is_cpu:
-            self.packer.spend(LIGHT_OBJECTS + 1)
-        return reducing.reduce_object(value)
-
-    def _reduce_array(self, array: np.ndarray[Any, Any]) -> Reduced:
-        self.packer.spend(array.nbytes // BYTES_PER_OBJECT)
-        digest = self.packer.digest_of_array(array)
-        # Equal arrays must not share their memory, since a worker may write to one.
-        self._equal_arrays[digest] += 1
-        key = self.key, digest, array.dtype.itemsize, self._equal_arrays[digest]
-        order = "F" if array.flags.f_contiguous else "C"
-        self.packer.known.blobs.offer(key, array.T if order == "F" else array)
-        self.holds.add(key)
-        self.contents.blobs.append(key)
-        return rebuilding.array, (key, array.dtype, array.shape, order, array.flags.writeable)
-
-
-class _RecordPickler(_Pickler):
-    def __init__(self, packer: Packer, key: Key, engine: bool) -> None:
-        super().__init__(packer, key)
-        self._engine = engine
-        self._bulk: dict[int, tuple[int, Any, int]] = {}
-        self.owned: list[int] = []
-
-    def record(self, what: Any) -> Record:
-        reduced = self._reduce_own(what) if id(what) == self.key else what
-        create, arguments, *filling = _with_lists(reduced)
-        self.dump((create, arguments))
-        self.dump(filling)
-        bulk = self._pack_bulk() if self._bulk else None
-        return Record(self.stream.getvalue(), frozenset(self.holds), bulk)
-
-    def _reduce_own(self, value: Any) -> Reduced:
-        kind = type(value)
-        if _is_long(value):
-            if (shared := self._as_shared_list(value)) is not None:
-                return shared
-            if self._add_to_bulk(value):
-                return rebuilding.same, (_InBulk(value),)
-        if kind is dict:
-            return dict, (), None, None, value.items()
-        if kind is list:
-            return list, (), None, value
-        if kind in _CONTAINERS:
-            return kind, (list(value),)
-        reduced = self.reduce(value)
-        return (pickle.loads, (pickle.dumps(value),)) if isinstance(reduced, str) else reduced
-
-    def reduce(self, value: Any) -> Reduced | str:
-        reduced = super().reduce(value)
-        kind = type(value)
-        is_plain = not (reducing.is_engine(kind) or hasattr(kind, "__setstate__"))
-        if is_plain and len(reduced) > 2 and type(reduced[2]) is dict:
-            self.packer.allow_sharing(reduced[2].values())
-        return reduced
-
-    def persistent_id(self, value: Any) -> Any:
-        kind, packer = type(value), self.packer
-        if kind in _VALUES:
-            packer.spend(1 + (len(value) // BYTES_PER_OBJECT if kind is bytes else 0))
-            return None
-        packer.spend(1)
-        identity = id(value)
-        if kind is _InBulk:
-            return [self._bulk[id(value.container)][0]]
-        if kind is pickle.PickleBuffer and value.raw().nbytes >= SHARED_ARRAY_BYTES:
-            return self._reduce_array(np.frombuffer(value.raw(), np.uint8))[1]
-        if kind is FunctionType or is_class(value) or issubclass(kind, _WITHOUT_IDENTITY):
-            return None
-        if kind in (tuple, frozenset) and len(value) < LONG_CONTAINER:
-            return None
-        if self._has_record(value):
-            self.holds.add(packer.key_of(value))
-            return identity
-        if names.is_module(value) or issubclass(kind, MemoryFile):
-            return None
-        if identity not in packer.owners:
-            packer.owners[identity] = self.key, value
-            self.owned.append(identity)
-        elif packer.owners[identity][0] != self.key:
-            packer.known.shared[identity], packer.found_sharing = value, True
-            return identity  # This pass is void, so it need go no further here.
-        return [self._bulk[identity][0]] if _is_long(value) and self._add_to_bulk(value) else None
-
-    def _has_record(self, value: Any) -> bool:
-        packer, identity, kind = self.packer, id(value), type(value)
-        if identity in packer.objects or identity in packer.known.shared:
-            return True
-        if identity in packer.elements or identity in packer.long_lists:
-            return True
-        if self._engine and kind.__dictoffset__ and not reducing.is_engine(kind):
-            if identity in packer.owners:  # Another record has a copy of it.
-                packer.known.shared[identity], packer.found_sharing = value, True
-            return not names.is_module(value)
-        return kind not in _CONTAINERS and packer.stands_alone(value)
-
-    def _add_to_bulk(self, container: Any) -> bool:
-        if id(container) not in self._bulk:
-            self.packer.spend(len(container))
-            try:
-                digest = self.packer.digest_of(container)
-            except ValueError:  # It is nested too deeply for that.
-                return False
-            self._bulk[id(container)] = len(self._bulk), container, digest
-        return True
-
-    def _pack_bulk(self) -> Key:
-        _, containers, digests = zip(*self._bulk.values(), strict=True)
-        key = "bulk", digests, self.key
-        if not self._reuse(key):
-            pickler = _Pickler(self.packer, key)
-            pickler.dump(containers)
-            self._keep(key, pickler, {key: pickler.stream.getbuffer()})
-        return key
-
-    def _as_shared_list(self, items: Any) -> Reduced | None:
-        packer = self.packer
-        if id(items) not in packer.elements and id(items) not in packer.long_lists:
-            return None
-        packer.spend(len(items))
-        try:
-            key = "list", packer.digest_of(items), self.key
-        except ValueError:
-            return None
-        ends = key, "ends"
-        if not self._reuse(key):
-            pickler = _Pickler(packer, key)
-            if (numbers := long_lists.as_numbers(items)) is not None:
-                self._keep(key, pickler, {(key, numbers.dtype.str): numbers})
-            elif long_lists.are_independent(items, _Pickler(packer, key)):
-                data, offsets = long_lists.pickle_each(items, pickler)
-                self._keep(key, pickler, {ends: offsets, (key, "|u1"): data})
-            else:
-                return None
-        blobs = packer.known.contents[key].blobs
-        data_key: Any = blobs[-1]
-        return rebuilding.shared_list, (data_key, ends if ends in blobs[-2:] else None, data_key[1])
-
-    def _keep(self, key: Key, pickler: _Pickler, blobs: dict[Key, Any]) -> None:
-        known = self.packer.known
-        objects = list({id(each): each for each in pickler.contents.objects}.values())
-        keys = [*pickler.contents.blobs, *itertools.starmap(known.blobs.offer, blobs.items())]
-        known.contents[key] = _Contents(objects, keys)
-        self._reuse(key)
-
-    def _reuse(self, key: Key) -> bool:
-        contents = self.packer.known.contents.get(key)
-        if contents is None:
-            return False
-        self.holds.update([key, *contents.blobs])
-        for value in contents.objects:
-            self.refer_to(value)
-        return True
-
-
-class _InBulk(NamedTuple):
-    container: Any
-
-
-def _is_long(value: Any) -> bool:
-    kind = type(value)
-    is_container = kind in _CONTAINERS or (
-        kind.__module__ == "collections" and kind.__base__ is dict
-    )
-    return is_container and len(value) >= LONG_CONTAINER
-
-
 def _is_imported(module: Any) -> bool:
     return names.importable(names.variables_of(module).get("__name__")) is not None
-
-
-def _with_lists(reduced: Reduced) -> Reduced:
-    """With lists in place of the iterators of items, and all six parts."""
-    create, arguments, state, items, pairs, fill = [*reduced, None, None, None, None][:6]
-    return create, arguments, state, list(items or ()), list(pairs or ()), fill

@@ -204,3 +204,9 @@ def _place_in_library(value: Any) -> str | None:
                 if each is value and not attribute.startswith("_"):
                     return f"{name}:{attribute}"
     return None
+
+
+def with_lists(reduced: Reduced) -> Reduced:
+    """With lists in place of the iterators of items, and all six parts."""
+    create, arguments, state, items, pairs, fill = [*reduced, None, None, None, None][:6]
+    return create, arguments, state, list(items or ()), list(pairs or ()), fill

@@ -29,7 +29,8 @@ from headrace.runtime.program.manifest import (
     Value,
     kind_of,
 )
-from headrace.runtime.program.packing import LONG_CONTAINER, Packer
+from headrace.runtime.program.packing import Packer
+from headrace.runtime.program.picklers import LONG_CONTAINER
 from headrace.runtime.program.reducing import Memoised, is_class
 
 # How many calls into a library are followed, in search of the registries that it reads.

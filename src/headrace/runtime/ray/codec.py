@@ -18,14 +18,10 @@ from ray.exceptions import RayError
 
 from headrace.core.blocks import Block, Failure
 from headrace.runtime.messages import DATA, Parcel
-from headrace.runtime.processes.codec import (
-    Array,
-    Packed,
-    Reader,
-    Writer,
-    pack_failure,
-    unpack_failure,
-)
+from headrace.runtime.processes.codec import Packed
+from headrace.runtime.processes.parcel_format import Array, pack_failure, unpack_failure
+from headrace.runtime.processes.parcel_reader import Reader
+from headrace.runtime.processes.parcel_writer import Writer
 from headrace.runtime.processes.wire import from_wire, to_wire
 from headrace.runtime.ray.words import in_rays_words
 from headrace.runtime.recovery import Lost
