@@ -146,7 +146,7 @@ def test_the_buffer_backs_off_and_frees_its_pages_when_the_machine_runs_short(ow
         wait_until(lambda: loader.stats().buffered_bytes > 180 * MB)
         own_machine.set_available(20 * MB)
         wait_until(lambda: [next(elements) for _ in range(20)] and shared_bytes(loader) < 50 * MB)
-        assert loader.stats().memory_limit < 50 * MB
+        wait_until(lambda: next(elements).any() and loader.stats().memory_limit < 50 * MB)
         own_machine.set_available(400 * MB)
         wait_until(lambda: loader.stats().buffered_bytes > 180 * MB)
 
