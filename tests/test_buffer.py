@@ -301,7 +301,7 @@ class Training:
 
 def test_the_depth_grows_until_a_burst_needs_no_wait_and_no_further():
     training = Training()
-    waits = [training.burst(1000 * MB) for _ in range(15)]
+    waits = [training.burst(1000 * MB) for _ in range(20)]
     assert waits == sorted(waits, reverse=True)
     assert (waits[-1], training.full < 1500 * MB) == (0, True)
 
@@ -322,7 +322,7 @@ def test_the_depth_does_not_grow_large_to_save_next_to_nothing():
 
 def test_the_depth_shrinks_once_it_is_not_needed():
     training = Training()
-    for _ in range(15):
+    for _ in range(20):
         training.burst(1000 * MB)
     assert training.full >= 1000 * MB
     assert not sum(training.burst(MB, pause=FIRST_REVIEW_SECONDS / 4) for _ in range(40))

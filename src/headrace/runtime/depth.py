@@ -14,6 +14,7 @@ SLIGHT_GROWTH = 8
 # Up to this size a stall is reason enough to double. Beyond it, growth must prove its worth.
 MODEST_BYTES = 96_000_000
 TRIAL_GROWTH = 1.5
+SPELLS_PER_TRIAL = 2  # one may be short by chance
 LEAST_SAVED_SHARE = 0.005
 
 # The part of the buffer that was not needed for this long is halved.
@@ -36,10 +37,11 @@ class _DrySpell:
 
 @dataclass
 class _Trial:
-    """A growth that the next dry spell will judge."""
+    """A growth that the next dry spells will judge."""
 
     added_bytes: float
     shortfall_before: int
+    spells_left: int = SPELLS_PER_TRIAL
 
 
 class Depth:
@@ -148,6 +150,9 @@ class Depth:
             self._resize(1 / TRIAL_GROWTH, self.nbytes)
             self._failed_trials += 1
             self._spells_to_skip = 2**self._failed_trials
+        elif trial is not None and trial.spells_left > 1:
+            trial.spells_left -= 1
+            self._trial = trial
         elif self._spells_to_skip:
             self._spells_to_skip -= 1
         else:
