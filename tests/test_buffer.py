@@ -330,9 +330,11 @@ def test_the_depth_shrinks_once_it_is_not_needed():
 
 
 def test_a_late_element_deepens_a_large_buffer_once():
-    depth = Depth(adaptive=True)
+    training = Training()
+    depth = training.depth
     depth.stalled(0)
     for _ in range(40):
+        training.now += 0.05
         depth.reached(max(10 * MB, depth.nbytes), 0, 0)
         depth.still_stalled()
     assert depth.nbytes == 1.5 * MODEST_BYTES

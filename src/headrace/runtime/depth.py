@@ -17,6 +17,9 @@ TRIAL_GROWTH = 1.5
 SPELLS_PER_TRIAL = 2  # one may be short by chance
 LEAST_SAVED_SHARE = 0.005
 
+# A shorter stall may only be the system's pause of a worker.
+LATE_SECONDS = 0.2
+
 # The part of the buffer that was not needed for this long is halved.
 FIRST_REVIEW_SECONDS = 20.0
 
@@ -108,7 +111,8 @@ class Depth:
         """
         if self._reached is None or self._stalled_at is None:
             return
-        if not (self._grow_if_modest(*self._reached) or self._grew_in_stall):
+        is_late = self._clock() - self._stalled_at >= LATE_SECONDS
+        if not self._grow_if_modest(*self._reached) and is_late and not self._grew_in_stall:
             self._grew_in_stall = True
             self._resize(TRIAL_GROWTH, self._reached[0])
         self._reached = None
