@@ -421,6 +421,186 @@ KEPT_GENERATORS = {
     """,
 }
 
+HIDDEN_STATE = {
+    "project": """
+        import contextvars, dataclasses, functools, pathlib, weakref
+
+        @dataclasses.dataclass
+        class Settings:
+            scale: int = 1
+
+        @functools.lru_cache
+        def get_settings():
+            return Settings()
+
+        @functools.cache
+        def get_config(name):
+            return {"name": name}
+
+        @functools.cache
+        def labels(number):
+            return pathlib.Path("labels").read_text()
+
+        @functools.singledispatch
+        def encode(value):
+            return "anything"
+
+        class Transform:
+            pass
+
+        level = contextvars.ContextVar("level", default=0)
+        live = weakref.WeakValueDictionary()
+    """,
+    "main": """
+        import copy, mimetypes, pathlib
+        import gymnasium as gym
+        import project
+
+        class Flip(project.Transform):
+            pass
+
+        class Maze(gym.Env, gym.utils.EzPickle):
+            def __init__(self, size=0):
+                gym.utils.EzPickle.__init__(self, size)
+                self.size = size
+
+        maze, classes = Maze(), {f"class {i}" for i in range(20)}
+        frozen = frozenset(classes)
+
+        def look(i):
+            return (
+                project.get_settings().scale,
+                project.get_config("train"),
+                project.encode(i),
+                [each.__name__ for each in project.Transform.__subclasses__()],
+                project.level.get(),
+                list(project.live),
+                mimetypes.guess_type("a.foo"),
+                maze.size,
+                list(classes),
+                [*frozen],
+                type(copy.copy(classes)),
+            )
+
+        data, named = hr.range(2).map(look), hr.range(1).map(project.labels)
+        loader, names, kept = start(data), start(named, workers=1), []
+        for epoch in range(1, 4):
+            if epoch == 3:
+                project.get_settings.cache_clear()
+            else:
+                project.get_settings().scale = project.get_config("train")["rate"] = 10 * epoch
+            project.encode.register(int, lambda value, epoch=epoch: epoch)
+            project.level.set(epoch)
+            kept.append(project.live.setdefault(epoch, project.Transform()))
+            mimetypes.add_type(f"image/foo{epoch}", ".foo")
+            maze.size = epoch
+            same(data, loader)
+            pathlib.Path("labels").write_text(str(epoch))
+            project.labels.cache_clear()
+            assert list(names) == [str(epoch)]
+        hashes = hr.range(9).map(str).map(hash)
+        assert list(start(hashes)) == list(start(hashes))
+    """,
+}
+
+OBJECTS_WITH_HANDLES = {
+    "main": """
+        import argparse, sqlite3, warnings, zipfile
+
+        warnings.simplefilter("ignore", ResourceWarning)
+        with zipfile.ZipFile("a.zip", "w") as archive:
+            archive.writestr("0", "zero")
+
+        class Lazy:
+            def __init__(self):
+                self.archive = None
+
+            def __call__(self, i):
+                if self.archive is None:
+                    self.archive = zipfile.ZipFile("a.zip")
+                if not hasattr(self, "database"):
+                    self.database = sqlite3.connect(":memory:", check_same_thread=False)
+                return self.archive.read("0"), self.database.execute("select 1").fetchone()
+
+        class Trainer:
+            def __init__(self):
+                self.scale, self.lazy = 1, Lazy()
+                self.data = hr.range(2).map(self.prepare)
+                self.loader = start(self.data)
+
+            def prepare(self, i):
+                return self.scale * args.size, self.lazy(i)
+
+            def fit(self):
+                for self.scale in range(3):
+                    same(self.data, self.loader)
+                    self.log = args.log = open("log", "w")
+
+        class Eager:
+            def __init__(self):
+                self.archive = zipfile.ZipFile("a.zip")
+
+            def __call__(self, i):
+                return self.archive.read("0")
+
+            def close(self):
+                if self.archive:
+                    self.archive = None
+
+        args = argparse.Namespace(size=2)
+        trainer = Trainer()
+        trainer.fit()
+        assert "Eager.archive, which is a ZipFile" in refusal(hr.range(2).map(Eager()))
+        said = refusal(hr.range(2).map(lambda i: getattr(trainer, "LOG".lower()).write("x")))
+        assert "Trainer.log" in said, said
+    """,
+}
+
+THE_TRAINERS_FILES = {
+    "logbook": """
+        import pathlib
+
+        metrics = open("metrics.csv", "w")
+        pathlib.Path("notes").write_text("start")
+
+        class Data:
+            def __len__(self):
+                return 2
+
+            def __getitem__(self, i):
+                return 2 * i
+    """,
+    "main": """
+        import pathlib, shutil, tempfile
+        import logbook
+
+        class Scratch:
+            def __init__(self):
+                self.epoch, self.folder = 0, tempfile.mkdtemp(dir=os.getcwd())
+
+            def __call__(self, i):
+                return self.epoch + offset, os.path.exists(self.folder)
+
+            def __del__(self, remove=shutil.rmtree):
+                remove(self.folder)
+
+        print("epoch,loss", file=logbook.metrics, flush=True)
+        pathlib.Path("notes").write_text("later")
+        source = pathlib.Path(logbook.__file__)
+        source.write_text(source.read_text().replace("2 * i", "1000 * i"))
+        scratch = Scratch()
+        data = hr.zip([hr.source(logbook.Data()), hr.range(2).map(scratch)])
+        loader = start(data)
+        for offset in range(3):
+            scratch.epoch = Scratch.version = offset
+            assert same(data, loader)[1] == (2, (2 * offset, True))
+        assert pathlib.Path("metrics.csv").read_text() == "epoch,loss\\n"
+        assert pathlib.Path("notes").read_text() == "later"
+        assert "logbook.metrics" in refusal(hr.range(1).map(lambda _: logbook.metrics.write("x")))
+        logbook.metrics.close()
+    """,
+}
+
 PROGRAMS = {
     "the user's modules": OWN_MODULES,
     "handles in modules": HANDLES_IN_MODULES,
@@ -430,6 +610,9 @@ PROGRAMS = {
     "open files": OPEN_FILES,
     "logging": LOGGING,
     "kept generators": KEPT_GENERATORS,
+    "state that no variable shows": HIDDEN_STATE,
+    "objects with handles": OBJECTS_WITH_HANDLES,
+    "the trainer's files": THE_TRAINERS_FILES,
 }
 
 

@@ -155,15 +155,51 @@ def test_a_list_that_is_filled_after_a_cut_of_its_shuffle_is_refused():
         list(rest)
 
 
+def test_a_list_that_grows_under_a_divided_count_is_refused():
+    episodes = [hr.Episode({"x": [1, 2, 3]}) for _ in range(9)]
+    counted = hr.steps(episodes), hr.source(episodes).filter(len, indexed=True)
+    parts = [each.split([2 / 3, 1 / 3])[0] for each in counted]
+    assert list(map(len, parts)) == [18, 6]
+    episodes.append(episodes[0][:2])
+    for part in parts:
+        with pytest.raises(hr.PipelineError, match=r"has changed.*held-out"):
+            list(part)
+
+
 def test_a_list_may_grow_where_nothing_changes_sides():
     items = list(range(100))
     source = hr.source(items)
     parts = [
         source.map(abs).take(100).split([0.8, 0.2])[0],
         source.cache().split([0.8, 0.2])[0],
-        source.filter(bool, indexed=True).split([0.8, 0.2])[0],
     ]
     rest, subset, before = source.skip(80), source.shuffle()[:101], [list(p) for p in parts]
     items.append(100)
     assert [list(part) for part in parts] == before
     assert (len(rest), len(subset)) == (21, 101)
+
+
+class Samples:
+    def __init__(self):
+        self.samples, self.negatives = list(range(40)), list(range(9))
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, i):
+        return self.samples[i]
+
+
+def test_a_source_that_is_shuffled_in_place_after_a_split_is_refused(executor):
+    items, array, dataset = list(range(40)), np.arange(40), Samples()
+    sources = hr.source(items), hr.arrays(array), hr.source(dataset)
+    for source, order in zip(sources, (items, array, dataset.samples), strict=True):
+        train, _ = source.split([0.8, 0.2])
+        with train.prefetch(**executor) as loader:
+            order[0] = 100
+            dataset.negatives.reverse()
+            assert len(list(loader)) == 32
+            np.random.default_rng(0).shuffle(order)
+            for data in (loader, train):
+                with pytest.raises(hr.PipelineError, match="same elements in another"):
+                    list(data)

@@ -90,6 +90,28 @@ def test_a_generator_keeps_its_objects_state_over_epochs():
         assert [set(loader) for _ in range(5)] == [{n} for n in range(1, 6)]
 
 
+def test_a_count_goes_on_when_its_object_changes_unless_the_trainer_can_reset_it():
+    class Passes:
+        def __init__(self):
+            self.done = self.since_reset = self.noise = 0
+
+        def set_noise(self, noise):
+            self.noise, self.since_reset = noise, 0
+
+        def __iter__(self):
+            self.done += 1
+            self.since_reset += 1
+            yield self.done, self.since_reset, self.noise
+
+    data = Passes()
+    with hr.source(data).prefetch(workers=1) as loader:
+        for epoch in range(1, 4):
+            data.set_noise(epoch)
+            assert list(loader) == [(epoch, 1, epoch)]
+        data.done = 10
+        assert list(loader) == [(11, 1, 3)]
+
+
 def shared_files():
     """The bytes of each memory file that this process has open, by inode."""
     found = {}

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "python.h"
 
@@ -55,7 +56,8 @@ uint64_t of_some_bytes(const char* data, size_t size) {
 
 enum Tag : uint64_t { kNone = 1, kInt, kFloat, kText, kBytes, kList, kTuple, kDict, kArray, kDescribed };
 
-// `describe` gives a stand-in, made of the built-in kinds, for a value of any other kind.
+// `describe` gives a stand-in, made of the built-in kinds, for a value of any other kind. If that
+// is the value's own `__dict__`, it is not asked again about the same class.
 class Digester {
 public:
     Digester(nb::handle describe, bool sampled, int path_parts = 0)
@@ -95,6 +97,7 @@ private:
     bool sampled_;
     int path_parts_;
     std::unordered_map<PyObject*, Known> known_;
+    std::unordered_set<PyTypeObject*> plain_types_;
 
     uint64_t of_bytes(const char* data, size_t size) const {
         return sampled_ ? of_some_bytes(data, size) : of_all_bytes(data, size);
@@ -123,7 +126,18 @@ private:
         if (is_immutable(value)) {  // a NumPy scalar
             return of_array(as_array(checked(PyArray_FromScalar(value, nullptr))));
         }
-        return absorb(kDescribed, of(describe_(held).ptr(), depth + 1));
+        if (plain_types_.count(Py_TYPE(value))) return of_attributes(value, depth);
+        const nb::object described = describe_(held);
+        if (!sampled_ && PyDict_CheckExact(described.ptr()) && described.is(nb::getattr(held, "__dict__", nb::none()))) {
+            plain_types_.insert(Py_TYPE(value));
+            return of_attributes(value, depth);
+        }
+        return absorb(kDescribed, of(described.ptr(), depth + 1));
+    }
+
+    uint64_t of_attributes(PyObject* value, int depth) {
+        const nb::object attributes = checked(PyObject_GenericGetDict(value, nullptr));
+        return absorb(uintptr_t(Py_TYPE(value)), of_dict(attributes.ptr(), depth + 1));
     }
 
     uint64_t of_items(PyObject* items, int depth) {

@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from headrace.core import modules as _modules  # noqa: F401 (It notes when the program started.)
 from headrace.core.errors import DataError, HeadraceError, PipelineError, StateError, WorkerDied
 from headrace.operators import disk_cache as _disk_cache
 

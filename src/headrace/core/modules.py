@@ -5,9 +5,13 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import time
 from types import ModuleType
 
 SCRIPT, SPAWNED_SCRIPT = "__main__", "__mp_main__"
+PROGRAM_START = time.time() - time.process_time()
+"""Near enough, since `import headrace` loads this module, and imports keep a processor busy."""
+
 _STANDARD = f"{os.__file__.rpartition('/')[0]}/", "<frozen "
 
 

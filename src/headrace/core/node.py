@@ -121,7 +121,7 @@ class Node:
     """Whether there is a `shard`, here or upstream."""
 
     recount: Any = None
-    """A `Recount`, if its hidden pass has to be made again when a source changes."""
+    """A `Recount` or a `SameOrder`, if it has to know when a source changes."""
 
     recounts = False
     """Whether there is one, here or upstream."""

@@ -6,7 +6,6 @@ each element is a pickle in shared memory, and is made when it is asked for.
 
 from __future__ import annotations
 
-import operator
 import pickle
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -56,8 +55,7 @@ class SharedList:
         if self._private is not None:
             return self._private[which]
         if self._numbers is not None:
-            which = which if isinstance(which, slice) else operator.index(which)
-            return self._numbers[which].tolist()
+            return self._data[which].tolist() if type(which) is slice else self._data[which]
         if isinstance(which, slice):
             return list(map(self._element, range(self._length)[which]))
         return self._element(range(self._length)[which])

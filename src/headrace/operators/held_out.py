@@ -14,7 +14,7 @@ from headrace.core.errors import PipelineError
 from headrace.core.node import ElementWise, Node
 from headrace.operators.combining import Concat
 from headrace.operators.repeating import Epoch, Repeat
-from headrace.operators.same_lengths import SameLengths
+from headrace.operators.same_lengths import SameLengths, SameOrder
 from headrace.operators.selecting import Enumerate, Selection
 from headrace.operators.shuffling import has_fixed_order, is_shuffle
 
@@ -37,6 +37,7 @@ def kept_apart(selection: S, call: str) -> S:
         )
     if shuffles and selection.indexed:
         selection.same_lengths = SameLengths(selection.parent, call)
+        selection.recount, selection.recounts = SameOrder(selection.parent, call), True
     return selection
 
 

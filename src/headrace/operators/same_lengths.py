@@ -1,14 +1,22 @@
-"""Notices a source that has grown or shrunk since its elements were divided into parts.
+"""Notices a source that has changed its length or order since it was divided into parts.
 
-A permutation depends on the length. So if a list grows after `split`, elements change sides.
+Parts are chosen by position, and a permutation depends on the length. So if a list grows after
+`split`, or is shuffled in place, elements change sides.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from headrace.core.errors import PipelineError
 from headrace.core.node import ENDLESS, Node
+from headrace.operators.recounting import Recount
+
+_CHANGING_SIDES = (
+    "Elements would change sides, and held-out ones would be trained on. Divide a copy, as in "
+    "hr.source(list(items)), and add later elements to one part with hr.concat."
+)
 
 
 class SameLengths:
@@ -24,9 +32,7 @@ class SameLengths:
             if now != then:
                 raise PipelineError(
                     f"{self._call} expected {source.name} to keep the {then:,} elements that it "
-                    f"had when it was divided, but it has {now:,}. Elements would change sides, "
-                    "and held-out ones would be trained on. Divide a copy, as in "
-                    "hr.source(list(items)), and add later elements to one part with hr.concat."
+                    f"had when it was divided, but it has {now:,}. {_CHANGING_SIDES}"
                 )
 
     def _measured(self, node: Node) -> Iterator[tuple[Node, int]]:
@@ -36,10 +42,54 @@ class SameLengths:
                 yield source, min(limit, source.length())
 
 
+class SameOrder:
+    """It stands where a `Recount` would, to be asked at the start of each pass."""
+
+    number = 0
+
+    def __init__(self, node: Node, call: str) -> None:
+        self._call = call
+        self._sources = [stage for stage in node.walk() if not stage.inputs]
+        self._orders = self._look()
+        self._counting = [stage for stage in node.walk() if type(stage.recount) is Recount]
+        self._counts = self._count()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def _look(self) -> list[list[str]]:
+        from headrace.operators.orders import orders_of  # It needs NumPy.
+
+        return [orders_of(source, whole=True) for source in self._sources]
+
+    def _count(self) -> list[int]:
+        for stage in self._counting:
+            stage.recount.if_changed()
+        return [stage.recount.number for stage in self._counting]
+
+    def if_changed(self) -> None:
+        from headrace.operators.orders import is_reordered
+
+        if self._count() != self._counts:
+            raise PipelineError(
+                f"{self._call} expected the list that {self._counting[0].name} reads to stay as it "
+                f"was when it was divided, but it has changed. {_CHANGING_SIDES}"
+            )
+        now = self._look()
+        for source, *orders in zip(self._sources, self._orders, now, strict=True):
+            if is_reordered(*orders):
+                raise PipelineError(
+                    f"{self._call} expected {source.name} to keep the order that it had when it "
+                    "was divided, but it has the same elements in another. Held-out ones would be "
+                    "trained on. Leave the source as it is, and shuffle each part with shuffle()."
+                )
+        self._orders = now
+
+
 def _limits(node: Node, count: int) -> Iterator[int]:
     """For each source, how many of its elements decide the first `count` of `node`."""
     if node.hidden is not None:
-        count = 0  # it has counted once and for all, or is still to do so
+        count = 0  # Its length takes a pass. `SameOrder` notices if that is made again.
     if not node.inputs:
         yield count
     needed = node.demand(count) if count else 0

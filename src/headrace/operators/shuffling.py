@@ -14,7 +14,7 @@ from headrace.core.late import _native
 from headrace.core.node import Node, Stage
 from headrace.core.run import Run
 from headrace.core.tags import STAGE, tagged
-from headrace.operators.same_lengths import SameLengths
+from headrace.operators.same_lengths import SameLengths, SameOrder
 
 # Tags that keep apart the hashes of stages with one seed.
 _PERMUTATION, BUFFER_TAG, _SPLIT = 1, 2, 3
@@ -57,13 +57,16 @@ class Shuffle(Stage):
 class Part(Stage):
     """The elements between two fractions of a permutation that no epoch changes."""
 
-    def __init__(self, parent: Node, start: float, stop: float, seed: int) -> None:
+    def __init__(
+        self, parent: Node, start: float, stop: float, seed: int, order: SameOrder
+    ) -> None:
         super().__init__("split", parent)
         self._fractions = start, stop
         self._seed = seed
         self._key = hash_ints(seed, _SPLIT)
         self.in_memory = parent.in_memory
         self.same_lengths = SameLengths(parent, "split")
+        self.recount, self.recounts = order, True
 
     def arguments(self) -> dict[str, Any]:
         return {"part": [float(edge) for edge in self._fractions], "seed": self._seed}
@@ -105,7 +108,8 @@ def split(parent: Node, fractions: Sequence[float], seed: int) -> list[Node]:
     seed = whole_number(seed, "split's seed")
     edges = [0.0, *(min(1.0, edge) for edge in itertools.accumulate(fractions[:-1])), 1.0]
     parent = _with_fixed_order(parent)
-    return [Part(parent, start, stop, seed) for start, stop in itertools.pairwise(edges)]
+    order = SameOrder(parent, "split")
+    return [Part(parent, start, stop, seed, order) for start, stop in itertools.pairwise(edges)]
 
 
 def _with_fixed_order(node: Node) -> Node:

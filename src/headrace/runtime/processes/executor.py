@@ -296,7 +296,12 @@ def _worker_environment() -> dict[str, str]:
     environment = dict(os.environ)
     if not any(name in environment for name in _THREAD_COUNTS):
         environment |= dict.fromkeys(_THREAD_COUNTS, "1")
-    return environment | gpu_environment()
+    return environment | gpu_environment() | hash_environment()
+
+
+def hash_environment() -> dict[str, str]:
+    """The trainer's own seed cannot be read. With a fixed one, all workers of all loaders agree."""
+    return {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or "0"}
 
 
 def gpu_environment() -> dict[str, str]:

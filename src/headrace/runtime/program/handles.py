@@ -72,6 +72,11 @@ def reduce_handle(value: Any) -> Reduced | None:
     return None
 
 
+def only_writes(value: Any) -> bool:
+    is_standard = value is sys.stdout or value is sys.stderr
+    return type(value) in _FILE_TYPES and not is_standard and "w" in getattr(value, "mode", "")
+
+
 def _reduce_file(file: Any) -> Reduced:
     for name in ("stdout", "stderr", "__stdout__", "__stderr__"):
         if file is getattr(sys, name):

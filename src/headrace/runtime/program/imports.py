@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
 from pathlib import Path
@@ -17,6 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from headrace.core import modules
+from headrace.runtime.program import overwrites
 from headrace.runtime.program.manifest import Origin
 
 
@@ -67,7 +68,10 @@ class _Finder:
             is_outermost = not modules.imports.depth
             modules.imports.depth += 1
             try:
-                with self.around() if is_outermost and _is_own(module) else nullcontext():
+                with ExitStack() as stack:
+                    if is_outermost and _is_own(module):
+                        stack.enter_context(self.around())
+                        stack.enter_context(overwrites.prevented())
                     execute(module)
                 self._finished.names.append(name)
             finally:

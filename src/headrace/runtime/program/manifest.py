@@ -15,6 +15,9 @@ Slot: TypeAlias = tuple[str, str]
 PLAN = "plan"
 """The key of what the coordinator runs. That of a segment's program is `("program", number)`."""
 
+SUBCLASSES = "subclasses"
+"""The key of the classes that the pipeline's code finds only by `__subclasses__()`, if it does."""
+
 
 class Record(NamedTuple):
     data: bytes
@@ -66,7 +69,7 @@ class Missing(NamedTuple):
     """Whether the pipeline's code assigns it, and so will make its own."""
 
     replaced: bool
-    """Whether the trainer's is known not to be the one that the import made."""
+    """Whether the trainer's is known to differ from the one that a worker's import makes."""
 
 
 Value: TypeAlias = Constant | Pickled | Parts | Missing
@@ -103,7 +106,10 @@ class Manifest(NamedTuple):
     """Those that travel by value, by the token with which they come back."""
 
     memos: dict[Key, int]
-    """For each `functools.cache`, a digest of all that its function can read."""
+    """For each `functools.cache`, how often the trainer has cleared it."""
+
+    counters: frozenset[Slot]
+    """The attributes in which only workers count, each with the name of its class."""
 
     generators: dict[Key, tuple[Sharing, int]]
     """Those that need a stream of their own in each worker, each with a salt."""

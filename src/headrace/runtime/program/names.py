@@ -6,7 +6,7 @@ import dis
 import functools
 import sys
 from collections.abc import Iterator
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeGuard
 
 from headrace.core.modules import SCRIPT, is_installed, usual_name
@@ -28,6 +28,14 @@ class Names(NamedTuple):
     assigned_variables: frozenset[str]
     assigned_attributes: frozenset[str]
     assigns_items: bool
+    probed_attributes: frozenset[str]
+    """Those that it asks for with `hasattr` or `getattr`."""
+
+    tested_attributes: frozenset[str]
+    """Those that it compares with None, or takes as a condition."""
+
+    filled_attributes: frozenset[str]
+    """Those to which it assigns something other than None."""
 
 
 @functools.lru_cache(MOST_REMEMBERED)
@@ -39,6 +47,7 @@ def names_in(code: CodeType) -> Names:
 
     texts = [s.argval for s in steps if s.opname == "LOAD_CONST" and type(s.argval) is str]
     attributes = (*named_by(*_READS_ATTRIBUTE), *filter(str.isidentifier, texts))
+    triples = list(zip(steps, steps[1:], steps[2:], strict=False))
     return Names(
         named_by(*_READS_VARIABLE),
         attributes,
@@ -46,7 +55,45 @@ def names_in(code: CodeType) -> Names:
         frozenset(named_by("STORE_GLOBAL")),
         frozenset(named_by("STORE_ATTR")),
         "setdefault" in attributes or any(step.opname == "STORE_SUBSCR" for step in steps),
+        frozenset(str(s[2].argval) for s in triples if s[0].argval in ("hasattr", "getattr")),
+        frozenset(s[0].argval for s in triples if s[0].opname == "LOAD_ATTR" and _tests(*s[1:])),
+        frozenset(
+            s[2].argval for s in triples if s[2].opname == "STORE_ATTR" and not _is_none(s[0])
+        ),
     )
+
+
+def _is_none(step: dis.Instruction) -> bool:
+    return step.opname == "LOAD_CONST" and step.argval is None
+
+
+def _tests(first: dis.Instruction, second: dis.Instruction) -> bool:
+    is_condition = "_IF_" in first.opname or first.opname in ("TO_BOOL", "UNARY_NOT", "COPY")
+    return is_condition or (_is_none(first) and second.opname in ("IS_OP", "COMPARE_OP"))
+
+
+@functools.lru_cache(MOST_REMEMBERED)
+def assigned_outside_methods(code: CodeType) -> frozenset[str]:
+    """The attributes that it and its functions assign, other than the methods of its classes."""
+    if is_method(code):
+        return frozenset()
+    own = (step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR")
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(own).union(*map(assigned_outside_methods, inner))
+
+
+def is_method(code: CodeType) -> bool:
+    owner = code.co_qualname.rpartition(".")[0]
+    return bool(owner) and not owner.endswith(">")
+
+
+def methods_of(cls: type) -> Iterator[tuple[str, FunctionType]]:
+    """With those of its bases, and the functions of its properties."""
+    for base in cls.__mro__[:-1]:
+        for name, member in list(vars(base).items()):
+            for each in (member.fget, member.fset) if type(member) is property else (member,):
+                if type(each) is FunctionType:
+                    yield name, each
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -10,6 +10,7 @@ pickled again when their digest has changed.
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType
@@ -19,11 +20,21 @@ import numpy as np
 
 from headrace.core import _native
 from headrace.core.memory_file import MemoryFile
-from headrace.runtime.program import generators, handles, long_lists, names, rebuilding, reducing
+from headrace.runtime.program import (
+    generators,
+    handles,
+    long_lists,
+    memos,
+    names,
+    rebuilding,
+    reducing,
+)
 from headrace.runtime.program.blobs import Blobs
 from headrace.runtime.program.manifest import Key, Record
+from headrace.runtime.program.memos import Memoised
+from headrace.runtime.program.omissions import Attribute
 from headrace.runtime.program.picklers import LIGHT_OBJECTS, Contents, RecordPickler
-from headrace.runtime.program.reducing import Memoised, is_class
+from headrace.runtime.program.reducing import is_class
 
 # A list that the user's code holds is no true list once it is shared, so that must be worth it.
 LONG_LIST_OF_USER = 50_000
@@ -59,6 +70,13 @@ class Packer:
         self.long_lists: set[int] = set()
         self.digested: set[Key] = set()
         self.owners: dict[int, tuple[Key, Any]] = {}
+        self.omitted: dict[Attribute, str] = {}
+        """The attributes that cannot be pickled, each with the reason."""
+
+        self.attributes: list[tuple[Attribute, Any]] = []
+        """Those that could be omitted, with their values, in the order in which they were met."""
+
+        self.bound_methods: set[str] = set()
         self._room: float = np.inf
 
     def add(self, key: Key, value: Any, *, engine: bool = False, light: bool = False) -> None:
@@ -66,6 +84,29 @@ class Packer:
         self._room = LIGHT_OBJECTS if light else np.inf
         self.allow_sharing([value])
         self._write(key, (rebuilding.same, (value,)), engine=engine)
+
+    def add_omitting(self, key: Key, value: Any, *, engine: bool = False) -> None:
+        """As `add`, but objects of the user's go without the attributes that cannot be pickled."""
+        while True:
+            self.attributes = []
+            try:
+                return self.add(key, value, engine=engine)
+            except Exception:
+                if not self._omit_the_culprit():
+                    raise
+
+    def _omit_the_culprit(self) -> bool:
+        """Of nested attributes, the innermost was met last."""
+        for attribute, value in reversed(self.attributes):
+            trial = Packer(self.known, self.elements)
+            trial.omitted = self.omitted
+            try:
+                trial.add(None, value)
+            except Exception as error:
+                is_new = attribute not in self.omitted
+                self.omitted[attribute] = str(error)
+                return is_new
+        return False
 
     def spend(self, objects: int) -> None:
         self._room -= objects
@@ -109,11 +150,25 @@ class Packer:
                 if not names.is_found_by_name(value):
                     raise
                 self._write(key, reducing.reduce_by_name(value))
+        elif kind is Memoised:
+            self._write_memoised(key, value)
         elif is_class(value):
             self.allow_sharing(vars(value).values())
             self._write(key, reducing.reduce_class(value))
         else:
             self._write(key, value, engine=reducing.is_engine(kind) or key in self.elements)
+
+    def _write_memoised(self, key: Key, function: Any) -> None:
+        """A worker computes for itself the results that are large, or cannot be pickled."""
+        if reducing.is_own(function) and (results := memos.singletons_of(function)):
+            room, self._room = self._room, LIGHT_OBJECTS
+            try:
+                with contextlib.suppress(Exception):
+                    return self._write(key, memos.reduce_memoised(function, results))
+            finally:
+                self._room = room
+        by_value = reducing.travels_by_value(function)
+        return self._write(key, memos.reduce_memoised(function, []) if by_value else function)
 
     def _write(self, key: Key, what: Any, *, engine: bool = False) -> None:
         """`what` is the object of that key, or else how to make the record's value."""
@@ -160,7 +215,10 @@ class Packer:
         ):
             return self._identity(value)
         reduced = reducing.reduce_object(value)
-        return reduced if isinstance(reduced, str) else reducing.with_lists(reduced)
+        if isinstance(reduced, str):
+            return reduced
+        is_plain = reducing.is_only_attributes(value, reduced)
+        return vars(value) if is_plain else reducing.with_lists(reduced)
 
     def _identity(self, value: Any) -> int:
         if not is_class(value):

@@ -14,8 +14,17 @@ import numpy as np
 
 from headrace.core import _native, tensors
 from headrace.core.memory_file import MemoryFile
-from headrace.runtime.program import handles, long_lists, names, rebuilding, reducing
+from headrace.runtime.program import (
+    handles,
+    long_lists,
+    names,
+    omissions,
+    rebuilding,
+    reducing,
+    text_sets,
+)
 from headrace.runtime.program.manifest import Key, Record
+from headrace.runtime.program.omissions import Attribute
 from headrace.runtime.program.reducing import Reduced, is_class
 
 if TYPE_CHECKING:
@@ -50,6 +59,9 @@ class _Pickler(pickle.Pickler):
         self.holds: set[Key] = set()
         self.contents = Contents([], [])
         self._equal_arrays: Counter[int] = Counter()
+        # A long list brings the same few classes and functions again with each element.
+        self._definitions: dict[int, Any] = {}
+        self._plain_classes: set[type] = set()
 
     def refer_to(self, value: Any) -> Reduced | None:
         """For what is not pickled here. None for a definition that pickle can name."""
@@ -66,19 +78,27 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        is_definition = kind is FunctionType or is_class(value)
-        if (
-            is_definition
-            and str(value.__module__).startswith("headrace.")
-            and names.is_found_by_name(value)
-        ):
+        if kind in self._plain_classes and id(value) not in self.packer.known.shared:
             return NotImplemented
-        if is_definition or names.is_module(value) or self._is_elsewhere(value):
+        if id(value) in self._definitions:
+            return self._definitions[id(value)]
+        if kind is FunctionType or is_class(value):
+            reduced = self._definitions[id(value)] = self._reduce_definition(value)
+            return reduced
+        if names.is_module(value) or self._is_elsewhere(value):
             self.contents.objects.append(value)
-            reduced = self.refer_to(value)
-            if reduced is not None or is_definition:
-                return reduced or reducing.reduce_named(value)
-        return self.reduce(value)
+            if (reduced := self.refer_to(value)) is not None:
+                return reduced
+        reduced = self.reduce(value)
+        if type(self) is _Pickler and reducing.is_only_attributes(value, reduced):
+            self._plain_classes.add(kind)
+        return reduced
+
+    def _reduce_definition(self, value: Any) -> Any:
+        if str(value.__module__).startswith("headrace.") and names.is_found_by_name(value):
+            return NotImplemented
+        self.contents.objects.append(value)
+        return self.refer_to(value) or reducing.reduce_named(value)
 
     def _is_elsewhere(self, value: Any) -> bool:
         return issubclass(type(value), MemoryFile) or self.packer.stands_alone(value)
@@ -114,6 +134,7 @@ class RecordPickler(_Pickler):
         super().__init__(packer, key)
         self._engine = engine
         self._bulk: dict[int, tuple[int, Any, int]] = {}
+        self._attributes: dict[int, Attribute] = {}
         self.owned: list[int] = []
 
     def record(self, what: Any) -> Record:
@@ -135,6 +156,8 @@ class RecordPickler(_Pickler):
             return dict, (), None, None, value.items()
         if kind is list:
             return list, (), None, value
+        if text_sets.is_text_set(value):
+            return text_sets.in_order, (kind, list(value))
         if kind in _CONTAINERS:
             return kind, (list(value),)
         reduced = self.reduce(value)
@@ -143,10 +166,20 @@ class RecordPickler(_Pickler):
     def reduce(self, value: Any) -> Reduced | str:
         reduced = super().reduce(value)
         kind = type(value)
-        is_plain = not (reducing.is_engine(kind) or hasattr(kind, "__setstate__"))
-        if is_plain and len(reduced) > 2 and type(reduced[2]) is dict:
-            self.packer.allow_sharing(reduced[2].values())
-        return reduced
+        if kind is MethodType:
+            self.packer.bound_methods.add(getattr(value, "__name__", ""))
+        if len(reduced) < 3 or type(state := reduced[2]) is not dict or reducing.is_engine(kind):
+            return reduced
+        if not hasattr(kind, "__setstate__"):
+            self.packer.allow_sharing(state.values())
+        if not omissions.may_have_omissions(kind):
+            return reduced
+        for name, each in state.items():
+            if type(each) not in _VALUES:
+                self._attributes[id(each)] = Attribute(kind, name, type(each))
+        if self.packer.omitted:
+            state = omissions.without(self.packer.omitted, kind, state)
+        return *reduced[:2], state, *reduced[3:]
 
     def persistent_id(self, value: Any) -> Any:
         kind, packer = type(value), self.packer
@@ -155,13 +188,16 @@ class RecordPickler(_Pickler):
             return None
         packer.spend(1)
         identity = id(value)
+        if identity in self._attributes:
+            packer.attributes.append((self._attributes.pop(identity), value))
         if kind is _InBulk:
             return [self._bulk[id(value.container)][0]]
         if kind is pickle.PickleBuffer and value.raw().nbytes >= SHARED_ARRAY_BYTES:
             return self._reduce_array(np.frombuffer(value.raw(), np.uint8))[1]
         if kind is FunctionType or is_class(value) or issubclass(kind, _WITHOUT_IDENTITY):
             return None
-        if kind in (tuple, frozenset) and len(value) < LONG_CONTAINER:
+        is_small = kind in (tuple, frozenset) and len(value) < LONG_CONTAINER
+        if is_small and not text_sets.is_text_set(value):
             return None
         if self._has_record(value):
             self.holds.add(packer.key_of(value))
@@ -181,6 +217,8 @@ class RecordPickler(_Pickler):
         if identity in packer.objects or identity in packer.known.shared:
             return True
         if identity in packer.elements or identity in packer.long_lists:
+            return True
+        if text_sets.is_text_set(value):
             return True
         if self._engine and kind.__dictoffset__ and not reducing.is_engine(kind):
             if identity in packer.owners:  # Another record has a copy of it.

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import marshal
 import operator
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import CellType, FunctionType
 from typing import Any, Protocol, cast
 
@@ -74,8 +74,19 @@ def fill_function(made: FunctionType, state: tuple[Any, ...]) -> None:
     source.provide(made.__globals__, module, names)
 
 
-def memoised(wrapped: Callable[..., Any], options: dict[str, Any]) -> Any:
-    return functools.lru_cache(**options)(wrapped)
+def fill_dispatcher(made: Any, registry: dict[type, Callable[..., Any]]) -> None:
+    for kind, implementation in registry.items():
+        made.register(kind, implementation)
+
+
+def context_variable(name: str, current: Any) -> ContextVar[Any]:
+    """As its default, the value holds on every thread."""
+    return ContextVar(name, default=current)
+
+
+def fill_environment(made: Any, state: tuple[Any, dict[str, Any]]) -> None:
+    made.__setstate__(state[0])
+    vars(made).update(state[1])
 
 
 def fill_attributes(made: Any, state: Any) -> None:

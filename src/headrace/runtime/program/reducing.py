@@ -7,17 +7,18 @@ import functools
 import io
 import marshal
 import sys
+import weakref
+from contextvars import ContextVar
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 
-from headrace.core import pickling, tensors
-from headrace.runtime.program import generators, handles, names, rebuilding
+from headrace.core import modules, pickling, tensors
+from headrace.runtime.program import finalizers, generators, handles, names, rebuilding
 
 Reduced = tuple[Any, ...]
-
-Memoised: Any = type(functools.cache(len))
 
 _FUNCTION_ATTRIBUTES = (
     "__name__",
@@ -27,10 +28,12 @@ _FUNCTION_ATTRIBUTES = (
     "__kwdefaults__",
     "__dict__",
 )
+_PICKLE_METHODS = "__reduce__", "__reduce_ex__", "__getstate__"
 _GIVEN_TO_ALL = "__name__", "__builtins__"
 _CONSTANTS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 _IS_HEAP_TYPE = 1 << 9
+_DISPATCHER = cast(FunctionType, functools.singledispatch(len)).__code__
 
 _cloudpickler = cloudpickle.Pickler(io.BytesIO(), 5)
 
@@ -65,11 +68,26 @@ def travels_by_value(definition: Any) -> bool:
         return not names.is_found_by_name(definition) and _can_be_copied(definition)
     if not names.is_found_by_name(definition):
         return True
+    if is_dispatcher(definition):
+        return is_own(definition.__wrapped__)
     if type(definition) is not FunctionType or not is_own(definition):
         return False
     defaults = *(definition.__defaults__ or ()), *(definition.__kwdefaults__ or {}).values()
     cells = set(definition.__code__.co_freevars) - {"__class__"}
-    return bool(cells or vars(definition)) or not is_constant(defaults)
+    return bool(cells or vars(definition)) or not is_constant(defaults) or _was_edited(definition)
+
+
+def _was_edited(function: FunctionType) -> bool:
+    """Whether a worker's import might find other code in its file than the trainer runs."""
+    try:
+        return Path(function.__code__.co_filename).stat().st_mtime > modules.PROGRAM_START
+    except OSError:
+        return False
+
+
+def is_dispatcher(value: Any) -> bool:
+    """Whether `functools.singledispatch` has made it."""
+    return type(value) is FunctionType and value.__code__ is _DISPATCHER
 
 
 def _can_be_copied(cls: type) -> bool:
@@ -104,6 +122,16 @@ def variables_read_by(function: FunctionType) -> tuple[str, ...]:
 
 
 def reduce_function(function: FunctionType) -> Reduced:
+    if is_dispatcher(function):
+        wrapped, registry = vars(function)["__wrapped__"], dict(vars(function)["registry"])
+        return (
+            functools.singledispatch,
+            (wrapped,),
+            registry,
+            None,
+            None,
+            rebuilding.fill_dispatcher,
+        )
     attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
     cells = function.__closure__ or ()
     module, home = namespace_of(function), names.module_of(function)
@@ -126,6 +154,8 @@ def reduce_class(cls: type) -> Reduced:
     pickling.keep_as_it_is(cls)
     create, arguments, (members, slots), *rest = _cloudpickler.reducer_override(cls)
     members.pop("__slotnames__", None)  # Pickle caches this, which is no change of the program.
+    if type(members.get("__del__")) is FunctionType:  # Old copies may outlive this filling.
+        members["__del__"] = finalizers.Guard(members["__del__"])
     return create, arguments, (members, slots), *rest
 
 
@@ -144,8 +174,10 @@ def reduce_object(value: Any) -> Reduced | str:
     kind = type(value)
     if names.is_module(value):
         return _reduce_module(value)
-    if kind is Memoised and travels_by_value(value):
-        return rebuilding.memoised, (value.__wrapped__, value.cache_parameters())
+    if kind is ContextVar and (current := value.get(value)) is not value:
+        return rebuilding.context_variable, (value.name, current)
+    if kind is weakref.WeakValueDictionary:  # In a worker, nothing else would hold the values.
+        return dict, (), None, None, iter(list(value.items()))
     if tensors.is_plain(value):
         return tensors.reduced(value)
     if generators.is_generator(value):
@@ -186,11 +218,32 @@ def _as_pickle_would(value: Any) -> Reduced | str:
     kind = type(value)
     reducer = _cloudpickler.dispatch_table.get(kind)
     reduced: Reduced | str = reducer(value) if reducer else value.__reduce_ex__(5)
-    if isinstance(reduced, str) or len(reduced) > 5:
+    if isinstance(reduced, str):
         return reduced
+    if finalizers.has_finalizer(kind):
+        reduced = finalizers.make_copy, reduced[:2], *reduced[2:]
+    if len(reduced) > 5:
+        return reduced
+    if len(reduced) > 2 and type(reduced[2]) is dict and "_ezpickle_args" in reduced[2]:
+        # Gymnasium would only construct the environment again, and lose a level set later.
+        settings = {n: v for n, v in vars(value).items() if n[0] != "_" and is_constant(v)}
+        return *reduced[:2], (reduced[2], settings), None, None, rebuilding.fill_environment
     if hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__"):
         return *reduced, *[None] * (5 - len(reduced)), rebuilding.fill_attributes
     return reduced
+
+
+def is_only_attributes(value: Any, reduced: Reduced | str) -> bool:
+    """Whether pickle takes it, and so any object of its class, for its `__dict__` and no more."""
+    kind = type(value)
+    return (
+        len(reduced) == 5
+        and reduced[2] is getattr(value, "__dict__", ())
+        and len(reduced[1]) == 1
+        and reduced[3:] == (None, None)
+        and not vars(kind).get("__slotnames__")
+        and all(getattr(kind, name) is getattr(object, name) for name in _PICKLE_METHODS)
+    )
 
 
 def _place_in_library(value: Any) -> str | None:

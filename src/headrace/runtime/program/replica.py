@@ -23,8 +23,18 @@ import numpy as np
 from headrace.core import pickling
 from headrace.core.memory_file import MemoryFile
 from headrace.runtime.program import classes, imports, libraries, rebuilding, variables
+from headrace.runtime.program.counters import Counters
 from headrace.runtime.program.draws import Draws
-from headrace.runtime.program.manifest import PLAN, Constant, Key, Manifest, Pickled, Shipment, Slot
+from headrace.runtime.program.manifest import (
+    PLAN,
+    SUBCLASSES,
+    Constant,
+    Key,
+    Manifest,
+    Pickled,
+    Shipment,
+    Slot,
+)
 from headrace.runtime.program.settings import SETTINGS
 
 _UNSET = object()
@@ -35,6 +45,7 @@ class Replica:
 
     def __init__(self, *, in_pool: bool) -> None:
         self.draws = Draws(in_pool=in_pool)
+        self._counters = Counters()
         self._manifest: Manifest | None = None
         self._files: dict[bytes, MemoryFile] = {}
         self._views: dict[bytes, np.ndarray[Any, Any]] = {}
@@ -59,10 +70,13 @@ class Replica:
         self._manifest, self._files, self._views = manifest, files, {}
         rebuilding.source, classes.load_class = self, self._class_of
         stale = set() if before is None else _stale(before, manifest)
-        self.draws.update(manifest, {key: self._objects.pop(key, None) for key in stale})
-        for key, digest in manifest.memos.items():
-            if before is not None and before.memos.get(key) != digest and key in self._objects:
+        for key, times_cleared in before.memos.items() if before else ():
+            if key in self._objects and (key in stale or manifest.memos.get(key) != times_cleared):
                 self._objects[key].cache_clear()
+        dropped = {key: self._objects.pop(key, None) for key in stale}
+        self.draws.update(manifest, dropped)
+        self._counters.update(manifest.counters, dropped)
+        del dropped  # Their replacements need the memory.
         imports.watch(manifest.origins, self._after_import, self.draws.around_import)
         for each in (*self._modules.values(), *self._private.values()):
             each.forget(stale)
@@ -71,6 +85,8 @@ class Replica:
             self._provide(each, name, each.slots())
         for name in manifest.plugins:
             importlib.import_module(name)
+        if SUBCLASSES in manifest.records:
+            self.value(SUBCLASSES)
 
     def _after_import(self, modules: list[str]) -> None:
         manifest = self.manifest
@@ -114,6 +130,7 @@ class Replica:
             self._objects.pop(key, None)
             raise
         self.draws.adopt(key, made)
+        self._counters.adopt(key, made)
         return made
 
     def _register(self, key: Key, cls: type) -> None:

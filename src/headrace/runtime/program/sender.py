@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.core import _native, pickling
+from headrace.core import pickling
 from headrace.core.errors import PipelineError
 from headrace.core.memory_file import MemoryFile
 from headrace.core.node import Node
@@ -19,9 +19,18 @@ from headrace.frameworks.ranks import in_step
 from headrace.operators.sharding import Shard
 from headrace.operators.sources import Generate, Items
 from headrace.runtime.plan import Plan
-from headrace.runtime.program import classes, generators, imports, libraries, reducing, settings
+from headrace.runtime.program import (
+    classes,
+    generators,
+    imports,
+    libraries,
+    memos,
+    reducing,
+    settings,
+)
 from headrace.runtime.program.manifest import (
     PLAN,
+    SUBCLASSES,
     Key,
     Manifest,
     Parts,
@@ -103,7 +112,7 @@ class Sender:
         self._unpicklable = survey.unpicklable
         variables = (each for values in survey.variables.values() for each in values.values())
         holds = {key: record.holds for key, record in packer.records.items()}
-        used = _reached([*roots, *_keys_in(variables)], holds)
+        used = _reached([*roots, SUBCLASSES, *_keys_in(variables)], holds)
         self._forget_all_but(used, packer)
         graph = {
             key: {*holds.get(key, ()), *survey.reads.get(key, ())}
@@ -126,7 +135,12 @@ class Sender:
             origins={} if self._remote else imports.origins(modules.own),
             plugins=libraries.plugins_for(survey.libraries),
             classes={classes.token_for(v): k for k, v in objects.items() if reducing.is_class(v)},
-            memos=_memos(objects, graph, packer, survey),
+            memos={
+                key: memos.times_cleared(value)
+                for key, value in objects.items()
+                if type(value) is memos.Memoised and reducing.is_own(value)
+            },
+            counters=frozenset(survey.counters),
             generators=self._generators(objects, graph, packer, list(roots), run_once),
             keeps_global_draws=min(run_once, default=None),
             rank=0 if rank is None else rank.number,
@@ -145,8 +159,12 @@ class Sender:
             survey = Survey(packer, self._unpicklable)
             try:
                 for key, root in roots.items():
-                    packer.add(key, root, engine=True)
+                    packer.add_omitting(key, root, engine=True)
                 survey.follow_code()
+                if subclasses := survey.subclasses():
+                    packer.add(SUBCLASSES, subclasses)
+                    survey.follow_code()
+                survey.refuse_omissions_in_use()
             except Exception as error:
                 raise _cannot_send(pipeline, error) from error
             for module, name in settings.VARIABLES:
@@ -201,6 +219,10 @@ def _differ_in_essentials(before: Manifest, snapshot: _Snapshot) -> bool:
             old, new = (each.variables.get(key.module, {}).get(key.slot) for each in (before, now))
             if old != new:
                 return True
+    if any(
+        before.memos.get(key) != now.memos[key] for key in snapshot.needed.intersection(now.memos)
+    ):
+        return True
     return libraries.public_constants_differ(
         before.library_constants, now.library_constants
     ) or any(
@@ -215,23 +237,6 @@ def _count_a_loader(generator: Any) -> int:
     if len(_loaders_given) > MOST_REMEMBERED_GENERATORS:
         _loaders_given.popitem(last=False)
     return count + 1
-
-
-def _memos(
-    objects: dict[Key, Any], graph: dict[Key, set[Key]], packer: Packer, survey: Survey
-) -> dict[Key, int]:
-    """A `cache_clear()` leaves no trace, so a worker goes by what the function reads."""
-
-    def content(key: Key) -> Any:
-        if isinstance(key, Variable) and key not in packer.records:
-            return repr(survey.variables.get(key.module, {}).get(key.slot))
-        return packer.records[key].data if key in packer.records else None
-
-    return {
-        key: sum(_native.digest(content(each), id) for each in _reached([key], graph))
-        for key, value in objects.items()
-        if type(value) is reducing.Memoised and reducing.is_own(value)
-    }
 
 
 def _reached(starts: Iterable[Key], edges: dict[Key, Any]) -> set[Key]:
@@ -274,8 +279,10 @@ def _culprit(pipeline: Node) -> str:
     for node in pipeline.walk():
         packer = Packer(Knowledge(), {})
         try:
-            packer.add(PLAN, node.with_inputs(), engine=True)
-            Survey(packer, {}).follow_code()
+            packer.add_omitting(PLAN, node.with_inputs(), engine=True)
+            survey = Survey(packer, {})
+            survey.follow_code()
+            survey.refuse_omissions_in_use()
         except Exception:
             return f"stage {node.name}"
     return "the pipeline"
@@ -284,6 +291,6 @@ def _culprit(pipeline: Node) -> str:
 def _cannot_send(pipeline: Node, error: Exception) -> PipelineError:
     return PipelineError(
         f"Something that {_culprit(pipeline)} holds or refers to cannot be pickled, so it cannot "
-        f"reach the worker processes: {error}. Make such an object in each worker with "
-        'hr.per_worker(factory), or use prefetch(mode="thread").'
+        f"reach the worker processes: {str(error).rstrip('.')}. Make such an object in each worker "
+        'with hr.per_worker(factory), or use prefetch(mode="thread").'
     )

@@ -22,6 +22,7 @@ HIDDEN_GPUS = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "JAX_PLATFORMS"
 _JAX_OPTIONS = "jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable"
 
 VARIABLES = (
+    ("mimetypes", "_db"),
     ("ssl", "_create_default_https_context"),
     ("tempfile", "tempdir"),
     ("urllib.request", "_opener"),

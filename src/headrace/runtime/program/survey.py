@@ -18,7 +18,7 @@ from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from headrace.core.modules import SCRIPT
-from headrace.runtime.program import names, reducing
+from headrace.runtime.program import counters, handles, names, omissions, reducing
 from headrace.runtime.program.manifest import (
     Constant,
     Key,
@@ -29,9 +29,10 @@ from headrace.runtime.program.manifest import (
     Value,
     kind_of,
 )
+from headrace.runtime.program.memos import Memoised
 from headrace.runtime.program.packing import Packer
 from headrace.runtime.program.picklers import LONG_CONTAINER
-from headrace.runtime.program.reducing import Memoised, is_class
+from headrace.runtime.program.reducing import is_class
 
 # How many calls into a library are followed, in search of the registries that it reads.
 LIBRARY_CALLS = 3
@@ -63,6 +64,11 @@ class Survey:
         self.libraries: set[str] = set()
         """The packages that the pipeline's code names."""
 
+        self.counters: set[Slot] = set()
+        self._classes: list[type] = []
+        self._functions: list[FunctionType] = []
+        """The user's, which the pipeline's code reaches."""
+
         self._light = False
         self._followed: dict[int, int] = {}
         self._added: set[Variable] = set()
@@ -81,6 +87,25 @@ class Survey:
                 variables = names.variables_of(module)
                 for attribute in sorted(self._attributes.intersection(variables)):
                     self.add(("code", id(module)), name, ("", attribute), variables[attribute])
+
+    def subclasses(self) -> list[type]:
+        """Of the classes that it names, if the pipeline's code asks a class for them."""
+        if "__subclasses__" not in self._attributes:
+            return []
+        found = list(self._classes)
+        for cls in found:
+            below: list[type] = type.__subclasses__(cls)
+            found += [each for each in below if each not in found]
+        return [each for each in found[len(self._classes) :] if reducing.is_own(each)]
+
+    def refuse_omissions_in_use(self) -> None:
+        """A worker would raise at the use, but the user's code may catch that."""
+        packer = self._packer
+        if packer.omitted:
+            in_use = omissions.attributes_in_use(self._functions, packer.bound_methods)
+            for attribute, reason in packer.omitted.items():
+                if attribute.name in in_use and not omissions.is_made_on_demand(attribute):
+                    raise pickle.PicklingError(f"{reason.rstrip('.')} (in {attribute})")
 
     def add_the_rest(
         self, modules: dict[str, ModuleType], patches: dict[str, dict[str, Any]]
@@ -141,10 +166,14 @@ class Survey:
         self._packer.definitions += [(code, base) for base in cls.__bases__]
         if not reducing.is_own(cls):
             self._note_library(cls.__module__)
-        elif names.is_found_by_name(cls) and not self._light:
+            return
+        if not self._light:
+            self._classes.append(cls)
+            self.counters |= counters.counters_of(cls)
+        if names.is_found_by_name(cls) and not self._light:
             for name, member in list(vars(cls).items()):
                 if type(member) in _METHODS:
-                    if _is_generated(member):
+                    if _is_generated(member) or name == "__del__":
                         continue
                 elif _is_special(name) or issubclass(cls, enum.Enum) or _is_descriptor(member):
                     continue
@@ -156,6 +185,7 @@ class Survey:
         named, variables = names.names_in(function.__code__), function.__globals__
         module = reducing.namespace_of(function)
         if not self._light:
+            self._functions.append(function)
             self._attributes.update(named.attributes)
             self._assigned |= named.assigned_variables | named.assigned_attributes
             if named.assigns_items:
@@ -228,12 +258,16 @@ class Survey:
         if reducing.is_constant(value) and type(value) is not tuple:
             values[place] = Constant(marshal.dumps(value, 2))
             return
+        is_of_a_script = not self._light and names.importable(variable.module) is None
         try:
-            self._packer.add(variable, value, light=self._light)
+            if is_of_a_script:
+                self._packer.add_omitting(variable, value)
+            else:
+                self._packer.add(variable, value, light=self._light)
             values[place] = Pickled(variable, merged)
             return
         except Exception as error:
-            if not self._light and names.importable(variable.module) is None:
+            if is_of_a_script:
                 raise pickle.PicklingError(
                     f"{error} (in the variable {variable.slot[1]})"
                 ) from error
@@ -259,6 +293,7 @@ class Survey:
             on_demand = not self._assigned.isdisjoint([name, *variable.path[-2:]])
             before, replaced = self._unpicklable_before.get(variable, (value, False))
             replaced |= before is not value or (not variable.path and _is_rebound(module, name))
+            replaced |= handles.only_writes(value)  # The worker's own leads nowhere.
         self.unpicklable[variable] = value, replaced
         if isinstance(sent, Parts):
             return sent._replace(whole=sent.whole._replace(made_on_demand=on_demand))

@@ -11,7 +11,6 @@ from headrace.core.errors import PipelineError
 from headrace.runtime.program.manifest import (
     Constant,
     Key,
-    Missing,
     Parts,
     Pickled,
     Slot,
@@ -25,11 +24,10 @@ _ABSENT: Any = object()
 class NotCarried:
     """Stands where the worker's own value would be wrong. Any use of it raises."""
 
-    def __init__(self, name: str, missing: Missing) -> None:
+    def __init__(self, what: str, reason: str) -> None:
         vars(self)["_message"] = (
-            f"The pipeline uses {name}, which in the trainer is a {missing.kind} that was set "
-            f"after its module's import. It cannot reach the workers: {missing.reason}. Make it in "
-            'each worker with hr.per_worker(factory), or use prefetch(mode="thread").'
+            f"The pipeline uses {what} and that cannot reach the workers: {reason.rstrip('.')}. "
+            'Make it in each worker with hr.per_worker(factory), or use prefetch(mode="thread").'
         )
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
@@ -86,7 +84,7 @@ class Variables:
         except BaseException:
             self._given[slot] = None
             raise
-        if is_first and callable(own):
+        if is_first and (callable(own) or type(new) is NotCarried):
             self._imported[slot] = own
         if new is not own:
             self._assign(slot, new)
@@ -100,7 +98,7 @@ class Variables:
             except Exception as error:
                 if strict:
                     raise
-                return NotCarried(name, Missing("value", repr(error), False, False))
+                return NotCarried(f"{name},", repr(error))
             return _merged(own, loaded) if value.merged else loaded
         if isinstance(value, Parts) and kind_of(own).split()[0] == value.whole.kind.split()[0]:
             parts = own if isinstance(own, dict) else object.__getattribute__(own, "__dict__")
@@ -113,7 +111,7 @@ class Variables:
         is_like = kind_of(own) == missing.kind and not missing.replaced
         if is_like or missing.made_on_demand:
             return _ABSENT if type(own) is NotCarried else own
-        return NotCarried(name, missing)
+        return NotCarried(f"{name}, which in the trainer is a {missing.kind},", missing.reason)
 
     def _owner(self, slot: Slot) -> Any:
         """The class that has the variable, or None for the module itself."""

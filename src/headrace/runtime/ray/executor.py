@@ -37,6 +37,7 @@ from headrace.runtime.program.sender import Sender
 from headrace.runtime.ray import shipping
 from headrace.runtime.ray.codec import StoreCodec, cargo_of, sealed, unseal
 from headrace.runtime.ray.coordinating import CLOSING_SECONDS, STACKS_SECONDS, CoordinatorActor
+from headrace.runtime.ray.shipping import runtime_environment
 from headrace.runtime.ray.words import in_rays_words
 from headrace.runtime.ray.working import GROUPS
 from headrace.runtime.receiving import TICK_SECONDS, Tick, closed_early
@@ -66,7 +67,7 @@ class RayExecutor:
 
     def _start(self) -> None:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        actor = _Actor.options(scheduling_strategy=here)
+        actor = _Actor.options(scheduling_strategy=here, runtime_env=runtime_environment())
         self._actor = actor.remote(self._settings, self._surroundings)
         self._arrived: deque[Delivery | Lost] = deque()
         self._replies, self._reply = 0, self._actor.deliveries.remote(0)

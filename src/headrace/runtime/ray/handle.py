@@ -14,7 +14,7 @@ from headrace.runtime.messages import Calling
 from headrace.runtime.pool import Handle
 from headrace.runtime.ray.codec import sealed, unseal
 from headrace.runtime.ray.pace import stretched
-from headrace.runtime.ray.shipping import Surroundings
+from headrace.runtime.ray.shipping import Surroundings, runtime_environment
 from headrace.runtime.ray.words import in_rays_words
 from headrace.runtime.ray.working import GROUPS, MESSAGES_A_STREAM, Identity, WorkerActor
 
@@ -91,7 +91,9 @@ class ActorHandle(Handle):
             print(_NO_CPU, file=sys.stderr)
 
     def _candidate(self, cpus: int) -> tuple[Any, Any]:
-        options = _Actor.options(num_cpus=cpus, scheduling_strategy="SPREAD")
+        options = _Actor.options(
+            num_cpus=cpus, scheduling_strategy="SPREAD", runtime_env=runtime_environment()
+        )
         actor = options.remote(self.index, self._surroundings)
         self._candidates.append(actor)
         return actor.identity.remote(), actor

@@ -14,11 +14,16 @@ import ray
 
 from headrace.core import shared
 from headrace.core.memory_file import MemoryFile
-from headrace.runtime.processes.executor import gpu_environment
+from headrace.runtime.processes.executor import gpu_environment, hash_environment
 from headrace.runtime.program.manifest import Shipment
 
 # Each actor has its own copy of a file up to this size, and so may write to the arrays in it.
 LARGEST_COPIED_FILE = 16_000_000
+
+
+def runtime_environment() -> dict[str, Any]:
+    """What must be set before an actor's interpreter starts. Ray adds it to the job's."""
+    return {"env_vars": hash_environment()}
 
 
 class Surroundings(NamedTuple):
