@@ -229,8 +229,8 @@ DOWNSTREAM = {
 
 
 @pytest.mark.parametrize("case", DOWNSTREAM)
-@pytest.mark.parametrize("workers", [0, 1, 2])
-def test_a_generator_that_waits_for_the_consumer(case, workers, mode):
+@pytest.mark.parametrize(("workers", "size"), [(0, None), (1, None), (1, 3), (2, None)])
+def test_a_generator_that_waits_for_the_consumer(case, workers, size, mode):
     rounds = hr.Shared(0)
 
     def on_policy():
@@ -239,7 +239,7 @@ def test_a_generator_that_waits_for_the_consumer(case, workers, mode):
             yield from range(300)
 
     dataset = DOWNSTREAM[case](hr.generate(on_policy))
-    with dataset.prefetch(workers=workers, mode=mode) as loader:
+    with dataset.prefetch(size, workers=workers, mode=mode) as loader:
         elements = iter(loader)
         assert list(itertools.islice(elements, 300)) == list(range(300))
         rounds.set(1)

@@ -36,7 +36,7 @@ SHAPES = {
     "collate": lambda d: d.batch(7, collate=lambda rows: [row["i"] for row in rows]),
     "window": lambda d: d.window(3, shift=6, stride=2),
     "nested": lambda d: d.window(2).map(lambda w: w["x"].sum(0)).batch(4),
-    "chosen": lambda d: d.batch(2).shuffle().random_map(lambda b, rng: (b, rng.random()))[1:3],
+    "chosen": lambda d: d.batch(2).shuffle().random_map(lambda b, rng: (b, rng.random()))[:3],
     "epochs": lambda d: d.batch(12).repeat(2).enumerate(),
     "padded": lambda d: d.batch(4).shard(1, 2, remainder="pad"),
     "filtered": lambda d: d.batch(4).filter(lambda b: 5 not in b["i"]).unbatch(),

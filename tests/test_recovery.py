@@ -113,7 +113,7 @@ def test_a_generator_that_gives_other_data_is_not_replayed_in_silence(tmp_path):
             before, error = until_error(loader)
         assert [i for i, _ in before] == list(range(len(before)))
         assert isinstance(error, hr.WorkerDied)
-        assert all(part in str(error) for part in ("SIGKILL", "gave other data", "state_dict"))
+        assert all(part in str(error) for part in ("SIGKILL", "the same elements", "state_dict"))
 
 
 @pytest.mark.parametrize("ordered", [True, False])

@@ -357,8 +357,8 @@ def test_workers_share_one_copy_of_a_large_array(holder, tmp_path):
             assert sum(map(int, loader)) == 1600
             print((pss() - before) / array.nbytes)
     """
-    # A cache also passes through the buffer once, as it is built.
-    assert 0.9 < float(run_script(tmp_path, code)) < (1.5 if holder == "cache" else 1.3)
+    # The six processes themselves come to a third of the array.
+    assert 0.9 < float(run_script(tmp_path, code)) < 1.7
 
 
 def test_workers_import_side_by_side_and_once(tmp_path):
@@ -518,7 +518,7 @@ def test_a_clean_up_that_began_before_the_close_gets_its_time(tmp_path):
 
     with hr.generate(rollouts).prefetch(4, workers=1) as loader:
         next(iter(loader))
-        loader.fill()
+        loader.set_epoch(1)
         iter(loader)
         wait_until(log.lines)
     assert log.lines() == ["closing", "closed"]

@@ -54,7 +54,7 @@ class Task:
         self.worker: Handle | None = None
         self.credits: deque[Credit] = deque()
         self.parcels: deque[Parcel] = deque()
-        self.done = False
+        self.done = self.half_done = False
         self.made = self.nbytes = 0
         self.seconds = 0.0
 
@@ -228,6 +228,9 @@ class Feed:
 
     def _extend_credit(self, task: Task) -> bool:
         segment = self.segment
+        beside = task.worker.tasks.values() if segment.expands and task.worker else ()
+        if any(t.half_done and segment.number in t.feed.segment.holds_back for t in beside):
+            return False
         if segment.cycle and segment.ordered:
             next_up, behind = task is self._awaited, False
         else:
@@ -261,6 +264,8 @@ class Feed:
             first=task.unit.span.given if segment.is_one_task else task.unit.span.start,
             hints=task.unit.hints,
             resume=task.unit.resume,
+            may_block=segment.expands,
+            holds_back=(segment.holds_back.start, segment.holds_back.stop),
         )
         task.unit = task.unit._replace(contents=None)
         worker.steps += len(task.credits)
@@ -283,6 +288,7 @@ class Feed:
             self._finish(task)
             self._pace.record(task.unit.length, task.made, task.seconds, task.nbytes)
         elif output.ends_step:
+            task.half_done = True
             self._settle(task)
 
     def on_returned(self, task: Task, contents: Any) -> None:
@@ -290,7 +296,7 @@ class Feed:
             task.worker.steps -= len(task.credits)
         self.job.unassign(task)
         self._wanting.add(task)
-        task.unit = task.unit._replace(contents=contents)
+        task.unit, task.half_done = task.unit._replace(contents=contents), False
 
     def on_lost(self, task: Task, error: Parcel) -> None:
         self._store(task, error)

@@ -181,6 +181,10 @@ class Start(NamedTuple):
     resume: Hint
     """The segment's own hint, unless the task starts from scratch."""
 
+    may_block: bool
+    holds_back: tuple[int, int]
+    """The range of segments whose tasks that `may_block` must wait while this one is half done."""
+
 
 class Pull(NamedTuple):
     """Lets a task go on for one step."""

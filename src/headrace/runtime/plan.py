@@ -59,6 +59,10 @@ class Segment:
     has_fixed_cost: bool = False
     """Whether a unit of one element may take about as long as a unit of many."""
 
+    holds_back: range = range(0)
+    """The segments before it. Their generators take no step on a worker that is halfway through a
+    unit of this one, since they may then block until the consumer has had the rest of that unit."""
+
     downstream: tuple[Node, ...] | None = ()
     """The stages from the consumer back to here, if each can tell how much input it needs."""
 
@@ -152,8 +156,12 @@ class _Planner:
         if isinstance(node, Expand):
             if node.cycle() == 1 or (node.reordered and not self._ordered):
                 return self._expansion(node, downstream)
-        elif segment := self._parallel(node, downstream):
-            return segment
+        else:
+            first = len(self.programs)
+            if segment := self._parallel(node, downstream):
+                if not segment.concurrency:  # Such tasks have threads of their own.
+                    segment.holds_back = range(first, segment.number)
+                return segment
         return Segment(node.name, serial=self._serial(node, downstream), downstream=downstream)
 
     def _serial(self, node: Node, downstream: _Downstream) -> Node:

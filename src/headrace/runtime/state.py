@@ -217,7 +217,7 @@ def _check_whole(state: Any) -> None:
             f"This state has format version {version}, from a newer Headrace. This one reads up "
             f"to version {VERSION}. Upgrade it with pip install --upgrade headrace."
         )
-    fields = _FIELDS if version == 1 else _FIELDS | _SINCE_VERSION_2
+    fields = _FIELDS if type(version) is int and version == 1 else _FIELDS | _SINCE_VERSION_2
     if missing := [name for name in fields if name not in state]:
         cause = "is not a Headrace loader's" if len(missing) > len(fields) - 3 else "is cut"
         raise StateError(f"This state {cause}: it lacks {', '.join(missing)}. {_AS_SAVED}")

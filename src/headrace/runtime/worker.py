@@ -233,7 +233,7 @@ class Worker:
 
     def _advance(self, task: _Task, pull: Pull | None) -> None:
         with self._tasks_lock:
-            declined = pull is None or self._room.sent >= pull.until_bytes
+            declined = pull is None or self._room.sent >= pull.until_bytes or self._must_wait(task)
             task.begun = task.begun or not (task.over or declined)
         if pull is not None and not task.over:
             if declined:
@@ -247,6 +247,12 @@ class Worker:
             self._on_clean_up()
             self._close(task)
             self._closing = False
+
+    def _must_wait(self, task: _Task) -> bool:
+        half_done = (each for each in self._tasks.values() if each.begun and not each.over)
+        return task.start.may_block and any(
+            task.start.segment in range(*each.start.holds_back) for each in half_done
+        )
 
     def _take_step(self, task: _Task, pull: Pull) -> None:
         started, error, ended = time.perf_counter(), None, True

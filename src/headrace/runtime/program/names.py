@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeGuard
 
+import cloudpickle
+
 from headrace.core.modules import SCRIPT, is_installed, usual_name
 
 MOST_REMEMBERED = 2**14
@@ -118,6 +120,9 @@ def importable(name: object) -> ModuleType | None:
     """The loaded module of that name, unless it is a script or was made up at run time."""
     module = sys.modules.get(name) if isinstance(name, str) and usual_name(name) != SCRIPT else None
     if module is None or not is_module(module):
+        return None
+    copied = cloudpickle.list_registry_pickle_by_value()  # as for Ray nodes that lack the code
+    if copied and any(f"{name}.".startswith(f"{each}.") for each in copied):
         return None
     variables = variables_of(module)
     is_real = variables.get("__spec__") or variables.get("__file__") or is_library(module)
