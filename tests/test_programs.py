@@ -40,6 +40,65 @@ def test_torchs_default_dtype_and_generators(tmp_path):
     assert run_script(tmp_path, code) == "60 {'torch.float64'} {5.0}\n"
 
 
+UNNAMED = """
+import collections, functools, threading, types
+import numpy as np
+
+class Holder:
+    depth = 0
+    def __init__(self):
+        self.inner = types.SimpleNamespace(rows=[{"a": 0}])
+
+def closed(cell):
+    def read(): return cell
+    def write(value):
+        nonlocal cell
+        cell = value
+    return read, write
+
+holder, names, first, second, array = Holder(), {"a": 1}, [0], [], np.zeros(3)
+locked, long = {"lock": threading.Lock(), "rate": 0}, [[0] for _ in range(2000)]
+ordered, bound = collections.OrderedDict(a=0, b=0), functools.partial(dict)
+(read, write), hook = closed(0), int
+
+def describe():
+    parts = Holder.depth, holder.inner, names, first, second, array, locked["rate"], long[7]
+    return repr((parts, ordered, bound(), read(), hook(), "new" in globals()))
+"""
+EDITS = [
+    "m.Holder.depth = 1",
+    "m.holder.inner.rows[0]['a'] = 1",
+    "m.names['b'] = m.names.pop('a')",
+    "m.second.append(m.first.pop())",
+    "m.array[1] = 1",
+    "m.locked['rate'] = 1",
+    "m.long[7][0] = 1",
+    "m.ordered.move_to_end('a')",
+    "m.bound.keywords['a'] = 1",
+    "m.write(1)",
+    "m.new = 1",
+    "m.hook = lambda: level",
+    "level = 1",
+    "m.hook = lambda: table; table = [1]",
+    "table[0] = 2",
+]
+
+
+def test_each_single_change_to_a_variable_that_no_code_names_is_seen(tmp_path):
+    (tmp_path / "unnamed.py").write_text(UNNAMED)
+    code = f"""
+        import importlib, unnamed as m
+        level, name = 5, "unnamed"
+        data = hr.range(1).map(lambda _: importlib.import_module(name).describe())
+        with data.prefetch(workers=1) as loader:
+            for edit in {EDITS}:
+                before = [list(loader) for _ in range(2)][1]
+                exec(edit)
+                assert before != list(loader) == list(data), edit
+    """
+    run_script(tmp_path, code)
+
+
 class Counting:
     def __init__(self):
         self.calls = 0

@@ -130,6 +130,8 @@ class Shipment(NamedTuple):
     """All that must be at hand before it is opened."""
 
     segments: int
+    changes: dict[Key, Record]
+    """Records to take in place of the manifest's. Between most epochs, only a few differ."""
 
 
 def kind_of(value: object) -> str:

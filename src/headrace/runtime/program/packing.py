@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -22,7 +21,6 @@ from headrace.core import _native
 from headrace.core.memory_file import MemoryFile
 from headrace.runtime.program import (
     generators,
-    handles,
     long_lists,
     memos,
     names,
@@ -199,14 +197,6 @@ class Packer:
 
     def _describe(self, value: Any) -> Any:
         kind = type(value)
-        if kind is set or kind is frozenset:
-            return list(value)
-        if issubclass(kind, PurePath):
-            return str(value)
-        if kind is pickle.PickleBuffer:
-            return np.frombuffer(value.raw(), np.uint8)
-        if kind is np.memmap:
-            return handles.reduce_mapped(value) or np.asarray(value)
         if (
             is_class(value)
             or kind in (FunctionType, BuiltinFunctionType, MemoryFile)
@@ -214,11 +204,7 @@ class Packer:
             or self.stands_alone(value)
         ):
             return self._identity(value)
-        reduced = reducing.reduce_object(value)
-        if isinstance(reduced, str):
-            return reduced
-        is_plain = reducing.is_only_attributes(value, reduced)
-        return vars(value) if is_plain else reducing.with_lists(reduced)
+        return reducing.contents_of(value)
 
     def _identity(self, value: Any) -> int:
         if not is_class(value):

@@ -6,14 +6,16 @@ import contextlib
 import functools
 import io
 import marshal
+import pickle
 import sys
 import weakref
 from contextvars import ContextVar
-from pathlib import Path
+from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, cast
 
 import cloudpickle
+import numpy as np
 
 from headrace.core import modules, pickling, tensors
 from headrace.runtime.program import finalizers, generators, handles, names, rebuilding
@@ -231,6 +233,23 @@ def _as_pickle_would(value: Any) -> Reduced | str:
     if hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__"):
         return *reduced, *[None] * (5 - len(reduced)), rebuilding.fill_attributes
     return reduced
+
+
+def contents_of(value: Any) -> Any:
+    """For a native digest: all that its pickle would hold."""
+    kind = type(value)
+    if kind is set or kind is frozenset:
+        return list(value)
+    if issubclass(kind, PurePath):
+        return str(value)
+    if kind is pickle.PickleBuffer:
+        return np.frombuffer(value.raw(), np.uint8)
+    if kind is np.memmap:
+        return handles.reduce_mapped(value) or np.asarray(value)
+    reduced = reduce_object(value)
+    if isinstance(reduced, str):
+        return reduced
+    return vars(value) if is_only_attributes(value, reduced) else with_lists(reduced)
 
 
 def is_only_attributes(value: Any, reduced: Reduced | str) -> bool:

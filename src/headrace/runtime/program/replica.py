@@ -47,6 +47,7 @@ class Replica:
         self.draws = Draws(in_pool=in_pool)
         self._counters = Counters()
         self._manifest: Manifest | None = None
+        self._written: dict[bytes, Manifest] = {}
         self._files: dict[bytes, MemoryFile] = {}
         self._views: dict[bytes, np.ndarray[Any, Any]] = {}
         self._objects: dict[Key, Any] = {}
@@ -63,9 +64,12 @@ class Replica:
         assert self._manifest is not None
         return self._manifest
 
-    def update(self, token: bytes, files: dict[bytes, MemoryFile]) -> None:
-        """`token` is that of the manifest's file, among `files`."""
-        before, manifest = self._manifest, pickle.loads(files[token].view().data)
+    def update(self, shipment: Shipment, files: dict[bytes, MemoryFile]) -> None:
+        token = shipment.manifest
+        if token not in self._written:
+            self._written = {token: pickle.loads(files[token].view().data)}
+        before, written = self._manifest, self._written[token]
+        manifest = written._replace(records=written.records | shipment.changes)
         # Arrays that are rebuilt get a new mapping, which has none of this worker's edits.
         self._manifest, self._files, self._views = manifest, files, {}
         rebuilding.source, classes.load_class = self, self._class_of
@@ -196,7 +200,7 @@ class Unopened:
         with self._lock:
             if self._outcome is None:
                 try:
-                    self._replica.update(self._shipment.manifest, self._files())
+                    self._replica.update(self._shipment, self._files())
                     self._outcome = list(map(self._replica.value, keys)), None
                 except Exception as error:
                     error.add_note("Raised while a worker process loaded the pipeline's functions.")
@@ -238,12 +242,12 @@ def _fill(made: Any, state: Any, items: list[Any], pairs: list[Any], fill: Any) 
 
 def _stale(before: Manifest, now: Manifest) -> set[Key]:
     """The keys of the records that have changed or gone, and of all that hold those."""
+    waiting = [key for key, record in before.records.items() if now.records.get(key) != record]
     holders = defaultdict(list)
     for key, record in before.records.items():
         for held in record.holds:
             holders[held].append(key)
     stale: set[Key] = set()
-    waiting = [key for key, record in before.records.items() if now.records.get(key) != record]
     while waiting:
         if (key := waiting.pop()) not in stale:
             stale.add(key)

@@ -35,14 +35,17 @@ from headrace.runtime.program.manifest import (
     Manifest,
     Parts,
     Pickled,
+    Record,
     Sharing,
     Shipment,
     Value,
 )
 from headrace.runtime.program.packing import Knowledge, Packer
+from headrace.runtime.program.rest import Rest
 from headrace.runtime.program.survey import Survey, Variable
 
 MOST_REMEMBERED_GENERATORS = 1024
+MOST_BYTES_OF_CHANGES = 16_000
 
 _loaders = itertools.count()
 
@@ -67,6 +70,8 @@ class Sender:
         self._remote = remote
         self._number = next(_loaders)
         self._known = Knowledge()
+        self._written: tuple[Manifest, MemoryFile] | None = None
+        self._rest: Rest | None = None
         self._sent: _Snapshot | None = None
         self._unpicklable: dict[Variable, tuple[Any, bool]] = {}
         self._salts: dict[Key, int] = {}
@@ -88,7 +93,7 @@ class Sender:
         try:
             snapshot = self._snapshot(plan, pipeline)
         except BaseException:
-            self._known = Knowledge()  # It may refer to blobs that were never written.
+            self._known, self._rest = Knowledge(), None  # They may name unwritten blobs.
             raise
         del kept
         if self._sent is None:
@@ -98,11 +103,24 @@ class Sender:
         else:
             changed = snapshot.manifest != self._sent.manifest
         if changed:
-            self._sent, file = snapshot, MemoryFile()
-            file.append(pickle.dumps(snapshot.manifest, 5))
+            self._sent, (file, changes) = snapshot, self._write(snapshot.manifest)
             self.files = {file.token: file, **known.blobs.files, **snapshot.files}
-            self.shipment = Shipment(file.token, list(self.files), len(plan.programs))
+            self.shipment = Shipment(file.token, list(self.files), len(plan.programs), changes)
         return changed
+
+    def _write(self, manifest: Manifest) -> tuple[MemoryFile, dict[Key, Record]]:
+        if self._written is not None:
+            old, file = self._written
+            changes = {
+                k: each for k, each in manifest.records.items() if old.records.get(k) != each
+            }
+            is_little = sum(len(each.data) for each in changes.values()) < MOST_BYTES_OF_CHANGES
+            if is_little and old._replace(records=old.records | changes) == manifest:
+                return file, changes
+        file = MemoryFile()
+        file.append(pickle.dumps(manifest, 5))
+        self._written = manifest, file
+        return file, {}
 
     def _snapshot(self, plan: Plan, pipeline: Node) -> _Snapshot:
         roots: dict[Key, Any] = {("program", i): each for i, each in enumerate(plan.programs)}
@@ -170,9 +188,15 @@ class Sender:
             for module, name in settings.VARIABLES:
                 if module in sys.modules:
                     survey.add(None, module, ("", name), getattr(sys.modules[module], name, None))
-            survey.add_the_rest(modules.own, modules.patches)
+            if packer.found_sharing:
+                self._rest = None
+                continue
+            survey.judge_the_missing()
+            if self._rest is None or not self._rest.add_if_unchanged(packer, survey, modules):
+                self._rest = Rest(packer, survey, modules)
             if not packer.found_sharing:
                 return packer, survey
+            self._rest = None
 
     def _forget_all_but(self, used: set[Key], packer: Packer) -> None:
         known = self._known

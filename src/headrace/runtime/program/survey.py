@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import enum
 import functools
+import gc
 import marshal
 import pickle
 import sys
@@ -64,6 +65,16 @@ class Survey:
         self.libraries: set[str] = set()
         """The packages that the pipeline's code names."""
 
+        self.added: set[Variable] = set()
+        self.assigned: set[str] = set()
+        """The names to which the pipeline's code assigns."""
+
+        self.namespaces: list[Any] = []
+        """Where the light variables were found, and those of them that could not travel."""
+
+        self.script_values: list[tuple[dict[str, Any], tuple[str, ...]]] = []
+        """A script's globals, with those of their names that light functions read."""
+
         self.counters: set[Slot] = set()
         self._classes: list[type] = []
         self._functions: list[FunctionType] = []
@@ -71,10 +82,8 @@ class Survey:
 
         self._light = False
         self._followed: dict[int, int] = {}
-        self._added: set[Variable] = set()
         self._modules: dict[str, ModuleType] = {}
         self._attributes: set[str] = set()
-        self._assigned: set[str] = set()
         self._missing: list[tuple[dict[Any, Value], Any, Variable, Any]] = []
 
     def follow_code(self) -> None:
@@ -117,10 +126,14 @@ class Survey:
         for name, module in modules.items():
             self._add_data(name, "", names.variables_of(module))
         self.follow_code()
+
+    def judge_the_missing(self) -> None:
         for values, place, variable, value in self._missing:
             values[place] = self._judged(values[place], variable, value)
+        self._missing.clear()
 
     def _add_data(self, module: str, owner: str, variables: Any) -> None:
+        self.namespaces += gc.get_referents(variables) if owner else [variables]  # past the proxy
         for name, value in list(variables.items()):
             if _is_special(name) or names.is_module(value):
                 continue
@@ -187,12 +200,14 @@ class Survey:
         if not self._light:
             self._functions.append(function)
             self._attributes.update(named.attributes)
-            self._assigned |= named.assigned_variables | named.assigned_attributes
+            self.assigned |= named.assigned_variables | named.assigned_attributes
             if named.assigns_items:
-                self._assigned.update(named.variables, named.attributes)
+                self.assigned.update(named.variables, named.attributes)
         for name in named.variables:
             if name in variables and name not in ("__name__", "__builtins__"):
                 self.add(code, module, ("", name), variables[name])
+        if self._light and named.variables and names.module_of(function) is None:
+            self.script_values.append((variables, named.variables))
         light, self._light = self._light, True
         for name in reducing.variables_read_by(function):  # It may read `globals()`.
             self.add(code, module, ("", name), variables[name])
@@ -243,9 +258,9 @@ class Survey:
     ) -> None:
         variable = Variable(module, slot)
         self.reads[reader].add(variable)
-        if variable in self._added:
+        if variable in self.added:
             return
-        self._added.add(variable)
+        self.added.add(variable)
         if _is_defined_there(value, variable):
             self._packer.definitions.append((variable, value))
             if is_class(value) or not reducing.travels_by_value(value):
@@ -273,6 +288,7 @@ class Survey:
                 ) from error
             missing = Missing(kind_of(value), str(error), made_on_demand=False, replaced=False)
         parts = _parts_of(value) if len(variable.path) < MOST_PART_LEVELS else None
+        self.namespaces += [value] if parts is None else [value, *gc.get_referents(value)]
         if parts is None:
             values[place] = missing
         else:
@@ -290,7 +306,7 @@ class Survey:
         if module is not None and names.is_library(module):
             on_demand, replaced = True, False
         else:
-            on_demand = not self._assigned.isdisjoint([name, *variable.path[-2:]])
+            on_demand = not self.assigned.isdisjoint([name, *variable.path[-2:]])
             before, replaced = self._unpicklable_before.get(variable, (value, False))
             replaced |= before is not value or (not variable.path and _is_rebound(module, name))
             replaced |= handles.only_writes(value)  # The worker's own leads nowhere.
@@ -313,6 +329,8 @@ def _is_made_by_import(value: Any, variable: Variable) -> bool:
     """Code under its own name is taken to be, unless it is the script's. So are annotations."""
     if type(value) is FunctionType and names.module_of(value) is None:
         return _is_generated(value)
+    if type(value) is FunctionType and "<locals>" in value.__qualname__ and not variable.slot[0]:
+        return False  # Its closure may have changed.
     if is_class(value) or _is_descriptor(value):
         owner, name = variable.slot
         return bool(owner) or getattr(value, "__name__", name) == name

@@ -60,7 +60,7 @@ class Variables:
             del self._given[slot]
             if (imported := self._imported.pop(slot, _ABSENT)) is not _ABSENT:
                 self._assign(slot, imported)
-        for slot, value in values.items():
+        for slot, value in values.items() if self._given != values else ():
             self.set(slot, value)
 
     def borrow(self, slot: Slot, module: ModuleType) -> None:
