@@ -17,6 +17,9 @@ TRIAL_GROWTH = 1.5
 SPELLS_PER_TRIAL = 2  # one may be short by chance
 LEAST_SAVED_SHARE = 0.005
 
+# The buffer may fill up for a moment within a burst, which is no second proof.
+SAME_BURST_SECONDS = 0.25
+
 # A shorter stall may only be the system's pause of a worker.
 LATE_SECONDS = 0.2
 
@@ -154,6 +157,8 @@ class Depth:
             self._resize(1 / TRIAL_GROWTH, self.nbytes)
             self._failed_trials += 1
             self._spells_to_skip = 2**self._failed_trials
+        elif now - since < SAME_BURST_SECONDS:
+            self._trial, self._last_spell_ended = trial, since
         elif trial is not None and trial.spells_left > 1:
             trial.spells_left -= 1
             self._trial = trial
@@ -168,7 +173,9 @@ class Depth:
             saved = min(spell.waited, (now - spell.began) * added / (made + 1))
             if saved >= LEAST_SAVED_SHARE * (now - since):
                 self._trial = _Trial(added, spell.shortfall)
-                self._resize(TRIAL_GROWTH, nbytes)
+                # Steps in flight overshoot the depth, which must not compound.
+                is_at_depth = MODEST_BYTES <= self.nbytes < nbytes
+                self._resize(TRIAL_GROWTH, self.nbytes if is_at_depth else nbytes)
                 self._reached = None
 
     def _resize(self, growth: float, nbytes: float) -> None:
