@@ -205,3 +205,14 @@ def test_filler_is_no_alias_of_a_real_element():
 
     rows = hr.range(3).map(lambda i: {"label": i})
     assert [batch[0] for batch in rows.batch(2, collate=collate, mask="m")] == [[0, 1], [2, 2]]
+
+
+def test_only_a_plain_loop_with_no_function_gets_a_lists_own_rows(executor):
+    rows = [{"x": np.zeros(2)} for _ in range(5)]
+    chosen = hr.source(rows).shuffle().take(4)
+    assert {id(row) for row in (*chosen, chosen[0])} <= set(map(id, rows))
+    nested = hr.range(1).flat_map(lambda _: chosen)
+    with chosen.prefetch(**executor) as loader:
+        for row in (*loader, *chosen.filter(bool), *nested):
+            row["x"] += 1
+    assert not any(row["x"].any() for row in rows)

@@ -140,6 +140,20 @@ void detach(nb::list values, nb::handle inputs, nb::handle other) {
     }
 }
 
+nb::list take_detached(nb::list values, size_t most_bytes, nb::handle other) {
+    const Detacher detached(other, nb::tuple());
+    nb::list taken;
+    size_t bytes = 0;
+    Py_ssize_t count = 0;
+    while (count < PyList_GET_SIZE(values.ptr()) && (!count || bytes < most_bytes)) {
+        const nb::object value = detached(nb::borrow(PyList_GET_ITEM(values.ptr(), count++)));
+        bytes += size_of(value.ptr());
+        append(taken, value);
+    }
+    if (PyList_SetSlice(values.ptr(), 0, count, nullptr) < 0) throw nb::python_error();
+    return taken;
+}
+
 // Appends to `items`, where another thread can take them while the iterator blocks.
 nb::tuple pull(nb::handle iterator, nb::list items, Py_ssize_t most, size_t most_bytes, double seconds,
                nb::handle copy_other) {
@@ -165,6 +179,7 @@ void bind_calls(nb::module_& module) {
                "stop"_a, "most_bytes"_a, "seconds"_a, "due"_a, "group"_a, "meter"_a.none(),
                "detach_other"_a, "uses_up"_a);
     module.def("detach", &detach);
+    module.def("take_detached", &take_detached);
     module.def("pull", &pull);
 }
 

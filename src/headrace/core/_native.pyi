@@ -60,6 +60,11 @@ def call_each(
     the coroutine that it returned. Time runs out only at `due`, and each `group` after it.
     Each map's result is detached. With `uses_up`, the lists among `columns` are emptied."""
 
+def take_detached(
+    values: list[Any], most_bytes: int, other: Callable[[Any, bool], Any], /
+) -> list[Any]:
+    """Removes the first of `values`, and gives copies of them, of about `most_bytes` in all."""
+
 def detach(values: list[Any], inputs: Sequence[Any], other: Callable[[Any, bool], Any], /) -> None:
     """Replaces what something else can still change by a copy, but for views of `inputs`."""
 

@@ -29,14 +29,17 @@ class Run(NamedTuple):
     given: int | None = None
     """For one block of an element-wise stage: how many elements came before it."""
 
+    lends: bool = False
+    """Whether a list gives its own elements, as no function and no loader will get them."""
+
     def after(self, given: int) -> Run:
         return self if self.want == 1 else Run(*self[:4], given)
 
     def at_epoch(self, epoch: int) -> Run:
-        return Run(self.scope, epoch, self.want, self.block_bytes)
+        return Run(self.scope, epoch, self.want, self.block_bytes, None, self.lends)
 
     def wanting(self, count: int) -> Run:
-        return Run(self.scope, self.epoch, count, self.block_bytes)
+        return Run(self.scope, self.epoch, count, self.block_bytes, None, self.lends)
 
     def whole_wants(self, count: int) -> int:
         """A block length near `count` that the next stage can use up without a remainder."""

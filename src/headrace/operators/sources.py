@@ -18,7 +18,7 @@ from headrace.core.keys import Positions, source_keys
 from headrace.core.late import _native, np
 from headrace.core.live import Live, read_lives
 from headrace.core.node import Node
-from headrace.core.results import detach
+from headrace.core.results import detach, detached_object
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator
 from headrace.core.tags import NODE, tagged
@@ -88,11 +88,21 @@ class Items(Node):
     def _copies(self, positions: Positions, run: Run) -> Iterator[Block]:
         """A function may edit its element, which must leave the list as it is."""
         items, keys = self._items, source_keys(positions)
-        if type(items) is range:
-            return iter([Rows(_native.pick(items, positions), keys)])
-        if type(items) in (list, tuple):
-            return call_rows(self.name, items.__getitem__, Rows(positions.tolist(), keys), run)
-        return call_rows(self.name, items.copy_of, Rows(positions.tolist(), keys), run)
+        if type(items) not in (list, tuple, range):
+            yield from call_rows(self.name, items.copy_of, Rows(positions.tolist(), keys), run)
+            return
+        try:
+            rows = _native.pick(items, positions)
+        except IndexError:  # The list has shrunk within the epoch.
+            yield from self._read_each(positions, run)
+            return
+        if run.lends or type(items) is range:
+            yield Rows(rows, keys)
+            return
+        while rows:
+            copies = _native.take_detached(rows, run.block_bytes, detached_object)
+            own, keys = keys[: len(copies)], keys[len(copies) :]
+            yield Rows(copies, own)
 
     def _read_each(self, positions: Positions, run: Run) -> Iterator[Block]:
         indices = Rows(positions.tolist(), source_keys(positions))

@@ -27,7 +27,7 @@ def _elements(node: Node) -> Generator[Any, None, None]:
     # Inside a stage, a nested loop uses that worker's objects, threads and counts.
     outer = active_scope()
     scope = outer or Scope()
-    blocks = scope.entering(node.stream(Run(scope)))
+    blocks = scope.entering(node.stream(Run(scope, lends=_only_chooses(node))))
     try:
         for block in blocks:
             yield from block.rows()
@@ -41,6 +41,10 @@ def _elements(node: Node) -> Generator[Any, None, None]:
                 logging.getLogger("headrace").warning("Skipped %d failed elements.", scope.skipped)
 
 
+def _only_chooses(node: Node) -> bool:
+    return node.in_memory and not node.has_hidden_pass
+
+
 def length(node: Node) -> int:
     count = node.length()
     if count == ENDLESS:
@@ -50,7 +54,7 @@ def length(node: Node) -> int:
 
 def element_at(node: Node, index: int) -> Any:
     positions = np.array([position_of(index, node.length())])
-    [block] = node.read(positions, Run(current_scope()))
+    [block] = node.read(positions, Run(current_scope(), lends=_only_chooses(node)))
     return block.rows()[0]
 
 
