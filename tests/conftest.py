@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -15,6 +16,16 @@ def cache_folder(tmp_path_factory):
     """Indexes go here, and never into the cache of whoever runs the tests."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HEADRACE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_other_test_modules(request):
+    """Each loader would take them for the user's program, and spend most of its time on them."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("test_") and module is not request.module:
+                patch.delitem(sys.modules, name)
         yield
 
 

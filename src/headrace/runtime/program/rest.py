@@ -6,6 +6,7 @@ until anything that went into them has changed.
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from typing import Any
 
@@ -34,10 +35,10 @@ class Rest:
         self._script_values = survey.script_values
         self._values_before = self._values()
         objects = *self._objects.values(), *(value for _, value in self._owners.values())
-        try:
-            self._watch: Watch | None = Watch(objects, survey.namespaces)
-        except Exception:  # It holds something that cannot be digested.
-            self._watch = None
+        self._watch: Watch | None = None
+        if not packer.found_sharing:  # If it has, the pass is made again.
+            with contextlib.suppress(Exception):  # It holds something that cannot be digested.
+                self._watch = Watch(objects, survey.namespaces)
 
     def add_if_unchanged(self, packer: Packer, survey: Survey, modules: Modules) -> bool:
         fits = (
