@@ -22,6 +22,7 @@ class Rest:
         self._conditions = _conditions(survey, modules)
         needed, owned = {*packer.records, *packer.files}, set(packer.owners)
         judged = set(survey.unpicklable)
+        named = {name: set(values) for name, values in survey.variables.items()}
         survey.namespaces.clear()
         survey.add_the_rest(modules.own, modules.patches)
         survey.judge_the_missing()
@@ -30,7 +31,10 @@ class Rest:
         self._files = _without(needed, packer.files)
         self._owners = _without(owned, packer.owners)
         self._borrowed = needed & {key for each in self._records.values() for key in each.holds}
-        self._variables = {name: dict(values) for name, values in survey.variables.items()}
+        self._variables = {
+            name: _without(named.get(name, set()), values)
+            for name, values in survey.variables.items()
+        }
         self._unpicklable = _without(judged, survey.unpicklable)
         self._script_values = survey.script_values
         self._values_before = self._values()
