@@ -9,7 +9,7 @@ import psutil
 import pytest
 from pipelines import document, size_of
 from resuming import check_every_step, saved, states_and_elements
-from support import assert_same
+from support import Folder, assert_same
 
 import headrace as hr
 
@@ -136,17 +136,6 @@ def test_a_generator_of_paths_may_move():
     _, state = state_after(hr.generate(lambda: (f"/old/{i}.jpg" for i in range(3))), 2)
     moved = hr.generate(lambda: (f"/mnt/new/{i}.jpg" for i in range(3)))
     assert rest_of(moved, state) == ["/mnt/new/2.jpg"]
-
-
-class Folder:
-    def __init__(self, samples):
-        self.samples = samples
-
-    def __len__(self):
-        return len(self.samples)
-
-    def __getitem__(self, i):
-        return self.samples[i]
 
 
 def paths(order, root):

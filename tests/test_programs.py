@@ -11,7 +11,7 @@ import numpy as np
 import programs
 import psutil
 import pytest
-from support import MB, Log, load, run_script
+from support import MB, Folder, Log, load, run_script
 
 import headrace as hr
 
@@ -266,17 +266,6 @@ def test_a_module_that_reads_a_loader_at_import(tmp_path):
     )
     code = "import mydata\nprint(list(hr.range(1).map(lambda _: mydata.total).prefetch()))"
     assert run_script(tmp_path, code) == "[14]\n"
-
-
-class Folder:
-    def __init__(self, samples):
-        self.samples = samples
-
-    def __len__(self):
-        return len(self.samples)
-
-    def __getitem__(self, i):
-        return self.samples[i]
 
 
 LONG_LISTS = {

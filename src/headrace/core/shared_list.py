@@ -23,7 +23,7 @@ Array = np.ndarray[Any, Any]
 WATCHED_ELEMENTS = 256
 ELEMENTS_AT_ONCE = 1024
 
-_CANNOT_CHANGE = frozenset({str, bytes, int, float, bool, type(None)})
+CANNOT_CHANGE = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 class SharedList:
@@ -74,7 +74,7 @@ class SharedList:
             return watched[0]
         element = self.copy_of(index)
         kind = type(element)
-        if kind in _CANNOT_CHANGE or (kind is tuple and set(map(type, element)) <= _CANNOT_CHANGE):
+        if kind in CANNOT_CHANGE or (kind is tuple and set(map(type, element)) <= CANNOT_CHANGE):
             return element
         self._watched[index] = element, _digest(element)
         if len(self._watched) > WATCHED_ELEMENTS:

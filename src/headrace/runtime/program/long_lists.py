@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.core import _native
+from headrace.core.shared_list import CANNOT_CHANGE
 
 SAMPLED_ELEMENTS = 32
 ELEMENTS_AT_ONCE = 2**16
@@ -18,7 +19,6 @@ ELEMENTS_AT_ONCE = 2**16
 MOST_GROWTH = 4
 PICKLE_OVERHEAD_BYTES = 2000
 
-_CONSTANTS = frozenset({type(None), bool, int, float, str, bytes})
 _versions = itertools.count()
 
 
@@ -40,7 +40,7 @@ def version_of(items: Any, known: dict[int, Version]) -> int | None:
     """A number that changes when `items` does. None if only their contents could tell."""
     addresses, before = _native.identities(items), known.get(id(items))
     if before is None or before.addresses != addresses:
-        if not all(kind in _CONSTANTS or _is_value(kind) for kind in _kinds_in(items)):
+        if not all(kind in CANNOT_CHANGE or _is_value(kind) for kind in _kinds_in(items)):
             return None
         before = known[id(items)] = Version(tuple(items), addresses, next(_versions))
     return before.number
@@ -83,7 +83,7 @@ def are_independent(items: Any, pickler: Any) -> bool:
 def pickle_each(items: Any, pickler: Any) -> tuple[memoryview, np.ndarray[Any, Any]]:
     """The pickles end to end, and the offset of each and of the end."""
     stream, ends = pickler.stream, np.zeros(len(items) + 1, np.int64)
-    if _kinds_in(items) <= _CONSTANTS:  # These need nothing of ours, which is five times faster.
+    if _kinds_in(items) <= CANNOT_CHANGE:  # These need nothing of ours, which is five times faster.
         for start in range(0, len(items), ELEMENTS_AT_ONCE):
             pickles = list(map(pickle.dumps, items[start : start + ELEMENTS_AT_ONCE]))
             ends[start + 1 : start + 1 + len(pickles)] = list(map(len, pickles))

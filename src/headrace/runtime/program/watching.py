@@ -39,7 +39,8 @@ class Watch:
         for value in objects:
             self._add(value)
         self._shallow = list(namespaces)
-        self._transparent.update((id(each), each) for each in self._shallow if _is_small(each))
+        small = (each for each in self._shallow if _is_shorter(each, LIGHT_OBJECTS))
+        self._transparent.update((id(each), each) for each in small)
         watched = self._transparent.values()
         self._dicts = [each for each in watched if issubclass(type(each), dict)]
         self._sized = [each for each in (*watched, *self._shallow) if type(each) in _SIZED]
@@ -48,7 +49,7 @@ class Watch:
     def _add(self, value: Any) -> None:
         if id(value) in self._transparent:
             return
-        if not (_is_transparent(type(value)) and _is_short(value)):
+        if not (_is_transparent(type(value)) and _is_shorter(value, LONG_CONTAINER)):
             self._opaque.append(value)
             return
         self._transparent[id(value)] = value
@@ -68,12 +69,8 @@ class Watch:
         return rest != rest_before or _native.identities(found) != _native.identities(before)
 
 
-def _is_short(value: Any) -> bool:
-    return type(value) not in _SIZED or len(value) < LONG_CONTAINER
-
-
-def _is_small(namespace: Any) -> bool:
-    return type(namespace) not in _SIZED or len(namespace) < LIGHT_OBJECTS
+def _is_shorter(value: Any, length: int) -> bool:
+    return type(value) not in _SIZED or len(value) < length
 
 
 def _is_transparent(kind: type) -> bool:
