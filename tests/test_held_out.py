@@ -24,6 +24,8 @@ CUTS = {
     "a slice within": lambda d: d[3:8],
     "a slice from the end": lambda d: d[-2:],
     "a slice backwards": lambda d: d[:7:-1],
+    "the start of the reverse": lambda d: d[::-1].map(repr).take(2),
+    "the start of rotated indices": lambda d: d[np.roll(np.arange(len(d)), 3)][:2],
     "every other": lambda d: d[1::2],
     "indices": lambda d: d[[5, 3]],
     "indices from the end": lambda d: d[[-1]],
@@ -126,6 +128,12 @@ def test_a_cut_that_nothing_crosses_is_allowed(make):
     assert set(make()) == set(make().epoch(1))
 
 
+def test_repeated_data_is_not_split():
+    for repeated in (data().repeat(2), hr.concat([data(), shuffled().repeat(3).map(abs)])):
+        with pytest.raises(hr.PipelineError, match="Split first, then repeat"):
+            repeated.split([0.8, 0.2])
+
+
 DIVISIONS = {
     "split": lambda d: d.split([0.8, 0.2])[1],
     "split of a subset": lambda d: d.shuffle().take(50).split([0.8, 0.2])[0],
@@ -203,3 +211,24 @@ def test_a_source_that_is_shuffled_in_place_after_a_split_is_refused(executor):
             for data in (loader, train):
                 with pytest.raises(hr.PipelineError, match="same elements in another"):
                     list(data)
+
+
+def test_a_source_that_is_both_edited_and_shuffled_after_a_split_is_refused():
+    rows, names, array = [{"x": i} for i in range(40)], list(map(str, range(40))), np.arange(40)
+    parts = [
+        each.split([0.8, 0.2])[0] for each in (*map(hr.source, (rows, names)), hr.arrays(array))
+    ]
+    for row in rows:
+        row["weight"] = 0.5
+    names[0], array[0] = "new", 100
+    for part, order in zip(parts, (rows, names, array), strict=True):
+        np.random.default_rng(0).shuffle(order)
+        with pytest.raises(hr.PipelineError, match="same elements in another"):
+            list(part)
+
+
+def test_labels_may_be_corrected_after_a_split():
+    labels = np.arange(40) % 2
+    train, _ = hr.arrays(labels).split([0.8, 0.2])
+    labels[:3] = 1, 0, 1
+    assert len(list(train)) == 32

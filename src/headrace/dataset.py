@@ -25,7 +25,7 @@ from headrace.operators import (
     windowing,
 )
 from headrace.operators.default_seeds import DEFAULT_SEED, with_seed
-from headrace.operators.held_out import kept_apart
+from headrace.operators.held_out import kept_apart, taken_apart
 from headrace.operators.recounting import recount
 from headrace.runtime import plain
 from headrace.runtime.loader import Loader
@@ -270,7 +270,8 @@ class Dataset(Recipe, Generic[T_co]):
         >>> list(hr.range(10).take(2))
         [0, 1]
         """
-        return type(self)(selecting.Span("take", self._node, 0, whole_number(n, "take's n", 0)))
+        first = selecting.Span("take", self._node, 0, whole_number(n, "take's n", 0))
+        return type(self)(taken_apart(first))
 
     def skip(self, n: int) -> Self:
         """All but the first `n` elements. A shuffle before it must be pinned by `epoch`, or repeat.

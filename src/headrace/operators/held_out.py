@@ -26,6 +26,8 @@ def kept_apart(selection: S, call: str) -> S:
     if not any(map(is_shuffle, selection.walk())):
         return selection
     start, is_run = selection.first_position()
+    if start == 0 and _is_from_elsewhere(selection):
+        start, is_run = 1, False
     shuffles = list(_shuffles_across(selection.parent, start if is_run or not start else None))
     if start and any(shuffles):
         raise PipelineError(
@@ -39,6 +41,25 @@ def kept_apart(selection: S, call: str) -> S:
         selection.same_lengths = SameLengths(selection.parent, call)
         selection.recount, selection.recounts = SameOrder(selection.parent, call), True
     return selection
+
+
+def taken_apart(first: S) -> S:
+    """As `kept_apart`, for `take`, which has the first element unless its input was reordered."""
+    return kept_apart(first, "take") if _is_from_elsewhere(first) else first
+
+
+def _is_from_elsewhere(selection: Selection) -> bool:
+    """Whether it takes a part of a reversed or reordered input, as `s[::-1].take(n)` does."""
+    node = selection.parent
+    while isinstance(node, Selection | Enumerate) or _is_map(node):
+        if isinstance(node, Selection) and not node.keeps_order:
+            return selection.has_hidden_pass or selection.length() < selection.parent.length()
+        node = node.inputs[0]
+    return False
+
+
+def _is_map(node: Node) -> bool:
+    return isinstance(node, ElementWise) and node.one_to_one
 
 
 def _shuffles_across(node: Node, cut: int | None) -> Iterator[bool]:
@@ -56,7 +77,6 @@ def _shuffles_across(node: Node, cut: int | None) -> Iterator[bool]:
                 return
             cut -= part.length()
     else:
-        is_map = isinstance(node, ElementWise) and node.one_to_one
-        cut = cut if is_map or isinstance(node, Enumerate | Epoch) else None
+        cut = cut if _is_map(node) or isinstance(node, Enumerate | Epoch) else None
         for each in node.inputs:
             yield from (anew and bool(node.unpinned) for anew in _shuffles_across(each, cut))

@@ -34,14 +34,50 @@ _known: BoundedCache[list[str]] = BoundedCache(64)
 
 def orders_of(source: Node, *, whole: bool = False) -> list[str]:
     """Of the sequences that it reads. With `whole`, only of those that are as long as it is."""
+    return [pair for sequence in sequences_of(source, whole=whole) for pair in _order_of(sequence)]
+
+
+def sequences_of(source: Node, *, whole: bool) -> list[Any]:
     if isinstance(source, Arrays):
         sequences: Iterable[Any] = source.arrays
     else:
         sequences = _sequences_in(source.elements, 0) if isinstance(source, Items) else ()
     chosen = (each for each in sequences if getattr(each, "ndim", 1))
-    if whole:
-        chosen = (each for each in chosen if len(each) == source.length())
-    return [pair for sequence in chosen for pair in _order_of(sequence)]
+    return [each for each in chosen if not whole or len(each) == source.length()]
+
+
+def rows_of(sequence: Any) -> Any:
+    """What `have_moved` compares: a copy of a list, or a digest of each row of an array."""
+    if not isinstance(sequence, np.ndarray):
+        return tuple(sequence)
+    if not sequence.size or mapped_at(sequence):  # A file keeps its order.
+        return ()
+    if sequence.dtype.kind not in "biuf":
+        return tuple(_some_values(sequence)[:, 0].tolist())
+    rows = np.zeros(len(sequence), np.uint64)
+    for column in _some_values(sequence).T:
+        rows = _native.mix_each(rows, column.astype(np.float64).view(np.uint64))
+    return rows
+
+
+def have_moved(before: Any, now: Any) -> bool:
+    """Whether most of the rows that differ have come from another place, and are not edits."""
+    if type(before) is not type(now) or len(before) != len(now) or not len(now):
+        return False
+    if type(now) is tuple:  # Both are digested now, so an edit in place shows in neither.
+        old, new = digests(before, 0), digests(now, 0)
+    else:
+        old, new = before, now
+    changed = old != new
+    moved = np.intersect1d(_unique(old[changed]), _unique(new[changed]), assume_unique=True)
+    return bool(2 * len(moved) > changed.sum())
+
+
+def _unique(rows: Keys) -> Keys:
+    """Those that occur once. Of labels, which repeat, an edit looks like a move."""
+    values, counts = np.unique(rows, return_counts=True)
+    once: Keys = values[counts == 1]
+    return once
 
 
 def is_reordered(before: list[str], now: list[str]) -> bool:
@@ -73,14 +109,9 @@ def _order_of(sequence: Any) -> list[str]:
             return _order_of_list(sequence)
         key = id(sequence), _native.identities(sequence), digests([sequence], 0).item()
         return _known.get(key, lambda: _order_of_list(sequence))
-    if not sequence.size or mapped_at(sequence):  # A file keeps its order.
+    if not len(rows := rows_of(sequence)):
         return []
-    if sequence.dtype.kind not in "biuf":
-        return _order_of_list(_some_values(sequence)[:, 0].tolist())
-    rows = np.zeros(len(sequence), np.uint64)
-    for column in _some_values(sequence).T:
-        rows = _native.mix_each(rows, column.astype(np.float64).view(np.uint64))
-    return [_pair(rows)]
+    return _order_of_list(rows) if type(rows) is tuple else [_pair(rows)]
 
 
 def _some_values(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:

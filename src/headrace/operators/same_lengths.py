@@ -50,7 +50,7 @@ class SameOrder:
     def __init__(self, node: Node, call: str) -> None:
         self._call = call
         self._sources = [stage for stage in node.walk() if not stage.inputs]
-        self._orders = self._look()
+        self._orders, self._rows = self._look(), self._copy_rows()
         self._counting = [stage for stage in node.walk() if type(stage.recount) is Recount]
         self._counts = self._count()
 
@@ -62,28 +62,36 @@ class SameOrder:
 
         return [orders_of(source, whole=True) for source in self._sources]
 
+    def _copy_rows(self) -> list[list[Any]]:
+        from headrace.operators.orders import rows_of, sequences_of
+
+        return [list(map(rows_of, sequences_of(each, whole=True))) for each in self._sources]
+
     def _count(self) -> list[int]:
         for stage in self._counting:
             stage.recount.if_changed()
         return [stage.recount.number for stage in self._counting]
 
     def if_changed(self) -> None:
-        from headrace.operators.orders import is_reordered
+        from headrace.operators.orders import have_moved, is_reordered
 
         if self._count() != self._counts:
             raise PipelineError(
                 f"{self._call} expected the list that {self._counting[0].name} reads to stay as it "
                 f"was when it was divided, but it has changed. {_CHANGING_SIDES}"
             )
-        now = self._look()
-        for source, *orders in zip(self._sources, self._orders, now, strict=True):
-            if is_reordered(*orders):
+        if (orders := self._look()) == self._orders:
+            return
+        rows = self._copy_rows()
+        for i, source in enumerate(self._sources):
+            moved = map(have_moved, self._rows[i], rows[i])
+            if is_reordered(self._orders[i], orders[i]) or any(moved):
                 raise PipelineError(
                     f"{self._call} expected {source.name} to keep the order that it had when it "
                     "was divided, but it has the same elements in another. Held-out ones would be "
                     "trained on. Leave the source as it is, and shuffle each part with shuffle()."
                 )
-        self._orders = now
+        self._orders, self._rows = orders, rows
 
 
 def _limits(node: Node, count: int) -> Iterator[int]:

@@ -24,6 +24,10 @@ class Selection(Stage):
 
     same_lengths: SameLengths | None = None
 
+    @property
+    def keeps_order(self) -> bool:
+        return True
+
     def first_position(self) -> tuple[int | None, bool]:
         """The lowest that it keeps, if any, and whether it keeps all from there to its highest."""
         raise NotImplementedError
@@ -139,6 +143,10 @@ class Slice(Selection):
         chosen = range(self._length_or_guess())[self._slice]
         return min(chosen[0], chosen[-1]) if chosen else None, abs(chosen.step) == 1
 
+    @property
+    def keeps_order(self) -> bool:
+        return (self._slice.step or 1) > 0
+
     def _range(self) -> range:
         return range(self._input_length())[self._slice]
 
@@ -177,6 +185,10 @@ class Pick(Selection):
     def arguments(self) -> dict[str, Any]:
         digest = zlib.crc32(self._indices.astype("<i8").data)
         return {"count": len(self._indices), "digest": digest}
+
+    @property
+    def keeps_order(self) -> bool:
+        return bool((np.diff(self._indices % self._length_or_guess()) >= 0).all())
 
     def first_position(self) -> tuple[int | None, bool]:
         if not len(self._indices):

@@ -9,6 +9,7 @@ from typing import Any
 
 from headrace.core.arguments import whole_number
 from headrace.core.blocks import Block
+from headrace.core.errors import PipelineError
 from headrace.core.keys import Positions, hash_ints
 from headrace.core.late import _native
 from headrace.core.node import Node, Stage
@@ -98,6 +99,11 @@ def has_fixed_order(node: Node) -> bool:
 def split(parent: Node, fractions: Sequence[float], seed: int) -> list[Node]:
     if parent.endless:
         raise ValueError("split expected data with an end. Split first, then repeat each part.")
+    if any(node.name == "repeat" and node.arguments()["epochs"] != 1 for node in _whole(parent)):
+        raise PipelineError(
+            "split expected each element once, but got data that repeats, so held-out elements "
+            "would be trained on. Split first, then repeat each part."
+        )
     if not all(part >= 0 for part in fractions) or not math.isclose(
         sum(fractions), 1, abs_tol=1e-6
     ):
@@ -110,6 +116,14 @@ def split(parent: Node, fractions: Sequence[float], seed: int) -> list[Node]:
     parent = _with_fixed_order(parent)
     order = SameOrder(parent, "split")
     return [Part(parent, start, stop, seed, order) for start, stop in itertools.pairwise(edges)]
+
+
+def _whole(node: Node) -> Iterator[Node]:
+    """The stages of which it gives every element, with no new draws."""
+    yield node
+    if node.name.partition("(")[0] in ("repeat", "shuffle", "concat", "epoch", "cache", "map"):
+        for each in node.inputs:
+            yield from _whole(each)
 
 
 def _with_fixed_order(node: Node) -> Node:
