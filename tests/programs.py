@@ -601,7 +601,221 @@ THE_TRAINERS_FILES = {
     """,
 }
 
+PATCHES = {
+    "project": """
+        import enum, threading
+
+        class Level(enum.Enum):
+            EASY = 1
+
+        Level.EASY.steps = Level.count = 0
+        context, table = threading.local(), [0.0] * 20_000
+        context.mode = "none"
+
+        def scaled(x, by=1, *, plus=0):
+            return x * by + plus
+
+        def session():
+            if not hasattr(context, "session"):
+                context.session = [os.getpid()]
+            return context.session == [os.getpid()]
+
+        import os
+    """,
+    "setup": """
+        import builtins, http.client, json
+        from PIL import Image, PngImagePlugin
+        from fsspec import AbstractFileSystem
+        import project
+
+        def apply(n):
+            builtins.VERBOSE = http.client._MAXHEADERS = AbstractFileSystem.blocksize = n
+            Image.Image.getbands = lambda self: n
+            json.JSONEncoder.default = lambda self, value: n
+            PngImagePlugin._OUTMODES["made up"] = n
+            project.scaled.__defaults__ = (n,)
+            project.scaled.__kwdefaults__["plus"] = n
+            for level in project.Level:
+                level.steps = project.Level.count = n
+            project.context.mode, project.context.stack = n, [n]
+    """,
+    "main": """
+        import enum, http.client, importlib, json
+        import fsspec, project, setup
+        from PIL import Image, PngImagePlugin
+
+        class Planet(enum.Enum):
+            EARTH = 6, 9.8
+
+            def __init__(self, mass, pull):
+                self.pull = pull
+
+        def look(i):
+            return (
+                VERBOSE,
+                http.client._MAXHEADERS,
+                fsspec.AbstractFileSystem.blocksize,
+                Image.new("L", (1, 1)).getbands(),
+                json.JSONEncoder().encode({i}),
+                PngImagePlugin._OUTMODES["made up"],
+                project.scaled(3),
+                (project.Level.EASY.steps, project.Level.count, Planet.EARTH.pull),
+                (project.context.mode, project.context.stack, project.session()),
+            )
+
+        setup.apply(100)
+        data = hr.range(2).map(look)
+        loader = start(data)
+        for epoch in range(101, 104):
+            same(data, loader)
+            setup.apply(epoch)
+            Planet.EARTH.pull = epoch
+
+        project.table[5] = 1.0
+        computed = lambda _: getattr(importlib.import_module("project"), "TABLE".lower())[5]
+        assert "project.table" in refusal(hr.range(1).map(computed))
+    """,
+}
+
+RESETS = {
+    "store": """
+        import pathlib
+
+        texts, first = {}, None
+
+        def read():
+            return pathlib.Path("text").read_text()
+
+        def cached(i):
+            global first
+            if first is None:
+                first = read()
+            return texts.setdefault(i, read()), first
+
+        def forget():
+            global first
+            first = None
+
+        class Passes:
+            def __init__(self):
+                self.passes = self.level = 0
+
+            def __iter__(self):
+                self.passes += 1
+                yield self.passes
+
+        def rewind(stream):
+            stream.passes = 0
+            stream.level += 1
+    """,
+    "main": """
+        import pathlib
+        import store
+
+        class Data:
+            shared = {}
+
+            def __init__(self):
+                self.cache, self.text = {}, None
+
+            def __call__(self, i):
+                self.text = self.text or store.read()
+                return self.text, self.cache.setdefault(i, store.read())
+
+            def reset(self):
+                self.cache, self.text = {}, None
+
+        class Listed:
+            def __init__(self, size):
+                self.size, self.epoch, self.rate, self.owner = size, 0, 1, None
+
+            def __reduce__(self):
+                return Listed, (self.size,)
+
+            def set_epoch(self, epoch):
+                self.epoch = epoch
+
+            def __call__(self, i):
+                self.owner = self.owner or os.getpid()
+                return self.epoch, self.rate, self.owner == os.getpid()
+
+        data, listed, stream = Data(), Listed(2), store.Passes()
+        of_class = lambda i: Data.shared.setdefault(i, store.read())
+        pathlib.Path("text").write_text("")
+        datasets = [hr.range(2).map(fn) for fn in (store.cached, data, of_class, listed)]
+        datasets.append(hr.source(stream))
+        loaders = [start(each, workers=1) for each in datasets]
+        for epoch in range(3):
+            pathlib.Path("text").write_text(f"version {epoch}")
+            store.texts.clear()
+            store.forget()
+            data.reset()
+            Data.shared.clear()
+            listed.set_epoch(epoch)
+            listed.rate = 10 * epoch
+            store.rewind(stream)
+            listed(0)
+            got = [list(loader) for loader in loaders]  # The trainer's caches stay empty.
+            both = [(store.read(), store.read())] * 2
+            assert got[:3] == [both, both, [store.read()] * 2], got
+            assert got[3:] == [[(epoch, 10 * epoch, True)] * 2, [1]], got
+    """,
+}
+
+AMBIGUOUS = {
+    "main": """
+        import functools, zlib
+
+        class Project:
+            def __init__(self):
+                self.rng, self.table = np.random.default_rng(0), None
+
+            def __call__(self, i):
+                if self.table is None:
+                    self.table = self.rng.normal(size=4)
+                return self.table[i]
+
+        class Cached:
+            def __init__(self):
+                self.rng = np.random.default_rng(0)
+
+            @functools.cached_property
+            def matrix(self):
+                return self.rng.normal(size=4)
+
+            def __call__(self, i):
+                return self.matrix[i]
+
+        rng, table = np.random.default_rng(0), None
+
+        def in_globals(i):
+            global table
+            if table is None:
+                table = rng.normal(size=4)
+            return table[i]
+
+        for fn in Project(), Cached(), in_globals:
+            assert "at its first use" in refusal(hr.range(4).map(fn))
+            fn(0)
+            same(hr.range(4).map(fn))
+
+        class Name:
+            def __hash__(self):
+                return hash("name")
+
+        same(hr.range(2).map(lambda i: (hash((i, 2)), len({Name()}))))
+        buckets = hr.range(2).map(lambda i: hash(("user", i)))
+        if os.environ.get("PYTHONHASHSEED", "random") == "random":
+            assert "zlib.crc32" in refusal(buckets)
+        else:
+            same(buckets)
+    """,
+}
+
 PROGRAMS = {
+    "patches": PATCHES,
+    "resets": RESETS,
+    "what could mean two things": AMBIGUOUS,
     "the user's modules": OWN_MODULES,
     "handles in modules": HANDLES_IN_MODULES,
     "libraries": LIBRARIES,

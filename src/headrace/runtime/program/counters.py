@@ -5,18 +5,15 @@ A stream that counts its passes, and seeds its order from that, would otherwise 
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
-from headrace.core.modules import SCRIPT
-from headrace.runtime.program import names
+from headrace.runtime.program import names, writes
 from headrace.runtime.program.manifest import Key, Slot
 
 MOST_LEVELS = 3
 
 _RUN_BY_WORKERS = "__iter__", "__next__", "__getitem__", "__getitems__", "__call__"
-_CONSTRUCTORS = "__init__", "__post_init__"
 
 _Path = tuple[str, ...]
 
@@ -25,12 +22,14 @@ def counters_of(cls: type) -> set[Slot]:
     """In the trainer: attributes that only workers assign, so the trainer cannot reset them."""
     by_workers, by_others = set[str](), set[str]()
     for name, method in names.methods_of(cls):
-        if name not in _CONSTRUCTORS:
+        if name not in writes.CONSTRUCTORS:
             assigned = names.names_in(method.__code__).assigned_attributes
             (by_workers if name in _RUN_BY_WORKERS else by_others).update(assigned)
-    if by_workers and (script := names.top_level_code(sys.modules[SCRIPT])) is not None:
-        by_others |= names.assigned_outside_methods(script)
-    return {(cls.__name__, name) for name in by_workers - by_others}
+    return {
+        (cls.__name__, name)
+        for name in by_workers - by_others
+        if all(each.is_to_self or len(each.path) == 1 for each in writes.to(name))
+    }
 
 
 class Counters:

@@ -10,7 +10,7 @@ Key: TypeAlias = Hashable
 """Names a record or a blob. The record of an object has that object's `id` in the trainer."""
 
 Slot: TypeAlias = tuple[str, str]
-"""A variable of a module: the qualified name of its class, or "" for none, and its own name."""
+"""A variable of a module: the dotted name of what holds it, or "" for none, and its own name."""
 
 PLAN = "plan"
 """The key of what the coordinator runs. That of a segment's program is `("program", number)`."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import sys
+import threading
 from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeGuard
@@ -72,16 +73,6 @@ def _is_none(step: dis.Instruction) -> bool:
 def _tests(first: dis.Instruction, second: dis.Instruction) -> bool:
     is_condition = "_IF_" in first.opname or first.opname in ("TO_BOOL", "UNARY_NOT", "COPY")
     return is_condition or (_is_none(first) and second.opname in ("IS_OP", "COMPARE_OP"))
-
-
-@functools.lru_cache(MOST_REMEMBERED)
-def assigned_outside_methods(code: CodeType) -> frozenset[str]:
-    """The attributes that it and its functions assign, other than the methods of its classes."""
-    if is_method(code):
-        return frozenset()
-    own = (step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR")
-    inner = (each for each in code.co_consts if isinstance(each, CodeType))
-    return frozenset(own).union(*map(assigned_outside_methods, inner))
 
 
 def is_method(code: CodeType) -> bool:
@@ -169,7 +160,8 @@ def imported_by(function: Any) -> Iterator[ModuleType]:
 def top_level_code(module: ModuleType) -> CodeType | None:
     """What ran, or runs, when the module is imported. A notebook has none."""
     variables = variables_of(module)
-    for innermost in sys._current_frames().values():
+    # A variable that held this function's own frame would keep all of its callers alive.
+    for innermost in (sys._current_frames() | {threading.get_ident(): sys._getframe(1)}).values():
         frame: FrameType | None = innermost
         while frame is not None:
             if frame.f_globals is variables and frame.f_code.co_name == "<module>":

@@ -83,6 +83,12 @@ def attributes_in_use(functions: list[FunctionType], bound: set[str]) -> set[str
         found.update(*(names.names_in(each.__code__).attributes for each in reached))
 
 
+def run_by_workers(functions: list[FunctionType], bound: set[str]) -> list[FunctionType]:
+    """Without the methods that only the trainer calls."""
+    in_use = attributes_in_use(functions, bound)
+    return [each for each in functions if _is_called(each, in_use)]
+
+
 def _is_called(function: FunctionType, attributes: set[str]) -> bool:
     name = function.__code__.co_name
     is_implicit = name.startswith("__") and name not in _NOT_FOR_WORKERS

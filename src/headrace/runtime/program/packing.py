@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+from collections import defaultdict
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -26,6 +27,7 @@ from headrace.runtime.program import (
     names,
     rebuilding,
     reducing,
+    resets,
 )
 from headrace.runtime.program.blobs import Blobs
 from headrace.runtime.program.manifest import Key, Record
@@ -36,6 +38,10 @@ from headrace.runtime.program.reducing import is_class
 
 # A list that the user's code holds is no true list once it is shared, so that must be worth it.
 LONG_LIST_OF_USER = 50_000
+
+
+class TooLarge(pickle.PicklingError):
+    """For a value that was to be light."""
 
 
 class Knowledge:
@@ -75,6 +81,10 @@ class Packer:
         """Those that could be omitted, with their values, in the order in which they were met."""
 
         self.bound_methods: set[str] = set()
+        self.blanks: defaultdict[str, set[Key]] = defaultdict(set)
+        """For the name of each attribute that is None or empty, the records that have it."""
+
+        self.generator_holders: list[Any] = []
         self._room: float = np.inf
 
     def add(self, key: Key, value: Any, *, engine: bool = False, light: bool = False) -> None:
@@ -109,7 +119,7 @@ class Packer:
     def spend(self, objects: int) -> None:
         self._room -= objects
         if self._room < 0:
-            raise pickle.PicklingError("it is large, and no code of the pipeline names it")
+            raise TooLarge("it is large, and no code of the pipeline names it")
 
     def allow_sharing(self, values: Any) -> None:
         """For values that only Python code will see."""
@@ -152,6 +162,9 @@ class Packer:
             self._write_memoised(key, value)
         elif is_class(value):
             self.allow_sharing(vars(value).values())
+            for name, member in vars(value).items():
+                if resets.is_blank(member):
+                    self.blanks[name].add(key)
             self._write(key, reducing.reduce_class(value))
         else:
             self._write(key, value, engine=reducing.is_engine(kind) or key in self.elements)

@@ -15,12 +15,14 @@ import numpy as np
 from headrace.core import _native, tensors
 from headrace.core.memory_file import MemoryFile
 from headrace.runtime.program import (
+    generators,
     handles,
     long_lists,
     names,
     omissions,
     rebuilding,
     reducing,
+    resets,
     text_sets,
 )
 from headrace.runtime.program.manifest import Key, Record
@@ -177,6 +179,10 @@ class RecordPickler(_Pickler):
         for name, each in state.items():
             if type(each) not in _VALUES:
                 self._attributes[id(each)] = Attribute(kind, name, type(each))
+            if resets.is_blank(each):
+                self.packer.blanks[name].add(self.key)
+            elif type(each) not in _VALUES and generators.is_generator(each):
+                self.packer.generator_holders.append(value)
         if self.packer.omitted:
             state = omissions.without(self.packer.omitted, kind, state)
         return *reduced[:2], state, *reduced[3:]

@@ -74,6 +74,13 @@ def fill_function(made: FunctionType, state: tuple[Any, ...]) -> None:
     source.provide(made.__globals__, module, names)
 
 
+def fill_enum(made: Any, state: tuple[Any, ...]) -> None:
+    fill_class, of_class, of_members = state
+    fill_class(made, of_class)
+    for name, attributes in of_members.items():
+        vars(made[name]).update(attributes)
+
+
 def fill_dispatcher(made: Any, registry: dict[type, Callable[..., Any]]) -> None:
     for kind, implementation in registry.items():
         made.register(kind, implementation)
@@ -82,11 +89,6 @@ def fill_dispatcher(made: Any, registry: dict[type, Callable[..., Any]]) -> None
 def context_variable(name: str, current: Any) -> ContextVar[Any]:
     """As its default, the value holds on every thread."""
     return ContextVar(name, default=current)
-
-
-def fill_environment(made: Any, state: tuple[Any, dict[str, Any]]) -> None:
-    made.__setstate__(state[0])
-    vars(made).update(state[1])
 
 
 def fill_attributes(made: Any, state: Any) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import io
 import marshal
 import pickle
 import sys
+import threading
 import weakref
 from contextvars import ContextVar
 from pathlib import Path, PurePath
@@ -18,7 +20,15 @@ import cloudpickle
 import numpy as np
 
 from headrace.core import modules, pickling, tensors
-from headrace.runtime.program import finalizers, generators, handles, names, rebuilding
+from headrace.runtime.program import (
+    finalizers,
+    generators,
+    handles,
+    names,
+    own_pickling,
+    rebuilding,
+    thread_locals,
+)
 
 Reduced = tuple[Any, ...]
 
@@ -158,7 +168,16 @@ def reduce_class(cls: type) -> Reduced:
     members.pop("__slotnames__", None)  # Pickle caches this, which is no change of the program.
     if type(members.get("__del__")) is FunctionType:  # Old copies may outlive this filling.
         members["__del__"] = finalizers.Guard(members["__del__"])
+    if issubclass(cls, enum.Enum):  # Cloudpickle gives each member its name and value only.
+        of_members = {name: attributes_of(each) for name, each in cls.__members__.items()}
+        state = rest[-1], (members, slots), of_members
+        return create, arguments, state, None, None, rebuilding.fill_enum
     return create, arguments, (members, slots), *rest
+
+
+def attributes_of(member: enum.Enum) -> dict[str, Any]:
+    """Those that the user has given it."""
+    return {name: each for name, each in vars(member).items() if not name.endswith("_")}
 
 
 def reduce_named(definition: Any) -> Any:
@@ -180,6 +199,8 @@ def reduce_object(value: Any) -> Reduced | str:
         return rebuilding.context_variable, (value.name, current)
     if kind is weakref.WeakValueDictionary:  # In a worker, nothing else would hold the values.
         return dict, (), None, None, iter(list(value.items()))
+    if kind is threading.local or (thread_locals.is_plain_subclass(kind) and is_own(kind)):
+        return thread_locals.reduce_local(value)
     if tensors.is_plain(value):
         return tensors.reduced(value)
     if generators.is_generator(value):
@@ -226,13 +247,25 @@ def _as_pickle_would(value: Any) -> Reduced | str:
         reduced = finalizers.make_copy, reduced[:2], *reduced[2:]
     if len(reduced) > 5:
         return reduced
-    if len(reduced) > 2 and type(reduced[2]) is dict and "_ezpickle_args" in reduced[2]:
-        # Gymnasium would only construct the environment again, and lose a level set later.
-        settings = {n: v for n, v in vars(value).items() if n[0] != "_" and is_constant(v)}
-        return *reduced[:2], (reduced[2], settings), None, None, rebuilding.fill_environment
+    state, *items = [*reduced[2:], None, None, None][:3]
+    if settings := _settings_beside(value, state):
+        return *reduced[:2], (state, settings), *items, own_pickling.fill
     if hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__"):
         return *reduced, *[None] * (5 - len(reduced)), rebuilding.fill_attributes
     return reduced
+
+
+def _settings_beside(value: Any, state: Any) -> dict[str, Any]:
+    """The attributes that its own way of pickling would lose."""
+    kind = type(value)
+    if type(state) is dict and "_ezpickle_args" in state:
+        # Gymnasium would only construct the environment again, and lose a level set later.
+        return {n: v for n, v in vars(value).items() if n[0] != "_" and is_constant(v)}
+    if not kind.__dictoffset__ or issubclass(kind, enum.Enum):
+        return {}
+    methods = (getattr(kind, name) for name in _PICKLE_METHODS)
+    has_own = any(type(each) is FunctionType and is_own(each) for each in methods)
+    return own_pickling.overlooked(value, state) if has_own else {}
 
 
 def contents_of(value: Any) -> Any:

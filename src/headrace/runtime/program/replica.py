@@ -168,7 +168,10 @@ class Replica:
     def provide(self, namespace: dict[str, Any], module: str, names: tuple[str, ...]) -> None:
         private = self._private.get(module)
         if private is not None and private.namespace is namespace:
-            self._provide(private, module, [("", name) for name in names])
+            slots = [("", name) for name in names]
+            if ("", "hash") in self.manifest.variables.get(module, {}):
+                slots.append(("", "hash"))
+            self._provide(private, module, slots)
 
     def _provide(self, private: variables.Variables, module: str, slots: list[Slot]) -> None:
         values = self.manifest.variables.get(module, {})

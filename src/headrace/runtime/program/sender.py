@@ -23,14 +23,18 @@ from headrace.runtime.program import (
     classes,
     generators,
     imports,
+    lazy_draws,
     libraries,
     memos,
     reducing,
+    resets,
     settings,
+    writes,
 )
 from headrace.runtime.program.manifest import (
     PLAN,
     SUBCLASSES,
+    Constant,
     Key,
     Manifest,
     Parts,
@@ -75,6 +79,7 @@ class Sender:
         self._sent: _Snapshot | None = None
         self._unpicklable: dict[Variable, tuple[Any, bool]] = {}
         self._salts: dict[Key, int] = {}
+        self._snapshots = itertools.count()
         self.files: dict[bytes, MemoryFile] = {}
         self.shipment: Shipment | None = None
 
@@ -126,7 +131,10 @@ class Sender:
         roots: dict[Key, Any] = {("program", i): each for i, each in enumerate(plan.programs)}
         roots[PLAN] = plan._replace(programs=[])
         modules = libraries.scan_modules()
+        writes.scan(modules.own)
         packer, survey = self._pack(roots, pipeline, modules)
+        run_by_workers = survey.run_by_workers()
+        self._mark_resets(packer, survey, run_by_workers)
         self._unpicklable = survey.unpicklable
         variables = (each for values in survey.variables.values() for each in values.values())
         holds = {key: record.holds for key, record in packer.records.items()}
@@ -164,6 +172,8 @@ class Sender:
             rank=0 if rank is None else rank.number,
             loader=self._number,
         )
+        if manifest.generators:
+            lazy_draws.refuse(packer.generator_holders, run_by_workers, set(manifest.generators))
         files = {file.token: file for key, file in packer.files.items() if key in used}
         return _Snapshot(manifest, files, _reached(roots, graph), objects)
 
@@ -188,6 +198,7 @@ class Sender:
             for module, name in settings.VARIABLES:
                 if module in sys.modules:
                     survey.add(None, module, ("", name), getattr(sys.modules[module], name, None))
+            survey.add_patches()
             if packer.found_sharing:
                 self._rest = None
                 continue
@@ -197,6 +208,17 @@ class Sender:
             if not packer.found_sharing:
                 return packer, survey
             self._rest = None
+
+    def _mark_resets(self, packer: Packer, survey: Survey, functions: list[Any]) -> None:
+        """Makes their records differ from the last. Neither pickle nor marshal reads the mark."""
+        mark = str(next(self._snapshots)).encode()
+        for name in resets.names_reset({*packer.blanks, *survey.blanks}, functions):
+            for key in packer.blanks[name] | survey.blanks[name]:
+                if (record := packer.records.get(key)) is not None:
+                    packer.records[key] = record._replace(data=record.data + mark)
+            for module, slot, _ in survey.blanks[name]:
+                if isinstance(value := survey.variables[module].get(slot), Constant):
+                    survey.variables[module][slot] = Constant(value.marshalled + mark)
 
     def _forget_all_but(self, used: set[Key], packer: Packer) -> None:
         known = self._known

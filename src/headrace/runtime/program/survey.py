@@ -19,8 +19,19 @@ from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from headrace.core.modules import SCRIPT
-from headrace.runtime.program import counters, handles, names, omissions, reducing
+from headrace.runtime.program import (
+    counters,
+    handles,
+    hashing,
+    names,
+    omissions,
+    patches,
+    reducing,
+    resets,
+    writes,
+)
 from headrace.runtime.program.manifest import (
+    PLAN,
     Constant,
     Key,
     Missing,
@@ -31,7 +42,7 @@ from headrace.runtime.program.manifest import (
     kind_of,
 )
 from headrace.runtime.program.memos import Memoised
-from headrace.runtime.program.packing import Packer
+from headrace.runtime.program.packing import Packer, TooLarge
 from headrace.runtime.program.picklers import LONG_CONTAINER
 from headrace.runtime.program.reducing import is_class
 
@@ -80,6 +91,11 @@ class Survey:
         self._functions: list[FunctionType] = []
         """The user's, which the pipeline's code reaches."""
 
+        self.blanks: defaultdict[str, set[Variable]] = defaultdict(set)
+        """By name, the needed variables that are None or empty."""
+
+        self._patched: set[Variable] = set()
+        self._large: set[Variable] = set()
         self._light = False
         self._followed: dict[int, int] = {}
         self._modules: dict[str, ModuleType] = {}
@@ -116,11 +132,23 @@ class Survey:
                 if attribute.name in in_use and not omissions.is_made_on_demand(attribute):
                     raise pickle.PicklingError(f"{reason.rstrip('.')} (in {attribute})")
 
+    def run_by_workers(self) -> list[FunctionType]:
+        return omissions.run_by_workers(self._functions, self._packer.bound_methods)
+
+    def add_patches(self) -> None:
+        """They count as needed, since any code of a library may read them."""
+        self._light = True
+        for module, slot, value in patches.assigned():
+            self._patched.add(Variable(module, slot))
+            self.add(PLAN, module, slot, value)
+        self.follow_code()
+        self._light = False
+
     def add_the_rest(
-        self, modules: dict[str, ModuleType], patches: dict[str, dict[str, Any]]
+        self, modules: dict[str, ModuleType], patched: dict[str, dict[str, Any]]
     ) -> None:
         self._light = True
-        for name, functions in patches.items():
+        for name, functions in patched.items():
             for attribute, function in functions.items():
                 self.add(None, name, ("", attribute), function)
         for name, module in modules.items():
@@ -139,10 +167,23 @@ class Survey:
                 continue
             place = Variable(module, (owner, name))
             if is_class(value) and _is_defined_there(value, place):
-                if not issubclass(value, enum.Enum):
+                if issubclass(value, enum.Enum):
+                    self._add_enum(None, value)
+                else:
                     self._add_data(module, value.__qualname__, vars(value))
             elif not _is_made_by_import(value, place):
                 self.add(None, module, place.slot, value)
+
+    def _add_enum(self, reader: Key, cls: type[enum.Enum]) -> None:
+        """Its members stay those of the import, but they and the class may have attributes."""
+        self.namespaces += gc.get_referents(vars(cls))
+        for name, value in list(vars(cls).items()):
+            if not (name.endswith("_") or name in cls.__members__ or _is_descriptor(value)):
+                self.add(reader, cls.__module__, (cls.__qualname__, name), value)
+        for name, member in cls.__members__.items():
+            self.namespaces.append(vars(member))
+            for attribute, value in reducing.attributes_of(member).items():
+                self.add(reader, cls.__module__, (f"{cls.__qualname__}.{name}", attribute), value)
 
     def _follow(self, reader: Key, definition: Any, calls: int = 0) -> None:
         code = "code", id(definition)
@@ -191,6 +232,8 @@ class Survey:
                 elif _is_special(name) or issubclass(cls, enum.Enum) or _is_descriptor(member):
                     continue
                 self.add(code, cls.__module__, (cls.__qualname__, name), member)
+            if issubclass(cls, enum.Enum):
+                self._add_enum(code, cls)
 
     def _follow_function(self, code: Key, function: FunctionType) -> None:
         if self._light and not reducing.travels_by_value(function):
@@ -206,6 +249,8 @@ class Survey:
         for name in named.variables:
             if name in variables and name not in ("__name__", "__builtins__"):
                 self.add(code, module, ("", name), variables[name])
+        if "hash" in named.variables and "hash" not in variables and not _is_hash(function):
+            self.add(code, module, ("", "hash"), hashing.TRAINERS_HASH)
         if self._light and named.variables and names.module_of(function) is None:
             self.script_values.append((variables, named.variables))
         light, self._light = self._light, True
@@ -265,6 +310,8 @@ class Survey:
             self._packer.definitions.append((variable, value))
             if is_class(value) or not reducing.travels_by_value(value):
                 return
+        if not self._light and not merged and resets.is_blank(value):
+            self.blanks[slot[1]].add(variable)
         self._put(self.variables[module], slot, variable, value, merged)
 
     def _put(
@@ -286,6 +333,8 @@ class Survey:
                 raise pickle.PicklingError(
                     f"{error} (in the variable {variable.slot[1]})"
                 ) from error
+            if isinstance(error, TooLarge):
+                self._large.add(variable)
             missing = Missing(kind_of(value), str(error), made_on_demand=False, replaced=False)
         parts = _parts_of(value) if len(variable.path) < MOST_PART_LEVELS else None
         self.namespaces += [value] if parts is None else [value, *gc.get_referents(value)]
@@ -304,17 +353,33 @@ class Survey:
         """Says whether the worker's own value may stand in, now that all code has been seen."""
         module, name = names.importable(variable.module), variable.slot[1]
         if module is not None and names.is_library(module):
-            on_demand, replaced = True, False
+            on_demand, replaced = variable not in self._patched or name in self.assigned, False
         else:
             on_demand = not self.assigned.isdisjoint([name, *variable.path[-2:]])
             before, replaced = self._unpicklable_before.get(variable, (value, False))
             replaced |= before is not value or (not variable.path and _is_rebound(module, name))
             replaced |= handles.only_writes(value)  # The worker's own leads nowhere.
+            replaced |= variable in self._large and _is_changed_after_import(module, name)
         self.unpicklable[variable] = value, replaced
         if isinstance(sent, Parts):
             return sent._replace(whole=sent.whole._replace(made_on_demand=on_demand))
         judged: Missing = sent._replace(made_on_demand=on_demand, replaced=replaced)
         return judged
+
+
+def _is_hash(function: FunctionType) -> bool:
+    return function.__code__.co_name == "__hash__"
+
+
+def _is_changed_after_import(module: ModuleType | None, name: str) -> bool:
+    file = getattr(module, "__file__", None)
+    return any(
+        not writes.is_called_by_import(each.code)
+        if each.code.co_filename == file
+        else len(each.path) > 1 or each.how is not writes.How.ASSIGN
+        for each in writes.to(name)
+        if not each.is_to_self
+    )
 
 
 def _is_special(name: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import marshal
 from collections.abc import Callable
 from types import ModuleType
@@ -18,7 +19,24 @@ from headrace.runtime.program.manifest import (
     kind_of,
 )
 
-_ABSENT: Any = object()
+ABSENT: Any = object()
+
+
+def item_named(key: str) -> str:
+    """The name of a slot that is an item, and no attribute."""
+    return f"[{key}]"
+
+
+def value_in(owner: Any, name: str) -> Any:
+    """A class's methods come unbound, so that they can be set again."""
+    try:
+        if name.startswith("["):
+            return owner.get(name[1:-1], ABSENT)
+        if isinstance(owner, enum.EnumType) and name in owner.__members__:
+            return owner.__members__[name]
+        return vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)
+    except Exception:  # A library's object may run any code for this.
+        return ABSENT
 
 
 class NotCarried:
@@ -58,7 +76,7 @@ class Variables:
     def set_all(self, values: dict[Slot, Value]) -> None:
         for slot in self._given.keys() - values.keys():
             del self._given[slot]
-            if (imported := self._imported.pop(slot, _ABSENT)) is not _ABSENT:
+            if (imported := self._imported.pop(slot, ABSENT)) is not ABSENT:
                 self._assign(slot, imported)
         for slot, value in values.items() if self._given != values else ():
             self.set(slot, value)
@@ -75,9 +93,9 @@ class Variables:
         is_first = slot not in self._given
         self._given[slot] = value
         owner = self._owner(slot)
-        if owner is _ABSENT:
+        if owner is ABSENT:
             return
-        own = (self.namespace if owner is None else vars(owner)).get(slot[1], _ABSENT)
+        own = self.namespace.get(slot[1], ABSENT) if owner is None else value_in(owner, slot[1])
         name = ".".join(filter(None, (self.namespace["__name__"], *slot)))
         try:
             new = self._resolved(name, value, own, strict)
@@ -91,7 +109,8 @@ class Variables:
 
     def _resolved(self, name: str, value: Value, own: Any, strict: bool) -> Any:
         if isinstance(value, Constant):
-            return marshal.loads(value.marshalled)
+            loaded = marshal.loads(value.marshalled)
+            return own if type(own) is type(loaded) and repr(own) == repr(loaded) else loaded
         if isinstance(value, Pickled):
             try:
                 loaded = self._load(value.key)
@@ -103,31 +122,33 @@ class Variables:
         if isinstance(value, Parts) and kind_of(own).split()[0] == value.whole.kind.split()[0]:
             parts = own if isinstance(own, dict) else object.__getattribute__(own, "__dict__")
             for place, part in value.parts.items():
-                new = self._resolved(f"{name}.{place}", part, parts.get(place, _ABSENT), strict)
-                if new is not _ABSENT:
+                new = self._resolved(f"{name}.{place}", part, parts.get(place, ABSENT), strict)
+                if new is not ABSENT:
                     parts[place] = new
             return own
         missing = value.whole if isinstance(value, Parts) else value
         is_like = kind_of(own) == missing.kind and not missing.replaced
         if is_like or missing.made_on_demand:
-            return _ABSENT if type(own) is NotCarried else own
+            return ABSENT if type(own) is NotCarried else own
         return NotCarried(f"{name}, which in the trainer is a {missing.kind},", missing.reason)
 
     def _owner(self, slot: Slot) -> Any:
-        """The class that has the variable, or None for the module itself."""
+        """The class or object that has the variable, or None for the module itself."""
         owner = None
         for name in filter(None, slot[0].split(".")):
-            owner = (self.namespace if owner is None else vars(owner)).get(name)
-            if not isinstance(owner, type):
-                return _ABSENT
+            owner = self.namespace.get(name) if owner is None else value_in(owner, name)
+            if owner is None or owner is ABSENT or type(owner) is NotCarried:
+                return ABSENT
         return owner
 
     def _assign(self, slot: Slot, value: Any) -> None:
         owner = self._owner(slot)
-        if value is _ABSENT or owner is _ABSENT:
+        if value is ABSENT or owner is ABSENT:
             return
         if owner is None:
             self.namespace[slot[1]] = value
+        elif slot[1].startswith("["):
+            owner[slot[1][1:-1]] = value
         else:
             setattr(owner, slot[1], value)
 
