@@ -123,7 +123,7 @@ def test_replace():
     assert (shifted[0]["next"].max(), shifted["next"].encoded[2], shifted.meta) == (
         1,
         b"\3",
-        {"a": 1},
+        episode(4).meta | {"a": 1},
     )
     ragged = hr.Episode({"points": [np.ones(1), np.ones(2)]})
     assert [step["points"].shape for step in ragged] == [(1,), (2,)]
@@ -277,3 +277,41 @@ def test_the_error_shows_the_fix(slip, kind, parts):
         slip()
     for part in parts:
         assert part in full_text(caught.value)
+
+
+def test_evenly_spaced_steps_have_a_lower_rate():
+    episode = hr.Episode({"x": np.arange(12)}, {"fps": 30, "robot": "arm"})
+    assert episode[::2].meta == {"fps": 15, "robot": "arm"}
+    cuts = {
+        30: [episode[3:], episode[::-1], episode[[0, 1, 5]], episode[[0, 6]], episode[[2] * 3]],
+        10: [episode[::-3], episode[[1, 4, 7]], episode[episode["x"] % 3 == 0]],
+        7.5: [episode[::2][::2], episode[::2].replace({}, meta={"fps": 15})[::2]],
+    }
+    for fps, episodes in cuts.items():
+        assert {each.meta["fps"] for each in episodes} == {fps}
+    assert hr.stitch([episode[:3], episode[5:]]).meta["fps"] == 30
+    assert "fps" not in hr.stitch([episode, episode[::2]]).meta
+
+
+def test_replace_merges_meta():
+    episode = hr.Episode({"x": [1]}, {"fps": 30, "robot": None, "draft": True})
+    edited = episode.replace({}, meta={"fps": 15}).replace({}, meta={"draft": None, "new": 1})
+    assert edited.meta == {"fps": 15, "robot": None, "new": 1}
+    assert episode.meta["fps"] == 30
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int64"])
+def test_zeros_and_ones_are_not_taken_for_indices(dtype):
+    keep = np.array([0, 1, 0, 1, 1], dtype)
+    episode = hr.Episode({"keep": keep})
+    uses = [
+        lambda: episode[keep],
+        lambda: hr.range(5)[keep],
+        lambda: len(hr.steps([episode], where=lambda each: each["keep"])),
+        lambda: len(hr.anchors([episode], where=lambda each: np.sort(each["keep"]))),
+    ]
+    for use in uses:
+        with pytest.raises(TypeError, match=r"mask or indices.*astype\(bool\)"):
+            use()
+    assert len(episode[[0, 0, 0, 0, 1]]) == 5
+    assert len(hr.steps([episode[:2]], where=lambda each: range(len(each)))) == 2

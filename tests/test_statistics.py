@@ -111,3 +111,24 @@ def test_a_bad_file(damage, says, tmp_path):
 def test_bad_data(data, path, says):
     with pytest.raises(hr.DataError, match=says):
         hr.statistics(data, path, workers=0)
+
+
+@pytest.mark.parametrize("method", ["standard", "range", "quantile"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_dimension_that_varies_only_by_rounding_is_only_shifted(method, dtype, tmp_path):
+    rng, step = np.random.default_rng(0), np.finfo(dtype).eps
+    columns = rng.normal(size=99), 1.57 + step * rng.integers(3, size=99), step * rng.random(99)
+    episode = hr.Episode({"x": np.stack(columns, 1).astype(dtype)})
+    hr.statistics([episode], "x", workers=0).save(tmp_path / "saved")
+    stats = hr.Statistics.load(tmp_path / "saved")["x"]
+    normal = stats.normalize([0, 1.571, 0.001], method=method)
+    assert normal[1:] == pytest.approx([0.001, 0.001], abs=1e-6)
+    assert stats.denormalize(normal, method=method) == pytest.approx([0, 1.571, 0.001], abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "values", [1.7e9 + np.arange(9) / 10, np.float32(np.arange(9) * 1e-9)], ids=["times", "tiny"]
+)
+def test_a_small_true_spread_is_scaled(values):
+    stats = hr.statistics([hr.Episode({"x": values})], "x", workers=0)["x"]
+    assert stats.normalize(values).std() == pytest.approx(1, rel=1e-4)

@@ -92,3 +92,20 @@ def byte_count(value: Any, what: str) -> int:
             raise ValueError(f'Expected bytes as {what}, such as "4GB", but got {value}.')
         value = round(value)
     return whole_number(value, what, 1)
+
+
+def refuse_numbers_as_mask(indices: Any, length: int, *, may_repeat: bool = True) -> None:
+    """For an array of indices that has a 0 or a 1 for each of `length` elements.
+
+    With `may_repeat`, those that could be a window which is clamped at the start are let through.
+    """
+    if indices.shape != (length,) or indices.dtype.kind not in "iu" or not length:
+        return
+    if indices.min() < 0 or indices.max() > 1:
+        return
+    are_indices = length < 3 or (may_repeat and (indices[1:] >= indices[:-1]).all())
+    if indices.dtype.itemsize == 1 or not are_indices:
+        raise TypeError(
+            f"Got a 0 or a 1 of {indices.dtype} for each of the {length:,} places, which may be a "
+            "mask or indices. Make a mask with .astype(bool), or indices with np.flatnonzero."
+        )

@@ -16,6 +16,7 @@ from headrace.core.tags import tagged
 from headrace.episodes import columns as lazy
 from headrace.episodes.columns import Array, Column, LazyColumn, LazyMeta
 from headrace.episodes.deferred import Deferred
+from headrace.episodes.edited_meta import EditedMeta
 from headrace.episodes.fields import Names, Schema, as_column, by_column, named_values, schema_of
 from headrace.episodes.media import Media, step_at, steps_at
 
@@ -135,13 +136,16 @@ class Episode:
             )
         if isinstance(which, str):
             return self._column_or_group(which)
-        steps = steps_at(which, self._length)
+        steps = steps_at(which, self._length, may_be_a_mask=True)
         held = self._columns
         if isinstance(held, Deferred):
             held = held.select(steps)
         else:
             held = [lazy.select(column, steps) for column in held]
-        return assembled(self._schema, held, len(steps), self._latest_meta())
+        meta = self._latest_meta()
+        if (stride := _stride_of(steps)) > 1:
+            meta = EditedMeta(meta, {}, stride)
+        return assembled(self._schema, held, len(steps), meta)
 
     def _column_or_group(self, path: str) -> Any:
         if path in self._schema.numbers:
@@ -191,6 +195,8 @@ class Episode:
     ) -> Episode:
         """The episode with these columns added or replaced. None removes a column or a group.
 
+        `meta` is merged into the episode's in the same way.
+
         >>> episode = hr.Episode({"a": [1, 2], "b": [3, 4]})
         >>> list(episode.replace({"a": None, "twice": 2 * episode["b"]}))[0]
         {'b': np.int64(3), 'twice': np.int64(6)}
@@ -203,7 +209,9 @@ class Episode:
                 result[names_by_path.get(path, names)] = as_column(names, value)
             for removed in self._schema.expand(path) if value is None else ():
                 result.pop(names_by_path[removed], None)
-        new_meta = self._latest_meta() if meta is None else _own_meta(meta)
+        new_meta = self._latest_meta()
+        if meta is not None:
+            new_meta = EditedMeta(new_meta, _own_meta(meta))
         return self._rearranged(list(result.items()), new_meta)
 
     def at(
@@ -277,6 +285,14 @@ def _arranged(named: list[tuple[Names, Any]], length: int | None) -> tuple[Schem
             )
     schema, by_names = schema_of(tuple(names for names, _ in named)), dict(named)
     return schema, [by_names[names] for names in schema.names], length
+
+
+def _stride_of(steps: range | Positions) -> int:
+    """1 unless they are evenly spaced. Any two chosen steps are, so that takes three."""
+    if isinstance(steps, range):
+        return abs(steps.step)
+    gaps = np.diff(steps)
+    return abs(int(gaps[0])) if len(gaps) > 1 and (gaps == gaps[0]).all() else 1
 
 
 def _own_meta(meta: Mapping[str, Any] | None) -> dict[str, Any]:

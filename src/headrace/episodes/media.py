@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.arguments import type_name
+from headrace.core.arguments import refuse_numbers_as_mask, type_name
 from headrace.core.keys import Positions
 from headrace.core.tags import tagged
 from headrace.episodes import columns
@@ -29,7 +29,8 @@ class Media(Sequence[Any]):
     def __getitem__(self, which: Any) -> Any:
         if isinstance(which, int | np.integer):
             return columns.one(self._column, step_at(which, len(self._column)))
-        return columns.take(self._column, np.asarray(steps_at(which, len(self)), np.int64))
+        steps = steps_at(which, len(self), may_be_a_mask=True)
+        return columns.take(self._column, np.asarray(steps, np.int64))
 
     def __iter__(self) -> Iterator[Any]:
         return (columns.one(self._column, step) for step in range(len(self)))
@@ -74,7 +75,7 @@ def step_at(index: Any, length: int) -> int:
     return int(index % length)
 
 
-def steps_at(which: Any, length: int) -> range | Positions:
+def steps_at(which: Any, length: int, *, may_be_a_mask: bool = False) -> range | Positions:
     """The steps that a slice, a list of indices or a mask chooses."""
     if isinstance(which, slice):
         return range(length)[which]
@@ -89,6 +90,8 @@ def steps_at(which: Any, length: int) -> range | Positions:
         if len(given) != length:
             raise IndexError(f"Expected a mask of {length} steps, but got one of {len(given)}.")
         return given.nonzero()[0]
+    if may_be_a_mask:
+        refuse_numbers_as_mask(given, length)
     for extreme in (given.min(), given.max()) if given.size else ():
         step_at(int(extreme), length)
     steps = given.astype(np.int64)

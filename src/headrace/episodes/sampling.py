@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from headrace.core.arguments import stage_name, type_name, whole_number
+from headrace.core.arguments import refuse_numbers_as_mask, stage_name, type_name, whole_number
 from headrace.core.blocks import Block, Columns, Rows, raising
 from headrace.core.bounded_cache import BoundedCache
 from headrace.core.errors import DataError
@@ -112,8 +112,12 @@ def _choose(where: Where | None, paths: list[str], episode: Any) -> int | Array:
         episode._schema.expand(paths)
     if where is None:
         return len(episode)
-    chosen = steps_at(where(episode), len(episode)) if len(episode) else ()
-    return np.asarray(chosen, np.uint32)
+    if not len(episode):
+        return np.zeros(0, np.uint32)
+    chosen = where(episode)
+    if not isinstance(chosen, slice):
+        refuse_numbers_as_mask(np.asarray(chosen), len(episode), may_repeat=False)
+    return np.asarray(steps_at(chosen, len(episode)), np.uint32)
 
 
 @tagged("episodes.sampling.Anchors", f"{NODE} hidden _open _chooses _seed")

@@ -29,11 +29,14 @@ Method = Literal["standard", "range", "quantile"]
 FORMAT = "headrace statistics"
 FORMAT_VERSION = 1
 
+# So many steps between neighbouring floats count as no spread.
+ROUNDING_STEPS = 4
+
 # By their keys in the file.
 _ARRAYS = {"mean": "mean", "std": "std", "min": "min", "max": "max", "quantiles": "_quantiles"}
 
 
-@tagged("episodes.statistics.FieldStatistics")
+@tagged("episodes.statistics.FieldStatistics", reader="statistics")
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class FieldStatistics:
     """Of one path, for each of its dimensions.
@@ -74,7 +77,7 @@ class FieldStatistics:
 
         "standard" gives mean 0 and deviation 1. "range" takes the minimum and the maximum to -1 and
         1, and "quantile" the 1% and 99% quantiles. Nothing is clipped. A dimension that has no
-        spread is only shifted.
+        spread, other than from rounding, is only shifted.
 
         >>> stats = hr.statistics([{"x": 1.0}, {"x": 5.0}], "x", workers=0)
         >>> stats["x"].normalize([3.0, 7.0])
@@ -101,11 +104,24 @@ class FieldStatistics:
                 f"of, but got {array.shape}."
             )
         if method == "standard":
-            return array, self.mean, np.where((self.max > self.min) & (self.std > 0), self.std, 1)
+            varies = (self.max - self.min > self._rounding) & (self.std > 0)
+            return array, self.mean, np.where(varies, self.std, 1)
         if method not in ("range", "quantile"):
             raise ValueError(f'Expected "standard", "range" or "quantile", but got {method!r}.')
         low, high = (self.min, self.max) if method == "range" else self._central_range
-        return array, (low + high) / 2, np.where(high > low, (high - low) / 2, 1)
+        return array, (low + high) / 2, np.where(high - low > self._rounding, (high - low) / 2, 1)
+
+    @functools.cached_property
+    def _rounding(self) -> Array:
+        """For each dimension, the most by which values can differ that are meant to be equal."""
+        extremes = np.stack([self.min, self.max])
+        with np.errstate(over="ignore"):
+            is_single = (extremes.astype(np.float32) == extremes).all(0)
+        precision = np.where(is_single, np.finfo(np.float32).eps, np.finfo(np.float64).eps)
+        # A joint that rests at 0 has the errors of the larger numbers that it was computed from.
+        size = abs(extremes).max(0)
+        size = np.maximum(size, min(1.0, size.max(initial=0)))
+        return np.asarray(ROUNDING_STEPS * precision * size)
 
     @functools.cached_property
     def _central_range(self) -> Array:

@@ -20,6 +20,7 @@ def stitch(episodes: Iterable[Episode]) -> Episode:
 
     It has two more columns: `segment` numbers the inputs, and `segment_step` counts within each.
     Its `meta` is the first input's, with all of theirs under "segments".
+    It has no "fps" if theirs differ.
 
     >>> episode = hr.Episode({"x": [1, 2, 3]})
     >>> stitched = hr.stitch([episode[:2], episode[2:], episode[:1]])
@@ -97,4 +98,7 @@ class _StitchedMeta(LazyMeta):
 
     def load(self) -> dict[str, Any]:
         metas = [part.load() if isinstance(part, LazyMeta) else dict(part) for part in self._parts]
-        return {**metas[0], "segments": metas}
+        meta = {**metas[0], "segments": metas}
+        if any(np.any(each.get("fps", meta.get("fps")) != meta.get("fps")) for each in metas):
+            meta.pop("fps", None)
+        return meta

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from headrace.core.arguments import type_name, whole_number
+from headrace.core.arguments import refuse_numbers_as_mask, type_name, whole_number
 from headrace.core.blocks import Block, Columns, Failure, Rows
 from headrace.core.cursor import START, Cursor, Marks
 from headrace.core.hints import Hint, Hints
@@ -180,6 +180,7 @@ class Pick(Selection):
         self.endless = False
         self.in_memory = parent.in_memory
         if not parent.has_hidden_pass:
+            refuse_numbers_as_mask(given, parent.length())
             self.length()
 
     def arguments(self) -> dict[str, Any]:
