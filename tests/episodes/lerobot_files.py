@@ -52,6 +52,22 @@ def _encode(path, numbers, codec=H264, *, fps=FPS, first_pts=0, muxing=None):
         container.mux(stream.encode())
 
 
+def write_depth(path, planes, pixel_format):
+    """Lossless, with each of `planes` as a frame's first."""
+    with av.open(str(path), "w") as container:
+        options = {"x265-params": "lossless=1:log-level=none:pools=none"}
+        stream = container.add_stream("libx265", FPS, options=options)
+        stream.height, stream.width, stream.pix_fmt = HEIGHT, WIDTH, pixel_format
+        for codes in planes:
+            picture = av.VideoFrame(WIDTH, HEIGHT, pixel_format)
+            for plane in picture.planes:
+                rows = np.zeros((plane.height, plane.line_size // 2), np.uint16)
+                rows[:, : plane.width] = codes[: plane.height, : plane.width]
+                plane.update(rows)
+            container.mux(stream.encode(picture))
+        container.mux(stream.encode())
+
+
 def decoded_in_order(path):
     with av.open(str(path)) as container:
         return np.stack([each.to_ndarray(format="rgb24") for each in container.decode(video=0)])

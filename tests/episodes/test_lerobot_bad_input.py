@@ -137,7 +137,7 @@ def test_a_bad_value(v2, field, values, says):
                 f"videos/{CAMERA}/from_timestamp": [0, 0.1],
                 f"videos/{CAMERA}/to_timestamp": [0.1, 0.4],
             },
-            "episode 0, step 1.*within the next episode",
+            "episode 0.*1 frames for this episode's 2 rows",
         ),
     ],
 )

@@ -188,14 +188,6 @@ def test_tasks_under_a_named_index(tmp_path):
     assert hr.lerobot(tmp_path)[0]["task"].tolist() == ["a", "b"]
 
 
-def test_loose_timestamps_need_a_tolerance(small):
-    root, data = small
-    edit_table(data, {"timestamp": np.float32([0, 0.11, 0.16, 0.3])})
-    with pytest.raises(hr.DataError, match=r"step 2.*raise `tolerance`"):
-        hr.lerobot(root)[0][CAMERA][:]
-    assert list(map(number_in, hr.lerobot(root, tolerance=0.05)[0][CAMERA])) == [0, 1, 2, 3]
-
-
 def test_the_extra_is_loaded_late_and_named_when_missing(small):
     output = run_script(
         small[0],

@@ -40,6 +40,9 @@ def read(path, steps, fps=FPS, **options):
 def assert_any_order_is_exact(path, fps=FPS):
     expected = decoded_in_order(path)
     assert list(map(number_in, expected)) == list(range(COUNT))
+    with av.open(str(path)) as container:
+        shown_at = [frame.time for frame in container.decode(video=0)]
+    assert np.allclose(video.frame_times(locate(path)).between(-np.inf, np.inf), shown_at)
     rng = np.random.default_rng(0)
     singles = [*rng.permutation(COUNT), *range(COUNT), *reversed(range(COUNT))]
     for steps in [*([step] for step in singles), *rng.integers(0, COUNT, (10, 6))]:

@@ -15,8 +15,9 @@ from headrace.episodes.columns import Array, Column, Joined, Layout, LazyColumn,
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import schema_of
 from headrace.episodes.file_columns import FilledColumn, each_step_once
-from headrace.episodes.lerobot.columns import Video
+from headrace.episodes.lerobot.video import Video
 from headrace.formats.audio import decode_audio
+from headrace.formats.depth import Quantiser
 from headrace.formats.images import decode_image
 from headrace.formats.opencv_images import decode_as_opencv
 from headrace.formats.storage import FileRef, Handle, Stamp
@@ -63,9 +64,9 @@ def _of_stretch(column: Column, steps: Positions, writer: Writer) -> Any:
     if not isinstance(column, LazyColumn) or not column.is_media:
         return writer.plain(lazy.take(column, steps))
     if isinstance(column, Video | _Video):
-        file, times, tolerance, earliest = column.frames_at(steps)
+        file, times, tolerance, earliest, depth = column.frames_at(steps)
         where = [_embedded(file, writer), writer.plain(np.array(times)), tolerance, earliest]
-        return ["video", _of_layout(column), *where]
+        return ["video", _of_layout(column), *where, *(depth or ())]
     encoding = column.encoding or _RAW
     if encoding == _RAW and (None in column.layout.shape or column.layout.dtype.hasobject):
         return ["values", _of_layout(column), writer.plain(lazy.take(column, steps))]
@@ -213,18 +214,26 @@ class _Video(_Media):
     __slots__ = ("_file", "_timing")
 
     def __init__(
-        self, layout: Layout, file: FileRef, times: Array, tolerance: float, earliest: float
+        self,
+        layout: Layout,
+        file: FileRef,
+        times: Array,
+        tolerance: float,
+        earliest: float,
+        *depth: Any,
     ) -> None:
         super().__init__(layout, times)
         self._file = file
-        self._timing = tolerance, earliest
+        self._timing = tolerance, earliest, Quantiser(*depth) if depth else None
 
-    def frames_at(self, steps: Positions) -> tuple[FileRef, list[float], float, float]:
+    def frames_at(
+        self, steps: Positions
+    ) -> tuple[FileRef, list[float], float, float, Quantiser | None]:
         return self._file, self._steps[steps].tolist(), *self._timing
 
     def take_into(self, steps: Positions, out: Array) -> None:
-        file, times, tolerance, earliest = self.frames_at(steps)
-        read_frames(file, times, out, tolerance=tolerance, earliest=earliest)
+        file, times, tolerance, earliest, depth = self.frames_at(steps)
+        read_frames(file, times, out, tolerance=tolerance, earliest=earliest, depth=depth)
 
 
 class _Embedded(FileRef):

@@ -17,8 +17,11 @@ from typing import Any
 
 import numpy as np
 
+from headrace.core.bounded_cache import BoundedCache
 from headrace.core.errors import DataError
 from headrace.core.extras import require
+from headrace.formats.depth import Quantiser, bits_of, depth_in
+from headrace.formats.frame_times import FrameTimes, from_index, from_packets
 from headrace.formats.opening import reopened
 from headrace.formats.storage import FileRef, Span, Stamp, advice
 
@@ -27,11 +30,15 @@ _DECODERS_PER_FILE = 4
 _KEPT_PIXELS = 3_000_000
 
 # A frame this close to the time wanted is taken without a look at the next one.
-_EXACT_SECONDS = 1e-3
+EXACT_SECONDS = 1e-3
 
 # A playlist would make FFmpeg open whatever files or addresses it names.
 _CONTAINERS = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "none"}
 _PIXEL_FORMATS = {1: "gray", 3: "rgb24", 4: "rgba"}
+
+_frame_times: BoundedCache[FrameTimes] = BoundedCache(
+    64_000_000, lambda times: 500 + (0 if times.listed is None else times.listed.nbytes)
+)
 
 
 class FrameError(DataError):
@@ -49,11 +56,14 @@ def read_frames(
     *,
     tolerance: float,
     earliest: float = 0.0,
+    depth: Quantiser | None = None,
 ) -> None:
     """Fills `out`, of shape (times, height, width, channels), with the frame nearest each time.
 
     Times are in seconds from the file's first frame. But if `earliest`, the first time that anyone
     would ask of this file, is that frame's own timestamp, they are on the file's clock already.
+
+    An `out` of uint16 gets the codes of a depth video. With `depth`, it is float32 distances.
     """
     av = require("av", extra="lerobot", purpose="Decoding video")
     order = sorted(range(len(times)), key=times.__getitem__)
@@ -69,13 +79,14 @@ def read_frames(
         raise FrameError(str(error), number) from None
     try:
         with _pool.borrowed(file, times[number]) as decoder:
-            shift = 0.0 if abs(decoder.start - earliest) <= _EXACT_SECONDS else decoder.start
+            shift = 0.0 if abs(decoder.start - earliest) <= EXACT_SECONDS else decoder.start
             previous = None
             for number in order:
                 if previous is not None and times[previous] == times[number]:
                     out[number] = out[previous]
                 else:
-                    decoder.convert(decoder.frame_at(times[number] + shift, tolerance), out[number])
+                    frame = decoder.frame_at(times[number] + shift, tolerance)
+                    decoder.convert(frame, out[number], depth)
                 previous = number
     except DataError as error:
         raise FrameError(f"{path} {error}", number) from None
@@ -85,6 +96,33 @@ def read_frames(
             f"{advice(path, 'MP4')}",
             number,
         ) from error
+
+
+def frame_times(path: FileRef) -> FrameTimes:
+    file = path, path.stamp()
+    if (times := _frame_times.find(file)) is None:
+        with _looked_at(file) as decoder:
+            times = _frame_times.put(file, decoder.frame_times())
+    return times
+
+
+def bits_in(path: FileRef) -> int:
+    """For each value of its pixels."""
+    with _looked_at((path, path.stamp())) as decoder:
+        return bits_of(decoder.frame_at(decoder.start, math.inf).format)
+
+
+@contextlib.contextmanager
+def _looked_at(file: tuple[FileRef, Stamp]) -> Iterator[_Decoder]:
+    av, path = require("av", extra="lerobot", purpose="Decoding video"), file[0]
+    try:
+        with _pool.borrowed(file, 0.0) as decoder:
+            yield decoder
+    except DataError as error:
+        raise DataError(f"{path} {error}") from None
+    except (av.FFmpegError, OSError) as error:
+        why = f"{error.strerror}. {advice(path, 'MP4')}"
+        raise DataError(f"{path} cannot be decoded: {why}") from error
 
 
 def span_between(path: FileRef, start: float, stop: float) -> Span:
@@ -139,6 +177,18 @@ class _Decoder:
         self._container.close()
         self._bytes.close()
 
+    def frame_times(self) -> FrameTimes:
+        if (times := from_index(self._stream)) is None:
+            self._reopen()
+            times = from_packets(self._container, self._stream)
+            self._reopen()
+        return times
+
+    def _reopen(self) -> None:
+        self.close()
+        self._key_time = math.inf
+        self._open()
+
     def offsets_between(self, start: float, stop: float) -> tuple[int, int]:
         entries: Any = getattr(self._stream, "index_entries", ())
         size = self.file[1].size
@@ -156,12 +206,12 @@ class _Decoder:
         first, last = (
             (self._recent[0][0], self._recent[-1][0]) if self._recent else [self.start] * 2
         )
-        return first - _EXACT_SECONDS <= time <= last + self._key_interval / 2 + 2.5 * self._period
+        return first - EXACT_SECONDS <= time <= last + self._key_interval / 2 + 2.5 * self._period
 
     def frame_at(self, time: float, tolerance: float) -> Any:
         import av
 
-        enough = time - min(tolerance, _EXACT_SECONDS)
+        enough = time - min(tolerance, EXACT_SECONDS)
         try:
             if not self.is_near(time):
                 self._seek(time)
@@ -178,8 +228,7 @@ class _Decoder:
         if abs(found - time) > tolerance:
             raise DataError(
                 f"has no frame within {tolerance:.4g} s of {time:.4f} s: the nearest is at "
-                f"{found:.4f} s. Download it again if it is cut short, or raise `tolerance` if its "
-                "timing is loose."
+                f"{found:.4f} s. Download it again if it is cut short."
             )
         if frame.is_corrupt:
             raise DataError(f"has a damaged frame at {found:.4f} s. Download it again.")
@@ -207,7 +256,7 @@ class _Decoder:
 
         Containers seek by the order of decoding, so with B-frames they may land too late.
         """
-        target, back = min(time, 1e9) + _EXACT_SECONDS, 4 * self._period
+        target, back = min(time, 1e9) + EXACT_SECONDS, 4 * self._period
         while target >= self.start:
             self._container.seek(int(target / self._stream.time_base), stream=self._stream)
             self._frames = (
@@ -219,12 +268,10 @@ class _Decoder:
             self._key_time = math.inf
             while self._advance() and not self._recent[-1][1].key_frame:
                 self._recent.clear()  # it refers to frames that were skipped
-            if self._recent and self._recent[0][0] <= time + _EXACT_SECONDS:
+            if self._recent and self._recent[0][0] <= time + EXACT_SECONDS:
                 return
             target, back = target - back, 2 * back
-        self.close()
-        self._key_time = math.inf
-        self._open()
+        self._reopen()
 
     def _after_run_up(self, time: float) -> Iterator[Any]:
         """The frames from the second key frame on; none if that is after `time`.
@@ -236,7 +283,7 @@ class _Decoder:
 
         packets, run_up = self._container.demux(self._stream), list[Any]()
         for key in packets:
-            if key.pts is None or key.pts * key.time_base > time + _EXACT_SECONDS:
+            if key.pts is None or key.pts * key.time_base > time + EXACT_SECONDS:
                 return
             if run_up and key.is_keyframe:
                 break
@@ -249,16 +296,19 @@ class _Decoder:
         for packet in itertools.chain([key], packets):
             yield from (frame for frame in packet.decode() if frame.pts >= key.pts)
 
-    def convert(self, frame: Any, out: np.ndarray[Any, Any]) -> None:
+    def convert(self, frame: Any, out: np.ndarray[Any, Any], depth: Quantiser | None) -> None:
         if (frame.height, frame.width) != out.shape[:2]:
             raise DataError(
                 f"has frames of height and width {(frame.height, frame.width)}, but "
                 f"{out.shape[:2]} was expected. Correct the shape in the dataset's metadata."
             )
+        if out.dtype != np.uint8:
+            out[...] = depth_in(frame, depth)
+            return
         if frame.format.name.startswith("gray") and frame.format.name != "gray":
             raise DataError(
-                f"holds {frame.format.name} depth, which uint8 would ruin. Leave this field out "
-                "with episode.keep(paths)."
+                f"holds {frame.format.name} depth, which uint8 would ruin. Set is_depth_map in "
+                "the feature's info, and encode all of its videos alike."
             )
         pixel_format = _PIXEL_FORMATS[out.shape[2]]
         converted = self._reformatter.reformat(frame, format=pixel_format, **self._conversion)

@@ -54,7 +54,8 @@ def describe_episodes(episodes: hr.Indexed[hr.Episode], summary: Summary, *, ver
             with summary.noting_faults():
                 _add_column(first[:1], path, summary)
         survey = Survey()
-        survey.add(first.meta)
+        # LeRobot's stored statistics would take a hundred lines.
+        survey.add({key: value for key, value in first.meta.items() if key != "stats"})
         summary.meta = survey.fields() if first.meta else []
 
 

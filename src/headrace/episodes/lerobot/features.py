@@ -12,6 +12,7 @@ from headrace.core.tags import tagged
 from headrace.episodes.columns import Array, Layout, frozen
 from headrace.episodes.lerobot.files import arrow
 from headrace.formats.arrow_values import is_number
+from headrace.formats.depth import Quantiser
 
 OBJECTS = Layout(np.dtype(object), ())
 
@@ -27,6 +28,8 @@ class Field(NamedTuple):
     name: str
     kind: Literal["numbers", "text", "objects", "image", "video"]
     layout: Layout
+    quantiser: Quantiser | None = None
+    """Of a depth video whose codes stand for distances."""
 
 
 class BadValue(DataError):
@@ -81,12 +84,30 @@ def _frame_shape(shape: list[int], feature: dict[str, Any]) -> tuple[int, ...] |
         shape = [*shape[1:], shape[0]]
     if shape[2] not in _CHANNELS:
         return None
-    video = feature.get("info") or feature.get("video_info")
-    if feature["dtype"] == "video" and isinstance(video, dict):
+    if feature["dtype"] == "video":
+        video = info_of(feature)
         measured = video.get("video.height"), video.get("video.width")
         if all(type(size) is int and size > 0 for size in measured):
             return *measured, shape[2]  # type: ignore[return-value]
     return tuple(shape)
+
+
+def info_of(feature: dict[str, Any]) -> dict[str, Any]:
+    """The details of a camera, which versions keep under two names."""
+    parts = [feature[key] for key in ("video_info", "info") if isinstance(feature.get(key), dict)]
+    return {key: value for part in parts for key, value in part.items()}
+
+
+def names_of(feature: dict[str, Any]) -> list[str] | None:
+    """Of a vector's dimensions. Writers give a list, a list in a list, or groups such as motors."""
+    names = feature.get("names")
+    if isinstance(names, dict) and all(type(place) is int for place in names.values()):
+        names = sorted(names, key=names.__getitem__)
+    groups = list(names.values()) if isinstance(names, dict) else names
+    if not isinstance(groups, list):
+        return None
+    flat = [name for each in groups for name in (each if isinstance(each, list) else [each])]
+    return flat if [len(flat)] == feature["shape"] and set(map(type, flat)) == {str} else None
 
 
 def undeclared(name: str, stored: Any) -> Field:

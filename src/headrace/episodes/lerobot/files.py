@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import itertools
 import json
 import os
 import re
@@ -55,6 +56,22 @@ def inside(root: FileRef, relative: str) -> FileRef:
             "Move the file inside, and name it relative to that folder."
         )
     return root / path.removeprefix(base)
+
+
+def numbered(root: FileRef, template: str) -> Iterator[FileRef]:
+    """The files of version 3 that exist, in order. It needs no listing, which a server may lack."""
+    seen: set[FileRef] = set()  # A template may lack one of the numbers.
+    for chunk in itertools.count():
+        before = len(seen)
+        for number in itertools.count():
+            path = inside(root, template.format(chunk_index=chunk, file_index=number))
+            if path not in seen and path.find():
+                seen.add(path)
+                yield path
+            elif number:  # LeRobot's converter can skip the first.
+                break
+        if len(seen) == before:
+            return
 
 
 def read_bytes(path: FileRef) -> bytes:

@@ -16,6 +16,7 @@ from headrace.formats.storage import FileRef
 _VERSIONS = "v2.0", "v2.1", "v3.0"
 _V2_NAMES = ["episode_chunk", "chunk_index", "episode_index"]
 _V3_NAMES = ["chunk_index", "file_index"]
+_EPISODE_TABLES = "meta/episodes/chunk-{chunk_index:03}/file-{file_index:03}.parquet"
 _PLACES = "data/", "videos/", "meta/", "dataset_from_index", "dataset_to_index"
 
 
@@ -43,7 +44,7 @@ class Entry(NamedTuple):
 class Metadata:
     def __init__(self, root: FileRef) -> None:
         self.root = root
-        self._where = where = str(root / "meta/info.json")
+        self.where = where = str(root / "meta/info.json")
         info = files.read_json(root / "meta/info.json")
         self.version = info.get("codebase_version")
         if self.version not in _VERSIONS:
@@ -56,12 +57,12 @@ class Metadata:
         if not isinstance(features := info.get("features"), dict):
             raise DataError(f"Expected an object of features in {where}, but got {features!r:.60}.")
         self.fields: list[Field] = [declared(name, each, where) for name, each in features.items()]
+        self.features: dict[str, dict[str, Any]] = features
+        self.splits = info["splits"] if isinstance(info.get("splits"), dict) else {}
         self._cameras = [field.name for field in self.fields if field.kind == "video"]
         is_v3 = self.version == "v3.0"
         names = _V3_NAMES if is_v3 else _V2_NAMES
-        self._data_path = files.check_template(
-            info.get("data_path"), names, f"data_path in {where}"
-        )
+        self.data_path = files.check_template(info.get("data_path"), names, f"data_path in {where}")
         if self._cameras:
             self._video_path = files.check_template(
                 info.get("video_path"), [*names, "video_key"], f"video_path in {where}"
@@ -80,7 +81,7 @@ class Metadata:
                 )
         if total is not None and total != len(self.entries):
             raise DataError(
-                f"{self._where} counts {total!r} episodes, but {len(self.entries)} are listed "
+                f"{self.where} counts {total!r} episodes, but {len(self.entries)} are listed "
                 "beside it. Download the meta folder again, or correct total_episodes."
             )
 
@@ -91,7 +92,7 @@ class Metadata:
         return self._paths[relative]
 
     def _v2_entries(self, info: dict[str, Any]) -> Iterator[Entry]:
-        per_chunk = _number({"chunks_size": 1000} | info, "chunks_size", self._where, least=1)
+        per_chunk = _number({"chunks_size": 1000} | info, "chunks_size", self.where, least=1)
         for where, record in files.read_json_lines(files.inside(self.root, "meta/episodes.jsonl")):
             number = _number(record, "episode_index", where)
             chunk = number // per_chunk
@@ -100,12 +101,12 @@ class Metadata:
                 Place(self._path(self._video_path, video_key=key, **values), 0.0)
                 for key in self._cameras
             ]
-            yield _entry(record, where, Place(self._path(self._data_path, **values), 0), videos)
+            yield _entry(record, where, Place(self._path(self.data_path, **values), 0), videos)
 
     def _v3_entries(self) -> Iterator[Entry]:
         for where, record in self._v3_records():
             start = _number(record, "dataset_from_index", where)
-            data = Place(self._path(self._data_path, **_file(record, "data", where)), start)
+            data = Place(self._path(self.data_path, **_file(record, "data", where)), start)
             videos = [
                 Place(
                     self._path(
@@ -132,7 +133,7 @@ class Metadata:
             for name in sorted((folder / chunk).entries())
             if name.endswith(".parquet") and not name.startswith(".")
         ]
-        paths = paths or list(_counted_off(folder))
+        paths = paths or list(files.numbered(self.root, _EPISODE_TABLES))
         if not paths:
             raise DataError(f"{folder} has no chunk-*/file-*.parquet. Download the meta folder.")
         for path in paths:
@@ -140,15 +141,6 @@ class Metadata:
                 names = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
                 records = file.read(names, use_threads=False).to_pylist()
             yield from ((f"Row {row} of {path}", record) for row, record in enumerate(records))
-
-
-def _counted_off(folder: FileRef) -> Iterator[FileRef]:
-    """For a server that lists no folders."""
-    for chunk in itertools.count():
-        paths = (folder / f"chunk-{chunk:03}/file-{n:03}.parquet" for n in itertools.count())
-        if not (found := list(itertools.takewhile(lambda path: path.find(), paths))):
-            return
-        yield from found
 
 
 def read_tasks(path: FileRef) -> dict[int, str]:

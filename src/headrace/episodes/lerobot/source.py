@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import bisect
-import copy
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -21,24 +21,28 @@ from headrace.core.node import Node
 from headrace.core.run import Run
 from headrace.core.tags import NODE, tagged
 from headrace.dataset import Indexed
-from headrace.episodes.columns import Column, Layout
+from headrace.episodes.columns import Column
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import schema_of
-from headrace.episodes.lerobot import columns, files
-from headrace.episodes.lerobot.features import Field, undeclared
+from headrace.episodes.lerobot import columns, depth, files
+from headrace.episodes.lerobot.choosing import chosen, splits_of
+from headrace.episodes.lerobot.features import Field, info_of, names_of
+from headrace.episodes.lerobot.meta import Meta, find_statistics
 from headrace.episodes.lerobot.metadata import Entry, Metadata, Place
-from headrace.formats.image_headers import image_header
+from headrace.episodes.lerobot.probing import fields_of
+from headrace.episodes.lerobot.rows import Rows as StoredRows
+from headrace.episodes.lerobot.rows import located
+from headrace.episodes.lerobot.video import Clip, Matching, Timing, Video
 from headrace.formats.storage import FileRef, Stamp, StorageOptions, locate
 from headrace.operators.calling import call_rows
-
-# Some writers declare these and store none.
-_BOOKKEEPING = "timestamp", "frame_index", "episode_index", "index", "task_index"
-_FILES_TRIED = 8
 
 
 def lerobot(
     dir: str | os.PathLike[str],
     *,
+    episodes: Iterable[int] | None = None,
+    split: str | None = None,
+    frames: Matching = "auto",
     tolerance: float | None = None,
     storage_options: StorageOptions = None,
 ) -> Indexed[Episode]:
@@ -48,8 +52,11 @@ def lerobot(
     `"observation.state"`, and `"task"` is each step's instruction. Columns are read, and frames
     decoded, only when they are asked for.
 
-    A step's video frame is the one nearest its timestamp. If that is more than `tolerance` seconds
-    away, by default a quarter of a step, it is an error.
+    `episodes` chooses by `episode_index`, and `split` by a name in `meta/info.json`.
+
+    Row `k` has frame `k` where an episode has as many frames as rows. Elsewhere each row has the
+    frame within `tolerance` seconds of its timestamp, by default a quarter of a step, and it is an
+    error if some row has none. `frames="index"` or `"time"` forces one of the two ways.
 
     `dir` may be an fsspec URL, with `storage_options` such as credentials.
 
@@ -59,8 +66,11 @@ def lerobot(
     """
     if tolerance is not None:
         tolerance = seconds(tolerance, "lerobot's tolerance")
+    if frames not in get_args(Matching):
+        raise ValueError(f'Expected "auto", "index" or "time" as frames, but got {frames!r}.')
     files.arrow()
-    return Indexed(LeRobot(Metadata(_root(dir, storage_options)), tolerance))
+    metadata = Metadata(_root(dir, storage_options))
+    return Indexed(LeRobot(metadata, chosen(metadata, episodes, split), frames, tolerance))
 
 
 def _root(given: object, storage_options: StorageOptions) -> FileRef:
@@ -88,34 +98,41 @@ def _root(given: object, storage_options: StorageOptions) -> FileRef:
 
 @tagged(
     "episodes.lerobot.source.LeRobot",
-    f"{NODE} _root _entries _tolerance _half_step _meta _fields _fps _task_table "
-    "_adds_task _schema _starts _stops",
+    f"{NODE} _root _entries _timing _meta _fields _task_table _adds_task _schema _starts _stops "
+    "_video_rows _template _splits _statistics _is_part",
 )
 class LeRobot(Node):
     indexed = True
     in_memory = True
 
-    def __init__(self, metadata: Metadata, tolerance: float | None) -> None:
+    def __init__(
+        self, metadata: Metadata, entries: list[Entry], frames: Matching, tolerance: float | None
+    ) -> None:
         super().__init__("lerobot")
-        self._root, self._entries = metadata.root, metadata.entries
-        self._tolerance = 0.25 / metadata.fps if tolerance is None else tolerance
-        self._half_step = 0.5 / metadata.fps
-        self._meta = {"fps": metadata.fps, "robot_type": metadata.robot_type}
-        self._fields = _fields(metadata)
+        self._root, self._entries = metadata.root, entries
+        self._is_part = entries != metadata.entries
+        self._template = metadata.data_path if metadata.version == "v3.0" else None
+        self._fields = fields_of(metadata)
+        self._meta = _shared_meta(metadata, self._fields)
+        self._splits, self._statistics = splits_of(metadata), find_statistics(metadata.root)
         names = [field.name for field in self._fields]
-        self._fps = None if "timestamp" in names else metadata.fps
+        tolerance = 0.25 / metadata.fps if tolerance is None else tolerance
+        self._timing = Timing(frames, tolerance, metadata.fps, "timestamp" in names)
         self._task_table: tuple[FileRef, Stamp] | None = None
         if "task" not in names and "task_index" in names:
             self._task_table = metadata.tasks_path, metadata.tasks_path.stamp()
         self._adds_task = "task" not in names and (
-            "task_index" in names or all(len(e.tasks) == 1 for e in self._entries if e.length)
+            "task_index" in names or all(len(e.tasks) == 1 for e in metadata.entries if e.length)
         )
         self._schema = schema_of(tuple((name,) for name in names + ["task"] * self._adds_task))
 
         self._starts: dict[FileRef, list[Any]] = {}
         """Of the episodes in each file, in order."""
         self._stops: dict[FileRef, int] = {}
-        for entry in self._entries:
+        self._video_rows: dict[FileRef, int] = {}
+        for entry in metadata.entries:
+            for path, _, _ in entry.videos:
+                self._video_rows[path] = self._video_rows.get(path, 0) + entry.length
             for path, start, _ in (entry.data, *entry.videos):
                 bisect.insort(self._starts.setdefault(path, []), start)
             path, start, _ = entry.data
@@ -123,6 +140,10 @@ class LeRobot(Node):
 
     def length(self) -> int:
         return len(self._entries)
+
+    def arguments(self) -> dict[str, Any]:
+        numbers = np.array([entry.number for entry in self._entries], "<i8")
+        return {"episodes": zlib.crc32(numbers.tobytes())} if self._is_part else {}
 
     def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
         return permute(self)
@@ -136,12 +157,12 @@ class LeRobot(Node):
         try:
             rows = self._rows(entry)
         except DataError as error:
-            raise columns.located(self._root, entry.number, error) from error.__cause__
+            raise located(self._root, entry.number, error) from error.__cause__
         videos = iter(entry.videos)
         made: list[Column] = []
         for field in self._fields:
             if field.kind == "video":
-                made.append(columns.Video(rows, field, self._clip(next(videos))))
+                made.append(Video(rows, field, self._clip(next(videos)), self._timing))
             else:
                 made.append(columns.stored(rows, field))
         if self._task_table:
@@ -149,52 +170,42 @@ class LeRobot(Node):
         elif self._adds_task:
             made.append(np.broadcast_to(np.array(entry.tasks[:1] or "", object), entry.length))
         meta = {"episode_index": entry.number, "tasks": list(entry.tasks), **self._meta}
-        return assembled(self._schema, made, entry.length, meta | copy.deepcopy(entry.other))
+        if splits := [name for name, numbers in self._splits.items() if entry.number in numbers]:
+            meta["splits"] = splits
+        lazy_meta = Meta(meta | entry.other, self._statistics)
+        return assembled(self._schema, made, entry.length, lazy_meta)
 
-    def _clip(self, place: Place) -> columns.Clip:
-        starts = self._starts[place.path]
-        following = bisect.bisect_right(starts, max(place.start, place.stop - self._half_step))
-        limit = starts[following] - self._half_step if following < len(starts) else math.inf
-        return columns.Clip(place.path, place.start, limit, starts[0], self._tolerance, self._fps)
+    def _clip(self, place: Place) -> Clip:
+        path, start, stop = place
+        starts = self._starts[path]
+        following = bisect.bisect_right(starts, max(start, stop - 0.5 / self._timing.fps))
+        limit = starts[following] if following < len(starts) else math.inf
+        return Clip(path, start, stop, limit, starts[0], self._video_rows[path])
 
-    def _rows(self, entry: Entry) -> columns.Rows:
+    def _rows(self, entry: Entry) -> StoredRows:
         path, start, _ = entry.data
         first = self._starts[path][0]  # version 3 counts rows over the dataset, not the file
-        has_file = entry.length or path.find()
-        stamp = path.stamp() if has_file else Stamp(0, 0)
         span = start - first, entry.length, self._stops[path] - first
-        rows = columns.Rows(self._root, entry.number, path, stamp, *span)
-        if has_file and not entry.length:
+        rows = StoredRows(self._root, entry.number, path, Stamp(0, 0), *span, self._template, start)
+        if not entry.length and (self._template or not path.find()):
+            return rows
+        try:
+            rows = rows._replace(stamp=path.stamp())
+        except DataError:
+            if (found := rows.counted_off()) is None:
+                raise
+            return found
+        if not entry.length:
             rows.footer()  # no read will ever check that it is indeed empty
         return rows
 
 
-def _fields(metadata: Metadata) -> list[Field]:
-    """The declared fields, put right by what the first readable data file stores."""
-    paths = dict.fromkeys(entry.data.path for entry in metadata.entries if entry.length)
-    for path in itertools.islice((path for path in paths if path.find()), _FILES_TRIED):
-        try:
-            stamp = path.stamp()
-            with files.parquet_file(path, stamp, columns.footer_of(path, stamp).metadata) as file:
-                stored = {column.name: column.type for column in file.schema_arrow}
-                fields = [
-                    _with_depth(field, file) if field.name in stored else field
-                    for field in metadata.fields
-                    if field.name in stored or field.name not in _BOOKKEEPING
-                ]
-        except DataError:
-            continue  # its episodes raise this when they are read
-        known = {field.name for field in fields}
-        return fields + [undeclared(*column) for column in stored.items() if column[0] not in known]
-    return metadata.fields
-
-
-def _with_depth(field: Field, file: Any) -> Field:
-    """The metadata does not tell a 16-bit depth image from a grey one, but its header does."""
-    if field.kind != "image" or field.layout.shape[2] != 1:
-        return field
-    batch = next(file.iter_batches(1, columns=[field.name], use_threads=False), None)
-    value = batch[0][0].as_py() if batch else None
-    data = value.get("bytes") if isinstance(value, dict) else value
-    header = image_header(data) if isinstance(data, bytes) else None
-    return field._replace(layout=Layout(header[0], field.layout.shape)) if header else field
+def _shared_meta(metadata: Metadata, fields: list[Field]) -> dict[str, Any]:
+    features = {field: metadata.features.get(field.name, {}) for field in fields}
+    names = {f.name: names_of(each) for f, each in features.items() if f.kind == "numbers"}
+    units = {f.name: depth.unit_of(f, info_of(each)) for f, each in features.items()}
+    meta = {"fps": metadata.fps, "robot_type": metadata.robot_type}
+    for key, values in ("names", names), ("units", units):
+        if known := {path: value for path, value in values.items() if value}:
+            meta[key] = known
+    return meta

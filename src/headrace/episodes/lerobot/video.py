@@ -1,0 +1,161 @@
+"""Which frame of a video belongs to each row of an episode.
+
+LeRobot's writers encode one frame for each row, at the declared rate, whatever the rows' timestamps
+say. So where an episode has as many frames as rows, their order decides. Timestamps serve only
+where the counts differ, and only if they give every row a frame. An encoder that drops frames
+leaves no gap, so nothing tells which rows have lost theirs.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from headrace.core.bounded_cache import BoundedCache
+from headrace.core.errors import DataError
+from headrace.core.keys import Positions
+from headrace.core.tags import tagged
+from headrace.episodes.columns import Array, Layout
+from headrace.episodes.lerobot.columns import RowsColumn, Values
+from headrace.episodes.lerobot.features import Field
+from headrace.episodes.lerobot.rows import Rows
+from headrace.formats.depth import Quantiser
+from headrace.formats.frame_times import FrameTimes
+from headrace.formats.storage import FileRef, Span
+from headrace.formats.video import EXACT_SECONDS, FrameError, frame_times, read_frames, span_between
+
+Matching = Literal["auto", "index", "time"]
+
+_TIMESTAMP = Field("timestamp", "numbers", Layout(np.dtype(np.float64), ()))
+
+# For each process: the time of each row's frame, or NaN where it has none.
+_matches: BoundedCache[Array] = BoundedCache(64_000_000, lambda times: 500 + times.nbytes)
+
+
+@tagged("episodes.lerobot.video.Timing")
+class Timing(NamedTuple):
+    """What all videos of a dataset share."""
+
+    matching: Matching
+    tolerance: float
+    fps: float
+    has_timestamps: bool
+
+
+@tagged("episodes.lerobot.columns.Clip")
+class Clip(NamedTuple):
+    """An episode's part of a video file, by the metadata. Times are in seconds."""
+
+    path: FileRef
+    start: float
+    stop: float
+    limit: float
+    """The `start` of the next episode in the file. `stop` can be a frame short of it."""
+
+    file_start: float
+    """The `start` of the first."""
+
+    file_rows: int
+    """Of all episodes in the file."""
+
+
+@tagged("episodes.lerobot.columns.Video")
+class Video(RowsColumn):
+    __slots__ = ("_clip", "_timing")
+
+    is_media = True
+
+    def __init__(self, rows: Rows, field: Field, clip: Clip, timing: Timing) -> None:
+        super().__init__(rows, field)
+        self._clip = clip
+        self._timing = timing
+
+    def spans(self) -> list[Span]:
+        clip = self._clip
+        if not clip.path.remote:
+            return []
+        video = span_between(clip.path, clip.start, clip.limit)
+        return [video, *Values(self._rows, _TIMESTAMP).spans()]
+
+    def take_into(self, steps: Positions, out: Array) -> None:
+        path, times, tolerance, earliest, quantiser = self.frames_at(steps)
+        try:
+            read_frames(path, times, out, tolerance=tolerance, earliest=earliest, depth=quantiser)
+        except FrameError as error:
+            step = steps.item(error.number)
+            raise self._rows.error(error, self._field.name, step) from error.__cause__
+
+    def frames_at(
+        self, steps: Positions
+    ) -> tuple[FileRef, list[float], float, float, Quantiser | None]:
+        """The file, the times, the tolerance, the earliest time and the depth of `read_frames`."""
+        clip, name = self._clip, self._field.name
+        try:
+            file = frame_times(clip.path)
+        except DataError as error:
+            raise self._rows.error(error, name, int(steps.min())) from error.__cause__
+        key = self._rows, name, clip, self._timing, file[:3]
+        times = _matches.get(key, lambda: self._match(file))[steps]
+        if np.isnan(times).any():
+            step = steps.item(int(np.isnan(times).argmax()))
+            raise self._rows.error(self._has_no_frame(file, step), name, step)
+        tolerance = min(EXACT_SECONDS, file.period / 4)
+        return clip.path, times.tolist(), tolerance, file.first, self._field.quantiser
+
+    def _match(self, file: FrameTimes) -> Array:
+        matching, frames = self._timing.matching, self._frames(file)
+        if matching == "index" or (matching == "auto" and len(frames) == len(self)):
+            return np.concatenate([frames, np.full(len(self), np.nan)])[: len(self)]
+        times = self._by_time(file, frames)
+        if matching == "auto" and (np.isnan(times).any() or self._is_misplaced(file, len(frames))):
+            raise self._rows.error(
+                f"{self._clip.path} has {len(frames):,} frames for this episode's {len(self):,} "
+                "rows, and the timestamps do not tell which frame is whose. Download it again if "
+                "it is cut short. Otherwise leave out the episode, by giving the others as "
+                "episodes=, or this camera, with episode.keep(paths).",
+                self._field.name,
+            )
+        return times
+
+    def _frames(self, file: FrameTimes) -> Array:
+        """The times of the episode's own."""
+        clip = self._clip
+        if clip.stop == math.inf:  # It has the file to itself.
+            return file.between(-math.inf, math.inf)
+        shift = _shift(file, clip.file_start) - file.period / 2
+        return file.between(clip.start + shift, clip.limit + shift)
+
+    def _by_time(self, file: FrameTimes, frames: Array) -> Array:
+        if not len(frames):
+            return np.full(len(self), np.nan)
+        stamps = self._timestamps()
+        wanted = self._clip.start + stamps + _shift(file, self._clip.file_start + stamps[0])
+        nearest = frames[((frames[1:] + frames[:-1]) / 2).searchsorted(wanted)]
+        return np.where(abs(nearest - wanted) <= self._timing.tolerance, nearest, np.nan)
+
+    def _timestamps(self) -> Array:
+        if self._timing.has_timestamps:
+            return Values(self._rows, _TIMESTAMP).whole()
+        return np.arange(len(self)) / self._timing.fps
+
+    def _is_misplaced(self, file: FrameTimes, count: int) -> bool:
+        """Whether the file has a frame for each row, and only the episodes' bounds are off."""
+        clip = self._clip
+        declared = (clip.stop - clip.start) / file.period
+        return file.total == clip.file_rows and abs(declared - count) > 0.5
+
+    def _has_no_frame(self, file: FrameTimes, step: int) -> str:
+        has = f"{self._clip.path} has {len(self._frames(file)):,} frames for {len(self):,} rows"
+        if self._timing.matching == "time":
+            has += (
+                f", and none within {self._timing.tolerance:.4g} s of this row's timestamp, "
+                f"{self._timestamps()[step]:.4f} s"
+            )
+        return f"{has}. Leave the step out, or leave frames= out so that the data decides."
+
+
+def _shift(file: FrameTimes, earliest: float) -> float:
+    """Times count from the file's first frame, unless the earliest is that frame's own."""
+    return 0.0 if abs(file.first - earliest) <= EXACT_SECONDS else file.first
