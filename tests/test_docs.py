@@ -77,6 +77,17 @@ def test_importing_loads_nothing_heavy(tmp_path):
     assert run_script(tmp_path, script) == "[]\n"
 
 
+@pytest.mark.parametrize("modules", ["accelerate, headrace", "headrace, accelerate"])
+def test_a_trainer_knows_the_first_loader_of_a_program(modules):
+    pytest.importorskip("accelerate")
+    script = f"""if True:
+        import {modules}
+        loader = accelerate.Accelerator(cpu=True).prepare(headrace.range(2).prefetch(workers=0))
+        print([loader.end_of_dataloader for _ in loader])"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "[False, True]\n", done.stderr
+
+
 def test_workers_start_before_the_trainer_imports_numpy():
     script = """if True:
         import sys

@@ -11,7 +11,7 @@ from support import MB, start_script, wait_until
 
 import headrace as hr
 from headrace.core.memory_file import MemoryFile
-from headrace.frameworks.ranks import Rank
+from headrace.core.ranks import Rank
 from headrace.runtime import machine
 from headrace.runtime.claims import Claim
 from headrace.runtime.share import CLAIM_BYTES, Usage, memory_share

@@ -4,7 +4,9 @@ import importlib as _importlib
 import typing as _typing
 
 from headrace.core import modules as _modules  # noqa: F401 (It notes when the program started.)
+from headrace.core import plugins as _plugins
 from headrace.core.errors import DataError, HeadraceError, PipelineError, StateError, WorkerDied
+from headrace.integrations import hooks as _hooks
 from headrace.operators import disk_cache as _disk_cache
 
 # Names load at first use, since each loader's processes import the package too, and need few.
@@ -14,7 +16,7 @@ _LATE = {
     "Dataset": "dataset",
     "Indexed": "dataset",
     "Loader": "runtime.loader",
-    "as_tf_dataset": "runtime.trainers",
+    "as_tf_dataset": "integrations.tensorflow",
     "arrays": "sources",
     "concat": "sources",
     "generate": "sources",
@@ -43,8 +45,10 @@ _LATE = {
     "tfrecord": "formats.tfrecord",
     "write_tfrecord": "formats.tfrecord_writer",
     "webdataset": "formats.webdataset.source",
-    "TrainerMixin": "frameworks.hugging_face",
+    "TrainerMixin": "integrations.transformers",
+    "DataLoader": "integrations.pytorch.data_loader",
 }
+_plugins.modules["targets"] = "headrace.integrations.targets"
 _disk_cache.extensions.append("headrace.episodes.on_disk")
 
 if _typing.TYPE_CHECKING:
@@ -68,9 +72,10 @@ if _typing.TYPE_CHECKING:
     from headrace.formats.tfrecord import tfrecord
     from headrace.formats.tfrecord_writer import write_tfrecord
     from headrace.formats.webdataset.source import webdataset
-    from headrace.frameworks.hugging_face import TrainerMixin
+    from headrace.integrations.pytorch.data_loader import DataLoader as DataLoader
+    from headrace.integrations.tensorflow import as_tf_dataset
+    from headrace.integrations.transformers import TrainerMixin
     from headrace.runtime.loader import Loader
-    from headrace.runtime.trainers import as_tf_dataset
     from headrace.sources import arrays, concat, generate, mix, range, source, zip
 
     __version__: str
@@ -89,6 +94,7 @@ else:
         return sorted([*__all__, *(name for name in globals() if name.startswith("__"))])
 
 
+# DataLoader needs torch. If it were listed, `help` and `import *` would need that too.
 __all__ = [
     "DataError",
     "Dataset",
@@ -131,3 +137,5 @@ __all__ = [
     "write_tfrecord",
     "zip",
 ]
+
+_hooks.install()

@@ -9,7 +9,7 @@ import headrace as hr
 ROWS = hr.range(12).shuffle().map(lambda i: (np.float32([i]), np.float32([0])))
 
 
-def fitted(keras, loader, epochs=3):
+def fitted(keras, loader, epochs=3, **options):
     """A model that stays the identity, so that its loss tells which batch it saw."""
     model = keras.Sequential([keras.layers.Dense(1, kernel_initializer="ones")])
     model.compile(keras.optimizers.SGD(0.0), "mae")
@@ -20,7 +20,7 @@ def fitted(keras, loader, epochs=3):
             seen.append(float(logs["loss"]))
             states.append(loader.state_dict())
 
-    model.fit(loader, epochs=epochs, verbose=0, callbacks=[Note()])
+    model.fit(loader, epochs=epochs, verbose=0, callbacks=[Note()], **options)
     return model, seen, states
 
 
@@ -52,6 +52,7 @@ def check_epochs():
         model.fit(uneven_loader, class_weight={0: 2.0})
     check_a_stopped_fit(keras, model)
     check_lists_of_inputs(keras)
+    check_a_mask_and_a_later_start(keras, model)
     in_order = hr.range(6).map(lambda i: np.float32([i])).batch(4).prefetch(workers=0)
     assert model.predict(in_order, verbose=0).ravel().tolist() == list(range(6))
     assert model.evaluate(loaders[0], verbose=0) == 5.5
@@ -70,6 +71,14 @@ def check_a_stopped_fit(keras, model):
         model.fit(loader, verbose=0, callbacks=[Stop()])
         loader.load_state_dict(loader.state_dict())
     assert taken == [1, 2]
+
+
+def check_a_mask_and_a_later_start(keras, model):
+    masked = ROWS.batch(5, mask="valid").prefetch(workers=0)
+    np.testing.assert_allclose(model.evaluate(masked, verbose=0), 5.5, 1e-5)
+    assert len(model.predict(masked, verbose=0)) == 12
+    later = fitted(keras, ROWS.batch(4).prefetch(workers=0), initial_epoch=2)[1]
+    np.testing.assert_allclose(later, running_means(ROWS.batch(4).epoch(2)), 1e-5)
 
 
 def check_lists_of_inputs(keras):

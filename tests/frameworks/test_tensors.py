@@ -3,16 +3,20 @@
 import collections
 import dataclasses
 import os
+import queue
 import signal
 import sys
+import threading
+import time
 import types
+import warnings
 
 import numpy as np
 import pytest
 from support import load, until_error
 
 import headrace as hr
-from headrace.frameworks.placement import Placement
+from headrace.runtime.placing import Placement
 
 torch = pytest.importorskip("torch")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -126,9 +130,14 @@ def test_to_torch_reaches_every_array_and_leaves_the_rest():
 
 def test_bad_targets(monkeypatch):
     data = hr.range(1)
-    with pytest.raises(ValueError, match=r"torch.device\('cuda:0'\)"):
-        data.prefetch(to="cuda:0")
-    with pytest.raises(TypeError, match='Expected "torch", "jax"'):
+    with pytest.raises(ValueError, match=r"cuda:99.*sees \d+ cuda devices"):
+        data.prefetch(to="cuda:99")
+    with pytest.raises(ValueError, match="'cuda:first', which torch does not know"):
+        data.prefetch(to="cuda:first")
+    if not torch.cuda.is_available():
+        with pytest.raises(ValueError, match="sees no CUDA device"):
+            data.prefetch(to="pinned")
+    with pytest.raises(TypeError, match='Expected "torch", "pinned", "jax"'):
         data.prefetch(to=0)
     with pytest.raises(ValueError, match=r"cuda:99.*sees \d+ cuda devices"):
         data.prefetch(to=torch.device("cuda:99"))
@@ -138,9 +147,10 @@ def test_bad_targets(monkeypatch):
         list(torch.utils.data.DataLoader(data.prefetch()))
     with pytest.raises(hr.DataError, match="field 'x', but got float128"):
         load(hr.source([{"x": np.ones(1, np.longdouble)}]), workers=0, to="torch")
-    for name in ("torch", "jax"):
+    for name, module in {"torch": "pytorch.placements", "jax": "jax"}.items():
         monkeypatch.setitem(sys.modules, name, None)
-        monkeypatch.delitem(sys.modules, f"headrace.frameworks.to_{name}", raising=False)
+        monkeypatch.delitem(sys.modules, f"headrace.integrations.{module}", raising=False)
+        monkeypatch.delattr(f"headrace.integrations.{module}", raising=False)
         with pytest.raises(ModuleNotFoundError, match=rf"pip install .*\[{name}\]"):
             data.prefetch(to=name)
 
@@ -210,6 +220,63 @@ def test_a_death_met_early_is_recovered_from():
             assert [first, *elements] == list(range(12))
 
 
+def test_a_device_may_be_named():
+    [got] = load(hr.arrays(np.ones((1, 2))), workers=0, to="meta")
+    assert got.is_meta
+
+
+class OnAThread(Early):
+    starts_early, starts_on_a_thread = False, True
+
+    def __init__(self):
+        super().__init__()
+        self.on_the_thread = queue.SimpleQueue()
+
+    def start(self, element):
+        if threading.current_thread() is not threading.main_thread():
+            self.on_the_thread.put(int(element[0]))
+        return super().start(element)
+
+
+def test_a_copy_starts_when_its_element_comes_during_the_step(mode, tmp_path):
+    def when_allowed(i):
+        while i and not (tmp_path / str(i)).exists():
+            time.sleep(0.002)
+        return i
+
+    loader = with_early_copies(hr.range(4).map(when_allowed), size=1, workers=1, mode=mode)
+    placement = loader._placement = OnAThread()
+    for i in loader:
+        if i < 3:
+            (tmp_path / str(i + 1)).touch()
+            assert placement.on_the_thread.get(timeout=20) == i + 1
+        assert loader.state_dict()["taken"] == i + 1
+    assert placement.started == [0, 1, 2, 3]
+    next(iter(loader))
+    threads = [each for each in threading.enumerate() if each.name == "headrace-copy"]
+    del loader
+    for thread in threads:
+        thread.join(20)
+        assert not thread.is_alive()
+
+
+def test_a_copying_thread_keeps_epochs_states_and_recovery_exact():
+    data = hr.range(40).shuffle()
+    with with_early_copies(data, workers=2) as loader:
+        loader._placement = OnAThread()
+        for epoch in range(6):
+            loader.set_epoch(epoch)
+            elements = iter(loader)
+            first = [next(elements) for _ in range(2 + epoch)]
+            loader.load_state_dict(loader.state_dict())
+            assert first + list(loader) == list(data.epoch(epoch))
+        elements = iter(loader)
+        first = next(elements)
+        os.kill(loader.stats().worker_pids[0], signal.SIGKILL)
+        with warnings.catch_warnings(action="ignore"):
+            assert [first, *elements] == list(data.epoch(6))
+
+
 def cuda_batches():
     return hr.range(64).map(lambda i: {"x": np.full(1 << 20, i, "f4"), "name": str(i)}).batch(2)
 
@@ -236,6 +303,24 @@ def test_cuda_pinned_memory_is_reused():
     assert torch.cuda.host_memory_stats()["num_host_alloc"] - before <= 4
 
 
+@needs_cuda
+def test_pinned_memory_as_a_target():
+    assert all(batch["x"].is_pinned() for batch in cuda_batches().prefetch(workers=2, to="pinned"))
+    loader = hr.DataLoader(torch.ones(9, 4), 2, num_workers=2, pin_memory=True)
+    assert [batch.is_pinned() for batch in loader] == [True] * 5
+
+
+@needs_cuda
+def test_copies_go_on_while_a_graph_is_captured():
+    with cuda_batches().prefetch(workers=2, size=1, to="cuda") as loader:
+        for batch in loader:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                doubled = 2 * batch["x"]
+                time.sleep(0.02)
+            graph.replay()
+            assert torch.equal(doubled, 2 * batch["x"])
+
+
 def test_the_order_of_cuda_calls_against_a_stand_in(monkeypatch):
     """This checks our side alone: it says nothing of a real device."""
     calls = []
@@ -256,7 +341,7 @@ def test_the_order_of_cuda_calls_against_a_stand_in(monkeypatch):
 
     for name, fake in {
         "device_count": lambda: 1,
-        "set_device": lambda _: None,
+        "current_device": lambda: 0,
         "Stream": lambda _: Stream(name="side", device="meta"),
         "stream": lambda stream: stream,
         "current_stream": lambda _: Stream(name="main"),
@@ -264,9 +349,7 @@ def test_the_order_of_cuda_calls_against_a_stand_in(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, fake)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda t: calls.append("pin") or t)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, s: calls.append(f"{s.name} uses"))
-    monkeypatch.setattr(torch, "set_num_threads", lambda n: calls.append(f"{n} thread"))
     pair = np.ones(2), torch.ones(2, device="meta")  # the second cannot be pinned
     [got] = load(hr.source([pair]), workers=0, to=torch.device("cuda"))
     assert got[0].is_meta
-    assert calls[:4] == ["1 thread", "on side", "pin", "on main"]
-    assert calls[4:] == ["record", "main waits until copied", "main uses"]
+    assert calls == ["on side", "pin", "record", "main waits until copied", "main uses"]

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from series_job import windows
-from support import SLOW
 
 import headrace as hr
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
 
 torch = pytest.importorskip("torch")
+import torch_datasets as made  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torch")
 
@@ -180,22 +180,141 @@ def test_lightning_resumes_after_a_last_batch_with_a_new_loader_each_epoch(
         assert model.seen == expected[step:]
 
 
-def test_versions_without_the_internals_are_refused(lightning, monkeypatch):
-    from headrace.frameworks.lightning import _check_version
+def recorder(lightning, folder=None):
+    """A module that notes its batches, and saves a checkpoint after each step and each epoch."""
 
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.lr = torch.nn.Parameter(torch.zeros(1)), 0.1
+            self.seen, self.saved = [], []
+
+        def training_step(self, batch):
+            self.seen.append(repr(batch))
+            return self.weight.square().sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), self.lr)
+
+        def save(self, *_):
+            if folder is not None:
+                self.trainer.save_checkpoint(path := folder / f"{len(self.saved)}.ckpt")
+                self.saved.append((self.global_step, path))
+
+        on_train_batch_end = on_train_epoch_end = on_train_end = save
+
+    return Model()
+
+
+def inline(dataset):
+    return dataset.prefetch(workers=0, to="torch")
+
+
+def numbers(length):
+    return made.Calling(made.noisy, length)
+
+
+MORE_LOADERS = {
+    "unequal": lambda: [inline(hr.range(n).shuffle().batch(2)) for n in (4, 10)],
+    "unequal streams": lambda: [inline(hr.range(n).shuffle(buffer=3).filter(bool)) for n in (3, 6)],
+    "a DataLoader": lambda: hr.DataLoader(numbers(6), 2, shuffle=True),
+    "a DataLoader with workers": lambda: hr.DataLoader(numbers(6), 2, True, num_workers=1),
+    "a DataLoader of a stream": lambda: hr.DataLoader(
+        made.Uneven((4, 2), made.noisy), 2, num_workers=2
+    ),
+    "a DataLoader of a rank": lambda: hr.DataLoader(
+        numbers(6), sampler=torch.utils.data.DistributedSampler(range(6), 2, 0)
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", MORE_LOADERS)
+def test_lightning_resumes_other_loaders_from_every_checkpoint(lightning, kind, tmp_path):
+    quiet(lightning, max_epochs=2).fit(whole := recorder(lightning, tmp_path), MORE_LOADERS[kind]())
+    assert whole.seen[: len(whole.seen) // 2] != whole.seen[len(whole.seen) // 2 :]
+    for step, checkpoint in whole.saved[:-3]:
+        trainer = quiet(lightning, max_epochs=2)
+        trainer.fit(resumed := recorder(lightning), MORE_LOADERS[kind](), ckpt_path=checkpoint)
+        assert resumed.seen == whole.seen[step:], checkpoint.name
+
+
+@pytest.mark.parametrize("kind", ["indexed", "stream"])
+def test_lightning_overfits_the_same_batch(lightning, kind):
+    quiet(lightning, max_epochs=3, overfit_batches=1).fit(
+        model := recorder(lightning), inline(KINDS[kind])
+    )
+    assert model.seen == 3 * model.seen[:1] != []
+
+
+def test_a_loader_serves_one_lightning_call_after_another(lightning, tmp_path):
+    model, loader = recorder(lightning), inline(KINDS["indexed"])
+    trainer = quiet(lightning, max_epochs=3, default_root_dir=tmp_path)
+    lightning.pytorch.tuner.Tuner(trainer).lr_find(model, loader, num_training=4, update_attr=False)
+    model.seen.clear()
+    trainer.fit(model, loader)
+    assert model.seen == [repr(torch.tensor(each)) for each in three_epochs(KINDS["indexed"])]
+    model.predict_step = lambda batch: batch.tolist()
+    assert trainer.predict(model, inline(hr.range(3).batch(2))) == [[0, 1], [2]]
+    assert trainer.predict(model, hr.DataLoader(range(3), 2)) == [[0, 1], [2]]
+    assert type(trainer.predict_dataloaders) is hr.DataLoader
+
+
+def test_accelerate_keeps_a_data_loader_ours():
+    accelerate = pytest.importorskip("accelerate")
+    accelerator = accelerate.Accelerator(cpu=True)
+    ours, theirs = (kind(range(6), 2) for kind in (hr.DataLoader, torch.utils.data.DataLoader))
+    prepared = accelerator.prepare(ours)
+    assert [batch.tolist() for batch in prepared] == [[0, 1], [2, 3], [4, 5]]
+    assert prepared.stats().stages[0].elements_out == 3
+    for loader in (prepared, ours):
+        rest = accelerate.skip_first_batches(loader, 2)
+        assert isinstance(rest, hr.DataLoader)
+        assert [batch.tolist() for batch in rest] == [[4, 5]]
+    assert type(accelerator.prepare(theirs).base_dataloader) is torch.utils.data.DataLoader
+
+
+@pytest.mark.parametrize("kind", ["indexed", "stream"])
+def test_accelerate_ends_its_accumulation_with_the_epoch(kind):
+    accelerate = pytest.importorskip("accelerate")
+    accelerator, syncs = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2), []
+    loader = accelerator.prepare(inline(KINDS[kind]))
+    next(iter(loader))
+    for taken, _ in enumerate(loader, 1):
+        assert (loader.epoch, loader.state_dict()["taken"]) == (0, taken)
+        with accelerator.accumulate():
+            syncs.append(accelerator.sync_gradients)
+    assert syncs == [False, True, True]
+
+
+@pytest.mark.parametrize("mask", [None, "valid"])
+def test_the_trainer_weighs_a_short_last_batch_by_its_rows(mask, tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    class Mean(torch.nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": x.mean() + 0 * self.bias.sum(), "logits": x}
+
+    x = np.arange(9.0)
+    arguments = transformers.TrainingArguments(
+        tmp_path, num_train_epochs=1, use_cpu=True, report_to=[], disable_tqdm=True
+    )
+    loader = hr.arrays({"x": x, "labels": x}).batch(4, mask=mask).prefetch(workers=0)
+    kind = type("Trainer", (hr.TrainerMixin, transformers.Trainer), {})
+    trainer = kind(Mean(1, 1), arguments, train_dataset=loader)
+    assert trainer.train().training_loss == pytest.approx((1.5 + 5.5 + 8) / 3)
+    got = trainer.predict(loader)
+    assert (got.metrics["test_loss"], got.predictions.tolist()) == (4.0, x.tolist())
+
+
+def test_versions_without_the_internals_are_refused(lightning, monkeypatch):
     transformers = pytest.importorskip("transformers")
     monkeypatch.delattr(transformers.Trainer, "_save_rng_state")
     with pytest.raises(hr.PipelineError, match="expected transformers to have _save_rng_state"):
         type("Trainer", (hr.TrainerMixin, transformers.Trainer), {})
 
-    class Model(lightning.LightningModule):
-        def predict_step(self, batch):
-            return batch
-
-    _check_version.cache_clear()
     monkeypatch.delattr("lightning.pytorch.loops.fit_loop._FitLoop.restarted_mid_epoch")
     with pytest.raises(hr.PipelineError, match=f"restarted_mid_epoch.*{lightning.__version__}"):
-        quiet(lightning).predict(Model(), SHUFFLED.prefetch(workers=0))
+        quiet(lightning).fit(recorder(lightning), SHUFFLED.prefetch(workers=0))
 
 
 def test_the_sampler_sets_the_epoch():
@@ -308,14 +427,17 @@ def torchrun(script, folder, *, restarts):
     return done.stdout
 
 
-@pytest.mark.skipif(not SLOW, reason="set HEADRACE_SLOW to run it")
 @pytest.mark.timeout(300)
-def test_each_trainer_resumes_on_two_ranks(tmp_path):
+def test_each_trainer_resumes_and_evaluates_on_two_ranks(tmp_path):
     assert torchrun("two_ranks_job.py", tmp_path, restarts=0).count("checked") == 2
 
 
+@pytest.mark.timeout(300)
 def test_a_killed_torchrun_job_resumes_to_the_same_weights(tmp_path):
-    torchrun("torchrun_job.py", tmp_path, restarts=1)
+    assert "Rank 1 goes on after step 20" in torchrun("torchrun_job.py", tmp_path, restarts=2)
+    whole, resumed = (torch.load(tmp_path / n / "checkpoint.pt") for n in ("whole", "killed"))
+    assert whole["step"] == resumed["step"] == 48
+    torch.testing.assert_close(resumed["model"], whole["model"], rtol=0, atol=0)
     for rank in range(2):
         whole, resumed = (torch.load(tmp_path / f"{n}-{rank}.pt") for n in ("whole", "resumed"))
         assert (len(whole["losses"]), len(resumed["losses"])) == (24, 14)

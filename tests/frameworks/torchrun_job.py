@@ -1,12 +1,15 @@
-"""One rank of a job. It trains once unbroken, and once more with a kill and torchrun's restart."""
+"""One rank of a job. It trains a pipeline and then the example, each unbroken and with a kill."""
 
+import itertools
 import os
+import runpy
 import signal
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import headrace as hr
 
@@ -50,7 +53,17 @@ def train(name):
 
 store = Path(f"store-{ATTEMPT}").absolute().as_uri()
 dist.init_process_group("gloo", init_method=store, rank=RANK, world_size=2)
-for name in ["resumed"] if ATTEMPT else ["whole", "killed"]:
-    train(name)
+example = runpy.run_path(Path(__file__).parents[2] / "examples" / "resumable_training.py")["train"]
+if ATTEMPT == 0:
+    train("whole")
+    train("killed")
+elif ATTEMPT == 1:
+    train("resumed")
+    example("whole")
+    steps = itertools.count(1)
+    register_optimizer_step_post_hook(
+        lambda *_: (RANK, next(steps)) == (1, 25) and os.kill(os.getpid(), signal.SIGKILL)
+    )
+example("killed")
 dist.barrier()
 dist.destroy_process_group()

@@ -35,7 +35,7 @@ class StateError(HeadraceError):
     """
 
 
-class WorkerDied(HeadraceError):
+class WorkerDied(HeadraceError, RuntimeError):
     """A process that ran part of the pipeline ended without finishing its work.
 
     A loader first redoes that work where it can, with a warning, a bounded number of times.

@@ -13,9 +13,9 @@ from headrace.core.hints import Hints
 from headrace.core.keys import FILLER, Positions
 from headrace.core.late import np
 from headrace.core.node import ENDLESS, Node, Stage
+from headrace.core.ranks import rank_and_count
 from headrace.core.run import Run
 from headrace.core.tags import STAGE, tagged
-from headrace.frameworks.ranks import rank_and_count
 from headrace.operators.selecting import with_positions
 from headrace.operators.windowing import Window
 

@@ -41,6 +41,7 @@ from headrace.runtime.messages import (
     Stalled,
     Start,
     Stuck,
+    Submit,
     Taken,
     fatal_parcel,
 )
@@ -127,6 +128,9 @@ class Coordinator:
                 return
             if isinstance(message, Resize):
                 job.budget.size = message.size
+            elif isinstance(message, Submit):
+                for call in message.calls:
+                    job.root.add_call(call)
             elif not isinstance(message, Begin):
                 job.budget.taken = max(job.budget.taken, Taken(*message))
                 if not job.over:

@@ -28,7 +28,7 @@ from headrace.runtime.messages import (
     Request,
     Settings,
 )
-from headrace.runtime.metering import metered
+from headrace.runtime.metering import metered, summed
 from headrace.runtime.plan import Post, make_plan
 from headrace.runtime.pool import Handle, ThreadHandle
 from headrace.runtime.receiving import INTERRUPTED, TICK_SECONDS, Tick, closed_early
@@ -98,7 +98,8 @@ class LocalCodec:
 class InlineExecutor:
     """Runs the pipeline in `wait`, so nothing is made ahead."""
 
-    def __init__(self) -> None:
+    def __init__(self, before: Report | None = None) -> None:
+        self._meter_before = before.meter if before else b""
         self.codec: Codec = LocalCodec()
         self._scope = Scope()
         self._blocks: Iterator[Block] = iter(())
@@ -150,7 +151,8 @@ class InlineExecutor:
     ) -> Report:
         scope = self._scope
         replay = scope.replay.done, scope.replay.total
-        return Report(skipped=scope.skipped, replay=replay, meter=scope.meter.table())
+        meter = summed([self._meter_before, scope.meter.table()])
+        return Report(skipped=scope.skipped, replay=replay, meter=meter)
 
     def stacks(self) -> str:
         return ""

@@ -17,10 +17,11 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Self
 
 from headrace.core.hints import Hint, row
+from headrace.core.node import ENDLESS
 from headrace.core.remainder import Span
 from headrace.runtime import overtaking
 from headrace.runtime.credit import Credit, Ledger, elements_in
-from headrace.runtime.messages import FATAL, Cancel, Output, Parcel, Pull, Start
+from headrace.runtime.messages import FATAL, Call, Cancel, Output, Parcel, Pull, Start
 from headrace.runtime.pace import LONGEST_TASK_SECONDS, TASK_SECONDS
 from headrace.runtime.plan import Segment
 from headrace.runtime.pool import Handle
@@ -87,7 +88,7 @@ class Feed:
         if segment.is_one_task:
             self.add(Unit(None, 1, Span(0, 1, count), resume=hint), 0)
             self.end_supply()
-        else:
+        elif not segment.takes_calls:
             threading.Thread(
                 target=supply_units, args=(self,), name="headrace-feeder", daemon=True
             ).start()
@@ -119,6 +120,10 @@ class Feed:
                     self._grant(task, unit.length if self.segment.exact else credit)
             if self.closed:
                 self._discard()
+
+    def add_call(self, call: Call) -> None:
+        """The trainer bounds how many there are, so each has its credit."""
+        self.add(Unit(call.argument, 1, Span(call.number, call.number + 1), worker=call.worker), 1)
 
     def end_supply(self) -> None:
         self._supplied = True
@@ -181,7 +186,8 @@ class Feed:
 
     def _pull(self, task: Task, worker: Handle, elements: int) -> Pull:
         budget, segment = self.job.budget, self.segment
-        share = max(1, self._share_of(worker))
+        # A call that was declined would be overtaken by the next one for its worker.
+        share = ENDLESS if segment.takes_calls else max(1, self._share_of(worker))
         seconds = max(3 * TASK_SECONDS, 1.4 * self._pace.seconds)
         # With a buffer to live on, fewer messages count for more than haste.
         if segment.has_streams:
@@ -258,7 +264,7 @@ class Feed:
             budget.block_bytes(segment),
             length=task.unit.length if segment.exact else None,
             final=self.final,
-            movable=not (segment.has_streams or segment.concurrency),
+            movable=not (segment.has_streams or segment.concurrency or segment.takes_calls),
             concurrent=segment.concurrency > 0,
             sharers=self.job.pool.sharers,
             first=task.unit.span.given if segment.is_one_task else task.unit.span.start,
@@ -333,7 +339,7 @@ class Feed:
     def at_rest(self) -> bool:
         """Whether nothing more will be made until the consumer takes something."""
         busy = any(task.credits for task in self._running)
-        return not busy and (self._supplied or self._feeder_waits)
+        return not busy and (self._supplied or self._feeder_waits or self.segment.takes_calls)
 
     def pop(self) -> Parcel | None:
         """The next parcel, if it is here."""

@@ -36,6 +36,23 @@ class LoaderIterator(Taker, Generic[T_co]):
                 receiver.finish_parcel()
             return element
 
+    def _peek(self) -> T_co:
+        """The next element, which does not count as taken yet."""
+        with self._loader._reading:
+            receiver = self._receiver()
+            if not receiver.rows:
+                self._refill(receiver)
+            element: T_co = receiver.rows[-1]
+            return element
+
+    def _is_at_end(self) -> bool:
+        """It waits for the next element. An error comes again at that one's turn."""
+        try:
+            LoaderIterator._peek(self)
+        except Exception as error:
+            return isinstance(error, StopIteration)
+        return False
+
     def _receiver(self) -> Receiver:
         return self._turn.receiver or self._loader._give_back(self._turn)
 

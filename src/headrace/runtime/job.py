@@ -119,6 +119,8 @@ class Job:
         segment = task.feed.segment
         if segment.serial is not None:
             worker: Handle | None = self._host(segment)
+        elif task.unit.worker is not None:
+            worker = next(each for each in self.pool.workers if each.index == task.unit.worker)
         elif task.feed.segment.has_streams:
             worker = self._worker_for_stream(segment)
         else:

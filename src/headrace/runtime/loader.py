@@ -10,17 +10,16 @@ import time
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
-from headrace.core import modules
+from headrace.core import modules, plugins
 from headrace.core.arguments import byte_count, seconds, type_name, whole_number
 from headrace.core.errors import PipelineError
 from headrace.core.hints import Texts
 from headrace.core.node import Node, Recipe, numbered
 from headrace.core.progress import Progress
 from headrace.core.run import HIDDEN_EPOCH
-from headrace.frameworks import keras, lightning
-from headrace.frameworks.targets import placement_for
 from headrace.operators.recounting import recount
 from headrace.operators.sources import Generate, Items
 from headrace.runtime import plain
@@ -29,7 +28,6 @@ from headrace.runtime.history import Consumption
 from headrace.runtime.messages import Report, Settings, Taken
 from headrace.runtime.place import Place
 from headrace.runtime.receiving import Receiver
-from headrace.runtime.trainers import ForTrainers
 from headrace.runtime.turns import LOST_TO_A_STATE, LOST_TO_AN_OLDER, Turn, Turns
 
 if TYPE_CHECKING:
@@ -37,6 +35,7 @@ if TYPE_CHECKING:
     from headrace.runtime.diagnosis.stats import Stats
     from headrace.runtime.executor import Executor
     from headrace.runtime.freshness import Freshness
+    from headrace.runtime.placing import Placement
     from headrace.runtime.plan import Post
     from headrace.runtime.state import States
 
@@ -48,7 +47,7 @@ CLOSING_PATIENCE = 0.5
 STATS_PATIENCE = 3.0
 
 
-class Loader(ForTrainers, Generic[T_co]):
+class Loader(Generic[T_co]):
     """What `Dataset.prefetch` gives. Work starts at the first `iter` or `fill`.
 
     Each `iter` starts the next epoch on the same workers, which see your program as it is then. A
@@ -60,6 +59,11 @@ class Loader(ForTrainers, Generic[T_co]):
     ...     loader.stats().buffered_elements
     10
     """
+
+    batch_sampler = None
+    """Code that finds a `sampler` expects this beside it."""
+
+    _receiver_type = Receiver
 
     def __new__(cls, node: object = None, *_: Any, **__: Any) -> Self:
         # Ahead of `__init__`, which would only complain about a DataLoader's arguments.
@@ -113,7 +117,9 @@ class Loader(ForTrainers, Generic[T_co]):
         self._mode = mode
         self._on_ray = mode == "ray" and self._workers != 0
         self._ordered = ordered
-        self._placement = None if to is None else placement_for(to)
+        self._placement: Placement | None = None
+        if to is not None:
+            self._placement = plugins.load("targets").placement_for(to)
         timeout = None if timeout is None else seconds(timeout, "prefetch's timeout")
         self._timeout = None if self._workers == 0 else timeout
         self._executor: Executor | None = None
@@ -139,6 +145,17 @@ class Loader(ForTrainers, Generic[T_co]):
         [(3, 0), (3, 1)]
         """
         return self._turns.origin.epoch
+
+    @property
+    def sampler(self) -> Any:
+        """For training loops that announce each epoch to a sampler: it has `set_epoch`.
+
+        >>> loader = hr.range(3).prefetch(workers=0)
+        >>> loader.sampler.set_epoch(5)
+        >>> loader.epoch
+        5
+        """
+        return SimpleNamespace(set_epoch=self.set_epoch)
 
     def set_epoch(self, k: int) -> None:
         """Makes the next `iter` give epoch `k`: from a loaded state of it, or else from its start.
@@ -193,15 +210,23 @@ class Loader(ForTrainers, Generic[T_co]):
         self._move_to(origin, refusal=LOST_TO_A_STATE, follows=True)
 
     def __iter__(self) -> Iterator[T_co]:
-        self._receiver_at_start()
+        with self._aside():
+            self._receiver_at_start()
+            return self._iterator_of_a_turn()
+
+    def _iterator_of_a_turn(self) -> Iterator[T_co]:
         # These load the engine and NumPy, which the workers should not wait for.
         from headrace.runtime.iterator import LoaderIterator
         from headrace.runtime.placing import PlacingIterator
 
-        turn, reads_ahead = self._turns.begin(), lightning.reader_ahead()
-        if self._placement is None and reads_ahead is None:
-            return LoaderIterator(self, turn)
-        return PlacingIterator(self, turn, self._placement, reads_ahead)
+        if self._placement is None:
+            return LoaderIterator(self, self._turns.begin())
+        return PlacingIterator(self, self._turns.begin(), self._placement)
+
+    def _aside(self) -> contextlib.AbstractContextManager[Any]:
+        """Keeps a placement's thread away from the receiver."""
+        has_thread = self._placement is not None and self._placement.starts_on_a_thread
+        return self._reading if has_thread else contextlib.nullcontext()
 
     def __len__(self) -> int:
         if not self._recipe.has_length:
@@ -319,11 +344,17 @@ class Loader(ForTrainers, Generic[T_co]):
             "A Loader owns processes and cannot be pickled. Pickle its dataset instead."
         )
 
+    def __getitems__(self, indices: object) -> NoReturn:
+        """Only a `DataLoader` calls this, when it was given a loader as its dataset."""
+        raise TypeError(
+            "A DataLoader expected a dataset, but got a Loader, which takes the DataLoader's "
+            "place. Iterate the Loader itself. For Hugging Face's Trainer, write: "
+            "class Trainer(hr.TrainerMixin, transformers.Trainer)."
+        )
+
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            if keras.is_asked_for(name):
-                return self._keras_attribute(name)
             datasets = [*Recipe.__subclasses__(), *Recipe.__subclasses__()[0].__subclasses__()]
             if not name.startswith("_") and any(hasattr(dataset, name) for dataset in datasets):
                 raise AttributeError(
@@ -334,7 +365,8 @@ class Loader(ForTrainers, Generic[T_co]):
 
     def _move_to(self, origin: Place, *, refusal: str | None = None, follows: bool = False) -> None:
         turns = self._turns
-        turns.interrupt(refusal=refusal, follows=follows)
+        with self._aside():  # The thread finds its turn over afterwards.
+            turns.interrupt(refusal=refusal, follows=follows)
         if not (origin.is_loaded or origin.before) and origin is not turns.origin:
             stages = (node for node in self._node.walk() if isinstance(node, Generate))
             if any(node.has_state for node in stages):
@@ -383,7 +415,7 @@ class Loader(ForTrainers, Generic[T_co]):
             self._freshness = freshness.Freshness(
                 self._node, self._resolved_settings().most_workers
             )
-        turns.receiver = Receiver(
+        turns.receiver = self._receiver_type(
             executor,
             self._jobs,
             start,
@@ -412,10 +444,6 @@ class Loader(ForTrainers, Generic[T_co]):
         self._turns.resume(turn)
         return receiver
 
-    def _end_iterator(self) -> None:
-        """For a trainer that will read the current iterator, though it has had all it wants."""
-        self._turns.end()
-
     def _states_of(self, root: Node) -> States:
         from headrace.runtime.state import States
 
@@ -438,9 +466,12 @@ class Loader(ForTrainers, Generic[T_co]):
         if self._closed:
             raise PipelineError("This loader is closed. Call prefetch() again for a new one.")
         if self._executor is None:
-            self._executor = _start_executor(self._resolved_settings(), self._mode)
+            self._executor = self._start_executor()
             self._finalizer = weakref.finalize(self, _close, self._executor, os.getpid())
         return self._executor
+
+    def _start_executor(self) -> Executor:
+        return _executor_for(self._resolved_settings(), self._mode)
 
     def _resolved_settings(self) -> Settings:
         from headrace.runtime import machine
@@ -466,6 +497,15 @@ class Loader(ForTrainers, Generic[T_co]):
             self._last_report = self._executor.report(history=history, patience=patience)
         return self._observe(self._last_report)._replace(consumption=consumption)
 
+    def _taken_in_epoch(self) -> int:
+        receiver = self._turns.receiver
+        return receiver.place()[0] if receiver else self._turns.origin.taken
+
+    def _taken_in_all(self) -> int:
+        receiver = self._turns.receiver
+        current = receiver.place()[0] - receiver.start.taken if receiver else 0
+        return self._consumption.earlier_elements + current
+
     def _observe(self, report: Report) -> Observation:
         from headrace.runtime.diagnosis.observer import Observation
         from headrace.runtime.ray.observer import ClusterObservation
@@ -482,8 +522,6 @@ class Loader(ForTrainers, Generic[T_co]):
                 f"The buffer is kept to {self._freshness.size:,} elements, since functions read a "
                 "Shared, whose updates a deeper one would delay. For more, pass a size."
             )
-        first = (receiver.start if receiver else self._turns.origin).taken
-        count = receiver.place()[0] if receiver else first
         return (ClusterObservation if self._on_ray else Observation)(
             self._node,
             self._posts,
@@ -493,13 +531,13 @@ class Loader(ForTrainers, Generic[T_co]):
             report,
             self._consumption,
             receiver.taken() if receiver else Taken(0, report.elements, report.nbytes, 0),
-            taken_in_epoch=count,
-            taken_in_all=self._consumption.earlier_elements + count - first,
+            taken_in_epoch=self._taken_in_epoch(),
+            taken_in_all=self._taken_in_all(),
             phase=phase,
         )
 
 
-def _start_executor(settings: Settings, mode: str) -> Executor:
+def _executor_for(settings: Settings, mode: str) -> Executor:
     if settings.workers != 0 and mode == "process":
         from headrace.runtime.processes.executor import ProcessExecutor
 

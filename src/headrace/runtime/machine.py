@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from headrace.frameworks.ranks import from_framework
+from headrace.core.ranks import from_framework
 
 ROOT = ""
 """The folder that `/proc` and `/sys` lie in."""

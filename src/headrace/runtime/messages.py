@@ -96,7 +96,20 @@ class Stalled(NamedTuple):
     parcels: int
 
 
-Request = Begin | Resize | Taken | Stalled
+class Call(NamedTuple):
+    number: int
+    worker: int
+    argument: Any
+
+
+class Submit(NamedTuple):
+    """More work for a job whose segment `takes_calls`."""
+
+    job: int
+    calls: list[Call]
+
+
+Request = Begin | Resize | Submit | Taken | Stalled
 
 
 class Ask(NamedTuple):

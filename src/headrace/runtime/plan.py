@@ -59,6 +59,9 @@ class Segment:
     has_fixed_cost: bool = False
     """Whether a unit of one element may take about as long as a unit of many."""
 
+    takes_calls: bool = False
+    """Whether the trainer hands in its units, each for one worker."""
+
     holds_back: range = range(0)
     """The segments before it. Their generators take no step on a worker that is halfway through a
     unit of this one, since they may then block until the consumer has had the rest of that unit."""
@@ -68,7 +71,7 @@ class Segment:
 
     @property
     def is_one_task(self) -> bool:
-        return self.splitter is None and self.upstream is None
+        return self.splitter is None and self.upstream is None and not self.takes_calls
 
     @property
     def has_streams(self) -> bool:
@@ -129,6 +132,12 @@ def make_plan(node: Node, workers: int, *, ordered: bool) -> Plan:
     root = planner.segment(node, ())
     programs, useful = list(map(metered, planner.programs)), min(workers, planner.useful_workers)
     return Plan(root, programs, useful, planner.concurrent, planner.posts)
+
+
+def plan_for_calls(node: Node, workers: int, *, ordered: bool) -> Plan:
+    root = Segment(node.name, 0, exact=True, ordered=ordered, takes_calls=True)
+    posts = {stage.number: Post(0, ENDLESS, in_pool=True) for stage in node.walk()}
+    return Plan(root, [metered(node)], workers, concurrent=False, posts=posts)
 
 
 _Downstream = tuple[Node, ...] | None

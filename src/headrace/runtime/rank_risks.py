@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from headrace.core.node import Node
-from headrace.frameworks.ranks import in_step
+from headrace.core.ranks import in_step
 from headrace.operators.bucketing import Bucket
 from headrace.operators.expand import ExpandByFunction
 from headrace.operators.filtering import Filter, IndexedFilter, SkipErrors

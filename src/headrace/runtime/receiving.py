@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -97,6 +98,10 @@ class Receiver:
         begin = Begin(self._finished.job, here.epoch, here.taken, here.hint, cautions, known, size)
         self._executor.request(begin)
 
+    @property
+    def job(self) -> int:
+        return self._finished.job
+
     def here(self) -> Place:
         count, hints, index = self.place()
         hint = row(hints.hints, index)
@@ -179,9 +184,24 @@ class Receiver:
         self.error = None
         return True
 
+    @property
+    def expects_more(self) -> bool:
+        """Whether it has nothing at hand, and more is to come."""
+        at_hand = self.rows or self._early or self._first
+        return self.error is None and not (self.ended or at_hand)
+
+    def wait_briefly(self) -> None:
+        """Until something may have come. It takes nothing, so another thread may be reading."""
+
+        def stop() -> None:
+            raise TimeoutError
+
+        with contextlib.suppress(TimeoutError):
+            self._executor.wait(stop)
+
     def refill_if_ready(self) -> bool:
         """`refill`, if that needs no wait. An end, a failure or a loss is kept for its turn."""
-        if self.error is None and not (self.ended or self._early or self._first):
+        if self.expects_more:
             self.error = INTERRUPTED
             early: Delivery | Exception | None
             try:

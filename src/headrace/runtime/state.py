@@ -17,6 +17,7 @@ from headrace.core.arguments import type_name
 from headrace.core.describing import describe
 from headrace.core.errors import StateError
 from headrace.core.node import ElementWise, Node
+from headrace.core.ranks import in_step
 from headrace.core.skips import Skip
 from headrace.operators.batching import Batch
 from headrace.operators.filtering import SkipErrors
@@ -38,7 +39,13 @@ _FIELDS: dict[str, type] = {
     "mixed": str,
     "checksum": str,
 }
-_SINCE_VERSION_2: dict[str, type] = {"skips": str, "orders": str, "datasets": str, "before": str}
+_SINCE_VERSION_2: dict[str, type] = {
+    "skips": str,
+    "orders": str,
+    "datasets": str,
+    "before": str,
+    "rank": int,
+}
 
 _RANK_ARGUMENTS = re.compile(r"^shard\(.*|^batch\(n=\d+")
 
@@ -95,6 +102,7 @@ class States:
         self._dealing = Dealing.of(node)
         self._sources = Sources(node)
         self._node = node
+        self._rank = in_step()
 
     def write(self, start: Place, taken: int, hint: str, skipped: list[Skip]) -> dict[str, Any]:
         dealing = self._dealing
@@ -111,6 +119,7 @@ class States:
             "orders": self._sources.orders,
             "datasets": self._sources.own_states(),
             "before": "" if taken or start.before is None else _as_text(start.before),
+            "rank": 0 if self._rank is None else self._rank.number,
         }
         state["checksum"] = _checksum(self._digest, state)
         return state
@@ -119,6 +128,7 @@ class States:
         """Datasets that have a state of their own are given theirs, once all is found to fit."""
         _check_whole(state)
         start = self._start_of(state)
+        self._check_rank(state, start)
         if start.is_within_epoch:
             self._sources.check_orders(state.get("orders", ""))
         self._sources.load_own_states(state.get("datasets", ""))
@@ -126,6 +136,20 @@ class States:
         return start._replace(
             before=Place(*hints.parse(before)) if before else None, is_loaded=True
         )
+
+    def _check_rank(self, state: Mapping[str, Any], start: Place) -> None:
+        """Ranks may differ inside the user's functions, where no argument shows it."""
+        node, own = self._node, self._rank
+        if own is None or state.get("rank", own.number) == own.number:
+            return
+        is_one_count = node.indexed and not start.reordered  # which ranks in step have in common
+        is_told_apart = any(type(each) is Shard and each.count > 1 for each in node.walk())
+        has_own = state["datasets"] or state["before"]
+        if (has_own or (start.is_within_epoch and not is_one_count)) and not is_told_apart:
+            raise StateError(
+                f"This state was saved by rank {state['rank']}, but this is rank {own.number}, "
+                "whose stream may be another. Each rank needs the state that it saved itself."
+            )
 
     def _start_of(self, state: Mapping[str, Any]) -> Place:
         from headrace.runtime import remixing
@@ -265,5 +289,5 @@ def _digest(pipeline: list[str]) -> int:
 def _checksum(digest: int, state: Mapping[str, Any]) -> str:
     text = "{epoch} {taken} {hint} {dealt} {reordered:d}{mixed}".format_map(state)
     if state["version"] > 1:
-        text += " {skips} {orders} {datasets} {before}".format_map(state)
+        text += " {skips} {orders} {datasets} {before} {rank}".format_map(state)
     return f"{zlib.crc32(text.encode('ascii', 'replace'), digest):08x}"

@@ -37,6 +37,9 @@ class Unit(NamedTuple):
     outcome: Parcel | None = None
     """An error that ends the input. It keeps its place in the order, and needs no worker."""
 
+    worker: int | None = None
+    """The index of the only one that may run it."""
+
 
 def supply_units(feed: Feed) -> None:
     job = feed.job

@@ -39,7 +39,6 @@ class Turn:
         """Where it goes on, once it has no receiver. None for wherever the loader then is."""
 
         self.refusal: str | None = None
-        self.is_over = False
 
 
 class Turns:
@@ -133,13 +132,7 @@ class Turns:
         else:
             turn.place = receiver.here()
 
-    def end(self) -> None:
-        if (turn := self._turn() if self._turn else None) is not None:
-            turn.receiver, turn.is_over, self._turn = None, True, None
-
     @staticmethod
     def check(turn: Turn) -> None:
-        if turn.is_over:
-            raise StopIteration
         if turn.refusal is not None:
             raise PipelineError(turn.refusal)

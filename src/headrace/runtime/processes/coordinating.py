@@ -68,7 +68,7 @@ class _Server:
         self._regions = itertools.count(COORDINATOR_REGION + 1)
         self._unborn: dict[int, _ProcessHandle] = {}
         self._asks: list[Ask] = []
-        self._load: shipping.Load
+        self._load: shipping.Load | None = None
         self._files: dict[bytes, MemoryFile] = {}
         self._incoming = shipping.Incoming(self._control)
         self._replica = Replica(in_pool=False)
@@ -88,8 +88,11 @@ class _Server:
             lambda delivery: self._post(self._deliveries, delivery),
             on_memory=codec.memory.set_budget,
         )
-        self.coordinator.before_task = self._replica.draws.before_task
-        logs.send_through(self.coordinator.deliver)
+        if (given := setup.given) is None:
+            self.coordinator.before_task = self._replica.draws.before_task
+            logs.send_through(self.coordinator.deliver)
+        else:
+            self.coordinator.load(lambda: given[0])
 
     def serve(self) -> None:
         while self._serving:
@@ -171,7 +174,8 @@ class _Server:
             lambda: self._listen(worker.channel, lambda m: self.coordinator.on_message(worker, m))
         )
         self._post(self._launcher, Spawn(region, index), attach=_ClosedOnceSent(theirs))
-        worker.outgoing.send(self._load, self._files)
+        if self._load is not None:
+            worker.outgoing.send(self._load, self._files)
         return worker
 
     def _on_launcher(self, message: Spawned | Exited) -> None:

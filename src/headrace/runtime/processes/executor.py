@@ -84,26 +84,19 @@ class ProcessExecutor:
         self._file = portability.create_memory()
         own, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
         self._lifeline, self._control, self._deliveries = map(Channel, own)
-        lifeline, control, deliveries = (connection.fileno() for connection in theirs)
+        _, control, deliveries = (connection.fileno() for connection in theirs)
         self._lost: Lost | None = None
         self._outgoing: Outgoing | None = None
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        _running.add(self)  # A launcher that is forked must close the trainer's ends.
         try:
-            self._launcher = subprocess.Popen(
-                [sys.executable, *flags, "-c", _BOOT, str(lifeline), *map(str, sys.path)],
-                stdin=subprocess.DEVNULL,
-                env=self._environment,
-                pass_fds=(lifeline, control, deliveries, self._file.descriptor),
-                start_new_session=True,  # Ctrl-C is for the trainer
-            )
-        except (OSError, TypeError) as error:
+            self._launcher = self._launch(theirs)
+        except BaseException:
+            _running.discard(self)
             self._close_descriptors()
-            raise portability.cannot_run(f"starting {sys.executable!r} failed: {error}") from error
+            raise
         finally:
             for connection in theirs:
                 connection.close()
-
-        _running.add(self)
         try:
             layout = self._map_memory()
         except BaseException:
@@ -114,6 +107,20 @@ class ProcessExecutor:
             raise
         memory = self._file.descriptor
         self._lifeline.send(Setup(self._settings, memory, layout, control, deliveries))
+
+    def _launch(self, connections: tuple[socket.socket, ...]) -> subprocess.Popen[bytes]:
+        descriptors = [connection.fileno() for connection in connections]
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        try:
+            return subprocess.Popen(
+                [sys.executable, *flags, "-c", _BOOT, str(descriptors[0]), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                env=self._environment,
+                pass_fds=(*descriptors, self._file.descriptor),
+                start_new_session=True,  # Ctrl-C is for the trainer
+            )
+        except (OSError, TypeError) as error:
+            raise portability.cannot_run(f"starting {sys.executable!r} failed: {error}") from error
 
     def _map_memory(self) -> portability.Layout:
         """This may be what imports NumPy, so it comes while the launcher is importing too."""
@@ -314,7 +321,8 @@ def _disown_in_child() -> None:
     """A child's copy of the lifeline would hide the trainer's death from the launcher."""
     for executor in list(_running):
         executor._forked = True
-        executor._launcher.returncode = 0  # not this process's child, so not its to wait for
+        if (launcher := vars(executor).get("_launcher")) is not None:
+            launcher.returncode = 0  # not this process's child, so not its to wait for
         executor._close_descriptors()
     _running.clear()
 

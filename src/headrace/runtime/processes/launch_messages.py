@@ -1,6 +1,6 @@
 """What the launcher and the processes around it say to each other, and how long it waits."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from headrace.runtime.messages import Settings
 from headrace.runtime.processes.portability import Layout
@@ -17,6 +17,8 @@ class Setup(NamedTuple):
     layout: Layout
     control: int
     deliveries: int
+    given: tuple[Any, Any] | None = None
+    """If the launcher was started with them: the plan, and a function that gives its programs."""
 
 
 class Spawn(NamedTuple):

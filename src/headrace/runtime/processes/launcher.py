@@ -19,7 +19,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from headrace.runtime.processes import coordinating, working
 from headrace.runtime.processes.channel import Channel
@@ -41,12 +41,18 @@ DUMP_PAUSE_SECONDS = 0.02
 
 _PID = struct.Struct("i")
 
+Work = Callable[[], None]
+
 
 def main(lifeline: int) -> NoReturn:
-    trainer = Channel(socket.socket(fileno=lifeline))
+    launch(Channel(socket.socket(fileno=lifeline)), lambda work: work)
+
+
+def launch(trainer: Channel, as_worker: Callable[[Work], Work], **own_setup: Any) -> NoReturn:
+    """`as_worker` may wrap what a worker runs. `own_setup` replaces fields of the trainer's."""
     _leave_signals_to_the_trainer()
     try:
-        setup: Setup = trainer.receive()
+        setup: Setup = trainer.receive()._replace(**own_setup)
     except EOFError:
         os._exit(0)
     for descriptor in (setup.memory, setup.control, setup.deliveries):
@@ -64,9 +70,8 @@ def main(lifeline: int) -> NoReturn:
     def spawn(message: Spawn) -> None:
         connection = socket.socket(fileno=requests.descriptors.popleft())
         with contextlib.closing(connection):
-            pid = launcher.fork(
-                lambda: working.main(setup, message, connection, launcher.say_cleaning_up)
-            )
+            notify = launcher.say_cleaning_up
+            pid = launcher.fork(as_worker(lambda: working.main(setup, message, connection, notify)))
         requests.send(Spawned(message.region, pid))
 
     try:
@@ -97,7 +102,7 @@ class _Launcher:
         signal.set_wakeup_fd(self._exit_signals, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
 
-    def fork(self, run: Callable[[], None]) -> int:
+    def fork(self, run: Work) -> int:
         pid = os.fork()
         if pid:
             with contextlib.suppress(OSError):

@@ -52,8 +52,11 @@ def main(
     set_process_scope(scope)
     worker = Worker(scope, open_memory(setup, spawn.region), channel.send)
     replica, incoming = Replica(in_pool=True), shipping.Incoming(channel)
-    worker.before_task = replica.draws.before_task
-    logs.send_through(channel.send)
+    if setup.given is None:
+        worker.before_task = replica.draws.before_task
+        logs.send_through(channel.send)
+    else:
+        worker.load(setup.given[1], lambda: channel.send(Ready()))
 
     def interrupt(*_: object) -> None:
         if worker.in_step:

@@ -15,7 +15,7 @@ from headrace.core import pickling
 from headrace.core.errors import PipelineError
 from headrace.core.memory_file import MemoryFile
 from headrace.core.node import Node
-from headrace.frameworks.ranks import in_step
+from headrace.core.ranks import in_step
 from headrace.operators.sharding import Shard
 from headrace.operators.sources import Generate, Items
 from headrace.runtime.plan import Plan

@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace.core.errors import PipelineError
 from headrace.core.extras import require
-from headrace.frameworks.ranks import rank_and_count
+from headrace.core.ranks import rank_and_count
 from headrace.runtime import machine
 
 

@@ -1,4 +1,4 @@
-"""`prefetch(to=...)`: what turns an element's arrays into a framework's, on a device."""
+"""Finds the arrays and tensors in an element, so that a placement can convert each."""
 
 from __future__ import annotations
 
@@ -10,20 +10,6 @@ from typing import Any
 from headrace.core import tensors, trees
 from headrace.core.errors import DataError
 from headrace.core.late import _native, np
-
-
-class Placement:
-    """`finish(start(element))` is the placed element. The element itself is left as it was."""
-
-    starts_early = False
-    """Whether `start` returns before its copy ends, so that it pays to call it an element ahead."""
-
-    def start(self, element: Any) -> Any:
-        raise NotImplementedError
-
-    def finish(self, started: Any) -> Any:
-        return started
-
 
 _PYTHON_VALUES = frozenset({type(None), bool, int, float, str, bytes})
 

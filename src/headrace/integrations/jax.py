@@ -10,7 +10,8 @@ from headrace.core import tensors
 from headrace.core.errors import DataError
 from headrace.core.extras import require
 from headrace.core.trees import describe_path
-from headrace.frameworks.placement import Placement, map_arrays
+from headrace.integrations.arrays import map_arrays
+from headrace.runtime.placing import Placement
 
 jax = require("jax", extra="jax", purpose='prefetch(to="jax")')
 

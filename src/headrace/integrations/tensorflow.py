@@ -11,22 +11,46 @@ from headrace.core.arguments import type_name
 from headrace.core.errors import DataError
 from headrace.core.extras import require
 from headrace.core.late import np
+from headrace.core.node import Node, Recipe
 from headrace.core.trees import describe_path
-from headrace.frameworks.protocols import Resumable
+from headrace.operators.batching import Batch
+from headrace.operators.bucketing import Bucket
+from headrace.runtime.loader import Loader
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
 
 SAMPLED_ELEMENTS = 4
 
 
+def as_tf_dataset(loader: Loader[Any], *, signature: Any = None) -> Any:
+    """A `tf.data.Dataset` of the loader's elements. Each pass over it is the loader's next epoch.
+
+    `signature`, a tree of `tf.TensorSpec`, is inferred from the first few elements unless given.
+
+    >>> with hr.arrays(np.ones((5, 3), "float32")).batch(2).prefetch(workers=0) as loader:
+    ...     dataset = hr.as_tf_dataset(loader)
+    ...     dataset.element_spec.shape.as_list(), [len(batch) for batch in dataset]
+    ([None, 3], [2, 2, 1])
+    """
+    if not isinstance(loader, Loader):
+        fix = "Call prefetch() on it first." if isinstance(loader, Recipe) else ""
+        raise TypeError(
+            f"hr.as_tf_dataset expected a Loader, but got {type_name(loader)}. {fix}".strip()
+        )
+    return tf_dataset(loader, loader.__iter__, with_dicts, signature)
+
+
+def _pads(node: Node) -> bool:
+    return isinstance(node, Bucket) or (isinstance(node, Batch) and node._pad is not None)
+
+
 def tf_dataset(
-    loader: Resumable,
+    loader: Loader[Any],
     one_pass: Callable[[], Iterator[Any]],
     prepare: Callable[[Any], Any],
-    signature: Any,
-    *,
-    padded: bool,
+    signature: Any = None,
 ) -> Any:
+    padded = any(map(_pads, loader._node.walk()))
     tf = require("tensorflow", extra="tensorflow", purpose="hr.as_tf_dataset")
     if not (given := signature is not None):
         signature = _inferred(tf, list(map(prepare, _first_elements(loader))), padded)
@@ -89,7 +113,7 @@ def _for_tensorflow(structure: trees.Structure) -> trees.Structure:
     return kind, tuple(map(_for_tensorflow, children))
 
 
-def _first_elements(loader: Resumable) -> list[Any]:
+def _first_elements(loader: Loader[Any]) -> list[Any]:
     """The loader is put back to where it was, so none of them is lost."""
     elements = iter(loader)
     start = loader.state_dict()

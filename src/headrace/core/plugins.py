@@ -1,0 +1,12 @@
+"""How a lower layer reaches code that lies above it. The package's root names the modules."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+modules: dict[str, str] = {}
+
+
+def load(name: str) -> Any:
+    return importlib.import_module(modules[name])

@@ -1,1 +1,0 @@
-"""What Headrace knows of torch, JAX and the launchers of distributed jobs."""

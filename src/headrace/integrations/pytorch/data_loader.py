@@ -1,0 +1,235 @@
+"""`hr.DataLoader`: torch's interface on Headrace's engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+from headrace.core.arguments import whole_number
+from headrace.core.extras import require
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = require("torch", extra="torch", purpose="hr.DataLoader")
+
+from headrace.integrations.pytorch import changes, draws, own_states, states
+from headrace.integrations.pytorch.epoch import Epoch, Seeds
+from headrace.integrations.pytorch.fetching import Place
+from headrace.integrations.pytorch.iterator import BatchIterator
+from headrace.integrations.pytorch.pool import Pool
+from headrace.runtime.diagnosis.stats import Stats
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class OurTimeout(float):
+    """A loader's `timeout`, by which a copy of its arguments can be told to come from ours.
+
+    Accelerate builds a new loader of torch's class from them, and passes on nothing else.
+    """
+
+    snapshot_every_n_steps = 1
+
+
+class DataLoader(torch.utils.data.DataLoader[T_co]):
+    """Torch's `DataLoader`, with the same arguments and batches, on Headrace's engine.
+
+    It adds `state_dict` and `load_state_dict`, which resume within an epoch, and `stats`. If a
+    worker dies, its work is redone. A dataset's own state is saved every `snapshot_every_n_steps`
+    batches of a worker, and those since are made again at a resume.
+
+    >>> loader = hr.DataLoader(range(5), batch_size=2, num_workers=1)
+    >>> list(loader)
+    [tensor([0, 1]), tensor([2, 3]), tensor([4])]
+    """
+
+    # Lightning sets this to None to end the persistent workers of any DataLoader.
+    _iterator: Pool | None  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        snapshot_every_n_steps: int | None = 1,
+    ) -> None:
+        self.snapshot_every_n_steps = whole_number(
+            snapshot_every_n_steps or 1, "snapshot_every_n_steps", 1
+        )
+        super().__init__(
+            *(dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn),
+            *(pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator),
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+        )
+        self.in_order = in_order  # which older versions of torch do not take
+        self._epoch: Epoch | None = None
+        """That of the latest iterator."""
+
+        self._loaded: dict[str, Any] | None = None
+        self._latest_pool: Pool | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_iterator" and vars(self).get(name) not in (None, value):
+            vars(self)[name].end()
+        if name == "timeout":
+            value = OurTimeout(value)
+            value.snapshot_every_n_steps = self.snapshot_every_n_steps
+        super().__setattr__(name, value)
+
+    def __iter__(self) -> BatchIterator:
+        if self.num_workers and not (self.prefetch_factor or 0) > 0:
+            raise ValueError(
+                f"Expected a prefetch_factor of 1 or more for {self.num_workers} workers, but got "
+                f"{self.prefetch_factor}."
+            )
+        loaded, before = self._loaded, self._epoch
+        if loaded is not None:
+            epoch = self._resumed(loaded)
+        else:
+            epoch = Epoch(self, 0 if before is None else before.number + 1)
+            is_kept = self.persistent_workers and before is not None
+            epoch.begin(self, before.seeds if before and is_kept else None)
+            if before is not None and (is_kept or not self.num_workers):
+                epoch.go_on_from(before.last_snapshots())
+        self._epoch, self._loaded = epoch, None
+        return BatchIterator(self, epoch)
+
+    @property
+    def epoch(self) -> int:
+        """How many passes have come before the one that is under way, or else before the next.
+
+        >>> loader = hr.DataLoader(range(2))
+        >>> [loader.epoch for _ in range(2) for batch in loader]
+        [0, 0, 1, 1]
+        """
+        if self._loaded is not None:
+            return int(self._loaded["epoch"])
+        return 0 if self._epoch is None else self._epoch.number + self._epoch.has_ended
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the latest iterator is, with the global generators as they are now.
+
+        >>> loader = hr.DataLoader(range(5), batch_size=2)
+        >>> first = next(iter(loader))
+        >>> other = hr.DataLoader(range(5), batch_size=2)
+        >>> other.load_state_dict(loader.state_dict())
+        >>> list(other)
+        [tensor([2, 3]), tensor([4])]
+        """
+        return self._state()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Makes the next `iter` go on from a `state_dict()`, and sets the global generators.
+
+        A state that does not fit raises `StateError`, and changes nothing.
+
+        >>> loader = hr.DataLoader(range(5), batch_size=2)
+        >>> state = loader.state_dict()
+        >>> batches = list(loader)
+        >>> loader.load_state_dict(state)
+        >>> len(list(loader))
+        3
+        """
+        if state_dict == {}:  # as in torchdata
+            return
+        blank = Epoch(self, 0)
+        state = states.checked(self, state_dict, blank)
+        is_own_rank = states.is_of_this_rank(state)
+        if state["phase"] != states.WITHIN:
+            blank.sampling.restore_between_epochs(state["sampler"], is_own_rank=is_own_rank)
+        self._restore_the_dataset(state)
+        # Accelerate takes a state before the step that it is for, and restores these by itself.
+        if is_own_rank and states.ACCELERATES_MARK not in state:
+            draws.restore_globals(state["globals"])
+        self._loaded, self._iterator = state, None
+
+    def stats(self) -> Stats:
+        """The time in the dataset and in `collate_fn`, your wait, and a verdict on them.
+
+        >>> loader = hr.DataLoader(range(6), batch_size=2, num_workers=1)
+        >>> batches = list(loader)
+        >>> [(stage.name, stage.elements_out) for stage in loader.stats().stages]
+        [('dataset', 3), ('collate_fn', 3)]
+        """
+        return (self._latest_pool or Pool(self, lasts=False)).stats()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no workers, and is at the start."""
+        return vars(self) | dict.fromkeys(["_iterator", "_latest_pool", "_epoch"])
+
+    def __getitems__(self, indices: object) -> NoReturn:
+        """Only another `DataLoader` calls this, when it was given this one as its dataset."""
+        raise TypeError(
+            "A DataLoader expected a dataset, but got an hr.DataLoader. For Hugging Face's Trainer "
+            "to take it, write: class Trainer(hr.TrainerMixin, transformers.Trainer)."
+        )
+
+    def _state(self, **options: bool) -> dict[str, Any]:
+        if self._loaded is not None:
+            return dict(self._loaded)
+        if (epoch := self._epoch) is None:
+            epoch = Epoch(self, -1)
+            epoch.has_ended = True
+        return states.write(self, epoch, **options)
+
+    def _resumed(self, state: dict[str, Any]) -> Epoch:
+        epoch = Epoch(self, state["epoch"])
+        epoch.seeds = Seeds(*state["seeds"])
+        if state["phase"] == states.SPENT or state["progress"].get("taken"):
+            self._restore_the_dataset(state)  # again, since `set_epoch` may have reseeded it
+        if state["phase"] == states.WITHIN:
+            epoch.resume(state["progress"])
+            return epoch
+        if state["phase"] == states.SPENT:
+            epoch.is_spent = True
+        else:
+            is_kept = self.persistent_workers and state["epoch"] and states.is_of_this_rank(state)
+            epoch.begin(self, epoch.seeds if is_kept else None)
+        epoch.go_on_from(state["snapshots"] if states.is_of_this_rank(state) else [])
+        return epoch
+
+    def _restore_the_dataset(self, state: dict[str, Any]) -> None:
+        """With no workers, it is the caller's own that has moved on."""
+        if self.num_workers or state["setup"]["num_workers"] or not states.is_of_this_rank(state):
+            return
+        for snapshot in filter(None, state["snapshots"]):
+            if state["phase"] != states.WITHIN or not snapshot["batches"]:
+                own_states.load(self.dataset, snapshot["own"])
+            draws.Held(self.dataset).restore(snapshot["held"])
+
+    def _pool_for(self, epoch: Epoch) -> Pool:
+        """The persistent workers, if they are for `epoch` and still have the dataset as it is."""
+        lasts = self.persistent_workers and epoch is self._epoch
+        digest = changes.digest_of(self.dataset, self.collate_fn) if lasts else None
+        kept = self._iterator if lasts else None
+        if kept is not None and kept.is_usable:
+            if digest is not None and digest == kept.digest:
+                return kept
+            self._iterator = None
+            epoch.places = [Place()] * len(epoch.places)
+        pool = Pool(self, lasts=lasts)
+        pool.digest = digest
+        if self._latest_pool is not None:
+            pool.calls.go_on_from(self._latest_pool.calls)
+        self._latest_pool = pool
+        if lasts:
+            self._iterator = pool
+        return pool

@@ -1,0 +1,147 @@
+"""How far one pass of a `DataLoader` has got, and which worker is asked for what next.
+
+It holds no process, so the loader can keep it for `state_dict` after its iterator has been dropped.
+Requests go to the workers in turn, as in torch, so that each has the batches that it would there.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import IterableDataset, IterDataPipe
+
+from headrace.integrations.pytorch.fetching import END, Place, Result
+from headrace.integrations.pytorch.sampling import Sampling
+
+
+class Wanted(NamedTuple):
+    worker: int
+    indices: Any
+
+
+class Seeds(NamedTuple):
+    base: int
+    passes: int
+    """How many epochs persistent workers have had since `base` was drawn."""
+
+    pipe: int | None = None
+
+
+class Epoch:
+    def __init__(self, loader: Any, number: int) -> None:
+        self.number = number
+        self.sampling = Sampling(loader)
+        self.is_stream = isinstance(loader.dataset, IterableDataset)
+        self.places = [Place()] * max(1, loader.num_workers)
+        self.seeds = Seeds(0, 0)
+        self.taken = 0
+        self.is_spent = self.has_ended = False
+        """Whether nothing is left, and whether the caller has been told so."""
+
+        self.wanted: dict[int, Wanted] = {}
+        """The requests that workers have, by number."""
+
+        self._to_redo: dict[int, Any] = {}
+        self._in_order = getattr(loader, "in_order", True)
+        self._turn = self._requests = 0
+        self._last: tuple[int, Wanted, Place] | None = None
+
+    def begin(self, loader: Any, persistent: Seeds | None) -> None:
+        """It draws from the generators in torch's order, which starts some samplers twice."""
+        pipe = _pipe_seed(loader) if isinstance(loader.dataset, IterDataPipe) else None
+        if persistent is None:
+            self.sampling.start()
+            self.seeds = Seeds(_draw(loader), 0, pipe)
+        else:
+            self.seeds = Seeds(persistent.base, persistent.passes + 1, pipe)
+        if loader.num_workers:
+            self.sampling.start()
+            if pipe is not None and persistent is None:
+                _draw(loader)  # a second seed for the pipe, which torch's new workers never get
+
+    def last_snapshots(self) -> list[Any]:
+        """One from a stream's start would only make the next epoch repeat this one's draws."""
+        return [
+            snapshot if snapshot and (has_ended or snapshot["batches"] == batches) else None
+            for batches, _, has_ended, snapshot in self.places
+        ]
+
+    def go_on_from(self, snapshots: list[Any]) -> None:
+        """Gives workers what others had at the end of an epoch, in case they have to be new."""
+        if len(snapshots) == len(self.places):
+            at_start = {"batches": 0, "digest": 0, "is_spent": False}
+            self.places = [Place(snapshot=each and each | at_start) for each in snapshots]
+
+    def more(self, window: int) -> list[int]:
+        """Adds requests until `window` of them are wanted, and gives their numbers."""
+        added = []
+        while len(self.wanted) < window and (worker := self._next_worker(window)) is not None:
+            if self.is_stream:
+                number, indices = self._requests, None
+            elif self._to_redo:
+                indices = self._to_redo.pop(number := min(self._to_redo))
+            elif found := self.sampling.draw():
+                number, indices = self.sampling.drawn - 1, found[0]
+            else:
+                break
+            if self._in_order and not self.is_stream:
+                worker = number % len(self.places)
+            self.wanted[number] = Wanted(worker, indices)
+            self._turn, self._requests = worker + 1, self._requests + 1
+            added.append(number)
+        self.is_spent = not self.wanted
+        return added
+
+    def _next_worker(self, window: int) -> int | None:
+        count = len(self.places)
+        in_turn = (each % count for each in range(self._turn, self._turn + count))
+        able = [worker for worker in in_turn if not self.places[worker].has_ended]
+        if not self._in_order:
+            busy = [each.worker for each in self.wanted.values()]
+            able = [worker for worker in able if busy.count(worker) < window // len(able)]
+        return able[0] if able else None
+
+    def take(self, result: Result) -> None:
+        wanted = self.wanted.pop(result.number)
+        before = self.places[wanted.worker]
+        if not before.has_ended:
+            snapshot = result.place.snapshot or before.snapshot
+            self.places[wanted.worker] = result.place._replace(snapshot=snapshot)
+        if result.kind != END:
+            self.taken += 1
+            self._last = result.number, wanted, before
+
+    def save(self, *, without_the_last: bool) -> dict[str, Any]:
+        """`without_the_last` is for a caller that holds a batch which it has not used."""
+        wanted, places, taken = dict(self.wanted), list(self.places), self.taken
+        if without_the_last and self._last is not None:
+            number, wanted[number], places[self._last[1].worker] = self._last
+            taken -= 1
+        pending = self._to_redo | {number: each.indices for number, each in wanted.items()}
+        return {
+            "taken": taken,
+            "turn": wanted[min(wanted)].worker if wanted else self._turn,
+            "places": list(map(list, places)),
+            "sampler": None if self.is_stream else self.sampling.save(pending),
+        }
+
+    def resume(self, saved: dict[str, Any]) -> None:
+        self.taken, self._turn = saved["taken"], saved["turn"]
+        if len(saved["places"]) == len(self.places):
+            self.places = [Place(*each) for each in saved["places"]]
+        if not self.is_stream:
+            self._to_redo = self.sampling.resume(saved["sampler"])
+
+
+def _draw(loader: Any) -> int:
+    return int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator).item())
+
+
+def _pipe_seed(loader: Any) -> int:
+    """A data pipe is shuffled alike on all ranks, and then sharded."""
+    seeds = [_draw(loader)]
+    if dist.is_available() and dist.is_initialized():
+        dist.broadcast_object_list(seeds)
+    return seeds[0]

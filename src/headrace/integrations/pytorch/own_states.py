@@ -1,0 +1,34 @@
+"""The `state_dict` methods of the user's samplers, datasets and iterators, as in torchdata."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+
+def has_state(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def save(iterable: Any, iterator: Any = None) -> dict[str, Any]:
+    """Empty if neither has a state. They are copies, since the originals may change in place."""
+    parts = {"iterable": iterable, "iterator": None if iterator is iterable else iterator}
+    return {
+        name: copy.deepcopy(each.state_dict()) for name, each in parts.items() if has_state(each)
+    }
+
+
+def load(iterable: Any, saved: dict[str, Any]) -> None:
+    if "iterable" in saved and has_state(iterable):
+        iterable.load_state_dict(copy.deepcopy(saved["iterable"]))
+
+
+def resumed(iterable: Any, saved: dict[str, Any]) -> Iterator[Any]:
+    load(iterable, saved)
+    iterator: Any = iter(iterable)
+    if iterator is iterable:  # Its `__iter__` may have started it over.
+        load(iterable, saved)
+    elif "iterator" in saved:
+        iterator.load_state_dict(copy.deepcopy(saved["iterator"]))
+    return iterator  # type: ignore[no-any-return]

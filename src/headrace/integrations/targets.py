@@ -1,0 +1,38 @@
+"""Which placement `prefetch(to=...)` asks for."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from headrace.core.arguments import type_name
+from headrace.runtime.placing import Placement
+
+_TORCH_DEVICES = "cpu", "cuda", "meta", "mps", "xpu"
+
+
+def placement_for(to: Any) -> Placement:
+    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    name = to if isinstance(to, str) else ""
+    is_device = name.partition(":")[0] in _TORCH_DEVICES or (torch and isinstance(to, torch.device))
+    if name in ("torch", "pinned") or is_device:
+        from headrace.integrations.pytorch import placements
+
+        if name == "pinned":
+            return placements.ToPinned()
+        device = placements.device_named(name) if name and is_device else to
+        return placements.torch_placement(device if is_device else None)
+    if name == "jax" or (jax and isinstance(to, jax.Device | jax.sharding.Sharding)):
+        from headrace.integrations.jax import JaxPlacement
+
+        return JaxPlacement(None if name else to)
+    expected = (
+        'Expected "torch", "pinned", "jax", a torch.device or its name, a jax.Device or a '
+        "jax.sharding.Sharding as prefetch's to, but got"
+    )
+    if not isinstance(to, str):
+        raise TypeError(f"{expected} {type_name(to)}.")
+    raise ValueError(
+        f"{expected} {name!r}. For NumPy arrays leave it out, and for TensorFlow use "
+        "hr.as_tf_dataset(loader)."
+    )
