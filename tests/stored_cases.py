@@ -24,6 +24,7 @@ import headrace as hr
 sys.path.append(str(Path(__file__).parent / "episodes"))
 import hdf5_files
 import lerobot_files
+import zarr_files
 
 FIXTURES = Path(__file__).parent / "fixtures" / "stored"
 
@@ -63,6 +64,10 @@ def aloha(folder):
     return hr.hdf5_episodes(once(folder, hdf5_files.write_aloha, 3))
 
 
+def replay_buffer(folder):
+    return hr.zarr_episodes(once(folder, zarr_files.write_buffer, [3, 2, 4]))
+
+
 def normalised(dataset, path):
     return dataset.map(hr.statistics(dataset, path, workers=0).normalize)
 
@@ -98,6 +103,8 @@ MORE_CASES = {
     "hdf5, aloha": aloha,
     "hdf5, steps": lambda folder: hr.steps(robomimic(folder)).shuffle().batch(2),
     "hdf5, in a list": lambda folder: sliced(robomimic(folder)),
+    "zarr": replay_buffer,
+    "zarr, in a list": lambda folder: sliced(replay_buffer(folder)),
     "plain parquet": table_files.parquets,
     "plain text": table_files.texts,
     "plain csv": table_files.csvs,

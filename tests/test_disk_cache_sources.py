@@ -22,6 +22,7 @@ import headrace as hr
 sys.path.append(str(Path(__file__).parent / "episodes"))
 import hdf5_files
 import lerobot_files
+import zarr_files
 
 TOP = "observations/images/top"
 
@@ -77,6 +78,10 @@ def hdf5(write):
     return lambda folder: hr.hdf5_episodes(once(write)(folder))
 
 
+def zarr(write):
+    return lambda folder: hr.zarr_episodes(once(lambda path: write(path, [3, 2]))(folder))
+
+
 EPISODES = {
     "rlds": lambda folder: hr.rlds(robot(folder)),
     "rlds, uneven": lambda folder: hr.rlds(once(write_uneven_media)(folder)),
@@ -84,6 +89,9 @@ EPISODES = {
     "lerobot 3": lerobot("v3.0"),
     "hdf5": hdf5(lambda path: hdf5_files.write_robomimic(path, [3, 2])),
     "hdf5, compressed": hdf5(write_compressed_aloha),
+    "hdf5, one observation more": hdf5(lambda path: hdf5_files.write_minari(path, [3, 2])),
+    "zarr": zarr(zarr_files.write_buffer),
+    "zarr, zipped": zarr(zarr_files.write_zipped_buffer),
 }
 SOURCES = {
     **EPISODES,
@@ -148,7 +156,7 @@ def test_episodes_need_their_files_no_more_and_stay_encoded(source, tmp_path, mo
     for path in episodes[0].paths:
         if getattr(getattr(episodes[0][path], "_column", None), "encoding", None):
             encoded[path] = list(episodes[-1][path].encoded)
-    assert encoded or source == "hdf5"
+    assert encoded or source in ("hdf5", "zarr", "zarr, zipped")
     with monkeypatch.context() as patch:
         patch.setattr("headrace.episodes.lerobot.columns.read_frames", None)
         cached = episodes.cache(tmp_path / "cache").map(lambda e: e[:]).cache(tmp_path / "again")

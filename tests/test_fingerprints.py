@@ -119,6 +119,7 @@ USES = {
     "rlds in a list": ("rlds", stored_cases.MORE_CASES["rlds, in a list"]),
     "lerobot in a list": ("lerobot", stored_cases.MORE_CASES["lerobot, in a list"]),
     "hdf5 in a list": ("hdf5_episodes", stored_cases.MORE_CASES["hdf5, in a list"]),
+    "zarr in a list": ("zarr_episodes", stored_cases.MORE_CASES["zarr, in a list"]),
 }
 
 

@@ -25,6 +25,7 @@ from headrace.cli.inspecting import reading
 sys.path.append(str(Path(__file__).parent / "episodes"))
 import hdf5_files
 import lerobot_files
+import zarr_files
 
 
 @pytest.mark.parametrize("compression", [None, "gzip", "zlib"])
@@ -135,6 +136,16 @@ def test_hdf5(tmp_path):
         hdf5_files.write_aloha(tmp_path / f"aloha/episode_{number}.hdf5", 5)
     summary, episodes = inspected(tmp_path / "aloha", "--verify")
     assert (summary["files"], summary["steps"]["total"], len(episodes)) == (3, 15, 3)
+
+
+def test_zarr_in_a_folder_or_a_zip(tmp_path):
+    zarr_files.write_buffer(tmp_path / "task/push", [4, 6])
+    zarr_files.write_zipped_buffer(tmp_path / "cup", [4, 6])
+    for path in ("task/push", "task/push/.zgroup", "task", "cup"):
+        summary, episodes = inspected(tmp_path / path, "--verify")
+        assert (summary["format"], summary["steps"]["total"]) == ("Zarr episodes", 10)
+        assert layouts(summary["fields"])["img"] == ("uint8", 32, 48, 3)
+        assert list(map(len, episodes)) == [4, 6]
 
 
 def test_parquet_array_record_and_tar_by_content(tmp_path):

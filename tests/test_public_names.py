@@ -108,7 +108,8 @@ csv(paths, *, columns=None, types=None, fill=None, names=None, skip=None, delimi
 decode_image(data, *, channels=None, dtype=numpy.uint8)
 files(paths, *, storage_options=None)
 generate(fn, *, seed=None)
-hdf5_episodes(paths, *, split=None, max_steps=None, storage_options=None)
+hdf5_episodes(paths, *, split=None, max_steps=None, groups=None, ends=None, final_step=False,
+    bgr=None, storage_options=None)
 jsonl(paths, *, floats=(), encoding='utf-8', storage_options=None)
 lerobot(dir, *, episodes=None, split=None, frames='auto', tolerance=None, storage_options=None)
 mix(datasets, weights=None, *, seed=0)
@@ -125,6 +126,8 @@ tfds(dir, split='train', *, decode=True, storage_options=None)
 tfrecord(paths, features=None, *, raw=False, storage_options=None)
 webdataset(paths, *, decode=True, storage_options=None)
 write_tfrecord(dataset, path, *, shards=1)
+zarr_episodes(paths, *, split=None, max_steps=None, groups=None, ends=None, final_step=False,
+    bgr=None, fill_missing=False, storage_options=None)
 zip(datasets, *, strict=True)
 class Stats
 Stats.advice

@@ -31,6 +31,7 @@ _LATE = {
     "Statistics": "episodes.statistics",
     "statistics": "episodes.statistics",
     "stitch": "episodes.stitching",
+    "zarr_episodes": "episodes.zarr.source",
     "array_record": "formats.array_record",
     "Feature": "formats.features",
     "files": "formats.files",
@@ -58,6 +59,7 @@ if _typing.TYPE_CHECKING:
     from headrace.episodes.sampling import anchors, steps
     from headrace.episodes.statistics import Statistics, statistics
     from headrace.episodes.stitching import stitch
+    from headrace.episodes.zarr.source import zarr_episodes
     from headrace.formats.array_record import array_record
     from headrace.formats.features import Feature
     from headrace.formats.files import files
@@ -129,5 +131,6 @@ __all__ = [
     "tfrecord",
     "webdataset",
     "write_tfrecord",
+    "zarr_episodes",
     "zip",
 ]

@@ -88,6 +88,30 @@ def write_flat(path, lengths, storage="gzip"):
     return [{name: values[a:b] for name, values in columns.items()} for a, b in spans]
 
 
+def write_minari(path, lengths):
+    """Observations and infos have one more row than actions, and pictures are JPEG files."""
+    rng, episodes = np.random.default_rng(0), []
+    with h5py.File(path, "w", track_order=True) as file:
+        for number, length in enumerate(lengths):
+            group = file.create_group(f"episode_{number}")
+            group.attrs.update({"id": number, "seed": 7 * number, "total_steps": length})
+            columns = {
+                "actions/_index_0": rng.integers(0, 3, length),
+                "actions/_index_1": rng.random((length, 2), np.float32),
+                "infos/distance": rng.random(length + 1),
+                "observations/state": rng.random((length + 1, 4)),
+                "rewards": rng.random(length),
+                "terminations": np.arange(length) == length - 1,
+                "truncations": np.zeros(length, bool),
+            }
+            store(group, columns, "a row to a chunk")
+            files = list(map(encode, frames(rng, length + 1)))
+            ragged = np.fromiter((np.frombuffer(each, "u1") for each in files), object)
+            group["observations/view"] = ragged.astype(h5py.vlen_dtype("u1"))
+            episodes.append(columns | {"observations/view": np.stack(list(map(decode, files)))})
+    return episodes
+
+
 def edit(path, datasets):
     """None removes one."""
     with h5py.File(path, "a") as file:

@@ -48,7 +48,7 @@ def test_a_bad_file_fails_under_any_executor(path, executor):
 @pytest.mark.parametrize(
     ("changes", "says"),
     [
-        ({"data": None, "x": [1]}, "robomimic.*ALOHA.*D4RL.*holds 'x'"),
+        ({"data": None, "x": [1]}, "Expected actions or observations.*holds 'x'.*groups="),
         ({"data/total": 5}, "episode 'total'.*to be a group"),
         ({"data/demo_2/x": [1]}, "episode 'demo_2'.*to give its length"),
         ({f"{DEMO}/actions": np.zeros((4, 7))}, "'demo_1'.*num_samples is 3, but 'actions' has 4"),
@@ -82,10 +82,10 @@ def test_a_wrong_flat_file(path, changes, says):
 def test_wrong_options(path):
     edit(path, {"mask/train": np.array([b"demo_0", b"demo_7"]), "mask/valid": np.array([], "S")})
     assert_fails(path, "no split 'test'.*has 'train', 'valid'", split="test")
-    assert_fails(path, "lists 'demo_7', which 'data' lacks", split="train")
-    assert_fails(path, "`max_steps` is for the layout of D4RL", max_steps=5)
+    assert_fails(path, "lists 'demo_7', which it lacks", split="train")
+    assert_fails(path, "`max_steps` is for a file of episodes that lie end to end", max_steps=5)
     write_flat(path, [2])
-    assert_fails(path, "`split` is for the layout of robomimic", split="train")
+    assert_fails(path, "`split` is for a file with a group for each", split="train")
     with pytest.raises(ValueError, match="max_steps"):
         hr.hdf5_episodes(path, max_steps=0)
     with pytest.raises(TypeError, match="split"):

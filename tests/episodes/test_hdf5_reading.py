@@ -23,7 +23,8 @@ from hdf5_files import (
 from support import assert_same, load, run_script
 
 import headrace as hr
-from headrace.episodes.hdf5 import columns, files
+from headrace.episodes.arrays import columns
+from headrace.episodes.hdf5 import files
 
 LENGTHS = [9, 1, 0, 14, 2, 3, 2, 2, 2, 2, 5, 6]
 TOP = "observations/images/top"

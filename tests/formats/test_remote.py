@@ -24,6 +24,7 @@ from headrace.formats.storage import Unreachable, locate, remote, servers, store
 sys.path.append(str(Path(__file__).parents[1] / "episodes"))
 import hdf5_files
 import lerobot_files
+import zarr_files
 
 SECRET = "sEcReT-0123456789"
 READERS = {
@@ -35,6 +36,8 @@ READERS = {
     "lerobot 2": (hr.lerobot, "v2"),
     "lerobot 3": (hr.lerobot, "v3"),
     "hdf5": (hr.hdf5_episodes, "{aloha,robomimic}.hdf5"),
+    "zarr": (hr.zarr_episodes, "push.zarr"),
+    "zarr, zipped": (hr.zarr_episodes, "push.zarr.zip"),
 }
 
 
@@ -52,6 +55,8 @@ def folder(tmp_path_factory):
     lerobot_files.write_dataset(folder / "v3", "v3.0", [5, 4, 6])
     hdf5_files.write_aloha(folder / "aloha.hdf5", 6)
     hdf5_files.write_robomimic(folder / "robomimic.hdf5", [5, 7], "gzip")
+    zarr_files.write_buffer(folder / "push.zarr", [5, 7])
+    zarr_files.write_zipped_buffer(folder / "push.zarr.zip", [5, 7])
     return folder
 
 

@@ -24,6 +24,7 @@ REVISIONS = {
     "tfds": 1,
     "tfrecord": 1,
     "webdataset": 1,
+    "zarr_episodes": 1,
     # Other sources, and operators.
     "anchors": 1,
     "arrays": 1,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from headrace.cli.inspecting import showing
 from headrace.cli.inspecting.caches import describe_cache
-from headrace.cli.inspecting.episodes import describe_hdf5, describe_lerobot
+from headrace.cli.inspecting.episodes import describe_hdf5, describe_lerobot, describe_zarr
 from headrace.cli.inspecting.examples import describe_tfrecord
 from headrace.cli.inspecting.finding import Found, find, some_of
 from headrace.cli.inspecting.rows import describe_rows
@@ -39,6 +39,7 @@ def _describe_unreadable(found: Found, summary: Summary, *, verify: bool) -> Non
 _OF_RECORDS = "Each record matches its checksums."
 _OF_PAGES = "Parquet pages match their checksums, where the writer stored any."
 _OF_HDF5 = "Chunks match their checksums, where the writer stored any."
+_OF_ZARR = "All chunks decode, and match their checksums where a zip or a codec has any."
 _OF_TAR = "Each header matches its checksum. A tar has none for its members' contents."
 _OF_CACHE = "The index and the summary match their checksums. The elements have none."
 _NONE = "The format has no checksums."
@@ -48,6 +49,7 @@ _FORMATS = {
     "tfds": _Format("TFDS", "record", describe_tfds, "The shards match all checksums in them."),
     "lerobot": _Format("LeRobot", "episode", describe_lerobot, f"All frames decode. {_OF_PAGES}"),
     "hdf5_episodes": _Format("HDF5 episodes", "episode", describe_hdf5, _OF_HDF5),
+    "zarr_episodes": _Format("Zarr episodes", "episode", describe_zarr, _OF_ZARR),
     "parquet": _Format("Parquet", "row", describe_rows, _OF_PAGES),
     "array_record": _Format("ArrayRecord", "record", describe_rows, "Each chunk matches its hash."),
     "webdataset": _Format("WebDataset", "sample", describe_rows, _OF_TAR),

@@ -17,7 +17,9 @@ from headrace.cli.inspecting.reading import EXAMINING_SECONDS, MOST_EXAMINED
 from headrace.cli.inspecting.summary import Field, Summary
 from headrace.cli.inspecting.values import Survey, glimpse, layout
 from headrace.core.progress import Progress
-from headrace.episodes.hdf5.files import File, find, is_group, names_in
+from headrace.episodes.arrays.layouts import splits_in
+from headrace.episodes.hdf5.files import File
+from headrace.episodes.hdf5.tree import Hdf5Tree
 from headrace.episodes.lerobot.metadata import Metadata
 from headrace.episodes.media import Media
 from headrace.formats.storage import FileRef, locate
@@ -40,11 +42,24 @@ def describe_hdf5(found: Found, summary: Summary, *, verify: bool) -> None:
     describe_episodes(episodes, summary, verify=verify)
     ref = found.refs[0]
     with File(ref, ref.stamp()).opened() as opened:
-        has_masks = is_group(find(opened.id, "data")) and is_group(mask := find(opened.id, "mask"))
-        names = names_in(mask) if has_masks else []
+        names = splits_in(Hdf5Tree(opened)) if _has_named_episodes(episodes) else []
     for name in names:
         with summary.noting_faults():
             summary.splits[name] = len(hr.hdf5_episodes(found.paths, split=name))
+
+
+def _has_named_episodes(episodes: hr.Indexed[hr.Episode]) -> bool:
+    """Only they can be in a split. In another layout, a group named `mask` holds steps."""
+    with contextlib.suppress(hr.DataError):  # which has been noted already
+        return any(isinstance(each.meta.get("episode"), str) for each in episodes[:1])
+    return False
+
+
+def describe_zarr(found: Found, summary: Summary, *, verify: bool) -> None:
+    if not found.refs:
+        note_size(locate(found.paths), summary)
+    episodes, summary.load = load("zarr_episodes", found.paths)
+    describe_episodes(episodes, summary, verify=verify)
 
 
 def describe_episodes(episodes: hr.Indexed[hr.Episode], summary: Summary, *, verify: bool) -> None:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from headrace.cli.inspecting.sniffing import Sniffed, sniff
 from headrace.cli.outcome import Exit, Refusal
 from headrace.core.errors import DataError
+from headrace.episodes.zarr.listing import GROUP_FILES, is_store
 from headrace.formats.storage import FileRef, locate, resolve
 from headrace.formats.storage.local import LocalRef
 from headrace.formats.tfds.directory import FEATURES, INFO
@@ -30,8 +31,8 @@ _LESS_TELLING = {"text": 1, "unreadable": 2, None: 3}
 _ABOUT_THE_DATA = re.compile(r"^(readme|licen[cs]e|notice)|\.(md|rst|py|sh|ya?ml|toml)$")
 _NUMBER = re.compile(r"([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{16,}|[0-9]+)")
 _FORMATS = (
-    "TFRecord, TFDS, RLDS, LeRobot, HDF5 episodes, Parquet, ArrayRecord, JSON Lines, CSV, text, "
-    "tar shards and its own caches"
+    "TFRecord, TFDS, RLDS, LeRobot, HDF5 and Zarr episodes, Parquet, ArrayRecord, JSON Lines, CSV, "
+    "text, tar shards and its own caches"
 )
 
 
@@ -139,7 +140,7 @@ def _sniff_any(refs: list[FileRef]) -> Sniffed:
 
 
 def _folder_described_by(path: str) -> str | None:
-    for name in (INFO, FEATURES, _LEROBOT_INFO):
+    for name in (INFO, FEATURES, _LEROBOT_INFO, *GROUP_FILES):
         if f"/{path}".endswith(f"/{name}"):
             return path.removesuffix(name).rstrip("/") or "."
     return None
@@ -151,12 +152,15 @@ def _described_folder(path: str | None) -> Found | None:
     ):
         return None
     folder = locate(path)
-    if folder.remote and not path.endswith("/") and "." in folder.name.strip("0123456789."):
+    has_suffix = "." in folder.name.strip("0123456789.") and not path.endswith(("/", ".zarr"))
+    if folder.remote and has_suffix:
         return None  # a file, by its suffix
     if (folder / _LEROBOT_INFO).find():
         return Found(path, [], Sniffed("lerobot"))
     if (folder / INFO).find() and ((folder / FEATURES).find() or _is_tfds_info(folder / INFO)):
         return Found(path, [], Sniffed("tfds"))
+    if is_store(folder):
+        return Found(path, [], Sniffed("zarr_episodes"))
     return None
 
 

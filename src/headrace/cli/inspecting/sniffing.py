@@ -8,10 +8,12 @@ import csv
 import io
 import json
 import re
+import zipfile
 from collections import Counter
 from typing import NamedTuple
 
 from headrace.core.errors import DataError
+from headrace.episodes.zarr.listing import GROUP_FILES
 from headrace.formats import _records
 from headrace.formats.lines.scanning import marked_layout
 from headrace.formats.riegeli import SIGNATURE as RIEGELI
@@ -33,6 +35,7 @@ _NAMES = {
     "parquet": r"\.parquet(-\d+-of-\d+)?$",
     "webdataset": r"\.(tar|tgz|tar\.\w+)$",
     "hdf5_episodes": r"\.(h5|hdf5)$",
+    "zarr_episodes": r"\.zarr\.zip$",
 }
 _TABLE_NAME = re.compile(r"\.[ct]sv(\.\w+)?$", re.IGNORECASE)
 _JSONL_NAME = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
@@ -69,11 +72,20 @@ def _of_contents(ref: FileRef) -> Sniffed:
             return Sniffed("webdataset")
         if any(head.startswith(_HDF5, offset) for offset in _HDF5_OFFSETS):
             return Sniffed("hdf5_episodes")
+        if head.startswith(b"PK\x03\x04") and _is_zipped_store(file):
+            return Sniffed("zarr_episodes")
         for signature, kind in _SIGNATURES.items():
             if head.startswith(signature):
                 return Sniffed(kind)
         compression = compression_of(head[:HEAD_BYTES])
         return _of_stream(file, compression)._replace(compression=compression)
+
+
+def _is_zipped_store(file: Handle) -> bool:
+    with contextlib.suppress(zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
+        names = zipfile.ZipFile(file.seekable()).namelist()
+        return any(name.rpartition("/")[2] in GROUP_FILES for name in names)
+    return False
 
 
 def _of_stream(file: Handle, compression: str | None) -> Sniffed:

@@ -1,1 +1,1 @@
-"""HDF5 files of episodes, in the layouts of robomimic, ALOHA and D4RL."""
+"""HDF5 files of episodes. Their layouts are in `episodes/arrays/`."""

@@ -4,50 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from headrace.core.errors import DataError
-from headrace.core.tags import tagged
-from headrace.episodes.columns import Array, Layout
+from headrace.episodes.arrays.fields import BYTE, MAX_BAND_BYTES, Field, plain_field, with_images
+from headrace.episodes.columns import Array
 from headrace.episodes.fields import Names
 from headrace.episodes.hdf5.files import library
-from headrace.formats.image_headers import image_header
-
-MAX_STEP_BYTES = 1_000_000_000
-FRAME_VALUES = 4096
-"""From this many values on two or more axes, a step is a frame, and `episode[path]` stays lazy."""
-
-_SMALLEST_IMAGE_BYTES = 64
-_MAX_BAND_BYTES = 128_000_000
-_OBJECT, _BYTE = np.dtype(object), np.dtype(np.uint8)
-
-Kind = Literal["numbers", "frames", "text", "ragged", "image", "opencv image"]
-
-
-@tagged("episodes.hdf5.fields.Field")
-class Field(NamedTuple):
-    names: Names
-    kind: Kind
-    layout: Layout
-    stored: Layout
-    """Of a row of the dataset."""
-
-    rows: int
-
-    offsets: int | Array | None = None
-    """In the file, of the first row or of each, if rows are stored just as NumPy holds them."""
-
-    band: int = 1
-    """How many rows HDF5 has to read to give one."""
-
-    problem: str | None = None
-    """Why it cannot be read, which is an error only if it is asked for."""
-
-
-_layout = functools.lru_cache(maxsize=1024)(Layout)  # shared, so that an index stays small
 
 
 def describe(names: Names, dataset: Any, *, from_opencv: bool = False) -> Field:
@@ -55,26 +19,16 @@ def describe(names: Names, dataset: Any, *, from_opencv: bool = False) -> Field:
     h5py, dtype = library(), dataset.dtype
     rows, *rest = dataset.shape
     is_text, inner = bool(h5py.check_string_dtype(dtype)), h5py.check_vlen_dtype(dtype)
-    shape = (*rest, *dtype.shape)
     plain = dtype.base.newbyteorder("=")
     plain = plain if plain.names else np.dtype(plain.str)  # without h5py's notes, as on an enum
-    stored = _layout(plain, shape)
-    field = Field(names, "numbers", stored, stored, rows)
-    row_bytes = math.prod(shape) * plain.itemsize
-    if row_bytes > MAX_STEP_BYTES:
-        raise DataError(
-            f"{'/'.join(names)!r} has {row_bytes:,} bytes a step, but the limit is "
-            f"{MAX_STEP_BYTES:,}. Remove it from the file."
-        )
+    field = plain_field(names, plain, (rows, *rest, *dtype.shape))
+    row_bytes = field.row_bytes
     if is_text or inner:
-        field = field._replace(kind="text" if is_text else "ragged", layout=_layout(_OBJECT, shape))
+        field = field.of_objects("text" if is_text else "ragged")
     elif plain.hasobject:
-        return field._replace(
-            layout=_layout(_OBJECT, shape),
+        return field.of_objects("numbers")._replace(
             problem=f"Expected numbers, text or images, but got references or the like: {dtype}.",
         )
-    elif len(shape) >= 2 and math.prod(shape) >= FRAME_VALUES:
-        field = field._replace(kind="frames")
 
     settings = dataset.get_create_plist()
     filters = [settings.get_filter(number) for number in range(settings.get_nfilters())]
@@ -85,13 +39,15 @@ def describe(names: Names, dataset: Any, *, from_opencv: bool = False) -> Field:
         )
     chunk = settings.get_chunk() if settings.get_layout() == h5py.h5d.CHUNKED else None
     has_whole_rows = not filters and (chunk is None or list(chunk[1:]) == rest)
-    if chunk and not has_whole_rows and chunk[0] * row_bytes <= _MAX_BAND_BYTES:
+    if chunk and not has_whole_rows and chunk[0] * row_bytes <= MAX_BAND_BYTES:
         field = field._replace(band=chunk[0])
 
-    is_padded = plain == _BYTE and len(shape) == 1 and row_bytes >= _SMALLEST_IMAGE_BYTES
-    is_blob = not shape and (inner == _BYTE if inner else plain.kind in "SV" and not plain.names)
-    if is_padded or is_blob:
-        field = _as_image(field, dataset, from_opencv)
+    field = with_images(
+        field,
+        lambda row: h5py.Dataset(dataset, readonly=True)[row],
+        has_byte_strings=bool(inner) and inner == BYTE,
+        from_opencv=from_opencv,
+    )
     if has_whole_rows and plain.kind in "biuf" and _is_as_in_memory(dataset, dtype):
         if chunk is None and dataset.get_storage_size() == rows * row_bytes:
             field = field._replace(offsets=dataset.get_offset())
@@ -129,18 +85,3 @@ def _chunk_offsets(dataset: Any, rows: int, row_bytes: int) -> Array | None:
     if found != [(row, row_bytes) for row in range(rows)]:
         return None
     return np.array([chunk.byte_offset for chunk in chunks], np.int64)
-
-
-def _as_image(field: Field, dataset: Any, from_opencv: bool) -> Field:
-    """The field as encoded images, if it is that. One damaged frame must not decide it."""
-    kind: Kind = "opencv image" if from_opencv else "image"
-    reader, headers = library().Dataset(dataset, readonly=True), []
-    for row in sorted({0, field.rows // 2, field.rows - 1}) if field.rows else ():
-        with contextlib.suppress(OSError):
-            if header := image_header(bytes(reader[row])):
-                headers.append(header)
-    if headers:
-        return field._replace(kind=kind, layout=_layout(*max(headers, key=headers.count)))
-    if from_opencv and "images" in field.names:  # a camera all the same, whose frames will fail
-        return field._replace(kind=kind, layout=_layout(_BYTE, (0, 0, 3)))
-    return field

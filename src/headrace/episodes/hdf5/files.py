@@ -134,8 +134,8 @@ def _name(member: Any) -> str:
     return os.fsdecode(library().h5i.get_name(member))
 
 
-def datasets_under(group: Any) -> Iterator[tuple[Names, Any]]:
-    """Links can make a circle, or a great many paths out of a few groups, hence the limits."""
+def members_under(group: Any) -> Iterator[tuple[Names, Any]]:
+    """Groups and datasets. Links can make a circle, or a great many paths, hence the limits."""
     pending: list[tuple[Names, Any]] = [((name,), group) for name in reversed(names_in(group))]
     for _ in range(MAX_MEMBERS):
         if not pending:
@@ -150,6 +150,7 @@ def datasets_under(group: Any) -> Iterator[tuple[Names, Any]]:
                     f"Expected at most {MAX_DEPTH} levels of groups, but {'/'.join(names)!r:.80} "
                     "is deeper. If a link leads back to its own group, remove it."
                 )
+            yield names, member
             pending += [((*names, name), member) for name in reversed(names_in(member))]
     if pending:
         raise DataError(f"Expected at most {MAX_MEMBERS:,} groups and datasets in an episode.")

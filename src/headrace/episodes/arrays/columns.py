@@ -1,0 +1,187 @@
+"""The lazy columns of an episode, which ask its format for the rows that they need."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+from headrace.core.bounded_cache import BoundedCache
+from headrace.core.errors import DataError
+from headrace.core.keys import Positions
+from headrace.core.tags import tagged
+from headrace.episodes.arrays.fields import Field
+from headrace.episodes.columns import Array, Layout, LazyColumn, frozen
+from headrace.episodes.file_columns import FilledColumn, KeptColumn, each_step_once
+from headrace.formats.images import decode_image
+from headrace.formats.opencv_images import decode_as_opencv
+from headrace.formats.storage import Span
+
+_LARGE_COLUMN_BYTES = 1_000_000
+
+
+def _weight(array: Array) -> int:
+    items = array.flat if array.dtype == object else ()
+    sizes = (getattr(each, "nbytes", None) or sys.getsizeof(each) for each in items)
+    return 500 + array.nbytes + sum(100 + size for size in sizes)
+
+
+# For each process.
+_columns: BoundedCache[Array] = BoundedCache(256_000_000, _weight)
+decoded_chunks: BoundedCache[Array] = BoundedCache(256_000_000, _weight)
+
+
+class Rows(Protocol):
+    """Where an episode's rows are. It is small, hashable and picklable."""
+
+    @property
+    def length(self) -> int: ...
+
+    def __hash__(self) -> int: ...
+
+    def read(self, field: Field, step: int, out: Array) -> None:
+        """Fills `out` with consecutive rows as they are stored, or raises a `DataError`."""
+
+    def spans(self, field: Field) -> list[Span]:
+        """As `LazyColumn.spans`."""
+
+    def error(self, problem: object, field: str, step: int | None) -> DataError: ...
+
+
+def read_bands(
+    key: tuple[Any, ...], size: int, read: Callable[[int], Array], first: int, out: Array
+) -> None:
+    """Fills `out` from row `first` on. `read` gives `size` rows from a multiple of that."""
+    stop = first + len(out)
+    for low in range(first - first % size, stop, size):
+        if (band := decoded_chunks.find((key, low))) is None:
+            band = decoded_chunks.put((key, low), read(low))
+        begin, end = max(first, low), min(stop, low + size)
+        out[begin - first : end - first] = band[begin - low : end - low]
+
+
+def _runs(steps: Positions) -> Iterator[tuple[int, int, int]]:
+    """Each stretch of consecutive steps: its place in `steps`, its first step and its length."""
+    listed, place = steps.tolist(), 0
+    for end in range(1, len(listed) + 1):
+        if end == len(listed) or listed[end] != listed[end - 1] + 1:
+            yield place, listed[place], end - place
+            place = end
+
+
+class _Column(FilledColumn):
+    __slots__ = ("_field", "_rows")
+
+    def __init__(self, rows: Rows, field: Field) -> None:
+        self._rows = rows
+        self._field = field
+
+    def __len__(self) -> int:
+        return self._rows.length
+
+    @property
+    def layout(self) -> Layout:
+        return self._field.layout
+
+    def spans(self) -> list[Span]:
+        return [] if self._field.problem else self._rows.spans(self._field)
+
+    def _error(self, problem: object, step: int | None = None) -> DataError:
+        return self._rows.error(problem, "/".join(self._field.names), step)
+
+    def _read(self, step: int, count: int, out: Array | None = None) -> Array:
+        """Consecutive steps as they are stored."""
+        field = self._field
+        if field.problem:
+            raise self._error(f"{field.problem} Or leave this field out with episode.keep(paths).")
+        if out is None:
+            stored: Any = field.stored
+            out = np.empty((count, *stored.shape), stored.dtype)
+        try:
+            self._rows.read(field, step, out)
+        except DataError as error:
+            raise self._error(error, step if count == 1 else None) from error.__cause__
+        return out
+
+
+@tagged("episodes.hdf5.columns.Values")
+class Values(KeptColumn, _Column):
+    __slots__ = ()
+
+    def whole(self) -> Array:
+        key = self._rows, self._field.names
+        array = _columns.find(key)
+        return _columns.put(key, frozen(self._load())) if array is None else array
+
+    def spans(self) -> list[Span]:
+        is_kept = _columns.find((self._rows, self._field.names)) is not None
+        return [] if is_kept else super().spans()
+
+    def _load(self) -> Array:
+        stored = self._read(0, len(self))
+        if self._field.kind == "ragged":
+            for each in stored.flat:
+                frozen(each)
+        if self._field.kind != "text":
+            return stored
+        texts = np.empty(stored.shape, object)
+        for place, data in np.ndenumerate(stored):
+            try:
+                texts[place] = data.decode() if isinstance(data, bytes) else str(data)
+            except UnicodeDecodeError:
+                problem = f"Expected UTF-8 text, but got {bytes(data[:40])!r}. Write it as that."
+                raise self._error(problem, place[0]) from None
+        return texts
+
+
+@tagged("episodes.hdf5.columns.LargeValues")
+class LargeValues(_Column):
+    __slots__ = ()
+
+    def take_into(self, steps: Positions, out: Array) -> None:
+        for place, step, count in _runs(steps):
+            self._read(step, count, out[place : place + count])
+
+
+@tagged("episodes.hdf5.columns.Frames")
+class Frames(LargeValues):
+    __slots__ = ()
+
+    is_media = True
+
+
+@tagged("episodes.hdf5.columns.Images")
+class Images(_Column):
+    __slots__ = ()
+
+    is_media = True
+
+    @property
+    def encoding(self) -> str:
+        return self._field.kind
+
+    def encoded(self, step: int) -> bytes:
+        """Without the zeros that pad a row. Neither a JPEG nor a PNG file ends in one."""
+        return bytes(self._read(step, 1)[0]).rstrip(b"\0")
+
+    def take_into(self, steps: Positions, out: Array) -> None:
+        for place, step in each_step_once(steps, out):
+            data = self.encoded(step)
+            try:
+                if self._field.kind == "opencv image":
+                    decode_as_opencv(data, out[place])
+                else:
+                    decode_image(data, dtype=out.dtype, out=out[place])
+            except DataError as error:
+                raise self._error(error, step) from error
+
+
+def column(rows: Rows, field: Field) -> LazyColumn:
+    if field.kind in ("image", "opencv image"):
+        return Images(rows, field)
+    if field.kind == "frames":
+        return Frames(rows, field)
+    is_large = rows.length * field.row_bytes > _LARGE_COLUMN_BYTES
+    return (LargeValues if is_large and field.kind == "numbers" else Values)(rows, field)

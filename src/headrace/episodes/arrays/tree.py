@@ -1,0 +1,45 @@
+"""What the layouts need to know of a file, whatever its format."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+from headrace.episodes.arrays.fields import Field
+from headrace.episodes.columns import Array
+from headrace.episodes.fields import Names
+
+_NAMES_SHOWN = 12
+
+Arrays = dict[Names, Any]
+"""A format's own handles of arrays, by their names within a group. Each has a `shape`."""
+
+
+class Tree(Protocol):
+    """Paths start with "/", but for that of the root, which is empty."""
+
+    def names_in(self, path: str) -> list[str] | None:
+        """The members of a group, or None if there is no such group."""
+
+    def array(self, path: str) -> Any:
+        """The handle of an array, or None if there is no such array."""
+
+    def arrays_under(self, path: str) -> Arrays:
+        """Those of a group and of all groups in it."""
+
+    def attribute(self, path: str, name: str) -> Any:
+        """Of a group. None if it has no such attribute."""
+
+    def read(self, array: Any, start: int, stop: int) -> Array:
+        """These rows, as they are stored."""
+
+    def describe(self, names: Names, array: Any, *, from_opencv: bool) -> Field:
+        """For an array of at least one axis."""
+
+
+def rows_of(array: Any) -> int:
+    return int((array.shape or [0])[0])
+
+
+def listed(names: list[str]) -> str:
+    more = " and more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more or "nothing"

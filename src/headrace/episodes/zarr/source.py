@@ -1,0 +1,102 @@
+"""`zarr_episodes`: the episodes of Zarr stores."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from headrace.core.errors import DataError
+from headrace.core.tags import NODE, tagged
+from headrace.dataset import Indexed
+from headrace.episodes.arrays.layouts import EpisodeError, Options, tables_in
+from headrace.episodes.arrays.meta import path_of
+from headrace.episodes.arrays.source import ArrayEpisodes, checked_options, flag
+from headrace.episodes.arrays.tables import Table
+from headrace.episodes.episode import Episode
+from headrace.episodes.file_columns import error_in
+from headrace.episodes.zarr.chunks import Chunks
+from headrace.episodes.zarr.codecs import library
+from headrace.episodes.zarr.listing import Location, find_stores
+from headrace.episodes.zarr.rows import Meta, Rows
+from headrace.episodes.zarr.stores import Store
+from headrace.episodes.zarr.tree import ZarrTree
+from headrace.formats.storage import Paths, StorageOptions
+
+
+def zarr_episodes(
+    paths: Paths,
+    *,
+    split: str | None = None,
+    max_steps: int | None = None,
+    groups: str | None = None,
+    ends: str | Sequence[str] | None = None,
+    final_step: bool = False,
+    bgr: bool | None = None,
+    fill_missing: bool = False,
+    storage_options: StorageOptions = None,
+) -> Indexed[Episode]:
+    """The episodes of Zarr stores, such as the replay buffers of Diffusion Policy and UMI.
+
+    There, each array under `data` is a column, and `meta/episode_ends` divides its rows. The other
+    layouts of `hdf5_episodes` are read too, with the same options. Columns are read, and frames
+    decoded, only when they are asked for.
+
+    Args:
+        paths: A folder or a zip; or a glob, a brace range, an fsspec URL or a list of them.
+        fill_missing: Reads a chunk that is not there as the array's fill value. Zarr 3 leaves out
+            the chunks that hold nothing else, but so does a copy that was cut short.
+        storage_options: For fsspec, such as credentials.
+
+    >>> import numpy as np, zarr
+    >>> root = zarr.open_group("push.zarr", mode="w")
+    >>> root["data/action"] = np.ones((30, 2))
+    >>> root["meta/episode_ends"] = np.array([20, 30])
+    >>> list(hr.zarr_episodes("push.zarr"))
+    [<Episode of 20 steps: action>, <Episode of 10 steps: action>]
+    """
+    arguments = checked_options(split, max_steps, groups, ends, final_step, bgr)
+    flag(fill_missing, "fill_missing")
+    library()
+    return Indexed(ZarrEpisodes(find_stores(paths, storage_options), arguments, fill_missing))
+
+
+class _Contents(NamedTuple):
+    store: Store
+    arrays: dict[str, Chunks]
+    attributes: dict[str, str]
+    """For the group of each table."""
+
+
+def _survey(
+    locations: list[Location], arguments: dict[str, Any], fill_missing: bool, number: int
+) -> tuple[_Contents, list[Table]]:
+    location = locations[number]
+    try:
+        store, files = location.list()
+        tree = ZarrTree(store, files, fill_missing)
+        tables = tables_in(tree, Options(**arguments))
+    except DataError as error:
+        problem, episode = error.args if isinstance(error, EpisodeError) else (error, None)
+        raise error_in(location.ref, problem, episode, None, None) from error.__cause__
+    attributes = {table.group: tree.attributes_of(table.group) for table in tables}
+    return _Contents(store, tree.arrays, attributes), tables
+
+
+@tagged("episodes.zarr.source.ZarrEpisodes", f"{NODE} hidden _arguments")
+class ZarrEpisodes(ArrayEpisodes[_Contents]):
+    def __init__(
+        self, locations: list[Location], arguments: dict[str, Any], fill_missing: bool
+    ) -> None:
+        survey = functools.partial(_survey, locations, arguments, fill_missing)
+        super().__init__("zarr_episodes", "Indexing Zarr stores", len(locations), survey, arguments)
+
+    def locate(
+        self, file: _Contents, table: Table, episode: str | int | None, start: int, length: int
+    ) -> tuple[list[Rows], Meta]:
+        rows = []
+        for field in table.fields:
+            chunks = file.arrays[path_of(table.group, field.names)]
+            rows.append(Rows(chunks, episode, start, length + (field.names in table.longer)))
+        other = [(names, file.arrays[path_of(table.group, names)]) for names in table.other]
+        return rows, Meta(file.store, episode, file.attributes[table.group], other)
