@@ -154,7 +154,8 @@ def test_episodes_need_their_files_no_more_and_stay_encoded(source, tmp_path, mo
     kinds = [[type(episode[path]) for path in episode.paths] for episode in episodes]
     encoded = {}
     for path in episodes[0].paths:
-        if getattr(getattr(episodes[0][path], "_column", None), "encoding", None):
+        column = getattr(episodes[0][path], "_column", None)
+        if getattr(getattr(column, "base", column), "encoding", None):
             encoded[path] = list(episodes[-1][path].encoded)
     assert encoded or source in ("hdf5", "zarr", "zarr, zipped")
     with monkeypatch.context() as patch:

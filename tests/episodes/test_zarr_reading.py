@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import zarr
 from hdf5_files import decode, encode, frames, padded
+from remote_servers import serving
 from resuming import check_every_step, states_and_elements
 from support import assert_same, load, run_script
 from zarr_files import IS_ZARR_2, ZSTD, group, pack, put, write_buffer, write_zipped_buffer
@@ -130,6 +131,9 @@ def test_image_codecs_need_no_registering(path, codec, settings):
     steps = hr.steps(hr.zarr_episodes(pack(path, path.with_name("a.zarr.zip"))))
     assert_same([step["img"] for step in load(steps, workers=1)], expected)
     assert np.abs(np.int16(expected) - pixels).mean() < 15
+    file.with_name("1.0.0.0").write_bytes(stored[1][:-200])
+    with pytest.raises(hr.DataError, match=r"step 1, field 'img'.*1\.0\.0\.0' cannot be decoded"):
+        hr.zarr_episodes(path)[0]["img"][1]
 
 
 def samples(episodes):
@@ -253,6 +257,44 @@ def test_patterns_match_folders_and_zips(tmp_path):
         assert list(map(len, hr.zarr_episodes(paths))) == lengths
 
 
+@pytest.mark.parametrize("name", ["a.zarr", "a.zip"])
+def test_an_epoch_of_remote_steps_fetches_about_the_store(path, name):
+    write_buffer(path, [40] * 3, options=lambda shape: {"chunks": 1 if shape[2:] else 120})
+    size = pack(path, path.with_name("a.zip")).stat().st_size
+    with serving(path.parent) as server:
+        samples = hr.steps(hr.zarr_episodes(f"{server.url}/{name}"), {"img": [-1, 0], "action": 0})
+        len(samples)
+        server.sent = server.requests = 0
+        assert len(list(samples.shuffle(buffer=16))) == 120
+        assert server.sent < 1.2 * size
+        assert server.requests < (20 if name == "a.zip" else 130)
+
+
+def test_all_frames_of_a_remote_episode_are_fetched_at_once(path):
+    [expected] = write_buffer(path, [12], options=lambda shape: {"chunks": 1 if shape[2:] else 12})
+    with serving(path.parent) as server:
+        episode = hr.zarr_episodes(f"{server.url}/a.zarr")[0]
+        server.fault = lambda *_: "delay"
+        assert_same(episode["img"][:], expected["img"])
+        assert server.most_waiting > 1
+
+
+def test_a_signed_url_of_a_zip(path):
+    expected = write_zipped_buffer(path.with_name("a.zip"), [2])
+    with serving(path.parent) as server:
+        server.fault = lambda name, _: None if name == "a.zip" else 403
+        assert_holds(hr.zarr_episodes(f"{server.url}/a.zip?signature=1"), expected)
+
+
+@pytest.mark.parametrize("protocol", ["", "local://"])
+def test_a_cache_is_rebuilt_when_one_chunk_changes(path, protocol):
+    write_buffer(path, [9])
+    for value in (1, 2):
+        group(path)["data/action"][8] = value
+        actions = hr.zarr_episodes(f"{protocol}{path}").cache(path.with_name("cache"))[0]["action"]
+        assert actions[8, 0] == value
+
+
 def test_zips_as_people_make_them(path):
     expected = write_buffer(path, [2, 3])
     packed = pack(path, path.with_name("a.zip"), "runs/a.zarr/")
@@ -292,6 +334,8 @@ def test_the_libraries_are_named_when_missing(path):
     output = run_script(
         path.parent,
         """
+        import warnings
+        warnings.simplefilter("ignore", DeprecationWarning)  # numcodecs 0.15 gives one at exit
         sys.modules["zarr"] = sys.modules["imagecodecs"] = None
         for _ in range(2):
             try:

@@ -210,7 +210,7 @@ def test_a_download_that_keeps_failing_is_neither_an_end_nor_damage(reader, faul
     server.fault, before = lambda *_: fault, server.requests
     with pytest.raises(Unreachable, match=r"127.0.0.1.* could not be read in 7 attempts"):
         comparable(dataset)
-    assert server.requests - before < 100
+    assert server.requests - before < (200 if reader == "zarr" else 100)  # it has many files
 
 
 def test_a_video_that_stops_coming_is_not_taken_for_a_shorter_one(server):

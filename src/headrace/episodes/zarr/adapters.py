@@ -14,10 +14,10 @@ Fetch = Callable[[str, slice | None], bytes | None]
 """Gives a file of the array, or a part of it, by its key. None if there is no such file."""
 
 
-def open_array(fetch: Fetch, zarr_format: int) -> Any:
+def open_array(fetch: Fetch, zarr_format: int, is_remote: bool) -> Any:
     zarr = library()
     if not zarr.__version__.startswith("2."):
-        return zarr.open_array(_store_of_3()(fetch), mode="r", zarr_format=zarr_format)
+        return zarr.open_array(_store_of_3()(fetch, is_remote), mode="r", zarr_format=zarr_format)
     if zarr_format != 2:
         raise DataError(
             f"It is in Zarr's format 3, which zarr {zarr.__version__} cannot read. "
@@ -56,16 +56,18 @@ def _store_of_3() -> Any:
     class StoreOf3(base):  # type: ignore[misc]
         supports_writes = supports_deletes = supports_listing = supports_partial_writes = False
 
-        def __init__(self, fetch: Fetch) -> None:
+        def __init__(self, fetch: Fetch, is_remote: bool) -> None:
             super().__init__(read_only=True)
+            self._is_remote = is_remote
             self._fetch = fetch
 
         def __eq__(self, other: object) -> bool:
             return self is other
 
         async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-            # A fetch may wait for a server, and all of the process's reads share zarr's event loop.
-            data = await asyncio.to_thread(self._fetch, key, _as_slice(byte_range))
+            fetch = functools.partial(self._fetch, key, _as_slice(byte_range))
+            # All reads of the process share zarr's event loop, so it must not wait for a server.
+            data = await asyncio.to_thread(fetch) if self._is_remote else fetch()
             return None if data is None else prototype.buffer.from_bytes(data)
 
         exists = get_partial_values = set = set_partial_values = delete = _unsupported

@@ -49,7 +49,7 @@ class Decoder:
             codecs.prepare(document)
             self._is_blosc = codecs.ends_with_blosc(document)
             self._metadata_key = ".zarray" if document["zarr_format"] == 2 else "zarr.json"
-            self._array = open_array(self._fetch, document["zarr_format"])
+            self._array = open_array(self._fetch, document["zarr_format"], chunks.store.ref.remote)
             self._stored = np.dtype(self._array.dtype)
             is_plain = self._stored.kind in "biuf" and chunks.chunk_shape[1:] == chunks.shape[1:]
             self._compressor = codecs.sole_compressor(document) if is_plain else None
@@ -62,8 +62,8 @@ class Decoder:
         size, key = self._band_rows, (chunks.identity,)
         if not out.size:
             return
-        if self._compressor is None and size * self._row_bytes > MAX_BAND_BYTES:
-            out[...] = self._from_zarr(chunks, first, first + len(out))
+        if self._compressor is None and (size == 1 or size * self._row_bytes > MAX_BAND_BYTES):
+            out[...] = self._from_zarr(chunks, first, first + len(out))  # one call, with no cache
         elif self._compressor and self._is_blosc and self._stored.isnative and size > 1:
             self._read_blocks(chunks, first, out)
         else:

@@ -76,7 +76,8 @@ def is_store(folder: FileRef) -> bool:
 
 def _matches(pattern: object, options: StorageOptions) -> list[Location]:
     ref = locate(pattern, options)
-    if is_store(ref) if ref.remote else Path(ref.path).is_dir():
+    is_zip = ref.name.endswith(".zip")  # a signed URL is refused for any name below its own
+    if (not is_zip and is_store(ref)) if ref.remote else Path(ref.path).is_dir():
         return [_checked_folder(ref)]
     text = os.fsdecode(pattern).rstrip("/")  # type: ignore[arg-type]
     if not _PATTERN.search(ref.path) or Path(ref.path).exists():

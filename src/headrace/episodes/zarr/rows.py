@@ -15,7 +15,7 @@ from headrace.episodes.file_columns import error_in
 from headrace.episodes.zarr.chunks import Chunks
 from headrace.episodes.zarr.decoding import decoder_of
 from headrace.episodes.zarr.stores import MISSING, Store
-from headrace.formats.storage import Span
+from headrace.formats.storage import Span, holding
 
 
 @tagged("episodes.zarr.rows.Rows")
@@ -38,7 +38,13 @@ class Rows:
         return hash(self._key)
 
     def read(self, field: Field, step: int, out: Array) -> None:
-        decoder_of(self._chunks).read(self._chunks, self._start + step, out)
+        chunks = self._chunks
+        is_whole_camera = len(out) == self.length and field.kind == "frames"
+        if is_whole_camera and chunks.store.ref.remote:
+            with holding(self.spans(field)):  # or each chunk would wait for the one before
+                decoder_of(chunks).read(chunks, self._start, out)
+        else:
+            decoder_of(chunks).read(chunks, self._start + step, out)
 
     def spans(self, field: Field) -> list[Span]:
         """A chunk that many episodes share is fetched once, at first need, and kept."""

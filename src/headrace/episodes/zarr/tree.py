@@ -28,7 +28,7 @@ _MAX_DEPTH = 16
 
 
 class ZarrTree:
-    """Its arrays are `Chunks`. zarr would load whatever codecs they name, so it has no part here."""
+    """Its arrays are `Chunks`. It does without zarr, which would load any codec that they name."""
 
     def __init__(self, store: Store, files: dict[str, Place], fill_missing: bool) -> None:
         self.arrays: dict[str, Chunks] = {}
