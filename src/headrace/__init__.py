@@ -33,6 +33,7 @@ _LATE = {
     "Statistics": "episodes.statistics",
     "statistics": "episodes.statistics",
     "stitch": "episodes.stitching",
+    "zarr_episodes": "episodes.zarr.source",
     "array_record": "formats.array_record",
     "Feature": "formats.features",
     "files": "formats.files",
@@ -62,6 +63,7 @@ if _typing.TYPE_CHECKING:
     from headrace.episodes.sampling import anchors, steps
     from headrace.episodes.statistics import Statistics, statistics
     from headrace.episodes.stitching import stitch
+    from headrace.episodes.zarr.source import zarr_episodes
     from headrace.formats.array_record import array_record
     from headrace.formats.features import Feature
     from headrace.formats.files import files
@@ -135,6 +137,7 @@ __all__ = [
     "tfrecord",
     "webdataset",
     "write_tfrecord",
+    "zarr_episodes",
     "zip",
 ]
 

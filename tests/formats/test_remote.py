@@ -24,6 +24,7 @@ from headrace.formats.storage import Unreachable, locate, remote, servers, store
 sys.path.append(str(Path(__file__).parents[1] / "episodes"))
 import hdf5_files
 import lerobot_files
+import zarr_files
 
 SECRET = "sEcReT-0123456789"
 READERS = {
@@ -35,6 +36,8 @@ READERS = {
     "lerobot 2": (hr.lerobot, "v2"),
     "lerobot 3": (hr.lerobot, "v3"),
     "hdf5": (hr.hdf5_episodes, "{aloha,robomimic}.hdf5"),
+    "zarr": (hr.zarr_episodes, "push.zarr"),
+    "zarr, zipped": (hr.zarr_episodes, "push.zarr.zip"),
 }
 
 
@@ -52,6 +55,8 @@ def folder(tmp_path_factory):
     lerobot_files.write_dataset(folder / "v3", "v3.0", [5, 4, 6])
     hdf5_files.write_aloha(folder / "aloha.hdf5", 6)
     hdf5_files.write_robomimic(folder / "robomimic.hdf5", [5, 7], "gzip")
+    zarr_files.write_buffer(folder / "push.zarr", [5, 7])
+    zarr_files.write_zipped_buffer(folder / "push.zarr.zip", [5, 7])
     return folder
 
 
@@ -205,7 +210,7 @@ def test_a_download_that_keeps_failing_is_neither_an_end_nor_damage(reader, faul
     server.fault, before = lambda *_: fault, server.requests
     with pytest.raises(Unreachable, match=r"127.0.0.1.* could not be read in 7 attempts"):
         comparable(dataset)
-    assert server.requests - before < 100
+    assert server.requests - before < (200 if reader == "zarr" else 100)  # it has many files
 
 
 def test_a_video_that_stops_coming_is_not_taken_for_a_shorter_one(server):

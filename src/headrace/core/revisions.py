@@ -15,7 +15,7 @@ REVISIONS = {
     "csv": 1,
     "decode_image": 1,
     "files": 1,
-    "hdf5_episodes": 1,
+    "hdf5_episodes": 2,
     "jsonl": 1,
     "lerobot": 2,
     "parquet": 1,
@@ -24,6 +24,7 @@ REVISIONS = {
     "tfds": 1,
     "tfrecord": 1,
     "webdataset": 1,
+    "zarr_episodes": 1,
     # Other sources, and operators.
     "anchors": 1,
     "arrays": 1,

@@ -1,7 +1,7 @@
 """Teaches the libraries that have no hook of their own about our loaders.
 
-Each library is patched once both it and Headrace are imported. The first loader would be too late: in
-`accelerator.prepare(data.prefetch())`, Python looks the method up before it makes the argument.
+Each library is patched once both it and Headrace are imported. The first loader would be too late:
+in `accelerator.prepare(data.prefetch())`, Python looks the method up before it makes the argument.
 A patch acts only on our loaders, and passes all else on.
 """
 
