@@ -1,6 +1,7 @@
 """`cache(path)`: what it stores, when it is rebuilt, and builders that die or race."""
 
 import collections
+import dataclasses
 import datetime
 import decimal
 import enum
@@ -13,8 +14,11 @@ import struct
 import sys
 import zlib
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
+import dateutil.tz
 import numpy as np
+import pandas as pd
 import pytest
 from pipelines import Opaque, Pair, Step, odd_values, record
 from support import (
@@ -29,6 +33,7 @@ from support import (
 )
 
 import headrace as hr
+import headrace.operators.caching  # before a test takes pickle away
 
 
 class Colour(enum.Enum):
@@ -270,21 +275,115 @@ def test_a_cut_or_damaged_file_is_rebuilt(tmp_path):
     len(dataset.cache(tmp_path))
     whole = path.read_bytes()
     index = json.loads(whole[struct.unpack_from("<Q", whole, 40)[0] :])["index"][0]
-    flipped = [whole[:i] + bytes([whole[i] ^ 2]) + whole[i + 1 :] for i in (0, 16, 41, index, -9)]
+    flipped = [
+        whole[:i] + bytes([whole[i] ^ 2]) + whole[i + 1 :] for i in (0, 16, 41, 56, index, -9)
+    ]
     for damaged in (b"", whole[:30], whole[:-1], whole + b" ", *flipped):
         path.write_bytes(damaged)
         assert not is_reused(tmp_path, dataset)
 
 
 def test_a_damaged_element_is_an_error_at_its_place(tmp_path):
+    """Where there are no checksums, as in format version 1."""
     dataset, path = hr.range(3).map(record), tmp_path / "data.cache"
     len(dataset.cache(tmp_path))
     start, _, end = path.read_bytes().rpartition(b'"<f4"')
-    path.write_bytes(start + b'"|O8"' + end)
+    data = bytearray(start + b'"|O8"' + end)
+    data[16], data[56:64] = 1, bytes(8)
+    path.write_bytes(data)
     before, error = until_error(dataset.cache(tmp_path))
     assert len(before) == 2
     assert isinstance(error, hr.DataError)
     assert f"{path} is damaged at byte" in str(error)
+
+
+@pytest.mark.parametrize("ragged", [0, 1])
+@pytest.mark.parametrize("order", [slice(None), slice(None, None, -1)])
+def test_a_flipped_bit_fails_the_elements_near_it(ragged, order, tmp_path, executor):
+    dataset = hr.range(200).map(lambda i: np.full(6000 + ragged * i, i, np.uint8))
+    path = tmp_path / "data.cache"
+    len(dataset.cache(tmp_path))
+    data = bytearray(path.read_bytes())
+    data[data.index(bytes([180]) * 6000) + 10] ^= 64
+    path.write_bytes(data)
+    _, error = until_error(dataset.cache(tmp_path)[order])
+    assert isinstance(error, hr.DataError)
+    assert f"{path} is damaged at byte" in str(error) and "checksum. Delete it" in str(error)
+    rest = load(dataset.cache(tmp_path)[order].skip_errors(4), **executor)
+    assert all((each == each[0]).all() for each in rest)
+    assert 180 in set(range(200)) - {each[0] for each in rest} <= set(range(177, 184))
+
+
+def test_times_keep_their_zone_and_their_fold(tmp_path):
+    oslo, hour = ZoneInfo("Europe/Oslo"), datetime.timedelta(hours=1)
+    zones = None, datetime.UTC, oslo, datetime.timezone(-hour), datetime.timezone(hour, "CET")
+    twice = datetime.datetime(2020, 10, 25, 2, 30)  # in Oslo
+    moments = [twice.replace(tzinfo=zone, fold=fold) for zone in zones for fold in (0, 1)]
+    moments += [datetime.time(8, tzinfo=oslo), datetime.datetime(2020, 3, 29, 2, 30, tzinfo=oslo)]
+    assert list(map(repr, hr.source(moments).cache(tmp_path))) == list(map(repr, moments))
+    nameless = twice.replace(tzinfo=dateutil.tz.tzstr("EST5EDT"))
+    with pytest.raises(hr.DataError, match="time zone by its name"):
+        len(hr.source([nameless]).cache(tmp_path))
+
+
+@dataclasses.dataclass
+class Photo:
+    path: Path
+
+
+class Folder:
+    def __init__(self, paths):
+        self.samples = [(path, 0) for path in paths]
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        return self.samples[index][0]
+
+
+def looked_up(table):
+    return hr.range(len(table)).map(lambda i: table[i])
+
+
+NAMING = {
+    "pairs": lambda paths: hr.source([(path, "cat") for path in paths]).map(lambda x: x[0]),
+    "a tuple of one": lambda paths: hr.source(((0, paths[-1]),)).map(lambda x: x[1]),
+    "dicts": lambda paths: hr.source([{"in": [p]} for p in paths]).map(lambda x: x["in"][0]),
+    "dataclasses": lambda paths: hr.source([Photo(Path(p)) for p in paths]).map(lambda x: x.path),
+    "a first that is missing": lambda paths: hr.source(["no/file", *paths]).skip(1),
+    "a column": lambda paths: hr.arrays({"path": paths}).map(lambda x: x["path"]),
+    "an array": lambda paths: hr.source(np.array(paths)),
+    "a dataset's own list": lambda paths: hr.source(Folder(paths)),
+    "a captured list": looked_up,
+    "a captured dict": lambda paths: looked_up(dict(enumerate(paths))),
+    "a captured series": lambda paths: looked_up(pd.Series(paths)),
+}
+
+
+@pytest.mark.parametrize("naming", NAMING)
+def test_a_changed_file_that_the_data_names_rebuilds_it(naming, tmp_path):
+    paths, folder = [str(tmp_path / f"{n}.txt") for n in range(70)], tmp_path / "cache"
+    for path in paths:
+        Path(path).write_text("old")
+
+    def texts():
+        return NAMING[naming](paths).map(lambda path: Path(path).read_text())
+
+    assert list(texts().cache(folder))[-1] == "old"
+    assert is_reused(folder, texts())
+    Path(paths[-1]).write_text("newer")
+    assert list(texts().cache(folder))[-1] == "newer"
+
+
+def test_a_log_among_the_settings_does_not_rebuild_it(tmp_path):
+    log = tmp_path / "train.log"
+    log.touch()
+    settings = {"log": str(log), "scale": 2}
+    dataset = hr.range(3).map(lambda i: i * settings["scale"] * bool(log))
+    len(dataset.cache(tmp_path))
+    log.write_text("epoch 1")
+    assert is_reused(tmp_path, dataset)
 
 
 @pytest.mark.parametrize("named", [["planted", "Pair"], ["subprocess", "Popen"]])

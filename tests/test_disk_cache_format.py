@@ -1,11 +1,14 @@
-"""A cache's file of format version 1 stays readable. Running this module writes the fixture."""
+"""A cache's file of each format version stays readable. Running this module writes the latest."""
 
+import datetime
 import json
 import shutil
 import tempfile
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
 import numpy as np
+import pytest
 from pipelines import Pair, Step
 from support import assert_same
 from tfds_files import write_robot
@@ -13,13 +16,13 @@ from tfds_files import write_robot
 import headrace as hr
 from headrace.core.run import Run
 from headrace.core.scope import Scope
-from headrace.operators.disk_cache.files import MappedFile
+from headrace.operators.disk_cache.files import VERSION, MappedFile
 from headrace.operators.disk_cache.store import Store, classes_of
 
-FIXTURE = Path(__file__).parent / "fixtures" / "cache-v1"
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
-def dataset(folder):
+def dataset(folder, version):
     """A table, then values of other kinds, then episodes with encoded frames."""
     alike = hr.source([Pair(np.float32([i, 0.5]), {"n": i}) for i in range(3)])
     others = [
@@ -27,18 +30,24 @@ def dataset(folder):
         Step(np.array(["a", 1], object), 2j),
         np.zeros(1, [("a", "<i2"), ("b", ">f8", (2,))]),
     ]
+    if version > 1:
+        others.append(
+            datetime.datetime(2020, 10, 25, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Oslo"))
+        )
+        others.append(np.arange(20_000).astype(np.uint8))  # for a second page
     return hr.concat([alike, hr.source(others), hr.rlds(write_robot(folder, [2]))])
 
 
-def test_version_1_is_read(tmp_path):
-    file = MappedFile.open(str(FIXTURE))
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_each_version_is_read(version, tmp_path):
+    file = MappedFile.open(str(FIXTURES / f"cache-v{version}"))
     store = Store(file, classes_of(json.loads(file.summary()), []))
     assert store.index_is_sound()
     blocks = store.read(np.arange(len(store.keys)), Run(Scope()))
-    assert_same([row for block in blocks for row in block.rows()], list(dataset(tmp_path)))
+    assert_same([row for block in blocks for row in block.rows()], list(dataset(tmp_path, version)))
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        len(dataset(Path(temporary, "robot")).cache(temporary))
-        shutil.copyfile(Path(temporary, "data.cache"), FIXTURE)
+        len(dataset(Path(temporary, "robot"), VERSION).cache(temporary))
+        shutil.copyfile(Path(temporary, "data.cache"), FIXTURES / f"cache-v{VERSION}")

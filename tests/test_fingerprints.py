@@ -134,7 +134,8 @@ def test_a_new_revision_rebuilds_the_caches_of_that_stage_only(use, tmp_path, mo
 
 
 def test_every_stage_and_reader_has_a_tag_of_its_own_and_a_revision(met):
-    classes = {type(value) for value in met} - {hr.Shared}  # which counts by its value alone
+    by_value = {hr.Shared, fingerprints._Unrelated}
+    classes = {type(value) for value in met} - by_value
     assert not [cls for cls in classes if tag_of(cls) is None]
     assert len({tag_of(cls).name for cls in classes}) == len(classes)
     names = {value.name.partition("(")[0] for value in met if isinstance(value, Node)}

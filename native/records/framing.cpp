@@ -1,6 +1,6 @@
 #include "framing.h"
 
-#include "crc32c.h"
+#include "../common/crc32c.h"
 
 namespace headrace {
 namespace {

@@ -9,7 +9,7 @@
 #include <memory>
 #include <system_error>
 
-#include "crc32c.h"
+#include "../common/crc32c.h"
 #include "reading.h"
 #include "to_python.h"
 

@@ -4,7 +4,7 @@
 SECONDS ?= 60
 SEED ?= $(shell date +%s)
 BUILD := ../../../build/fuzz
-SOURCES := fuzz.cpp $(addprefix ../,crc32c.cpp decoders.cpp example.cpp framing.cpp locations.cpp reading.cpp source.cpp)
+SOURCES := fuzz.cpp $(addprefix ../,../common/crc32c.cpp decoders.cpp example.cpp framing.cpp locations.cpp reading.cpp source.cpp)
 HEADERS := $(wildcard *.h ../*.h ../../common/*.h)
 FLAGS := -std=c++17 -O1 -g -Wall -Wextra -D_GLIBCXX_ASSERTIONS -I..
 

@@ -4,7 +4,7 @@
 #include <random>
 #include <string>
 
-#include "crc32c.h"
+#include "../common/crc32c.h"
 #include "decoders.h"
 
 namespace headrace {

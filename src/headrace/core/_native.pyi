@@ -121,6 +121,19 @@ def memfd_create(name: str, /) -> int:
 def map_private(descriptor: int, size: int, /) -> npt.NDArray[np.uint8]:
     """A file's bytes, shared with other processes until they are written to."""
 
+def page_checksums(data: npt.NDArray[np.uint8], /) -> bytes:
+    """Four bytes for each 16 KiB, and for the rest."""
+
+class Pages:
+    """Verifies each page of `data` against its checksum, when it is first asked about."""
+
+    def __init__(
+        self, data: npt.NDArray[np.uint8], checksums: npt.NDArray[np.uint8], /
+    ) -> None: ...
+    def is_sound(self, offset: int, size: int, /) -> bool: ...
+    def rows_are_sound(self, positions: _Positions, row_bytes: int, /) -> bool:
+        """Of a table at the start of the data."""
+
 class Taker:
     """An iterator that pops `_rows`. For the last of them, or none, it calls `_next_at_an_edge`."""
 

@@ -28,6 +28,7 @@ import numpy as np
 
 from headrace.core.file_version import FileVersion, mapped_at
 from headrace.core.modules import is_installed, is_library_file, usual_name
+from headrace.core.named_files import files_named_in, is_collection
 from headrace.core.node import Node
 from headrace.core.revisions import revised
 from headrace.core.shared import Shared
@@ -36,6 +37,7 @@ from headrace.core.tags import fields_of, tag_of
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _PLAIN_MARSHAL = 2  # later versions also record which equal values are one object
 _BYTES_AT_ONCE = 2**24
+_MANY_ENTRIES = 64
 
 
 class Fingerprint(NamedTuple):
@@ -47,10 +49,38 @@ class Fingerprint(NamedTuple):
     """All that were met."""
 
 
+class _Unrelated(list[Any]):
+    """Values that one function happens to use. They hash as a list, but are no collection."""
+
+
+class _NamedFiles:
+    """The files that collections name, beyond those whose version a stage has given itself."""
+
+    def __init__(self) -> None:
+        self.given: set[str] = set()
+        self._found: set[FileVersion] = set()
+        self._within: int | None = None
+
+    def look_at(self, value: Any, height: int) -> None:
+        """`height` is that of the walk's stack, by which it tells when a collection has ended."""
+        if self._within is not None and height >= self._within:
+            return
+        self._within = None
+        if isinstance(value, Node) and type(items := getattr(value, "elements", None)) is tuple:
+            self._found.update(files_named_in(items))  # however few, a source's are a collection
+        elif is_collection(value):
+            self._found.update(files_named_in(value))
+            if len(value) > _MANY_ENTRIES:  # to look into each again would be slow
+                self._within = height
+
+    def others(self) -> list[FileVersion]:
+        return sorted(file for file in self._found if file.path not in self.given)
+
+
 def fingerprint(root: object) -> Fingerprint:
     files, code = hashlib.sha256(), hashlib.sha256()
     met: dict[int, tuple[int, object]] = {}  # it keeps each value alive, and so its id unique
-    waiting = [root]
+    named, waiting = _NamedFiles(), [root]
     while waiting:
         value = waiting.pop()
         kind = type(value)
@@ -58,22 +88,26 @@ def fingerprint(root: object) -> Fingerprint:
             code.update(marshal.dumps(value, _PLAIN_MARSHAL))  # type: ignore[arg-type]
         elif isinstance(value, FileVersion):
             files.update(ascii(tuple(value)).encode())
+            named.given.add(value.path)
         elif id(value) in met:
             code.update(b"@%d;" % met[id(value)][0])
         else:
             if kind not in (tuple, frozenset, types.CodeType):
                 met[id(value)] = len(met), value
+            named.look_at(value, len(waiting))
             parts = _parts(value)
             code.update(b"(%d;" % len(parts))
             waiting += reversed(parts)
+    for file in named.others():
+        files.update(ascii(tuple(file)).encode())
     classes = [value for _, value in met.values() if isinstance(value, type)]
     return Fingerprint(files.hexdigest(), code.hexdigest(), classes)
 
 
 def _parts(value: Any) -> list[Any]:
     kind = type(value)
-    if kind is tuple or kind is list:
-        return [kind.__name__, *_together(value)]
+    if kind is tuple or kind is list or kind is _Unrelated:
+        return ["tuple" if kind is tuple else "list", *_together(value)]
     if kind is dict or kind is types.MappingProxyType:
         return ["dict", *_together(value), *_together(value.values())]
     if kind is set or kind is frozenset:
@@ -179,7 +213,7 @@ def _of_class(cls: type) -> list[Any]:
 
 
 def _of_function(fn: types.FunctionType) -> list[Any]:
-    cells = []
+    cells = _Unrelated()
     for cell in fn.__closure__ or ():
         try:
             cells.append(cell.cell_contents)
@@ -223,7 +257,7 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 
 def _in_own_modules(values: list[Any], attributes: Iterable[str]) -> list[Any]:
     """What `helpers.text.clean` stands for, in a function that has `helpers` among `values`."""
-    reached: list[Any] = []
+    reached = _Unrelated()
     seen = set()
     while values:
         module = values.pop()

@@ -260,18 +260,19 @@ class _Embedded(FileRef):
         return Stamp(self._size, 0)
 
     def open(self, stamp: Stamp | None = None) -> Handle:
-        return _InMemory(self, self._file.span(self._offset, self._size))
+        return _InMemory(self, self._file, self._offset)
 
 
 class _InMemory(Handle):
-    __slots__ = ("_contents",)
+    __slots__ = ("_file", "_start")
 
-    def __init__(self, ref: FileRef, contents: Array) -> None:
+    def __init__(self, ref: FileRef, file: MappedFile, start: int) -> None:
         self.ref, self.path, self.stamp = ref, ref.path, ref.stamp()
-        self._contents = contents
+        self._file, self._start = file, start
 
     def read(self, offset: int, count: int) -> bytes:
-        return self._contents[offset : offset + count].tobytes()
+        count = min(count, self.stamp.size - offset)
+        return self._file.span(self._start + offset, count).tobytes() if count > 0 else b""
 
     def close(self) -> None:
         pass

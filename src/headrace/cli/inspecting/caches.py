@@ -53,7 +53,7 @@ class _Stored(Node):
         file = MappedFile.open(path)
         if file is None:
             raise DataError(
-                f"The cache {path} is cut short, or not of version {VERSION}. {_REBUILD}"
+                f"The cache {path} is cut short, or of a later version than {VERSION}. {_REBUILD}"
             )
         try:
             names = json.loads(file.summary())["classes"]

@@ -1,8 +1,12 @@
 """A cache's file: how it is written, published and mapped.
 
-It starts with a header of 64 bytes, which says where its summary is. A builder writes a draft,
-which it keeps locked, and renames that once it is on the disk. So the cache's own name only ever
-has a whole file, and a draft that nobody has locked is that of a builder that was killed.
+    header | body | a checksum for each page of the body | summary
+
+The header has 64 bytes, and says where the other parts lie. Version 1 lacks the pages' checksums.
+
+A builder writes a draft, which it keeps locked, and renames that once it is on the disk. So the
+cache's own name only ever has a whole file, and a draft that nobody has locked is that of a builder
+that was killed.
 
 Readers keep the file open and workers get its descriptor, so replacing it disturbs no running job.
 """
@@ -22,16 +26,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.core import _native
 from headrace.core.errors import DataError
+from headrace.core.keys import Positions
 from headrace.core.memory_file import MemoryFile
 
-VERSION = 1
+VERSION = 2
 HEADER_BYTES = 64
 
 MAGIC = b"Headrace cache\r\n"
-_HEADER = struct.Struct("<16sII16sQQ")
+_HEADER = struct.Struct("<16sII16sQQQ")
 _ALIGNMENT = 16
-_BUFFER_BYTES = 1 << 20
+_BUFFER_BYTES = 1 << 20  # a whole number of pages
 
 _open_files: weakref.WeakValueDictionary[bytes, MappedFile] = weakref.WeakValueDictionary()
 
@@ -47,6 +53,12 @@ class _Header(NamedTuple):
 
     summary_offset: int
     summary_size: int
+    body_end: int
+    """Zero in version 1."""
+
+    @property
+    def is_known(self) -> bool:
+        return self.magic == MAGIC and self.version == (VERSION if self.body_end else 1)
 
 
 class Draft:
@@ -54,8 +66,11 @@ class Draft:
         self._path = path
         self._token = os.urandom(16)
         self.name = path.with_name(f"{path.name}.{self._token.hex()}.draft")
-        self._file = self.name.open("x+b", _BUFFER_BYTES)
+        self._file = self.name.open("x+b")
         self._end = 0
+        self._buffer = memoryview(bytearray(_BUFFER_BYTES))
+        self._buffered = 0
+        self._checksums = bytearray()
 
     def begin(self) -> None:
         with contextlib.suppress(OSError):  # some network file systems have no locks
@@ -66,15 +81,28 @@ class Draft:
     def append(self, data: Any, *, aligned: bool = False) -> tuple[int, int]:
         """Writes a contiguous buffer, and gives its offset and size."""
         if aligned and self._end % _ALIGNMENT:
-            self._end += self._file.write(bytes(-self._end % _ALIGNMENT))
-        offset = self._end
-        self._end += self._file.write(data)
-        return offset, self._end - offset
+            self.append(bytes(-self._end % _ALIGNMENT))
+        rest = memoryview(data).cast("B")
+        offset, size = self._end, len(rest)
+        self._end += size
+        while len(rest) >= (room := _BUFFER_BYTES - self._buffered):
+            self._buffer[self._buffered :], rest = rest[:room], rest[room:]
+            self._write_pages(_BUFFER_BYTES)
+        self._buffer[self._buffered : self._buffered + len(rest)] = rest
+        self._buffered += len(rest)
+        return offset, size
+
+    def _write_pages(self, size: int) -> None:
+        self._checksums += _native.page_checksums(np.frombuffer(self._buffer, np.uint8, size))
+        self._file.write(self._buffer[:size])
+        self._buffered = 0
 
     def publish(self, summary: bytes) -> MappedFile:
-        place = self.append(summary)
+        self._write_pages(self._buffered)
+        self._file.write(self._checksums + summary)
         self._file.seek(0)
-        self._file.write(_HEADER.pack(MAGIC, VERSION, zlib.crc32(summary), self._token, *place))
+        places = self._end + len(self._checksums), len(summary), self._end
+        self._file.write(_HEADER.pack(MAGIC, VERSION, zlib.crc32(summary), self._token, *places))
         self._file.flush()
         os.fsync(self._file.fileno())
         file = _Descriptor(os.dup(self._file.fileno()), self._token, str(self._path))
@@ -124,7 +152,7 @@ def _opened(path: str) -> _Descriptor | None:
         closing.callback(os.close, descriptor)
         header = _header_of(descriptor)
         size = header.summary_offset + header.summary_size
-        if header[:2] != (MAGIC, VERSION) or size != os.fstat(descriptor).st_size:
+        if not header.is_known or size != os.fstat(descriptor).st_size:
             return None
         closing.pop_all()
     return _Descriptor(descriptor, header.token, path)
@@ -151,25 +179,50 @@ class MappedFile:
         self.file, self.path = file, path
         mapping = mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ)
         self.bytes = np.frombuffer(mapping, np.uint8)
+        header = _header_of(file.descriptor)
+        self._pages = None
+        if header.body_end:
+            body = self.bytes[HEADER_BYTES : header.body_end]
+            self._pages = _native.Pages(body, self.bytes[header.body_end : header.summary_offset])
         _open_files.setdefault(file.token, self)
 
     @classmethod
     def open(cls, path: str) -> MappedFile | None:
-        """None unless there is a whole file of this version."""
+        """None unless there is a whole file of a known version."""
         file = _opened(path)
-        return None if file is None else cls(file, path)
+        try:
+            return None if file is None else cls(file, path)
+        except ValueError:  # its header is damaged
+            return None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _found, (self.path, self.file.token)
 
     def summary(self) -> bytes:
         header = _header_of(self.file.descriptor)
-        summary = self.span(header.summary_offset, header.summary_size).tobytes()
+        summary = self.unverified_span(header.summary_offset, header.summary_size).tobytes()
         if zlib.crc32(summary) != header.checksum:
             raise ValueError("its summary does not match its checksum")
         return summary
 
     def span(self, offset: int, size: int) -> np.ndarray[Any, Any]:
+        """Bytes of the body, or a `DataError` if they are not as they were written."""
+        data = self.unverified_span(offset, size)
+        if self._pages is not None and not self._pages.is_sound(offset - HEADER_BYTES, size):
+            raise self.damaged(offset, "what lies there does not match its checksum")
+        return data
+
+    def rows_are_sound(self, positions: Positions, row_bytes: int) -> bool:
+        """Of a table at the start of the body."""
+        return self._pages is None or self._pages.rows_are_sound(positions, row_bytes)
+
+    def damaged(self, offset: int, why: object) -> DataError:
+        return DataError(
+            f"The cache {self.path} is damaged at byte {offset:,}: {why}. Delete it, and it will "
+            "be built again."
+        )
+
+    def unverified_span(self, offset: int, size: int) -> np.ndarray[Any, Any]:
         if not 0 <= offset <= offset + size <= len(self.bytes):
             raise ValueError(f"{size:,} bytes at {offset:,} are outside the file")
         return self.bytes[offset : offset + size]

@@ -1,9 +1,10 @@
 """The elements in a cache's file.
 
-    header | table | the other elements | keys | extents | summary
+    table | the other elements | keys | extents
 
-Elements are records of a table for as long as they are alike, as in memory. Each later one has an
-extent: the offset and size of its JSON. The summary is JSON too, and says where all this lies.
+That is its body. Elements are records of a table for as long as they are alike, as in memory. Each
+later one has an extent: the offset and size of its JSON. The file's summary is JSON too, and says
+where all this lies.
 """
 
 from __future__ import annotations
@@ -146,7 +147,7 @@ class Store:
         self._reader = Reader(file, classes)
         summary = json.loads(file.summary())
         offset, size, self._index_checksum = summary["index"]
-        self._index = file.span(offset, size).view("<u8")
+        self._index = file.unverified_span(offset, size).view("<u8")  # it has its own checksum
         self.keys = self._index[: summary["elements"]]
         self._extents = self._index[summary["elements"] :].reshape(-1, 2)
         self._in_table: int = 0
@@ -156,7 +157,8 @@ class Store:
             numbered = self._reader.value(bytes.fromhex(structure))
             record = record_of((plain_dtype(kind), tuple(shape)) for kind, shape in fields)
             self._layout = Layout(_structure(numbered, classes, leaves), record, as_python)
-            self._records = file.span(HEADER_BYTES, self._in_table * record.itemsize).view(record)
+            table = file.unverified_span(HEADER_BYTES, self._in_table * record.itemsize)
+            self._records = table.view(record)
             if not len(leaves) == len(fields) == len(as_python):
                 raise ValueError("the table's fields are miscounted")
         if self._in_table + len(self._extents) != summary["elements"]:
@@ -172,7 +174,13 @@ class Store:
         in_table, keys = self._in_table, self.keys
 
         def read_table(part: Positions) -> Iterator[Block]:
-            return self._layout.read(self._records, part, keys, run)
+            for block in self._layout.read(self._records, part, keys, run):
+                own, part = part[: len(block)], part[len(block) :]
+                if self._file.rows_are_sound(own, self._records.itemsize):
+                    yield block
+                else:
+                    pairs = list(zip(own.tolist(), block.rows(), strict=True))
+                    yield from call_rows("cache", self._if_sound, Rows(pairs, block.keys), run)
 
         def read_rest(part: Positions) -> Iterator[Block]:
             extents = self._extents[part - in_table].tolist()
@@ -180,14 +188,16 @@ class Store:
 
         return read_table_or_rest(positions, in_table, len(keys), read_table, read_rest, run)
 
+    def _if_sound(self, pair: tuple[int, Any]) -> Any:
+        (position, element), size = pair, self._records.itemsize
+        self._file.span(HEADER_BYTES + position * size, size)
+        return element
+
     def _element(self, extent: list[int]) -> Any:
         try:
             return self._reader.value(self._file.span(*extent).tobytes())
         except DAMAGE as error:
-            raise DataError(
-                f"The cache {self._file.path} is damaged at byte {extent[0]:,}: {error}. Delete "
-                "it, and it will be built again."
-            ) from error
+            raise self._file.damaged(extent[0], error) from error
 
 
 def _attached(file: MemoryFile, path: str, classes: list[type]) -> Store:

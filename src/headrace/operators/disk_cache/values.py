@@ -14,6 +14,7 @@ import functools
 import importlib
 import json
 import math
+import zoneinfo
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from pathlib import Path, PosixPath
@@ -217,6 +218,43 @@ def _of_bytes(value: Any, writer: Writer) -> Any:
     return writer.draft.append(value)
 
 
+def _of_moment(value: datetime.time | datetime.datetime, _: Writer) -> Any:
+    """Its text, where that says it all. Else the local time, its `fold` and its time zone."""
+    zone = value.tzinfo
+    described: Any
+    key = getattr(zone, "key", None) or getattr(zone, "zone", None)  # zoneinfo's, and pytz's
+    if zone is None or zone is datetime.UTC:
+        if not value.fold:
+            return str(value)
+        described = None if zone is None else [0, None]
+    elif key and (isinstance(zone, zoneinfo.ZoneInfo) or zone.utcoffset(None) is None):
+        described = key
+        if isinstance(value, datetime.datetime):  # pytz has no `fold` for an hour that repeats
+            value = value.astimezone(zoneinfo.ZoneInfo(key))
+    elif (offset := zone.utcoffset(None)) is not None:
+        described = [offset.total_seconds(), zone.tzname(None)]
+    else:
+        raise DataError(
+            f"cache(path) stores a time zone by its name, but got {type_name(zone)}, which has "
+            "none. Convert the time in a map first, as with astimezone(ZoneInfo('Europe/Paris'))."
+        )
+    return [str(value.replace(tzinfo=None)), value.fold, described]
+
+
+def _moment(cls: type[datetime.time | datetime.datetime], parts: Any, _: Reader) -> Any:
+    if isinstance(parts, str):
+        return cls.fromisoformat(parts)
+    text, fold, zone = parts
+    if isinstance(zone, str):
+        zone = zoneinfo.ZoneInfo(zone)
+    elif zone is not None:
+        offset, name = datetime.timedelta(seconds=zone[0]), zone[1]
+        zone = datetime.timezone(offset)
+        if name not in (None, zone.tzname(None)):
+            zone = datetime.timezone(offset, name)
+    return cls.fromisoformat(text).replace(tzinfo=zone, fold=fold)
+
+
 register(np.ndarray, "array", _of_array, _array)
 register(np.memmap, "array", _of_array, _array)
 register(dict, "dict", _of_dict, lambda parts, _: dict(zip(*parts, strict=True)))
@@ -236,5 +274,5 @@ register(
 _register_as_text(PosixPath, "path", Path)
 _register_as_text(decimal.Decimal, "decimal", decimal.Decimal)
 _register_as_text(datetime.date, "date", datetime.date.fromisoformat)
-_register_as_text(datetime.time, "time", datetime.time.fromisoformat)
-_register_as_text(datetime.datetime, "datetime", datetime.datetime.fromisoformat)
+register(datetime.time, "time", _of_moment, functools.partial(_moment, datetime.time))
+register(datetime.datetime, "datetime", _of_moment, functools.partial(_moment, datetime.datetime))

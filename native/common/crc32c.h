@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "../common/bytes.h"
+#include "bytes.h"
 
 namespace headrace {
 
