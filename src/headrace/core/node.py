@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, Self, cast
 
 from headrace.core.blocks import Block, Failure
@@ -188,6 +188,10 @@ class Node:
     def size(self) -> dict[str, Any]:
         """The same for how much data a source has."""
         return {"length": self.length()} if self.indexed and not self.inputs else {}
+
+    def file_paths(self) -> Sequence[object]:
+        """Those that a source reads or gives, in its order. `str` of each is fit to be shown."""
+        return ()
 
     def made_from(self) -> object:
         """All that the output depends on, by which a cache on disk knows that it is stale.

@@ -13,7 +13,7 @@ REVISIONS = {
     # Readers.
     "array_record": 1,
     "csv": 1,
-    "decode_image": 1,
+    "decode_image": 2,
     "files": 1,
     "hdf5_episodes": 1,
     "jsonl": 1,
@@ -27,8 +27,8 @@ REVISIONS = {
     # Other sources, and operators.
     "anchors": 1,
     "arrays": 1,
-    "batch": 1,
-    "bucket": 1,
+    "batch": 2,
+    "bucket": 2,
     "cache": 1,
     "concat": 1,
     "enumerate": 1,
@@ -56,7 +56,7 @@ REVISIONS = {
     "take": 1,
     "transform": 1,
     "unbatch": 1,
-    "window": 1,
+    "window": 2,
     "zip": 1,
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import sys
@@ -12,6 +13,7 @@ from headrace.core import tensors, trees
 from headrace.core.arguments import type_name
 from headrace.core.blocks import Block, Column, Columns
 from headrace.core.errors import DataError
+from headrace.core.exact_arrays import has_mask, mask_of, may_be_rounded, unrounded
 from headrace.core.late import _native, np
 from headrace.core.trees import describe_path
 
@@ -70,41 +72,70 @@ def stack_block(block: Block) -> Columns | None:
     return Columns(structure, arrays, block.keys, borrowed=borrowed)
 
 
-def collate(rows: list[Any], pad: Any = None) -> Any:
-    """One element like each of `rows`, with their leaves stacked."""
+def collate(rows: list[Any], pad: Any = None, *, optional: bool = False) -> Any:
+    """One element like each of `rows`, with their leaves stacked.
+
+    With `optional`, a field of plain Python values may be absent from some, as in JSON records.
+    """
     transposed = trees.transpose(rows)
     if transposed is None:
-        return _collate_by_name(rows, "", pad)
+        return _collate_by_name(rows, "", pad, optional)
     structure, columns = transposed
     leaves = [stack_alike(column) for column in columns]
     if any(leaf is None for leaf in leaves):
         for i, path in enumerate(trees.paths(structure)):
             if leaves[i] is None:
-                leaves[i] = _stack_leaf(columns[i], path, pad)
+                leaves[i] = _collate_by_name(columns[i], path, pad, optional)
     return trees.unflatten(structure, leaves)
 
 
-def _collate_by_name(items: list[Any], path: str, pad: Any) -> Any:
-    """For rows whose containers differ, which is fine if it is only in the order of keys."""
-    first = trees.open_container(items[0])
-    if first is None:
+def _collate_by_name(items: list[Any], path: str, pad: Any, optional: bool) -> Any:
+    """For rows whose containers differ: in the order of keys, or in optional fields."""
+    first = items[0]
+    if optional and path and first is None:
+        first = next((item for item in items if item is not None), None)
+    opened = trees.open_fields(first)
+    if opened is None:
         return _stack_leaf(items, path, pad)
-    kind, children = first
-    names = trees.child_names(kind, len(children))
+    kind = opened[0]
+    may_differ = optional and isinstance(first, Mapping)
     by_name = []
     for item in items:
-        opened = trees.open_container(item)
-        fields = opened and dict(
-            zip(trees.child_names(opened[0], len(opened[1])), opened[1], strict=True)
-        )
-        if not isinstance(fields, dict) or fields.keys() != set(names):
-            raise _unlike(path, items[0], item)
+        fields = {} if item is None and may_differ and path else _fields_of(item)
+        if fields is None:
+            raise _unlike(path, first, item)
         by_name.append(fields)
-    stacked = [
-        _collate_by_name([f[name] for f in by_name], f"{path}/{name}" if path else str(name), pad)
-        for name in names
-    ]
+    names = tuple(dict.fromkeys(itertools.chain(_fields_of(first) or (), *by_name)))
+    # Elements that have no field in common are of two kinds, and none is optional.
+    may_differ &= bool(path) or any(all(name in each for each in by_name) for name in names)
+    stacked = []
+    for name in names:
+        values = [fields.get(name) for fields in by_name]
+        inner = f"{path}/{name}" if path else str(name)
+        has_it = [name in fields for fields in by_name]
+        if not all(has_it) and not (may_differ and all(map(_is_like_json, values))):
+            other = items[has_it.index(not has_it[0])]
+            raise _unlike(path, items[0], other)
+        if all(has_it) or any(isinstance(value, dict) for value in values):
+            stacked.append(_collate_by_name(values, inner, pad, optional))
+        else:
+            stacked.append(_objects(values))
+    if isinstance(kind, trees.Container):
+        kind = trees.Container(kind.cls, names, kind.default_factory)
+    elif kind is not None:
+        kind = names
     return trees.unflatten((kind, (None,) * len(names)), stacked)
+
+
+def _fields_of(item: Any) -> dict[Any, Any] | None:
+    if (opened := trees.open_fields(item)) is None:
+        return None
+    return dict(zip(trees.child_names(opened[0], len(opened[1])), opened[1], strict=True))
+
+
+def _is_like_json(value: Any) -> bool:
+    """An array that is absent is more likely a mistake, and could not be used beside None."""
+    return value is None or type(value) in (bool, int, float, str, bytes, list, dict)
 
 
 def _stack_leaf(items: list[Any], path: str, pad: Any) -> Any:
@@ -112,10 +143,10 @@ def _stack_leaf(items: list[Any], path: str, pad: Any) -> Any:
         return _numbers(items)
     if all(map(tensors.is_tensor, items)):
         return _stack_tensors(items, path, pad)
-    arrays = [_as_array(item, path) for item in items]
     for item in items:
-        if trees.open_container(item) is not None:
+        if type(item) not in (list, np.ndarray) and trees.open_fields(item) is not None:
             raise _unlike(path, items[0], item)
+    arrays = [_as_array(item, path) for item in items]
     # An empty list could be of numbers or of anything else, so it goes along with the others.
     telling = [i for i, item in enumerate(items) if not (type(item) is list and not item)] or [0]
     if all(arrays[i] is None for i in telling):
@@ -125,13 +156,40 @@ def _stack_leaf(items: list[Any], path: str, pad: Any) -> Any:
         numeric = next(items[i] for i in telling if arrays[i] is not None)
         other = next(items[i] for i in telling if arrays[i] is None)
         raise _unlike(path, numeric, other)
+    masked = "numpy.ma" in sys.modules and any(map(has_mask, items))
+    if masked:  # `np.ma.masked` is a float, whatever it stands for
+        telling = [i for i in telling if items[i] is not np.ma.masked] or telling
     dtypes = {found[i].dtype for i in telling}
     if len({dtype.kind if dtype.kind not in "biufc" else "f" for dtype in dtypes}) > 1:
         raise DataError(
             f"Expected one kind of value in {describe_path(path)}, but got the dtypes "
             f"{' and '.join(sorted(map(str, dtypes)))}. Convert them in a map first."
         )
-    return _stack_shapes(found, np.result_type(*dtypes), path, pad)
+    stacked = _stack_shapes(found, np.result_type(*dtypes), path, pad)
+    if _may_have_lost_integers(stacked, dtypes, items):
+        objects = [
+            np.array(item if isinstance(item, list) else array, object)
+            for item, array in zip(items, found, strict=True)
+        ]
+        stacked = unrounded(stacked, _stack_shapes(objects, np.dtype(object), path, pad))
+    return _with_masks(stacked, items, path) if masked else stacked
+
+
+def _may_have_lost_integers(stacked: Array, dtypes: set[np.dtype[Any]], items: list[Any]) -> bool:
+    if stacked.dtype.kind not in "fc":
+        return False
+    if all(dtype.kind in "biu" for dtype in dtypes):  # int64 beside uint64
+        return True
+    return (len(dtypes) > 1 or list in map(type, items)) and may_be_rounded(stacked)
+
+
+def _with_masks(stacked: Array, items: list[Any], path: str) -> Any:
+    """What padding adds is not masked."""
+    masks = list(map(mask_of, items))
+    mask = _stack_shapes(masks, masks[0].dtype, path, False)
+    like = (item for item in items if has_mask(item) and item is not np.ma.masked)
+    first = next((item for item in like if getattr(item, "dtype", None) == stacked.dtype), None)
+    return np.ma.MaskedArray(stacked, mask, fill_value=getattr(first, "fill_value", None))
 
 
 def _stack_tensors(items: list[Any], path: str, pad: Any) -> Any:
@@ -206,8 +264,9 @@ def _as_array(item: Any, path: str) -> Array | None:
         return np.asarray(item) if known else None
     first: Any = item
     for _ in range(_native.MAX_NESTING):
-        if isinstance(first, list | tuple) and first:
-            first = first[0]
+        if not (isinstance(first, list | tuple) and first):
+            break
+        first = first[0]
     if not (
         isinstance(first, (*_number_types(), np.ndarray)) or (isinstance(first, list) and not first)
     ):
@@ -219,13 +278,18 @@ def _as_array(item: Any, path: str) -> Array | None:
             f"Expected lists of equal lengths within {describe_path(path)}, but one element holds "
             "lists of different lengths. Pad them in a map first, or pass collate= to batch."
         ) from None
+    if array.dtype.hasobject and all(type(each) in _PYTHON_NUMBERS for each in array.flat):
+        with contextlib.suppress(OverflowError, TypeError):
+            return array.astype(float)  # integers of over 64 bits, which `unrounded` puts back
     return array if array.dtype.kind in "biufcmM" else None
 
 
 def _numbers(items: list[Any]) -> Array:
     array = np.array(items)
-    if array.dtype.kind == "f" and all(isinstance(item, int | np.integer) for item in items):
-        return _objects(items)  # no integer dtype holds them all, and floats would round them
+    if array.dtype.kind in "fc" and (
+        may_be_rounded(array) or all(isinstance(item, int | np.integer) for item in items)
+    ):
+        return unrounded(array, _objects(items))
     return array
 
 
@@ -242,7 +306,7 @@ def _unlike(path: str, first: Any, other: Any) -> DataError:
 
 
 def _sketch(value: Any) -> str:
-    opened = trees.open_container(value)
+    opened = trees.open_fields(value)
     if opened is None:
         return type_name(value)
     if opened[0] is None:

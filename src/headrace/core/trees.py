@@ -1,4 +1,4 @@
-"""Elements as trees: dicts, tuples, named tuples and dataclasses around leaves.
+"""Elements as trees: mappings, tuples, named tuples and dataclasses around leaves.
 
 A structure is None for a leaf, or `(kind, children)`. The kind is None for a tuple, the keys for a
 dict, and a `Container` for the rest.
@@ -7,8 +7,8 @@ dict, and a `Container` for the rest.
 from __future__ import annotations
 
 import copy
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections import OrderedDict, UserDict, defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from headrace.core import tensors
@@ -24,7 +24,7 @@ Opener = Callable[[Any], tuple[Any, tuple[Any, ...]] | None]
 
 @tagged("core.trees.Container")
 class Container:
-    """Builds a named tuple, a dataclass or a subclass of dict from its children."""
+    """Builds a named tuple, a dataclass or a mapping from its children."""
 
     def __init__(self, cls: Any, names: tuple[Any, ...], default_factory: Any = None) -> None:
         self.cls = cls
@@ -43,9 +43,12 @@ class Container:
         items = zip(self.names, children, strict=True)
         if issubclass(self.cls, defaultdict):
             return self.cls(self.default_factory, items)
-        if issubclass(self.cls, dict):
+        if issubclass(self.cls, dict | UserDict):
             # Subclasses differ in what their constructors take; most take nothing.
-            mapping = self.cls()
+            try:
+                mapping = self.cls()
+            except TypeError:
+                mapping = {}
             for name, child in items:
                 mapping[name] = child
             return mapping
@@ -77,6 +80,18 @@ def open_container(value: Any) -> tuple[Any, tuple[Any, ...]] | None:
     return None
 
 
+def open_fields(value: Any) -> tuple[Any, tuple[Any, ...]] | None:
+    """As `open_container`, and for any other mapping, such as a tokeniser's output.
+
+    A `UserDict` is rebuilt as its own class with only its items, and the others as a dict.
+    """
+    opened = open_container(value)
+    if opened is None and isinstance(value, Mapping):
+        cls = type(value) if isinstance(value, UserDict) else dict
+        return Container(cls, tuple(value)), tuple(value[name] for name in value)
+    return opened
+
+
 def open_plain_container(value: Any) -> tuple[Any, tuple[Any, ...]] | None:
     """As `open_container`, for those that are sure to be rebuilt with nothing lost."""
     cls = type(value)
@@ -93,7 +108,7 @@ def open_plain_container(value: Any) -> tuple[Any, tuple[Any, ...]] | None:
     return open_container(value) if plain else None
 
 
-def flatten(tree: Any, opener: Opener = open_container) -> tuple[list[Any], Structure]:
+def flatten(tree: Any, opener: Opener = open_fields) -> tuple[list[Any], Structure]:
     flat = _native.flatten(tree, opener)
     if flat is None:
         raise DataError(
@@ -109,7 +124,7 @@ def unflatten(structure: Structure, leaves: list[Any]) -> Any:
 
 
 def transpose(
-    rows: list[Any], opener: Opener = open_container
+    rows: list[Any], opener: Opener = open_fields
 ) -> tuple[Structure, list[list[Any]]] | None:
     """The first row's structure and a list for each of its leaves; None if other rows differ."""
     leaves, structure = flatten(rows[0], opener)

@@ -9,11 +9,13 @@ import numpy as np
 
 from headrace.core.arguments import type_name
 from headrace.core.errors import DataError
+from headrace.core.exact_arrays import has_mask, mask_of
 
 MAX_DEPTH = 32
 
 _BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3
 _SHIFTS = np.arange(0, 64, 7, dtype=np.uint64)
+_LAST_EXACT_INTEGER = 2**24  # of float32
 _FEW = 24  # integers, below which a loop is quicker than NumPy
 
 
@@ -44,16 +46,18 @@ def _by_path(tree: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple
 def _feature(value: Any) -> bytes:
     if isinstance(value, bytes | bytearray | str):
         return _strings([value])
+    if has_mask(value) and mask_of(value).any():
+        raise ValueError(
+            "an Example has no masks. Store its .filled() and its .mask as two fields."
+        )
     if isinstance(value, list | tuple):
         if not value:
             return b""  # of no kind, so that it reads as any
         items = np.array(value, object).ravel().tolist()
         if any(isinstance(item, bytes | bytearray | str) for item in items):
             return _strings(items)  # NumPy would strip their trailing zeros
-        if all(type(item) is int for item in items) and max(items, default=0) >= 2**63:
-            if min(items) < 0 or max(items) >= 2**64:
-                raise ValueError("expected integers of at most 64 bits. Store them as text.")
-            value = np.array(items, np.uint64)  # NumPy would round them to floats
+        if items and all(isinstance(item, int | np.integer) for item in items):
+            return _integers(list(map(int, items)))
     try:
         array = np.asarray(value).ravel()
     except ValueError:
@@ -63,12 +67,37 @@ def _feature(value: Any) -> bytes:
     if array.dtype.kind == "f" or array.dtype.name == "bfloat16":
         with np.errstate(over="ignore"):
             floats = array.astype("<f4", copy=False)
-        if array.itemsize > 4 and (np.isinf(floats) & ~np.isinf(array)).any():
-            raise ValueError("an Example's floats are float32, and a value is too large for that.")
+        if array.itemsize > 4:
+            _check_rounding(array, floats)
         return _field(_FLOAT_LIST, _field(1, floats.tobytes()))
     if array.dtype.kind in "OSUT":
         return _strings(array.tolist())
     raise ValueError(f"an Example cannot hold {array.dtype}. Convert it in a map.")
+
+
+def _integers(items: list[int]) -> bytes:
+    """NumPy would make floats of large ones beside small ones."""
+    dtype = np.dtype(np.int64 if min(items) < 0 else np.uint64)
+    if min(items) < np.iinfo(dtype).min or max(items) > np.iinfo(dtype).max:
+        raise ValueError("expected integers of at most 64 bits. Store them as text.")
+    return _field(_INT64_LIST, _field(1, _varints(np.array(items, dtype))))
+
+
+def _check_rounding(exact: np.ndarray[Any, Any], rounded: np.ndarray[Any, Any]) -> None:
+    """To lose a fraction is usual for a measurement. Times and identifiers lose whole units."""
+    large = np.abs(exact) > _LAST_EXACT_INTEGER
+    if not large.any():
+        return
+    large &= np.isfinite(exact)
+    exact, rounded = exact[large], rounded[large]
+    if np.isinf(rounded).any():
+        raise ValueError("an Example's floats are float32, and a value is too large for that.")
+    for at in np.flatnonzero(np.abs(exact - rounded) >= 1)[:1]:
+        raise ValueError(
+            f"an Example's floats are float32, which would round {float(exact[at])!r} to "
+            f"{float(rounded[at])!r}. Store integers, such as a time's milliseconds. If the "
+            "rounding does no harm, convert the field with np.float32 first."
+        )
 
 
 def _strings(items: list[Any]) -> bytes:

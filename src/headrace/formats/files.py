@@ -6,6 +6,7 @@ from headrace.core.file_version import FileVersion
 from headrace.core.tags import tagged
 from headrace.dataset import Indexed
 from headrace.formats.storage import FileRef, Paths, StorageOptions, resolve
+from headrace.formats.storage.stores import without_secrets
 from headrace.operators.sources import Items
 
 
@@ -30,6 +31,9 @@ class _Files(Items):
     def __init__(self, refs: list[FileRef]) -> None:
         super().__init__("files", [ref.address for ref in refs])
         self._remote = [ref for ref in refs if ref.remote]
+
+    def file_paths(self) -> list[str]:
+        return list(map(without_secrets, self._items) if self._remote else self._items)
 
     def made_from(self) -> object:
         return [FileVersion.of(path) for path in self._items], self._remote

@@ -104,6 +104,9 @@ class PieceByPiece(Expand):
     def size(self) -> dict[str, Any]:
         return file_sizes(self._refs)
 
+    def file_paths(self) -> list[FileRef]:
+        return self._refs
+
 
 class CountedFiles(Node):
     """Files that tell how many rows each of their pieces has. A row's key is its position."""
@@ -127,6 +130,9 @@ class CountedFiles(Node):
 
     def size(self) -> dict[str, Any]:
         return file_sizes(self.refs)
+
+    def file_paths(self) -> list[FileRef]:
+        return self.refs
 
     def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
         numbers = permute(PieceNumbers(self.hidden))
@@ -196,6 +202,9 @@ class _InPieces(Node):
 
     def size(self) -> dict[str, Any]:
         return self._files.size()
+
+    def file_paths(self) -> list[FileRef]:
+        return self._files.refs
 
     def length(self) -> int:
         return self._files.length()

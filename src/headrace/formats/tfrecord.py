@@ -128,6 +128,9 @@ class PlainFiles(Node):
     def size(self) -> dict[str, Any]:
         return self.pieces.size()
 
+    def file_paths(self) -> list[FileRef]:
+        return self._paths
+
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         if not self.sequential:
             return self._read_range(cursor.count, self.length(), run)

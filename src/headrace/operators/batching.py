@@ -156,7 +156,7 @@ class Grouping(Seeded, Streaming):
         return call_rows(self.name, self._collate_one, Rows(groups, keys), run)
 
     def _collate_one(self, rows: list[Any]) -> Any:
-        return collate(rows, self._pad)
+        return collate(rows, self._pad, optional=True)
 
 
 def _filled_up(block: Block, size: int) -> Block:

@@ -83,7 +83,7 @@ class Bucket(Seeded, Stage):
             close_iterator(blocks)
 
     def _batches(self, made: list[list[_Entry] | Failure], run: Run) -> Iterator[Block]:
-        stack = functools.partial(collate, pad=self._pad)
+        stack = functools.partial(collate, pad=self._pad, optional=True)
         for failed, some in itertools.groupby(made, lambda each: isinstance(each, Failure)):
             groups: list[Any] = list(some)
             if failed:

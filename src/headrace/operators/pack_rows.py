@@ -11,6 +11,7 @@ from headrace.core import trees
 from headrace.core.arguments import type_name
 from headrace.core.blocks import Block, Column, Columns, Failure
 from headrace.core.errors import DataError
+from headrace.core.exact_arrays import exact_array, has_mask, may_be_rounded
 
 Array = np.ndarray[Any, Any]
 
@@ -73,8 +74,14 @@ def _alike_pieces(rows: list[Any], keys: list[int], first: int, longest: int | N
 
 
 def _arrays(column: list[Any], path: str) -> list[Array]:
+    are_plain = set(map(type, column)) == {np.ndarray}
+    if not are_plain and any(map(has_mask, column)):
+        raise DataError(
+            f"pack would lose the mask of the masked array in field {path!r}. Make two fields of "
+            "its .filled() and its .mask in a map first."
+        )
     try:
-        arrays = list(map(np.asarray, column))
+        arrays = column if are_plain else list(map(exact_array, column))
         if all(
             ndim and dtype.kind in "biufc" for ndim, dtype in {(a.ndim, a.dtype) for a in arrays}
         ):
@@ -143,6 +150,13 @@ def _made_alike(row: list[Piece]) -> list[Piece]:
                 f"got {_shapes(fields[0])} and {_shapes(each)}. Make them alike in a map first."
             )
     dtypes = {path: np.result_type(*{each[path].dtype for each in fields}) for path in paths}
+    for path, dtype in dtypes.items():
+        integers = (each[path] for each in fields if each[path].dtype.kind in "iu")
+        if dtype.kind in "fc" and any(may_be_rounded(each.astype(dtype)) for each in integers):
+            raise DataError(
+                f"pack would round the large integers in field {path!r}, since its elements differ "
+                "in dtype. Give them one in a map first, such as np.uint64."
+            )
     return [
         (*piece[:3], structure, tuple(each[path].astype(dtypes[path]) for path in paths))
         for piece, each in zip(row, fields, strict=True)

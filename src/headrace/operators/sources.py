@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from headrace.core import trees
@@ -12,6 +12,7 @@ from headrace.core.arguments import type_name
 from headrace.core.blocks import Block, Column, Columns, Failure, Rows, select_column
 from headrace.core.cursor import START, Cursor
 from headrace.core.errors import DataError, PipelineError
+from headrace.core.exact_arrays import exact_array, has_mask
 from headrace.core.file_version import FileVersion
 from headrace.core.fixed_cost import FixedCost
 from headrace.core.keys import Positions, source_keys
@@ -49,6 +50,11 @@ class Items(Node):
     @property
     def elements(self) -> Any:
         return self._items
+
+    def file_paths(self) -> Sequence[object]:
+        items: Any = self._items if type(self._items) in (list, tuple) else ()
+        is_path = items and isinstance(items[0], str | os.PathLike)
+        return items if is_path and FileVersion.of(items[0]).version else ()
 
     def hashed_as_a_tuple(self) -> Self:
         """For the fingerprint of a cache, in which it makes no difference what the user passed."""
@@ -188,7 +194,7 @@ def is_consecutive(positions: Positions) -> bool:
 
 def _array_at(path: str, leaf: Any) -> np.ndarray[Any, Any]:
     where = f" at {path!r}" if path else ""
-    if isinstance(leaf, np.ndarray) and hasattr(leaf, "mask"):
+    if has_mask(leaf):
         raise TypeError(
             f"hr.arrays would lose the mask of the masked array{where}. "
             "Pass its .filled() and its .mask as two arrays."
@@ -196,7 +202,7 @@ def _array_at(path: str, leaf: Any) -> np.ndarray[Any, Any]:
     if isinstance(leaf, list) and leaf and isinstance(leaf[0], str | bytes):
         return np.fromiter(leaf, object, len(leaf))  # NumPy's own strings lose trailing zeros
     try:
-        array = leaf if isinstance(leaf, np.memmap) else np.asarray(leaf)
+        array = leaf if isinstance(leaf, np.memmap) else exact_array(leaf)
     except ValueError:
         raise ValueError(
             f"hr.arrays expected rows of one shape{where}, but they differ. "

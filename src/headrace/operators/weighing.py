@@ -54,7 +54,7 @@ class _Quick:
 
     def weigh(self, value: Any, levels: int) -> int:
         total = 0
-        for leaf in trees.flatten(value)[0]:
+        for leaf in trees.flatten(value, trees.open_container)[0]:
             total += LEAF_BYTES
             if isinstance(leaf, str | bytes | bytearray):
                 total += len(leaf)

@@ -18,6 +18,7 @@ from headrace.core.run import Run
 from headrace.core.stacking import stack_block
 from headrace.core.tags import STAGE, tagged
 from headrace.operators.batching import Grouping
+from headrace.operators.file_order import refuse_unpadded_numbers
 from headrace.operators.seeding import refuse_idle_seed
 
 
@@ -52,6 +53,8 @@ class Window(Grouping):
         self.indexed = parent.indexed and key is None
         refuse_idle_seed(seed, key, "window", "key")
         self._take_seed(seed, "window")
+        if key is None and size > 1:
+            refuse_unpadded_numbers(parent)
 
     @property
     def has_length(self) -> bool:
@@ -234,15 +237,7 @@ class _Slide:
         """The windows as views. They are copied once, by whichever stage first needs them whole."""
         size, shift, stride = self._window._size, self._window._shift, self._window._stride
         arrays: list[Any] = block.columns
-        columns: list[Column] = [
-            np.lib.stride_tricks.as_strided(
-                array,
-                (windows, size, *array.shape[1:]),
-                (shift * array.strides[0], stride * array.strides[0], *array.strides[1:]),
-                writeable=False,
-            )
-            for array in arrays
-        ]
+        columns: list[Column] = [_slid_over(each, windows, size, shift, stride) for each in arrays]
         views = Columns(block.structure, columns, block.keys[::shift][:windows], borrowed=True)
         step = self._run.whole_wants(windows * self._run.block_bytes // (views.nbytes() + 1))
         # Blocks end where the next stage's groups do, or it would have to join them.
@@ -250,3 +245,15 @@ class _Slide:
         self._given += windows
         for start, stop in pairwise([0, *range(first or step, windows, step), windows]):
             yield views.select(slice(start, stop))
+
+
+def _slid_over(array: Any, windows: int, size: int, shift: int, stride: int) -> Column:
+    if array.dtype.kind == "T":  # NumPy makes no strided views of `StringDType`
+        copies: Column = array[np.arange(windows)[:, None] * shift + np.arange(size) * stride]
+        return copies
+    return np.lib.stride_tricks.as_strided(
+        array,
+        (windows, size, *array.shape[1:]),
+        (shift * array.strides[0], stride * array.strides[0], *array.strides[1:]),
+        writeable=False,
+    )

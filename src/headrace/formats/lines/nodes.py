@@ -20,7 +20,7 @@ from headrace.core.tags import NODE, tagged
 from headrace.formats.lines.files import LineFiles, Records
 from headrace.formats.lines.scanning import WINDOW_BYTES, Window
 from headrace.formats.pieces import EachFile, PieceByPiece, PieceNumbers, cutting
-from headrace.formats.storage import file_sizes
+from headrace.formats.storage import FileRef, file_sizes
 from headrace.operators.combining import read_routed
 from headrace.operators.sources import Items, is_consecutive
 
@@ -203,6 +203,9 @@ class Lines(Node):
 
     def size(self) -> dict[str, Any]:
         return file_sizes(self._files.refs)
+
+    def file_paths(self) -> list[FileRef]:
+        return self._files.refs
 
     def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
         ranges = _Ranges(self._files)

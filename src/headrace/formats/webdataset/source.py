@@ -133,6 +133,9 @@ class _Plain(Node):
     def size(self) -> dict[str, Any]:
         return file_sizes(self._shards.refs)
 
+    def file_paths(self) -> list[FileRef]:
+        return self._shards.refs
+
     def splitter(self) -> Splitter | None:
         """To find where samples begin is most of the work, so with no index one process reads."""
         return None if self.sequential else super().splitter()
