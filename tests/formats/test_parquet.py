@@ -4,10 +4,12 @@ import datetime
 import decimal
 import math
 import os
+from pathlib import Path
 
 import fsspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import pytest
 from support import assert_same, load, until_error
@@ -249,3 +251,63 @@ def test_large_row_groups_keep_their_length_and_are_shuffled_on_workers(tmp_path
     pids = rows.shuffle().take(99).map(lambda _: os.getpid()).batch(9)
     with pids.prefetch(workers=2, memory="50MB") as loader:
         assert set(np.concatenate(list(loader))) <= set(loader.stats().worker_pids)
+
+
+@pytest.fixture
+def partitioned(tmp_path):
+    """As Spark leaves it, below a folder whose name is no column."""
+    root = tmp_path / "lr=0.1" / "_runs" / "table"
+    columns = {"x": [1, 2, 3, 4], "label": ["a b/c", "é", None, "é"], "month": [1, 12, 1, None]}
+    pq.write_to_dataset(pa.table(columns), root, ["label", "month"])
+    (root / "_temporary/0").mkdir(parents=True)
+    write(root / "_temporary/0/part-0.parquet", {"x": [99]})
+    for name in "_SUCCESS", "._SUCCESS.crc", "_committed_7", "label=%C3%A9/_started_7":
+        (root / name).touch()
+    return root
+
+
+@pytest.mark.parametrize("form", ["{}", "{}/", "{}/**/*", "{}/**/*.parquet", "local://{}", "."])
+def test_a_partitioned_folder_reads_as_in_pyarrow(form, partitioned, monkeypatch):
+    monkeypatch.chdir(partitioned)
+    expected = ds.dataset(partitioned, partitioning="hive").to_table().to_pylist()
+    assert len(expected) == 4 and list(expected[0]) == ["x", "label", "month"]
+    rows = hr.parquet(form.format(partitioned))
+    assert list(rows) == expected and list(rows[::-1]) == expected[::-1]
+    assert list(rows[0]) == list(expected[0])
+
+
+def test_partitions_can_be_chosen_filled_and_read_by_workers(partitioned):
+    rows = hr.parquet(partitioned, ["month"], fill=0)
+    [batch] = load(rows.shuffle(buffer=2).batch(4), workers=1)
+    assert list(batch) == ["month"] and batch["month"].dtype == np.int32
+    assert sorted(batch["month"]) == [0, 1, 1, 12]
+
+
+def test_which_folders_are_columns(partitioned, monkeypatch):
+    monkeypatch.chdir(partitioned)
+    files = sorted(map(str, Path().glob("label=a*/*/*.parquet")))
+    for paths in files, files[0], "label=a%20b%2Fc":
+        assert list(hr.parquet(paths)) == pq.read_table(paths).to_pylist()
+    assert hr.parquet(["label=a%20b%2Fc"])[0] == {"x": 1, "label": "a b/c", "month": 1}
+
+
+def test_a_files_own_column_goes_before_its_folders_name(tmp_path):
+    (tmp_path / "day=01").mkdir()
+    write(tmp_path / "day=01/a.parquet", {"day": ["first"]})
+    assert list(hr.parquet(tmp_path)) == [{"day": "first"}]
+
+
+def test_a_delta_table_is_not_read_with_its_deleted_rows(tmp_path):
+    write(tmp_path / "part-0.parquet", {"x": [1]})
+    (tmp_path / "_delta_log").mkdir()
+    (tmp_path / "_delta_log/0.json").write_text("{}")
+    with pytest.raises(hr.DataError, match=r"Delta Lake.*file_uris"):
+        hr.parquet(tmp_path)
+
+
+def test_a_folder_hides_names_with_an_underscore_but_a_pattern_does_not(tmp_path):
+    (tmp_path / "_old").mkdir()
+    write(tmp_path / "_old/a.parquet", {"x": [1]})
+    write(tmp_path / "a.parquet", {"x": [2]})
+    assert list(hr.parquet(tmp_path)) == pq.read_table(tmp_path).to_pylist() == [{"x": 2}]
+    assert list(hr.parquet(tmp_path / "**/*.parquet")) == [{"x": 1}, {"x": 2}]

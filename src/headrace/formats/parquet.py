@@ -18,8 +18,9 @@ from headrace.dataset import Indexed
 from headrace.formats.arrow_nulls import Fill
 from headrace.formats.arrow_values import Table, arrow, chosen_columns
 from headrace.formats.parquet_files import footer_of, group_bounds, read_group, schema_of
+from headrace.formats.parquet_folders import Partitions, find_files
 from headrace.formats.pieces import CountedFiles
-from headrace.formats.storage import FileRef, Paths, StorageOptions, resolve
+from headrace.formats.storage import FileRef, Paths, StorageOptions
 
 LARGE_GROUP_BYTES = 2 << 20
 """A worker's unit of work is about this large at most. Saved states depend on it."""
@@ -44,7 +45,8 @@ def parquet(
     and None otherwise. A row group is decoded whole, so shuffle large data with `buffer=`.
 
     Args:
-        paths: A path, a glob, a brace range, an fsspec URL or a list of them.
+        paths: A file, a folder, a glob, a brace range, an fsspec URL or a list of them. Folders
+            within, such as `year=2024`, become columns.
         columns: The top-level columns to read, in the order wanted. The default is all.
         fill: What stands for a null, so that rows can be batched: a dict by column, or one value
             for all integer and bool columns. A float, such as NaN, makes those float64.
@@ -56,27 +58,31 @@ def parquet(
     {'sales': np.int64(5)}
     """
     arrow()
-    refs = resolve(paths, storage_options)
-    refs = [ref for ref in refs if not _is_marker(ref.name)] or refs
-    files = _Files(refs, columns, fill)
+    refs, places = find_files(paths, storage_options)
+    files = _Files(refs, Partitions(places), columns, fill)
     node = Parquet(files)
     return Indexed(node.piece_by_piece() if files.has_large_groups else node)
 
 
-def _is_marker(name: str) -> bool:
-    """What Spark and macOS leave beside the data."""
-    return bool(re.fullmatch(r"_SUCCESS|_(common_)?metadata|\..*\.crc|\._.*", name))
-
-
 @tagged("formats.parquet._Files")
 class _Files:
-    def __init__(self, refs: list[FileRef], columns: Sequence[str] | None, fill: Any) -> None:
+    _partitions = Partitions([])
+    _in_folders: frozenset[str] = frozenset()
+    """The columns that the files themselves lack."""
+
+    def __init__(
+        self, refs: list[FileRef], partitions: Partitions, columns: Sequence[str] | None, fill: Any
+    ) -> None:
         self.refs = refs
         self.stamps = [ref.stamp() for ref in refs]
         self.all_columns = columns is None
         schema = schema_of(refs[0], self.stamps[0])
-        self.names = chosen_columns(columns, schema.names, str(refs[0]))
+        added = {name: kind for name, kind in partitions.types.items() if name not in schema.names}
+        self.names = chosen_columns(columns, [*schema.names, *added], str(refs[0]))
         self._types = {field.name: field.type for field in schema}
+        if in_folders := frozenset(added.keys() & self.names):  # or caches keep their fingerprint
+            self._partitions, self._in_folders = partitions, in_folders
+            self._types |= added
         self._origins = dict.fromkeys(self._types, refs[0])
         self._settle_blank_types()
         self.fill = Fill(fill, {name: self._types[name] for name in self.names}, str(refs[0]))
@@ -100,6 +106,8 @@ class _Files:
         kinds = {field.name: _kind(field.type) for field in schema_of(ref, stamp)}
         bounds = group_bounds(ref, stamp)
         for name in [*self.names, *(kinds if self.all_columns else ())] if bounds[-1] else ():
+            if name in self._in_folders and name not in kinds:
+                continue
             here = kinds.get(name, "absent")
             first = _kind(self._types[name]) if name in self._types else "absent"
             if here != first and (first == "absent" or not _fits(here, first)):
@@ -112,7 +120,13 @@ class _Files:
         return bounds
 
     def table(self, number: int, group: int) -> Table:
-        arrays = read_group(self.refs[number], self.stamps[number], group, self.names)
+        ref, stamp = self.refs[number], self.stamps[number]
+        added = self._in_folders and self._in_folders.difference(schema_of(ref, stamp).names)
+        arrays = read_group(ref, stamp, group, [name for name in self.names if name not in added])
+        if added:
+            length = footer_of(ref, stamp).row_group(group).num_rows
+            arrays |= {name: self._partitions.column(name, number, length) for name in added}
+            arrays = {name: arrays[name] for name in self.names}
         try:
             for name, array in arrays.items():
                 if _BLANK.search(str(array.type)):
