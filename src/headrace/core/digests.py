@@ -6,6 +6,7 @@ can take the end only, so that a folder may move. Saved states hold them, so the
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 from typing import Any
@@ -34,7 +35,9 @@ def _plain_data(value: Any) -> Any:
             return dict(dict.items(value)) if base is dict else tuple(base.__iter__(value))
     if issubclass(kind, np.ndarray):
         array = np.asarray(value)
-        return array.flat[:SAMPLED_OBJECTS].tolist() if array.dtype.kind in "OTV" else array
+        if array.dtype.kind == "T":  # NumPy fails to slice `flat` where the strings are long
+            return list(itertools.islice(array.flat, SAMPLED_OBJECTS))
+        return array.flat[:SAMPLED_OBJECTS].tolist() if array.dtype.kind in "OV" else array
     if tensors.is_plain(value):
         return tensors.as_array(value)
     if issubclass(kind, getattr(sys.modules.get("pathlib"), "PurePath", ())):
