@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, features
 
 import headrace as hr
 from headrace.formats.images import decode_image
@@ -13,9 +13,11 @@ RNG = np.random.default_rng(0)
 RGB = RNG.integers(0, 256, (6, 8, 3), np.uint8)
 
 
-def encode(pixels, kind):
+def encode(pixels, kind, **options):
+    if kind == "AVIF" and "avif" not in features.get_supported_modules():
+        pytest.skip("this Pillow has no AVIF")
     file = io.BytesIO()
-    Image.fromarray(pixels).save(file, kind, lossless=True)
+    Image.fromarray(pixels).save(file, kind, lossless=True, **options)
     return file.getvalue()
 
 
@@ -30,7 +32,7 @@ def png16(pixels, size=None):
     return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks))
 
 
-@pytest.mark.parametrize("kind", ["PNG", "BMP", "WEBP", "TIFF"])
+@pytest.mark.parametrize("kind", ["PNG", "BMP", "WEBP", "TIFF", "PPM", "JPEG2000"])
 def test_lossless_formats_come_back_exactly(kind):
     image = decode_image(encode(RGB, kind))
     assert np.array_equal(image, RGB) and image.flags.writeable
@@ -72,7 +74,7 @@ def test_floats_are_the_bytes_of_a_pixel():
         decode_image(encode(RGB, "PNG"), dtype=np.float32)
 
 
-@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "JPEG2000", "AVIF"])
 def test_every_cut_is_a_data_error(kind):
     data = encode(RGB, kind)
     for size in range(len(data) - 30):
@@ -87,3 +89,97 @@ def test_a_huge_claimed_size_is_refused():
     for data in huge_jpeg, png16(np.zeros((1, 1, 1), np.uint16), (60_000, 60_000)):
         with pytest.raises(hr.DataError, match="the limit is 80,000,000"):
             decode_image(data)
+
+
+def by_pillow(data):
+    return np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
+
+
+def test_avif_is_decoded():
+    data = encode(RGB, "AVIF")
+    assert np.array_equal(decode_image(data), by_pillow(data))
+    assert np.array_equal(decode_image(data, dtype=np.uint16), by_pillow(data) * np.uint16(257))
+
+
+PHOTO = RNG.integers(0, 256, (48, 64, 3), np.uint8)
+
+
+def replaced(data, marker, offset, new):
+    at = data.index(marker) + offset
+    return data[:at] + new + data[at + len(new) :]
+
+
+ODDITIES = {
+    "an empty range of coefficients": lambda data: replaced(data, b"\xff\xda", 12, b"\0"),
+    "a later JFIF version": lambda data: replaced(data, b"JFIF", 5, b"\2"),
+    "an unknown colour transform": lambda data: (
+        data[:2] + b"\xff\xee\0\x0eAdobe\0\x64\0\0\0\0\7" + data[20:]
+    ),
+    "a broken colour profile": lambda data: (
+        data[:20] + b"\xff\xe2\0\x13ICC_PROFILE\0\2\1abc" + data[20:]
+    ),
+    "stray bytes in the header": lambda data: data[:20] + b"\0ab" + data[20:],
+    "padding at the end": lambda data: data[:-2] + bytes(40) + data[-2:],
+    "no end marker": lambda data: data[:-2],
+}
+
+
+@pytest.mark.parametrize("oddity", ODDITIES)
+def test_a_harmless_oddity_changes_no_pixel_and_hides_no_damage(oddity):
+    plain = encode(PHOTO, "JPEG")
+    data = ODDITIES[oddity](plain)
+    assert data != plain
+    assert np.array_equal(decode_image(data), by_pillow(plain))
+    assert np.array_equal(decode_image(data, out=np.empty_like(PHOTO)), by_pillow(plain))
+    assert np.array_equal(decode_image(data, channels=1), decode_image(plain, channels=1))
+    cut = data[:-500]
+    for damaged in cut, cut + b"\xff\xd9", cut + bytes(5000):
+        for dtype in np.uint8, np.uint16:
+            with pytest.raises(hr.DataError, match="JPEG image cannot be decoded"):
+                decode_image(damaged, dtype=dtype)
+
+
+def test_a_progressive_jpeg_that_is_cut_between_scans_is_refused():
+    data = ODDITIES["stray bytes in the header"](encode(PHOTO, "JPEG", progressive=True))
+    assert np.array_equal(decode_image(data), by_pillow(data))
+    with pytest.raises(hr.DataError):
+        decode_image(data[: data.rindex(b"\xff\xc4")])
+
+
+@pytest.mark.parametrize(("across", "down"), [(3, 1), (4, 2), (1, 4)])
+def test_unusual_subsampling_is_decoded(across, down):
+    """Mid-grey has no coefficients, so its scan is the same few bits for each block."""
+    grey = np.full((96, 96, 3), 128, np.uint8)
+    head = replaced(encode(grey, "JPEG"), b"\xff\xc0", 11, bytes([16 * across + down]))
+    bits = ("001010" * across * down + "0000" * 2) * (144 // (across * down))
+    bits += "1" * (-len(bits) % 8)
+    data = head[: head.index(b"\xff\xda") + 14] + int(bits, 2).to_bytes(len(bits) // 8)
+    assert np.array_equal(decode_image(data + b"\xff\xd9"), grey)
+    with pytest.raises(hr.DataError):
+        decode_image(data[:-9])
+
+
+def tiff16(pixels, order, compress):
+    height, width, channels = pixels.shape
+    strip = pixels.astype(f"{order}u2").tobytes()
+    strip = zlib.compress(strip) if compress else strip
+    tags = {256: width, 257: height, 258: 16, 259: 8 if compress else 1, 262: 2, 273: 8}
+    tags |= {277: channels, 278: height, 279: len(strip)}
+    entries = b"".join(struct.pack(f"{order}HHIHxx", tag, 3, 1, n) for tag, n in tags.items())
+    head = {"<": b"II", ">": b"MM"}[order] + struct.pack(f"{order}HI", 42, 8 + len(strip))
+    return head + strip + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
+
+
+def test_no_format_loses_its_low_bits_in_silence():
+    deep = RNG.integers(0, 65536, (5, 7, 3), np.uint16)
+    grey = np.ascontiguousarray(deep[..., 0])
+    files = [(tiff16(deep, order, compress), deep) for order in "<>" for compress in (0, 1)]
+    files += [(encode(grey, kind), grey[..., None]) for kind in ("TIFF", "JPEG2000")]
+    files += [(b"P5 7 5 65535 " + grey.astype(">u2").tobytes(), grey[..., None])]
+    for data, expected in files:
+        assert np.array_equal(decode_image(data, dtype=np.uint16), expected)
+        with pytest.raises(hr.DataError, match="16 bits"):
+            decode_image(data)
+    for dtype in np.uint8, np.uint16:
+        with pytest.raises(hr.DataError, match="bits a value"):
+            decode_image(b"P6 7 5 65535 " + deep.astype(">u2").tobytes(), dtype=dtype)

@@ -16,8 +16,8 @@ def decode_image(
 ) -> npt.NDArray[Any]:
     """An image file's bytes as an array of shape (height, width, channels), or a `DataError`.
 
-    JPEG, PNG, WebP, GIF, BMP, TIFF and PPM are told by content, up to 80 million pixels. A rotation
-    that EXIF asks for is not applied.
+    JPEG, PNG, WebP, GIF, BMP, TIFF, PPM, JPEG 2000 and AVIF are told by content, up to 80 million
+    pixels. A rotation that EXIF asks for is not applied.
 
     Args:
         data: The bytes of the file.

@@ -16,6 +16,8 @@ import numpy.typing as npt
 
 from headrace.core.errors import DataError
 from headrace.formats import _jpeg
+from headrace.formats.deep_images import bits_of, deep_pixels, with_channels
+from headrace.formats.odd_jpegs import Tidied, tidied
 from headrace.formats.signatures import HEAD_BYTES, likely_format
 
 Array = np.ndarray[Any, Any]
@@ -29,7 +31,8 @@ COLORSPACES = {1: "GRAY", 3: "RGB", 4: "RGBA"}
 
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 # Not all that Pillow knows, as it runs other programs for some.
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
+_JPEG_2000_TILE, _JPEG_2000_END = b"\xff\x90\0\x0a", b"\xff\xd9"
 _UINT8, _UINT16, _FLOAT32 = np.dtype("uint8"), np.dtype("uint16"), np.dtype("float32")
 
 
@@ -63,12 +66,9 @@ def decode_image(
     if data[:3] == JPEG and kind == _UINT8 and channels != 2:
         image = _decode_common_jpeg(data, channels, out)
         return _decode_jpeg(data, channels, out) if image is None else image
-    image = _decode_other(data, channels, kind)
-    if out is None:
-        return image if image.flags.writeable else image.copy()
-    _check_fit(image.shape, out)
-    out[...] = image
-    return out
+    if data[:3] == JPEG:
+        _decode_jpeg(data, None, None)  # Pillow would pass over damage
+    return _into(out, _decode_other(data, channels, kind))
 
 
 def decode_into(data: bytes, out: Array) -> None:
@@ -111,26 +111,48 @@ def _decode_common_jpeg(data: bytes, channels: int | None, out: Array | None) ->
 
 
 def _decode_jpeg(data: bytes, channels: int | None, out: Array | None) -> Array:
-    library = jpeg_library()
     try:
-        height, width, colorspace, _ = library.decode_jpeg_header(data, strict=False)
-        _check_size(height, width)
+        height, width, colorspace, _ = jpeg_library().decode_jpeg_header(data, strict=False)
         shape = height, width, channels or (1 if colorspace == "Gray" else 3)
-        if out is not None:
-            _check_fit(shape, out)
-        image = out if out is not None and out.flags.c_contiguous else np.empty(shape, np.uint8)
-        try:
-            library.decode_jpeg(data, COLORSPACES[shape[2]], buffer=image)
-        except ValueError as error:
-            if "extraneous bytes" not in str(error):  # padding, which some cameras write
-                raise
-            library.decode_jpeg(data, COLORSPACES[shape[2]], buffer=image, strict=False)
+        return _by_library(data, shape, out, strict=True)
     except (ValueError, KeyError) as error:
-        # simplejpeg's KeyError holds only a code, for a header with no colour space.
-        why = "its header is damaged or cut short" if isinstance(error, KeyError) else error
-        raise DataError(f"The JPEG image cannot be decoded: {why}.") from None
+        # simplejpeg's KeyError holds only a code, for a header that it has no name for.
+        why = "its header is damaged or cut short" if isinstance(error, KeyError) else str(error)
+    if tidy := tidied(data):
+        try:
+            return _decode_odd_jpeg(tidy, channels, out)
+        except ValueError as error:
+            why = str(error)
+    raise DataError(f"The JPEG image cannot be decoded: {why}.")
+
+
+def _decode_odd_jpeg(tidy: Tidied, channels: int | None, out: Array | None) -> Array:
+    shape = tidy.height, tidy.width, channels or (1 if tidy.components == 1 else 3)
+    try:
+        return _by_library(tidy.data, shape, out, strict=True)
+    except ValueError as error:
+        if tidy.had_end and "extraneous bytes" in str(error):  # some cameras pad their scans
+            return _by_library(tidy.data, shape, out, strict=False)
+        if tidy.had_end and "subsampling" in str(error):  # TurboJPEG takes only the usual ones
+            return _into(out, _decode_other(tidy.data, shape[2], _UINT8))
+        raise
+
+
+def _by_library(
+    data: bytes, shape: tuple[int, int, int], out: Array | None, *, strict: bool
+) -> Array:
+    _check_size(*shape[:2])
+    if out is not None:
+        _check_fit(shape, out)
+    image = out if out is not None and out.flags.c_contiguous else np.empty(shape, np.uint8)
+    jpeg_library().decode_jpeg(data, COLORSPACES[shape[2]], buffer=image, strict=strict)
+    return _into(out, image)
+
+
+def _into(out: Array | None, image: Array) -> Array:
     if out is None or image is out:
-        return image
+        return image if image.flags.writeable else image.copy()
+    _check_fit(image.shape, out)
     out[...] = image
     return out
 
@@ -145,15 +167,19 @@ def _decode_other(data: bytes, channels: int | None, dtype: np.dtype[Any]) -> Ar
     try:
         image = _open(data)
         _check_size(image.height, image.width)
+        if image.format == "JPEG2000" and data.rfind(_JPEG_2000_END) <= data.rfind(_JPEG_2000_TILE):
+            raise EOFError("it is cut short")  # OpenJPEG leaves the tiles that it lacks blank
         if dtype == _FLOAT32:
             return _floats(image, is_png and data[24] == 8)
-        if (is_png and data[24] == 16) or image.mode.startswith("I;16"):
-            if dtype != _UINT16:
-                raise DataError("The image has 16 bits a value, which uint8 would cut. Use uint16.")
-            pixels = _deep_png(data) if is_png and data[25] else np.asarray(image)[..., None]
-            return _with_channels(pixels.astype(np.uint16), channels)
-        if image.mode in ("I", "F"):
-            raise DataError(f"The image has 32 bits a value, which {dtype} would cut.")
+        bits = bits_of(image, data)
+        if bits > 16 or image.mode == "F":
+            raise DataError(f"The image has {max(bits, 32)} bits a value, which {dtype} would cut.")
+        if bits > 8 and dtype == _UINT16:
+            return with_channels(deep_pixels(data, _open), channels)
+        if bits > 8 and image.format != "AVIF":  # whose encoders make 10 bits of ordinary photos
+            raise DataError(
+                f"The image has {bits} bits a value, which uint8 would cut. Use uint16."
+            )
         mode = _MODES[channels or _own_channels(image)]
         if image.mode == "P" and "transparency" in image.info:
             image = image.convert("RGBA")
@@ -161,7 +187,7 @@ def _decode_other(data: bytes, channels: int | None, dtype: np.dtype[Any]) -> Ar
     except UnidentifiedImageError:
         looks = likely_format(data[:HEAD_BYTES])
         raise DataError(
-            f"Expected an image ({', '.join(_FORMATS)}), but these {len(data):,} bytes are none, "
+            f"Expected an image ({', '.join(_formats())}), but these {len(data):,} bytes are none, "
             f"or are damaged at the start.{f' They look like {looks}.' if looks else ''}"
         ) from None
     except (
@@ -169,6 +195,8 @@ def _decode_other(data: bytes, channels: int | None, dtype: np.dtype[Any]) -> Ar
         ValueError,
         SyntaxError,
         EOFError,
+        IndexError,
+        RuntimeError,
         struct.error,
         Image.DecompressionBombError,
     ) as error:
@@ -180,7 +208,16 @@ def _decode_other(data: bytes, channels: int | None, dtype: np.dtype[Any]) -> Ar
 def _open(data: bytes) -> Any:
     from PIL import Image
 
-    return Image.open(io.BytesIO(data), formats=_FORMATS)
+    return Image.open(io.BytesIO(data), formats=_formats() if data[:8] != PNG else ["PNG"])
+
+
+@functools.cache
+def _formats() -> list[str]:
+    """AVIF came with Pillow 11.3."""
+    from PIL import Image
+
+    Image.init()
+    return [name for name in _FORMATS if name in Image.OPEN]
 
 
 def _own_channels(image: Any) -> int:
@@ -197,38 +234,6 @@ def _floats(image: Any, is_plain_png: bool) -> Array:
             f"{image.format} of mode {image.mode}."
         )
     return np.asarray(image).view("<f4")
-
-
-def _deep_png(data: bytes) -> Array:
-    """Pillow keeps only the high byte of 16-bit colour, so it is asked for each byte in turn."""
-
-    def unpacked(raw_mode: str) -> Array:
-        image = _open(data)
-        [tile] = image.tile
-        plain = not hasattr(tile, "_replace")  # before Pillow 11
-        image.tile = [(*tile[:3], raw_mode) if plain else tile._replace(args=raw_mode)]
-        return np.asarray(image)
-
-    if data[25] == 4:  # grey and alpha: their four bytes fit one RGBA pixel
-        return unpacked("RGBA").view(">u2")
-    mode = "RGB" if data[25] == 2 else "RGBA"
-    pixels: Array = unpacked(f"{mode};16B").astype(np.uint16) << 8 | unpacked(f"{mode};16L")
-    return pixels
-
-
-def _with_channels(pixels: Array, channels: int | None) -> Array:
-    """Converts 16-bit pixels as Pillow does 8-bit ones."""
-    own = pixels.shape[2]
-    if channels is None or channels == own:
-        return pixels
-    colour = pixels[..., : 1 if own < 3 else 3]
-    if channels < 3 <= own:
-        colour = (colour @ [0.299, 0.587, 0.114]).round()[..., None]
-    result = np.full((*pixels.shape[:2], channels), 65535, np.uint16)
-    result[..., : 1 if channels < 3 else 3] = colour
-    if own % 2 == channels % 2 == 0:
-        result[..., -1] = pixels[..., -1]
-    return result
 
 
 def _check_size(height: int, width: int) -> None:

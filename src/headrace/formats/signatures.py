@@ -23,6 +23,8 @@ _SIGNATURES = (
     (0, b"\x04\x22\x4d\x18", "LZ4 data, which has to be decompressed first"),
     (0, b"\x89PNG\r\n", "a PNG image"),
     (0, b"\xff\xd8\xff", "a JPEG image"),
+    (4, b"ftypavif", "an AVIF image, which needs Pillow 11.3 or later"),
+    (4, b"ftypheic", "a HEIC image"),
     (4, b"ftyp", "an MP4 video"),
     (0, b"version https://git-lfs", "a Git LFS pointer, which `git lfs pull` replaces with data"),
     (0, b"\xff\xfe", "UTF-16 text"),
