@@ -1,11 +1,13 @@
 """An HTTP server on loopback that counts what it sends of a folder, and misbehaves to order."""
 
 import contextlib
+import hashlib
 import http.server
+import json
 import re
 import threading
 import time
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 
 class Server(http.server.ThreadingHTTPServer):
@@ -13,8 +15,8 @@ class Server(http.server.ThreadingHTTPServer):
 
     request_queue_size = 128
 
-    def __init__(self, folder):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, folder, handler):
+        super().__init__(("127.0.0.1", 0), handler)
         self.folder = folder
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.fault = lambda name, number: None
@@ -44,9 +46,16 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self._wait(0.05 if fault == "delay" else 2)
         if fault in ("hang up", "silence"):
             self.close_connection = True
+        elif isinstance(fault, tuple):  # a status and its headers
+            self._reply(fault[0], b"", fault[1])
         elif isinstance(fault, int):
             self._reply(fault, b"<html>Something went wrong</html>")
-        elif server.token and server.token not in self.path + self.headers.get("Authorization", ""):
+        else:
+            self._serve(name, fault)
+
+    def _serve(self, name, fault):
+        server = self.server
+        if server.token and server.token not in self.path + self.headers.get("Authorization", ""):
             self._reply(403, b"")
         elif (server.folder / name).is_file():
             self._send(server.folder / name, fault)
@@ -99,9 +108,46 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.wfile.write(body)
 
 
+class HubHandler(_Handler):
+    """The Hugging Face Hub, with the folder as its dataset `me/data`. Files come by a redirect."""
+
+    def _serve(self, name, fault):
+        folder = self.server.folder
+        versions = {path: path.stat().st_mtime_ns for path in sorted(folder.rglob("*"))}
+        if name.startswith("files/"):
+            return super()._serve(name.removeprefix("files/"), fault)
+        if self.server.token and self.server.token not in self.headers.get("Authorization", ""):
+            return self._reply(401, b"")
+        if re.fullmatch("api/datasets/me/data(/revision/main)?", name):
+            return self._reply(200, b'{"id": "me/data"}')
+        found = re.fullmatch("(?:api/)?datasets/me/data/(tree|resolve)/main/?(.*)", name)
+        if not found or not (path := folder / found[2]).exists():
+            code = "EntryNotFound" if found else "RepoNotFound"
+            return self._reply(404, b"", {"X-Error-Code": code})
+        if found[1] == "resolve":
+            place = f"/files/{quote(found[2])}?{self.server.token}"
+            return self._reply(302, b"", {"Location": place, "X-Repo-Commit": _hash(versions)})
+        if path.is_file():
+            return self._reply(404, b"", {"X-Error-Code": "EntryNotFound"})
+        entries = [
+            {
+                "type": "file" if each.is_file() else "directory",
+                "path": str(each.relative_to(folder)),
+                "size": each.stat().st_size,
+                "oid": _hash(versions[each]),
+            }
+            for each in path.glob("**/*" if "recursive=true" in self.path.lower() else "*")
+        ]
+        return self._reply(200, json.dumps(entries).encode())
+
+
+def _hash(value):
+    return hashlib.sha1(repr(value).encode()).hexdigest()
+
+
 @contextlib.contextmanager
-def serving(folder):
-    with Server(folder) as server:
+def serving(folder, handler=_Handler):
+    with Server(folder, handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

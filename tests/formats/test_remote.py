@@ -1,5 +1,6 @@
 """Every reader on URLs: against moto's S3 server, and an HTTP server that misbehaves."""
 
+import email.utils
 import gc
 import gzip
 import json
@@ -7,6 +8,7 @@ import os
 import pickle
 import random
 import sys
+import time
 import traceback
 import uuid
 from pathlib import Path
@@ -243,6 +245,40 @@ def test_pauses_grow_and_lasting_faults_are_not_retried(server, monkeypatch):
     with pytest.raises(Unreachable, match="503"):
         hr.files(f"{server.url}/records.gz")
     assert (server.requests, len(pauses), pauses) == (7, 6, sorted(pauses))
+
+
+class Clock:
+    """In place of `time`, so that a pause takes none."""
+
+    now = 0.0
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+
+@pytest.mark.parametrize("form", ["seconds", "date", "RateLimit"])
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_pause_that_the_server_asks_for_is_kept(form, status, server, monkeypatch):
+    monkeypatch.setattr(stores, "time", clock := Clock())
+    monkeypatch.setattr(stores, "_closed_until", {})
+    headers = {
+        "seconds": {"Retry-After": "300"},
+        "date": {"Retry-After": email.utils.formatdate(time.time() + 300, usegmt=True)},
+        "RateLimit": {"RateLimit": '"api";r=0;t=300'},
+    }[form]
+    server.fault = lambda name, number: (status, headers) if clock.now < 200 else None
+    assert locate(f"{server.url}/records.gz").find()
+    assert server.requests == 2 and 200 < clock.now < 301
+
+
+def test_a_pause_of_hours_is_an_error_at_once(server):
+    server.fault = lambda name, number: (429, {"Retry-After": "7200"})
+    with pytest.raises(Unreachable, match="pause of 7,200 seconds"):
+        locate(f"{server.url}/records.gz").find()
+    assert server.requests == 1
 
 
 def test_a_silent_server_is_asked_again(server, monkeypatch):

@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any, TypeAlias
 
+from headrace.formats.storage.hub import HubStore
 from headrace.formats.storage.local import LocalRef, is_folder
 from headrace.formats.storage.refs import FileRef, Stamp
 from headrace.formats.storage.remote import RemoteRef
@@ -27,7 +28,7 @@ Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:-]*://")
 _FLATTENED_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|hf|https?):/")
-_STORES = {"http": HttpStore, "https": HttpStore, "s3": S3Store, "s3a": S3Store}
+_STORES = {"http": HttpStore, "https": HttpStore, "s3": S3Store, "s3a": S3Store, "hf": HubStore}
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _NAMES_SHOWN = 6

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import re
 import tempfile
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -87,10 +87,8 @@ class HttpStore(Store):
             version = version_of(reply.headers)
             if reply.status not in (206, 416):
                 return await self._get_whole(key, reply, expected, start, stop)
-            told = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", "bytes */0"))
-            if told is None or (reply.status == 206 and int(told[1] or -1) != start):
-                raise ConnectionError("the reply holds another range than the one asked for")
-            stamp = Stamp(int(told[2]), version)
+            size = size_in_range(reply.headers, start if reply.status == 206 else None)
+            stamp = Stamp(size, version)
             _check(stamp, expected)
             return stamp, await reply.read() if reply.status == 206 else b""
 
@@ -136,6 +134,14 @@ class S3Store(Store):
             return bytes(await reply["Body"].read())
         finally:
             reply["Body"].close()
+
+
+def size_in_range(headers: Mapping[str, str], start: int | None) -> int:
+    """The whole file's, from a reply that should hold a range from `start`, or no range."""
+    told = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", "bytes */0"))
+    if told is None or (start is not None and int(told[1] or -1) != start):
+        raise ConnectionError("the reply holds another range than the one asked for")
+    return int(told[2])
 
 
 def _check(stamp: Stamp, expected: Stamp | None) -> None:

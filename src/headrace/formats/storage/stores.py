@@ -18,6 +18,7 @@ from headrace.core.errors import DataError, HeadraceError
 from headrace.core.extras import require
 from headrace.core.threads import ThreadPool
 from headrace.formats.storage.refs import FileRef, Stamp, changed
+from headrace.formats.storage.replies import seconds_to_wait, status_of
 
 T = TypeVar("T")
 StorageOptions: TypeAlias = Mapping[str, Any] | None
@@ -25,6 +26,9 @@ StorageOptions: TypeAlias = Mapping[str, Any] | None
 ATTEMPTS = 7
 FIRST_PAUSE_SECONDS = 0.25
 """It doubles with each attempt, and a random part of up to half is left out."""
+
+LONGEST_PAUSE_SECONDS = 600
+"""A server that asks for more has closed a quota, which the user should hear of."""
 
 REQUESTS_AT_ONCE = 16
 
@@ -115,11 +119,12 @@ class Store:
             found = self.retrying(pattern, self._glob, pattern)
         except FileNotFoundError:
             return {}
-        return {  # a time, unlike a tag, may be spelled otherwise than when it is asked for
-            key: stamp_from(info) if info.get("ETag") or info.get("etag") else None
-            for key, info in found.items()
-            if info["type"] != "directory"
-        }
+        files = ((key, info) for key, info in found.items() if info["type"] != "directory")
+        return {key: self._listed_stamp(info) for key, info in files}
+
+    def _listed_stamp(self, info: Mapping[str, Any]) -> Stamp | None:
+        """A time, unlike a tag, may be spelled otherwise than when it is asked for."""
+        return stamp_from(info) if info.get("ETag") or info.get("etag") else None
 
     def _glob(self, pattern: str) -> Any:
         return self.system.glob(pattern, detail=True)
@@ -150,8 +155,10 @@ class Store:
 
     def _fetch(self, key: str, stamp: Stamp, start: int, stop: int) -> bytes:
         """fsspec does not tell which version it read, so that takes a second request."""
+        # A system with no ranged read of its own opens a file, which would read megabytes ahead.
+        options = {} if self.system.async_impl else {"cache_type": "none"}
         try:
-            return bytes(self.system.cat_file(key, start, stop))
+            return bytes(self.system.cat_file(key, start, stop, **options))
         finally:
             if (now := self._stamp(key)) != stamp:
                 raise Modified(now.size if now else None)
@@ -159,15 +166,25 @@ class Store:
     def retrying(self, key: str, request: Callable[..., T], *arguments: Any) -> T:
         """What this raises has no cause or context, since those quote URLs and headers."""
         self.system  # noqa: B018 (a failure to connect is no passing one)
+        server = tuple(self._url.split("/")[:3:2])
         for attempt in range(1, ATTEMPTS + 1):
+            while (left := _closed_until.get(server, 0) - time.monotonic()) > 0:
+                time.sleep(left)
             try:
                 return request(*arguments)
             except (Modified, HeadraceError):
                 raise
             except Exception as error:
-                kind, told = _lasting(error), self._told(error)
+                kind, told, asked = _lasting(error), self._told(error), seconds_to_wait(error)
             if kind or attempt == ATTEMPTS:
                 break
+            if asked > LONGEST_PAUSE_SECONDS:
+                raise Unreachable(
+                    f"{self._name(key)} cannot be read: {told}. Its server asks for a pause of "
+                    f"{asked:,.0f} seconds. Try again then, or download the files."
+                )
+            if asked:  # which holds for the other threads too
+                _closed_until[server] = max(_closed_until.get(server, 0), time.monotonic() + asked)
             time.sleep(FIRST_PAUSE_SECONDS * 2 ** (attempt - 1) * _jitter.uniform(0.5, 1))
         name = self._name(key)
         if kind is None:
@@ -223,7 +240,7 @@ def version_of(fields: Mapping[str, Any]) -> int:
 
 def _lasting(error: Exception) -> type[Exception] | None:
     """What to raise at once, if trying again cannot help."""
-    status = getattr(error, "status", None) or getattr(error, "code", None)
+    status = status_of(error)
     if isinstance(error, FileNotFoundError) or status in (404, 410):
         return FileNotFoundError
     if isinstance(error, PermissionError) or status in (401, 403):
@@ -260,6 +277,7 @@ def for_each(ask: Callable[[FileRef], T], refs: Sequence[FileRef]) -> list[T]:
             answer.cancel()
 
 
+_closed_until: dict[tuple[str, ...], float] = {}  # by protocol and host
 _jitter = random.SystemRandom()  # the global generator is the user's, and may be seeded alike
 _connections: BoundedCache[tuple[Any, str]] = BoundedCache(256)
 _pool: BoundedCache[ThreadPool] = BoundedCache(1)  # emptied at a fork
