@@ -189,3 +189,25 @@ def test_each_file_has_its_own_dialect_and_order(tmp_path):
 def test_bad_arguments(options, read):
     with pytest.raises(ValueError, match=r"[Ee]xpected"):
         read(CLEAN, **options)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_totals_are_found_at_the_end_of_any_file(pack, tmp_path):
+    def read(*texts, **options):
+        for number, text in enumerate(texts):
+            (tmp_path / f"{number}.csv").write_bytes(pack(f"shop,sales\n{text}".encode()))
+        return hr.csv([tmp_path / f"{number}.csv" for number in range(len(texts))], **options)
+
+    long, short = f"{'x' * 600},1\n" * 2000, 'a,1\nb,2\n"Total",3\n\n'
+    for rows, line in (
+        (lambda: read(long + "Total,2000"), 2002),
+        (lambda: read(short, short), 4),
+        (lambda: read(short, columns=["sales"]), 4),
+        (lambda: read(short, short)[::-1] if pack is bytes else read(short, short), 4),
+    ):
+        with pytest.raises(hr.DataError, match=f"line {line}: .*'Total'.*types={{'shop'"):
+            list(rows())
+    assert [row["sales"] for row in read(short, short).skip_errors(2)] == [1, 2, 1, 2]
+    assert len(list(read(short, short, types={"shop": "str"}))) == 6
+    assert len(list(read(long + "total,5\nzebra,1"))) == 2002
+    assert len(list(read("Total,1\n" + short))) == 4

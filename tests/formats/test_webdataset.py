@@ -92,7 +92,7 @@ def test_names_and_what_is_no_sample(shard, dialect):
         ("d.x/a.seg.png", b""),
         ("README", b"?"),
         ("__meta__/about.txt", b"?"),
-        special("link.jpg", tarfile.SYMTYPE, linkname="/etc/passwd"),
+        special("latest", tarfile.SYMTYPE, linkname="README"),
         ("./B.bin", bytes(1024)),
         (f"{deep}.bin", b"3"),
         ("BZh91AY&SY.bin", b"4"),
@@ -218,9 +218,19 @@ def test_an_endless_sample_and_a_bomb_meet_their_limits(shard, monkeypatch):
         assert "1,100 times its size" in str(streamed(shard(compress(data)))[0])
 
 
-def test_members_that_lie_apart_are_pointed_out(shard):
-    with pytest.warns(UserWarning, match="members of 'a' are not adjacent.*--sort=name"):
-        list(iter(shard([("a.jpg", b""), ("b.jpg", b""), ("a.cls", b"1")])))
+def test_members_that_lie_apart_are_refused(shard, tmp_path):
+    apart = [("a.jpg", b""), ("b.jpg", b""), ("a.cls", b"1")]
+    refused = pytest.raises(hr.DataError, match=r"'a'.*'jpg' and 'cls' lie apart.*--sort=name")
+    with refused:
+        shard(apart)
+    whole = [(f"{key}.{field}", b"1") for key in "wxyzw" for field in ("jpg", "cls")]
+    assert len(shard(whole)) == 5
+    for read in len, lambda samples: list(iter(samples)), lambda s: list(s.shuffle(buffer=2)):
+        samples = shard(whole + apart)
+        with refused:
+            read(samples)
+    with refused:
+        list(shard(gzip.compress(tar_bytes(apart))))
 
 
 def test_a_shard_that_changes_is_an_error(shard, tmp_path):
@@ -256,11 +266,10 @@ def test_decode_image():
         hr.decode_image(picture(9)[:-30])
 
 
-def test_a_hard_link_is_not_lost_in_silence(tmp_path):
-    with tarfile.open(tmp_path / "a.tar", "w") as archive:
-        archive.addfile(tarfile.TarInfo("a.txt"))
-        link = tarfile.TarInfo("b.txt")
-        link.type, link.linkname = tarfile.LNKTYPE, "a.txt"
-        archive.addfile(link)
-    with pytest.warns(UserWarning, match="--hard-dereference"):
-        assert [sample["__key__"] for sample in hr.webdataset(tmp_path / "a.tar")] == ["a"]
+@pytest.mark.parametrize("kind", [tarfile.LNKTYPE, tarfile.SYMTYPE])
+def test_a_link_fails_its_sample(shard, kind):
+    link = special("b.txt", kind, linkname="a.txt")
+    samples = shard([("a.txt", b"a"), ("b.cls", b"1"), link, ("c.txt", b"c")])
+    assert [each["__key__"] for each in samples.skip_errors(1)] == ["a", "c"]
+    with pytest.raises(hr.DataError, match=r"'b.txt' is a link.*--dereference"):
+        samples[1]

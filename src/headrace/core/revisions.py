@@ -12,7 +12,7 @@ from collections.abc import Iterable
 REVISIONS = {
     # Readers.
     "array_record": 1,
-    "csv": 1,
+    "csv": 2,
     "decode_image": 2,
     "files": 1,
     "hdf5_episodes": 1,
@@ -23,7 +23,7 @@ REVISIONS = {
     "text": 1,
     "tfds": 1,
     "tfrecord": 1,
-    "webdataset": 1,
+    "webdataset": 2,
     # Other sources, and operators.
     "anchors": 1,
     "arrays": 1,

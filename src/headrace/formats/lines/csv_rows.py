@@ -25,6 +25,7 @@ from headrace.formats.lines.grammars import Grammar, Misread, Windows
 from headrace.formats.lines.scanning import CR, LF, QUOTE, SPACE, Layout
 
 _TOTAL = re.compile(r"(?i)\s*(grand )?(totals?|sum):?\s*")
+_LABEL_BYTES = 128
 
 
 @tagged("formats.lines.csv_rows.Csv")
@@ -113,6 +114,12 @@ class Csv(Grammar):
                 return Table(self._converted_together(cells)).block(slice(None), keys)
         arrays = {name: self._converted(name, column) for name, column in cells.items()}
         return Table(self._fill.applied(arrays)).block(slice(None), keys)
+
+    def as_footer(self, record: bytes, layout: Layout) -> Misread | None:
+        start = record[:_LABEL_BYTES].decode(layout.encoding, "replace")
+        label, name = start.partition(layout.delimiter)[0].strip(' "'), layout.names[0]
+        is_total = len(layout.names) > 1 and _TOTAL.fullmatch(label) and name not in self._chosen
+        return Misread(_looks_like_totals(label, name)) if is_total else None
 
     def _converted(self, name: str, cells: Any) -> Any:
         kind = self._types[name]
@@ -232,8 +239,11 @@ def _without_spaces(data: bytes, layout: Layout) -> bytes:
 def _check_for_totals(name: str, cells: Any) -> None:
     last = cells[-1].as_py()
     if _TOTAL.fullmatch(last) and cells.index(last).as_py() == len(cells) - 1:
-        raise Odd(
-            f"the row starts with {last!r}, and looks like a row of totals. Remove it, or pass "
-            f"types={{{name!r}: 'str'}} to read it as data.",
-            len(cells) - 1,
-        )
+        raise Odd(_looks_like_totals(last, name), len(cells) - 1)
+
+
+def _looks_like_totals(label: str, name: str) -> str:
+    return (
+        f"the row starts with {label!r}, and looks like a row of totals. Remove it, or pass "
+        f"types={{{name!r}: 'str'}} to read it as data."
+    )

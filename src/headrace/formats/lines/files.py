@@ -56,6 +56,9 @@ class Records(NamedTuple):
             data = b"".join(map(data.__getitem__, map(slice, starts.tolist(), stops.tolist())))
         return cls(data, bounds, starts + offset)
 
+    def record(self, index: int) -> bytes:
+        return self.data[self.bounds[index] : self.bounds[index + 1]]
+
     def parsed(
         self, parse: Callable[[bytes, slice], T], first: int = 0, stop: int | None = None
     ) -> Iterator[tuple[slice, T | ValueError]]:
@@ -200,12 +203,35 @@ class LineFiles:
     ) -> Iterator[Block]:
         layout, grammar = self.layout(number), self.grammar
         line_at = line_at or functools.partial(self.line_at, number, layout)
-        for span, result in records.parsed(lambda data, at: grammar.parse(data, layout, keys[at])):
+        footer, fault = self._footer(number, records)
+
+        def parse(data: bytes, at: slice) -> Block:
+            if fault and at.start <= footer < at.stop:
+                raise fault
+            return grammar.parse(data, layout, keys[at])
+
+        for span, result in records.parsed(parse):
             if isinstance(result, ValueError):
                 error = self.error(number, line_at(records.offsets.item(span.start)), result)
                 yield Failure.at(grammar.name, keys.item(span.start), error)
             else:
                 yield result
+
+    def _footer(self, number: int, records: Records) -> tuple[int, Misread | None]:
+        """Which of `records` ends its file and is no data, and why. Few get past the first test."""
+        if not len(records.offsets):
+            return 0, None
+        layout, last = self.layout(number), int(records.offsets.argmax())
+        fault = self.grammar.as_footer(records.record(last), layout)
+        if fault is None:
+            return 0, None
+        offset = records.offsets.item(last)
+        first = Records.of(next(self.windows(number, layout, size=SAMPLE_BYTES, ahead=False)))
+        earlier = map(first.record, range(first.offsets.searchsorted(offset)))
+        if any(self.grammar.as_footer(record, layout) for record in earlier):
+            return 0, None
+        rest = self.windows(number, layout, offset, size=_HEAD_BYTES, ahead=False)
+        return last, None if any((w.offset + w.starts > offset).any() for w in rest) else fault
 
     def error(self, number: int, line: int, fault: ValueError) -> DataError:
         if isinstance(fault, UnicodeDecodeError):

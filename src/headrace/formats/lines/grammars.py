@@ -47,6 +47,10 @@ class Grammar:
         """How a file that begins with `head` is written."""
         raise NotImplementedError
 
+    def as_footer(self, record: bytes, layout: Layout) -> Misread | None:
+        """The fault, if it sums up the others where it is a file's last and only one like it."""
+        return None
+
     def parse(self, data: bytes, layout: Layout, keys: Keys) -> Block:
         """`data` is a record for each key. This raises `ValueError` if any is bad, and also if
         two have run together, as a file's last line does when it has no line end."""

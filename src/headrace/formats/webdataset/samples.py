@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import io
+import itertools
 import re
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,8 +20,16 @@ Found = tuple[int, int, Sample | DataError]
 """A sample's offset, about how many bytes it has, and the sample or what is wrong with it."""
 
 _METADATA = re.compile(r"__[^/]*__($|/)")
+_OWN_FIELDS = frozenset({"__key__", "__url__"})
 _READ_WHOLE_BYTES = 1 << 20
 _KEYS_WATCHED = 20_000
+_FIRST_SAMPLES, _KEYS_CHECKED_AT_ONCE = 4, 2_000
+
+_REPEATED = "{!r} repeats a field, whatever its case. Remove or rename one."
+_LINKED = (
+    "{!r} is a link, which holds no data. Make the archive again with tar --dereference "
+    "--hard-dereference."
+)
 
 
 def is_compressed(file: Handle) -> bool:
@@ -35,6 +43,19 @@ def all_samples(file: Handle, *, decode: bool) -> Iterator[Found]:
         return samples_between(file, 0, file.stamp.size, decode=decode)
     members = tar.members(contents(file), 0, limit=MAX_INFLATED_BYTES, to_end=True)
     return _Shard(file, decode, compressed=True).samples(members, 0)
+
+
+def check_order(file: Handle) -> None:
+    """Raises now if members of a plain shard lie apart, before a function misses their fields.
+
+    It goes on only while the samples look like halves: if they have one field, or differ in theirs.
+    """
+    found = samples_between(file, 0, file.stamp.size, decode=False, contents=False)
+    first = itertools.islice(found, _FIRST_SAMPLES)
+    kinds = {frozenset(sample) - _OWN_FIELDS for *_, sample in first if isinstance(sample, dict)}
+    if len(kinds) > 1 or any(len(fields) == 1 for fields in kinds):
+        for _ in itertools.islice(found, _KEYS_CHECKED_AT_ONCE):
+            pass
 
 
 def samples_between(
@@ -59,13 +80,13 @@ class _Shard:
         self._file = file
         self._decode = decode
         self._compressed = compressed
-        self._seen: dict[str, str] | None = {}
-        """Of each key so far, while looking for samples whose members lie apart."""
+        self._seen: dict[str, tuple[str, ...]] | None = {}
+        """The fields of each key so far, while looking for samples whose members lie apart."""
 
     def samples(self, members: Iterator[tar.Member], start: int) -> Iterator[Found]:
         """A fault ends them. It takes the place of the sample before, which may not be whole."""
         limit = MAX_INFLATED_BYTES if self._compressed else MAX_SAMPLE_BYTES
-        key, twice, passed, weight = None, None, None, 0
+        key, flaw, passed, weight = None, None, None, 0
         sample: Sample = {}
         try:
             for offset, name, size, data in members:
@@ -78,10 +99,11 @@ class _Shard:
                 field, stem = field.lower(), folder + slash + stem
                 if stem != key:
                     if key is not None:
-                        yield start, weight, self._finished(sample, start, twice)
-                    key, twice, start, weight = stem, None, offset, 0
+                        yield start, weight, self._finished(sample, start, flaw)
+                    key, flaw, start, weight = stem, None, offset, 0
                     sample = {"__key__": key, "__url__": self._file.path}
-                twice = name if field in sample else twice
+                if data is None or field in sample:
+                    flaw = (_LINKED if data is None else _REPEATED).format(name)
                 sample[field] = data
                 if (weight := weight + size + 512) > limit + 512:
                     raise tar.Fault(offset, f"the sample is over the limit of {limit:,} bytes.")
@@ -95,18 +117,17 @@ class _Shard:
             yield start, 0, error
         else:
             if key is not None:
-                yield start, weight, self._finished(sample, start, twice)
+                yield start, weight, self._finished(sample, start, flaw)
             elif passed:
                 problem = f"expected members named as KEY.FIELD, but all are like {passed!r}."
                 yield start, 0, self._error(0, None, problem)
 
-    def _finished(self, sample: Sample, offset: int, twice: str | None) -> Sample | DataError:
+    def _finished(self, sample: Sample, offset: int, flaw: str | None) -> Sample | DataError:
         key = sample["__key__"]
-        if twice:
-            problem = f"{twice!r} repeats a field, whatever its case. Remove or rename one."
-            return self._error(offset, key, problem)
+        if flaw:
+            return self._error(offset, key, flaw)
         if self._seen is not None:
-            self._watch_order(self._seen, sample)
+            self._watch_order(self._seen, sample, offset)
         if self._decode:
             for field, data in sample.items():
                 if decode := decoder_of(field):
@@ -122,17 +143,18 @@ class _Shard:
                         return self._error(offset, key, problem)
         return sample
 
-    def _watch_order(self, seen: dict[str, str], sample: Sample) -> None:
-        """The format lets a key come back, so this is no error."""
-        key = sample["__key__"]
-        before = seen.setdefault(key, next(reversed(sample)))
-        if before not in sample:
-            warnings.warn(
-                f"In {self._file.path}, the members of {key!r} are not adjacent, so they come as "
-                "separate samples. Make the archive again with tar --sort=name.",
-                stacklevel=1,
+    def _watch_order(self, seen: dict[str, tuple[str, ...]], sample: Sample, offset: int) -> None:
+        """The format lets a key come back as another sample, but that has fields of the first."""
+        key, fields = sample["__key__"], tuple(sample)
+        before = seen.setdefault(key, fields)
+        if before is not fields and sample.keys() & before == _OWN_FIELDS:
+            raise self._error(
+                offset,
+                key,
+                f"expected its members to be adjacent, but {before[-1]!r} and {fields[-1]!r} lie "
+                "apart. Make the archive again with tar --sort=name.",
             )
-        if before not in sample or len(seen) > _KEYS_WATCHED:
+        if len(seen) > _KEYS_WATCHED:
             self._seen = None
 
     def _error(self, offset: int, key: str | None, problem: str) -> DataError:

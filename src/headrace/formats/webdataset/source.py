@@ -32,7 +32,13 @@ from headrace.formats.storage import (
     holding,
     resolve,
 )
-from headrace.formats.webdataset.samples import Found, all_samples, is_compressed, samples_between
+from headrace.formats.webdataset.samples import (
+    Found,
+    all_samples,
+    check_order,
+    is_compressed,
+    samples_between,
+)
 from headrace.operators.sources import Items
 
 _NAME = "webdataset"
@@ -64,6 +70,9 @@ def webdataset(
     numbers = Items("shards", range(len(shards.refs)))
     pieces = PieceByPiece(_NAME, numbers, shards.whole, shards.refs, {"decode": shards.decode})
     has_compressed = any(for_each(_is_compressed, shards.refs))
+    if not (has_compressed or shards.refs[0].remote):
+        with shards.refs[0].open() as file:
+            check_order(file)
     dataset: Dataset[dict[str, Any]] = wrap(pieces if has_compressed else _Plain(shards, pieces))
     return dataset
 

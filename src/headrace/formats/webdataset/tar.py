@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import io
-import warnings
 import zlib
 from collections.abc import Iterator
 
@@ -20,16 +19,12 @@ _ZEROS = bytes(_BLOCK)
 _FILE_TYPES = b"0\x007"
 _EXTENSIONS = b"xXL"
 _WITHOUT_DATA = b"123456"  # links, devices and folders, whatever size they claim
-_HARD_LINK = ord("1")
-_LINKED = (
-    "A tar shard has members that are hard links, which hold no data, so their samples lack those "
-    "fields. Make the archive again with tar --hard-dereference."
-)
+_LINKS = b"12"
 _SPARSE = "a member is sparse, which is not read. Make the archive again without --sparse."
 _CUT = "the file is cut short, {}. Download it again."
 
-Member = tuple[int, str, int, bytes]
-"""The offset of its first header, its name, its size and its contents."""
+Member = tuple[int, str, int, bytes | None]
+"""The offset of its first header, its name, its size and its contents, of which a link has none."""
 
 
 class Fault(Exception):
@@ -55,7 +50,7 @@ def is_header(block: bytes) -> bool:
 def members(
     stream: io.BufferedIOBase, offset: int, *, limit: int, to_end: bool, contents: bool = True
 ) -> Iterator[Member]:
-    """The regular files from `offset`, where the stream stands, each of at most `limit` bytes.
+    """The files and links from `offset`, where the stream stands, each of at most `limit` bytes.
 
     Unless it goes `to_end` of the archive, the stream may stop between members.
     """
@@ -89,11 +84,9 @@ def members(
         size = 0 if kind in _WITHOUT_DATA else size
         data = _data(stream, at, size, limit, contents)
         offset += _BLOCK + size + -size % _BLOCK
-        if kind in _FILE_TYPES:
+        if (is_file := kind in _FILE_TYPES) or kind in _LINKS:
             name = extended.get(b"path") or _name(header)
-            yield start, name.decode(errors="surrogateescape"), size, data
-        elif kind == _HARD_LINK:
-            warnings.warn(_LINKED, stacklevel=1)
+            yield start, name.decode(errors="surrogateescape"), size, data if is_file else None
         start, extended = offset, {}
     if to_end and not zeros:
         raise Fault(offset, _CUT.format("with no end marker" if offset else "with no bytes at all"))
