@@ -80,6 +80,12 @@ def test_an_absent_field_is_none(stacked):
     assert_same(stacked(rows[::-1])["by"], {"age": {"is": objects(9, None)}})
 
 
+def test_a_null_is_as_an_absent_field(stacked):
+    rows = [{"n": 1, "ids": None, "by": {"age": 9}}, {"n": None, "ids": [3], "by": None}]
+    fields = {"n": objects(1, None), "ids": objects(None, [3]), "by": {"age": objects(9, None)}}
+    assert_same(stacked(rows), fields)
+
+
 def test_json_lines_with_optional_fields(tmp_path, executor):
     rows = [{"text": "a", "meta": {"w": 1}}, {"text": "b", "meta": {"w": 2, "link": "z"}}]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -94,6 +100,7 @@ def test_json_lines_with_optional_fields(tmp_path, executor):
     [
         [{"id": 1, "image": np.zeros(2)}, {"id": 2, "img": np.zeros(2)}],
         [{"text": "a"}, {"content": "b"}],
+        [{"id": np.int64(1)}, {"id": None}],
         [{"id": 1}, None],
         [None, {"id": 1}],
         [{"a": (1, 2)}, {"a": (1,)}],

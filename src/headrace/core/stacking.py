@@ -7,6 +7,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Mapping
+from types import NoneType
 from typing import Any, TypeAlias
 
 from headrace.core import tensors, trees
@@ -27,6 +28,9 @@ def _number_types() -> tuple[type, ...]:
 
 
 _TEXT = (str, bytes)
+
+_AS_IN_JSON = frozenset({NoneType, bool, int, float, *_TEXT, list, dict})
+"""What an optional field may hold. An array that is absent is more likely a mistake."""
 
 
 def stack_alike(items: list[Any]) -> Array | None:
@@ -75,7 +79,7 @@ def stack_block(block: Block) -> Columns | None:
 def collate(rows: list[Any], pad: Any = None, *, optional: bool = False) -> Any:
     """One element like each of `rows`, with their leaves stacked.
 
-    With `optional`, a field of plain Python values may be absent from some, as in JSON records.
+    With `optional`, a field of plain Python values may be None or absent in some, as in JSON.
     """
     transposed = trees.transpose(rows)
     if transposed is None:
@@ -85,8 +89,16 @@ def collate(rows: list[Any], pad: Any = None, *, optional: bool = False) -> Any:
     if any(leaf is None for leaf in leaves):
         for i, path in enumerate(trees.paths(structure)):
             if leaves[i] is None:
-                leaves[i] = _collate_by_name(columns[i], path, pad, optional)
+                if optional and _has_nulls_beside_others(columns[i]):
+                    return _collate_by_name(rows, "", pad, optional)
+                leaves[i] = _stack_leaf(columns[i], path, pad)
     return trees.unflatten(structure, leaves)
+
+
+def _has_nulls_beside_others(items: list[Any]) -> bool:
+    """Text makes an object array in any case, and so needs no second look."""
+    kinds = set(map(type, items))
+    return NoneType in kinds and not kinds <= {NoneType, *_TEXT}
 
 
 def _collate_by_name(items: list[Any], path: str, pad: Any, optional: bool) -> Any:
@@ -96,7 +108,8 @@ def _collate_by_name(items: list[Any], path: str, pad: Any, optional: bool) -> A
         first = next((item for item in items if item is not None), None)
     opened = trees.open_fields(first)
     if opened is None:
-        return _stack_leaf(items, path, pad)
+        alike = stack_alike(items)
+        return _stack_leaf(items, path, pad) if alike is None else alike
     kind = opened[0]
     may_differ = optional and isinstance(first, Mapping)
     by_name = []
@@ -113,13 +126,14 @@ def _collate_by_name(items: list[Any], path: str, pad: Any, optional: bool) -> A
         values = [fields.get(name) for fields in by_name]
         inner = f"{path}/{name}" if path else str(name)
         has_it = [name in fields for fields in by_name]
-        if not all(has_it) and not (may_differ and all(map(_is_like_json, values))):
-            other = items[has_it.index(not has_it[0])]
-            raise _unlike(path, items[0], other)
-        if all(has_it) or any(isinstance(value, dict) for value in values):
-            stacked.append(_collate_by_name(values, inner, pad, optional))
-        else:
+        kinds = set(map(type, values))
+        is_optional = may_differ and NoneType in kinds and kinds <= _AS_IN_JSON
+        if not (is_optional or all(has_it)):
+            raise _unlike(path, items[0], items[has_it.index(not has_it[0])])
+        if is_optional and dict not in kinds:
             stacked.append(_objects(values))
+        else:
+            stacked.append(_collate_by_name(values, inner, pad, optional))
     if isinstance(kind, trees.Container):
         kind = trees.Container(kind.cls, names, kind.default_factory)
     elif kind is not None:
@@ -131,11 +145,6 @@ def _fields_of(item: Any) -> dict[Any, Any] | None:
     if (opened := trees.open_fields(item)) is None:
         return None
     return dict(zip(trees.child_names(opened[0], len(opened[1])), opened[1], strict=True))
-
-
-def _is_like_json(value: Any) -> bool:
-    """An array that is absent is more likely a mistake, and could not be used beside None."""
-    return value is None or type(value) in (bool, int, float, str, bytes, list, dict)
 
 
 def _stack_leaf(items: list[Any], path: str, pad: Any) -> Any:
