@@ -376,6 +376,24 @@ def test_a_changed_file_that_the_data_names_rebuilds_it(naming, tmp_path):
     assert list(texts().cache(folder))[-1] == "newer"
 
 
+class Stored:
+    def __init__(self, path):
+        self.path = path
+
+    def __call__(self, index):
+        return np.load(self.path)[index]
+
+
+@pytest.mark.parametrize("reading", [Stored, lambda path: lambda i: np.load(path)[i]])
+@pytest.mark.parametrize("spelled", [str, Path])
+def test_a_changed_data_file_that_a_function_holds_rebuilds_it(reading, spelled, tmp_path):
+    dataset = hr.range(1).map(reading(spelled(tmp_path / "a.npy")))
+    for values in [1], [2, 2]:
+        np.save(tmp_path / "a.npy", values)
+        assert list(dataset.cache(tmp_path)) == values[:1]
+        assert is_reused(tmp_path, dataset)
+
+
 def test_a_log_among_the_settings_does_not_rebuild_it(tmp_path):
     log = tmp_path / "train.log"
     log.touch()

@@ -220,6 +220,12 @@ def write_numbers(path, *numbers):
     write_tfrecord(path, [example({"n": [number]}) for number in numbers])
 
 
+def test_a_partitioned_table_is_one_dataset(tmp_path):
+    pq.write_to_dataset(pa.table({"x": [1, 2], "label": ["cat", "dog"]}), tmp_path, ["label"])
+    _, rows = inspected(tmp_path)
+    assert list(rows) == [{"x": 1, "label": "cat"}, {"x": 2, "label": "dog"}]
+
+
 def test_a_folder_is_sorted_into_datasets(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for number, name in enumerate(

@@ -28,7 +28,7 @@ import numpy as np
 
 from headrace.core.file_version import FileVersion, mapped_at
 from headrace.core.modules import is_installed, is_library_file, usual_name
-from headrace.core.named_files import files_named_in, is_collection
+from headrace.core.named_files import data_files_among, files_named_in, is_collection
 from headrace.core.node import Node
 from headrace.core.revisions import revised
 from headrace.core.shared import Shared
@@ -54,7 +54,7 @@ class _Unrelated(list[Any]):
 
 
 class _NamedFiles:
-    """The files that collections name, beyond those whose version a stage has given itself."""
+    """The files that values name, beyond those whose version a stage has given itself."""
 
     def __init__(self) -> None:
         self.given: set[str] = set()
@@ -72,6 +72,8 @@ class _NamedFiles:
             self._found.update(files_named_in(value))
             if len(value) > _MANY_ENTRIES:  # to look into each again would be slow
                 self._within = height
+        if type(value) in (dict, tuple, list, _Unrelated) and len(value) <= _MANY_ENTRIES:
+            self._found.update(data_files_among(value.values() if type(value) is dict else value))
 
     def others(self) -> list[FileVersion]:
         return sorted(file for file in self._found if file.path not in self.given)

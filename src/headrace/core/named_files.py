@@ -1,7 +1,8 @@
 """Finds the input files that a pipeline's own data names, as in a list of `(path, label)` pairs.
 
-Only a collection in which most entries name a file counts. A lone path among a program's settings
-is as likely that of a log or a checkpoint, which would rebuild a cache in each run.
+A collection counts if most of its entries name a file. A lone path among a program's settings may
+well be that of a log or a checkpoint, which would rebuild a cache in each run, so it counts only if
+its suffix is one of stored data.
 """
 
 from __future__ import annotations
@@ -20,6 +21,8 @@ from headrace.core.file_version import FileVersion
 
 MOST_FIELDS = 8
 """A tuple or a dict of up to this many entries is a record, and no collection."""
+
+_DATA_SUFFIXES = ".npy", ".npz", ".h5", ".hdf5", ".nc", ".mat", ".parquet", ".arrow", ".tar", ".zip"
 
 _SAMPLED_ENTRIES = 8
 _SAMPLED_TEXTS = 64  # of each entry, which may be a whole document
@@ -54,6 +57,11 @@ def files_named_in(collection: Any) -> Iterator[FileVersion]:
     if hits and 2 * hits >= len(places):
         for entry in collection:
             yield from _files_among(_texts_in(entry, _MOST_LEVELS))
+
+
+def data_files_among(values: Iterable[Any]) -> Iterator[FileVersion]:
+    texts = (str(each) for each in values if issubclass(type(each), str | PurePath))
+    return _files_among(text for text in texts if text.endswith(_DATA_SUFFIXES))
 
 
 def _names_a_file(entry: Any) -> bool:

@@ -192,10 +192,10 @@ def _walk(root: str, found: list[Found], files: list[str]) -> None:
 
 
 def _groups(files: list[str]) -> list[list[str]]:
-    """Shards have names that differ only in their numbers."""
+    """Shards have names that differ only in their numbers, or are the partitions of one table."""
     shards = defaultdict(list)
     for file in sorted(set(files)):
-        shards[tuple(_NUMBER.split(file)[::2])].append(file)
+        shards[_partitioned_table(file) or tuple(_NUMBER.split(file)[::2])].append(file)
     alike = defaultdict(list)
     for group in shards.values():
         alike[Path(group[0]).parent, Path(group[0]).suffix].append(group)
@@ -204,6 +204,12 @@ def _groups(files: list[str]) -> list[list[str]]:
         is_one = len(some) > MOST_NAMES_APART
         groups += [sorted(file for group in some for file in group)] if is_one else some
     return groups
+
+
+def _partitioned_table(file: str) -> str | None:
+    """The pattern for a table whose Parquet files lie in folders such as `year=2024`."""
+    found = re.fullmatch(r"(.*?/)??([^/=]+=[^/]*/)+[^/]+\.parquet", file)
+    return found and f"{found[1] or ''}**/*.parquet"
 
 
 def _limited(groups: list[list[str]]) -> list[list[str]]:
@@ -229,6 +235,8 @@ def _pattern(files: list[str]) -> str | list[str]:
 
 
 def _patterns(files: list[str]) -> Iterator[str]:
+    if table := _partitioned_table(files[0]):
+        yield table
     pieces = list(map(_NUMBER.split, files))
     if len({tuple(each[::2]) for each in pieces}) > 1:
         yield str(Path(files[0]).with_name(f"*{Path(files[0]).suffix}"))
