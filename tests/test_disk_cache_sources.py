@@ -150,7 +150,7 @@ def test_episodes_need_their_files_no_more_and_stay_encoded(source, tmp_path, mo
             encoded[path] = list(episodes[-1][path].encoded)
     assert encoded or source == "hdf5"
     with monkeypatch.context() as patch:
-        patch.setattr("headrace.episodes.lerobot.columns.read_frames", None)
+        patch.setattr("headrace.episodes.lerobot.video.read_frames", None)
         cached = episodes.cache(tmp_path / "cache").map(lambda e: e[:]).cache(tmp_path / "again")
         len(cached)
     (shutil.rmtree if (tmp_path / "data").is_dir() else os.unlink)(tmp_path / "data")
