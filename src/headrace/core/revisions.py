@@ -12,8 +12,8 @@ from collections.abc import Iterable
 REVISIONS = {
     # Readers.
     "array_record": 1,
-    "csv": 1,
-    "decode_image": 1,
+    "csv": 2,
+    "decode_image": 2,
     "files": 1,
     "hdf5_episodes": 2,
     "jsonl": 1,
@@ -23,13 +23,13 @@ REVISIONS = {
     "text": 1,
     "tfds": 1,
     "tfrecord": 1,
-    "webdataset": 1,
+    "webdataset": 2,
     "zarr_episodes": 1,
     # Other sources, and operators.
     "anchors": 1,
     "arrays": 1,
-    "batch": 1,
-    "bucket": 1,
+    "batch": 2,
+    "bucket": 2,
     "cache": 1,
     "concat": 1,
     "enumerate": 1,
@@ -57,7 +57,7 @@ REVISIONS = {
     "take": 1,
     "transform": 1,
     "unbatch": 1,
-    "window": 1,
+    "window": 2,
     "zip": 1,
 }
 
