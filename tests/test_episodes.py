@@ -315,3 +315,10 @@ def test_zeros_and_ones_are_not_taken_for_indices(dtype):
             use()
     assert len(episode[[0, 0, 0, 0, 1]]) == 5
     assert len(hr.steps([episode[:2]], where=lambda each: range(len(each)))) == 2
+
+
+def test_a_masked_column_is_refused():
+    masked = np.ma.masked_less([[1.0], [-1.0]], 0)
+    for column in (masked, list(masked)):
+        with pytest.raises(TypeError, match=r"'x', but got a masked one"):
+            hr.Episode({"x": column})

@@ -19,6 +19,15 @@ ROOT = Path(__file__).parent.parent
 # A change here breaks users' code. Only add: a name, or a keyword-only option with a default.
 PINNED = """
 class DataError, a kind of HeadraceError
+class DataLoader(dataset, batch_size=1, shuffle=None, sampler=None, batch_sampler=None,
+    num_workers=0, collate_fn=None, pin_memory=False, drop_last=False, timeout=0,
+    worker_init_fn=None, multiprocessing_context=None, generator=None, *, prefetch_factor=None,
+    persistent_workers=False, pin_memory_device='', in_order=True, snapshot_every_n_steps=1)
+DataLoader.__iter__
+DataLoader.epoch
+DataLoader.load_state_dict(state_dict)
+DataLoader.state_dict()
+DataLoader.stats()
 class Dataset
 Dataset.__iter__
 Dataset.batch(n, *, drop_remainder=False, pad=None, mask=None, collate=None, seed=None)
@@ -93,6 +102,7 @@ Statistics.load(path)
 Statistics.normalize(element, *, method='standard')
 Statistics.save(path)
 class TrainerMixin
+TrainerMixin.evaluation_loop(dataloader, *others, **options)
 TrainerMixin.get_eval_dataloader(eval_dataset=None)
 TrainerMixin.get_resumed_dataloader(dataloader, num_batches)
 TrainerMixin.get_test_dataloader(test_dataset)
@@ -168,7 +178,7 @@ FieldStatistics.std
 
 # Users get these from calls, so their members are public but their names are not exported.
 RECORDS = {"Stats": Stats, "StageStats": StageStats, "FieldStatistics": FieldStatistics}
-MADE_BY_USERS = (hr.Episode, hr.Feature, hr.Shared)
+MADE_BY_USERS = (hr.DataLoader, hr.Episode, hr.Feature, hr.Shared)
 PROTOCOLS = ("__iter__", "__len__", "__getitem__", "__contains__", "__enter__", "__exit__")
 
 # Lightning and Trainer call these; users do not.
@@ -193,8 +203,8 @@ def own_members(cls):
 
 
 def public_objects():
-    objects = {}
-    for name, value in ({name: getattr(hr, name) for name in hr.__all__} | RECORDS).items():
+    objects, names = {}, sorted([*hr.__all__, "DataLoader"])
+    for name, value in ({name: getattr(hr, name) for name in names} | RECORDS).items():
         objects[name] = value
         if inspect.isclass(value):
             objects |= {f"{name}.{key}": member for key, member in own_members(value).items()}

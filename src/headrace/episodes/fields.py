@@ -11,6 +11,7 @@ import numpy as np
 from headrace.core import _native, trees
 from headrace.core.arguments import type_name
 from headrace.core.errors import DataError
+from headrace.core.exact_arrays import has_mask
 from headrace.core.stacking import collate
 from headrace.core.tags import tagged
 from headrace.core.tensors import is_tensor
@@ -116,6 +117,11 @@ def as_column(names: Names, value: Any) -> Column:
         return value
     if isinstance(value, Media):
         return value._column
+    if has_mask(value):
+        raise TypeError(
+            f"Expected plain arrays in {'/'.join(names)!r}, but got a masked one, whose mask an "
+            "Episode would lose. Pass its filled() values, and its mask as another column."
+        )
     if isinstance(value, list | tuple | range) and len(value):
         values: list[Any] = [
             np.asarray(each) if isinstance(each, tuple) or is_tensor(each) else each

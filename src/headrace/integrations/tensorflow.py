@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from headrace.core import tensors, trees
 from headrace.core.arguments import type_name
 from headrace.core.errors import DataError
+from headrace.core.exact_arrays import has_mask
 from headrace.core.extras import require
 from headrace.core.late import np
 from headrace.core.node import Node, Recipe
@@ -156,6 +157,8 @@ def _by_path(tree: Any, convert: Callable[[Any, str], Any]) -> dict[str, Any]:
 def _as_array(leaf: Any, path: str) -> Array:
     if tensors.is_tensor(leaf):  # TensorFlow has taught NumPy the names of all their dtypes
         return tensors.as_array(leaf.detach().cpu()).view(tensors.dtype_name(leaf.dtype))
+    if has_mask(leaf):
+        raise _no_tensor(path, "a masked array")
     try:
         array = np.asarray(leaf)
     except ValueError:
