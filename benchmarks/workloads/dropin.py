@@ -1,8 +1,11 @@
 """`dropin-crops` and `dropin-ready`: one torch `Dataset`, under torch's `DataLoader` and ours."""
 
+import contextlib
 import itertools
 import random
+import re
 from collections.abc import Callable
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -80,27 +83,40 @@ def torch_tuned() -> Any:
     return torch()
 
 
-def _megabytes_of_all_processes() -> float:
-    """With the trainer's, since a batch in shared memory counts for whoever has it mapped."""
-    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    return float(sum(each.memory_full_info().pss for each in processes) / 1e6)
+def _megabytes() -> np.ndarray:
+    """Of all processes: without shared memory, and with it.
+
+    Its files count whole, since no process maps torch's batches while they are queued.
+    """
+    private, shared = 0, {}
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        folder = Path(f"/proc/{process.pid}")
+        sizes = dict(re.findall(r"(\w+): +(\d+) kB", (folder / "smaps_rollup").read_text()))
+        private += 1024 * (int(sizes["Pss"]) - int(sizes["Pss_Shmem"]))
+        for descriptor in (folder / "fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if str(descriptor.readlink()).startswith(("/dev/shm/", "/memfd:")):
+                    status = descriptor.stat()
+                    shared[status.st_ino] = 512 * status.st_blocks
+    return np.array([private, private + sum(shared.values())]) / 1e6
 
 
 def measure(contender: tuple[Callable[[], Any], type], paths: Any, seconds: float) -> Figures:
     """The trainer reads a number from each page of a batch, as a copy to a device would."""
     loader_class, dataset = contender[0](), contender[1](paths)
-    alone, start = _megabytes_of_all_processes(), perf_counter()
+    alone, start = _megabytes(), perf_counter()
     batches = iter(loader_class(dataset, BATCH, shuffle=True, num_workers=WORKERS))
-    images, choices = next(batches)
+    next(batches)
     first = perf_counter() - start
     rate = steady_rate(batches, 2 * seconds, lambda batch: batch[0].numpy().ravel()[::1024].sum())
     memory = []
-    for images, choices in itertools.islice(batches, 5):  # noqa: B007 (the last is checked)
-        memory.append(_megabytes_of_all_processes() - alone)
+    for images, choices in itertools.islice(batches, 9):  # noqa: B007 (the last is checked)
+        memory.append(_megabytes() - alone)
     require(len(images) == BATCH, f"a batch of {len(images)} images")
     for image, choice in zip(images, choices.numpy(), strict=True):
         require_equal(image.numpy(), dataset.image(choice).numpy(), f"image {choice[0]}")
-    others = {"ms to the first batch": 1000 * first, "MB": float(np.median(memory))}
+    own, whole = np.median(memory, 0)
+    others = {"ms to the first batch": 1000 * first, "MB": own, "MB with batches": whole}
     return Figures(rate.rate * BATCH, others)
 
 
@@ -109,7 +125,8 @@ def _workload(name: str, samples: str, dataset: type, must: float, aim: float) -
     return Workload(
         name=name,
         summary=f"One torch Dataset of {samples}, in batches of {BATCH} on {WORKERS} workers. "
-        "torch-tuned has glibc keep freed memory. MB is what the loader adds to all processes.",
+        "torch-tuned has glibc keep freed memory. MB is what the loader adds to all processes, "
+        "without and with the batches in shared memory.",
         unit="images/s",
         prepare=generate_photographs,
         contenders={
@@ -124,6 +141,7 @@ def _workload(name: str, samples: str, dataset: type, must: float, aim: float) -
             # Higher is better for a target, so these have torch's figure over ours.
             Target("torch (ms to the first batch)", ("headrace (ms to the first batch)",), 1 / 2),
             Target("torch (MB)", ("headrace (MB)",), 1 / 1.5),
+            Target("torch (MB with batches)", ("headrace (MB with batches)",)),
         ],
     )
 
