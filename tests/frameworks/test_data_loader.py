@@ -148,6 +148,27 @@ def test_it_has_torchs_signature_and_attributes():
         assert plain(list(copied)) == plain(list(other))
 
 
+def test_a_subclass_that_keeps_one_iterator_over_its_epochs():
+    def endless(base):
+        class Endless(base):
+            def __init__(self, *arguments, **options):
+                super().__init__(*arguments, **options)
+                self.length = len(self.batch_sampler)
+                repeated = itertools.chain.from_iterable(itertools.repeat(self.batch_sampler))
+                object.__setattr__(self, "batch_sampler", repeated)
+                self.iterator = self._get_iterator()
+
+            def __iter__(self):
+                return itertools.islice(self.iterator, self.length)
+
+        return Endless
+
+    arguments = {"dataset": NUMBERS, "batch_size": 4, "shuffle": True, "num_workers": 2}
+    ours, theirs = (two_epochs(endless(k), **arguments) for k in (hr.DataLoader, data.DataLoader))
+    assert ours == theirs
+    assert len(endless(hr.DataLoader)(**arguments).stats().worker_pids) == 2
+
+
 def test_a_workers_own_generator_is_as_in_torch():
     arguments = {"num_workers": 2, "batch_size": 3, "worker_init_fn": made.seed_the_dataset}
     ours, theirs = (

@@ -95,6 +95,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         super().__setattr__(name, value)
 
     def __iter__(self) -> BatchIterator:
+        return self._get_iterator()
+
+    def _get_iterator(self) -> BatchIterator:
+        """Subclasses of torch's loader call this, and must not get torch's iterator from it."""
         if self.num_workers and not (self.prefetch_factor or 0) > 0:
             raise ValueError(
                 f"Expected a prefetch_factor of 1 or more for {self.num_workers} workers, but got "
