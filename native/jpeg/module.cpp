@@ -5,9 +5,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
-#include <numpy/arrayobject.h>
+#include <cstdlib>
+#include <string_view>
 
+#include "../common/numpy.h"
 #include "decode.h"
 
 namespace nb = nanobind;
@@ -30,23 +31,28 @@ PyArrayObject* as_pixels(nb::handle out, int axes) {
 // The kernels in use; none on a processor that has no such instructions.
 const jpeg::Kernels* kernels = nullptr;
 
-std::optional<jpeg::Header> header_of(Bytes file) { return kernels ? jpeg::read_header(file) : std::nullopt; }
+// The variable is read at each call, since a program may set it at any time, and workers follow its
+// environment from epoch to epoch. The GIL keeps `os.environ` from changing meanwhile.
+bool is_on() {
+  const char* text = std::getenv("HEADRACE_USE_LIBJPEG");
+  return kernels && (!text || !*text || std::string_view(text) == "0");
+}
 
 // It needs no GIL.
 bool decode_as(Bytes file, const npy_intp* shape, void* pixels, bool blue_first) {
-  const auto header = header_of(file);
+  const auto header = jpeg::read_header(file);
   return header && header->height == size_t(shape[0]) && header->width == size_t(shape[1]) &&
          header->channels == size_t(shape[2]) && jpeg::decode(*header, *kernels, static_cast<uint8_t*>(pixels), blue_first);
 }
 
 nb::object shape_of(nb::handle file) {
-  const auto header = header_of(contents(file));
+  const auto header = is_on() ? jpeg::read_header(contents(file)) : std::nullopt;
   return header ? nb::object(nb::make_tuple(header->height, header->width, header->channels)) : nb::none();
 }
 
 bool decode_into(nb::handle file, nb::handle out, bool blue_first) {
   PyArrayObject* image = as_pixels(out, 3);
-  if (!image) return false;
+  if (!image || !is_on()) return false;
   const Bytes bytes = contents(file);
   nb::gil_scoped_release released;
   return decode_as(bytes, PyArray_DIMS(image), PyArray_DATA(image), blue_first);
@@ -80,7 +86,7 @@ PyObject* frame_at(PyObject* object, Py_ssize_t step) {
 PyType_Slot frames_slots[] = {{Py_sq_item, reinterpret_cast<void*>(frame_at)}, {0, nullptr}};
 
 std::vector<size_t> decode_each(nb::list files, nb::handle out) {
-  PyArrayObject* images = as_pixels(out, 4);
+  PyArrayObject* images = is_on() ? as_pixels(out, 4) : nullptr;
   if (images && size_t(PyArray_DIM(images, 0)) != files.size()) throw nb::value_error("expected an image for each file");
   const nb::tuple held(files);  // the list might change once the GIL is released
   std::vector<size_t> declined;

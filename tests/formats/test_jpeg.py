@@ -119,6 +119,7 @@ def test_metadata_and_bytes_after_the_end_are_passed_over(kernels):
     ids=str,
 )
 def test_other_kinds_are_left_to_the_library(options):
+    pytest.importorskip("PIL", "10.2", "an older Pillow cannot write all of them")
     data = encoded(picture(40, 40), **options)
     assert by_short_cut(data) is None
     assert np.array_equal(hr.decode_image(data), simplejpeg.decode_jpeg(data))
@@ -183,3 +184,33 @@ def test_threads_keep_their_own_codes(kernels):
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(by_short_cut, files))
     assert np.array_equal(found, list(map(simplejpeg.decode_jpeg, files)))
+
+
+@pytest.mark.parametrize(
+    ("value", "is_off"), [("1", True), ("yes", True), ("0", False), ("", False)]
+)
+def test_the_switch_has_every_way_in_decline(kernels, value, is_off, monkeypatch):
+    class Frames(_jpeg.Frames):
+        def _otherwise(self, step):
+            return None
+
+    data, out = encoded(picture(16, 16)), np.zeros((1, 16, 16, 3), np.uint8)
+    frames = Frames((16, 16, 3))
+    frames._files = (data,)
+    monkeypatch.setenv("HEADRACE_USE_LIBJPEG", value)
+    assert (_jpeg.shape_of(data) is None) == is_off
+    assert _jpeg.decode_into(data, out[0]) != is_off
+    assert _jpeg.decode_each([data], out) == [0] * is_off
+    assert (frames[0] is None) == is_off
+    assert np.array_equal(hr.decode_image(data), simplejpeg.decode_jpeg(data))
+
+
+@pytest.mark.skipif(not _jpeg.KERNELS, reason="this processor has no short cut")
+def test_the_switch_reaches_workers_that_are_running(monkeypatch):
+    files = hr.source([encoded(picture(16, 16))] * 4)
+    with files.map(lambda data: _jpeg.shape_of(data) is None).prefetch(workers=2) as declined:
+        assert list(declined) == [False] * 4
+        monkeypatch.setenv("HEADRACE_USE_LIBJPEG", "1")
+        assert list(declined) == [True] * 4
+        monkeypatch.delenv("HEADRACE_USE_LIBJPEG")
+        assert list(declined) == [False] * 4

@@ -1,4 +1,7 @@
-"""A short cut for common JPEG files. It declines all else; see native/jpeg/decode.h."""
+"""A short cut for common JPEG files. It declines all else; see native/jpeg/decode.h.
+
+While `HEADRACE_USE_LIBJPEG` is set to anything but 0, it declines every file unread.
+"""
 
 from typing import Any
 
