@@ -7,12 +7,14 @@ BUILD := ../../../build/fuzz
 SOURCES := fuzz.cpp $(addprefix ../,avx2.cpp avx512.cpp decode.cpp header.cpp huffman.cpp)
 HEADERS := $(wildcard ../*.h ../../common/*.h)
 
-.PHONY: run
+.PHONY: run program
 
 run: $(BUILD)/jpeg
 	$(PYTHON) seeds.py $(BUILD)
 	$< $(SECONDS) $(SEED) $(BUILD)/*.jpg
 
+program: $(BUILD)/jpeg
+
 $(BUILD)/jpeg: $(SOURCES) $(HEADERS)
 	mkdir -p $(BUILD)
-	$(CXX) -std=c++17 -O1 -g -I.. -fsanitize=address,undefined -fno-sanitize-recover=all $(SOURCES) -o $@
+	$(CXX) -std=c++17 -Og -g1 -I.. -fsanitize=address,undefined -fno-sanitize-recover=all $(SOURCES) -o $@

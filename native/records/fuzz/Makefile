@@ -6,12 +6,14 @@ SEED ?= $(shell date +%s)
 BUILD := ../../../build/fuzz
 SOURCES := fuzz.cpp $(addprefix ../,../common/crc32c.cpp decoders.cpp example.cpp framing.cpp locations.cpp reading.cpp source.cpp)
 HEADERS := $(wildcard *.h ../*.h ../../common/*.h)
-FLAGS := -std=c++17 -O1 -g -Wall -Wextra -D_GLIBCXX_ASSERTIONS -I..
+FLAGS := -std=c++17 -Og -g1 -Wall -Wextra -D_GLIBCXX_ASSERTIONS -I..
 
-.PHONY: run arm
+.PHONY: run program arm
 
 run: $(BUILD)/records
 	$< $(SECONDS) $(SEED)
+
+program: $(BUILD)/records
 
 arm: $(BUILD)/records-arm
 	qemu-aarch64 $< $(SECONDS) $(SEED)
