@@ -126,7 +126,9 @@ OWN_MODULES = {
 
 HANDLES_IN_MODULES = {
     "database": """
-        import sqlite3
+        import sqlite3, warnings
+
+        warnings.simplefilter("ignore", ResourceWarning)  # from Python 3.13 on, as none is closed
 
         def connect(value):
             connection = sqlite3.connect(":memory:", check_same_thread=False)

@@ -211,6 +211,8 @@ def _of_class(cls: type) -> list[Any]:
         for name, member in vars(cls).items()
         if isinstance(member, types.FunctionType) or not name.startswith(("__", "_abc_"))
     }
+    # From Python 3.14 on, this leads to all that is left out above, such as the module's name.
+    members.pop("__annotate_func__", None)
     return [cls.__qualname__, cls.__bases__, members]
 
 

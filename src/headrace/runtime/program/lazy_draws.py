@@ -6,7 +6,6 @@ environment and wrong for a fixed projection, and only the user knows which of t
 
 from __future__ import annotations
 
-import dis
 import functools
 from collections.abc import Iterator
 from types import CodeType, FunctionType
@@ -68,7 +67,7 @@ def _made_once(code: CodeType, store: str = "STORE_ATTR") -> list[tuple[str, set
 def _conditional_stores(code: CodeType, store: str) -> Iterator[tuple[str, set[str]]]:
     tested: set[str] = set()
     read: set[str] = set()
-    for step in dis.get_instructions(code):
+    for step in names.steps_of(code):
         if "_IF_" in step.opname:
             tested, read = tested | read, set()
         elif step.opname == store and step.argval in tested:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from headrace.core.modules import SCRIPT, is_installed, usual_name
 MOST_REMEMBERED = 2**14
 
 _READS_VARIABLE = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"})
-_READS_ATTRIBUTE = frozenset({"LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"})
+_READS_ATTRIBUTE = frozenset({"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"})
 
 
 class Names(NamedTuple):
@@ -48,7 +49,7 @@ def names_in(code: CodeType) -> Names:
     def named_by(*operations: str) -> tuple[str, ...]:
         return tuple(dict.fromkeys(step.argval for step in steps if step.opname in operations))
 
-    texts = [s.argval for s in steps if s.opname == "LOAD_CONST" and type(s.argval) is str]
+    texts = [s.argval for s in steps if s.opcode in dis.hasconst and type(s.argval) is str]
     attributes = (*named_by(*_READS_ATTRIBUTE), *filter(str.isidentifier, texts))
     triples = list(zip(steps, steps[1:], steps[2:], strict=False))
     return Names(
@@ -57,7 +58,7 @@ def names_in(code: CodeType) -> Names:
         named_by("IMPORT_NAME"),
         frozenset(named_by("STORE_GLOBAL")),
         frozenset(named_by("STORE_ATTR")),
-        "setdefault" in attributes or any(step.opname == "STORE_SUBSCR" for step in steps),
+        "setdefault" in attributes or bool(named_by("STORE_SUBSCR", "STORE_SLICE")),
         frozenset(str(s[2].argval) for s in triples if s[0].argval in ("hasattr", "getattr")),
         frozenset(s[0].argval for s in triples if s[0].opname == "LOAD_ATTR" and _tests(*s[1:])),
         frozenset(
@@ -71,6 +72,8 @@ def _is_none(step: dis.Instruction) -> bool:
 
 
 def _tests(first: dis.Instruction, second: dis.Instruction) -> bool:
+    if second.opname == "LOAD_SPECIAL":  # From 3.14 on, `with` begins with a copy too.
+        return False
     is_condition = "_IF_" in first.opname or first.opname in ("TO_BOOL", "UNARY_NOT", "COPY")
     return is_condition or (_is_none(first) and second.opname in ("IS_OP", "COMPARE_OP"))
 
@@ -89,8 +92,23 @@ def methods_of(cls: type) -> Iterator[tuple[str, FunctionType]]:
                     yield name, each
 
 
+def steps_of(code: CodeType) -> Iterator[dis.Instruction]:
+    """Its instructions, in about the same form on every version of Python.
+
+    From 3.13 on, one instruction may handle two local variables. It comes as two here, of which
+    the second has no position in the source.
+    """
+    for step in dis.get_instructions(code):
+        if step.opcode in dis.haslocal and type(step.argval) is tuple:
+            first, second = re.findall("(?:LOAD|STORE)_FAST", step.opname)
+            yield step._replace(opname=first, argval=step.argval[0])
+            yield step._replace(opname=second, argval=step.argval[1], positions=None)
+        elif step.opname not in ("EXTENDED_ARG", "PUSH_NULL"):
+            yield step
+
+
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
+    yield from steps_of(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _instructions(constant)

@@ -387,7 +387,8 @@ def _is_special(name: str) -> bool:
 
 
 def _is_descriptor(value: Any) -> bool:
-    return hasattr(type(value), "__get__")
+    """A `partial` has `__get__` from Python 3.13 on, but its arguments are values as before."""
+    return hasattr(type(value), "__get__") and not issubclass(type(value), functools.partial)
 
 
 def _is_made_by_import(value: Any, variable: Variable) -> bool:

@@ -27,7 +27,7 @@ _EDITING_METHODS = frozenset(
     {"add", "append", "extend", "fill", "insert", "pop", "remove", "setdefault", "sort", "update"}
 )
 _LOADS_GLOBAL = "LOAD_GLOBAL", "LOAD_NAME"
-_LOADS_VARIABLE = (*_LOADS_GLOBAL, "LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD_FAST")
+_LOADS_VARIABLE = (*_LOADS_GLOBAL, "LOAD_FAST", "LOAD_DEREF")
 
 
 class How(enum.Enum):
@@ -140,12 +140,15 @@ def writes_in(code: CodeType) -> tuple[Write, ...]:
     defined: set[str] = set()
     path: list[str] = [""]  # the dotted name whose value is on top of the stack
     starting_at: dict[Any, list[str]] = {}
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    unplaced: list[tuple[dis.Instruction, list[str]]] = []  # each with the step before it
+    steps = list(names.steps_of(code))
     for before, step in zip([steps[0], *steps], steps, strict=False):
         operation, name = step.opname, step.argval
         start = step.positions and (step.positions.lineno, step.positions.col_offset)
         if operation.startswith(_LOADS_VARIABLE):
-            path = starting_at[start] = [name[-1] if type(name) is tuple else name]
+            path = starting_at[start] = [name]
+            if start is None:
+                unplaced.append((before, path))
             continue
         if operation in ("LOAD_ATTR", "LOAD_METHOD"):
             if before.opname == "COPY":  # as in `a.b += 1`
@@ -156,10 +159,13 @@ def writes_in(code: CodeType) -> tuple[Write, ...]:
             continue
         if operation == "STORE_ATTR" and before.opname != "SWAP":
             found.append(Write((*path, name), How.ASSIGN, code))
-        elif operation in ("STORE_SUBSCR", "STORE_SLICE") and start in starting_at:
+        elif operation in ("STORE_SUBSCR", "STORE_SLICE"):
             key = before.argval if before.opname == "LOAD_CONST" else None
             item = key if type(key) is str else None
-            found.append(Write(tuple(starting_at[start]), How.EDIT, code, item))
+            # A name with no position is the container's, unless it is within the brackets.
+            outside = (each for other, each in reversed(unplaced) if not _is_within(other, step))
+            if container := starting_at.get(start) or next(outside, None):
+                found.append(Write(tuple(container), How.EDIT, code, item))
         elif operation in ("STORE_GLOBAL", "STORE_NAME"):
             if name in defined or (operation == "STORE_GLOBAL" and code.co_name != "<module>"):
                 found.append(Write((name,), How.ASSIGN, code))
@@ -169,8 +175,15 @@ def writes_in(code: CodeType) -> tuple[Write, ...]:
     return tuple(found)
 
 
+def _is_within(inner: dis.Instruction, outer: dis.Instruction) -> bool:
+    line, _, column, _ = (each or 0 for each in inner.positions or dis.Positions())
+    first, last, left, right = (each or 0 for each in outer.positions or dis.Positions())
+    return (first, left) <= (line, column) < (last, right)
+
+
 def _any_of(*operations: str) -> bytes:
-    return b"[" + re.escape(bytes(dis.opmap[each] for each in operations)) + b"]"
+    """Of those that this version of Python has."""
+    return b"[" + re.escape(bytes(dis.opmap[o] for o in operations if o in dis.opmap)) + b"]"
 
 
 # Disassembling a whole project takes seconds, so a search of the bare opcodes picks the code first.
@@ -180,7 +193,7 @@ _WRITES_THROUGH_GLOBAL = re.compile(
         _any_of(*_LOADS_GLOBAL),
         _any_of("CACHE", "EXTENDED_ARG", "LOAD_ATTR"),
         _any_of("STORE_ATTR"),
-        _any_of("LOAD_CONST"),
+        _any_of("LOAD_CONST", "LOAD_SMALL_INT"),
         _any_of("CACHE"),
         _any_of("STORE_SUBSCR"),
     )
