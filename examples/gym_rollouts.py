@@ -42,7 +42,7 @@ def end_to_end(episodes):
 def policy_gradient(steps):
     """The natural gradient: a least-squares fit of the advantages to the policy's scores."""
     advantage = (steps["return"] - steps["return"].mean()) / steps["return"].std()
-    return np.linalg.lstsq(steps["score"], advantage)[0]
+    return np.linalg.lstsq(steps["score"], advantage, rcond=None)[0]
 
 
 batches = hr.range(ACTORS).interleave(rollouts).batch(EPISODES_PER_UPDATE, collate=end_to_end)

@@ -6,6 +6,7 @@ import pytest
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("NO_GCE_CHECK", "true")
 
+pytest_plugins = ["absent_frameworks"]
 pytest.register_assert_rewrite("support")
 
 from support import EXECUTORS, Machine  # noqa: E402

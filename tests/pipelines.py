@@ -11,6 +11,7 @@ import itertools
 import random
 
 import numpy as np
+from support import NUMPY_2
 from table_files import TABLE_CASES
 from tar_files import SHARD_CASES
 from tfrecord_writer import example, write_tfrecord
@@ -144,7 +145,7 @@ def odd_values():
         *(np.zeros((0, 3)), wide, wide.T, wide[::2, ::-1], np.arange(3, dtype=">i4")),
         np.array([1, "a", None], object),
         np.array(["ab", "c"]),
-        np.array(["ab", "c"], np.dtypes.StringDType()),
+        np.array(["ab", "c"], "T" if NUMPY_2 else "U"),
         np.zeros(2, [("a", "i2"), ("b", "f8", (2,))]),
         np.array([1, 2], "m8[s]"),
         np.ma.masked_array([1, 2], [False, False]),

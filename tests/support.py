@@ -23,6 +23,8 @@ EXECUTORS = {
 
 MB = 1_000_000
 
+NUMPY_2 = np.lib.NumpyVersion(np.__version__) >= "2.0.0"
+
 # Adds the tests that CI has no time for, and more rounds of the others.
 SLOW = "HEADRACE_SLOW" in os.environ
 
@@ -156,7 +158,7 @@ def run_script(folder, code, *prefix, **options):
             out, err = process.communicate(timeout=100)
         finally:
             process.kill()
-    assert (process.returncode, err) == (0, "")
+    assert (process.returncode, err) == (0, ""), err
     return out
 
 

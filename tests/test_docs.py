@@ -1,5 +1,6 @@
 """The examples in the docs and in examples/ all run."""
 
+import os
 import re
 import subprocess
 import sys
@@ -55,7 +56,7 @@ def test_an_example_runs(example, says, tmp_path):
     done = subprocess.run(
         [sys.executable, ROOT / "examples" / example], capture_output=True, text=True, cwd=tmp_path
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
     assert says in done.stdout
 
 
@@ -67,7 +68,7 @@ def test_an_example_runs(example, says, tmp_path):
 def test_a_robot_example_runs_on_a_given_directory(example, says):
     script, directory = ROOT / f"examples/robot_{example}.py", SAMPLES / "tfds/octo/bridge_dataset"
     done = subprocess.run([sys.executable, script, directory], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
     assert says in done.stdout
 
 
@@ -88,6 +89,7 @@ def test_a_trainer_knows_the_first_loader_of_a_program(modules):
     assert done.stdout == "[False, True]\n", done.stderr
 
 
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="the engine stands in, and loads NumPy")
 def test_workers_start_before_the_trainer_imports_numpy():
     script = """if True:
         import sys

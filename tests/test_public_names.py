@@ -3,12 +3,14 @@
 import dataclasses
 import doctest
 import inspect
+import re
 import sys
 import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
+from support import NUMPY_2
 
 import headrace as hr
 from headrace.episodes.statistics import FieldStatistics
@@ -299,6 +301,8 @@ def test_the_example_runs(name, tmp_path, monkeypatch):
     for file, write in GIVEN.items():
         if file in text:
             write(tmp_path / file)
+    for each in () if NUMPY_2 else example.examples:  # NumPy 1 shows a scalar without its type.
+        each.want = re.sub(r"np\.\w+\(([^()]*)\)", r"\1", each.want)
     said = []
     result = doctest.DocTestRunner(verbose=False).run(example, out=said.append)
     assert not result.failed, "".join(said)

@@ -38,6 +38,8 @@ def unpacked(tmp_path_factory):
 
 @pytest.fixture
 def folder(unpacked, release, case):
+    if "source of odd values" in case:
+        pytest.importorskip("numpy", "2", "one of the stored values is of a dtype of NumPy 2")
     with at_one_path(unpacked / release) as root:
         yield root / "cases" / case
 
@@ -73,6 +75,9 @@ def has_been_revised(dataset):
 def test_a_stored_cache_is_opened_unless_a_stage_was_revised(release, case, folder, monkeypatch):
     if RELEASES[release]["python"] != sys.implementation.cache_tag and case != "no Python function":
         pytest.skip("another Python has other bytecode, and rightly rebuilds this cache")
+    if "parquet" in case:
+        oldest = RELEASES[release]["versions"]["pyarrow"]
+        pytest.importorskip("pyarrow", oldest, "an older pyarrow pickles its types otherwise")
     [file] = (folder / "cache").iterdir()
     before, dataset = file.read_bytes(), to_cache(PIPELINES[case](folder / "inputs"))
     for library, version in RELEASES[release]["versions"].items():

@@ -4,11 +4,12 @@ import itertools
 
 import numpy as np
 import pytest
-import tensorflow as tf
 from support import assert_same, load, wait_until
 from tfrecord_writer import example, write_tfrecord
 
 import headrace as hr
+
+tf = pytest.importorskip("tensorflow")
 
 GRID = list(itertools.product([1, 4, 16], [None, 1, 3, 20], [1, 2, 5], [False, True]))
 

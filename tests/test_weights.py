@@ -17,9 +17,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-import torch
 from PIL import Image
-from support import MB, load
+from support import MB, NUMPY_2, load
 
 import headrace as hr
 from headrace.core import _native
@@ -45,6 +44,10 @@ class Record:
 
 
 Pair = collections.namedtuple("Pair", "value label")
+
+
+def torch():
+    return pytest.importorskip("torch")
 
 
 def ones(nbytes=MB):
@@ -75,11 +78,11 @@ MEGABYTES = {
     "UserDict": lambda: collections.UserDict(rows=[[ones()]]),
     "array.array": lambda: array.array("b", bytes(MB)),
     "BytesIO": lambda: io.BytesIO(bytes(MB)),
-    "StringDType": lambda: np.array(texts(), np.dtypes.StringDType()),
+    "StringDType": lambda: np.array(texts(), "T" if NUMPY_2 else object),
     "DataFrame": lambda: pd.DataFrame({"a": ones(MB // 9), "b": np.ones(MB // 9)}),
     "Series of objects": lambda: pd.Series(texts(), dtype=object),
     "Arrow table": lambda: pa.table({"a": ones()}),
-    "tensor in objects": lambda: [[Slotted(torch.ones(MB // 4))]],
+    "tensor in objects": lambda: [[Slotted(torch().ones(MB // 4))]],
 }
 
 
@@ -154,7 +157,7 @@ SMALL_VIEWS = {
     "in a dataclass": lambda whole: Record(whole[:10]),
     "in a named tuple": lambda whole: Pair([whole[:10]], 0),
     "in objects": lambda whole: Plain(Slotted(whole[:10])),
-    "tensor": lambda whole: torch.from_numpy(whole)[:10],
+    "tensor": lambda whole: torch().from_numpy(whole)[:10],
     "Arrow": lambda whole: pa.table({"a": whole}).slice(0, 10),
     "text in a Series": lambda whole: pd.Series(text_over(whole), dtype="str").iloc[:10],
     "DataFrame": lambda whole: pd.DataFrame({"a": whole}, copy=False).iloc[:10],
@@ -167,7 +170,7 @@ def test_a_small_view_counts_for_all_that_it_keeps_alive(kind):
 
 
 def test_a_view_of_what_lives_on_counts_for_itself():
-    numbers, tensor = ones(), torch.ones(MB)
+    numbers, tensor = ones(), torch().ones(MB)
     assert _native.size_of([numbers[:10], numbers[10:20], tensor[:10]]) < 1000
 
 

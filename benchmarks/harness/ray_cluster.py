@@ -1,5 +1,6 @@
 """A Ray cluster on loopback that calls nobody, for the benchmarks and the tests."""
 
+import inspect
 import os
 import tempfile
 from collections.abc import Iterator
@@ -55,7 +56,8 @@ def loopback_cluster(cpus: int, store_bytes: int, **system_config: Any) -> Itera
         import ray
         from ray.cluster_utils import Cluster
 
-        cluster = Cluster(enable_token_auth=False)
+        has_tokens = "enable_token_auth" in inspect.signature(Cluster).parameters  # not in old ones
+        cluster = Cluster(enable_token_auth=False) if has_tokens else Cluster()
         try:
             # With the dashboard and usage statistics both off, Ray still starts the dashboard's
             # process, which asks three clouds' metadata servers where it is.

@@ -16,6 +16,11 @@
 #include <system_error>
 #include <thread>
 
+// Wheels are built with headers from before Linux 5.14. A kernel that old refuses it, which is harmless.
+#if defined(__linux__) && !defined(MADV_POPULATE_WRITE)
+#define MADV_POPULATE_WRITE 23
+#endif
+
 namespace headrace {
 
 struct alignas(64) Arena::Header {

@@ -85,7 +85,7 @@ private:
     const uint64_t region_;
     const int region_bits_;
     const uint64_t region_mask_;
-    const bool portable_;
+    [[maybe_unused]] const bool portable_;  // only Linux has another way
     uint64_t file_size_;
     Control* control_;
     std::mutex mutex_;

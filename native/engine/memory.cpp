@@ -1,8 +1,10 @@
 // NumPy arrays that live in an Arena, and a NumPy allocator that makes them there to begin with.
 #include <nanobind/stl/vector.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
 #include <unistd.h>
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
 #ifdef __GLIBC__
 #include <malloc.h>
 #endif
@@ -221,7 +223,7 @@ void keep_freed_blocks() {
     std::free(block);
 }
 
-bool keeps_freed_memory = false;
+[[maybe_unused]] bool keeps_freed_memory = false;
 
 void release_freed_memory() {
 #ifdef __GLIBC__

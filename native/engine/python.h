@@ -3,13 +3,11 @@
 
 #include <nanobind/nanobind.h>
 
-#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
-#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
 #define PY_ARRAY_UNIQUE_SYMBOL headrace_engine_numpy
 #ifndef HEADRACE_IMPORTS_NUMPY
 #define NO_IMPORT_ARRAY
 #endif
-#include <numpy/arrayobject.h>
+#include "../common/numpy.h"
 
 namespace nb = nanobind;
 

@@ -11,8 +11,7 @@
 #include <functional>
 #include <optional>
 
-#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
-#include <numpy/arrayobject.h>
+#include "../common/numpy.h"
 
 #include "framing.h"
 #include "locations.h"

@@ -2,8 +2,7 @@
 
 #include <nanobind/stl/vector.h>
 
-#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
-#include <numpy/arrayobject.h>
+#include "../common/numpy.h"
 
 namespace nb = nanobind;
 

@@ -10,6 +10,7 @@ import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 from PIL import Image
 
 os.environ.setdefault("SVT_LOG", "1")
@@ -40,11 +41,14 @@ def write_video(*arguments, **options):
 
 
 def _encode(path, numbers, codec=H264, *, fps=FPS, first_pts=0, muxing=None):
+    if codec[0] not in av.codecs_available:
+        pytest.skip(f"this PyAV cannot encode with {codec[0]}")
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", container_options=muxing) as container:
         stream = container.add_stream(codec[0], Fraction(fps), options=codec[1])
-        stream.height, stream.width, stream.pix_fmt = HEIGHT, WIDTH, "yuv420p"
-        stream.codec_context.thread_count = 1
+        encoder = stream.codec_context
+        encoder.height, encoder.width, encoder.pix_fmt = HEIGHT, WIDTH, "yuv420p"
+        encoder.thread_count = 1
         for pts, number in enumerate(numbers, first_pts):
             picture = av.VideoFrame.from_ndarray(frame(number), "rgb24")
             picture.pts = pts

@@ -122,6 +122,7 @@ def test_an_epoch_of_video_steps_takes_few_requests(version, scratch):
 
 
 def test_an_epoch_of_lerobot_steps_fetches_shared_files_about_once(scratch):
+    pytest.importorskip("av", "17", "an older PyAV does not tell where in a file the frames lie")
     root = lerobot_files.write_dataset(scratch.folder / "robot", "v3.0", [120] * 4)
     steps = hr.steps(hr.lerobot(f"{scratch.url}/robot")).shuffle(buffer=16)
     assert sum(1 for _ in steps) == 480

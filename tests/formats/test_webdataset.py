@@ -6,6 +6,7 @@ import io
 import lzma
 import pickle
 import random
+import sys
 import tarfile
 
 import numpy as np
@@ -54,7 +55,8 @@ def saved(save, *arrays, **named):
 
 
 def zstd(data):
-    return pytest.importorskip("backports.zstd").compress(data)
+    module = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+    return pytest.importorskip(module).compress(data)
 
 
 def special(name, kind, **attributes):

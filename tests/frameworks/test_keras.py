@@ -17,7 +17,10 @@ import headrace as hr
 tf = pytest.importorskip("tensorflow")
 keras = pytest.importorskip("keras")
 
+needs_keras_3 = pytest.mark.skipif(keras.__version__ < "3", reason="needs Keras 3")
 
+
+@needs_keras_3
 def test_an_lstm_learns_in_keras(tmp_path):
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.layers.LSTM(8, return_sequences=True), keras.layers.Dense(1)])
@@ -28,6 +31,7 @@ def test_an_lstm_learns_in_keras(tmp_path):
     assert losses[-1] < losses[0] / 2
 
 
+@needs_keras_3
 def test_epochs_and_resume():
     keras_checks.check_epochs()
 
@@ -35,6 +39,7 @@ def test_epochs_and_resume():
 slow = pytest.mark.skipif(not SLOW, reason="set HEADRACE_SLOW to run it")
 
 
+@needs_keras_3
 @pytest.mark.parametrize("backend", ["jax", pytest.param("torch", marks=slow)])
 def test_epochs_and_resume_on_another_backend(backend):
     pytest.importorskip(backend)

@@ -118,7 +118,7 @@ def test_lightning_resumes_from_every_checkpoint(lightning, kind, end, validates
             pass
 
         def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters())
+            return torch.optim.SGD(self.parameters(), 0.001)
 
         def save(self, *_):
             if self.global_step in self.saves_at:
@@ -167,7 +167,7 @@ def test_lightning_resumes_after_a_last_batch_with_a_new_loader_each_epoch(
             return (self.weight * batch).sum()
 
         def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters())
+            return torch.optim.SGD(self.parameters(), 0.001)
 
         def on_train_batch_end(self, *_):
             if self.global_step == 3:

@@ -53,7 +53,7 @@ class Module(lightning.LightningModule):
         return (self.weight * batch["ids"]).sum()
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters())
+        return torch.optim.SGD(self.parameters(), 0.001)
 
 
 def in_lightning(loader, folder, step):

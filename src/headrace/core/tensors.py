@@ -44,8 +44,11 @@ def is_plain(value: Any) -> bool:
 
 def owns_its_memory(tensor: Any) -> bool:
     """Whether no other tensor, and no array of the user's, lies in the same memory."""
+    count_users = getattr(sys.modules["torch"]._C, "_storage_Use_Count", None)
+    if count_users is None:  # Old builds for the CPU cannot tell, so their tensors are copied.
+        return False
     storage = tensor.untyped_storage()
-    is_only_user = sys.modules["torch"]._C._storage_Use_Count(storage._cdata) <= _TENSOR_AND_STORAGE
+    is_only_user = count_users(storage._cdata) <= _TENSOR_AND_STORAGE
     return bool(is_only_user and (storage.resizable() or tensor.data_ptr() in _origins))
 
 

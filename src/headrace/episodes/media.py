@@ -36,7 +36,7 @@ class Media(Sequence[Any]):
         return (columns.one(self._column, step) for step in range(len(self)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(columns.whole(self._column), dtype, copy=copy or None)
+        return (np.array if copy else np.asarray)(columns.whole(self._column), dtype)
 
     @property
     def dtype(self) -> np.dtype[Any]:

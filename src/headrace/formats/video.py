@@ -152,9 +152,12 @@ class _Decoder:
     def _open(self) -> None:
         import av
 
+        # Before PyAV 19, which has no such option, a title that is not UTF-8 would raise.
+        is_strict = int(av.__version__.partition(".")[0]) < 19
+        lenient: Any = {"metadata_errors": "replace"} if is_strict else {}
         with reopened(*self.file) as self._bytes:
             self._container: Any = av.open(
-                self._bytes, "r", container_options=dict(_CONTAINERS), metadata_errors="replace"
+                self._bytes, "r", container_options=dict(_CONTAINERS), **lenient
             )
         streams: Any = self._container.streams.video
         if not streams or streams[0].codec_context is None:
