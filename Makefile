@@ -1,13 +1,12 @@
 # Each target sets up what it needs in .venv. Prerequisites: Python 3.11+, make, a C++17 compiler.
 PYTHON ?= python3
-PYTHONS ?= python3.11 python3.12 python3.13
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*/*.cpp native/*/*.h native/*/*.txt)
 
 # Every loader starts an interpreter, which should not have to compile the package each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test suite lint bench soak fuzz installs
+.PHONY: demo test suite lint bench soak fuzz wheel installs compilers
 
 demo: .venv/installed-base
 	$(BIN)/python examples/quickstart.py
@@ -34,8 +33,14 @@ fuzz: .venv/installed-base
 	$(MAKE) -C native/records/fuzz
 	$(MAKE) -C native/jpeg/fuzz PYTHON=$(CURDIR)/$(BIN)/python
 
+wheel:
+	tools/build_wheel.sh $(PYTHON) dist
+
 installs:
-	tools/check_installs.sh $(PYTHONS)
+	PYTHON=$(PYTHON) tools/check_installs.sh $(ARGS)
+
+compilers:
+	PYTHON=$(PYTHON) tools/check_builds.sh $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
