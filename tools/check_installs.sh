@@ -6,7 +6,8 @@
 #
 #   wheel            what `make wheel` builds from the sdist, with no compiler on the PATH
 #   git              pip builds it from a git URL
-#   3.12 to 3.14     a conda Python, with the newest libraries; or give the path of any interpreter
+#   3.12-numpy1      the newest libraries that go with NumPy 1.26, on the last Python that has it
+#   3.13, 3.14       a conda Python, with the newest libraries; or give the path of any interpreter
 #   floors           the oldest that pyproject.toml allows of NumPy, the readers' libraries and JAX
 #   floors-numpy2    the oldest of the readers' libraries that go with NumPy 2
 #   frameworks       the oldest PyTorch, TensorFlow, Lightning, Accelerate and Ray
@@ -20,6 +21,8 @@ unset PYTHONPATH
 
 system_python="${PYTHON:-python3}"
 readers=(array-record audio hdf5 lerobot msgpack remote s3 zstd)
+# Later versions of pyarrow need NumPy 2, but do not declare it.
+numpy_1=("numpy<2" "pyarrow<26")
 
 quietly() {
   "$@" >log 2>&1 || { cat log; exit 1; }
@@ -101,6 +104,10 @@ check() {
       new_venv "$system_python"
       quietly env/bin/pip install "git+file://$work/clone"
       quick_start ;;
+    3.12-numpy1)
+      new_conda python=3.12
+      install "${numpy_1[@]}"
+      run_quick_tests ;;
     3.*)
       new_conda "python=$1"
       run_quick_tests ;;
@@ -119,6 +126,7 @@ check() {
       # PyPI's PyTorch would bring several GB of CUDA.
       new_conda python=3.11 numpy=1.26 "pytorch=$(floor_of torch).0=cpu_generic*"
       install_oldest accelerate lightning ray tensorflow
+      install_beside "${numpy_1[@]}"
       # The rest of the tests on a Ray cluster take minutes.
       PYTEST_ADDOPTS="-k 'not (TestOnSharedActors or actors_see_the_program)'" \
         run_tests tests/frameworks tests/test_ray.py ;;
@@ -137,9 +145,18 @@ git clone --quiet "$checkout" clone
 "$system_python" -m venv tools
 quietly tools/bin/pip install uv
 
-[ $# -gt 0 ] || set -- wheel git 3.12 3.13 3.14 floors floors-numpy2 frameworks trainers
+[ $# -gt 0 ] || set -- wheel git 3.12-numpy1 3.13 3.14 floors floors-numpy2 frameworks trainers
+with_floors="$(grep -oP '"\K[a-z0-9-]+(?=[^"]*>=)' clone/pyproject.toml | paste -sd '|')"
+failed=()
+set +e
 for name in "$@"; do
-  check "$name"
-  with_floors="$(grep -oP '"\K[a-z0-9-]+(?=[^"]*>=)' clone/pyproject.toml | paste -sd '|')"
-  echo "ok: $name, on $(env/bin/python --version) with $(installed | grep -E "^($with_floors)==" | xargs)"
+  (
+    set -e
+    check "$name"
+    echo "ok: $name, on $(env/bin/python --version) with $(installed | grep -E "^($with_floors)==" | xargs)"
+  )
+  # As the condition of an `if`, the subshell would go on after an error.
+  # shellcheck disable=SC2181
+  [ $? = 0 ] || failed+=("$name")
 done
+[ ${#failed[@]} = 0 ] || { echo "Failed: ${failed[*]}" >&2; exit 1; }

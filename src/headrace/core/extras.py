@@ -17,3 +17,8 @@ def require(module: str, *, extra: str, purpose: str) -> Any:
             f'folder, run: pip install ".[{extra}]"',
             name=error.name,
         ) from None
+    except ImportError as error:
+        # pip does not prevent this, since pyarrow does not declare which NumPy it needs.
+        if "pyarrow requires NumPy 2" in str(error):
+            error.add_note(f'{purpose} needs pyarrow. Beside NumPy 1: pip install "pyarrow<26"')
+        raise
