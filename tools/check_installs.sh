@@ -20,7 +20,7 @@ cd "$work"
 unset PYTHONPATH
 
 system_python="${PYTHON:-python3}"
-readers=(array-record audio hdf5 lerobot msgpack remote s3 zstd)
+readers=(array-record audio hdf5 lerobot msgpack remote s3 zarr zstd)
 # Later versions of pyarrow need NumPy 2, but do not declare it.
 numpy_1=("numpy<2" "pyarrow<26")
 

@@ -53,7 +53,9 @@ def as_it_is(batch):
 def odd_tensors(batch):
     images = torch.arange(len(batch) * 3 * 64 * 64.0).view(-1, 3, 64, 64) + batch[0]
     last = images.contiguous(memory_format=torch.channels_last)
-    return last, last, images[0, 0, :3, :3].T.clone(), torch.eye(3).to_sparse(), images[:0, 0]
+    sends_sparse = hasattr(torch.multiprocessing.reductions, "reduce_sparse_tensor")  # not in 2.1
+    sparse = torch.eye(3).to_sparse() if sends_sparse else None
+    return last, last, images[0, 0, :3, :3].T.clone(), sparse, images[:0, 0]
 
 
 def shuffled_pipe():
