@@ -814,7 +814,74 @@ AMBIGUOUS = {
     """,
 }
 
+BY_NAMES_IN_TEXTS = {
+    "locks": """
+        import threading
+        lock, stats, scale = threading.Lock(), None, 1
+
+        def scaled(i):
+            global stats
+            with lock:
+                if stats is None:
+                    stats = scale
+            return stats * i
+    """,
+    "main": """
+        import collections.abc, threading
+        from unittest import mock
+        from PIL import Image
+        import locks
+
+        class Unrelated:
+            def __init__(self):
+                self.lock = threading.Lock()
+
+        def patch(owner, name, value):
+            setattr(owner, name, value)
+
+        def look(i):
+            image = Image.new("L", (2, 1))
+            sizes = image.rotate(90, expand=True).size, image.transpose(2).size
+            return sizes, isinstance({}, collections.Mapping), locks.scaled(i), float(table[0])
+
+        for name in ("Mapping", "Sequence"):
+            setattr(collections, name, getattr(collections.abc, name))
+        table = np.zeros(100_000)
+        table.flags.writeable = False
+        data = hr.range(2).map(look)
+        loader = start(data)
+        same(data, loader)
+        patch(Image.Image, "rotate", lambda image, *_, **__: image)
+        with mock.patch("PIL.Image.Image.transpose", lambda image, _: image):
+            assert same(data, loader)[0][0] == ((2, 1), (2, 1))
+        locks.scale = 5
+        setattr(locks, "stats", None)
+        table.flags.writeable = True
+        table[0] = 2
+        table.flags.writeable = False
+        assert same(data, loader)[1] == (((2, 1), (1, 2)), True, 5, 2.0)
+
+        class Labels:
+            def __init__(self):
+                self.ids = {}
+
+            def __call__(self, row):
+                if row["task"] not in self.ids:
+                    self.ids[row["task"]] = len(self.ids)
+                return self.ids[row["task"]]
+
+        ids, rows = {}, hr.source([{"task": task} for task in "abba"])
+        for fn in Labels(), lambda row: ids.setdefault(row["task"], len(ids)):
+            assert "numbers values by len(ids)" in refusal(rows.map(fn))
+            same(rows.map(fn), start(rows.map(fn), workers=1))
+            same(rows.map(fn))
+        seen = {}
+        same(hr.generate(lambda: (seen.setdefault(task, len(seen)) for task in "abba")))
+    """,
+}
+
 PROGRAMS = {
+    "names in texts": BY_NAMES_IN_TEXTS,
     "patches": PATCHES,
     "resets": RESETS,
     "what could mean two things": AMBIGUOUS,

@@ -322,3 +322,5 @@ def test_a_masked_column_is_refused():
     for column in (masked, list(masked)):
         with pytest.raises(TypeError, match=r"'x', but got a masked one"):
             hr.Episode({"x": column})
+    with pytest.raises(hr.DataError, match=r"'x', but got a masked one"):
+        hr.statistics([{"x": row} for row in masked], "x", workers=0)

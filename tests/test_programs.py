@@ -34,6 +34,12 @@ def test_torchs_default_dtype_and_generators(tmp_path):
             first = list(loader)
             weights.weight.data[3, 3] = 5
             second = list(loader)
+        weights.float()
+        data = hr.range(2).map(lambda _: weights(torch.ones(200).float()))
+        with data.map(lambda y: (y.requires_grad, y.dtype)).prefetch(workers=1) as loader:
+            with torch.no_grad(), torch.autocast("cpu"):
+                assert set(loader) == {(False, torch.bfloat16)}
+            assert set(loader) == {(True, torch.float32)}
         draws, dtypes, _ = zip(*first, *second)
         print(len(set(draws)), set(dtypes), {row[2] for row in second})
     """

@@ -239,6 +239,7 @@ def test_wrong_ends_fail_at_once(path, changes, says):
     ("name", "values"),
     [
         ("dones", np.isin(STEPS, [2, 9])),
+        ("info/done", STEPS == 2),
         ("truncations", np.float32(STEPS == 2)),
         ("is_first", np.isin(STEPS, [0, 3])),
         ("episode_starts", [0, 3]),
@@ -251,6 +252,34 @@ def test_a_file_that_may_hold_several_episodes_has_to_be_told(path, name, values
     assert_fails(path, rf"one episode or several.*after 3 of its 10.*ends=\['{name}'\].*ends=\[\]")
     assert lengths(path, ends=name) == [3, 7]
     assert lengths(path, ends=[]) == [10]
+    edit(path, {"terminals": STEPS == 6})
+    assert_fails(path, rf"other ends.*after 3 of its 10.*ends=\['terminals', '{name}'\]")
+    assert lengths(path, ends=["terminals", name]) == [3, 4, 3]
+    edit(path, {"timeouts": STEPS == 2})
+    assert lengths(path) == [3, 4, 3]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "says"),
+    [
+        ({"terminals": STEPS < 0, "episode_ends": [3, 10]}, "'episode_ends' ends one after 3"),
+        ({"dones": np.eye(10, 3, -4, dtype=bool)}, "3 environments side by side"),
+        ({"actions": None, "data/demo_0/actions": STEPS, "demo_1/actions": STEPS}, "beside 'data'"),
+        ({"actions": None, "data/lift/demo_0/actions": STEPS}, r"groups='data/\*/\*'"),
+    ],
+)
+def test_episodes_are_neither_merged_nor_left_out_in_silence(path, arrays, says):
+    edit(path, {"actions": STEPS})
+    edit(path, arrays)
+    assert_fails(path, says)
+
+
+def test_a_matrix_is_no_column_of_the_demo_that_has_as_many_steps(path):
+    for steps in (3, 5):
+        edit(path, {f"data/demo_{steps}/actions": STEPS[:steps], f"data/demo_{steps}/K": np.eye(3)})
+    assert [("K" in each.meta, "K" in each) for each in hr.hdf5_episodes(path)] == [
+        (True, False)
+    ] * 2
 
 
 def test_episodes_of_one_step_each_are_not_taken_for_a_flag_that_stays_set(path):

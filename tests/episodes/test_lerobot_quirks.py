@@ -99,6 +99,20 @@ def test_dropped_frames_spare_the_other_episodes_of_a_file(tmp_path):
         numbers(second)
 
 
+def test_a_shared_file_that_is_shorter_than_its_metadata_puts_all_in_doubt(tmp_path):
+    root = write_dataset(tmp_path, "v3.0", [4, 4, 4])
+    write_video(root / SHARED_VIDEO, [k for k in range(12) if k != 1])
+    for episode in hr.lerobot(root):
+        with pytest.raises(hr.DataError, match=r"has 11 frames, but the metadata gives its .* 12"):
+            numbers(episode)
+
+
+def test_rows_that_are_stored_out_of_order_keep_their_frames(one):
+    order = np.roll(np.arange(20), 7)
+    pq.write_table(pq.read_table(one / DATA).take(order), one / DATA)
+    assert numbers(hr.lerobot(one)[0]) == order.tolist()
+
+
 def test_starts_that_drift_do_not_shift_the_last_episode(tmp_path):
     root = write_dataset(tmp_path, "v3.0", [4, 4, 4])
     edit_table(root / EPISODES, {FROM: [0, 0.3, 0.6], TO: [0.3, 0.6, 0.9]})

@@ -15,6 +15,7 @@ import numpy.typing as npt
 from headrace.core import trees
 from headrace.core.arguments import type_name
 from headrace.core.errors import DataError
+from headrace.core.exact_arrays import has_mask
 from headrace.core.tags import tagged
 from headrace.dataset import Dataset
 from headrace.episodes.episode import Episode
@@ -310,6 +311,11 @@ def _observations(paths: list[str], element: Any) -> dict[str, Array]:
             group = [known for known in by_path if f"{known}/".startswith(f"{path}/")]
             if not group:
                 raise unknown_path(path, list(by_path))
+            if masked := [known for known in group if has_mask(by_path[known])]:
+                raise DataError(
+                    f"Expected a plain array in {masked[0]!r}, but got a masked one. Filter out "
+                    "the elements that have masked values, or fill those, in a map first."
+                )
             found |= {known: np.asarray(by_path[known])[None] for known in group}
     for path, rows in found.items():
         if isinstance(rows, Media) or rows.dtype.kind not in "biuf":

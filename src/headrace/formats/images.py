@@ -173,7 +173,10 @@ def _decode_other(data: bytes, channels: int | None, dtype: np.dtype[Any]) -> Ar
             return _floats(image, is_png and data[24] == 8)
         bits = bits_of(image, data)
         if bits > 16 or image.mode == "F":
-            raise DataError(f"The image has {max(bits, 32)} bits a value, which {dtype} would cut.")
+            fix = "Use float32" if image.mode == "F" else "Decode it with Pillow in a map"
+            raise DataError(
+                f"The image has {max(bits, 32)} bits a value, which {dtype} would cut. {fix}."
+            )
         if bits > 8 and dtype == _UINT16:
             return with_channels(deep_pixels(data, _open), channels)
         if bits > 8 and image.format != "AVIF":  # whose encoders make 10 bits of ordinary photos

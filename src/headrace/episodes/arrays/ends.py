@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from headrace.core.errors import DataError
-from headrace.episodes.arrays.tables import MAX_STEPS
-from headrace.episodes.arrays.tree import Arrays, Tree, rows_of
+from headrace.episodes.arrays.tables import FLAGS, MAX_STEPS
+from headrace.episodes.arrays.tree import Arrays, Tree, listed, rows_of
 from headrace.episodes.columns import Array
 
 _ROWS_PER_READ = 4_000_000
@@ -21,7 +21,7 @@ _NUMBERS = re.compile(r"_(index|idx|ids?)$")
 # Writers also set these in the course of one episode, as for each step at which its task is solved.
 _DOUBTFUL = re.compile(
     r"dones?|terminal|timeout|(termina|trunca)(ted|tions?)|is_(first|last|terminal)"
-    r"|(ep|episode|traj|trajectory)_(lengths?|lens?|starts?|index|idx|ids?)"
+    r"|(ep|episode|traj|trajectory)_(ends|lengths?|lens?|starts?|index|idx|ids?)"
 )
 
 
@@ -107,30 +107,55 @@ def bounds_from(ends: list[Array], length: int, max_steps: int | None) -> Array:
     return np.concatenate([*(np.arange(*pair, max_steps) for pair in pairs), [length]])
 
 
-def refuse_several_episodes(tree: Tree, arrays: Arrays, length: int) -> None:
-    """For a file that would be read as one episode, but has an array that may say otherwise."""
-    telling = {}
-    for name in (names[0] for names in arrays if not names[1:] and _DOUBTFUL.fullmatch(names[0])):
+def refuse_other_ends(tree: Tree, arrays: Arrays, bounds: Array, sources: Sequence[str]) -> None:
+    """For a file that has an array which ends episodes elsewhere than `sources` do, at `bounds`."""
+    length, telling = int(bounds[-1]), {}
+    for name in map("/".join, arrays):
+        if name in sources or not _DOUBTFUL.fullmatch(re.split("[./]", name)[-1]):
+            continue
+        _refuse_side_by_side(tree, name, length)
         try:
             is_list = lists_episodes(name)
             ends = listed_ends(tree, name) if is_list else marked_ends(tree, name, length)
         except DataError:
             continue  # it holds something else
-        inner = np.unique(ends[(ends > 0) & (ends < length)])
-        is_end_flag = not (is_list or _STARTS.search(name) or _NUMBERS.search(name))
-        stays_set = is_end_flag and len(inner) and inner[0] + len(inner) == length
-        if len(inner) and not stays_set and (not is_list or ends[-1] == length):
+        inner = np.setdiff1d(ends[(ends > 0) & (ends < length)], bounds)
+        if not (is_list or _STARTS.search(name) or _NUMBERS.search(name)):
+            following = bounds[bounds.searchsorted(inner)]
+            stays_set = inner.searchsorted(following) - np.arange(len(inner)) == following - inner
+            inner = inner[~stays_set]
+        if len(inner) and (not is_list or ends[-1] == length):
             telling[name] = int(inner[0])
-    if telling:
-        name, end = next(iter(telling.items()))
-        raise DataError(
-            f"It may be one episode or several: {name!r} ends one after {end} of its {length} "
-            f"steps. Pass ends={list(telling)} to divide it there, or ends=[] for one episode."
+    if not telling:
+        return
+    name, end = next(iter(telling.items()))
+    doubt, otherwise = "It may be one episode or several", "for one episode"
+    if sources:
+        doubt, otherwise = (
+            f"It has other ends than those of {listed(list(sources))}",
+            "to ignore that",
         )
+    raise DataError(
+        f"{doubt}: {name!r} ends one after {end} of its {length} steps. Pass "
+        f"ends={[*sources, *telling]} to divide it there, or ends={list(sources)} {otherwise}."
+    )
 
 
-def refuse_unmarked_ends(tree: Tree, arrays: Arrays, bounds: Array) -> None:
-    """Without `timeouts`, only the observations can show where an episode was cut off."""
+def _refuse_side_by_side(tree: Tree, name: str, length: int) -> None:
+    array = tree.array(f"/{name}")
+    shape: Any = array.shape or ()
+    if len(shape) == 2 and shape[0] == length > 1 and shape[1] > 1 and not _STARTS.search(name):
+        flags = tree.read(array, 0, min(length, _ROWS_PER_READ // shape[1]))
+        if flags.dtype.kind in "biuf" and (flags[:-1] > flags[1:]).any():
+            raise DataError(
+                f"It seems to hold {shape[1]} environments side by side: {name!r} has the shape "
+                f"{shape}, and ends episodes in its middle. Write each environment's steps to a "
+                "file of its own, or pass ends=[] to read all as one episode."
+            )
+
+
+def refuse_unmarked_ends(tree: Tree, arrays: Arrays, bounds: Array, flag: str) -> None:
+    """With only one `flag` of the two, only the observations can show the other's ends."""
     now, after = arrays.get(("observations",)), arrays.get(("next_observations",))
     if now is None or after is None or now.shape != after.shape or rows_of(now) < 2:
         return
@@ -146,9 +171,10 @@ def refuse_unmarked_ends(tree: Tree, arrays: Arrays, bounds: Array) -> None:
     limit = int(jumps[0] - bounds[bounds.searchsorted(jumps[0]) - 1])
     cuts = np.setdiff1d(bounds_from([bounds], bounds[-1], limit), bounds)
     is_limit = np.array_equal(cuts[cuts < count], jumps)
+    [other] = set(FLAGS) - {flag}
     raise DataError(
         f"An episode seems to end unmarked: row {jumps[0]} of 'observations' is not row "
-        f"{jumps[0] - 1} of 'next_observations', and there is no 'timeouts'. "
+        f"{jumps[0] - 1} of 'next_observations', and there is no {other!r}. "
         + (f"Pass max_steps={limit} to end episodes at that length" if is_limit else "Add them")
-        + ", or pass ends='terminals' to go by those flags alone."
+        + f", or pass ends={flag!r} to go by those flags alone."
     )

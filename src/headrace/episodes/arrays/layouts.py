@@ -58,6 +58,7 @@ def tables_in(tree: Tree, options: Options) -> list[Table]:
     if tree.array("/action") is not None:
         return [_single(tree, options)]
     if data is not None:
+        _refuse_episodes_beside_data(tree, top)
         return _in_groups(tree, [f"/data/{name}" for name in data], options)
     groups = [name for name in filter(_EPISODE_NAME.fullmatch, top) if _is_group(tree, name)]
     if groups and not set(ACTIONS).intersection(top):
@@ -70,6 +71,15 @@ def tables_in(tree: Tree, options: Options) -> list[Table]:
         "groups that are episodes, as with groups='*' or groups='runs/*'; or the array that "
         "tells where they end, with ends=; or pass ends=[] if it is one episode."
     )
+
+
+def _refuse_episodes_beside_data(tree: Tree, top: list[str]) -> None:
+    for name in filter(_EPISODE_NAME.fullmatch, top):
+        if set(ACTIONS).intersection(tree.names_in(f"/{name}") or ()):
+            raise DataError(
+                f"The group {name!r} has actions, but lies beside 'data'. Move it in, or pass "
+                "groups='data/*' to leave it out."
+            )
 
 
 def splits_in(tree: Tree) -> list[str]:
@@ -127,7 +137,7 @@ def _in_groups(tree: Tree, paths: list[str], options: Options) -> list[Table]:
     by_name = {path[start:]: path for path in paths}
     names = list(by_name) if options.split is None else _split(tree, options.split, list(by_name))
     names.sort(key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(20), name))
-    constants = _constants(tree, [path for path in paths if not path.startswith("/data/")])
+    constants = _constants(tree, paths)
     found = []
     for name in names:
         with _about(name):
@@ -159,8 +169,10 @@ def _split(tree: Tree, split: str, names: list[str]) -> list[str]:
 def _constants(tree: Tree, paths: list[str]) -> set[Names]:
     by_length: dict[int | None, Arrays] = {}
     for path in paths[:_GROUPS_COMPARED]:
-        with _about(path[1:]):
-            arrays = tree.arrays_under(path)
+        try:
+            arrays = tree.arrays_under(path) if tree.names_in(path) is not None else {}
+        except DataError:
+            continue  # It is raised again for that episode, by its name.
         by_length[tables.length_of(arrays, by_any_name=True)] = arrays
         if len(by_length) == 2:
             return tables.constants(*by_length.values())
@@ -171,7 +183,8 @@ def _episode(tree: Tree, path: str, options: Options, constants: set[Names]) -> 
     if tree.names_in(path) is None:
         raise DataError(
             "Expected each member of 'data' to be a group, or else an array 'meta/episode_ends' "
-            "that divides their rows into episodes. Move this member out, or add that array."
+            "that divides their rows into episodes. Move this member out, add that array, or "
+            "pass ends=[] if the file is one episode."
         )
     arrays, counted = tree.arrays_under(path), _num_samples(tree, path)
     length = rows_of(arrays["actions",]) if ("actions",) in arrays else counted
@@ -185,7 +198,8 @@ def _episode(tree: Tree, path: str, options: Options, constants: set[Names]) -> 
     if length is None:
         raise DataError(
             "Expected actions, observations or an attribute num_samples to give its length, but "
-            f"it holds {listed(tree.names_in(path) or [])}. Add one of them, or remove the group."
+            f"it holds {listed(tree.names_in(path) or [])}. Add one of them, or remove the group. "
+            f"If the episodes are its members, pass groups='{path.rpartition('/')[0][1:]}/*/*'."
         )
     return _table(tree, path, arrays, length, options, constants, is_known=is_robomimic)
 
@@ -211,7 +225,7 @@ def _single(tree: Tree, options: Options) -> Table:
         options = options._replace(bgr=_is_from_opencv(tree, arrays))
     table = _table(tree, "", arrays, length, options, set(), is_known=is_aloha)
     if options.ends is None:
-        marks.refuse_several_episodes(tree, arrays, length)
+        marks.refuse_other_ends(tree, arrays, table.bounds, [])
     return table
 
 
@@ -277,8 +291,10 @@ def _flat(tree: Tree, sources: Sequence[str], options: Options) -> Table:
     table = tables.table_of(tree, group, arrays, length, from_opencv=bool(options.bgr))
     marked = [marks.marked_ends(tree, name, length) for name in sources if name not in lists]
     bounds = marks.bounds_from([*lists.values(), *marked], length, options.max_steps)
-    if sources == ["terminals"] and options.ends is None and options.max_steps is None:
-        marks.refuse_unmarked_ends(tree, arrays, bounds)
+    if options.ends is None and not lists:
+        marks.refuse_other_ends(tree, arrays, bounds, sources)
+        if len(sources) == 1 and options.max_steps is None:
+            marks.refuse_unmarked_ends(tree, arrays, bounds, sources[0])
     beside = [names for names in _beside(tree, outside) if "/".join(names[1:]) not in lists]
     return table._replace(other=(*table.other, *beside), bounds=bounds, is_flat=True)
 

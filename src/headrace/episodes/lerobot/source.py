@@ -99,7 +99,7 @@ def _root(given: object, storage_options: StorageOptions) -> FileRef:
 @tagged(
     "episodes.lerobot.source.LeRobot",
     f"{NODE} _root _entries _timing _meta _fields _task_table _adds_task _schema _starts _stops "
-    "_video_rows _template _splits _statistics _is_part",
+    "_video_rows _video_stops _template _splits _statistics _is_part",
 )
 class LeRobot(Node):
     indexed = True
@@ -130,8 +130,10 @@ class LeRobot(Node):
         """Of the episodes in each file, in order."""
         self._stops: dict[FileRef, int] = {}
         self._video_rows: dict[FileRef, int] = {}
+        self._video_stops: dict[FileRef, float] = {}
         for entry in metadata.entries:
-            for path, _, _ in entry.videos:
+            for path, _, stop in entry.videos:
+                self._video_stops[path] = max(stop, self._video_stops.get(path, stop))
                 self._video_rows[path] = self._video_rows.get(path, 0) + entry.length
             for path, start, _ in (entry.data, *entry.videos):
                 bisect.insort(self._starts.setdefault(path, []), start)
@@ -180,7 +182,8 @@ class LeRobot(Node):
         starts = self._starts[path]
         following = bisect.bisect_right(starts, max(start, stop - 0.5 / self._timing.fps))
         limit = starts[following] if following < len(starts) else math.inf
-        return Clip(path, start, stop, limit, starts[0], self._video_rows[path])
+        of_the_file = starts[0], self._video_stops[path], self._video_rows[path]
+        return Clip(path, start, stop, limit, *of_the_file)
 
     def _rows(self, entry: Entry) -> StoredRows:
         path, start, _ = entry.data

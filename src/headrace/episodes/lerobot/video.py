@@ -57,6 +57,9 @@ class Clip(NamedTuple):
     file_start: float
     """The `start` of the first."""
 
+    file_stop: float
+    """The `stop` of the last."""
+
     file_rows: int
     """Of all episodes in the file."""
 
@@ -106,9 +109,13 @@ class Video(RowsColumn):
 
     def _match(self, file: FrameTimes) -> Array:
         matching, frames = self._timing.matching, self._frames(file)
-        if matching == "index" or (matching == "auto" and len(frames) == len(self)):
+        if matching == "index":
             return np.concatenate([frames, np.full(len(self), np.nan)])[: len(self)]
         times = self._by_time(file, frames)
+        if matching == "auto":
+            self._refuse_a_short_file(file)
+            if len(frames) == len(self):  # Rows that were stored out of order keep their frames.
+                return times if np.array_equal(np.sort(times), frames) else frames
         if matching == "auto" and (np.isnan(times).any() or self._is_misplaced(file, len(frames))):
             raise self._rows.error(
                 f"{self._clip.path} has {len(frames):,} frames for this episode's {len(self):,} "
@@ -118,6 +125,19 @@ class Video(RowsColumn):
                 self._field.name,
             )
         return times
+
+    def _refuse_a_short_file(self, file: FrameTimes) -> None:
+        """Frames have gone since the episodes' bounds were written, from anywhere in the file."""
+        clip = self._clip
+        declared = (clip.file_stop - clip.file_start) / file.period
+        is_shared = clip.file_rows > len(self) and declared < math.inf
+        if is_shared and file.total < clip.file_rows and file.total < declared - 0.5:
+            raise self._rows.error(
+                f"{clip.path} has {file.total:,} frames, but the metadata gives its episodes "
+                f"{round(declared):,}, so any of them may be shifted. Download it again, or leave "
+                "out all episodes of this file, or this camera, with episode.keep(paths).",
+                self._field.name,
+            )
 
     def _frames(self, file: FrameTimes) -> Array:
         """The times of the episode's own."""
@@ -131,7 +151,7 @@ class Video(RowsColumn):
         if not len(frames):
             return np.full(len(self), np.nan)
         stamps = self._timestamps()
-        wanted = self._clip.start + stamps + _shift(file, self._clip.file_start + stamps[0])
+        wanted = self._clip.start + stamps + _shift(file, self._clip.file_start + stamps.min())
         nearest = frames[((frames[1:] + frames[:-1]) / 2).searchsorted(wanted)]
         return np.where(abs(nearest - wanted) <= self._timing.tolerance, nearest, np.nan)
 

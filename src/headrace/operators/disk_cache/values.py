@@ -26,6 +26,7 @@ from numpy.lib.format import descr_to_dtype
 from headrace.core import _native, trees
 from headrace.core.arguments import type_name
 from headrace.core.errors import DataError
+from headrace.core.exact_arrays import has_mask
 from headrace.operators.disk_cache import extensions
 from headrace.operators.disk_cache.files import Draft, MappedFile
 
@@ -86,10 +87,11 @@ class Writer:
         if opened := trees.open_plain_container(value):
             kind, children = opened
             return {"object": [self.number_of(kind.cls), *self.plain([kind.names, children])]}
+        example = "its filled() values and its mask" if has_mask(value) else "np.asarray or dict"
         raise DataError(
             "cache(path) stores arrays, numbers, text, bytes and episodes, in lists, dicts, tuples "
             f"and dataclasses, but got {type_name(value)}, which would need pickle. Convert it in "
-            "a map first, as with np.asarray or dict; or use cache() without a path."
+            f"a map first, as with {example}; or use cache() without a path."
         )
 
     def number_of(self, cls: type) -> int:

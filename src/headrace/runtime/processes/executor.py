@@ -152,7 +152,7 @@ class ProcessExecutor:
     def _sender(self) -> Sender:
         from headrace.runtime.program.sender import Sender
 
-        return Sender(remote=False)
+        return Sender(remote=False, most_workers=self._settings.most_workers)
 
     def _send_program(self, *, is_new_plan: bool) -> None:
         from headrace.runtime.processes.shipping import Load, Outgoing

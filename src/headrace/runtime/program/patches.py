@@ -6,9 +6,10 @@ few that it changes, so the trainer looks those up, and workers set them after t
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Iterator
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from headrace.runtime.program import names, reducing, writes
@@ -24,6 +25,61 @@ _DEFAULTS = "__defaults__", "__kwdefaults__"
 
 def assigned() -> Iterator[tuple[str, Slot, Any]]:
     """Each with its module, its place in that, and its value now."""
+    yield from _by_dotted_names()
+    yield from _aliases()
+    words = writes.words()
+    for cls in _classes_named(words, len(sys.modules)):
+        for name in sorted(words.intersection(vars(cls))):
+            if _is_the_programs(value := vars(cls)[name]):
+                yield cls.__module__, (cls.__qualname__, name), value
+
+
+@functools.lru_cache(1)
+def _classes_named(words: frozenset[str], modules: int) -> list[type]:
+    """The libraries' classes that a helper or `mock.patch` may have changed, by a name in a text.
+
+    The count of `modules` only tells when to look again.
+    """
+    if "setattr" not in words and not any("patch" in word for word in words):
+        return []
+    found: dict[int, Any] = {}
+    for name, module in list(sys.modules.items()):
+        if name.rpartition(".")[2] in words and names.is_module(module) and _is_carried(module):
+            variables = names.variables_of(module)
+            for value in map(variables.get, sorted(words.intersection(variables))):
+                if reducing.is_class(value) and not reducing.is_own(value) and _home_of(value):
+                    found[id(value)] = value
+    return list(found.values())
+
+
+def _is_carried(module: ModuleType) -> bool:
+    package = str(names.variables_of(module).get("__name__")).partition(".")[0]
+    return names.is_library(module) and package not in _OF_THE_PROCESS
+
+
+def _is_the_programs(value: Any) -> bool:
+    if type(value) is property:
+        value = value.fget
+    elif type(value) in (staticmethod, classmethod):
+        value = value.__func__
+    if type(value) is FunctionType:
+        is_generated = value.__code__.co_filename == "<string>" and "mock" not in vars(value)
+        return reducing.is_own(value) and not is_generated
+    return type(value).__module__ == "unittest.mock"
+
+
+def _aliases() -> Iterator[tuple[str, Slot, Any]]:
+    """As a loop of `setattr(numpy, name, kind)` makes them, for a newer library's sake."""
+    for variables, named, texts in writes.beside_setattr():
+        for module in map(variables.get, named):
+            if names.is_module(module) and _is_carried(module):
+                own = names.variables_of(module)
+                for name in sorted(texts.intersection(own)):
+                    if reducing.is_class(own[name]) or type(own[name]) is FunctionType:
+                        yield own["__name__"], ("", name), own[name]
+
+
+def _by_dotted_names() -> Iterator[tuple[str, Slot, Any]]:
     for variables, write in writes.through_globals():
         if write.item is not None:
             path = *write.path, item_named(write.item)

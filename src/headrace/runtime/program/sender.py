@@ -26,6 +26,7 @@ from headrace.runtime.program import (
     lazy_draws,
     libraries,
     memos,
+    numbering,
     reducing,
     resets,
     settings,
@@ -70,8 +71,8 @@ class _Snapshot(NamedTuple):
 class Sender:
     """`remote` is for workers that may be on other machines."""
 
-    def __init__(self, *, remote: bool) -> None:
-        self._remote = remote
+    def __init__(self, *, remote: bool, most_workers: int) -> None:
+        self._remote, self._most_workers = remote, most_workers
         self._number = next(_loaders)
         self._known = Knowledge()
         self._written: tuple[Manifest, MemoryFile] | None = None
@@ -94,7 +95,8 @@ class Sender:
         """
         known, plan, pipeline = self._known, self._plan, self._pipeline
         kept, known.kept = known.kept, []  # alive until this snapshot is made
-        known.arrays = {key: each for key, each in known.arrays.items() if _is_frozen(each[0])}
+        trusted = {} if known.arrays and writes.unlocks_arrays() else known.arrays
+        known.arrays = {key: each for key, each in trusted.items() if _is_frozen(each[0])}
         try:
             snapshot = self._snapshot(plan, pipeline)
         except BaseException:
@@ -172,6 +174,10 @@ class Sender:
             rank=0 if rank is None else rank.number,
             loader=self._number,
         )
+        if self._most_workers > 1 and (blanks := {*packer.blanks, *survey.blanks}):
+            alone = {PLAN, *(("program", number) for number in run_once)}
+            spread = _reached(roots.keys() - alone, graph)
+            numbering.refuse([f for f in run_by_workers if ("code", id(f)) in spread], blanks)
         if manifest.generators:
             lazy_draws.refuse(packer.generator_holders, run_by_workers, set(manifest.generators))
         files = {file.token: file for key, file in packer.files.items() if key in used}

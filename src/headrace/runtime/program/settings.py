@@ -135,6 +135,19 @@ def _set_pandas_options(pandas: Any, options: dict[str, Any]) -> None:
     sys.modules["pandas._config.config"]._global_config.update(options)
 
 
+def _autocast(torch: Any) -> Any:
+    """The dtype of autocast on the CPU, if that is on."""
+    if hasattr(torch, "get_autocast_dtype"):
+        return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+    return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+
+
+def _set_autocast(torch: Any, dtype: Any) -> None:
+    if dtype != _autocast(torch):
+        # Its cache would keep a cast of weights that a later epoch has changed.
+        torch.autocast("cpu", dtype or torch.bfloat16, dtype is not None, False).__enter__()
+
+
 SETTINGS = {
     "the environment": Setting(
         "os", _environment, _set_environment, is_local=True, is_incidental=True
@@ -175,6 +188,8 @@ SETTINGS = {
     "NumPy's error handling": _by_functions("numpy", "geterr", "seterr"),
     "NumPy's print options": _by_functions("numpy", "get_printoptions", "set_printoptions"),
     "torch's default dtype": _by_functions("torch", "get_default_dtype", "set_default_dtype"),
+    "torch's gradient mode": _by_functions("torch", "is_grad_enabled", "set_grad_enabled"),
+    "torch's autocast": Setting("torch", _autocast, _set_autocast),
     "JAX's options": Setting(
         "jax",
         lambda jax: {name: getattr(jax.config, name) for name in _JAX_OPTIONS},

@@ -446,5 +446,6 @@ def _is_rebound(module: ModuleType | None, name: str) -> bool:
         for setter in setters
     ) or (
         name in named.assigned_attributes
+        and any(len(each.path) > 1 and not each.is_to_self for each in writes.to(name))
         and id(module) in map(id, vars(sys.modules[SCRIPT]).values())
     )

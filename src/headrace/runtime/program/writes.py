@@ -14,7 +14,7 @@ import enum
 import functools
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
@@ -28,6 +28,8 @@ _EDITING_METHODS = frozenset(
 )
 _LOADS_GLOBAL = "LOAD_GLOBAL", "LOAD_NAME"
 _LOADS_VARIABLE = (*_LOADS_GLOBAL, "LOAD_FAST", "LOAD_DEREF")
+_SETATTR = re.compile(r"\bsetattr ((?:\w+ )+)<'(\w+)'>")
+_UNLOCKS = re.compile(r"<(True|1)> (\S+ ){1,6}writeable=|\bsetflags <(True|1)>")
 
 
 class How(enum.Enum):
@@ -74,10 +76,15 @@ def scan(own: dict[str, ModuleType]) -> None:
         if name not in _scans or _scans[name].module is not module:
             top = _compiled(name) if name in cells else names.top_level_code(module)
             codes = list(nested(top)) if top else []
-            likely = (code for code in codes if _WRITES_THROUGH_GLOBAL.search(code.co_code[::2]))
+            likely = (
+                code
+                for code in codes
+                if "setattr" in code.co_names or _WRITES_THROUGH_GLOBAL.search(code.co_code[::2])
+            )
             found = [each for code in likely for each in writes_in(code)]
             _scans[name] = _Scan(module, codes, found)
-    _naming.cache_clear()
+    for each in _naming, words, beside_setattr:
+        each.cache_clear()
 
 
 def _compiled(cell: str) -> CodeType | None:
@@ -102,6 +109,54 @@ def through_globals() -> Iterator[tuple[dict[str, Any], Write]]:
             yield vars(each.module), write
 
 
+@functools.cache
+def words() -> frozenset[str]:
+    """All names in the program, and all parts of its texts that could be a dotted name."""
+    codes = [code for each in _scans.values() for code in each.codes]
+    texts = (each for code in codes for each in _texts_in(code.co_consts))
+    found = {*(name for code in codes for name in code.co_names), *texts}
+    return frozenset(part for word in found for part in word.split(".") if part.isidentifier())
+
+
+def _texts_in(constants: Iterable[Any]) -> Iterator[str]:
+    for each in constants:
+        if type(each) is str and " " not in each:
+            yield each
+        elif type(each) in (tuple, frozenset):
+            yield from _texts_in(each)
+
+
+@functools.cache
+def beside_setattr() -> list[tuple[dict[str, Any], tuple[str, ...], frozenset[str]]]:
+    """For each piece of code that calls `setattr`: its globals, its names and its texts."""
+    return [
+        (vars(each.module), code.co_names, frozenset(_texts_in(code.co_consts)))
+        for each in _scans.values()
+        for code in each.codes
+        if "setattr" in code.co_names
+    ]
+
+
+def unlocks_arrays() -> bool:
+    """Whether the program may make a read-only array writable again."""
+    codes = _naming("writeable") + _naming("setflags")
+    return any(_UNLOCKS.search(spelled(code)) for code in codes)
+
+
+@functools.lru_cache(names.MOST_REMEMBERED)
+def spelled(code: CodeType) -> str:
+    """A word for each instruction, to search for idioms: what it loads, or else its operation."""
+
+    def word(step: dis.Instruction) -> str:
+        if not step.opname.startswith("LOAD"):
+            return f"{step.argval}=" if step.opname == "STORE_ATTR" else step.opname
+        is_name = step.opcode not in dis.hasconst and type(step.argval) is str
+        return step.argval if is_name else f"<{step.argval!r:.80}>".replace(" ", "_")
+
+    steps = (step for step in names.steps_of(code) if step.opname not in ("PRECALL", "KW_NAMES"))
+    return "".join(f"{word(step)} " for step in steps)
+
+
 def to(name: str) -> list[Write]:
     """All writes to variables and attributes of that name."""
     return [each for code in _naming(name) for each in writes_in(code) if each.path[-1] == name]
@@ -124,7 +179,12 @@ def is_called_by_import(code: CodeType) -> bool:
 
 @functools.lru_cache(names.MOST_REMEMBERED)
 def _naming(name: str) -> list[CodeType]:
-    return [code for each in _scans.values() for code in each.codes if name in code.co_names]
+    return [
+        code
+        for each in _scans.values()
+        for code in each.codes
+        if name in code.co_names or ("setattr" in code.co_names and name in code.co_consts)
+    ]
 
 
 @functools.lru_cache(names.MOST_REMEMBERED)
@@ -172,6 +232,8 @@ def writes_in(code: CodeType) -> tuple[Write, ...]:
             defined.add(name)
         if operation != "COPY":
             path = [""]
+    for owner, name in _SETATTR.findall(spelled(code)) if "setattr" in code.co_names else ():
+        found.append(Write((*owner.split(), name), How.ASSIGN, code))
     return tuple(found)
 
 

@@ -56,7 +56,7 @@ class RayExecutor:
         self._owner = os.getpid()
         self._connection = _connection()
         self._loaded: shipping.Load | None = None
-        self._sender = Sender(remote=True)
+        self._sender = Sender(remote=True, most_workers=settings.most_workers)
         self._values: dict[bytes, list[Any]] = {}
         self._last_report = Report(full=False, starting=True)
         self._before = Report()  # of the actors before the last restart
@@ -188,7 +188,7 @@ class RayExecutor:
     def close(self) -> None:
         if self._closed:
             return
-        self._closed, self._loaded, self._sender = True, None, Sender(remote=True)
+        self._closed, self._loaded, self._sender = True, None, Sender(remote=True, most_workers=0)
         atexit.unregister(self.close)
         shared.unfollow(self._on_set)
         if self._is_connected():
