@@ -75,9 +75,10 @@ def has_been_revised(dataset):
 def test_a_stored_cache_is_opened_unless_a_stage_was_revised(release, case, folder, monkeypatch):
     if RELEASES[release]["python"] != sys.implementation.cache_tag and case != "no Python function":
         pytest.skip("another Python has other bytecode, and rightly rebuilds this cache")
-    if "parquet" in case:
-        oldest = RELEASES[release]["versions"]["pyarrow"]
-        pytest.importorskip("pyarrow", oldest, "an older pyarrow pickles its types otherwise")
+    for word, library in ("parquet", "pyarrow"), ("odd values", "numpy"):
+        if word in case:
+            oldest = RELEASES[release]["versions"][library]
+            pytest.importorskip(library, oldest, f"an older {library} pickles its types otherwise")
     [file] = (folder / "cache").iterdir()
     before, dataset = file.read_bytes(), to_cache(PIPELINES[case](folder / "inputs"))
     for library, version in RELEASES[release]["versions"].items():

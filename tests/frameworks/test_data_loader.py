@@ -131,6 +131,7 @@ def test_it_gives_what_torch_gives(program, workers):
 
 
 def test_it_has_torchs_signature_and_attributes():
+    pytest.importorskip("torch", "2.6", "an older one has no in_order")
     ours, theirs = (inspect.signature(kind).parameters for kind in (hr.DataLoader, data.DataLoader))
     assert list(ours) == [*theirs, "snapshot_every_n_steps"]
     assert all((ours[n].default, ours[n].kind) == (p.default, p.kind) for n, p in theirs.items())

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from headrace.core import tensors
 from headrace.core.errors import DataError
-from headrace.core.late import _native
+from headrace.core.late import _native, np
 from headrace.core.tags import tagged
 
 T = TypeVar("T")
@@ -167,6 +167,8 @@ def copy_other(value: Any) -> Any:
 def _deep_copy(value: Any) -> Any:
     if tensors.is_plain(value):
         return value.clone()  # a deep copy of one row would copy all the rows that it is a view of
+    if type(value) is np.ndarray and value.dtype.kind == "T":
+        return value.copy()  # NumPy 2.0 to 2.2.4 crash in a deep copy of such strings.
     try:
         return copy.deepcopy(value)
     except Exception:
