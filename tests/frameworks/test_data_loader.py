@@ -40,7 +40,7 @@ def plain(value):
         strides = dense.stride() if dense.numel() else None
         return value.layout, value.dtype, dense.shape, strides, dense.double().numpy().tobytes()
     if isinstance(value, np.ndarray):
-        return "array", value.dtype, value.shape, value.tobytes()
+        return "array", value.dtype, value.shape, value.strides, value.tobytes()
     if isinstance(value, dict):
         return type(value), [(key, plain(each)) for key, each in value.items()]
     return type(value), list(map(plain, value)) if isinstance(value, list | tuple) else value
@@ -52,10 +52,11 @@ def as_it_is(batch):
 
 def odd_tensors(batch):
     images = torch.arange(len(batch) * 3 * 64 * 64.0).view(-1, 3, 64, 64) + batch[0]
+    tall = np.ones((300, 100), order="F")
     last = images.contiguous(memory_format=torch.channels_last)
     sends_sparse = hasattr(torch.multiprocessing.reductions, "reduce_sparse_tensor")  # not in 2.1
     sparse = torch.eye(3).to_sparse() if sends_sparse else None
-    return last, last, images[0, 0, :3, :3].T.clone(), sparse, images[:0, 0]
+    return last, last, images[0, 0, :3, :3].T.clone(), sparse, images[:0, 0], tall
 
 
 def shuffled_pipe():
@@ -156,6 +157,7 @@ def test_a_subclass_that_keeps_one_iterator_over_its_epochs():
         class Endless(base):
             def __init__(self, *arguments, **options):
                 super().__init__(*arguments, **options)
+                self.epoch = self._epoch = 0
                 self.length = len(self.batch_sampler)
                 repeated = itertools.chain.from_iterable(itertools.repeat(self.batch_sampler))
                 object.__setattr__(self, "batch_sampler", repeated)
@@ -166,7 +168,8 @@ def test_a_subclass_that_keeps_one_iterator_over_its_epochs():
 
         return Endless
 
-    arguments = {"dataset": NUMBERS, "batch_size": 4, "shuffle": True, "num_workers": 2}
+    arguments = {"dataset": NUMBERS, "batch_size": 4, "shuffle": True}
+    arguments["num_workers"] = np.int64(2)
     ours, theirs = (two_epochs(endless(k), **arguments) for k in (hr.DataLoader, data.DataLoader))
     assert ours == theirs
     assert len(endless(hr.DataLoader)(**arguments).stats().worker_pids) == 2
@@ -384,6 +387,20 @@ def test_a_dead_workers_batches_are_made_again(kind, in_order, tmp_path):
         assert run(1) == run(0)
     with pytest.warns(RuntimeWarning), pytest.raises(RuntimeError, match="num_workers=0"):
         run(99)
+
+
+def test_a_worker_that_dies_after_its_streams_end_changes_nothing():
+    def run(kills):
+        seed_all()
+        loader = hr.DataLoader(made.Uneven((3,), made.noisy), None, num_workers=1)
+        for number, batch in enumerate(loader):
+            if kills and number == 1:
+                time.sleep(0.1)
+                os.kill(loader.stats().worker_pids[0], signal.SIGKILL)
+            yield batch
+
+    with pytest.warns(RuntimeWarning, match="new workers"):
+        assert list(run(True)) == list(run(False))
 
 
 def test_a_worker_that_dies_between_epochs_is_replaced():

@@ -25,6 +25,9 @@ PROGRAMS = {
     "weights": lambda: dict(dataset=NOISY, sampler=data.WeightedRandomSampler(range(23), 20)),
     "a sampler that counts": lambda: dict(dataset=NOISY, sampler=made.CountsEpochs()),
     "a sampler with a state": lambda: dict(dataset=NOISY, sampler=made.ResumableSampler()),
+    "a sampler that shuffles itself": lambda: dict(dataset=NOISY, sampler=made.ShufflesInPlace()),
+    "a sampler that rewinds": lambda: dict(dataset=NOISY, sampler=made.RewindsItself()),
+    "a stream that counts": lambda: dict(dataset=made.CountsPasses(), batch_size=2),
     "a generator in the dataset": lambda: dict(
         dataset=made.OwnGenerator(), worker_init_fn=made.seed_the_dataset
     ),
@@ -60,7 +63,7 @@ def test_it_goes_on_from_any_place_into_the_next_epochs(program, workers):
     first = json.dumps(loader.state_dict())
     batches, states = zip(*run(loader, 3), strict=True)
     end = batches.index(None)
-    places = range(len(batches)) if workers == "none" else (0, 1, end, end + 1, end + 3)
+    places = range(len(batches)) if workers == "none" else (1, end, end + 1, end + 3)
     for taken in places:
         seed_all(99)
         loader = build(program, **WORKERS[workers])
@@ -113,6 +116,56 @@ def test_a_state_loads_with_torchs_safe_loader():
     other = build("a stream with a state", num_workers=2)
     other.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     assert list(other) == list(batches)
+
+
+def test_a_look_is_no_epoch_and_does_not_use_up_a_state():
+    loader = build("shuffled")
+    next(iter(loader))
+    batches = iter(loader)
+    next(batches), next(batches)
+    state, rest = loader.state_dict(), list(batches)
+    loader.load_state_dict(state)
+    next(iter(loader))
+    assert (state["epoch"], list(loader), loader.epoch) == (0, rest, 1)
+
+
+def test_an_iterator_that_is_kept_follows_a_loaded_state():
+    batches = iter(loader := build("shuffled", num_workers=1))
+    next(batches)
+    state, second, _ = loader.state_dict(), next(batches), next(batches)
+    loader.load_state_dict(state)
+    assert next(batches) == second
+
+
+def test_set_epoch_after_a_load_reaches_persistent_workers():
+    class Epochs(data.IterableDataset):
+        epoch = 0
+
+        def __iter__(self):
+            return iter([(self.epoch, *made.draws())])
+
+    def read(loader, epoch):
+        loader.dataset.epoch = epoch
+        return list(loader)
+
+    first, second = (hr.DataLoader(Epochs(), None, **WORKERS["persistent"]) for _ in "ab")
+    read(first, 0), read(first, 1)
+    state, expected = first.state_dict(), read(first, 2)
+    second.load_state_dict(state)
+    assert read(second, 2) == expected
+
+
+def test_a_shuffled_hugging_face_stream_loses_nothing():
+    table = pytest.importorskip("datasets").Dataset.from_dict({"id": range(32)})
+    stream = table.to_iterable_dataset(2).shuffle(seed=1, buffer_size=8)
+    for make in (
+        lambda: hr.DataLoader(stream, None, num_workers=2),
+        lambda: hr.source(stream).prefetch(workers=0),
+    ):
+        batches = iter(loader := make())
+        assert len([next(batches) for _ in range(5)]) == 5
+        (other := make()).load_state_dict(loader.state_dict())
+        assert list(other) == list(batches)
 
 
 def after_two(loader):

@@ -238,6 +238,26 @@ def test_lightning_resumes_other_loaders_from_every_checkpoint(lightning, kind, 
         assert resumed.seen == whole.seen[step:], checkpoint.name
 
 
+def test_lightning_resumes_a_data_loader_before_a_validation(lightning, tmp_path):
+    def fit(model, checkpoint=None):
+        model.validation_step = lambda batch: None
+        loaders = MORE_LOADERS["a DataLoader with workers"](), hr.DataLoader(range(2))
+        quiet(lightning, max_epochs=2).fit(model, *loaders, ckpt_path=checkpoint)
+        return model
+
+    whole = fit(recorder(lightning, tmp_path))
+    assert fit(recorder(lightning), whole.saved[2][1]).seen == whole.seen[3:]
+
+
+def test_a_state_from_after_fabrics_loop_starts_the_next_epoch(lightning, tmp_path):
+    fabric = lightning.Fabric(accelerator="cpu")
+    first, second = (fabric.setup_dataloaders(inline(KINDS["indexed"])) for _ in "ab")
+    seen = [batch.tolist() for _ in range(2) for batch in first]
+    fabric.save(tmp_path / "last.ckpt", {"data": first})
+    fabric.load(tmp_path / "last.ckpt", {"data": second})
+    assert seen + [batch.tolist() for batch in second] == three_epochs(KINDS["indexed"])
+
+
 @pytest.mark.parametrize("kind", ["indexed", "stream"])
 def test_lightning_overfits_the_same_batch(lightning, kind):
     quiet(lightning, max_epochs=3, overfit_batches=1).fit(

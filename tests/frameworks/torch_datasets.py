@@ -141,6 +141,34 @@ class CountsEpochs(Sampler):
         return iter(np.random.default_rng(self.epoch).permutation(23).tolist())
 
 
+class ShufflesInPlace(Sampler):
+    calls = 0
+
+    def __init__(self):
+        self.indices = list(range(23))
+
+    def __iter__(self):
+        random.Random(self.calls).shuffle(self.indices)
+        self.calls = self.calls + 1
+        return iter(self.indices)
+
+
+class RewindsItself(Sampler):
+    next = 0
+
+    def __iter__(self):
+        while self.next < 23:
+            self.next += 1
+            yield self.next - 1
+        self.next = 0
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
 class LazyBatches(Sampler):
     """It draws each batch from a global generator when that is asked for."""
 

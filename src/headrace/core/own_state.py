@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -31,6 +32,9 @@ _OF_DATASET, _OF_ITERATOR = "the dataset's state", "the iterator's state"
 
 
 def has_own_state(iterator: object) -> bool:
+    """Hugging Face's streams are replayed instead: their state leaves out a shuffle's buffer."""
+    if isinstance(iterator, getattr(sys.modules.get("datasets"), "IterableDataset", ())):
+        return False
     return hasattr(iterator, "state_dict") and hasattr(iterator, "load_state_dict")
 
 
@@ -71,8 +75,8 @@ class DatasetPass:
             self._iterator.load_state_dict(state)
 
     def close(self) -> None:
-        """A dataset that only puts the state aside for `iter`, as Hugging Face's does, would start
-        each later epoch from there too."""
+        """A dataset that only puts the state aside for `iter` would start each later
+        epoch from there too."""
         try:
             close_iterator(self._iterator)
         finally:

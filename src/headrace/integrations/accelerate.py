@@ -37,7 +37,8 @@ class Prepared(wrapping.Wrapper):
         return self._filler.rows_of(self._batch, is_last=self.end_of_dataloader)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._as_the_active_one(self._with_ends(iter(self._loader)))
+        batches = self._as_the_active_one(self._with_ends(iter(self._loader)))
+        return wrapping.to_the_next_epoch(self._loader, batches)
 
     def _with_ends(self, batches: Any) -> Iterator[Any]:
         loader, length = self._loader, wrapping.known_length(self._loader)

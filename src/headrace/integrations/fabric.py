@@ -19,7 +19,7 @@ class _OnDevice(wrapping.Wrapper):
         self._move = move
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._move, self._loader)
+        return wrapping.to_the_next_epoch(self._loader, map(self._move, self._loader))
 
 
 class _AllRanks:

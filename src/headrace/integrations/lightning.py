@@ -73,6 +73,8 @@ class _Hooks:
         if not any(map(wrapping.is_data_loader, loaders)):
             return
         _check_version(trainer)
+        for loader in filter(wrapping.is_data_loader, loaders):
+            loader._takes_looks = False  # Lightning leaves an epoch without reading to its end.
         inner, states, self._loaded = loop.epoch_loop, self._loaded, ()
         if not (loop.is_resuming and inner.batch_progress.is_last_batch):
             return
@@ -86,6 +88,9 @@ class _Hooks:
             announce = sys.modules[type(loop).__module__]._set_sampler_epoch
             for loader in loaders:
                 announce(loader, loop.epoch_progress.current.processed)
+                if wrapping.is_data_loader(loader):
+                    # Lightning has yet to make the iterator of the validation that it skips.
+                    loader._starts_late = True
             iter(loop._data_fetcher)
 
     def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
@@ -100,7 +105,7 @@ class _Hooks:
         is_spent = trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
         for number, loader in enumerate(loaders):
             if wrapping.is_data_loader(loader):
-                states[number] = loader._state(
+                states[number] = loader._current_state(
                     without_the_last=self._holds_a_batch, is_spent=is_spent
                 )
         if trainer.world_size > 1:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from headrace.core.errors import PipelineError
@@ -57,6 +57,13 @@ def known_length(loader: Any) -> int | None:
         return len(loader)
     except TypeError:
         return None
+
+
+def to_the_next_epoch(loader: Loader[Any], batches: Iterator[Any]) -> Iterator[Any]:
+    """A state from after the loop then starts the next epoch, as a trainer's own count expects."""
+    epoch = loader.epoch
+    yield from batches
+    loader.set_epoch(epoch + 1)
 
 
 def of_all_ranks(own: Any) -> list[Any]:

@@ -47,6 +47,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     # Lightning sets this to None to end the persistent workers of any DataLoader.
     _iterator: Pool | None  # type: ignore[assignment]
 
+    _takes_looks = True
+    """Whether a loaded state holds on after an iterator that gave one batch and was dropped."""
+
+    _starts_late = False
+    """Whether the next iterator waits for its first `next` before it draws anything."""
+
     def __init__(
         self,
         dataset: Any,
@@ -79,11 +85,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
         )
+        self.num_workers = whole_number(num_workers, "num_workers", 0)
         self.in_order = in_order  # which older versions of torch do not take
-        self._epoch: Epoch | None = None
+        self._latest_epoch: Epoch | None = None
         """That of the latest iterator."""
 
-        self._loaded: dict[str, Any] | None = None
+        self._loaded_state: dict[str, Any] | None = None
+        self._used_state: dict[str, Any] | None = None
+        self._digest_at_load: int | None = None
         self._latest_pool: Pool | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -104,17 +113,28 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 f"Expected a prefetch_factor of 1 or more for {self.num_workers} workers, but got "
                 f"{self.prefetch_factor}."
             )
-        loaded, before = self._loaded, self._epoch
-        if loaded is not None:
-            epoch = self._resumed(loaded)
+        if self._starts_late:
+            self._starts_late = False
+            return (batch for _ in [self] for batch in self._get_iterator())  # type: ignore[return-value]
+        return BatchIterator(self, self._next_epoch())
+
+    def _next_epoch(self) -> Epoch:
+        before, used, self._used_state = self._latest_epoch, self._used_state, None
+        was_a_look = before is not None and before.was_a_look
+        if self._loaded_state is not None:
+            self._used_state = self._loaded_state
+        elif was_a_look and used is not None and self._takes_looks:
+            self.load_state_dict(used)
+        if self._loaded_state is not None:
+            epoch = self._resumed(self._loaded_state)
         else:
-            epoch = Epoch(self, 0 if before is None else before.number + 1)
+            epoch = Epoch(self, 0 if before is None else before.number + (not was_a_look))
             is_kept = self.persistent_workers and before is not None
             epoch.begin(self, before.seeds if before and is_kept else None)
             if before is not None and (is_kept or not self.num_workers):
                 epoch.go_on_from(before.last_snapshots())
-        self._epoch, self._loaded = epoch, None
-        return BatchIterator(self, epoch)
+        self._latest_epoch, self._loaded_state = epoch, None
+        return epoch
 
     @property
     def epoch(self) -> int:
@@ -124,9 +144,20 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         >>> [loader.epoch for _ in range(2) for batch in loader]
         [0, 0, 1, 1]
         """
-        if self._loaded is not None:
-            return int(self._loaded["epoch"])
-        return 0 if self._epoch is None else self._epoch.number + self._epoch.has_ended
+        if "epoch" in vars(self):
+            return vars(self)["epoch"]  # type: ignore[no-any-return]
+        if self._loaded_state is not None:
+            return int(self._loaded_state["epoch"])
+        return (
+            0
+            if self._latest_epoch is None
+            else self._latest_epoch.number + self._latest_epoch.has_ended
+        )
+
+    @epoch.setter
+    def epoch(self, value: int) -> None:
+        """Subclasses of torch's loader often keep a count of their own under this name."""
+        vars(self)["epoch"] = value
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest iterator is, with the global generators as they are now.
@@ -138,7 +169,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         >>> list(other)
         [tensor([2, 3]), tensor([4])]
         """
-        return self._state()
+        return self._current_state()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next `iter` go on from a `state_dict()`, and sets the global generators.
@@ -163,7 +194,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         # Accelerate takes a state before the step that it is for, and restores these by itself.
         if is_own_rank and states.ACCELERATES_MARK not in state:
             draws.restore_globals(state["globals"])
-        self._loaded, self._iterator = state, None
+        self._loaded_state, self._iterator = state, None
+        if self.persistent_workers:
+            self._digest_at_load = changes.digest_of(self.dataset, self.collate_fn)
 
     def stats(self) -> Stats:
         """The time in the dataset and in `collate_fn`, your wait, and a verdict on them.
@@ -177,7 +210,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no workers, and is at the start."""
-        return vars(self) | dict.fromkeys(["_iterator", "_latest_pool", "_epoch"])
+        return vars(self) | dict.fromkeys(["_iterator", "_latest_pool", "_latest_epoch"])
 
     def __getitems__(self, indices: object) -> NoReturn:
         """Only another `DataLoader` calls this, when it was given this one as its dataset."""
@@ -186,10 +219,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             "to take it, write: class Trainer(hr.TrainerMixin, transformers.Trainer)."
         )
 
-    def _state(self, **options: bool) -> dict[str, Any]:
-        if self._loaded is not None:
-            return dict(self._loaded)
-        if (epoch := self._epoch) is None:
+    def _current_state(self, **options: bool) -> dict[str, Any]:
+        if self._loaded_state is not None:
+            return dict(self._loaded_state)
+        if (epoch := self._latest_epoch) is None:
             epoch = Epoch(self, -1)
             epoch.has_ended = True
         return states.write(self, epoch, **options)
@@ -221,9 +254,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def _pool_for(self, epoch: Epoch) -> Pool:
         """The persistent workers, if they are for `epoch` and still have the dataset as it is."""
-        lasts = self.persistent_workers and epoch is self._epoch
+        lasts = self.persistent_workers and epoch is self._latest_epoch
         digest = changes.digest_of(self.dataset, self.collate_fn) if lasts else None
-        kept = self._iterator if lasts else None
+        kept, at_load = self._iterator if lasts else None, self._digest_at_load
+        if lasts and not epoch.taken:
+            self._digest_at_load = None
+            if at_load not in (None, digest):  # An unbroken run has replaced its workers here.
+                epoch.places = [Place()] * len(epoch.places)
         if kept is not None and kept.is_usable:
             if digest is not None and digest == kept.digest:
                 return kept

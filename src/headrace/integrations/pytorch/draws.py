@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import functools
+import inspect
 import json
 import random
+import re
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
@@ -13,28 +16,36 @@ from typing import Any
 import numpy as np
 import torch
 
+from headrace.runtime.program import names, writes
 from headrace.runtime.program.generators import global_generators, is_generator
 
 Saved = dict[str, Any]
-"""By path: a generator's state as text, or an epoch's number."""
+"""By path: a count as it is, and a generator's state or a list of indices as text."""
 
 MOST_LEVELS = 5
 MOST_PARTS = 50
 
 _EPOCHS = "epoch", "_epoch"
 
+# As `writes.spelled` gives `self.passes += 1` and `shuffle(self.indices)`.
+_COUNTS = re.compile(r"\bself (?:COPY |\w+ <1> BINARY_OP self (?=\w+=))(\w+)(?:=| <1> BINARY_OP)")
+_SHUFFLES = re.compile(r"\bshuffle self (\w+) CALL")
+
 
 class Held:
-    """The generators and counts of epochs that `root` holds, other than through `beside`."""
+    """What `root` holds that decides its next epoch's order, other than through `beside`.
+
+    That is generators, attributes named `epoch`, and what an iterable counts or shuffles in place.
+    """
 
     def __init__(self, root: Any, beside: Any = None) -> None:
         self.generators: dict[str, Any] = {}
-        self._counters: dict[str, tuple[dict[str, Any], str]] = {}
+        self._attributes: dict[str, tuple[Any, str]] = {}
         self._seen = {id(beside), *map(id, global_generators().values())}
         self._find(root, "", MOST_LEVELS)
 
     def _find(self, value: Any, path: str, levels: int) -> None:
-        kind = type(value)
+        kind: Any = type(value)
         if id(value) in self._seen or issubclass(kind, type | ModuleType | FunctionType):
             return
         self._seen.add(id(value))
@@ -44,25 +55,58 @@ class Held:
         elif kind in (list, tuple, dict) and len(value) <= MOST_PARTS:
             parts = value.items() if kind is dict else enumerate(value)
         elif kind.__dictoffset__:
-            attributes = object.__getattribute__(value, "__dict__")
-            parts = list(attributes.items())
-            for name in _EPOCHS:
-                if type(attributes.get(name)) is int:
-                    self._counters[f"{path}/{name}"] = attributes, name
+            parts = list(object.__getattribute__(value, "__dict__").items())
+            for name in (*_EPOCHS, *_changed_by_a_pass(kind)):
+                self._attributes[f"{path}/{name}"] = value, name
         for name, part in parts if levels else ():
             self._find(part, f"{path}/{name}", levels - 1)
 
     def save(self) -> Saved:
-        counts = {path: holder[name] for path, (holder, name) in self._counters.items()}
-        return counts | {path: _state_of(each) for path, each in self.generators.items()}
+        saved = {path: _state_of(each) for path, each in self.generators.items()}
+        for path, (owner, name) in self._attributes.items():
+            value = inspect.getattr_static(owner, name, None)
+            if type(value) is int:
+                saved[path] = value  # type: ignore[assignment]
+            elif _are_indices(value):
+                saved[path] = json.dumps(value, default=lambda each: each.tolist())
+        return saved
 
-    def restore(self, saved: Saved, *, only_counts: bool = False) -> None:
+    def restore(self, saved: Saved, *, only_counts: bool = False, with_epochs: bool = True) -> None:
         for path, value in saved.items():
-            if path in self._counters:
-                holder, name = self._counters[path]
-                holder[name] = value
-            elif path in self.generators and not only_counts:
+            if path in self.generators and not only_counts:
                 _set_state(self.generators[path], value)
+            elif path in self._attributes:
+                owner, name = self._attributes[path]
+                if type(value) is not int:
+                    if not only_counts:
+                        _set_indices(owner, name, json.loads(value))
+                elif with_epochs or name in _changed_by_a_pass(owner.__class__):
+                    vars(owner)[name] = value
+
+
+@functools.lru_cache(names.MOST_REMEMBERED)
+def _changed_by_a_pass(kind: Any) -> tuple[str, ...]:
+    if not hasattr(kind, "__iter__"):
+        return ()
+    found: list[str] = []
+    for name, method in names.methods_of(kind):
+        if name not in writes.CONSTRUCTORS and "shuffle" in method.__code__.co_names:
+            found += _SHUFFLES.findall(writes.spelled(method.__code__))
+        if name == "__iter__":
+            found += _COUNTS.findall(writes.spelled(method.__code__))
+    return tuple(found)
+
+
+def _are_indices(value: Any) -> bool:
+    while type(value) is list and value:
+        if type(value := value[0]) is int:
+            return True
+    return isinstance(value, np.ndarray | np.integer) and value.dtype.kind in "iu"
+
+
+def _set_indices(owner: Any, name: str, indices: list[Any]) -> None:
+    own = inspect.getattr_static(owner, name, None)
+    vars(owner)[name] = np.array(indices, own.dtype) if isinstance(own, np.ndarray) else indices
 
 
 def save_globals() -> Saved:

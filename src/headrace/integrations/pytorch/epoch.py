@@ -36,7 +36,7 @@ class Epoch:
         self.is_stream = isinstance(loader.dataset, IterableDataset)
         self.places = [Place()] * max(1, loader.num_workers)
         self.seeds = Seeds(0, 0)
-        self.taken = 0
+        self.taken = self._taken_before = 0
         self.is_spent = self.has_ended = False
         """Whether nothing is left, and whether the caller has been told so."""
 
@@ -60,6 +60,12 @@ class Epoch:
             self.sampling.start()
             if pipe is not None and persistent is None:
                 _draw(loader)  # a second seed for the pipe, which torch's new workers never get
+
+    @property
+    def was_a_look(self) -> bool:
+        """As `next(iter(loader))` is, if nothing more is read."""
+        is_over = self.is_spent or self.has_ended or (self.sampling.is_over and not self.wanted)
+        return self.taken == self._taken_before + 1 and not is_over
 
     def last_snapshots(self) -> list[Any]:
         """One from a stream's start would only make the next epoch repeat this one's draws."""
@@ -128,7 +134,8 @@ class Epoch:
         }
 
     def resume(self, saved: dict[str, Any]) -> None:
-        self.taken, self._turn = saved["taken"], saved["turn"]
+        self.taken = self._taken_before = saved["taken"]
+        self._turn = saved["turn"]
         if len(saved["places"]) == len(self.places):
             self.places = [Place(*each) for each in saved["places"]]
         if not self.is_stream:

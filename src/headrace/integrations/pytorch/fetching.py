@@ -21,6 +21,7 @@ from torch.utils.data._utils import worker as torch_worker
 from headrace.core.digests import running_digests
 from headrace.core.errors import PipelineError, StateError
 from headrace.core.keys import hash_ints
+from headrace.core.own_state import has_own_state
 from headrace.integrations.pytorch import draws, own_states, transport
 from headrace.integrations.pytorch.sampling import up_to
 from headrace.runtime.processes import exceptions
@@ -32,6 +33,7 @@ NOT_REPLAYABLE = (
     "The DataLoader cannot go on from its place: its IterableDataset gave other batches when the "
     "epoch so far was run again, so some examples would be repeated and others lost. Give the "
     "dataset or its iterator state_dict and load_state_dict, or make it give the same each time. "
+    "With no workers, it must not draw from a global generator that the loop draws from too. "
     "To start the epoch over, load no state."
 )
 
@@ -78,7 +80,7 @@ class Fetcher:
     def __init__(self, loader: Any) -> None:
         self._dataset, self._collate = loader.dataset, loader.collate_fn
         self._initialise = loader.worker_init_fn
-        self._workers = loader.num_workers
+        self._workers = int(loader.num_workers)
         self._is_batched = loader._auto_collation
         self._batch_size, self._drop_last = loader.batch_size, loader.drop_last
         self._is_stream = isinstance(loader.dataset, IterableDataset)
@@ -143,6 +145,7 @@ class Fetcher:
         if start.pipe_seed is not None:
             generator = torch.Generator().manual_seed(start.pipe_seed)
             graph_settings.apply_random_seed(self._dataset, generator)
+        self._held = draws.Held(None)  # in case the next line raises
         if is_new:
             self._become_worker(start)
         place, snapshot = start.place, start.place.snapshot
@@ -151,12 +154,13 @@ class Fetcher:
             snapshot = None
         with contextlib.nullcontext() if self._workers or not snapshot else draws.globals_kept():
             if snapshot is not None:
-                self._restore(snapshot)
+                self._restore(snapshot, is_within=bool(place.batches))
             else:
                 # A dataset may have no state before its `__iter__`, where torchdata never asks.
                 own = place.snapshot["own"] if place.snapshot else {}
                 self._place = Place(snapshot=self._snapshot(0, 0, own))
-            if self._is_stream and place.batches:
+            self._is_spent |= place.has_ended
+            if self._is_stream and place.batches and not place.has_ended:
                 self._replay(place.batches)
                 return self._place.digest == place.digest
         self._place = self._place._replace(batches=place.batches)
@@ -232,7 +236,7 @@ class Fetcher:
 
     def _changes(self) -> bool:
         """Whether a snapshot after a batch tells more than the one at the start."""
-        has_own = own_states.has_state(self._dataset) or own_states.has_state(self._iterator)
+        has_own = has_own_state(self._dataset) or has_own_state(self._iterator)
         return self._failure is None and (
             has_own or (not self._is_stream and bool(self._held.generators))
         )
@@ -247,14 +251,15 @@ class Fetcher:
             "globals": draws.save_globals() if self._is_stream else {},
         }
 
-    def _restore(self, snapshot: dict[str, Any]) -> None:
+    def _restore(self, snapshot: dict[str, Any], *, is_within: bool) -> None:
+        """At an epoch's start, the dataset has the trainer's `set_epoch`, which must stand."""
         self._place = Place(snapshot["batches"], snapshot["digest"])
         self._is_spent = snapshot["is_spent"]
         if self._is_stream and snapshot["batches"]:
             self._iterator = own_states.resumed(self._dataset, snapshot["own"])
         else:
             own_states.load(self._dataset, snapshot["own"])
-        self._held.restore(snapshot["held"])
+        self._held.restore(snapshot["held"], with_epochs=is_within)
         draws.restore_globals(snapshot["globals"])
 
     def _replay(self, batches: int) -> None:

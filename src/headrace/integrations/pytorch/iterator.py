@@ -29,22 +29,29 @@ class BatchIterator(_BaseDataLoaderIter):
     """It shares only its type with torch's, by which trainers know what they must not pickle."""
 
     def __init__(self, loader: Any, epoch: Epoch) -> None:
-        self._loader, self._epoch = loader, epoch
+        self._loader, self._lock = loader, threading.RLock()
         self._window = loader.num_workers * (loader.prefetch_factor or 0) or 1
+        self._begin(epoch)
+
+    def _begin(self, epoch: Epoch) -> None:
+        self._epoch = epoch
         self._pool: Pool | None = None
         self._results: Iterator[Result] = iter(())
         self._started: set[int] = set()
         self._failure: BaseException | None = None
-        self._lock = threading.RLock()
-        if loader.num_workers and not epoch.is_spent:
+        if self._loader.num_workers and not epoch.is_spent:
             self._request_more()
 
     def __len__(self) -> int:
         return len(self._loader._index_sampler)
 
     def __next__(self) -> Any:
-        epoch = self._epoch
         with self._lock:
+            loader = self._loader
+            if loader._loaded_state is not None and self._epoch is loader._latest_epoch:
+                self._end()  # A subclass may keep one iterator for all its life.
+                self._begin(loader._next_epoch())
+            epoch = self._epoch
             while self._failure is None:
                 if not (epoch.is_spent or epoch.wanted):
                     self._request_more()

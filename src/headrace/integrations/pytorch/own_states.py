@@ -6,21 +6,21 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-
-def has_state(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+from headrace.core.own_state import has_own_state
 
 
 def save(iterable: Any, iterator: Any = None) -> dict[str, Any]:
     """Empty if neither has a state. They are copies, since the originals may change in place."""
     parts = {"iterable": iterable, "iterator": None if iterator is iterable else iterator}
     return {
-        name: copy.deepcopy(each.state_dict()) for name, each in parts.items() if has_state(each)
+        name: copy.deepcopy(each.state_dict())
+        for name, each in parts.items()
+        if has_own_state(each)
     }
 
 
 def load(iterable: Any, saved: dict[str, Any]) -> None:
-    if "iterable" in saved and has_state(iterable):
+    if "iterable" in saved and has_own_state(iterable):
         iterable.load_state_dict(copy.deepcopy(saved["iterable"]))
 
 

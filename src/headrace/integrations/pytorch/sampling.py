@@ -61,7 +61,7 @@ class Sampling:
         if not self.drawn:
             self._starts.append([draws.save_globals(), self.held().save()])
         found = self._next()
-        self.is_over = not found
+        self.is_over |= not found
         if found:
             self.drawn += 1
             self._digest = int(running_digests(found, self._digest)[0])
@@ -73,8 +73,9 @@ class Sampling:
         if (batching := self._batching) is None:
             return up_to(1, self._iterator)
         indices = up_to(batching.batch_size, self._iterator)
-        is_dropped = batching.drop_last and len(indices) < batching.batch_size
-        return [indices] if indices and not is_dropped else []
+        # A sampler's own state may be at the next epoch's start now, and must not be read on.
+        self.is_over = len(indices) < batching.batch_size
+        return [indices] if indices and not (self.is_over and batching.drop_last) else []
 
     def save_between_epochs(self) -> dict[str, Any]:
         return {"held": self.held().save(), "own": own_states.save(self._sampler)}

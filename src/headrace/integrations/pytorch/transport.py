@@ -62,6 +62,8 @@ class _Pickler(ForkingPickler):
             return torch.permute, (value.permute(order), np.argsort(order).tolist())
         if type(value) is not np.ndarray:
             return NotImplemented
+        if value.flags.f_contiguous and not value.flags.c_contiguous:
+            return np.transpose, (value.T,)
         if value.nbytes >= _native.LARGE_ARRAY_BYTES and _native.is_plain_array(value):
             self.arrays.append(value)
             return _array_beside, (len(self.arrays) - 1,)
