@@ -117,16 +117,12 @@ def test_element_types_flow_through_a_pipeline(tmp_path):
         "assert_type(hr.source([1]).flat_map(halves).enumerate(), hr.Dataset[tuple[int, float]])\n"
         "assert_type(next(iter(names.filter(bool).cache().prefetch())), str)\n"
     )
-    command = [
-        sys.executable,
-        "-m",
-        "mypy",
-        "--strict",
-        "--cache-dir",
-        tmp_path,
-        tmp_path / "user.py",
-    ]
-    checked = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    # Reading the frameworks' types takes most of a minute, and `make lint` does that already.
+    (tmp_path / "mypy.ini").write_text(
+        "[mypy]\nfollow_imports = silent\n[mypy-torch.*,jax.*,ray.*]\nfollow_imports = skip\n"
+    )
+    command = [sys.executable, "-m", "mypy", "--strict", "user.py"]
+    checked = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert checked.returncode == 0, checked.stdout
 
 

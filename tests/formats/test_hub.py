@@ -25,6 +25,7 @@ def hub(tmp_path, monkeypatch):
         server.options = {"storage_options": {"endpoint": server.url, "token": server.token}}
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)  # Tests of trainers set it.
         monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         constants = pytest.importorskip("huggingface_hub.constants")
         # It reads the environment only when it is first imported.

@@ -5,18 +5,18 @@ import functools
 import gc
 import inspect
 import itertools
-import multiprocessing
 import os
 import pickle
 import random
 import signal
 import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
-from support import descendants, start_script
+from support import SLOW, descendants, run_script, start_script
 
 import headrace as hr
 
@@ -121,8 +121,16 @@ def two_epochs(kind, **arguments):
     return [[(plain(batch), made.draws()) for batch in loader] for _ in range(2)], made.draws()
 
 
-@pytest.mark.parametrize("workers", WORKERS)
-@pytest.mark.parametrize("program", PROGRAMS)
+def with_workers(programs):
+    """Forks of pytest are slow, so by default the programs take the kinds of workers in turns."""
+    return [
+        (program, workers)
+        for number, program in enumerate(programs)
+        for workers in (WORKERS if SLOW else ["none", ["three", "persistent"][number % 2]])
+    ]
+
+
+@pytest.mark.parametrize(("program", "workers"), with_workers(PROGRAMS))
 def test_it_gives_what_torch_gives(program, workers):
     ours, theirs = (
         two_epochs(kind, **PROGRAMS[program](), **WORKERS[workers])
@@ -322,19 +330,25 @@ def test_workers_do_not_share_a_files_offset(mode):
         assert file.tell() == 0
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_the_objects_of_multiprocessing_reach_workers(method):
-    context = multiprocessing.get_context(method)
-    value, queue = context.Value("i"), context.Queue()
-    loader = hr.DataLoader(
-        data.TensorDataset(torch.arange(8)),
-        4,
-        num_workers=2,
-        worker_init_fn=functools.partial(made.count_in, value, queue),
-        multiprocessing_context=method,
-    )
-    assert [batch.tolist() for [batch] in loader] == [[0, 1, 2, 3], [4, 5, 6, 7]]
-    assert (value.value, {queue.get(timeout=20), queue.get(timeout=20)}) == (2, {0, 1})
+def test_the_objects_of_multiprocessing_reach_workers(tmp_path):
+    """In a script, since spawning leaves multiprocessing's tracker running."""
+    code = f"""
+        import functools, multiprocessing
+        sys.path.append({str(Path(__file__).parent)!r})
+        import torch, torch_datasets as made
+        for method in ("fork", "spawn") if __name__ == "__main__" else ():
+            context = multiprocessing.get_context(method)
+            value, queue = context.Value("i"), context.Queue()
+            loader = hr.DataLoader(
+                torch.utils.data.TensorDataset(torch.arange(8)),
+                4,
+                num_workers=2,
+                worker_init_fn=functools.partial(made.count_in, value, queue),
+                multiprocessing_context=method,
+            )
+            print([batch.tolist() for [batch] in loader], value.value, queue.get() + queue.get())
+    """
+    assert run_script(tmp_path, code) == 2 * "[[0, 1, 2, 3], [4, 5, 6, 7]] 2 1\n"
 
 
 def test_workers_end_with_their_iterator_or_their_loader():

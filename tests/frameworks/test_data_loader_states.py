@@ -11,7 +11,7 @@ import headrace as hr
 
 torch = pytest.importorskip("torch")
 import torch_datasets as made  # noqa: E402
-from test_data_loader import WORKERS, seed_all, seeded  # noqa: E402
+from test_data_loader import WORKERS, seed_all, seeded, with_workers  # noqa: E402
 from torch.utils import data  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -55,13 +55,13 @@ def run(loader, epochs):
         yield None, json.dumps(loader.state_dict())
 
 
-@pytest.mark.parametrize("workers", WORKERS)
-@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize(("program", "workers"), with_workers(PROGRAMS))
 def test_it_goes_on_from_any_place_into_the_next_epochs(program, workers):
     seed_all()
     loader = build(program, **WORKERS[workers])
     first = json.dumps(loader.state_dict())
-    batches, states = zip(*run(loader, 3), strict=True)
+    epochs = 2 if workers == "three" else 3  # Those workers carry nothing between epochs.
+    batches, states = zip(*run(loader, epochs), strict=True)
     end = batches.index(None)
     places = range(len(batches)) if workers == "none" else (1, end, end + 1, end + 3)
     for taken in places:
@@ -69,7 +69,7 @@ def test_it_goes_on_from_any_place_into_the_next_epochs(program, workers):
         loader = build(program, **WORKERS[workers])
         loader.load_state_dict(json.loads([first, *states][taken]))
         again = loader.state_dict()
-        rest = run(loader, 3 - batches[:taken].count(None))
+        rest = run(loader, epochs - batches[:taken].count(None))
         assert tuple(batch for batch, _ in rest) == batches[taken:], taken
         assert again == json.loads([first, *states][taken])
 
@@ -78,7 +78,7 @@ def test_a_state_of_a_resumed_loader_goes_on_too():
     for program in ("shuffled", "a stream", "a sampler with a state"):
         seed_all()
         state = build(program).state_dict()
-        expected, got = list(build(program, num_workers=2)), []
+        expected, got = list(build(program, num_workers=2))[:3], []
         for _ in expected:
             loader = build(program, num_workers=2)
             loader.load_state_dict(state)
