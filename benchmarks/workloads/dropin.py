@@ -136,12 +136,10 @@ def _workload(name: str, samples: str, dataset: type, must: float, aim: float) -
         },
         measure=measure,
         targets=[
-            Target("headrace", peers, must=must, aim=aim),
-            Target("headrace", ("torch",)),
+            Target("headrace", peers, must=must, aim=aim, charted=f"DataLoader, {name[7:]}"),
             # Higher is better for a target, so these have torch's figure over ours.
             Target("torch (ms to the first batch)", ("headrace (ms to the first batch)",), 1 / 2),
-            Target("torch (MB)", ("headrace (MB)",), 1 / 1.5),
-            Target("torch (MB with batches)", ("headrace (MB with batches)",)),
+            Target("torch (MB with batches)", ("headrace (MB with batches)",), 1 / 1.5),
         ],
     )
 

@@ -30,7 +30,7 @@ def assigned() -> Iterator[tuple[str, Slot, Any]]:
     words = writes.words()
     for cls in _classes_named(words, len(sys.modules)):
         for name in sorted(words.intersection(vars(cls))):
-            if _is_the_programs(value := vars(cls)[name]):
+            if _is_the_programs(value := vars(cls)[name], cls.__module__):
                 yield cls.__module__, (cls.__qualname__, name), value
 
 
@@ -57,12 +57,15 @@ def _is_carried(module: ModuleType) -> bool:
     return names.is_library(module) and package not in _OF_THE_PROCESS
 
 
-def _is_the_programs(value: Any) -> bool:
+def _is_the_programs(value: Any, home: str) -> bool:
+    """`home` is the module of the class that has it."""
     if type(value) is property:
         value = value.fget
     elif type(value) in (staticmethod, classmethod):
         value = value.__func__
     if type(value) is FunctionType:
+        if value.__globals__.get("__name__") == home:
+            return False
         is_generated = value.__code__.co_filename == "<string>" and "mock" not in vars(value)
         return reducing.is_own(value) and not is_generated
     return type(value).__module__ == "unittest.mock"
