@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from headrace.core.arguments import whole_number
@@ -115,8 +115,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             )
         if self._starts_late:
             self._starts_late = False
-            return (batch for _ in [self] for batch in self._get_iterator())  # type: ignore[return-value]
+            return self._batches_from_the_first_next()  # type: ignore[return-value]
         return BatchIterator(self, self._next_epoch())
+
+    def _batches_from_the_first_next(self) -> Iterator[Any]:
+        yield from self._get_iterator()
 
     def _next_epoch(self) -> Epoch:
         before, used, self._used_state = self._latest_epoch, self._used_state, None
@@ -148,11 +151,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             return vars(self)["epoch"]  # type: ignore[no-any-return]
         if self._loaded_state is not None:
             return int(self._loaded_state["epoch"])
-        return (
-            0
-            if self._latest_epoch is None
-            else self._latest_epoch.number + self._latest_epoch.has_ended
-        )
+        latest = self._latest_epoch
+        return 0 if latest is None else latest.number + latest.has_ended
 
     @epoch.setter
     def epoch(self, value: int) -> None:

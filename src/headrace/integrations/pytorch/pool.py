@@ -74,7 +74,8 @@ class Pool:
         """In a `DataLoader`'s terms."""
         cores = machine.usable_cores()
         if not self._workers:
-            yield from ["Set num_workers, so that batches are made ahead."] * bool(stats.advice)
+            if stats.advice:
+                yield "Set num_workers, so that batches are made ahead."
         elif stats.slow_side == "epochs":
             if not self.lasts:
                 yield "Set persistent_workers=True, so that workers need not start in each epoch."

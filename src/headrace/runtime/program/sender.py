@@ -175,8 +175,7 @@ class Sender:
             loader=self._number,
         )
         if self._most_workers > 1 and (blanks := {*packer.blanks, *survey.blanks}):
-            alone = {PLAN, *(("program", number) for number in run_once)}
-            spread = _reached(roots.keys() - alone, graph)
+            spread = _reached(roots.keys() - _run_alone(run_once), graph)
             numbering.refuse([f for f in run_by_workers if ("code", id(f)) in spread], blanks)
         if manifest.generators:
             lazy_draws.refuse(packer.generator_holders, run_by_workers, set(manifest.generators))
@@ -247,7 +246,7 @@ class Sender:
         self._salts = {key: self._salts[key] for key in keys if key in self._salts}
         if not keys:
             return {}
-        alone = {PLAN, *(("program", number) for number in run_once)}
+        alone = _run_alone(run_once)
         reached = {root: _reached([root], graph) for root in roots}
         beside_elements = _reached(roots, graph | {key: set() for key in packer.elements})
         holders = Counter(key for record in packer.records.values() for key in record.holds)
@@ -260,6 +259,11 @@ class Sender:
                 of_one = bool(users) and key not in beside_elements and holders[key] == 1
                 found[key] = Sharing.ONE_ELEMENT if of_one else Sharing.WORKERS, self._salts[key]
         return found
+
+
+def _run_alone(run_once: list[int]) -> set[Key]:
+    """The roots whose code runs in one place only: serial stages, and these generators."""
+    return {PLAN, *(("program", number) for number in run_once)}
 
 
 def _differ_in_essentials(before: Manifest, snapshot: _Snapshot) -> bool:
