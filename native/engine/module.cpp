@@ -11,6 +11,5 @@ NB_MODULE(_native, module) {
     headrace::bind_memory(module);
     headrace::bind_meter(module);
     headrace::bind_pages(module);
-    headrace::bind_taking(module);
     headrace::bind_values(module);
 }

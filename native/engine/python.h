@@ -101,7 +101,6 @@ void bind_keys(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_meter(nb::module_& module);
 void bind_pages(nb::module_& module);
-void bind_taking(nb::module_& module);
 void bind_values(nb::module_& module);
 
 }  // namespace headrace

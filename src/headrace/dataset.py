@@ -1,7 +1,4 @@
-"""The fluent `Dataset` and `Indexed`: signatures and docstrings. The logic is in `operators`.
-
-The larger operators are imported where they are used, which shortens the start of a program.
-"""
+"""The fluent `Dataset` and `Indexed`: signatures and docstrings. The logic is in `operators`."""
 
 from __future__ import annotations
 
@@ -9,22 +6,30 @@ import os
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 
+import numpy as np
+
 from headrace.core.arguments import type_name, whole_number
-from headrace.core.late import np
 from headrace.core.node import Node, Recipe
 from headrace.core.tags import tagged
 from headrace.operators import (
     batching,
+    bucketing,
+    caching,
     expand,
     filtering,
     mapping,
+    packing,
+    reach,
     repeating,
+    seeded_stages,
     selecting,
     sharding,
     shuffling,
+    transform,
     windowing,
 )
 from headrace.operators.default_seeds import DEFAULT_SEED, with_seed
+from headrace.operators.disk_cache.node import DiskCache
 from headrace.operators.held_out import kept_apart, taken_apart
 from headrace.operators.recounting import recount
 from headrace.runtime import plain
@@ -44,8 +49,6 @@ def _expansion(
 ) -> Node:
     if seed is None:
         return expand.ExpandByFunction(operator, parent, fn, cycle, run)
-    from headrace.operators import seeded_stages
-
     return seeded_stages.SeededExpand(operator, parent, fn, cycle, run, seed)
 
 
@@ -140,8 +143,6 @@ class Dataset(Recipe, Generic[T_co]):
         calls: dict[str, Any] = {"concurrency": concurrency, "retries": retries, "timeout": timeout}
         if seed is None:
             return wrap(mapping.Map(self._node, fn, batched=batched, **calls))
-        from headrace.operators import seeded_stages
-
         return wrap(seeded_stages.SeededMap(self._node, fn, seed, batched=batched, **calls))
 
     def random_map(
@@ -194,8 +195,6 @@ class Dataset(Recipe, Generic[T_co]):
         if seed is None:
             stage = filtering.IndexedFilter if indexed else filtering.Filter
             return wrap(stage(self._node, fn, batched=batched))
-        from headrace.operators import seeded_stages
-
         seeded = seeded_stages.SeededIndexedFilter if indexed else seeded_stages.SeededFilter
         return wrap(seeded(self._node, fn, seed, batched=batched))
 
@@ -243,8 +242,6 @@ class Dataset(Recipe, Generic[T_co]):
         """
         if buffer is None:
             return Indexed(with_seed(seed, lambda s: shuffling.Shuffle(self._node, s)))
-        from headrace.operators import reach
-
         return Dataset(with_seed(seed, lambda s: reach.buffered_shuffle(self._node, s, buffer)))
 
     def repeat(self, epochs: int | None = None) -> Self:
@@ -385,8 +382,6 @@ class Dataset(Recipe, Generic[T_co]):
         >>> [b.tolist() for b in hr.source([[1], [2, 3, 4], [5, 6]]).bucket(len, [3], [2, 2])]
         [[[1, 0], [5, 6]], [[2, 3, 4]]]
         """
-        from headrace.operators import bucketing
-
         return Dataset(bucketing.Bucket(self._node, length, boundaries, batch_sizes, pad, seed))
 
     def pack(self, length: int, *, split: bool = False) -> Dataset[dict[str, Any]]:
@@ -399,8 +394,6 @@ class Dataset(Recipe, Generic[T_co]):
         >>> {name: array.tolist() for name, array in row.items()}
         {'tokens': [7, 8, 9, 0], 'segment_ids': [1, 1, 2, 0], 'positions': [0, 1, 0, 0]}
         """
-        from headrace.operators import packing
-
         return Dataset(packing.Pack(self._node, length, split))
 
     def transform(
@@ -414,8 +407,6 @@ class Dataset(Recipe, Generic[T_co]):
         >>> list(hr.range(4).transform(itertools.accumulate))
         [0, 1, 3, 6]
         """
-        from headrace.operators import transform
-
         return Dataset(transform.Transform(self._node, fn, seed))
 
     def skip_errors(
@@ -438,9 +429,6 @@ class Dataset(Recipe, Generic[T_co]):
         >>> len(odd), odd[-1]
         (5, 9)
         """
-        from headrace.operators import caching
-        from headrace.operators.disk_cache.node import DiskCache
-
         return Indexed(caching.Cache(self._node) if path is None else DiskCache(self._node, path))
 
     def prefetch(

@@ -12,6 +12,8 @@ from headrace.dataset import Dataset, Indexed, wrap
 from headrace.operators import default_seeds
 from headrace.operators.combining import Concat, Zip
 from headrace.operators.default_seeds import DEFAULT_SEED
+from headrace.operators.mixing import Mix
+from headrace.operators.seeded_stages import SeededItems, SeededStream
 from headrace.operators.sources import Arrays, Generate, Items
 from headrace.runtime.loader import Loader
 
@@ -54,8 +56,6 @@ def source(obj: Any, *, seed: int | None = None) -> Any:
     indexable = hasattr(kind, "__len__") and hasattr(kind, "__getitem__") and not iterable_only
     if seed is None:
         return wrap(Items(name, obj) if indexable else Generate(name, lambda: obj).of(obj))
-    from headrace.operators.seeded_stages import SeededItems, SeededStream
-
     return wrap((SeededItems if indexable else SeededStream.over)(name, obj, seed))
 
 
@@ -125,8 +125,6 @@ def generate(
     name = stage_name("hr.generate", fn).removeprefix("hr.")
     if seed is None:
         return Dataset(Generate(name, fn))
-    from headrace.operators.seeded_stages import SeededStream
-
     return Dataset(SeededStream(name, fn, seed, "hr.generate"))
 
 
@@ -196,8 +194,6 @@ def mix(datasets: Any, weights: _Weights = None, *, seed: int = DEFAULT_SEED) ->
     >>> list(mixed.take(100)).count("a")
     75
     """
-    from headrace.operators.mixing import Mix
-
     inputs, named = _labelled("hr.mix", datasets), isinstance(datasets, Mapping)
     default_seeds.refuse_same_draws_in_turn("hr.mix", inputs)
     return wrap(default_seeds.with_seed(seed, lambda s: Mix(inputs, weights, s, named=named)))

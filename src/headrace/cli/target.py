@@ -9,6 +9,8 @@ import types
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+
 from headrace.cli.outcome import Exit, Refusal
 from headrace.core.arguments import type_name
 from headrace.dataset import Dataset
@@ -46,8 +48,6 @@ def _run(file: Path) -> dict[str, Any]:
     The module stays, since dataclasses and type hints look it up by its name. No worker can import
     it, so its functions are copied to them.
     """
-    import cloudpickle
-
     sys.path.insert(0, str(file.resolve().parent))
     sys.argv = [str(file)]
     module = sys.modules[_MODULE] = types.ModuleType(_MODULE)

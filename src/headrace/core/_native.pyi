@@ -1,5 +1,5 @@
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -133,14 +133,6 @@ class Pages:
     def is_sound(self, offset: int, size: int, /) -> bool: ...
     def rows_are_sound(self, positions: _Positions, row_bytes: int, /) -> bool:
         """Of a table at the start of the data."""
-
-class Taker:
-    """An iterator that pops `_rows`. For the last of them, or none, it calls `_next_at_an_edge`."""
-
-    _rows: list[Any]
-
-    def __iter__(self) -> Self: ...
-    def __next__(self) -> Any: ...
 
 class Meter:
     def count(

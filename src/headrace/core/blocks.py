@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, cast
 
-from headrace.core import trees
+import numpy as np
+
+from headrace.core import _native, trees
 from headrace.core.keys import Keys, Positions, describe_key
-from headrace.core.late import _native, np
 from headrace.core.trees import Structure
 
 Column: TypeAlias = "np.ndarray[Any, Any] | list[Any]"

@@ -15,10 +15,11 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from headrace.core.blocks import Block
 from headrace.core.hints import Hint, Hints, end_to_end, pick, row
 from headrace.core.keys import Positions
-from headrace.core.late import np
 from headrace.core.scope import Scope, close_iterator
 
 T = TypeVar("T")

@@ -11,9 +11,10 @@ import os
 import sys
 from typing import Any
 
-from headrace.core import tensors
+import numpy as np
+
+from headrace.core import _native, tensors
 from headrace.core.keys import Keys, Positions
-from headrace.core.late import _native, np
 
 SAMPLED_OBJECTS = 32
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any, TypeAlias
 
-from headrace.core.late import np
+import numpy as np
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
 

@@ -7,7 +7,7 @@ import os
 import stat
 from typing import Any, NamedTuple
 
-from headrace.core.late import np
+import numpy as np
 
 
 class FileVersion(NamedTuple):

@@ -11,8 +11,10 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from headrace.core import _native
 from headrace.core.errors import PipelineError
-from headrace.core.late import _native, np
 from headrace.core.scope import giving_up_turn
 from headrace.core.threads import CALL_THREAD
 

@@ -7,14 +7,15 @@ in the same shape: a leaf that differs between the rows is an array, and rows of
 
 from __future__ import annotations
 
-import pickle
+import json
 from bisect import bisect_right
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 from headrace.core.errors import StateError
 from headrace.core.keys import Positions
-from headrace.core.late import np
 
 Hint = Any
 Hints = Any
@@ -35,11 +36,6 @@ class Runs:
 
 class Unsavable(str):
     """In place of a hint: why there is none."""
-
-
-def sealed(hints: Hints) -> Hints:
-    """For `Texts` in another process. Most hints are never looked at, and arrays load slowly."""
-    return None if hints is None else pickle.dumps(hints, 5)
 
 
 def end_to_end(lengths: list[int], parts: list[Hints]) -> Hints:
@@ -87,63 +83,16 @@ def row(hints: Hints, index: int) -> Hint:
 
 
 def parse(text: str) -> Hint:
-    import json
-
     def frozen(value: Any) -> Hint:
         return tuple(map(frozen, value)) if isinstance(value, list) else value
 
     return frozen(json.loads(text))
 
 
-class Texts:
-    """Rows of hints as JSON. Neighbours share a template, so that each takes a microsecond."""
-
-    __slots__ = ("_columns", "_hints", "_start", "_stop", "_template")
-
-    def __init__(self, hints: Hints) -> None:
-        self._hints = hints
-        self._start = self._stop = 0
-
-    @property
-    def hints(self) -> Hints:
-        hints = self._hints
-        if type(hints) is bytes:
-            hints = self._hints = pickle.loads(hints)
-        return hints
-
-    def at(self, index: int) -> str:
-        if not self._start <= index < self._stop:
-            self._columns: list[tuple[Any, int]] = []
-            self._start, self._stop = 0, 2**63
-            try:
-                self._template = self._compile(self.hints, index, 0)
-            except BaseException:
-                self._stop = 0
-                raise
-        if not self._columns:
-            return self._template % ()
-        return self._template % tuple([item(index - first) for item, first in self._columns])
-
-    def _compile(self, hints: Hints, index: int, first: int) -> str:
-        kind = type(hints)
-        if kind is int:
-            return str(hints)
-        if kind is tuple:
-            return f"[{','.join([self._compile(each, index, first) for each in hints])}]"
-        if kind is np.ndarray:
-            item = (lambda i: _text(hints[i])) if hints.dtype.hasobject else hints.item
-            self._columns.append((item, first))
-            return "%s"
-        if kind is Runs:
-            part, start, stop = hints.find(index - first)
-            self._start, self._stop = max(self._start, first + start), min(self._stop, first + stop)
-            return self._compile(part, index, first + start)
-        return _text(hints).replace("%", "%%")
-
-
-def _text(leaf: Hint) -> str:
-    import json
-
-    if isinstance(leaf, Unsavable):
-        raise StateError(str(leaf))
-    return json.dumps(leaf)
+def as_text(hint: Hint) -> str:
+    """One hint as JSON. It raises if a part of it is `Unsavable`."""
+    if isinstance(hint, tuple):
+        return f"[{','.join(map(as_text, hint))}]"
+    if isinstance(hint, Unsavable):
+        raise StateError(str(hint))
+    return str(hint) if type(hint) is int else json.dumps(hint)

@@ -1,4 +1,4 @@
-"""NumPy generators keyed by a hash. Imported late, since `numpy.random` is slow to load."""
+"""NumPy generators keyed by a hash."""
 
 from __future__ import annotations
 

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 from typing import Any, TypeAlias
 
-from headrace.core.late import _native, np
+import numpy as np
+
+from headrace.core import _native
 
 Keys: TypeAlias = "np.ndarray[Any, np.dtype[np.uint64]]"
 Positions: TypeAlias = "np.ndarray[Any, np.dtype[np.int64]]"

@@ -7,13 +7,14 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from headrace.core import trees
+import numpy as np
+
+from headrace.core import _native, own_state, trees
 from headrace.core.blocks import Block, Rows
 from headrace.core.cursor import START, Cursor, Log
 from headrace.core.digests import running_digests
 from headrace.core.errors import Diverged, StateError
 from headrace.core.keys import counted_keys, extend
-from headrace.core.late import _native, np
 from headrace.core.run import BLOCK_BYTES, Run
 from headrace.core.scope import Scope, close_iterator
 
@@ -47,8 +48,6 @@ class Live:
         """
         if cursor is START:
             return
-        from headrace.core import own_state
-
         hint, stateful = cursor.hint, own_state.has_own_state(self.iterator)
         if stateful and isinstance(hint, tuple):
             own_state.restore(self.iterator, hint[1])

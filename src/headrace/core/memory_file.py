@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+import tempfile
 import weakref
 from typing import Any
 
-from headrace.core.late import _native, np
+import numpy as np
+
+from headrace.core import _native
 
 ALIGNMENT = 64
 
@@ -67,7 +70,5 @@ def _create() -> int:
         return os.memfd_create("headrace")
     if has_memfd():
         return _native.memfd_create("headrace")
-    import tempfile
-
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())

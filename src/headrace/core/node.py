@@ -17,12 +17,13 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, Self, cast
 
+import numpy as np
+
 from headrace.core.blocks import Block, Failure
 from headrace.core.cursor import START, Cursor
 from headrace.core.errors import PipelineError
 from headrace.core.hints import Hint
 from headrace.core.keys import Positions
-from headrace.core.late import np
 from headrace.core.live import Live
 from headrace.core.passes import HiddenPass
 from headrace.core.run import Run

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from headrace.core.blocks import Block
 from headrace.core.cursor import Cursor
 from headrace.core.hints import Hint
-from headrace.core.late import np
 from headrace.core.node import ENDLESS, Node
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator

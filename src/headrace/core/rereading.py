@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
 from headrace.core.blocks import Block, Failure
 from headrace.core.errors import DataError, Diverged
-from headrace.core.late import np
 from headrace.core.scope import close_iterator
 
 _DIGEST_MASK = 2**40 - 1

@@ -15,8 +15,9 @@ from collections.abc import Callable, Hashable, Sequence
 from types import SimpleNamespace
 from typing import Any, cast
 
-from headrace.core import tensors
-from headrace.core.late import _native, np
+import numpy as np
+
+from headrace.core import _native, tensors
 from headrace.core.modules import is_installed
 
 MOST_KINDS = 4096

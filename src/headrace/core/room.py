@@ -13,7 +13,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from headrace.core.late import _native
+from headrace.core import _native
 
 
 class _Running(threading.local):

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self, TypeVar
 
-from headrace.core.late import _native
+from headrace.core import _native
 from headrace.core.room import Room
 from headrace.core.skips import Skips
 

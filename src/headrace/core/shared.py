@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import pickle
 import struct
@@ -11,7 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
-from headrace.core import trees
+from headrace.core import pickling, trees
 from headrace.core.errors import PipelineError
 from headrace.core.memory_file import MemoryFile
 
@@ -89,8 +90,6 @@ class Shared(Generic[T]):
             self._write(file, value, _header(file)[0] + 1)
 
     def _write(self, file: MemoryFile, value: T, version: int) -> None:
-        from headrace.core import pickling
-
         if file in _mirrors:
             raise PipelineError(
                 'With mode="ray" only the trainer can set a Shared value. Return the new value '
@@ -110,8 +109,6 @@ class Shared(Generic[T]):
 
     @contextlib.contextmanager
     def _locked(self, file: MemoryFile, *, exclusive: bool) -> Iterator[None]:
-        import fcntl
-
         with _mirroring, self._lock:
             # The system lifts this lock when its holder dies.
             fcntl.lockf(file.descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import MethodDescriptorType
 from typing import Any
 
-from headrace.core.late import np
+import numpy as np
 
 Measure = Callable[[Any], int]
 

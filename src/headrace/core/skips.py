@@ -7,6 +7,7 @@ it, and it is dropped again. A hint cannot hold this, as it tells only what came
 
 from __future__ import annotations
 
+import json
 import re
 from collections import deque
 from collections.abc import Iterable
@@ -49,12 +50,8 @@ def still_ahead(skips: Iterable[Skip], hint: str) -> list[Skip]:
 
 
 def as_text(skips: list[Skip]) -> str:
-    import json
-
     return json.dumps(skips, separators=(",", ":")) if skips else ""
 
 
 def parse(text: str) -> tuple[Skip, ...]:
-    import json
-
     return tuple(Skip(*each) for each in json.loads(text or "[]"))

@@ -10,12 +10,13 @@ from collections.abc import Mapping
 from types import NoneType
 from typing import Any, TypeAlias
 
-from headrace.core import tensors, trees
+import numpy as np
+
+from headrace.core import _native, tensors, trees
 from headrace.core.arguments import type_name
 from headrace.core.blocks import Block, Column, Columns
 from headrace.core.errors import DataError
 from headrace.core.exact_arrays import has_mask, mask_of, may_be_rounded, unrounded
-from headrace.core.late import _native, np
 from headrace.core.trees import describe_path
 
 Array: TypeAlias = "np.ndarray[Any, Any]"

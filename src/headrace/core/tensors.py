@@ -11,7 +11,7 @@ import sys
 import weakref
 from typing import Any, TypeAlias
 
-from headrace.core.late import np
+import numpy as np
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
 

@@ -9,6 +9,7 @@ import contextlib
 import queue
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from headrace.core.scope import Scope, giving_up_turn
@@ -44,8 +45,6 @@ class ThreadPool:
                 threading.Thread(target=self._serve, name=self._name, daemon=True).start()
 
     def submit(self, fn: Callable[..., T], *arguments: Any) -> Future[T]:
-        from concurrent.futures import Future
-
         future: Future[T] = Future()
 
         def job() -> None:

@@ -7,13 +7,15 @@ dict, and a `Container` for the rest.
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from headrace.core import tensors
+import numpy as np
+
+from headrace.core import _native, tensors
 from headrace.core.errors import DataError
-from headrace.core.late import _native, np
 from headrace.core.tags import tagged
 
 T = TypeVar("T")
@@ -72,8 +74,6 @@ def open_container(value: Any) -> tuple[Any, tuple[Any, ...]] | None:
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return Container(cls, cls._fields), tuple(value)
     if hasattr(cls, "__dataclass_fields__"):
-        import dataclasses
-
         names = [field.name for field in dataclasses.fields(cls) if hasattr(value, field.name)]
         names += [name for name in getattr(value, "__dict__", ()) if name not in names]
         return Container(cls, tuple(names)), tuple(getattr(value, name) for name in names)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -76,8 +77,6 @@ class UnknownPath(DataError, KeyError):
 
 
 def unknown_path(path: str, known: list[str]) -> UnknownPath:
-    import difflib
-
     by_last_key = [each for each in known if each.endswith((f"/{path}", f".{path}"))]
     nearest = by_last_key or difflib.get_close_matches(path, known, 1, 0.5)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -206,8 +207,6 @@ class Statistics(Mapping[str, FieldStatistics]):
         >>> stats = hr.statistics([{"x": 1.0}, {"x": 5.0}], "x", workers=0)
         >>> stats.save("statistics.json")
         """
-        import json
-
         fields = {
             name: {"count": field.count, "rank_error": field.rank_error}
             | {key: getattr(field, held).tolist() for key, held in _ARRAYS.items()}
@@ -229,8 +228,6 @@ class Statistics(Mapping[str, FieldStatistics]):
         >>> float(hr.Statistics.load("statistics.json")["x"].mean)
         3.0
         """
-        import json
-
         try:
             saved = json.loads(Path(path).read_bytes())
             if saved["format"] != FORMAT:

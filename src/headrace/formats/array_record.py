@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import tempfile
 import threading
 from collections.abc import Iterator
 from functools import partial
@@ -144,8 +145,6 @@ class ArrayRecordFile(NamedTuple):
                 reader = _readers.put(key, open_path(path))
             yield reader
             return
-        import tempfile
-
         wanted = np.unique(wanted)
         runs = np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1) if len(wanted) else []
         bounds = [chunks.offsets[[run[0], run[-1] + 1]].tolist() for run in runs]

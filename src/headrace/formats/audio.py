@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import wave
 from typing import Any
 
 import numpy as np
@@ -38,8 +39,6 @@ def decode_audio(data: bytes, dtype: np.dtype[Any], channels: int | None, most_b
 
 
 def _wav(data: bytes, dtype: np.dtype[Any]) -> Array | None:
-    import wave
-
     try:
         with wave.open(io.BytesIO(data)) as file:
             channels, size, _, frames, *_ = file.getparams()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import math
 from collections.abc import Mapping
 from itertools import pairwise
@@ -208,8 +209,6 @@ def _mismatch(name: str, feature: Feature, refusal: Refusal) -> str:
 
 
 def _keys_instead(name: str, keys: list[str]) -> str:
-    import difflib
-
     if not keys:
         return "the record has no features. Pass raw=True if it is not an Example."
     more = f" and {len(keys) - _KEYS_SHOWN:,} more" if len(keys) > _KEYS_SHOWN else ""

@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+import simplejpeg
+from PIL import Image, UnidentifiedImageError
 
 from headrace.core.errors import DataError
 from headrace.formats import _jpeg
@@ -96,8 +98,6 @@ def decode_each(files: list[bytes | None], out: Array) -> None:
 
 @functools.cache
 def jpeg_library() -> Any:
-    import simplejpeg
-
     return simplejpeg
 
 
@@ -158,8 +158,6 @@ def _into(out: Array | None, image: Array) -> Array:
 
 
 def _decode_other(data: bytes, channels: int | None, dtype: np.dtype[Any]) -> Array:
-    from PIL import Image, UnidentifiedImageError
-
     is_png = data.startswith(PNG) and len(data) > 25
     if is_png:
         width, height = struct.unpack_from(">II", data, 16)
@@ -209,16 +207,12 @@ def _decode_other(data: bytes, channels: int | None, dtype: np.dtype[Any]) -> Ar
 
 
 def _open(data: bytes) -> Any:
-    from PIL import Image
-
     return Image.open(io.BytesIO(data), formats=_formats() if data[:8] != PNG else ["PNG"])
 
 
 @functools.cache
 def _formats() -> list[str]:
     """AVIF came with Pillow 11.3."""
-    from PIL import Image
-
     Image.init()
     return [name for name in _FORMATS if name in Image.OPEN]
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import gzip
 import itertools
 import os
 import re
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -94,8 +96,6 @@ def _counted(
     dataset: Any, shards: int, folder: Path, stack: contextlib.ExitStack
 ) -> tuple[Iterator[bytes], int]:
     """The records, and their number if that is needed. To count a stream, they wait on disk."""
-    import tempfile
-
     if shards == 1:
         return _framed(dataset), 0
     with contextlib.suppress(TypeError):
@@ -137,8 +137,6 @@ def _payload_of(element: object) -> bytes:
 
 
 def _write(path: Path, records: Iterable[bytes], *, compress: bool) -> None:
-    import gzip
-
     with path.open("xb", buffering=_BUFFER_BYTES) as file:
         if compress:
             with gzip.GzipFile("", "wb", 6, file, mtime=0) as compressed:

@@ -7,9 +7,10 @@ import sys
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
-from headrace.core import tensors, trees
+import numpy as np
+
+from headrace.core import _native, tensors, trees
 from headrace.core.errors import DataError
-from headrace.core.late import _native, np
 
 _PYTHON_VALUES = frozenset({type(None), bool, int, float, str, bytes})
 

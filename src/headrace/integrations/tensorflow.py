@@ -6,12 +6,13 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from headrace.core import tensors, trees
 from headrace.core.arguments import type_name
 from headrace.core.errors import DataError
 from headrace.core.exact_arrays import has_mask
 from headrace.core.extras import require
-from headrace.core.late import np
 from headrace.core.node import Node, Recipe
 from headrace.core.trees import describe_path
 from headrace.operators.batching import Batch

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
+import numpy as np
+
 from headrace.core import trees
 from headrace.core.arguments import stage_name, type_name, whole_number
 from headrace.core.blocks import Block, Column, Columns, Failure, Rows, join
@@ -12,7 +14,6 @@ from headrace.core.cursor import START, Cursor, Marks, Tally, replaying
 from headrace.core.errors import DataError
 from headrace.core.hints import Hints
 from headrace.core.keys import FILLER, Keys, Positions, counted_keys, extend
-from headrace.core.late import np
 from headrace.core.node import ENDLESS, POSITIONS_PER_READ, ElementWise, Node, Streaming
 from headrace.core.results import detach
 from headrace.core.run import Run

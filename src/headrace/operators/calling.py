@@ -7,14 +7,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from headrace.core import trees
+import numpy as np
+
+from headrace.core import _native, trees
 from headrace.core.blocks import Block, Columns, Failure, Rows
 from headrace.core.cursor import Cursor, Log
 from headrace.core.errors import PipelineError
 from headrace.core.fixed_cost import FixedCost
 from headrace.core.hints import Hints
 from headrace.core.keys import Positions
-from headrace.core.late import _native, np
 from headrace.core.node import ElementWise
 from headrace.core.results import detach, detached_object
 from headrace.core.run import BLOCK_SECONDS, Run

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
+from headrace.core import _native
 from headrace.core.blocks import Block, Columns, Failure, Rows, as_rows, join, separate_failures
 from headrace.core.cursor import START, Cursor, Succession
 from headrace.core.errors import DataError
 from headrace.core.keys import FILLER, Positions, extend
-from headrace.core.late import _native, np
 from headrace.core.node import ENDLESS, Node
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator

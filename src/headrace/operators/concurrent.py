@@ -8,10 +8,13 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from headrace.core import _native
 from headrace.core.blocks import Block, Failure, separate_failures
-from headrace.core.late import _native, np
 from headrace.core.node import Node
 from headrace.core.results import detach
 from headrace.core.run import Run
@@ -156,8 +159,6 @@ def _wait(first: Future[Any], last: Future[Any] | Failure) -> None:
 
 
 def _error_of(call: Future[Any], timeout: float | None = None) -> BaseException | None:
-    from concurrent.futures import CancelledError
-
     try:
         return call.exception(timeout)
     except CancelledError as error:  # an async function that awaited something cancelled

@@ -8,6 +8,8 @@ import functools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Self
 
+import numpy as np
+
 from headrace.core.arguments import stage_name, whole_number
 from headrace.core.blocks import Block, Failure, Rows
 from headrace.core.cursor import START, Cursor, Log, Marks, by_value, replaying
@@ -15,7 +17,6 @@ from headrace.core.digests import running_digests
 from headrace.core.errors import Diverged
 from headrace.core.hints import Hints
 from headrace.core.keys import Positions, counted_keys, extend, hash_ints
-from headrace.core.late import np
 from headrace.core.live import Live, read_lives
 from headrace.core.node import POSITIONS_PER_READ, Node, Recipe, Stage
 from headrace.core.passes import refuse_unpinned

@@ -6,6 +6,8 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from headrace.core import skips
 from headrace.core.arguments import stage_name, type_name, whole_number
 from headrace.core.blocks import Block, Failure
@@ -13,7 +15,6 @@ from headrace.core.cursor import START, Cursor, Marks
 from headrace.core.errors import PipelineError
 from headrace.core.hints import Hints, uniform
 from headrace.core.keys import Positions
-from headrace.core.late import np
 from headrace.core.node import Node, Stage
 from headrace.core.passes import HiddenPass, refuse_unpinned
 from headrace.core.rereading import FailedBefore, failing_again

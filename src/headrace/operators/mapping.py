@@ -6,12 +6,14 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from headrace.core import trees
 from headrace.core.arguments import is_async, seconds, stage_name, type_name, whole_number
 from headrace.core.blocks import Block, Column, Columns, Failure
 from headrace.core.errors import PipelineError
+from headrace.core.keyed_generator import KeyedGenerator
 from headrace.core.keys import hash_ints
-from headrace.core.late import np
 from headrace.core.node import ElementWise, Node
 from headrace.core.results import detach
 from headrace.core.run import Run
@@ -115,8 +117,6 @@ class RandomMap(ElementWise):
         return {"seed": self._seed}
 
     def apply_block(self, block: Block, run: Run) -> Iterator[Block]:
-        from headrace.core.keyed_generator import KeyedGenerator
-
         salt = hash_ints(self._seed, run.epoch, self._upstream_stages)
         fn, generator = self._fn, KeyedGenerator()
         pairs = with_seeds(block, salt)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from headrace.core.late import _native
+from headrace.core import _native
 from headrace.core.node import Node
 from headrace.operators.sources import Items
 

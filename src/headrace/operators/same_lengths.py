@@ -11,6 +11,7 @@ from typing import Any
 
 from headrace.core.errors import PipelineError
 from headrace.core.node import ENDLESS, Node
+from headrace.operators.orders import have_moved, is_reordered, orders_of, rows_of, sequences_of
 from headrace.operators.recounting import Recount
 
 _CHANGING_SIDES = (
@@ -58,13 +59,9 @@ class SameOrder:
         return type(None), ()
 
     def _look(self) -> list[list[str]]:
-        from headrace.operators.orders import orders_of  # It needs NumPy.
-
         return [orders_of(source, whole=True) for source in self._sources]
 
     def _copy_rows(self) -> list[list[Any]]:
-        from headrace.operators.orders import rows_of, sequences_of
-
         return [list(map(rows_of, sequences_of(each, whole=True))) for each in self._sources]
 
     def _count(self) -> list[int]:
@@ -73,8 +70,6 @@ class SameOrder:
         return [stage.recount.number for stage in self._counting]
 
     def if_changed(self) -> None:
-        from headrace.operators.orders import have_moved, is_reordered
-
         if self._count() != self._counts:
             raise PipelineError(
                 f"{self._call} expected the list that {self._counting[0].name} reads to stay as it "

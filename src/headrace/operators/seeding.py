@@ -10,13 +10,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from headrace.core import global_generators
+from headrace.core import _native, global_generators
 from headrace.core.arguments import whole_number
 from headrace.core.blocks import Block
 from headrace.core.global_generators import Seeder, no_threads
 from headrace.core.keys import hash_ints
-from headrace.core.late import _native
 from headrace.core.node import Node
+from headrace.core.own_state import has_own_state
 from headrace.core.run import Run
 from headrace.core.scope import IDLE, close_iterator
 from headrace.operators import concurrent
@@ -114,8 +114,6 @@ class Draws:
         return iterator_of(iterable, run, f"The function of {self._stage}")
 
     def steps(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        from headrace.core.own_state import has_own_state  # it would load NumPy too early
-
         return (_Resumable if has_own_state(iterator) else _Steps)(iterator, self)
 
     def call_rows(

@@ -6,12 +6,13 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from headrace.core.arguments import refuse_numbers_as_mask, type_name, whole_number
 from headrace.core.blocks import Block, Columns, Failure, Rows
 from headrace.core.cursor import START, Cursor, Marks
 from headrace.core.hints import Hint, Hints
 from headrace.core.keys import Positions, extend, source_keys
-from headrace.core.late import np
 from headrace.core.node import ENDLESS, Node, Stage, Streaming
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator

@@ -6,12 +6,13 @@ import copy
 from collections.abc import Iterator
 from typing import Any, Self
 
+import numpy as np
+
 from headrace.core.arguments import whole_number
 from headrace.core.blocks import Block
 from headrace.core.cursor import START, Cursor
 from headrace.core.hints import Hints
 from headrace.core.keys import FILLER, Positions
-from headrace.core.late import np
 from headrace.core.node import ENDLESS, Node, Stage
 from headrace.core.ranks import rank_and_count
 from headrace.core.run import Run

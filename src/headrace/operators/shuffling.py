@@ -7,11 +7,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from headrace.core import _native
 from headrace.core.arguments import whole_number
 from headrace.core.blocks import Block
 from headrace.core.errors import PipelineError
 from headrace.core.keys import Positions, hash_ints
-from headrace.core.late import _native
 from headrace.core.node import Node, Stage
 from headrace.core.run import Run
 from headrace.core.tags import STAGE, tagged

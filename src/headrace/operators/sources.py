@@ -7,7 +7,9 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from headrace.core import trees
+import numpy as np
+
+from headrace.core import _native, own_state, trees
 from headrace.core.arguments import type_name
 from headrace.core.blocks import Block, Column, Columns, Failure, Rows, select_column
 from headrace.core.cursor import START, Cursor
@@ -16,7 +18,6 @@ from headrace.core.exact_arrays import exact_array, has_mask
 from headrace.core.file_version import FileVersion
 from headrace.core.fixed_cost import FixedCost
 from headrace.core.keys import Positions, source_keys
-from headrace.core.late import _native, np
 from headrace.core.live import Live, read_lives
 from headrace.core.node import Node
 from headrace.core.results import detach, detached_object
@@ -299,11 +300,8 @@ def iterator_of(iterable: Any, run: Run, giver: str) -> Iterator[Any]:
     if not isinstance(iterable, str | bytes | Mapping) and (
         hasattr(iterable, "__iter__") or hasattr(iterable, "__getitem__")
     ):
-        if hasattr(iterable, "state_dict") and not isinstance(iterable, Iterator):
-            from headrace.core import own_state
-
-            if own_state.has_own_state(iterable):
-                return own_state.DatasetPass(iterable)
+        if own_state.has_own_state(iterable) and not isinstance(iterable, Iterator):
+            return own_state.DatasetPass(iterable)
         iterator: Iterator[Any] = iter(iterable)
         return iterator
     raise TypeError(

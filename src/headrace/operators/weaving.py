@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from headrace.core.blocks import Block, as_rows, separate_failures
 from headrace.core.cursor import Cursor, Marks
 from headrace.core.errors import Breakdown
 from headrace.core.hints import Hint, Hints
 from headrace.core.keys import Positions
-from headrace.core.late import np
 from headrace.core.remainder import Remainder, Rota, from_input, plain_spans
 from headrace.core.run import Run
 from headrace.core.scope import close_iterator

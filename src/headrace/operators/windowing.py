@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from headrace.core.arguments import stage_name, whole_number
 from headrace.core.blocks import Block, Column, Columns, Failure, as_rows, join
 from headrace.core.cursor import START, Cursor, Marks, replaying
 from headrace.core.hints import Hints, uniform
 from headrace.core.keys import Positions
-from headrace.core.late import np
 from headrace.core.node import ENDLESS, Node
 from headrace.core.run import Run
 from headrace.core.stacking import stack_block

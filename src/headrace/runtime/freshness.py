@@ -13,6 +13,7 @@ from headrace.core import shared
 from headrace.core.modules import is_installed
 from headrace.core.node import Node
 from headrace.operators.batching import Batch
+from headrace.runtime.program import names, reducing
 
 LEAST_SIZE = 2
 
@@ -69,8 +70,6 @@ def reads_shared(pipeline: Node) -> bool:
 
 
 def _reached_from(value: Any) -> list[Any]:
-    from headrace.runtime.program import names, reducing  # only where a `Shared` exists
-
     kind = type(value)
     if kind is FunctionType:
         held = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
-from headrace.core._native import Taker
 from headrace.runtime.receiving import Receiver, closed_early
 
 if TYPE_CHECKING:
@@ -14,7 +13,7 @@ if TYPE_CHECKING:
 T_co = TypeVar("T_co", covariant=True)
 
 
-class LoaderIterator(Taker, Generic[T_co]):
+class LoaderIterator(Generic[T_co]):
     """It keeps its loader alive, so `for x in dataset.prefetch()` works and cleans up after."""
 
     __slots__ = ("_loader", "_turn")
@@ -22,15 +21,16 @@ class LoaderIterator(Taker, Generic[T_co]):
     def __init__(self, loader: Loader[T_co], turn: Turn) -> None:
         self._loader = loader
         self._turn = turn
-        self._rows: list[T_co] = []
 
-    def _next_at_an_edge(self) -> T_co:
-        # Native code takes all rows but the last, each in one step, so other threads may do that.
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T_co:
         with self._loader._reading:
             receiver = self._receiver()
             if not receiver.rows:
                 self._refill(receiver)
-            rows = self._rows = receiver.rows
+            rows = receiver.rows
             element: T_co = rows.pop()
             if not rows:
                 receiver.finish_parcel()

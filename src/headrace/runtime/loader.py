@@ -16,18 +16,30 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 from headrace.core import modules, plugins
 from headrace.core.arguments import byte_count, seconds, type_name, whole_number
 from headrace.core.errors import PipelineError
-from headrace.core.hints import Texts
+from headrace.core.hints import as_text, row
 from headrace.core.node import Node, Recipe, numbered
 from headrace.core.progress import Progress
 from headrace.core.run import HIDDEN_EPOCH
 from headrace.operators.recounting import recount
+from headrace.operators.seeding import prepare_for_threads
 from headrace.operators.sources import Generate, Items
-from headrace.runtime import plain
+from headrace.runtime import freshness, machine, plain, state
+from headrace.runtime.diagnosis import page, saving, trace
+from headrace.runtime.diagnosis.observer import Observation
+from headrace.runtime.executor import InlineExecutor, ThreadExecutor
 from headrace.runtime.hidden_passes import Passes
 from headrace.runtime.history import Consumption
+from headrace.runtime.iterator import LoaderIterator
 from headrace.runtime.messages import Report, Settings, Taken
 from headrace.runtime.place import Place
+from headrace.runtime.placing import PlacingIterator
+from headrace.runtime.processes.executor import ProcessExecutor
+from headrace.runtime.rank_risks import rank_risk
+from headrace.runtime.ray import cluster
+from headrace.runtime.ray.cluster import connected_ray
+from headrace.runtime.ray.observer import ClusterObservation
 from headrace.runtime.receiving import Receiver
+from headrace.runtime.state import States
 from headrace.runtime.turns import LOST_TO_A_STATE, LOST_TO_AN_OLDER, Turn, Turns
 
 if TYPE_CHECKING:
@@ -111,8 +123,6 @@ class Loader(Generic[T_co]):
         if modules.imports.depth:
             self._workers = 0  # Its own workers would import this module too, and so on for ever.
         if mode == "thread" and self._workers != 0:
-            from headrace.operators.seeding import prepare_for_threads
-
             prepare_for_threads(node)
         self._mode = mode
         self._on_ray = mode == "ray" and self._workers != 0
@@ -187,11 +197,9 @@ class Loader(Generic[T_co]):
             self._states = self._states_of(self._node)
         if receiver is None:
             start = self._turns.origin
-            return self._states.write(
-                start, start.taken, Texts(start.hint).at(0), list(start.skips)
-            )
+            return self._states.write(start, start.taken, as_text(start.hint), list(start.skips))
         count, hints, index = receiver.place()
-        return self._states.write(receiver.start, count, hints.at(index), receiver.skips)
+        return self._states.write(receiver.start, count, as_text(row(hints, index)), receiver.skips)
 
     def load_state_dict(self, state: Mapping[str, Any], /) -> None:
         """Makes the next `iter` go on from a `state_dict()`, whatever workers had made it.
@@ -215,10 +223,6 @@ class Loader(Generic[T_co]):
             return self._iterator_of_a_turn()
 
     def _iterator_of_a_turn(self) -> Iterator[T_co]:
-        # These load the engine and NumPy, which the workers should not wait for.
-        from headrace.runtime.iterator import LoaderIterator
-        from headrace.runtime.placing import PlacingIterator
-
         if self._placement is None:
             return LoaderIterator(self, self._turns.begin())
         return PlacingIterator(self, self._turns.begin(), self._placement)
@@ -295,8 +299,6 @@ class Loader(Generic[T_co]):
         ...     batches = list(loader)
         >>> loader.report("report.html")
         """
-        from headrace.runtime.diagnosis import page, saving
-
         saving.save(page.page_of(self._observation(history=True)), path, "report.html")
 
     def trace(self, path: str | os.PathLike[str]) -> None:
@@ -306,8 +308,6 @@ class Loader(Generic[T_co]):
         ...     batches = list(loader)
         >>> loader.trace("trace.json")
         """
-        from headrace.runtime.diagnosis import saving, trace
-
         saving.save(trace.trace_of(self._observation(history=True)), path, "trace.json")
 
     def close(self) -> None:
@@ -381,8 +381,6 @@ class Loader(Generic[T_co]):
         """For a new pass: the current job if nothing has come of it yet, and else a new one."""
         executor, turns = self._running_executor(), self._turns
         if not self._warned:
-            from headrace.runtime.rank_risks import rank_risk  # while the workers start
-
             self._warned = True
             if risk := rank_risk(self._node):
                 warnings.warn(risk, stacklevel=3)
@@ -397,8 +395,6 @@ class Loader(Generic[T_co]):
         return self._begin_at(turns.origin)
 
     def _begin_at(self, start: Place) -> Receiver:
-        from headrace.runtime import freshness, state
-
         executor, turns = self._running_executor(), self._turns
         if not (self._ordered or self._workers == 0 or start.reordered):
             reordered = start._replace(reordered=True)
@@ -445,8 +441,6 @@ class Loader(Generic[T_co]):
         return receiver
 
     def _states_of(self, root: Node) -> States:
-        from headrace.runtime.state import States
-
         for node in root.walk():
             if not node.inputs and not self._closed:
                 self._make_hidden_passes(node, by_position=False)  # for the source's length
@@ -474,9 +468,6 @@ class Loader(Generic[T_co]):
         return _executor_for(self._resolved_settings(), self._mode)
 
     def _resolved_settings(self) -> Settings:
-        from headrace.runtime import machine
-        from headrace.runtime.ray import cluster
-
         if self._settings is None:
             host = cluster if self._on_ray else machine
             self._settings = Settings(
@@ -507,9 +498,6 @@ class Loader(Generic[T_co]):
         return self._consumption.earlier_elements + current
 
     def _observe(self, report: Report) -> Observation:
-        from headrace.runtime.diagnosis.observer import Observation
-        from headrace.runtime.ray.observer import ClusterObservation
-
         receiver, phase = self._turns.receiver, None
         if self._closed:
             phase = "The loader is closed."
@@ -539,18 +527,12 @@ class Loader(Generic[T_co]):
 
 def _executor_for(settings: Settings, mode: str) -> Executor:
     if settings.workers != 0 and mode == "process":
-        from headrace.runtime.processes.executor import ProcessExecutor
-
         return ProcessExecutor(settings)
     if settings.workers != 0 and mode == "ray":
-        from headrace.runtime.ray.cluster import connected_ray
-
         connected_ray()
         from headrace.runtime.ray.executor import RayExecutor
 
         return RayExecutor(settings)
-    from headrace.runtime.executor import InlineExecutor, ThreadExecutor
-
     return InlineExecutor() if settings.workers == 0 else ThreadExecutor(settings)
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from headrace.core.late import np
+import numpy as np
+
 from headrace.core.node import ENDLESS, Node
 from headrace.core.run import Run
 from headrace.core.scope import Scope, active_scope, close_iterator, current_scope
@@ -36,8 +38,6 @@ def _elements(node: Node) -> Generator[Any, None, None]:
         if outer is None:
             scope.close()
             if scope.skipped:
-                import logging
-
                 logging.getLogger("headrace").warning("Skipped %d failed elements.", scope.skipped)
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from headrace.core import skips, trees
 from headrace.core.blocks import Block, Failure
 from headrace.core.errors import Breakdown, PipelineError
-from headrace.core.hints import Hints, Texts, row
+from headrace.core.hints import Hints, row
 from headrace.core.progress import Progress
 from headrace.runtime.deadline import Deadline
 from headrace.runtime.messages import DATA, Begin, Delivery, Parcel, Resize, Stalled, Taken
@@ -38,8 +38,8 @@ class _Reading(NamedTuple):
 
     first: int
     end: int
-    hints: Texts
-    before: tuple[Texts, int]
+    hints: Hints
+    before: tuple[Hints, int]
     """The hints of the last element before this parcel, and its row in them."""
 
 
@@ -62,7 +62,7 @@ class Receiver:
         self._skipping = tuple(skipping)
         self._freshness = freshness
         self._keeps_first = keeps_first
-        self._first: tuple[list[Any], Texts] | None = None
+        self._first: tuple[list[Any], Hints] | None = None
         self._put_aside: tuple[_Reading, Parcel | None] | None = None
         self.skips = list(start.skips)
         self._executor = executor
@@ -71,7 +71,7 @@ class Receiver:
         self._timeout = timeout
         self.start = start
         self.rows: list[Any] = []
-        hints = Texts(start.hint)
+        hints = start.hint
         self._reading = _Reading(self.rows, start.taken, start.taken, hints, (hints, 0))
         self._deaths = Deaths()
         self._last_loss: Lost | None = None
@@ -104,7 +104,7 @@ class Receiver:
 
     def here(self) -> Place:
         count, hints, index = self.place()
-        hint = row(hints.hints, index)
+        hint = row(hints, index)
         return self.start._replace(taken=count, hint=hint, skips=tuple(set(self.skips)))
 
     def rewind(self) -> bool:
@@ -118,11 +118,11 @@ class Receiver:
         if self._put_aside is None:
             self._put_aside = self._reading._replace(rows=old[:]), self._parcel
         self._parcel, self.rows = None, trees.owned(copies)
-        self._reading = _Reading(self.rows, taken, taken + 1, hints, (Texts(self.start.hint), 0))
+        self._reading = _Reading(self.rows, taken, taken + 1, hints, (self.start.hint, 0))
         old.clear()  # An earlier iterator may still have it.
         return True
 
-    def place(self) -> tuple[int, Texts, int]:
+    def place(self) -> tuple[int, Hints, int]:
         """How many elements of the epoch have been taken, and where the hint for that is."""
         rows, first, end, hints, before = self._reading
         count = end - len(rows)
@@ -154,8 +154,8 @@ class Receiver:
         self._consumption.end()
 
     def _read(self, rows: list[Any], length: int, hints: Hints) -> None:
-        count, texts, index = self.place()
-        self._reading = _Reading(rows, count, count + length, Texts(hints), (texts, index))
+        count, before, index = self.place()
+        self._reading = _Reading(rows, count, count + length, hints, (before, index))
         self.rows = rows
 
     def refill(self) -> bool:
@@ -177,7 +177,7 @@ class Receiver:
             raise
         self._consumption.received(began, parcel.length)
         if self._keeps_first and self.place()[0] == self.start.taken:
-            self._first = trees.owned(rows[:1]), Texts(row(Texts(parcel.hints).hints, 0))
+            self._first = trees.owned(rows[:1]), row(parcel.hints, 0)
         rows.reverse()
         self._parcel = parcel
         self._read(rows, parcel.length, parcel.hints)

@@ -23,6 +23,7 @@ from headrace.operators.batching import Batch
 from headrace.operators.filtering import SkipErrors
 from headrace.operators.reordering import on_top, reordered
 from headrace.operators.sharding import Shard
+from headrace.runtime import remixing
 from headrace.runtime.place import Place
 from headrace.runtime.source_checks import Sources
 
@@ -77,8 +78,6 @@ class Dealing(NamedTuple):
 
 def resumed(node: Node, start: Place) -> Node:
     """The pipeline as it runs in the rest of the epoch of `start`."""
-    from headrace.runtime import remixing
-
     node = remixing.in_eras(node, start.mixed)
     if start.offset and (dealing := Dealing.of(node)):
         node = dealing.from_offset(start.offset)
@@ -152,8 +151,6 @@ class States:
             )
 
     def _start_of(self, state: Mapping[str, Any]) -> Place:
-        from headrace.runtime import remixing
-
         pipeline, mixed = _pinned_alike(state, self._pipeline), state["mixed"]
         found = None if pipeline == self._pipeline else remixing.named_mix(self._node)
         if found is not None:
@@ -199,7 +196,7 @@ class States:
 
 
 def _as_text(place: Place) -> str:
-    return hints.Texts(place[:3]).at(0)
+    return hints.as_text(place[:3])
 
 
 def _pinned_alike(state: Mapping[str, Any], own: list[str]) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import re
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -46,8 +47,6 @@ def load(path: FileRef) -> dict[str, Any]:
 
 
 def parse(text: str | bytes) -> dict[str, Any]:
-    import json
-
     try:
         return expect(json.loads(text), dict, "the document")
     except (ValueError, RecursionError) as error:

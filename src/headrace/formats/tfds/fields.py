@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -139,8 +140,6 @@ class Features:
     """All fields of a dataset. Each process has one for each description, from `features_of`."""
 
     def __init__(self, description: str) -> None:
-        import json
-
         self.description = description
         decode, leaves = json.loads(description)
         self.fields: list[Field] = []
@@ -177,8 +176,6 @@ class Features:
 
 
 def features_of(leaves: Sequence[Leaf], *, decode: bool = True) -> Features:
-    import json
-
     return _described(json.dumps([decode, leaves], separators=(",", ":")))
 
 

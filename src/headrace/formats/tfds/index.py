@@ -7,6 +7,7 @@ Its name is a hash of the shard's path and the features, so a changed shard repl
 
 from __future__ import annotations
 
+import hashlib
 import os
 import struct
 from collections.abc import Iterator
@@ -71,8 +72,6 @@ def index_of(shard: Shard, survey: Survey | None) -> ShardIndex:
 
 
 def file_name(shard: Shard, survey: Survey | None) -> str:
-    import hashlib
-
     described = survey.features.description.encode() if survey else b""
     digest = hashlib.sha256(os.fsencode(shard.path) + b"\0" + described).hexdigest()
     return f"tfds-index-{VERSION}/{digest[:40]}"

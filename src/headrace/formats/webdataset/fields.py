@@ -7,6 +7,7 @@ import io
 import json
 import math
 import struct
+import zipfile
 from collections.abc import Callable
 from typing import Any
 
@@ -79,8 +80,6 @@ def _array(data: bytes) -> Any:
 
 
 def _arrays(data: bytes) -> Any:
-    import zipfile
-
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         entries = archive.infolist()
         if any(entry.compress_type not in (0, zipfile.ZIP_DEFLATED) for entry in entries):

@@ -12,6 +12,7 @@ from typing import Any
 
 from headrace.core.arguments import type_name
 from headrace.core.blocks import Block
+from headrace.core.fingerprints import fingerprint
 from headrace.core.node import Node
 from headrace.core.passes import HiddenPass
 from headrace.core.tags import NODE, tagged
@@ -76,8 +77,6 @@ class _Building(HiddenPass[store.Store]):
         return super().node
 
     def _look_for_file(self, node: Node) -> None:
-        from headrace.core.fingerprints import fingerprint
-
         files, code, known = fingerprint(node)
         if file := MappedFile.open(str(self._path)):
             with contextlib.suppress(*store.DAMAGE):
@@ -89,8 +88,6 @@ class _Building(HiddenPass[store.Store]):
         self._made_from = files, code
 
     def _build(self, blocks: Iterator[Block]) -> store.Store:
-        from headrace.core.fingerprints import fingerprint
-
         def origin() -> dict[str, Any]:
             """A function may change what it captures, such as a memo, merely by running."""
             files, code = self._made_from or ("", "")

@@ -14,9 +14,10 @@ import threading
 import weakref
 from typing import TYPE_CHECKING, cast
 
+from headrace.core import _native
 from headrace.core.errors import PipelineError
-from headrace.core.late import _native
 from headrace.core.node import Node
+from headrace.runtime.diagnosis.stacks import of_processes
 from headrace.runtime.history import History
 from headrace.runtime.messages import (
     Ask,
@@ -27,8 +28,11 @@ from headrace.runtime.messages import (
     Request,
     Settings,
 )
+from headrace.runtime.metering import summed
+from headrace.runtime.plan import make_plan
 from headrace.runtime.processes import portability
 from headrace.runtime.processes.channel import Channel
+from headrace.runtime.processes.codec import SharedCodec
 from headrace.runtime.processes.launch_messages import (
     CLEAN_UP_SECONDS,
     GRACE_SECONDS,
@@ -36,7 +40,9 @@ from headrace.runtime.processes.launch_messages import (
     Setup,
     Stacks,
 )
+from headrace.runtime.processes.shipping import Load, Outgoing
 from headrace.runtime.program import logs
+from headrace.runtime.program.sender import Sender
 from headrace.runtime.receiving import TICK_SECONDS, Tick, closed_early
 from headrace.runtime.recovery import Lost
 
@@ -123,17 +129,12 @@ class ProcessExecutor:
             raise portability.cannot_run(f"starting {sys.executable!r} failed: {error}") from error
 
     def _map_memory(self) -> portability.Layout:
-        """This may be what imports NumPy, so it comes while the launcher is importing too."""
-        from headrace.runtime.processes.codec import SharedCodec
-
         layout = portability.lay_out(self._file, self._settings)
         self._memory = _native.Memory(self._file.descriptor, 0, *layout)
         self.codec: Codec = SharedCodec(self._memory, layout)
         return layout
 
     def load(self, node: Node, *, ordered: bool) -> dict[int, Post]:
-        from headrace.runtime.plan import make_plan
-
         plan = make_plan(node, self._settings.most_workers, ordered=ordered)
         serial = [n.name for n in node.walk() if (p := plan.posts.get(n.number)) and not p.in_pool]
         self._serial_stages = ", ".join(dict.fromkeys(serial))
@@ -150,13 +151,9 @@ class ProcessExecutor:
 
     @functools.cached_property
     def _sender(self) -> Sender:
-        from headrace.runtime.program.sender import Sender
-
         return Sender(remote=False, most_workers=self._settings.most_workers)
 
     def _send_program(self, *, is_new_plan: bool) -> None:
-        from headrace.runtime.processes.shipping import Load, Outgoing
-
         if (shipment := self._sender.shipment) is not None:
             self._outgoing = self._outgoing or Outgoing(self._control.send)
             self._outgoing.send(Load(shipment, is_new_plan), self._sender.files)
@@ -211,8 +208,6 @@ class ProcessExecutor:
         return self._last_report
 
     def stacks(self) -> str:
-        from headrace.runtime.diagnosis.stacks import of_processes
-
         self._lifeline.send(Stacks({}))
         with contextlib.suppress(EOFError):
             while self._lifeline.wait(STACKS_SECONDS):
@@ -280,8 +275,6 @@ class ProcessExecutor:
 def continued(before: Report, report: Report) -> Report:
     if not before.meter:
         return report
-    from headrace.runtime.metering import summed
-
     return report._replace(
         skipped=before.skipped + report.skipped,
         meter=summed([before.meter, report.meter]),

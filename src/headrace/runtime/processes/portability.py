@@ -4,8 +4,8 @@ import os
 import sys
 from typing import NamedTuple
 
+from headrace.core import _native
 from headrace.core.errors import PipelineError
-from headrace.core.late import _native
 from headrace.core.memory_file import MemoryFile, has_memfd
 from headrace.runtime.messages import Settings
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from headrace.core.hints import sealed
 from headrace.runtime.messages import Delivery, Output, Parcel, Pull, Stalled, Start, Taken
 
 _FREQUENT: tuple[Any, ...] = (Output, Delivery, Pull, Start, Taken, Stalled)
@@ -21,7 +20,7 @@ def to_wire(message: Any) -> Any:
     if kind is Output:
         fields[2] = list(map(tuple, message.parcels))
     elif kind is Delivery and message.parcel is not None:
-        fields[2] = *message.parcel[:4], sealed(message.parcel.hints)
+        fields[2] = tuple(message.parcel)
     return fields
 
 

@@ -7,6 +7,7 @@ of its own, one that sends records there. The trainer handles them as it receive
 from __future__ import annotations
 
 import functools
+import logging
 import marshal
 import os
 from collections.abc import Callable
@@ -94,7 +95,5 @@ def _plain(value: Any) -> Any:
 
 def handle(message: Logged) -> None:
     """In the trainer."""
-    import logging
-
     record = logging.makeLogRecord(message.fields)
     logging.getLogger(record.name).handle(record)
