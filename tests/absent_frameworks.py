@@ -16,7 +16,7 @@ FRAMEWORKS = """
 """.split()  # noqa: SIM905
 ABSENT = {name for name in FRAMEWORKS if importlib.util.find_spec(name) is None}
 
-# The words of Python, and of `headrace.core.extras`.
+# The words of Python, and of `headrace.support.extras`.
 MISSING = re.compile(r"No module named '?(\w+)|needs (\w+), which is not installed")
 
 

@@ -32,7 +32,7 @@ from support import (
 
 import headrace as hr
 from benchmarks.harness.ray_cluster import add_node, loopback_cluster, stop_node, unroutable_packets
-from headrace.runtime.messages import Settings
+from headrace.protocol.messages import Settings
 
 STORE_BYTES = 300 * MB
 BUFFER_BYTES = 40 * MB
@@ -49,7 +49,7 @@ def cluster():
 @pytest.fixture(scope="class")
 def on_ray(cluster):
     """`prefetch`, on actors that stay from one loader to the next."""
-    from headrace.runtime.ray.executor import RayExecutor
+    from headrace.executors.ray.executor import RayExecutor
 
     executor, jobs = RayExecutor(Settings(None, BUFFER_BYTES, False, 2, 2)), itertools.count()
 

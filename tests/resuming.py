@@ -9,7 +9,7 @@ import time
 
 from support import SLOW, assert_same
 
-from headrace.runtime.worker import Worker
+from headrace.worker.loop import Worker
 
 
 def saved(loader):

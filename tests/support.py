@@ -117,7 +117,7 @@ class Machine:
 
     def __init__(self, root, monkeypatch):
         self.root, self._monkeypatch = root, monkeypatch
-        monkeypatch.setattr("headrace.runtime.machine.ROOT", str(root))
+        monkeypatch.setattr("headrace.support.system.machine.ROOT", str(root))
         self.write("proc/cpuinfo", "")
         self.write("proc/meminfo", "")
         self.set_available(8000 * MB)

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 import headrace as hr
-from headrace.formats import parquet
+from headrace.formats.tables import parquet
 
 PARTS = (range(13), range(0), range(13, 30))
 

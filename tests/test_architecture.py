@@ -12,7 +12,7 @@ from resuming import states_and_elements
 from support import assert_same, full_text, load, until_error
 
 import headrace as hr
-from headrace.dataset import wrap
+from headrace.api.dataset import wrap
 
 ROOT = Path(__file__).parent.parent
 PAGE = (ROOT / "docs/architecture.md").read_text()

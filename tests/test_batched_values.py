@@ -9,7 +9,7 @@ import pytest
 from support import assert_same, load
 
 import headrace as hr
-from headrace.operators.weighing import weight
+from headrace.operators.shuffling.weighing import weight
 
 BIG = 2**63 + 1
 

@@ -10,7 +10,7 @@ import pytest
 from support import MB, Log, run_script, shown_on_terminal, wait_until
 
 import headrace as hr
-from headrace.runtime.depth import FIRST_REVIEW_SECONDS, MODEST_BYTES, Depth
+from headrace.scheduler.flow.depth import FIRST_REVIEW_SECONDS, MODEST_BYTES, Depth
 
 
 def counted(log):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace.runtime.program import names, writes
+from headrace.executors.program.bytecode import names, writes
 
 
 def compiled(body):

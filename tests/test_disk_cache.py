@@ -33,7 +33,7 @@ from support import (
 )
 
 import headrace as hr
-import headrace.operators.caching  # before a test takes pickle away
+import headrace.cache.memory  # before a test takes pickle away
 
 
 class Colour(enum.Enum):

@@ -14,10 +14,10 @@ from support import assert_same
 from tfds_files import write_robot
 
 import headrace as hr
-from headrace.core.run import Run
-from headrace.core.scope import Scope
-from headrace.operators.disk_cache.files import VERSION, MappedFile
-from headrace.operators.disk_cache.store import Store, classes_of
+from headrace.cache.disk_file import VERSION, MappedFile
+from headrace.cache.disk_store import Store, classes_of
+from headrace.graph.context.run import Run
+from headrace.graph.context.scope import Scope
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace.core.extras import require
+from headrace.support.extras import require
 
 
 def test_a_pyarrow_that_is_too_new_for_numpy_gives_the_command(tmp_path, monkeypatch):

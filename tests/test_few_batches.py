@@ -9,7 +9,7 @@ import pytest
 from support import Log, assert_same, full_text, load, until_error, wait_until
 
 import headrace as hr
-from headrace.runtime.plan import make_plan
+from headrace.scheduler.planning.planner import make_plan
 
 WORKERS = 4
 

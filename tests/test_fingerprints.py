@@ -7,12 +7,13 @@ from pipelines import SEEDED_CASES
 from stored_cases import PIPELINES, drawn
 
 import headrace as hr
-from headrace.core import fingerprints
-from headrace.core.node import Node
-from headrace.core.revisions import REVISIONS
-from headrace.core.tags import tag_of, tagged
-from headrace.formats import parquet
-from headrace.operators import concurrent, mapping
+from headrace.cache import fingerprints
+from headrace.cache.revisions import REVISIONS
+from headrace.formats.tables import parquet
+from headrace.graph.node import Node
+from headrace.operators import mapping
+from headrace.operators.calls import concurrent
+from headrace.support.tags import tag_of, tagged
 
 NOT_IN_THE_OUTPUT = {
     "concurrency",

@@ -6,7 +6,7 @@ import pytest
 from support import MB, load, outgrowing_noise
 
 import headrace as hr
-from headrace.core.fixed_cost import TRIAL_ROWS, FixedCost
+from headrace.support.fixed_cost import TRIAL_ROWS, FixedCost
 
 
 def sizes_of(seconds_for, reads, row_bytes=1, cost=None):

@@ -10,11 +10,11 @@ import pytest
 from support import MB, start_script, wait_until
 
 import headrace as hr
-from headrace.core.memory_file import MemoryFile
-from headrace.core.ranks import Rank
-from headrace.runtime import machine
-from headrace.runtime.claims import Claim
-from headrace.runtime.share import CLAIM_BYTES, Usage, memory_share
+from headrace.executors.share import CLAIM_BYTES, Usage, memory_share
+from headrace.support.system import machine
+from headrace.support.system.claims import Claim
+from headrace.support.system.memory_file import MemoryFile
+from headrace.support.system.ranks import Rank
 
 GB = 10**9
 
@@ -76,7 +76,7 @@ def test_claims_are_seen_by_all_others_and_end_with_their_process(tmp_path):
     for claim in claims[1:]:
         claim.close()
     code = """
-        from headrace.runtime.claims import Claim
+        from headrace.support.system.claims import Claim
         Claim("limit").set(77)
         print(flush=True)
         time.sleep(60)

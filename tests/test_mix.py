@@ -12,7 +12,7 @@ from resuming import saved, states_and_elements
 from support import until_error
 
 import headrace as hr
-from headrace.operators.mix_order import Order
+from headrace.operators.mixing.order import Order
 
 
 def letters(names, weights=None, **options):

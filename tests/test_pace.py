@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace.runtime.pace import Pace
+from headrace.scheduler.flow.task_sizer import Pace
 
 WORKERS = 3
 

@@ -11,7 +11,7 @@ from resuming import check_every_step, saved, states_and_elements
 from support import assert_same, full_text, until_error
 
 import headrace as hr
-from headrace.core.cursor import Log, Marks
+from headrace.graph.state.cursor import Log, Marks
 
 
 def documents(lengths):

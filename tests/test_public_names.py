@@ -13,8 +13,8 @@ import pytest
 from support import NUMPY_2
 
 import headrace as hr
+from headrace.diagnosis.stats import StageStats, Stats
 from headrace.episodes.statistics import FieldStatistics
-from headrace.runtime.diagnosis.stats import StageStats, Stats
 
 ROOT = Path(__file__).parent.parent
 

@@ -9,7 +9,7 @@ import pytest
 from support import load
 
 import headrace as hr
-from headrace.core.keys import counted_keys, extend, hash_ints
+from headrace.data.keys import counted_keys, extend, hash_ints
 
 
 def draws(dataset, seed=0):

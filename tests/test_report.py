@@ -12,10 +12,10 @@ import pytest
 from browser import evaluate, needs_chromium
 
 import headrace as hr
-from headrace.runtime import history
-from headrace.runtime.diagnosis import page, trace
-from headrace.runtime.diagnosis.timeline import Span, coverage
-from headrace.runtime.history import Consumption, History, Recorder
+from headrace.diagnosis import consumption as history
+from headrace.diagnosis import page, trace
+from headrace.diagnosis.consumption import Consumption, History, Recorder
+from headrace.diagnosis.timeline import Span, coverage
 
 MARKUP = '</code></svg><img src=x onerror="document.title=1"><script>alert(1)</script>&amp;\x1b[31m'
 
@@ -164,7 +164,10 @@ def test_history_stays_bounded_over_days(monkeypatch):
     assert history.MOST_LEVELS / 4 < len(levels) <= history.MOST_LEVELS + 2
     assert (levels[0][0], levels[-1][0]) == (3, clock.now)
     assert max(b[0] - a[0] for a, b in itertools.pairwise(levels)) < clock.now / 200
-    assert (len(steps), len(consumption.stalls)) == (history.MOST_STEPS, history.MOST_STALLS)
+    assert (len(steps), len(consumption.stalls)) == (
+        history.MOST_STEPS,
+        history.MOST_STALLS,
+    )
     for _ in range(20):  # as when the coordinator is replaced
         whole = whole.then(recorder.history())
         assert len(whole.levels) <= 2 * history.MOST_LEVELS

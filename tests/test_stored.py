@@ -14,8 +14,8 @@ from unittest import mock
 import pytest
 from stored_cases import FIXTURES, MIX_CHANGES, PIPELINES, at_one_path, checksums, mixed, to_cache
 
-from headrace.core.fingerprints import fingerprint
-from headrace.core.revisions import REVISIONS
+from headrace.cache.fingerprints import fingerprint
+from headrace.cache.revisions import REVISIONS
 
 RELEASES = {name: json.loads((FIXTURES / f"{name}.json").read_text()) for name in ["0.1.0"]}
 STORED = [

@@ -9,9 +9,9 @@ import time
 import pytest
 from support import wait_until
 
-from headrace.runtime.processes.channel import Channel
-from headrace.runtime.processes.mailbox import SocketMailbox
-from headrace.runtime.watchdog import Watchdog
+from headrace.executors.process.channel import Channel
+from headrace.executors.process.mailbox import SocketMailbox
+from headrace.support.system.watchdog import Watchdog
 
 
 def test_a_watchdog_looks_once_at_the_time_last_set():
@@ -75,7 +75,7 @@ def test_a_hang_up_does_not_wait_for_the_hold(post):
 def test_an_alarm_that_rings_as_the_interpreter_exits_is_harmless():
     script = """if True:
         import time
-        from headrace.runtime.watchdog import Watchdog
+        from headrace.support.system.watchdog import Watchdog
         class Slow:
             def __del__(self, sleep=time.sleep):
                 self.watchdog.arm(0)

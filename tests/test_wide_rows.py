@@ -9,8 +9,8 @@ import pytest
 from support import assert_same, load, until_error
 
 import headrace as hr
-from headrace.core.blocks import MANY_COLUMNS
-from headrace.runtime.plan import make_plan
+from headrace.data.blocks import MANY_COLUMNS
+from headrace.scheduler.planning.planner import make_plan
 
 ROWS = 50
 KINDS = {

@@ -14,7 +14,7 @@ nb::object measure_for(PyTypeObject* type) {
     static PyObject* const known = PyDict_New();
     const nb::handle key(reinterpret_cast<PyObject*>(type));
     if (PyObject* found = PyDict_GetItem(known, key.ptr())) return nb::borrow(found);
-    nb::object answer = nb::module_::import_("headrace.core.sizes").attr("measure_for")(key);
+    nb::object answer = nb::module_::import_("headrace.data.sizes").attr("measure_for")(key);
     if (PyDict_GET_SIZE(known) >= kMostClasses) PyDict_Clear(known);
     if (PyDict_SetItem(known, key.ptr(), answer.ptr()) < 0) PyErr_Clear();
     return answer;

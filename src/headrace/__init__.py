@@ -3,82 +3,82 @@
 import importlib as _importlib
 import typing as _typing
 
-from headrace.core import modules as _modules  # noqa: F401 (It notes when the program started.)
-from headrace.core import plugins as _plugins
-from headrace.core.errors import DataError, HeadraceError, PipelineError, StateError, WorkerDied
-from headrace.integrations import hooks as _hooks
-from headrace.operators import disk_cache as _disk_cache
+from headrace import cache as _disk_cache
+from headrace.integrations.trainers import hooks as _hooks
+from headrace.support import modules as _modules  # noqa: F401 (It notes when the program started.)
+from headrace.support import plugins as _plugins
+from headrace.support.errors import DataError, HeadraceError, PipelineError, StateError, WorkerDied
 
 # Names load at first use, since each loader's processes import the package too, and need few.
 _LATE = {
-    "per_worker": "core.per_worker",
-    "Shared": "core.shared",
-    "Dataset": "dataset",
-    "Indexed": "dataset",
-    "Loader": "runtime.loader",
+    "per_worker": "graph.context.per_worker",
+    "Shared": "graph.context.shared",
+    "Dataset": "api.dataset",
+    "Indexed": "api.dataset",
+    "Loader": "api.loading.loader",
     "as_tf_dataset": "integrations.tensorflow",
-    "arrays": "sources",
-    "concat": "sources",
-    "generate": "sources",
-    "mix": "sources",
-    "range": "sources",
-    "source": "sources",
-    "zip": "sources",
+    "arrays": "api.sources",
+    "concat": "api.sources",
+    "generate": "api.sources",
+    "mix": "api.sources",
+    "range": "api.sources",
+    "source": "api.sources",
+    "zip": "api.sources",
     "Episode": "episodes.episode",
     "hdf5_episodes": "episodes.hdf5.source",
     "lerobot": "episodes.lerobot.source",
     "rlds": "episodes.rlds",
-    "anchors": "episodes.sampling",
-    "steps": "episodes.sampling",
+    "anchors": "episodes.sampling.steps",
+    "steps": "episodes.sampling.steps",
     "Statistics": "episodes.statistics",
     "statistics": "episodes.statistics",
     "stitch": "episodes.stitching",
     "zarr_episodes": "episodes.zarr.source",
-    "array_record": "formats.array_record",
-    "Feature": "formats.features",
+    "array_record": "formats.records.array_record",
+    "Feature": "formats.records.features",
     "files": "formats.files",
-    "decode_image": "formats.image_files",
+    "decode_image": "formats.media.image_files",
     "csv": "formats.lines.sources",
     "jsonl": "formats.lines.sources",
     "text": "formats.lines.sources",
-    "parquet": "formats.parquet",
+    "parquet": "formats.tables.parquet",
     "tfds": "formats.tfds.source",
-    "tfrecord": "formats.tfrecord",
-    "write_tfrecord": "formats.tfrecord_writer",
+    "tfrecord": "formats.records.tfrecord",
+    "write_tfrecord": "formats.records.tfrecord_writer",
     "webdataset": "formats.webdataset.source",
-    "TrainerMixin": "integrations.transformers",
+    "TrainerMixin": "integrations.trainers.transformers",
     "DataLoader": "integrations.pytorch.data_loader",
 }
 _plugins.modules["targets"] = "headrace.integrations.targets"
 _disk_cache.extensions.append("headrace.episodes.on_disk")
 
 if _typing.TYPE_CHECKING:
-    from headrace.core.per_worker import per_worker
-    from headrace.core.shared import Shared
-    from headrace.dataset import Dataset, Indexed
+    from headrace.api.dataset import Dataset, Indexed
+    from headrace.api.loading.loader import Loader
+    from headrace.api.sources import arrays, concat, generate, mix, range, source, zip
     from headrace.episodes.episode import Episode
     from headrace.episodes.hdf5.source import hdf5_episodes
     from headrace.episodes.lerobot.source import lerobot
     from headrace.episodes.rlds import rlds
-    from headrace.episodes.sampling import anchors, steps
+    from headrace.episodes.sampling.steps import anchors, steps
     from headrace.episodes.statistics import Statistics, statistics
     from headrace.episodes.stitching import stitch
     from headrace.episodes.zarr.source import zarr_episodes
-    from headrace.formats.array_record import array_record
-    from headrace.formats.features import Feature
     from headrace.formats.files import files
-    from headrace.formats.image_files import decode_image
     from headrace.formats.lines.sources import csv, jsonl, text
-    from headrace.formats.parquet import parquet
+    from headrace.formats.media.image_files import decode_image
+    from headrace.formats.records.array_record import array_record
+    from headrace.formats.records.features import Feature
+    from headrace.formats.records.tfrecord import tfrecord
+    from headrace.formats.records.tfrecord_writer import write_tfrecord
+    from headrace.formats.tables.parquet import parquet
     from headrace.formats.tfds.source import tfds
-    from headrace.formats.tfrecord import tfrecord
-    from headrace.formats.tfrecord_writer import write_tfrecord
     from headrace.formats.webdataset.source import webdataset
+    from headrace.graph.context.per_worker import per_worker
+    from headrace.graph.context.shared import Shared
     from headrace.integrations.pytorch.data_loader import DataLoader as DataLoader
     from headrace.integrations.tensorflow import as_tf_dataset
-    from headrace.integrations.transformers import TrainerMixin
-    from headrace.runtime.loader import Loader
-    from headrace.sources import arrays, concat, generate, mix, range, source, zip
+    from headrace.integrations.trainers.transformers import TrainerMixin
 
     __version__: str
 else:

@@ -9,8 +9,8 @@ from support import assert_same, load
 from tfds_files import group, sequence, tensor, write_dataset
 
 import headrace as hr
-from headrace.episodes import pool
-from headrace.formats.storage import remote
+from headrace.episodes.sampling import pool
+from headrace.storage import remote
 
 
 @pytest.fixture

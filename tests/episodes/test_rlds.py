@@ -23,7 +23,8 @@ from tfds_files import (
 )
 
 import headrace as hr
-from headrace.formats import _jpeg, images
+from headrace.formats import _jpeg
+from headrace.formats.media import images
 from headrace.formats.tfds import shards
 
 WITH_THE_NEXT = {"image": [0, 1], "action": [0, 1]}

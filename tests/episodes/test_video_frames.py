@@ -10,8 +10,8 @@ import psutil
 import pytest
 from lerobot_files import FPS, HEIGHT, WIDTH, decoded_in_order, number_in, write_video
 
-from headrace.formats import video
-from headrace.formats.storage import locate
+from headrace.formats.media import video
+from headrace.storage import locate
 
 COUNT = 70
 X264 = "b-adapt=0:scenecut=0:"

@@ -9,8 +9,8 @@ from table_files import write_array_record
 from tfds_files import SAMPLES, needs_samples
 
 import headrace as hr
-from headrace.formats import array_record
-from headrace.formats.storage.stores import Store
+from headrace.formats.records import array_record
+from headrace.storage.stores import Store
 
 RECORDS = [random.Random(i).randbytes(i * 37 % 3000) for i in range(300)]
 

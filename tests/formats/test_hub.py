@@ -11,7 +11,7 @@ from support import run_script
 from tar_files import numbered, tar_bytes
 
 import headrace as hr
-from headrace.formats.storage import locate, stores
+from headrace.storage import locate, stores
 
 ROOT = "hf://datasets/me/data"
 

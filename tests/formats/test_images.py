@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, features
 
 import headrace as hr
-from headrace.formats.images import decode_image
+from headrace.formats.media.images import decode_image
 
 RNG = np.random.default_rng(0)
 RGB = RNG.integers(0, 256, (6, 8, 3), np.uint8)

@@ -11,7 +11,8 @@ import simplejpeg
 from PIL import Image
 
 import headrace as hr
-from headrace.formats import _jpeg, images
+from headrace.formats import _jpeg
+from headrace.formats.media import images
 
 KINDS = ["4:4:4", "4:2:2", "4:2:0", "grey"]
 

@@ -16,7 +16,7 @@ from support import assert_same, load, until_error
 from tfds_files import SAMPLES, needs_samples
 
 import headrace as hr
-from headrace.formats import parquet, parquet_files
+from headrace.formats.tables import parquet, parquet_files
 
 
 def write(path, columns, rows=4, **options):

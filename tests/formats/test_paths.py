@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import headrace as hr
-from headrace.formats.storage import locate
+from headrace.storage import locate
 
 NAMES = ["b-09", "b-10", "b-11", "n8", "n9", "n10", "[x]", "x", "{a,b}", ".hidden", "v[1]/deep/c"]
 

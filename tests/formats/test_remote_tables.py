@@ -12,7 +12,7 @@ from support import assert_same, load
 from table_files import write_array_record
 
 import headrace as hr
-from headrace.formats.storage import Unreachable, stores
+from headrace.storage import Unreachable, stores
 
 FORMATS = ["parquet", "array_record", "csv", "jsonl", "text"]
 

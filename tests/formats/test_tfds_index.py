@@ -11,8 +11,8 @@ from support import load, start_script
 from tfds_files import FIXTURES, copied, edit_json, shards_in, write_robot
 
 import headrace as hr
-from headrace.formats.cache_folder import cache_folder
 from headrace.formats.tfds import index
+from headrace.storage.cache_folder import cache_folder
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from tfrecord_checks import new_run, node_of, outcomes, read_every_way, units_of
 from tfrecord_writer import example, frame, write_tfrecord
 
 import headrace as hr
-from headrace.formats import record_index
+from headrace.formats.records import index
 
 FEATURES = {"n": hr.Feature("int64"), "x": hr.Feature("float32", (2,))}
 
@@ -121,17 +121,17 @@ def test_later_passes_cut_a_file_without_scanning_it(big, monkeypatch):
 
     for count in (700, 20, 300):
         check(count)
-    monkeypatch.delattr(record_index, "Reader")
+    monkeypatch.delattr(index, "Reader")
     check(1000)
 
 
 def test_what_passes_remember_is_bounded(shards, monkeypatch):
-    monkeypatch.setattr(record_index, "_LANDMARK_MEMORY", 1200)
-    monkeypatch.setattr(record_index, "_LANDMARKS", record_index._Landmarks())
+    monkeypatch.setattr(index, "_LANDMARK_MEMORY", 1200)
+    monkeypatch.setattr(index, "_LANDMARKS", index._Landmarks())
     node = node_of(hr.tfrecord(shards, FEATURES))
     for _ in range(3):
         assert [size for _, size in units_of(node, 100)] == [40, 1, 25]
-        assert len(record_index._LANDMARKS._files) == 2
+        assert len(index._LANDMARKS._files) == 2
 
 
 def test_nodes_splitters_and_units_travel(shards):

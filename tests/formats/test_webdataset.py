@@ -17,8 +17,8 @@ from tfds_files import SAMPLES, needs_samples, picture
 from tfrecord_checks import comparable, new_run, outcomes, streamed
 
 import headrace as hr
-from headrace.formats.storage import compression
 from headrace.formats.webdataset import fields, samples
+from headrace.storage import compression
 
 SOUND = tar_bytes(numbered(range(4), 700), tarfile.USTAR_FORMAT)
 SAMPLE_BYTES = 5 * 512

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from headrace.core.blocks import Failure
-from headrace.core.run import Run
-from headrace.core.scope import Scope
+from headrace.data.blocks import Failure
+from headrace.graph.context.run import Run
+from headrace.graph.context.scope import Scope
 
 
 def node_of(dataset):

@@ -16,7 +16,7 @@ import pytest
 from support import load, until_error
 
 import headrace as hr
-from headrace.runtime.placing import Placement
+from headrace.api.loading.device_transfer import Placement
 
 torch = pytest.importorskip("torch")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from headrace.cli.outcome import Exit
-from headrace.core.wording import printable
+from headrace.support.wording import printable
 
 JSON_VERSION = 1
 

@@ -15,15 +15,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from headrace.api.dataset import Dataset
+from headrace.api.loading.loader import Loader
 from headrace.cli.outcome import Exit, Outcome, Refusal, message_of
 from headrace.cli.target import pipeline_in, split_target
-from headrace.core.progress import REDRAW_SECONDS, Progress
-from headrace.core.wording import counted, format_rate, format_seconds
-from headrace.dataset import Dataset
-from headrace.runtime.diagnosis.saving import checked_target
-from headrace.runtime.diagnosis.stacks import is_own_frame
-from headrace.runtime.diagnosis.stats import Stats
-from headrace.runtime.loader import Loader
+from headrace.diagnosis.saving import checked_target
+from headrace.diagnosis.stats import Stats
+from headrace.executors.stacks import is_own_frame
+from headrace.support.progress import REDRAW_SECONDS, Progress
+from headrace.support.wording import counted, format_rate, format_seconds
 
 DEFAULT_SECONDS = 10
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import cloudpickle
 
+from headrace.api.dataset import Dataset
+from headrace.api.loading.loader import Loader
 from headrace.cli.outcome import Exit, Refusal
-from headrace.core.arguments import type_name
-from headrace.dataset import Dataset
-from headrace.runtime.loader import Loader
+from headrace.support.arguments import type_name
 
 _MODULE = "__headrace_profile__"
 _NAMES_SHOWN = 8

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from headrace.core import _native
-from headrace.core.errors import DataError
-from headrace.core.keys import Positions
-from headrace.core.tags import tagged
-from headrace.formats.storage import Span
+from headrace import _native
+from headrace.data.keys import Positions
+from headrace.storage import Span
+from headrace.support.errors import DataError
+from headrace.support.tags import tagged
 
 T = TypeVar("T")
 Array = np.ndarray[Any, Any]

@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from headrace.core.keys import Positions
-from headrace.core.tags import tagged
+from headrace.data.keys import Positions
 from headrace.episodes.columns import REFERENCE_BYTES, Column, Selected, frozen, select, within
+from headrace.support.tags import tagged
 
 
 class ColumnMaker(Protocol):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from numbers import Real
 from typing import Any
 
-from headrace.core.tags import tagged
 from headrace.episodes.columns import LazyMeta
+from headrace.support.tags import tagged
 
 
 @tagged("episodes.edited_meta.EditedMeta")

@@ -9,16 +9,17 @@ from typing import Any, Self, overload
 import numpy as np
 import numpy.typing as npt
 
-from headrace.core import _native, trees
-from headrace.core.arguments import type_name
-from headrace.core.keys import Positions
-from headrace.core.tags import tagged
+from headrace import _native
+from headrace.data import trees
+from headrace.data.keys import Positions
 from headrace.episodes import columns as lazy
 from headrace.episodes.columns import Array, Column, LazyColumn, LazyMeta
 from headrace.episodes.deferred import Deferred
 from headrace.episodes.edited_meta import EditedMeta
 from headrace.episodes.fields import Names, Schema, as_column, by_column, named_values, schema_of
 from headrace.episodes.media import Media, step_at, steps_at
+from headrace.support.arguments import type_name
+from headrace.support.tags import tagged
 
 SEGMENT, SEGMENT_STEP = "segment", "segment_step"
 

@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core import _native, trees
-from headrace.core.arguments import type_name
-from headrace.core.errors import DataError
-from headrace.core.exact_arrays import has_mask
-from headrace.core.stacking import collate
-from headrace.core.tags import tagged
-from headrace.core.tensors import is_tensor
+from headrace import _native
+from headrace.data import trees
+from headrace.data.exact_arrays import has_mask
+from headrace.data.stacking import collate
+from headrace.data.tensors import is_tensor
 from headrace.episodes.columns import Column, LazyColumn, frozen, stack_steps
 from headrace.episodes.media import Media
+from headrace.support.arguments import type_name
+from headrace.support.errors import DataError
+from headrace.support.tags import tagged
 
 Names = tuple[str, ...]
 """The keys that lead to a column in a step. One may contain "/", so they are never split again."""

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.errors import DataError
-from headrace.core.keys import Positions
+from headrace.data.keys import Positions
 from headrace.episodes.columns import Array, LazyColumn
+from headrace.support.errors import DataError
 
 
 class FilledColumn(LazyColumn):

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.arguments import refuse_numbers_as_mask, type_name
-from headrace.core.keys import Positions
-from headrace.core.tags import tagged
+from headrace.data.keys import Positions
 from headrace.episodes import columns
 from headrace.episodes.columns import Array, LazyColumn
+from headrace.support.arguments import refuse_numbers_as_mask, type_name
+from headrace.support.tags import tagged
 
 
 @tagged("episodes.media.Media")

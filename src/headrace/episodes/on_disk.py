@@ -8,23 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.errors import DataError
-from headrace.core.keys import Positions
+from headrace.cache.disk_file import MappedFile
+from headrace.cache.disk_values import Reader, Writer, plain_dtype, register
+from headrace.data.keys import Positions
 from headrace.episodes import columns as lazy
 from headrace.episodes.columns import Array, Column, Joined, Layout, LazyColumn, Selected
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import schema_of
 from headrace.episodes.file_columns import FilledColumn, each_step_once
 from headrace.episodes.lerobot.video import Video
-from headrace.formats.audio import decode_audio
-from headrace.formats.depth import Quantiser
-from headrace.formats.images import decode_image
-from headrace.formats.opencv_images import decode_as_opencv
-from headrace.formats.storage import FileRef, Handle, Stamp
+from headrace.formats.media.audio import decode_audio
+from headrace.formats.media.depth import Quantiser
+from headrace.formats.media.images import decode_image
+from headrace.formats.media.opencv_images import decode_as_opencv
+from headrace.formats.media.video import read_frames
 from headrace.formats.tfds.schema import MAX_VALUE_BYTES
-from headrace.formats.video import read_frames
-from headrace.operators.disk_cache.files import MappedFile
-from headrace.operators.disk_cache.values import Reader, Writer, plain_dtype, register
+from headrace.storage import FileRef, Handle, Stamp
+from headrace.support.errors import DataError
 
 _COPY_BYTES = 1 << 24
 _RAW = "raw"

@@ -9,11 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.errors import DataError
-from headrace.core.keys import Positions
-from headrace.core.node import Node
-from headrace.core.tags import NODE, tagged
-from headrace.dataset import Indexed
+from headrace.api.dataset import Indexed
+from headrace.data.keys import Positions
 from headrace.episodes.columns import (
     Array,
     Column,
@@ -27,7 +24,6 @@ from headrace.episodes.deferred import Deferred
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import schema_of
 from headrace.formats._jpeg import Frames
-from headrace.formats.storage import Span, StorageOptions
 from headrace.formats.tfds.directory import Directory
 from headrace.formats.tfds.fields import Features, Field, Tree, common_length
 from headrace.formats.tfds.index import FAULTY, ShardIndex
@@ -35,6 +31,10 @@ from headrace.formats.tfds.schema import Leaf
 from headrace.formats.tfds.shards import Record, Shard
 from headrace.formats.tfds.source import SplitNode, checked_features
 from headrace.formats.tfds.values import Images
+from headrace.graph.node import Node
+from headrace.storage import Span, StorageOptions
+from headrace.support.errors import DataError
+from headrace.support.tags import NODE, tagged
 
 STEPS = "steps"
 

@@ -13,17 +13,17 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from headrace.core import trees
-from headrace.core.arguments import type_name
-from headrace.core.errors import DataError
-from headrace.core.exact_arrays import has_mask
-from headrace.core.tags import tagged
-from headrace.dataset import Dataset
+from headrace.api.dataset import Dataset
+from headrace.api.sources import source
+from headrace.data import trees
+from headrace.data.exact_arrays import has_mask
 from headrace.episodes.episode import Episode
 from headrace.episodes.fields import unknown_path
 from headrace.episodes.media import Media
 from headrace.episodes.summaries import Array, Summary
-from headrace.sources import source
+from headrace.support.arguments import type_name
+from headrace.support.errors import DataError
+from headrace.support.tags import tagged
 
 T = TypeVar("T")
 Method = Literal["standard", "range", "quantile"]

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.arguments import type_name
-from headrace.core.errors import DataError
-from headrace.core.tags import tagged
 from headrace.episodes.columns import Column, Joined, Layout, LazyMeta, layout_of
 from headrace.episodes.episode import SEGMENT, SEGMENT_STEP, Episode, assembled
 from headrace.episodes.fields import schema_of
+from headrace.support.arguments import type_name
+from headrace.support.errors import DataError
+from headrace.support.tags import tagged
 
 
 def stitch(episodes: Iterable[Episode]) -> Episode:

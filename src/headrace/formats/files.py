@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from headrace.core.file_version import FileVersion
-from headrace.core.tags import tagged
-from headrace.dataset import Indexed
-from headrace.formats.storage import FileRef, Paths, StorageOptions, resolve
-from headrace.formats.storage.stores import without_secrets
+from headrace.api.dataset import Indexed
 from headrace.operators.sources import Items
+from headrace.storage import FileRef, Paths, StorageOptions, resolve
+from headrace.storage.stores import without_secrets
+from headrace.support.system.file_version import FileVersion
+from headrace.support.tags import tagged
 
 
 def files(paths: Paths, *, storage_options: StorageOptions = None) -> Indexed[str]:

@@ -9,8 +9,8 @@ import contextlib
 import io
 from collections.abc import Iterator
 
-from headrace.formats.storage import FileRef, Stamp
-from headrace.formats.storage.local import unreadable
+from headrace.storage import FileRef, Stamp
+from headrace.storage.local import unreadable
 
 
 class _LocalStream(io.FileIO):

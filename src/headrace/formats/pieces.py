@@ -7,18 +7,18 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from headrace.core.blocks import Block, Failure, Rows, raising
-from headrace.core.cursor import START, Cursor
-from headrace.core.errors import DataError
-from headrace.core.keys import Keys, Positions, counted_keys
-from headrace.core.node import Node
-from headrace.core.passes import HiddenPass
-from headrace.core.remainder import Remainder, Span
-from headrace.core.run import Run
-from headrace.core.tags import NODE, STAGE, tagged
-from headrace.formats.storage import FileRef, file_sizes
+from headrace.data.blocks import Block, Failure, Rows, raising
+from headrace.data.keys import Keys, Positions, counted_keys
+from headrace.graph.context.run import Run
+from headrace.graph.node import Node
+from headrace.graph.prepass import HiddenPass
+from headrace.graph.state.cursor import START, Cursor
+from headrace.graph.state.remainder import Remainder, Span
 from headrace.operators.combining import read_routed
 from headrace.operators.expand import Expand
+from headrace.storage import FileRef, file_sizes
+from headrace.support.errors import DataError
+from headrace.support.tags import NODE, STAGE, tagged
 
 
 @tagged("formats.pieces.EachFile", f"{NODE} _count _survey")

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core import _native, tensors, trees
-from headrace.core.errors import DataError
+from headrace import _native
+from headrace.data import tensors, trees
+from headrace.support.errors import DataError
 
 _PYTHON_VALUES = frozenset({type(None), bool, int, float, str, bytes})
 

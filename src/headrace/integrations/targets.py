@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from headrace.core.arguments import type_name
-from headrace.runtime.placing import Placement
+from headrace.api.loading.device_transfer import Placement
+from headrace.support.arguments import type_name
 
 _TORCH_DEVICES = "cpu", "cuda", "meta", "mps", "xpu"
 

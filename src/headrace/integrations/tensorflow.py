@@ -8,16 +8,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from headrace.core import tensors, trees
-from headrace.core.arguments import type_name
-from headrace.core.errors import DataError
-from headrace.core.exact_arrays import has_mask
-from headrace.core.extras import require
-from headrace.core.node import Node, Recipe
-from headrace.core.trees import describe_path
+from headrace.api.loading.loader import Loader
+from headrace.data import tensors, trees
+from headrace.data.exact_arrays import has_mask
+from headrace.data.trees import describe_path
+from headrace.graph.node import Node, Recipe
 from headrace.operators.batching import Batch
-from headrace.operators.bucketing import Bucket
-from headrace.runtime.loader import Loader
+from headrace.operators.packing.bucket import Bucket
+from headrace.support.arguments import type_name
+from headrace.support.errors import DataError
+from headrace.support.extras import require
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
 

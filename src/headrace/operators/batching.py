@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core import trees
-from headrace.core.arguments import stage_name, type_name, whole_number
-from headrace.core.blocks import Block, Column, Columns, Failure, Rows, join
-from headrace.core.cursor import START, Cursor, Marks, Tally, replaying
-from headrace.core.errors import DataError
-from headrace.core.hints import Hints
-from headrace.core.keys import FILLER, Keys, Positions, counted_keys, extend
-from headrace.core.node import ENDLESS, POSITIONS_PER_READ, ElementWise, Node, Streaming
-from headrace.core.results import detach
-from headrace.core.run import Run
-from headrace.core.stacking import collate, stack_block
-from headrace.core.tags import STAGE, tagged
-from headrace.operators.calling import call_rows
+from headrace.data import trees
+from headrace.data.blocks import Block, Column, Columns, Failure, Rows, join
+from headrace.data.keys import FILLER, Keys, Positions, counted_keys, extend
+from headrace.data.results import detach
+from headrace.data.stacking import collate, stack_block
+from headrace.graph.context.run import Run
+from headrace.graph.node import ENDLESS, POSITIONS_PER_READ, ElementWise, Node, Streaming
+from headrace.graph.state.columns import Hints
+from headrace.graph.state.cursor import START, Cursor, Marks, Tally, replaying
+from headrace.operators.calls.calling import call_rows
+from headrace.operators.calls.seeding import Seeded, refuse_idle_seed
 from headrace.operators.mapping import as_column, has_rows
-from headrace.operators.seeding import Seeded, refuse_idle_seed
+from headrace.support.arguments import stage_name, type_name, whole_number
+from headrace.support.errors import DataError
+from headrace.support.tags import STAGE, tagged
 
 
 class Grouping(Seeded, Streaming):

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core import _native
-from headrace.core.blocks import Block, Columns, Failure, Rows, as_rows, join, separate_failures
-from headrace.core.cursor import START, Cursor, Succession
-from headrace.core.errors import DataError
-from headrace.core.keys import FILLER, Positions, extend
-from headrace.core.node import ENDLESS, Node
-from headrace.core.run import Run
-from headrace.core.scope import close_iterator
-from headrace.core.tags import NODE, tagged
-from headrace.operators.calling import Pace
+from headrace import _native
+from headrace.data.blocks import Block, Columns, Failure, Rows, as_rows, join, separate_failures
+from headrace.data.keys import FILLER, Positions, extend
+from headrace.graph.context.run import Run
+from headrace.graph.context.scope import close_iterator
+from headrace.graph.node import ENDLESS, Node
+from headrace.graph.state.cursor import START, Cursor, Succession
+from headrace.operators.calls.calling import Pace
 from headrace.operators.selecting import describe_length
+from headrace.support.errors import DataError
+from headrace.support.tags import NODE, tagged
 
 # Reading and joining the rows of a wide table has a cost for each column, however few they are.
 WIDE_PART_SECONDS = 0.25

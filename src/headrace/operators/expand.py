@@ -10,23 +10,23 @@ from typing import Any, Self
 
 import numpy as np
 
-from headrace.core.arguments import stage_name, whole_number
-from headrace.core.blocks import Block, Failure, Rows
-from headrace.core.cursor import START, Cursor, Log, Marks, by_value, replaying
-from headrace.core.digests import running_digests
-from headrace.core.errors import Diverged
-from headrace.core.hints import Hints
-from headrace.core.keys import Positions, counted_keys, extend, hash_ints
-from headrace.core.live import Live, read_lives
-from headrace.core.node import POSITIONS_PER_READ, Node, Recipe, Stage
-from headrace.core.passes import refuse_unpinned
-from headrace.core.remainder import Remainder, Span
-from headrace.core.results import detach
-from headrace.core.run import HIDDEN_EPOCH, Run
-from headrace.core.scope import close_iterator
-from headrace.core.tags import STAGE, tagged
+from headrace.data.blocks import Block, Failure, Rows
+from headrace.data.digests import running_digests
+from headrace.data.keys import Positions, counted_keys, extend, hash_ints
+from headrace.data.results import detach
+from headrace.graph.context.run import HIDDEN_EPOCH, Run
+from headrace.graph.context.scope import close_iterator
+from headrace.graph.live import Live, read_lives
+from headrace.graph.node import POSITIONS_PER_READ, Node, Recipe, Stage
+from headrace.graph.prepass import refuse_unpinned
+from headrace.graph.round_robin import Lane, weave
+from headrace.graph.state.columns import Hints
+from headrace.graph.state.cursor import START, Cursor, Log, Marks, by_value, replaying
+from headrace.graph.state.remainder import Remainder, Span
 from headrace.operators.sources import Generate, iterator_of
-from headrace.operators.weaving import Lane, weave
+from headrace.support.arguments import stage_name, whole_number
+from headrace.support.errors import Diverged
+from headrace.support.tags import STAGE, tagged
 
 MOST_OPEN_UNASKED = 256
 

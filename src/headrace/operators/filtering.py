@@ -8,22 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core import skips
-from headrace.core.arguments import stage_name, type_name, whole_number
-from headrace.core.blocks import Block, Failure
-from headrace.core.cursor import START, Cursor, Marks
-from headrace.core.errors import PipelineError
-from headrace.core.hints import Hints, uniform
-from headrace.core.keys import Positions
-from headrace.core.node import Node, Stage
-from headrace.core.passes import HiddenPass, refuse_unpinned
-from headrace.core.rereading import FailedBefore, failing_again
-from headrace.core.run import Run
-from headrace.core.tags import STAGE, tagged
-from headrace.operators.calling import Note, RowWise, Step, call_stacked
+from headrace.data.blocks import Block, Failure
+from headrace.data.keys import Positions
+from headrace.graph.context import skips
+from headrace.graph.context.run import Run
+from headrace.graph.node import Node, Stage
+from headrace.graph.prepass import HiddenPass, refuse_unpinned
+from headrace.graph.state.columns import Hints, uniform
+from headrace.graph.state.cursor import START, Cursor, Marks
+from headrace.graph.state.rereading import FailedBefore, failing_again
+from headrace.operators.calls.calling import Note, RowWise, Step, call_stacked
+from headrace.operators.checks.recounting import Recount
 from headrace.operators.mapping import Map
-from headrace.operators.recounting import Recount
 from headrace.operators.selecting import Enumerate
+from headrace.support.arguments import stage_name, type_name, whole_number
+from headrace.support.errors import PipelineError
+from headrace.support.tags import STAGE, tagged
 
 
 @tagged("operators.filtering.Filter", f"{STAGE} _fn step")

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core import trees
-from headrace.core.arguments import is_async, seconds, stage_name, type_name, whole_number
-from headrace.core.blocks import Block, Column, Columns, Failure
-from headrace.core.errors import PipelineError
-from headrace.core.keyed_generator import KeyedGenerator
-from headrace.core.keys import hash_ints
-from headrace.core.node import ElementWise, Node
-from headrace.core.results import detach
-from headrace.core.run import Run
-from headrace.core.tags import STAGE, tagged
-from headrace.core.threads import EventLoop
-from headrace.operators import concurrent
-from headrace.operators.calling import RowWise, Step, call_rows, call_stacked, with_seeds
+from headrace.data import trees
+from headrace.data.blocks import Block, Column, Columns, Failure
+from headrace.data.keyed_generator import KeyedGenerator
+from headrace.data.keys import hash_ints
+from headrace.data.results import detach
+from headrace.graph.context.run import Run
+from headrace.graph.node import ElementWise, Node
+from headrace.operators.calls import concurrent
+from headrace.operators.calls.calling import RowWise, Step, call_rows, call_stacked, with_seeds
+from headrace.support.arguments import is_async, seconds, stage_name, type_name, whole_number
+from headrace.support.errors import PipelineError
+from headrace.support.system.threads import EventLoop
+from headrace.support.tags import STAGE, tagged
 
 
 @tagged("operators.mapping.Map", f"{STAGE} _batched _is_async _fn step")

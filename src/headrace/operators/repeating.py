@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from headrace.core.arguments import whole_number
-from headrace.core.blocks import Block
-from headrace.core.cursor import START, Cursor, Succession
-from headrace.core.errors import PipelineError
-from headrace.core.hints import Hint
-from headrace.core.keys import Positions, extend, hash_ints
-from headrace.core.live import Live
-from headrace.core.node import ENDLESS, Cut, Node, Splitter, Streaming
-from headrace.core.run import Run
-from headrace.core.tags import STAGE, tagged
+from headrace.data.blocks import Block
+from headrace.data.keys import Positions, extend, hash_ints
+from headrace.graph.context.run import Run
+from headrace.graph.live import Live
+from headrace.graph.node import ENDLESS, Cut, Node, Splitter, Streaming
+from headrace.graph.state.columns import Hint
+from headrace.graph.state.cursor import START, Cursor, Succession
 from headrace.operators.combining import read_routed
+from headrace.support.arguments import whole_number
+from headrace.support.errors import PipelineError
+from headrace.support.tags import STAGE, tagged
 
 MOST_EMPTY_EPOCHS = 100
 

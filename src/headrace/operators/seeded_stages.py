@@ -14,21 +14,21 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.arguments import is_async, stage_name, whole_number
-from headrace.core.blocks import Block, Failure, Rows
-from headrace.core.cursor import Cursor
-from headrace.core.global_generators import no_threads
-from headrace.core.keys import Positions, source_keys
-from headrace.core.live import Live
-from headrace.core.node import ElementWise, Node, Recipe
-from headrace.core.passes import HiddenPass
-from headrace.core.run import Run
-from headrace.core.tags import STAGE, tagged
-from headrace.operators.calling import Note
+from headrace.data.blocks import Block, Failure, Rows
+from headrace.data.keys import Positions, source_keys
+from headrace.graph.context.global_generators import no_threads
+from headrace.graph.context.run import Run
+from headrace.graph.live import Live
+from headrace.graph.node import ElementWise, Node, Recipe
+from headrace.graph.prepass import HiddenPass
+from headrace.graph.state.cursor import Cursor
+from headrace.operators.calls.calling import Note
+from headrace.operators.calls.seeding import Seeded
 from headrace.operators.expand import ExpandByFunction, Parts
 from headrace.operators.filtering import Filter, IndexedFilter
-from headrace.operators.seeding import Seeded
 from headrace.operators.sources import Generate, Items
+from headrace.support.arguments import is_async, stage_name, whole_number
+from headrace.support.tags import STAGE, tagged
 
 
 @tagged("operators.seeding.SeededMap", f"{STAGE} _fn _retries _seed _upstream_stages")

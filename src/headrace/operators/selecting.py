@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.arguments import refuse_numbers_as_mask, type_name, whole_number
-from headrace.core.blocks import Block, Columns, Failure, Rows
-from headrace.core.cursor import START, Cursor, Marks
-from headrace.core.hints import Hint, Hints
-from headrace.core.keys import Positions, extend, source_keys
-from headrace.core.node import ENDLESS, Node, Stage, Streaming
-from headrace.core.run import Run
-from headrace.core.scope import close_iterator
-from headrace.core.tags import STAGE, tagged
-from headrace.operators.same_lengths import SameLengths
+from headrace.data.blocks import Block, Columns, Failure, Rows
+from headrace.data.keys import Positions, extend, source_keys
+from headrace.graph.context.run import Run
+from headrace.graph.context.scope import close_iterator
+from headrace.graph.node import ENDLESS, Node, Stage, Streaming
+from headrace.graph.state.columns import Hint, Hints
+from headrace.graph.state.cursor import START, Cursor, Marks
+from headrace.operators.checks.same_lengths import SameLengths
+from headrace.support.arguments import refuse_numbers_as_mask, type_name, whole_number
+from headrace.support.tags import STAGE, tagged
 
 
 class Selection(Stage):

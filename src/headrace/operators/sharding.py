@@ -8,17 +8,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from headrace.core.arguments import whole_number
-from headrace.core.blocks import Block
-from headrace.core.cursor import START, Cursor
-from headrace.core.hints import Hints
-from headrace.core.keys import FILLER, Positions
-from headrace.core.node import ENDLESS, Node, Stage
-from headrace.core.ranks import rank_and_count
-from headrace.core.run import Run
-from headrace.core.tags import STAGE, tagged
+from headrace.data.blocks import Block
+from headrace.data.keys import FILLER, Positions
+from headrace.graph.context.run import Run
+from headrace.graph.node import ENDLESS, Node, Stage
+from headrace.graph.state.columns import Hints
+from headrace.graph.state.cursor import START, Cursor
 from headrace.operators.selecting import with_positions
 from headrace.operators.windowing import Window
+from headrace.support.arguments import whole_number
+from headrace.support.system.ranks import rank_and_count
+from headrace.support.tags import STAGE, tagged
 
 REMAINDERS = "drop", "pad", "keep"
 

@@ -9,23 +9,25 @@ from typing import Any, Self
 
 import numpy as np
 
-from headrace.core import _native, own_state, trees
-from headrace.core.arguments import type_name
-from headrace.core.blocks import Block, Column, Columns, Failure, Rows, select_column
-from headrace.core.cursor import START, Cursor
-from headrace.core.errors import DataError, PipelineError
-from headrace.core.exact_arrays import exact_array, has_mask
-from headrace.core.file_version import FileVersion
-from headrace.core.fixed_cost import FixedCost
-from headrace.core.keys import Positions, source_keys
-from headrace.core.live import Live, read_lives
-from headrace.core.node import Node
-from headrace.core.results import detach, detached_object
-from headrace.core.run import Run
-from headrace.core.scope import close_iterator
-from headrace.core.tags import NODE, tagged
-from headrace.core.threads import EventLoop
-from headrace.operators.calling import Pace, call_rows
+from headrace import _native
+from headrace.data import trees
+from headrace.data.blocks import Block, Column, Columns, Failure, Rows, select_column
+from headrace.data.exact_arrays import exact_array, has_mask
+from headrace.data.keys import Positions, source_keys
+from headrace.data.results import detach, detached_object
+from headrace.graph.context.run import Run
+from headrace.graph.context.scope import close_iterator
+from headrace.graph.live import Live, read_lives
+from headrace.graph.node import Node
+from headrace.graph.state import own_state
+from headrace.graph.state.cursor import START, Cursor
+from headrace.operators.calls.calling import Pace, call_rows
+from headrace.support.arguments import type_name
+from headrace.support.errors import DataError, PipelineError
+from headrace.support.fixed_cost import FixedCost
+from headrace.support.system.file_version import FileVersion
+from headrace.support.system.threads import EventLoop
+from headrace.support.tags import NODE, tagged
 
 # A batch that has a block to itself needs no second copy, which from this size on is worth a block.
 BATCH_ALONE_BYTES = 500_000

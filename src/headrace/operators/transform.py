@@ -6,18 +6,18 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from headrace.core.arguments import stage_name
-from headrace.core.blocks import Block
-from headrace.core.cursor import START, Cursor
-from headrace.core.hints import Hints
-from headrace.core.live import Live, read_lives
-from headrace.core.node import Node, Stage
-from headrace.core.own_state import has_own_state
-from headrace.core.run import Run
-from headrace.core.scope import close_iterator
-from headrace.core.tags import STAGE, tagged
-from headrace.operators.seeding import Seeded
+from headrace.data.blocks import Block
+from headrace.graph.context.run import Run
+from headrace.graph.context.scope import close_iterator
+from headrace.graph.live import Live, read_lives
+from headrace.graph.node import Node, Stage
+from headrace.graph.state.columns import Hints
+from headrace.graph.state.cursor import START, Cursor
+from headrace.graph.state.own_state import has_own_state
+from headrace.operators.calls.seeding import Seeded
 from headrace.operators.sources import generated
+from headrace.support.arguments import stage_name
+from headrace.support.tags import STAGE, tagged
 
 
 @tagged("operators.transform.Transform", f"{STAGE} _fn _seed _upstream_stages")

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.arguments import stage_name, whole_number
-from headrace.core.blocks import Block, Column, Columns, Failure, as_rows, join
-from headrace.core.cursor import START, Cursor, Marks, replaying
-from headrace.core.hints import Hints, uniform
-from headrace.core.keys import Positions
-from headrace.core.node import ENDLESS, Node
-from headrace.core.run import Run
-from headrace.core.stacking import stack_block
-from headrace.core.tags import STAGE, tagged
+from headrace.data.blocks import Block, Column, Columns, Failure, as_rows, join
+from headrace.data.keys import Positions
+from headrace.data.stacking import stack_block
+from headrace.graph.context.run import Run
+from headrace.graph.node import ENDLESS, Node
+from headrace.graph.state.columns import Hints, uniform
+from headrace.graph.state.cursor import START, Cursor, Marks, replaying
 from headrace.operators.batching import Grouping
-from headrace.operators.file_order import refuse_unpadded_numbers
-from headrace.operators.seeding import refuse_idle_seed
+from headrace.operators.calls.seeding import refuse_idle_seed
+from headrace.operators.checks.file_order import refuse_unpadded_numbers
+from headrace.support.arguments import stage_name, whole_number
+from headrace.support.tags import STAGE, tagged
 
 
 @tagged(

@@ -10,22 +10,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from headrace.api.dataset import Indexed
+from headrace.api.sources import concat
+from headrace.cache.disk_file import VERSION, MappedFile
+from headrace.cache.disk_store import DAMAGE, Store
+from headrace.cache.disk_values import NoEnumeration
 from headrace.cli.inspecting.code import literal
 from headrace.cli.inspecting.episodes import describe_episodes
 from headrace.cli.inspecting.finding import Found
 from headrace.cli.inspecting.reading import read_fields
 from headrace.cli.inspecting.summary import Summary
-from headrace.core.blocks import Block, Failure
-from headrace.core.errors import DataError
-from headrace.core.keys import Positions
-from headrace.core.node import Node
-from headrace.core.run import Run
-from headrace.dataset import Indexed
+from headrace.data.blocks import Block, Failure
+from headrace.data.keys import Positions
 from headrace.episodes.episode import Episode
-from headrace.operators.disk_cache.files import VERSION, MappedFile
-from headrace.operators.disk_cache.store import DAMAGE, Store
-from headrace.operators.disk_cache.values import NoEnumeration
-from headrace.sources import concat
+from headrace.graph.context.run import Run
+from headrace.graph.node import Node
+from headrace.support.errors import DataError
 
 _REBUILD = "Its pipeline will build it again."
 

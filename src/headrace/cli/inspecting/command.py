@@ -17,8 +17,8 @@ from headrace.cli.inspecting.sniffing import sniff
 from headrace.cli.inspecting.summary import Summary
 from headrace.cli.inspecting.tfds import describe_tfds
 from headrace.cli.outcome import Exit, Outcome, Refusal, message_of
-from headrace.core.errors import HeadraceError
-from headrace.formats.storage.stores import without_secrets
+from headrace.storage.stores import without_secrets
+from headrace.support.errors import HeadraceError
 
 _OTHERS_LISTED = 100
 

@@ -16,13 +16,13 @@ from headrace.cli.inspecting.finding import Found
 from headrace.cli.inspecting.reading import EXAMINING_SECONDS, MOST_EXAMINED
 from headrace.cli.inspecting.summary import Field, Summary
 from headrace.cli.inspecting.values import Survey, glimpse, layout
-from headrace.core.progress import Progress
 from headrace.episodes.arrays.layouts import splits_in
 from headrace.episodes.hdf5.files import File
 from headrace.episodes.hdf5.tree import Hdf5Tree
 from headrace.episodes.lerobot.metadata import Metadata
 from headrace.episodes.media import Media
-from headrace.formats.storage import FileRef, locate
+from headrace.storage import FileRef, locate
+from headrace.support.progress import Progress
 
 _FRAMES_AT_ONCE = 32
 _PLAIN = str, int, float

@@ -11,7 +11,7 @@ from headrace.cli.inspecting.finding import Found
 from headrace.cli.inspecting.reading import blocks, read, read_fields
 from headrace.cli.inspecting.summary import Field, Shape, Summary
 from headrace.cli.inspecting.values import MOST_FIELDS, glimpse, missing_note
-from headrace.core.blocks import Failure
+from headrace.data.blocks import Failure
 
 _BLOCKS_TRIED = 20
 _VALUES_SEEN = 8

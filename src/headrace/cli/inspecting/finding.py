@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 from headrace.cli.inspecting.sniffing import Sniffed, sniff
 from headrace.cli.outcome import Exit, Refusal
-from headrace.core.errors import DataError
 from headrace.episodes.zarr.listing import GROUP_FILES, is_store
-from headrace.formats.storage import FileRef, locate, resolve
-from headrace.formats.storage.local import LocalRef
 from headrace.formats.tfds.directory import FEATURES, INFO
+from headrace.storage import FileRef, locate, resolve
+from headrace.storage.local import LocalRef
+from headrace.support.errors import DataError
 
 MOST_FILES = 500_000
 MOST_DATASETS = 200

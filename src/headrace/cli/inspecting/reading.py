@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from headrace.api.dataset import Dataset, Indexed
 from headrace.cli.inspecting.summary import MOST_FAULTS, Summary
 from headrace.cli.inspecting.values import MOST_FIELDS, Survey
-from headrace.core.blocks import Block, Failure
-from headrace.core.progress import Progress
-from headrace.core.run import Run
-from headrace.core.scope import Scope, close_iterator
-from headrace.dataset import Dataset, Indexed
+from headrace.data.blocks import Block, Failure
+from headrace.graph.context.run import Run
+from headrace.graph.context.scope import Scope, close_iterator
+from headrace.support.progress import Progress
 
 MOST_EXAMINED = 20_000
 EXAMINING_SECONDS = 3.0

@@ -8,7 +8,7 @@ from headrace.cli.inspecting.code import load
 from headrace.cli.inspecting.finding import Found
 from headrace.cli.inspecting.reading import read_fields
 from headrace.cli.inspecting.summary import Summary
-from headrace.core.errors import DataError
+from headrace.support.errors import DataError
 
 
 def describe_rows(found: Found, summary: Summary, *, verify: bool) -> None:

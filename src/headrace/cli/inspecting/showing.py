@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from headrace.cli.inspecting.summary import Field, Summary
 from headrace.cli.printing import columns
-from headrace.core.wording import counted, format_bytes, printable
+from headrace.support.wording import counted, format_bytes, printable
 
 MOST_FIELDS_SHOWN = 200
 

@@ -12,16 +12,16 @@ import zipfile
 from collections import Counter
 from typing import NamedTuple
 
-from headrace.core.errors import DataError
+from headrace.cache.disk_file import MAGIC as CACHE
 from headrace.episodes.zarr.listing import GROUP_FILES
 from headrace.formats import _records
 from headrace.formats.lines.scanning import marked_layout
-from headrace.formats.riegeli import SIGNATURE as RIEGELI
-from headrace.formats.signatures import HEAD_BYTES, likely_format
-from headrace.formats.storage import FileRef, Handle, compression_of
-from headrace.formats.storage.compression import Inflater
+from headrace.formats.records.riegeli import SIGNATURE as RIEGELI
 from headrace.formats.webdataset.tar import is_header
-from headrace.operators.disk_cache.files import MAGIC as CACHE
+from headrace.storage import FileRef, Handle, compression_of
+from headrace.storage.compression import Inflater
+from headrace.storage.signatures import HEAD_BYTES, likely_format
+from headrace.support.errors import DataError
 
 _HEAD_BYTES = 1 << 16
 _LONGEST_FIRST_LINE = 1 << 24

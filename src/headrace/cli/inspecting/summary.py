@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from headrace.cli.outcome import message_of
-from headrace.core.errors import HeadraceError
+from headrace.support.errors import HeadraceError
 
 MOST_FAULTS = 20
 

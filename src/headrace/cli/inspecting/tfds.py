@@ -12,9 +12,9 @@ from headrace.cli.inspecting.reading import check_all
 from headrace.cli.inspecting.summary import Field, Summary
 from headrace.cli.inspecting.values import glimpse, leaves
 from headrace.episodes.rlds import step_leaves
-from headrace.formats.storage import locate
 from headrace.formats.tfds.directory import Directory
 from headrace.formats.tfds.schema import Leaf
+from headrace.storage import locate
 
 
 def describe_tfds(found: Found, summary: Summary, *, verify: bool) -> None:

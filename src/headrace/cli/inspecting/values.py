@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from headrace.cli.inspecting.summary import Field, Shape
-from headrace.core.arguments import type_name
-from headrace.core.wording import format_bytes, printable
 from headrace.episodes.episode import Episode
-from headrace.formats.image_headers import image_header
-from headrace.formats.images import PNG
+from headrace.formats.media.image_headers import image_header
+from headrace.formats.media.images import PNG
+from headrace.support.arguments import type_name
+from headrace.support.wording import format_bytes, printable
 
 MOST_FIELDS = 2000
 

@@ -8,16 +8,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from headrace.core.bounded_cache import BoundedCache
-from headrace.core.errors import DataError
-from headrace.core.keys import Positions
-from headrace.core.tags import tagged
+from headrace.data.keys import Positions
 from headrace.episodes.arrays.fields import Field
 from headrace.episodes.columns import Array, Layout, LazyColumn, frozen
 from headrace.episodes.file_columns import FilledColumn, KeptColumn, each_step_once
-from headrace.formats.images import decode_image
-from headrace.formats.opencv_images import decode_as_opencv
-from headrace.formats.storage import Span
+from headrace.formats.media.images import decode_image
+from headrace.formats.media.opencv_images import decode_as_opencv
+from headrace.storage import Span
+from headrace.support.bounded_cache import BoundedCache
+from headrace.support.errors import DataError
+from headrace.support.tags import tagged
 
 _LARGE_COLUMN_BYTES = 1_000_000
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.errors import DataError
 from headrace.episodes.arrays.tables import FLAGS, MAX_STEPS
 from headrace.episodes.arrays.tree import Arrays, Tree, listed, rows_of
 from headrace.episodes.columns import Array
+from headrace.support.errors import DataError
 
 _ROWS_PER_READ = 4_000_000
 _BYTES_COMPARED = 16_000_000

@@ -10,11 +10,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from headrace.core.errors import DataError
-from headrace.core.tags import tagged
 from headrace.episodes.columns import Array, Layout
 from headrace.episodes.fields import Names
-from headrace.formats.image_headers import image_header
+from headrace.formats.media.image_headers import image_header
+from headrace.support.errors import DataError
+from headrace.support.tags import tagged
 
 MAX_STEP_BYTES = 1_000_000_000
 MAX_BAND_BYTES = 128_000_000

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.core.errors import DataError
 from headrace.episodes.arrays import ends as marks
 from headrace.episodes.arrays import tables
 from headrace.episodes.arrays.tables import ACTIONS, FLAGS, MAX_STEPS, OBSERVATIONS, Table
 from headrace.episodes.arrays.tree import Arrays, Tree, listed, rows_of
 from headrace.episodes.fields import Names
+from headrace.support.errors import DataError
 
 _EPISODE_ENDS = "meta/episode_ends", "episode_ends"
 _GROUPS_COMPARED = 8

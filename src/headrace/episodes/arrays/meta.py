@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.errors import DataError
 from headrace.episodes.arrays.fields import MAX_STEP_BYTES
 from headrace.episodes.columns import frozen
 from headrace.episodes.fields import Names
+from headrace.support.errors import DataError
 
 
 def groups_down_to(group: str) -> list[str]:

@@ -7,12 +7,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from headrace.core.arguments import type_name, whole_number
-from headrace.core.blocks import Block, Rows, raising
-from headrace.core.keys import Positions, source_keys
-from headrace.core.node import Node
-from headrace.core.passes import HiddenPass
-from headrace.core.run import Run
+from headrace.data.blocks import Block, Rows, raising
+from headrace.data.keys import Positions, source_keys
 from headrace.episodes.arrays import columns
 from headrace.episodes.arrays.fields import Field
 from headrace.episodes.arrays.layouts import Options
@@ -21,7 +17,11 @@ from headrace.episodes.columns import Array, Column, Joined, LazyMeta, Selected
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import Names, schema_of
 from headrace.formats.pieces import EachFile
-from headrace.operators.calling import call_rows
+from headrace.graph.context.run import Run
+from headrace.graph.node import Node
+from headrace.graph.prepass import HiddenPass
+from headrace.operators.calls.calling import call_rows
+from headrace.support.arguments import type_name, whole_number
 
 File = TypeVar("File")
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.core.errors import DataError
 from headrace.episodes.arrays.fields import Field
 from headrace.episodes.arrays.tree import Arrays, Tree, listed, rows_of
 from headrace.episodes.columns import Array
 from headrace.episodes.fields import Names
+from headrace.support.errors import DataError
 
 MAX_STEPS = 1_000_000_000
 

@@ -9,15 +9,15 @@ import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from headrace.core.bounded_cache import BoundedCache
-from headrace.core.errors import DataError
-from headrace.core.extras import require
-from headrace.core.tags import tagged
 from headrace.episodes.fields import Names
 from headrace.episodes.file_columns import error_in
 from headrace.episodes.hdf5 import collector
 from headrace.formats.opening import stream_of, watched
-from headrace.formats.storage import FileRef, Stamp, advice
+from headrace.storage import FileRef, Stamp, advice
+from headrace.support.bounded_cache import BoundedCache
+from headrace.support.errors import DataError
+from headrace.support.extras import require
+from headrace.support.tags import tagged
 
 OPEN_FILES = 32
 MAX_DEPTH = 16

@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.core.errors import DataError
-from headrace.core.tags import tagged
 from headrace.episodes.arrays import meta
 from headrace.episodes.arrays.columns import read_bands
 from headrace.episodes.arrays.fields import Field
@@ -20,7 +18,9 @@ from headrace.episodes.fields import Names
 from headrace.episodes.hdf5.fields import has_filter
 from headrace.episodes.hdf5.files import File, find, is_group, library, members_under
 from headrace.formats.opening import fill, unchanged
-from headrace.formats.storage import Span
+from headrace.storage import Span
+from headrace.support.errors import DataError
+from headrace.support.tags import tagged
 
 
 @tagged("episodes.hdf5.columns.Rows", reader="hdf5_episodes")

@@ -6,9 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from headrace.core.errors import DataError
-from headrace.core.tags import NODE, tagged
-from headrace.dataset import Indexed
+from headrace.api.dataset import Indexed
 from headrace.episodes.arrays.layouts import EpisodeError, Options, tables_in
 from headrace.episodes.arrays.source import ArrayEpisodes, checked_options
 from headrace.episodes.arrays.tables import Table
@@ -16,7 +14,9 @@ from headrace.episodes.episode import Episode
 from headrace.episodes.hdf5.files import File, library
 from headrace.episodes.hdf5.rows import Meta, Rows
 from headrace.episodes.hdf5.tree import Hdf5Tree
-from headrace.formats.storage import FileRef, Paths, StorageOptions, resolve
+from headrace.storage import FileRef, Paths, StorageOptions, resolve
+from headrace.support.errors import DataError
+from headrace.support.tags import NODE, tagged
 
 
 def hdf5_episodes(

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from headrace.core.arguments import type_name, whole_number
-from headrace.core.errors import DataError
 from headrace.episodes.lerobot.metadata import Entry, Metadata
+from headrace.support.arguments import type_name, whole_number
+from headrace.support.errors import DataError
 
 _RANGE = re.compile(r"\s*(\d{1,18})\s*:\s*(\d{1,18})\s*")
 

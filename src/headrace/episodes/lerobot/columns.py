@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.bounded_cache import BoundedCache
-from headrace.core.errors import DataError
-from headrace.core.keys import Positions
-from headrace.core.tags import tagged
+from headrace.data.keys import Positions
 from headrace.episodes.columns import Array, Layout, LazyColumn, frozen
 from headrace.episodes.file_columns import FilledColumn, KeptColumn, each_step_once
 from headrace.episodes.lerobot import files
 from headrace.episodes.lerobot.features import OBJECTS, Field, to_numpy
 from headrace.episodes.lerobot.metadata import read_tasks
 from headrace.episodes.lerobot.rows import Rows, arrays
-from headrace.formats.images import decode_image
-from headrace.formats.storage import FileRef, Span, Stamp
+from headrace.formats.media.images import decode_image
+from headrace.storage import FileRef, Span, Stamp
+from headrace.support.bounded_cache import BoundedCache
+from headrace.support.errors import DataError
+from headrace.support.tags import tagged
 
 _LARGE_COLUMN_BYTES = 16_000_000
 

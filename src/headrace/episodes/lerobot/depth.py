@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.errors import DataError
 from headrace.episodes.columns import Layout
 from headrace.episodes.lerobot.features import Field
-from headrace.formats.depth import Quantiser
-from headrace.formats.images import decode_image
-from headrace.formats.storage import FileRef
-from headrace.formats.video import bits_in
+from headrace.formats.media.depth import Quantiser
+from headrace.formats.media.images import decode_image
+from headrace.formats.media.video import bits_in
+from headrace.storage import FileRef
+from headrace.support.errors import DataError
 
 # What LeRobot's reader takes where the metadata has only some of them.
 _QUANTISER = {

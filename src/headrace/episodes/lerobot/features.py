@@ -7,12 +7,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from headrace.core.errors import DataError
-from headrace.core.tags import tagged
 from headrace.episodes.columns import Array, Layout, frozen
 from headrace.episodes.lerobot.files import arrow
-from headrace.formats.arrow_values import is_number
-from headrace.formats.depth import Quantiser
+from headrace.formats.media.depth import Quantiser
+from headrace.formats.tables.arrow_values import is_number
+from headrace.support.errors import DataError
+from headrace.support.tags import tagged
 
 OBJECTS = Layout(np.dtype(object), ())
 

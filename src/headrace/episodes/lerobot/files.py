@@ -12,11 +12,11 @@ import string
 from collections.abc import Iterator
 from typing import Any
 
-from headrace.core.errors import DataError
-from headrace.core.extras import require
 from headrace.formats.opening import unchanged
-from headrace.formats.parquet_files import parquet_in
-from headrace.formats.storage import FileRef, Stamp, advice
+from headrace.formats.tables.parquet_files import parquet_in
+from headrace.storage import FileRef, Stamp, advice
+from headrace.support.errors import DataError
+from headrace.support.extras import require
 
 _NUMBER_FORMAT = re.compile(r"(0?\d{1,2})?d?")
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.bounded_cache import BoundedCache
-from headrace.core.tags import tagged
 from headrace.episodes.columns import LazyMeta
 from headrace.episodes.lerobot import files
-from headrace.formats.storage import FileRef, Stamp
+from headrace.storage import FileRef, Stamp
+from headrace.support.bounded_cache import BoundedCache
+from headrace.support.tags import tagged
 
 Stored = tuple[FileRef, Stamp]
 

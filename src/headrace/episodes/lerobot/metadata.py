@@ -7,11 +7,11 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from headrace.core.errors import DataError
-from headrace.core.tags import tagged
 from headrace.episodes.lerobot import files
 from headrace.episodes.lerobot.features import Field, declared
-from headrace.formats.storage import FileRef
+from headrace.storage import FileRef
+from headrace.support.errors import DataError
+from headrace.support.tags import tagged
 
 _VERSIONS = "v2.0", "v2.1", "v3.0"
 _V2_NAMES = ["episode_chunk", "chunk_index", "episode_index"]

@@ -6,12 +6,12 @@ import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 
-from headrace.core.errors import DataError
 from headrace.episodes.lerobot import columns, depth, files
 from headrace.episodes.lerobot.features import Field, info_of, undeclared
 from headrace.episodes.lerobot.metadata import Metadata
 from headrace.episodes.lerobot.rows import footer_of
-from headrace.formats.storage import FileRef
+from headrace.storage import FileRef
+from headrace.support.errors import DataError
 
 # Some writers declare these and store none.
 _BOOKKEEPING = "timestamp", "frame_index", "episode_index", "index", "task_index"

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.core.bounded_cache import BoundedCache
-from headrace.core.errors import DataError
-from headrace.core.tags import tagged
 from headrace.episodes.columns import Array, Layout
 from headrace.episodes.file_columns import error_in
 from headrace.episodes.lerobot import files
 from headrace.episodes.lerobot.features import BadValue, Field, to_numpy
-from headrace.formats.storage import FileRef, Span, Stamp
+from headrace.storage import FileRef, Span, Stamp
+from headrace.support.bounded_cache import BoundedCache
+from headrace.support.errors import DataError
+from headrace.support.tags import tagged
 
 _SMALL_FILE_BYTES = 1_000_000
 

@@ -13,14 +13,9 @@ from typing import Any, get_args
 
 import numpy as np
 
-from headrace.core.arguments import seconds, type_name
-from headrace.core.blocks import Block, Rows
-from headrace.core.errors import DataError
-from headrace.core.keys import Positions, source_keys
-from headrace.core.node import Node
-from headrace.core.run import Run
-from headrace.core.tags import NODE, tagged
-from headrace.dataset import Indexed
+from headrace.api.dataset import Indexed
+from headrace.data.blocks import Block, Rows
+from headrace.data.keys import Positions, source_keys
 from headrace.episodes.columns import Column
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import schema_of
@@ -33,8 +28,13 @@ from headrace.episodes.lerobot.probing import fields_of
 from headrace.episodes.lerobot.rows import Rows as StoredRows
 from headrace.episodes.lerobot.rows import located
 from headrace.episodes.lerobot.video import Clip, Matching, Timing, Video
-from headrace.formats.storage import FileRef, Stamp, StorageOptions, locate
-from headrace.operators.calling import call_rows
+from headrace.graph.context.run import Run
+from headrace.graph.node import Node
+from headrace.operators.calls.calling import call_rows
+from headrace.storage import FileRef, Stamp, StorageOptions, locate
+from headrace.support.arguments import seconds, type_name
+from headrace.support.errors import DataError
+from headrace.support.tags import NODE, tagged
 
 
 def lerobot(

@@ -13,18 +13,24 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from headrace.core.bounded_cache import BoundedCache
-from headrace.core.errors import DataError
-from headrace.core.keys import Positions
-from headrace.core.tags import tagged
+from headrace.data.keys import Positions
 from headrace.episodes.columns import Array, Layout
 from headrace.episodes.lerobot.columns import RowsColumn, Values
 from headrace.episodes.lerobot.features import Field
 from headrace.episodes.lerobot.rows import Rows
-from headrace.formats.depth import Quantiser
-from headrace.formats.frame_times import FrameTimes
-from headrace.formats.storage import FileRef, Span
-from headrace.formats.video import EXACT_SECONDS, FrameError, frame_times, read_frames, span_between
+from headrace.formats.media.depth import Quantiser
+from headrace.formats.media.frame_times import FrameTimes
+from headrace.formats.media.video import (
+    EXACT_SECONDS,
+    FrameError,
+    frame_times,
+    read_frames,
+    span_between,
+)
+from headrace.storage import FileRef, Span
+from headrace.support.bounded_cache import BoundedCache
+from headrace.support.errors import DataError
+from headrace.support.tags import tagged
 
 Matching = Literal["auto", "index", "time"]
 

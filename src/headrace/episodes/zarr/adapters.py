@@ -7,8 +7,8 @@ import functools
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, NoReturn
 
-from headrace.core.errors import DataError
 from headrace.episodes.zarr.codecs import library
+from headrace.support.errors import DataError
 
 Fetch = Callable[[str, slice | None], bytes | None]
 """Gives a file of the array, or a part of it, by its key. None if there is no such file."""

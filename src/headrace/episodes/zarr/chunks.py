@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.core.errors import DataError
-from headrace.core.tags import tagged
 from headrace.episodes.columns import Array
 from headrace.episodes.zarr.stores import MISSING, Place, Store
+from headrace.support.errors import DataError
+from headrace.support.tags import tagged
 
 _MAX_CHUNK_VALUES = 2**31
 _MAX_MISSING_CHUNKS = 10_000_000

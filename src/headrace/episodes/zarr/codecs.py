@@ -10,8 +10,8 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from headrace.core.errors import DataError
-from headrace.core.extras import require
+from headrace.support.errors import DataError
+from headrace.support.extras import require
 
 _OF_NUMCODECS = {
     *("blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd", "zfpy", "pcodec"),

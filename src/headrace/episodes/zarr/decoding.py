@@ -14,8 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.bounded_cache import BoundedCache
-from headrace.core.errors import DataError, HeadraceError
 from headrace.episodes.arrays.columns import decoded_chunks, read_bands
 from headrace.episodes.arrays.fields import MAX_BAND_BYTES, OBJECT
 from headrace.episodes.columns import Array
@@ -23,6 +21,8 @@ from headrace.episodes.zarr import blosc, codecs
 from headrace.episodes.zarr.adapters import open_array
 from headrace.episodes.zarr.chunks import Chunks
 from headrace.episodes.zarr.stores import MISSING, Place
+from headrace.support.bounded_cache import BoundedCache
+from headrace.support.errors import DataError, HeadraceError
 
 # For each process.
 _decoders: BoundedCache[Decoder] = BoundedCache(1024)

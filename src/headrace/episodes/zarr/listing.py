@@ -11,12 +11,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from headrace.core.errors import DataError
-from headrace.core.file_version import FileVersion
-from headrace.core.tags import tagged
 from headrace.episodes.arrays.tree import listed
 from headrace.episodes.zarr.stores import IN_FOLDER, Place, Store
-from headrace.formats.storage import (
+from headrace.storage import (
     FileRef,
     Paths,
     Stamp,
@@ -26,8 +23,11 @@ from headrace.formats.storage import (
     resolve,
     stamp_all,
 )
-from headrace.formats.storage.local import LocalRef, is_folder, unreadable
-from headrace.formats.storage.remote import RemoteRef
+from headrace.storage.local import LocalRef, is_folder, unreadable
+from headrace.storage.remote import RemoteRef
+from headrace.support.errors import DataError
+from headrace.support.system.file_version import FileVersion
+from headrace.support.tags import tagged
 
 GROUP_FILES = ".zgroup", "zarr.json"
 """One of these is at the top of a store, in format 2 or 3."""

@@ -5,8 +5,6 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from headrace.core.errors import DataError
-from headrace.core.tags import tagged
 from headrace.episodes.arrays import meta
 from headrace.episodes.arrays.fields import Field
 from headrace.episodes.columns import Array, LazyMeta
@@ -15,7 +13,9 @@ from headrace.episodes.file_columns import error_in
 from headrace.episodes.zarr.chunks import Chunks
 from headrace.episodes.zarr.decoding import decoder_of
 from headrace.episodes.zarr.stores import MISSING, Store
-from headrace.formats.storage import Span, holding
+from headrace.storage import Span, holding
+from headrace.support.errors import DataError
+from headrace.support.tags import tagged
 
 
 @tagged("episodes.zarr.rows.Rows")

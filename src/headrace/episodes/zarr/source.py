@@ -6,9 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from headrace.core.errors import DataError
-from headrace.core.tags import NODE, tagged
-from headrace.dataset import Indexed
+from headrace.api.dataset import Indexed
 from headrace.episodes.arrays.layouts import EpisodeError, Options, tables_in
 from headrace.episodes.arrays.meta import path_of
 from headrace.episodes.arrays.source import ArrayEpisodes, checked_options, flag
@@ -21,7 +19,9 @@ from headrace.episodes.zarr.listing import Location, find_stores
 from headrace.episodes.zarr.rows import Meta, Rows
 from headrace.episodes.zarr.stores import Store
 from headrace.episodes.zarr.tree import ZarrTree
-from headrace.formats.storage import Paths, StorageOptions
+from headrace.storage import Paths, StorageOptions
+from headrace.support.errors import DataError
+from headrace.support.tags import NODE, tagged
 
 
 def zarr_episodes(

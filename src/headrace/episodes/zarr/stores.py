@@ -7,10 +7,10 @@ import zipfile
 import zlib
 from typing import NamedTuple
 
-from headrace.core.errors import DataError
-from headrace.core.tags import tagged
-from headrace.formats.storage import FileRef, Span, Stamp
-from headrace.formats.storage.local import unreadable
+from headrace.storage import FileRef, Span, Stamp
+from headrace.storage.local import unreadable
+from headrace.support.errors import DataError
+from headrace.support.tags import tagged
 
 IN_FOLDER = -1
 _ZIP_HEADER = struct.Struct("<4s22xHH")

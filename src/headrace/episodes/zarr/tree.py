@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.errors import DataError
 from headrace.episodes.arrays import meta
 from headrace.episodes.arrays.fields import BYTE, OBJECT, Field, plain_field, with_images
 from headrace.episodes.arrays.tree import Arrays
@@ -19,8 +18,9 @@ from headrace.episodes.fields import Names
 from headrace.episodes.zarr.chunks import Chunks, chunks_of
 from headrace.episodes.zarr.decoding import decoder_of
 from headrace.episodes.zarr.stores import Place, Store
-from headrace.formats.signatures import likely_format
-from headrace.formats.storage import holding
+from headrace.storage import holding
+from headrace.storage.signatures import likely_format
+from headrace.support.errors import DataError
 
 _DOCUMENTS = ".zgroup", ".zarray", ".zattrs", "zarr.json"
 _FIRST_CHUNK = re.compile(r"(.*?)/(c[./])?0([./]0)*")

@@ -7,9 +7,9 @@ from collections import Counter
 from itertools import islice
 from typing import NamedTuple
 
-from headrace.core.tags import tagged
 from headrace.formats.lines.grammars import Misread, Windows
 from headrace.formats.lines.scanning import Layout
+from headrace.support.tags import tagged
 
 MAX_COLUMNS = 100_000
 

@@ -11,18 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.blocks import MANY_COLUMNS, Block
-from headrace.core.errors import DataError
-from headrace.core.keys import Keys
-from headrace.core.tags import tagged
-from headrace.formats.arrow_nulls import Fill
-from headrace.formats.arrow_values import Table, arrow, chosen_columns, cut_evenly
+from headrace.data.blocks import MANY_COLUMNS, Block
+from headrace.data.keys import Keys
 from headrace.formats.lines import csv_types
 from headrace.formats.lines.csv_header import Dialect, fields_of, find_layout
 from headrace.formats.lines.csv_types import Numbers, Odd
 from headrace.formats.lines.files import LineFiles
 from headrace.formats.lines.grammars import Grammar, Misread, Windows
 from headrace.formats.lines.scanning import CR, LF, QUOTE, SPACE, Layout
+from headrace.formats.tables.arrow_nulls import Fill
+from headrace.formats.tables.arrow_values import Table, arrow, chosen_columns, cut_evenly
+from headrace.support.errors import DataError
+from headrace.support.tags import tagged
 
 _TOTAL = re.compile(r"(?i)\s*(grand )?(totals?|sum):?\s*")
 _LABEL_BYTES = 128

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.core.tags import tagged
-from headrace.formats.arrow_values import arrow
 from headrace.formats.lines.grammars import Misread
+from headrace.formats.tables.arrow_values import arrow
+from headrace.support.tags import tagged
 
 TEXT = "str"
 

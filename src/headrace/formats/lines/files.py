@@ -10,10 +10,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from headrace.core.blocks import Block, Failure
-from headrace.core.errors import DataError
-from headrace.core.keys import Keys, Positions, counted_keys
-from headrace.core.tags import tagged
+from headrace.data.blocks import Block, Failure
+from headrace.data.keys import Keys, Positions, counted_keys
 from headrace.formats.lines.grammars import Grammar, Misread
 from headrace.formats.lines.scanning import (
     MAX_RECORD_BYTES,
@@ -24,8 +22,10 @@ from headrace.formats.lines.scanning import (
     checked_encoding,
     marked_layout,
 )
-from headrace.formats.signatures import HEAD_BYTES, likely_format
-from headrace.formats.storage import FileRef, Handle, compression_of, contents, for_each
+from headrace.storage import FileRef, Handle, compression_of, contents, for_each
+from headrace.storage.signatures import HEAD_BYTES, likely_format
+from headrace.support.errors import DataError
+from headrace.support.tags import tagged
 
 T = TypeVar("T")
 

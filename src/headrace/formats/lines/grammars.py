@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from headrace.core.blocks import Block, Rows
-from headrace.core.keys import Keys
-from headrace.core.tags import tagged
+from headrace.data.blocks import Block, Rows
+from headrace.data.keys import Keys
 from headrace.formats.lines.json_numbers import Field
 from headrace.formats.lines.scanning import Layout, Window
+from headrace.support.tags import tagged
 
 Windows = Callable[[Layout], Iterator[Window]]
 """Reads a file from the start of a layout."""

@@ -8,21 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.core.blocks import Block, Failure, raising
-from headrace.core.cursor import START, Cursor, Marks
-from headrace.core.errors import DataError
-from headrace.core.hints import Hint
-from headrace.core.keys import Positions, counted_keys, first_key_of, source_keys
-from headrace.core.node import Cut, Node, Splitter
-from headrace.core.passes import HiddenPass
-from headrace.core.run import Run
-from headrace.core.tags import NODE, tagged
+from headrace.data.blocks import Block, Failure, raising
+from headrace.data.keys import Positions, counted_keys, first_key_of, source_keys
 from headrace.formats.lines.files import LineFiles, Records
 from headrace.formats.lines.scanning import WINDOW_BYTES, Window
 from headrace.formats.pieces import EachFile, PieceByPiece, PieceNumbers, cutting
-from headrace.formats.storage import FileRef, file_sizes
+from headrace.graph.context.run import Run
+from headrace.graph.node import Cut, Node, Splitter
+from headrace.graph.prepass import HiddenPass
+from headrace.graph.state.columns import Hint
+from headrace.graph.state.cursor import START, Cursor, Marks
 from headrace.operators.combining import read_routed
 from headrace.operators.sources import Items, is_consecutive
+from headrace.storage import FileRef, file_sizes
+from headrace.support.errors import DataError
+from headrace.support.tags import NODE, tagged
 
 PIECE_BYTES = 4 << 20
 """The order of `shuffle(buffer=)` depends on this and the next, so they are fixed."""

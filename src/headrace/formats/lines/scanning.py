@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.core.keys import Positions
-from headrace.core.tags import tagged
+from headrace.data.keys import Positions
+from headrace.support.tags import tagged
 
 Units = np.ndarray[Any, Any]
 """Text as its code units: bytes, or the wider ones of UTF-16 and UTF-32."""

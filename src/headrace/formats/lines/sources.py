@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from headrace.core.arguments import whole_number
-from headrace.dataset import Dataset, wrap
-from headrace.formats.arrow_values import arrow
+from headrace.api.dataset import Dataset, wrap
 from headrace.formats.lines.csv_header import Dialect
 from headrace.formats.lines.csv_rows import Csv
 from headrace.formats.lines.files import LineFiles
 from headrace.formats.lines.grammars import JsonLines, Text, json_values
 from headrace.formats.lines.json_numbers import fields_of
 from headrace.formats.lines.nodes import node_of
-from headrace.formats.storage import Paths, StorageOptions, resolve
+from headrace.formats.tables.arrow_values import arrow
+from headrace.storage import Paths, StorageOptions, resolve
+from headrace.support.arguments import whole_number
 
 
 def text(

@@ -7,13 +7,13 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from headrace.core.arguments import type_name
-from headrace.core.errors import DataError
-from headrace.formats.storage import FileRef, StorageOptions, locate
 from headrace.formats.tfds import documents
 from headrace.formats.tfds.documents import Malformed, blaming, expect, integer, member
 from headrace.formats.tfds.packed import SHARD_TYPES
 from headrace.formats.tfds.schema import Leaf, leaves_of
+from headrace.storage import FileRef, StorageOptions, locate
+from headrace.support.arguments import type_name
+from headrace.support.errors import DataError
 
 INFO, FEATURES = "dataset_info.json", "features.json"
 

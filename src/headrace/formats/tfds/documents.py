@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from headrace.core.arguments import type_name
-from headrace.core.errors import DataError
-from headrace.formats.signatures import HEAD_BYTES, likely_format
-from headrace.formats.storage import FileRef
+from headrace.storage import FileRef
+from headrace.storage.signatures import HEAD_BYTES, likely_format
+from headrace.support.arguments import type_name
+from headrace.support.errors import DataError
 
 T = TypeVar("T")
 

@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core import _native, trees
-from headrace.core.errors import DataError
-from headrace.core.keys import Positions
-from headrace.core.tags import tagged
+from headrace import _native
+from headrace.data import trees
+from headrace.data.keys import Positions
 from headrace.formats import _records
 from headrace.formats.tfds.schema import Leaf
 from headrace.formats.tfds.shards import Misfit, Record, Shard, located
 from headrace.formats.tfds.values import BYTES, FLOATS, INTEGERS, Array, resolved, values_of
+from headrace.support.errors import DataError
+from headrace.support.tags import tagged
 
 _KINDS = {BYTES: "bytes", FLOATS: "floats", INTEGERS: "integers"}
 _STRIDE = 512  # integers: about how many are decoded to get at one, and share an index entry

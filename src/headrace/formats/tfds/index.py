@@ -15,17 +15,17 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from headrace.core.blocks import Block, Rows, raising
-from headrace.core.errors import DataError
-from headrace.core.keys import Positions, source_keys
-from headrace.core.node import Node
-from headrace.core.passes import HiddenPass
-from headrace.core.run import Run
-from headrace.core.tags import tagged
-from headrace.formats import cache_folder
+from headrace.data.blocks import Block, Rows, raising
+from headrace.data.keys import Positions, source_keys
 from headrace.formats._records import crc32c
 from headrace.formats.tfds.fields import Features
 from headrace.formats.tfds.shards import Record, Shard, Table
+from headrace.graph.context.run import Run
+from headrace.graph.node import Node
+from headrace.graph.prepass import HiddenPass
+from headrace.storage import cache_folder
+from headrace.support.errors import DataError
+from headrace.support.tags import tagged
 
 VERSION = 1
 FAULTY = -1

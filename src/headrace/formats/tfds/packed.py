@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.bounded_cache import BoundedCache
-from headrace.core.errors import DataError
-from headrace.core.keys import Positions
-from headrace.core.tags import tagged
-from headrace.formats.array_record import PIECE_BYTES, ArrayRecordFile
-from headrace.formats.parquet_files import group_bounds, read_group, schema_of
+from headrace.data.keys import Positions
+from headrace.formats.records.array_record import PIECE_BYTES, ArrayRecordFile
+from headrace.formats.tables.parquet_files import group_bounds, read_group, schema_of
 from headrace.formats.tfds.shards import HEADER_BYTES, Shard
+from headrace.support.bounded_cache import BoundedCache
+from headrace.support.errors import DataError
+from headrace.support.tags import tagged
 
 KEPT_BYTES = 256 << 20
 

@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from headrace.core.blocks import Failure
-from headrace.core.bounded_cache import BoundedCache
-from headrace.core.errors import DataError
-from headrace.core.keys import Positions
-from headrace.core.run import Run
-from headrace.core.scope import Scope
-from headrace.core.tags import tagged
+from headrace.data.blocks import Failure
+from headrace.data.keys import Positions
 from headrace.formats import _records
 from headrace.formats._records import OpenFile
-from headrace.formats.examples import Whole
-from headrace.formats.records import RecordReader, Stretch, checksum, offsets_in, sniff
-from headrace.formats.storage import FileRef, Handle, Span, Stamp
-from headrace.formats.storage.local import LocalRef
+from headrace.formats.records.examples import Whole
+from headrace.formats.records.reader import RecordReader, Stretch, checksum, offsets_in, sniff
+from headrace.graph.context.run import Run
+from headrace.graph.context.scope import Scope
+from headrace.storage import FileRef, Handle, Span, Stamp
+from headrace.storage.local import LocalRef
+from headrace.support.bounded_cache import BoundedCache
+from headrace.support.errors import DataError
+from headrace.support.tags import tagged
 
 Array = npt.NDArray[Any]
 Table = npt.NDArray[np.uint32]

@@ -10,23 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.blocks import Block, Rows
-from headrace.core.errors import DataError
-from headrace.core.keys import Positions, counted_keys, source_keys
-from headrace.core.node import Node
-from headrace.core.run import Run
-from headrace.core.tags import NODE, STAGE, tagged
-from headrace.dataset import Indexed
-from headrace.formats.storage import Span, StorageOptions, holding, stamp_all
+from headrace.api.dataset import Indexed
+from headrace.data.blocks import Block, Rows
+from headrace.data.keys import Positions, counted_keys, source_keys
 from headrace.formats.tfds.directory import INFO, Directory
 from headrace.formats.tfds.fields import Features, features_of
 from headrace.formats.tfds.index import Indexes, ShardIndex, Survey
 from headrace.formats.tfds.packed import SHARD_TYPES
 from headrace.formats.tfds.shards import Misfit, Shard, located
 from headrace.formats.tfds.splits import Piece, pieces_of
-from headrace.operators.calling import call_rows
+from headrace.graph.context.run import Run
+from headrace.graph.node import Node
+from headrace.operators.calls.calling import call_rows
 from headrace.operators.expand import Expand
 from headrace.operators.sources import Items
+from headrace.storage import Span, StorageOptions, holding, stamp_all
+from headrace.support.errors import DataError
+from headrace.support.tags import NODE, STAGE, tagged
 
 _REMOTE_READ_BYTES = 32 << 20
 

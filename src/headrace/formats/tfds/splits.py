@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from headrace.core.arguments import type_name
+from headrace.support.arguments import type_name
 
 _TERM = re.compile(r"([\w-]+)(?:\[([^\]]*)\])?")
 _BOUND = re.compile(r"(?:(-?[0-9_.]{1,30})(%|shard)?)?")

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.errors import DataError
-from headrace.core.keys import Positions
-from headrace.formats import images
-from headrace.formats.audio import decode_audio
+from headrace.data.keys import Positions
+from headrace.formats.media import images
+from headrace.formats.media.audio import decode_audio
 from headrace.formats.tfds.schema import MAX_VALUE_BYTES, Leaf, Shape
 from headrace.formats.tfds.shards import Misfit, Record, numbers_of_each, strings_of_each
+from headrace.support.errors import DataError
 
 Array = np.ndarray[Any, Any]
 

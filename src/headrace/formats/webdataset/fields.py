@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.extras import require
-from headrace.formats.storage.compression import Inflater
+from headrace.storage.compression import Inflater
+from headrace.support.extras import require
 
 MAX_INFLATED_BYTES = 256 << 20
 

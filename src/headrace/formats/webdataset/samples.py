@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from headrace.core.errors import DataError
-from headrace.formats.storage import Handle, compression_of, contents
 from headrace.formats.webdataset import tar
 from headrace.formats.webdataset.fields import MAX_INFLATED_BYTES, decoder_of
+from headrace.storage import Handle, compression_of, contents
+from headrace.support.errors import DataError
 
 MAX_SAMPLE_BYTES = 2 << 30
 

@@ -8,19 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core.blocks import Block, Failure, Rows
-from headrace.core.cursor import START, Cursor, Marks
-from headrace.core.errors import DataError
-from headrace.core.keys import Positions, first_key_of
-from headrace.core.node import Node, Splitter
-from headrace.core.passes import HiddenPass
-from headrace.core.run import Run
-from headrace.core.tags import NODE, tagged
-from headrace.dataset import Dataset, wrap
+from headrace.api.dataset import Dataset, wrap
+from headrace.data.blocks import Block, Failure, Rows
+from headrace.data.keys import Positions, first_key_of
 from headrace.formats.pieces import EachFile, PieceByPiece
-from headrace.formats.record_index import Index
-from headrace.formats.records import Stretch
-from headrace.formats.storage import (
+from headrace.formats.records.index import Index
+from headrace.formats.records.reader import Stretch
+from headrace.formats.webdataset.samples import (
+    Found,
+    all_samples,
+    check_order,
+    is_compressed,
+    samples_between,
+)
+from headrace.graph.context.run import Run
+from headrace.graph.node import Node, Splitter
+from headrace.graph.prepass import HiddenPass
+from headrace.graph.state.cursor import START, Cursor, Marks
+from headrace.operators.sources import Items
+from headrace.storage import (
     FileRef,
     Handle,
     Paths,
@@ -32,14 +38,8 @@ from headrace.formats.storage import (
     holding,
     resolve,
 )
-from headrace.formats.webdataset.samples import (
-    Found,
-    all_samples,
-    check_order,
-    is_compressed,
-    samples_between,
-)
-from headrace.operators.sources import Items
+from headrace.support.errors import DataError
+from headrace.support.tags import NODE, tagged
 
 _NAME = "webdataset"
 _SAMPLES_PER_BLOCK = 256

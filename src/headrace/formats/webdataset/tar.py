@@ -9,7 +9,7 @@ import io
 import zlib
 from collections.abc import Iterator
 
-from headrace.formats.signatures import likely_format
+from headrace.storage.signatures import likely_format
 
 MAX_EXTENDED_HEADER_BYTES = 1 << 20
 MAX_PADDING_BYTES = 2 << 20

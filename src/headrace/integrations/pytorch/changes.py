@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from headrace.core import _native, tensors
-from headrace.core.file_version import mapped_at
+from headrace import _native
+from headrace.data import tensors
+from headrace.support.system.file_version import mapped_at
 
 LONG_CONTAINER = 1000
 

@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from headrace.core.arguments import whole_number
-from headrace.core.extras import require
+from headrace.support.arguments import whole_number
+from headrace.support.extras import require
 
 if TYPE_CHECKING:
     import torch
 else:
     torch = require("torch", extra="torch", purpose="hr.DataLoader")
 
+from headrace.diagnosis.stats import Stats
 from headrace.integrations.pytorch import changes, draws, own_states, states
 from headrace.integrations.pytorch.epoch import Epoch, Seeds
 from headrace.integrations.pytorch.fetching import Place
 from headrace.integrations.pytorch.iterator import BatchIterator
 from headrace.integrations.pytorch.pool import Pool
-from headrace.runtime.diagnosis.stats import Stats
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from headrace.runtime.program import names, writes
-from headrace.runtime.program.generators import global_generators, is_generator
+from headrace.executors.program.bytecode import names, writes
+from headrace.executors.program.objects.generators import global_generators, is_generator
 
 Saved = dict[str, Any]
 """By path: a count as it is, and a generator's state or a list of indices as text."""

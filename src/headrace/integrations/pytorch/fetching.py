@@ -18,14 +18,14 @@ import torch
 from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, graph_settings
 from torch.utils.data._utils import worker as torch_worker
 
-from headrace.core.digests import running_digests
-from headrace.core.errors import PipelineError, StateError
-from headrace.core.keys import hash_ints
-from headrace.core.own_state import has_own_state
+from headrace.data.digests import running_digests
+from headrace.data.keys import hash_ints
+from headrace.executors.packing import exceptions
+from headrace.graph.state.own_state import has_own_state
 from headrace.integrations.pytorch import draws, own_states, transport
 from headrace.integrations.pytorch.sampling import up_to
-from headrace.runtime.processes import exceptions
-from headrace.runtime.worker import Interrupted
+from headrace.support.errors import PipelineError, StateError
+from headrace.worker.loop import Interrupted
 
 BATCH, ERROR, END, DIVERGED = range(4)
 

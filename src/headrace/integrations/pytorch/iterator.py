@@ -13,12 +13,12 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from headrace.core.errors import WorkerDied
 from headrace.integrations.pytorch import fetching
 from headrace.integrations.pytorch.epoch import Epoch
 from headrace.integrations.pytorch.fetching import Request, Result, Start
 from headrace.integrations.pytorch.pool import Pool
-from headrace.runtime.messages import Call
+from headrace.protocol.messages import Call
+from headrace.support.errors import WorkerDied
 
 
 class TimedOut(TimeoutError, RuntimeError):

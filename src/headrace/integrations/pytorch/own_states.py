@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from headrace.core.own_state import has_own_state
+from headrace.graph.state.own_state import has_own_state
 
 
 def save(iterable: Any, iterator: Any = None) -> dict[str, Any]:

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from headrace.core import tensors
-from headrace.core.errors import DataError
-from headrace.core.extras import require
-from headrace.core.trees import describe_path
+from headrace.api.loading.device_transfer import Placement
+from headrace.data import tensors
+from headrace.data.trees import describe_path
 from headrace.integrations.arrays import map_arrays
-from headrace.runtime.placing import Placement
+from headrace.support.errors import DataError
+from headrace.support.extras import require
 
 torch = require("torch", extra="torch", purpose='prefetch(to="torch")')
 

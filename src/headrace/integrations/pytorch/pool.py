@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from headrace.api.loading.calls import CallLoader
+from headrace.api.loading.device_transfer import Placement
+from headrace.diagnosis.stats import Stats
 from headrace.integrations.pytorch import transport
 from headrace.integrations.pytorch.fetching import BATCH, ERROR, Fetcher, Place, Result
 from headrace.integrations.pytorch.placements import Pinning
-from headrace.runtime import machine
-from headrace.runtime.calls import CallLoader
-from headrace.runtime.diagnosis.stats import Stats
-from headrace.runtime.placing import Placement
+from headrace.support.system import machine
 
 
 class Pool:

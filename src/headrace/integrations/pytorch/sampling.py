@@ -12,9 +12,9 @@ from typing import Any
 
 from torch.utils.data import BatchSampler
 
-from headrace.core.digests import running_digests
-from headrace.core.errors import StateError
+from headrace.data.digests import running_digests
 from headrace.integrations.pytorch import draws, own_states
+from headrace.support.errors import StateError
 
 _NOT_REPLAYABLE = (
     "The DataLoader cannot go on from this state: its sampler gives other indices than it did, so "

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sized
 from typing import Any
 
-from headrace.core.arguments import type_name
-from headrace.core.errors import StateError
-from headrace.core.ranks import in_step
 from headrace.integrations.pytorch import draws
 from headrace.integrations.pytorch.epoch import Epoch
+from headrace.support.arguments import type_name
+from headrace.support.errors import StateError
+from headrace.support.system.ranks import in_step
 
 FORMAT, VERSION = "headrace DataLoader", 1
 

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch.utils.data._utils import collate
 
-from headrace.core import _native, tensors
+from headrace import _native
+from headrace.data import tensors
 
 Array = np.ndarray[Any, Any]
 

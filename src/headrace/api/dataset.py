@@ -1,0 +1,545 @@
+"""The fluent `Dataset` and `Indexed`: signatures and docstrings. The logic is in `operators`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
+
+import numpy as np
+
+from headrace.api import plain
+from headrace.api.checks.default_seeds import DEFAULT_SEED, with_seed
+from headrace.api.checks.held_out import kept_apart, taken_apart
+from headrace.api.loading.loader import Loader
+from headrace.cache import memory
+from headrace.cache.disk import DiskCache
+from headrace.graph.node import Node, Recipe
+from headrace.operators import (
+    batching,
+    expand,
+    filtering,
+    mapping,
+    repeating,
+    seeded_stages,
+    selecting,
+    sharding,
+    transform,
+    windowing,
+)
+from headrace.operators.checks.recounting import recount
+from headrace.operators.packing import bucket, pack
+from headrace.operators.shuffling import high_water, permutation
+from headrace.support.arguments import type_name, whole_number
+from headrace.support.tags import tagged
+
+T_co = TypeVar("T_co", covariant=True)
+U = TypeVar("U")
+
+
+def wrap(node: Node) -> Dataset[Any]:
+    """The dataset over `node`: an `Indexed` if the node allows."""
+    return Indexed(node) if node.indexed else Dataset(node)
+
+
+def _expansion(
+    operator: str, parent: Node, fn: Any, cycle: int | None, run: int, seed: int | None
+) -> Node:
+    if seed is None:
+        return expand.ExpandByFunction(operator, parent, fn, cycle, run)
+    return seeded_stages.SeededExpand(operator, parent, fn, cycle, run, seed)
+
+
+@tagged("dataset.Dataset")
+class Dataset(Recipe, Generic[T_co]):
+    """An immutable recipe for a stream of elements. Building one reads nothing and starts nothing.
+
+    Iterating it runs epoch 0 in the caller; `prefetch` runs it ahead of the caller. Sources
+    such as `hr.source` make one. Only an `Indexed` has `len()`, `[]` and `split`; `cache` makes one
+    of any finite stream.
+
+    >>> odd = hr.range(6).filter(lambda x: x % 2)
+    >>> odd, list(odd)
+    (<Dataset range -> filter(<lambda>)>, [1, 3, 5])
+    """
+
+    __slots__ = ()
+
+    def __init__(self, node: Node) -> None:
+        if not isinstance(node, Node):
+            raise TypeError(
+                f"A dataset is made by a source, but hr.{type(self).__name__} was called with "
+                f"{type_name(node)}. Write hr.source(data), or hr.arrays(data) for arrays."
+            )
+        self._node = node
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ != __name__:
+            raise TypeError(
+                f"{cls.__name__} derives from a Headrace dataset, which is not a base class. Give "
+                f"a plain class __len__ and __getitem__, and write hr.source({cls.__name__}(...))."
+            )
+        super().__init_subclass__()
+
+    def __iter__(self) -> Iterator[T_co]:
+        return plain.elements(self._node)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {plain.outline(self._node)}>"
+
+    @overload
+    def map(
+        self,
+        fn: Callable[[T_co], Awaitable[U]],
+        *,
+        batched: Literal[False] = ...,
+        concurrency: int = ...,
+        retries: int = ...,
+        timeout: float | None = ...,
+    ) -> Dataset[U]: ...
+    @overload
+    def map(
+        self,
+        fn: Callable[[T_co], U],
+        *,
+        batched: Literal[False] = ...,
+        concurrency: int = ...,
+        retries: int = ...,
+        seed: int | None = ...,
+    ) -> Dataset[U]: ...
+    @overload
+    def map(
+        self,
+        fn: Callable[[Any], Any],
+        *,
+        batched: bool,
+        concurrency: int = ...,
+        retries: int = ...,
+        timeout: float | None = ...,
+        seed: int | None = ...,
+    ) -> Dataset[Any]: ...
+    def map(
+        self,
+        fn: Callable[[Any], Any],
+        *,
+        batched: bool = False,
+        concurrency: int = 1,
+        retries: int = 0,
+        timeout: float | None = None,
+        seed: int | None = None,
+    ) -> Any:
+        """`fn(element)` for each element. `fn` may be async.
+
+        `batched`: `fn` takes and returns any number of stacked, independent rows. `concurrency`:
+        calls in flight over all workers, for I/O. `retries`: further tries after an exception,
+        with a pause that doubles. `timeout`: seconds for each try of an async `fn`. `seed`: sets
+        the global generators of `random`, NumPy and torch for each element.
+
+        >>> list(hr.range(3).map(lambda x: 10 * x))
+        [0, 10, 20]
+        """
+        calls: dict[str, Any] = {"concurrency": concurrency, "retries": retries, "timeout": timeout}
+        if seed is None:
+            return wrap(mapping.Map(self._node, fn, batched=batched, **calls))
+        return wrap(seeded_stages.SeededMap(self._node, fn, seed, batched=batched, **calls))
+
+    def random_map(
+        self, fn: Callable[[T_co, np.random.Generator], U], seed: int = DEFAULT_SEED
+    ) -> Dataset[U]:
+        """`fn(element, rng)`, with an `rng` that is valid during the call.
+
+        Its numbers depend on the seed, the epoch and the element, and never on the workers.
+
+        >>> noisy = hr.range(3).random_map(lambda x, rng: x + rng.normal())
+        >>> list(noisy) == list(noisy), list(noisy) == list(noisy.epoch(1))
+        (True, False)
+        """
+        return wrap(with_seed(seed, lambda s: mapping.RandomMap(self._node, fn, s)))
+
+    @overload
+    def filter(
+        self,
+        fn: Callable[[T_co], object],
+        *,
+        batched: bool = ...,
+        indexed: Literal[True],
+        seed: int | None = ...,
+    ) -> Indexed[T_co]: ...
+    @overload
+    def filter(
+        self,
+        fn: Callable[[T_co], object],
+        *,
+        batched: bool = ...,
+        indexed: bool = ...,
+        seed: int | None = ...,
+    ) -> Dataset[T_co]: ...
+    def filter(
+        self,
+        fn: Callable[[T_co], object],
+        *,
+        batched: bool = False,
+        indexed: bool = False,
+        seed: int | None = None,
+    ) -> Dataset[T_co]:
+        """The elements for which `fn` is true.
+
+        `batched`: `fn` takes stacked rows and returns a mask. `indexed`: `fn` is evaluated once for
+        all elements, at first need, so that an `Indexed` stays one. `seed`: as for `map`.
+
+        >>> list(hr.range(5).filter(lambda x: x % 2))
+        [1, 3]
+        """
+        if seed is None:
+            stage = filtering.IndexedFilter if indexed else filtering.Filter
+            return wrap(stage(self._node, fn, batched=batched))
+        seeded = seeded_stages.SeededIndexedFilter if indexed else seeded_stages.SeededFilter
+        return wrap(seeded(self._node, fn, seed, batched=batched))
+
+    def interleave(
+        self,
+        fn: Callable[[T_co], Iterable[U] | AsyncIterable[U]],
+        cycle: int | None = None,
+        run: int = 1,
+        *,
+        seed: int | None = None,
+    ) -> Dataset[U]:
+        """`run` elements in turn from each of `cycle` open `fn(element)`, in tf.data's order.
+
+        `fn` returns any iterable or dataset. `cycle=None` opens all, of at most 256. `seed` is
+        as for `flat_map`.
+
+        >>> list(hr.source(["abc", "x"]).interleave(list))
+        ['a', 'x', 'b', 'c']
+        """
+        return Dataset(_expansion("interleave", self._node, fn, cycle, run, seed))
+
+    def flat_map(
+        self, fn: Callable[[T_co], Iterable[U] | AsyncIterable[U]], *, seed: int | None = None
+    ) -> Dataset[U]:
+        """The elements of each `fn(element)`, one after the other.
+
+        `seed` sets the global generators for each call, and for each step of what it returns.
+
+        >>> list(hr.range(4).flat_map(range))
+        [0, 0, 1, 0, 1, 2]
+        """
+        return Dataset(_expansion("flat_map", self._node, fn, 1, 1, seed))
+
+    def shuffle(
+        self, seed: int = DEFAULT_SEED, *, buffer: int | str | None = None
+    ) -> Dataset[T_co]:
+        """The elements in a random order, which is new in each epoch.
+
+        Without `buffer` this is a full permutation that takes no memory, and needs an `Indexed`.
+        With `buffer` (elements, or bytes as "8GB") reads stay sequential: files are permuted, and
+        elements shuffled within the buffer.
+
+        >>> sorted(hr.range(5).shuffle())
+        [0, 1, 2, 3, 4]
+        """
+        if buffer is None:
+            return Indexed(with_seed(seed, lambda s: permutation.Shuffle(self._node, s)))
+        return Dataset(
+            with_seed(seed, lambda s: high_water.buffered_shuffle(self._node, s, buffer))
+        )
+
+    def repeat(self, epochs: int | None = None) -> Self:
+        """The data `epochs` times over, or without end; each time at a new epoch.
+
+        >>> list(hr.range(2).repeat().take(5))
+        [0, 1, 0, 1, 0]
+        """
+        return type(self)(repeating.Repeat(self._node, epochs))
+
+    def epoch(self, k: int) -> Self:
+        """The data as it is in epoch `k`, whichever epoch reads it.
+
+        >>> first, second = hr.range(9).shuffle().epoch(0).repeat(2).batch(9)
+        >>> bool((first == second).all())
+        True
+        """
+        return type(self)(repeating.Epoch(self._node, k))
+
+    def take(self, n: int) -> Self:
+        """The first `n` elements, or all if there are fewer.
+
+        >>> list(hr.range(10).take(2))
+        [0, 1]
+        """
+        first = selecting.Span("take", self._node, 0, whole_number(n, "take's n", 0))
+        return type(self)(taken_apart(first))
+
+    def skip(self, n: int) -> Self:
+        """All but the first `n` elements. A shuffle before it must be pinned by `epoch`, or repeat.
+
+        >>> list(hr.range(10).skip(8))
+        [8, 9]
+        """
+        rest = selecting.Span("skip", self._node, whole_number(n, "skip's n", 0), None)
+        return type(self)(kept_apart(rest, "skip"))
+
+    def shard(
+        self,
+        index: int | None = None,
+        count: int | None = None,
+        *,
+        remainder: Literal["drop", "pad", "keep"] | None = None,
+    ) -> Self:
+        """Every `count`-th element from `index` on: one rank's part of the data.
+
+        Without arguments they come from torch.distributed, JAX or the launcher's environment.
+        Unless the data is endless or divides evenly, choose a `remainder`: "drop" or "pad" give
+        all ranks the same length, and "keep" gives each element to exactly one.
+
+        >>> list(hr.range(5).shard(1, 2, remainder="keep"))
+        [1, 3]
+        """
+        return type(self)(sharding.Shard(self._node, index, count, remainder))
+
+    def enumerate(self) -> Dataset[tuple[int, T_co]]:
+        """Pairs of a position and an element.
+
+        >>> list(hr.source(["a", "b"]).enumerate())
+        [(0, 'a'), (1, 'b')]
+        """
+        return type(self)(selecting.Enumerate(self._node))  # type: ignore[return-value]
+
+    def batch(
+        self,
+        n: int,
+        *,
+        drop_remainder: bool = False,
+        pad: Any = None,
+        mask: str | None = None,
+        collate: Callable[[list[T_co]], Any] | None = None,
+        seed: int | None = None,
+    ) -> Dataset[Any]:
+        """Each `n` elements as one, with their leaves stacked. Text becomes object arrays.
+
+        `pad`: the value that fills up unequal shapes, or a dict of them by path. `mask`: fills
+        up the last batch, and adds a field of this name that is false for all filler, `shard`'s
+        too. `collate`: your own function from a list of elements to a batch. `seed`: sets the
+        global generators for each call of `collate`.
+
+        >>> next(iter(hr.source([[1], [2, 3]]).batch(2, pad=0))).tolist()
+        [[1, 0], [2, 3]]
+        """
+        node = batching.Batch(
+            self._node,
+            n,
+            drop_remainder=drop_remainder,
+            pad=pad,
+            mask=mask,
+            collate=collate,
+            seed=seed,
+        )
+        return type(self)(node)
+
+    def unbatch(self) -> Dataset[Any]:
+        """The rows of each element, along the first axis of its leaves.
+
+        >>> list(hr.source([{"word": ["a", "b"]}]).unbatch())
+        [{'word': 'a'}, {'word': 'b'}]
+        """
+        return Dataset(batching.Unbatch(self._node))
+
+    def window(
+        self,
+        size: int,
+        shift: int | None = None,
+        stride: int = 1,
+        drop_remainder: bool = False,
+        *,
+        key: Callable[[T_co], object] | None = None,
+        seed: int | None = None,
+    ) -> Dataset[Any]:
+        """Stacks of `size` elements, `stride` apart, starting every `shift` (by default `size`).
+
+        Windows at the end are shorter, unless dropped. A change of `key(element)` is such an end.
+        `seed` sets the global generators for each call of `key`.
+
+        >>> [w.tolist() for w in hr.range(4).window(3, shift=1, drop_remainder=True)]
+        [[0, 1, 2], [1, 2, 3]]
+        """
+        node = windowing.Window(self._node, size, shift, stride, drop_remainder, key, seed)
+        return wrap(node)
+
+    def bucket(
+        self,
+        length: Callable[[T_co], int],
+        boundaries: Sequence[int],
+        batch_sizes: Sequence[int],
+        *,
+        pad: Any = 0,
+        seed: int | None = None,
+    ) -> Dataset[Any]:
+        """Padded batches of like `length(element)`, as tf.data's `bucket_by_sequence_length`.
+
+        Each boundary is the least length of the next bucket, and each bucket has its batch size.
+        `seed` sets the global generators for each call of `length`.
+
+        >>> [b.tolist() for b in hr.source([[1], [2, 3, 4], [5, 6]]).bucket(len, [3], [2, 2])]
+        [[[1, 0], [5, 6]], [[2, 3, 4]]]
+        """
+        return Dataset(bucket.Bucket(self._node, length, boundaries, batch_sizes, pad, seed))
+
+    def pack(self, length: int, *, split: bool = False) -> Dataset[dict[str, Any]]:
+        """Dicts of equally long sequences as rows of `length`, with `segment_ids` and `positions`.
+
+        Padding is 0 in every field. Sequences stay whole, and an overlong one is an error, unless
+        `split`, which joins them in order and cuts wherever a row ends.
+
+        >>> [row] = hr.source([{"tokens": [7, 8]}, {"tokens": [9]}]).pack(4)
+        >>> {name: array.tolist() for name, array in row.items()}
+        {'tokens': [7, 8, 9, 0], 'segment_ids': [1, 1, 2, 0], 'positions': [0, 1, 0, 0]}
+        """
+        return Dataset(pack.Pack(self._node, length, split))
+
+    def transform(
+        self, fn: Callable[[Iterator[T_co]], Iterable[U]], *, seed: int | None = None
+    ) -> Dataset[U]:
+        """`fn(iterator)`: your own stage, which sees all elements of an epoch in order.
+
+        `seed` sets the global generators for the call, and for each element that it gives.
+
+        >>> import itertools
+        >>> list(hr.range(4).transform(itertools.accumulate))
+        [0, 1, 3, 6]
+        """
+        return Dataset(transform.Transform(self._node, fn, seed))
+
+    def skip_errors(
+        self, limit: int, types: type[Exception] | tuple[type[Exception], ...] = Exception
+    ) -> Dataset[T_co]:
+        """Drops and counts up to `limit` elements a pass whose reading or mapping raised `types`.
+
+        >>> list(hr.source(["1", "x", "3"]).map(int).skip_errors(1, ValueError))
+        [1, 3]
+        """
+        return Dataset(filtering.SkipErrors(self._node, limit, types))
+
+    def cache(self, path: str | os.PathLike[str] | None = None) -> Indexed[T_co]:
+        """The data computed once, at first need, and kept in memory that all workers share.
+
+        With `path`, it is kept in a file in that folder, which later runs use too, unless the
+        pipeline, its functions or its input files have changed.
+
+        >>> odd = hr.range(10).filter(lambda x: x % 2).cache()
+        >>> len(odd), odd[-1]
+        (5, 9)
+        """
+        return Indexed(memory.Cache(self._node) if path is None else DiskCache(self._node, path))
+
+    def prefetch(
+        self,
+        size: int | None = None,
+        *,
+        memory: int | float | str | None = None,
+        workers: int | None = None,
+        mode: Literal["process", "thread", "ray"] = "process",
+        ordered: bool = True,
+        to: Any = None,
+        timeout: float | None = None,
+    ) -> Loader[T_co]:
+        """A `Loader` that makes these same elements ahead of you. It comes last.
+
+        `size` bounds the elements finished or started, and `memory` ("4GB", or bytes) the finished
+        ones. Given either, the buffer fills to the first bound; given neither, it starts shallow
+        and deepens after stalls. `workers=None` grows the pool while you wait, and `workers=0`
+        runs in the caller. `ordered=False` delivers elements as they finish. After `timeout`
+        seconds without an element, it raises `TimeoutError` with each worker's stack. `to` gives
+        tensors for arrays: "torch", "jax", a device of either, or a JAX sharding.
+        `mode="ray"` runs the workers on the Ray cluster that this process is connected to.
+
+        >>> with hr.range(4).map(lambda x: x * x).prefetch() as loader:
+        ...     list(loader)
+        [0, 1, 4, 9]
+        """
+        return Loader(
+            self._node,
+            size,
+            memory=memory,
+            workers=workers,
+            mode=mode,
+            ordered=ordered,
+            to=to,
+            timeout=timeout,
+        )
+
+
+@tagged("dataset.Indexed")
+class Indexed(Dataset[T_co]):
+    """A `Dataset` that also has `len()` and `[]`.
+
+    >>> squares = hr.range(100).map(lambda x: x * x)
+    >>> len(squares), squares[-1], list(squares[[2, 3]]), list(squares[:20:10])
+    (100, 9801, [4, 9], [0, 100])
+    """
+
+    __slots__ = ()
+
+    def __len__(self) -> int:
+        recount(self._node)
+        return plain.length(self._node)
+
+    def __bool__(self) -> bool:
+        return self._node.length() > 0
+
+    @overload
+    def __getitem__(self, which: int | np.integer[Any]) -> T_co: ...
+    @overload
+    def __getitem__(self, which: slice | Sequence[int] | np.ndarray[Any, Any]) -> Indexed[T_co]: ...
+    def __getitem__(self, which: Any) -> Any:
+        if isinstance(which, slice):
+            return Indexed(kept_apart(selecting.Slice(self._node, which), "A slice"))
+        if hasattr(which, "__index__") and not getattr(which, "ndim", 0):
+            return plain.element_at(self._node, whole_number(which, "an index"))
+        return Indexed(kept_apart(selecting.Pick(self._node, which), "A list of indices or a mask"))
+
+    def split(self, fractions: Sequence[float], seed: int = 0) -> tuple[Indexed[T_co], ...]:
+        """Random, disjoint parts that hold the same elements in every epoch.
+
+        >>> train, held_out = hr.range(10).split([0.8, 0.2])
+        >>> len(train), len(held_out)
+        (8, 2)
+        """
+        return tuple(map(Indexed, permutation.split(self._node, fractions, seed)))
+
+    if TYPE_CHECKING:  # What keeps an Indexed indexed, told to type checkers.
+        # fmt: off
+        @overload  # type: ignore[no-overload-impl]
+        def map(self, fn: Callable[[T_co], Awaitable[U]], *, batched: Literal[False] = ...,
+                concurrency: int = ..., retries: int = ..., timeout: float | None = ...,
+                ) -> Indexed[U]: ...
+        @overload
+        def map(self, fn: Callable[[T_co], U], *, batched: Literal[False] = ...,
+                concurrency: int = ..., retries: int = ..., seed: int | None = ...,
+                ) -> Indexed[U]: ...
+        @overload
+        def map(self, fn: Callable[[Any], Any], *, batched: bool, concurrency: int = ...,
+                retries: int = ..., timeout: float | None = ..., seed: int | None = ...,
+                ) -> Indexed[Any]: ...
+
+        def random_map(self, fn: Callable[[T_co, np.random.Generator], U], seed: int = 0,
+                       ) -> Indexed[U]: ...
+
+        @overload  # type: ignore[no-overload-impl,override]
+        def shuffle(self, seed: int = 0, *, buffer: None = None) -> Indexed[T_co]: ...
+        @overload
+        def shuffle(self, seed: int = 0, *, buffer: int | str) -> Dataset[T_co]: ...
+
+        def enumerate(self) -> Indexed[tuple[int, T_co]]: ...
+
+        def batch(self, n: int, *, drop_remainder: bool = False, pad: Any = None,
+                  mask: str | None = None, collate: Callable[[list[T_co]], Any] | None = None,
+                  seed: int | None = None) -> Indexed[Any]: ...
+
+        @overload  # type: ignore[no-overload-impl,override]
+        def window(self, size: int, shift: int | None = None, stride: int = 1,
+                   drop_remainder: bool = False, *, key: None = None) -> Indexed[Any]: ...
+        @overload
+        def window(self, size: int, shift: int | None = None, stride: int = 1,
+                   drop_remainder: bool = False, *, key: Callable[[T_co], object],
+                   seed: int | None = None) -> Dataset[Any]: ...
+        # fmt: on

@@ -1,0 +1,127 @@
+"""A loader whose work the trainer hands in, one call at a time, each for a worker that it names.
+
+    submit(call) --> coordinator --> that worker runs the stages --> the loader's iterator
+
+It has a loader's transport, statistics, timeout and recovery, but no source: the caller decides
+what comes next, and when all is over. A worker runs its calls in the order of their submission.
+After a death, all processes are new, and the caller is asked for the calls that it still awaits.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from headrace.api.loading.device_transfer import Placement
+from headrace.api.loading.loader import Loader
+from headrace.api.loading.receiver import Receiver
+from headrace.checkpoint.start import Place
+from headrace.data.blocks import Block, Rows
+from headrace.data.keys import counted_keys
+from headrace.executors.process.forked import ContextExecutor
+from headrace.executors.threads import Executor, InlineExecutor
+from headrace.graph.context.run import Run
+from headrace.graph.node import Node
+from headrace.graph.state.cursor import START, Cursor
+from headrace.protocol.messages import Call, Report, Submit
+from headrace.scheduler.planning.planner import plan_for_calls
+
+if TYPE_CHECKING:
+    from multiprocessing.context import BaseContext
+
+Stages = dict[str, Callable[[Any], Any]]
+"""By name. The first is given a call's argument, and each other one the result before it."""
+
+
+class _Stage(Node):
+    def __init__(self, name: str, function: Callable[[Any], Any], *inputs: Node) -> None:
+        super().__init__(name, *inputs)
+        self._function = function
+        self.waiting: deque[Call] = deque()
+        """The calls of a loader that has no workers."""
+
+    def read_unit(self, unit: Any, run: Run) -> Iterator[Block]:
+        if self.inputs:
+            [unit] = (block.rows().pop() for block in self.inputs[0].read_unit(unit, run))
+        # Only the block may hold the result, or its arrays would have to be copied.
+        block, unit = Rows([self._function(unit)], counted_keys(0, 1)), None
+        yield block
+
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        cursor.hint = None
+        while True:
+            yield from self.read_unit(self.waiting.popleft().argument, run)
+
+
+class _CallReceiver(Receiver):
+    on_restart: Callable[[], None] | None = None
+
+    def recover(self, *arguments: Any, **options: Any) -> None:
+        super().recover(*arguments, **options)
+        assert self.on_restart is not None
+        self.on_restart()
+
+
+class CallLoader(Loader[Any]):
+    """`context` starts its processes. `holders` may have files open that workers will read."""
+
+    _receiver_type = _CallReceiver
+
+    def __new__(cls, *_: Any, **__: Any) -> CallLoader:
+        return object.__new__(cls)
+
+    def __init__(
+        self,
+        stages: Stages,
+        *,
+        workers: int,
+        window: int,
+        ordered: bool,
+        timeout: float | None,
+        placement: Placement,
+        context: BaseContext,
+        holders: Iterable[Any],
+    ) -> None:
+        inputs: list[_Stage] = []
+        for name, function in stages.items():
+            inputs = [_Stage(name, function, *inputs)]
+        options = {"memory": None, "mode": "process", "ordered": True, "to": None}
+        super().__init__(inputs[0], window, workers=workers, timeout=timeout, **options)  # type: ignore[arg-type]
+        self._waiting, self._in_order = inputs[0].waiting, ordered
+        self._placement, self._context, self._holders = placement, context, list(holders)
+
+    def go_on_from(self, earlier: CallLoader) -> None:
+        """Its statistics then cover the work of that one too."""
+        self._consumption = copy.deepcopy(earlier._consumption)
+        self._consumption.end()
+        self._consumption.earlier_elements = earlier._taken_in_all()
+        self._last_report = earlier._last_report
+
+    def begin(self, epoch: int, on_restart: Callable[[], None]) -> Iterator[Any]:
+        """Drops all earlier calls. The iterator gives a result for each one from now on."""
+        self._move_to(Place(epoch))
+        self._waiting.clear()
+        receiver: Any = self._begin_at(self._turns.origin)
+        receiver.on_restart = on_restart
+        return self._iterator_of_a_turn()
+
+    def submit(self, calls: list[Call]) -> None:
+        receiver = self._turns.receiver
+        if self._workers == 0:
+            self._waiting += calls
+        elif calls and receiver is not None:
+            self._running_executor().request(Submit(receiver.job, calls))
+
+    def end(self) -> None:
+        """The time until the next `begin` is none of the consumer's."""
+        self._consumption.end()
+
+    def _start_executor(self) -> Executor:
+        if self._workers == 0:
+            return InlineExecutor(self._last_report)
+        plan = plan_for_calls(self._node, self._workers or 0, ordered=self._in_order)
+        before = self._last_report if self._last_report.meter else Report()
+        settings = self._resolved_settings()
+        return ContextExecutor(settings, plan, self._context, self._holders, before)

@@ -1,0 +1,124 @@
+"""The iterator of a loader with `to=`, which hands each element to a `Placement` on its way out.
+
+An element counts as taken only once it leaves the receiver's rows. So whatever is done with it
+before that, such as starting its copy to a device, shows in no state.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from headrace.api.loading.iterator import LoaderIterator
+from headrace.api.loading.receiver import Receiver
+
+if TYPE_CHECKING:
+    from headrace.api.loading.loader import Loader
+    from headrace.api.loading.turns import Turn
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Placement:
+    """`finish(start(element))` is the placed element. The element itself is left as it was."""
+
+    starts_early = False
+    """Whether to call `start` an element ahead, if that is ready. It must return at once."""
+
+    starts_on_a_thread = False
+    """Whether a thread calls `start` an element ahead, as soon as that has come."""
+
+    def prepare_thread(self) -> None:
+        """Called on that thread before its first `start`, which is never the first of all."""
+
+    def start(self, element: Any) -> Any:
+        raise NotImplementedError
+
+    def finish(self, started: Any) -> Any:
+        return started
+
+
+class PlacingIterator(LoaderIterator[T_co]):
+    __slots__ = ("__weakref__", "_last_receiver", "_owed", "_placement", "_started", "_wishes")
+
+    def __init__(self, loader: Loader[T_co], turn: Turn, placement: Placement) -> None:
+        super().__init__(loader, turn)
+        self._last_receiver = turn.receiver
+        self._placement = placement
+        self._started: list[Any] = []
+        self._owed: list[T_co] = []
+        self._wishes: queue.SimpleQueue[bool] | None = None
+
+    def __next__(self) -> T_co:
+        with self._loader._reading:
+            return self._owed.pop() if self._owed else self._next()
+
+    def _peek(self) -> T_co:
+        with self._loader._reading:
+            receiver = self._receiver()
+            if receiver is not self._last_receiver or not receiver.rows:
+                self._last_receiver = receiver  # It may have gone on after another's turn.
+                self._started.clear()
+            if not self._started:
+                self._started.append(self._placement.start(super()._peek()))
+            element: T_co = self._placement.finish(self._started[0])
+            return element
+
+    def _next(self) -> T_co:
+        element, placement, receiver = self._peek(), self._placement, self._receiver()
+        self._started.clear()
+        if receiver.rows:  # Closing the loader empties them.
+            receiver.rows.pop()
+            if not receiver.rows:
+                receiver.finish_parcel()
+        if placement.starts_on_a_thread and self._loader._workers != 0:
+            self._wake_thread()
+        elif placement.starts_early:
+            self._owed.append(element)  # so that a Ctrl-C in the next one's copy does not lose it
+            self._start_next(receiver)
+            self._owed.clear()
+        return element
+
+    def _start_next(self, receiver: Receiver) -> None:
+        with contextlib.suppress(Exception):  # It is raised again at the next element's own turn.
+            if not self._started and (receiver.rows or receiver.refill_if_ready()):
+                self._started.append(self._placement.start(receiver.rows[-1]))
+
+    def _wake_thread(self) -> None:
+        if self._wishes is None:
+            self._wishes = queue.SimpleQueue()
+            weakref.finalize(self, self._wishes.put, False)
+            arguments = weakref.ref(self), self._placement, self._wishes
+            threading.Thread(None, _start_ahead, "headrace-copy", arguments, daemon=True).start()
+        if self._wishes.empty():
+            self._wishes.put(True)
+
+    def _start_or_await(self) -> Receiver | None:
+        """Starts the next element, or else gives the receiver to which that is yet to come."""
+        with self._loader._reading:
+            receiver = self._turn.receiver
+            if receiver is None or receiver is not self._last_receiver or self._loader._closed:
+                return None
+            self._start_next(receiver)
+            return receiver if receiver.expects_more else None
+
+
+def _start_ahead(
+    reference: weakref.ref[PlacingIterator[Any]],
+    placement: Placement,
+    wishes: queue.SimpleQueue[bool],
+) -> None:
+    """It waits with no hold on the iterator, so that dropping that still ends the workers."""
+
+    def start_or_await() -> Receiver | None:
+        iterator = reference()
+        return None if iterator is None else iterator._start_or_await()
+
+    placement.prepare_thread()
+    while wishes.get():
+        with contextlib.suppress(OSError, ValueError):  # The loader was closed meanwhile.
+            while (receiver := start_or_await()) is not None:
+                receiver.wait_briefly()

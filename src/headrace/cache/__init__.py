@@ -1,0 +1,8 @@
+"""`cache`: a finite dataset that is computed once, and kept in memory or in a file.
+
+A file is used again only while the pipeline's fingerprint is the one that it was made from.
+"""
+
+extensions: list[str] = []
+"""Modules that `values.register` more kinds of values, and are imported when one is first met.
+A file never names one. The package's root does, as they lie above this layer."""

@@ -1,0 +1,105 @@
+"""The node, and the decision whether the file that is there will do."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from headrace.cache import disk_store
+from headrace.cache.disk_file import MappedFile, drafting
+from headrace.cache.fingerprints import fingerprint
+from headrace.cache.memory import Cache
+from headrace.data.blocks import Block
+from headrace.graph.node import Node
+from headrace.graph.prepass import HiddenPass
+from headrace.operators.sharding import Shard
+from headrace.support.arguments import type_name
+from headrace.support.tags import NODE, tagged
+
+_OUT_OF_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+
+
+@tagged("operators.disk_cache.node.DiskCache", f"{NODE} _stages hidden")
+class DiskCache(Cache):
+    def __init__(self, parent: Node, folder: Any) -> None:
+        super().__init__(parent)
+        self.hidden = _Building(self.hidden.title, parent, _folder(folder) / _file_name(parent))
+
+
+def _folder(given: Any) -> Path:
+    path = os.fspath(given) if isinstance(given, str | os.PathLike) else None
+    if not isinstance(path, str):
+        raise TypeError(f"cache expected the path of a folder, but got {type_name(given)}.")
+    if not path or "://" in path:
+        raise ValueError(
+            f"cache expected a local folder, as it maps its file, but got "
+            f"{'a URL' if path else 'an empty path'}. For a cache in memory, give no path."
+        )
+    folder = Path(path).expanduser().absolute()
+    if folder.is_file():
+        raise NotADirectoryError(
+            f"cache expected a folder, but {folder} is a file. Choose another."
+        )
+    return folder
+
+
+def _file_name(node: Node) -> str:
+    """Ranks that cache their own parts can share a folder."""
+    while not isinstance(node, Shard):
+        inputs = (node.hidden.origin,) if isinstance(node, Cache) else node.inputs
+        sharded = [each for each in inputs if each is not None and each.sharded]
+        if not sharded:
+            return "data.cache"
+        node = sharded[0]
+    return f"shard-{node.index}-of-{node.count}.cache"
+
+
+@tagged("operators.disk_cache.node._Building")
+class _Building(HiddenPass[disk_store.Store]):
+    """A pass that has nothing to read if a file was made from the same things."""
+
+    def __init__(self, title: str, node: Node, path: Path) -> None:
+        super().__init__(title, node, self._build)
+        self._path = path
+        self._made_from: tuple[str, str] | None = None
+
+    @property
+    def node(self) -> Node | None:
+        if self._made_from is None:
+            with self._lock:
+                if self._made_from is None and self._work is not None:
+                    self._look_for_file(self._work[0])
+        return super().node
+
+    def _look_for_file(self, node: Node) -> None:
+        files, code, known = fingerprint(node)
+        if file := MappedFile.open(str(self._path)):
+            with contextlib.suppress(*disk_store.DAMAGE):
+                summary = json.loads(file.summary())
+                if files == summary["origin"]["files"] and code in summary["origin"]["code"]:
+                    found = disk_store.Store(file, disk_store.classes_of(summary, known))
+                    if found.index_is_sound():
+                        self._result, self._work = found, None
+        self._made_from = files, code
+
+    def _build(self, blocks: Iterator[Block]) -> disk_store.Store:
+        def origin() -> dict[str, Any]:
+            """A function may change what it captures, such as a memo, merely by running."""
+            files, code = self._made_from or ("", "")
+            return {"files": files, "code": [code, fingerprint(self.made_from()).code]}
+
+        try:
+            with drafting(self._path) as draft:
+                return disk_store.write(blocks, draft, origin)
+        except OSError as error:
+            if error.errno in _OUT_OF_ROOM:
+                error.add_note(
+                    f"Raised while the cache {self._path} was built. Nothing of it is kept. Make "
+                    "room there, or choose another folder."
+                )
+            raise

@@ -1,0 +1,291 @@
+"""Saved states: a loader's place as JSON, and the checks that it fits the loader it is given to.
+
+Every field is a scalar or a list of text, and the same fields are always there, so that checkpoint
+libraries which flatten or retype nested values leave a state whole.
+"""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Iterator, Mapping
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+from headrace.checkpoint import changed_mix
+from headrace.checkpoint.source_checks import Sources
+from headrace.checkpoint.start import Place
+from headrace.graph.context import skips
+from headrace.graph.context.skips import Skip
+from headrace.graph.describing import describe
+from headrace.graph.node import ElementWise, Node
+from headrace.graph.reordering import on_top, reordered
+from headrace.graph.state import columns
+from headrace.operators.batching import Batch
+from headrace.operators.filtering import SkipErrors
+from headrace.operators.sharding import Shard
+from headrace.support.arguments import type_name
+from headrace.support.errors import StateError
+from headrace.support.system.ranks import in_step
+
+VERSION = 2
+
+_FIELDS: dict[str, type] = {
+    "version": int,
+    "pipeline": list,
+    "epoch": int,
+    "taken": int,
+    "hint": str,
+    "dealt": int,
+    "reordered": bool,
+    "mixed": str,
+    "checksum": str,
+}
+_SINCE_VERSION_2: dict[str, type] = {
+    "skips": str,
+    "orders": str,
+    "datasets": str,
+    "before": str,
+    "rank": int,
+}
+
+_RANK_ARGUMENTS = re.compile(r"^shard\(.*|^batch\(n=\d+")
+
+
+class Dealing(NamedTuple):
+    """A `shard` of an `Indexed` with only maps and one batch after it. Then all ranks take from
+    one sequence at one pace, and how far they have got says all, on any number of ranks."""
+
+    shard: Shard
+    after: list[Node]
+    """Last first."""
+
+    per_step: int
+
+    @classmethod
+    def of(cls, node: Node) -> Dealing | None:
+        after: list[Node] = []
+        while node.indexed and isinstance(node, ElementWise | Batch):
+            after.append(node)
+            node = node.parent
+        sizes = [stage.demand(1) or 1 for stage in after if isinstance(stage, Batch)]
+        if not (isinstance(node, Shard) and node.indexed) or len(sizes) > 1:
+            return None
+        return cls(node, after, node.count * max(sizes, default=1))
+
+    def from_offset(self, offset: int) -> Node:
+        return on_top(self.after, self.shard.after(offset))
+
+
+def resumed(node: Node, start: Place) -> Node:
+    """The pipeline as it runs in the rest of the epoch of `start`."""
+    node = changed_mix.in_eras(node, start.mixed)
+    if start.offset and (dealing := Dealing.of(node)):
+        node = dealing.from_offset(start.offset)
+    return reordered(node) if start.reordered else node
+
+
+def skipping_stages(node: Node, *, is_read_again: bool = False) -> Iterator[int]:
+    """The number of each `skip_errors` whose input a resume may read again."""
+    if is_read_again and isinstance(node, SkipErrors):
+        yield node.number
+    for each in node.inputs:
+        yield from skipping_stages(each, is_read_again=is_read_again or node.reads_again)
+
+
+class States:
+    """Writes and reads the states of one pipeline."""
+
+    def __init__(self, node: Node) -> None:
+        self._pipeline = [describe(stage, **stage.size()) for stage in node.walk()]
+        self._digest = _digest(self._pipeline)
+        self._dealing = Dealing.of(node)
+        self._sources = Sources(node)
+        self._node = node
+        self._rank = in_step()
+
+    def write(self, start: Place, taken: int, hint: str, skipped: list[Skip]) -> dict[str, Any]:
+        dealing = self._dealing
+        state = {
+            "version": VERSION,
+            "pipeline": self._pipeline.copy(),
+            "epoch": start.epoch,
+            "taken": taken,
+            "hint": hint,
+            "dealt": 0 if dealing is None else start.offset + taken * dealing.per_step,
+            "reordered": start.reordered,
+            "mixed": start.mixed,
+            "skips": skips.as_text(skips.still_ahead(skipped, hint)) if skipped else "",
+            "orders": self._sources.orders,
+            "datasets": self._sources.own_states(),
+            "before": "" if taken or start.before is None else _as_text(start.before),
+            "rank": 0 if self._rank is None else self._rank.number,
+        }
+        state["checksum"] = _checksum(self._digest, state)
+        return state
+
+    def read(self, state: Any) -> Place:
+        """Datasets that have a state of their own are given theirs, once all is found to fit."""
+        _check_whole(state)
+        start = self._start_of(state)
+        self._check_rank(state, start)
+        if start.is_within_epoch:
+            self._sources.check_orders(state.get("orders", ""))
+        self._sources.load_own_states(state.get("datasets", ""))
+        before = state.get("before")
+        return start._replace(
+            before=Place(*columns.parse(before)) if before else None, is_loaded=True
+        )
+
+    def _check_rank(self, state: Mapping[str, Any], start: Place) -> None:
+        """Ranks may differ inside the user's functions, where no argument shows it."""
+        node, own = self._node, self._rank
+        if own is None or state.get("rank", own.number) == own.number:
+            return
+        is_one_count = node.indexed and not start.reordered  # which ranks in step have in common
+        is_told_apart = any(type(each) is Shard and each.count > 1 for each in node.walk())
+        has_own = state["datasets"] or state["before"]
+        if (has_own or (start.is_within_epoch and not is_one_count)) and not is_told_apart:
+            raise StateError(
+                f"This state was saved by rank {state['rank']}, but this is rank {own.number}, "
+                "whose stream may be another. Each rank needs the state that it saved itself."
+            )
+
+    def _start_of(self, state: Mapping[str, Any]) -> Place:
+        pipeline, mixed = _pinned_alike(state, self._pipeline), state["mixed"]
+        found = None if pipeline == self._pipeline else changed_mix.named_mix(self._node)
+        if found is not None:
+            at = len(pipeline) - len(found[1]) - 1
+            own_at = len(self._pipeline) - len(found[1]) - 1
+            before = changed_mix.inputs_in(pipeline, at, found[0].seed)
+            if before is not None and pipeline[at] != self._pipeline[own_at]:
+                now = changed_mix.inputs_in(self._pipeline, own_at, found[0].seed) or {}
+                for name in sorted(before.keys() & now.keys()):
+                    advice = f" For new data, give the mix's input {name!r} a new name."
+                    _compare(before[name].lines, now[name].lines, advice, first=before[name].first)
+                start = self._place(state, self._pipeline[: own_at + 1] + pipeline[at + 1 :])
+                if not (start.taken or start.offset):
+                    return start
+                node = resumed(self._node, start)
+                mixed = changed_mix.changed(node, (start.taken, start.hint), mixed, before)
+                renumbered = changed_mix.renumbered(start.skips, before, now, own_at - at)
+                return start._replace(mixed=mixed, skips=renumbered)
+        return self._place(state, pipeline)._replace(mixed=mixed)
+
+    def _place(self, state: Mapping[str, Any], pipeline: list[str]) -> Place:
+        epoch, dealt = state["epoch"], state["dealt"]
+        dealing = self._dealing
+        is_of_one_rank = state["reordered"] or (state["taken"] and not dealt)
+        if pipeline == self._pipeline or dealing is None or is_of_one_rank:
+            _compare(pipeline, self._pipeline, self._advice(state))
+            offset = dealt % dealing.per_step if dealing else 0
+            hint, skipped = columns.parse(state["hint"]), skips.parse(state.get("skips", ""))
+            return Place(epoch, state["taken"], hint, offset, state["reordered"], "", skipped)
+        kept = len(self._pipeline) - len(dealing.after) - 1
+        _compare(pipeline, self._pipeline, "", lenient_from=kept)
+        return _dealt_anew(dealing, epoch, dealt)
+
+    def _advice(self, state: Mapping[str, Any]) -> str:
+        if not any(line.startswith("shard(") for line in state["pipeline"]):
+            return ""
+        if self._dealing is not None and state["reordered"]:
+            return " With ordered=False, each rank needs the state that it saved itself."
+        return (
+            " Each rank needs the state that it saved itself, unless shard takes an Indexed and "
+            "only maps and one batch follow."
+        )
+
+
+def _as_text(place: Place) -> str:
+    return columns.as_text(place[:3])
+
+
+def _pinned_alike(state: Mapping[str, Any], own: list[str]) -> list[str]:
+    """The state's pipeline, with each `epoch(k)` of `own` that changes nothing in its epoch `k`.
+
+    So a state goes on once its shuffle has been pinned, to keep a held-out part out.
+    """
+    saved: list[str] = list(state["pipeline"])
+    if any(line.startswith(("repeat(", "mix(")) for line in own):
+        return saved  # Their inputs run at other epochs than the loader's.
+    for number, line in enumerate(own):
+        if line == f"epoch(k={state['epoch']})" and saved[number : number + 1] != [line]:
+            saved.insert(number, line)
+    return saved if len(saved) == len(own) else state["pipeline"]
+
+
+def _dealt_anew(dealing: Dealing, epoch: int, dealt: int) -> Place:
+    taken, offset = divmod(dealt, dealing.per_step)
+    if dealt >= dealing.shard.parent.length():
+        return Place(epoch, taken + 1)
+    try:
+        dealing.from_offset(offset).length()
+    except ValueError:
+        left = dealing.shard.parent.length() - dealt
+        raise StateError(
+            f"The state leaves {left:,} elements of its epoch, which do not divide evenly among "
+            f'{dealing.shard.count} ranks. Give shard a remainder: "drop", "pad" or "keep".'
+        ) from None
+    return Place(epoch, taken, None, offset)
+
+
+def _check_whole(state: Any) -> None:
+    if not isinstance(state, Mapping):
+        fix = "Parse it with json.loads first." if isinstance(state, str | bytes) else _AS_SAVED
+        raise StateError(f"Expected the dict from state_dict(), but got {type_name(state)}. {fix}")
+    version = state.get("version")
+    if type(version) is int and version > VERSION and "checksum" in state:
+        raise StateError(
+            f"This state has format version {version}, from a newer Headrace. This one reads up "
+            f"to version {VERSION}. Upgrade it with pip install --upgrade headrace."
+        )
+    fields = _FIELDS if type(version) is int and version == 1 else _FIELDS | _SINCE_VERSION_2
+    if missing := [name for name in fields if name not in state]:
+        cause = "is not a Headrace loader's" if len(missing) > len(fields) - 3 else "is cut"
+        raise StateError(f"This state {cause}: it lacks {', '.join(missing)}. {_AS_SAVED}")
+    if extra := [name for name in state if name not in fields]:
+        raise StateError(f"This state was edited: it has the field {extra[0]!a}. {_AS_SAVED}")
+    for name, kind in fields.items():
+        if type(state[name]) is not kind:
+            raise StateError(
+                f"This state was edited: expected {kind.__name__} as its {name}, but got "
+                f"{type_name(state[name])}. {_AS_SAVED}"
+            )
+    if (
+        version not in range(1, VERSION + 1)
+        or not all(type(line) is str for line in state["pipeline"])
+        or state["checksum"] != _checksum(_digest(state["pipeline"]), state)
+    ):
+        raise StateError(
+            f"This state was edited or cut: its contents do not match its checksum. {_AS_SAVED} "
+            "To start another epoch, call set_epoch."
+        )
+
+
+_AS_SAVED = "Pass it whole, as state_dict() gave it."
+
+
+def _compare(
+    saved: list[str], own: list[str], advice: str, lenient_from: int = 2**31, first: int = 0
+) -> None:
+    for number, pair in enumerate(zip_longest(saved, own, fillvalue=""), first):
+        then, now = pair
+        if number >= lenient_from:
+            then, now = (_RANK_ARGUMENTS.sub(lambda m: m[0][:5], line) for line in pair)
+        if then != now:
+            then, now = (line.encode("unicode_escape").decode() or "nothing" for line in pair)
+            raise StateError(
+                f"This state is from another pipeline: its stage {number + 1} is {then}, but this "
+                f"loader's is {now}. Build the pipeline as it was, or start afresh.{advice}"
+            )
+
+
+def _digest(pipeline: list[str]) -> int:
+    return zlib.crc32("\n".join(pipeline).encode("ascii", "replace"))
+
+
+def _checksum(digest: int, state: Mapping[str, Any]) -> str:
+    text = "{epoch} {taken} {hint} {dealt} {reordered:d}{mixed}".format_map(state)
+    if state["version"] > 1:
+        text += " {skips} {orders} {datasets} {before} {rank}".format_map(state)
+    return f"{zlib.crc32(text.encode('ascii', 'replace'), digest):08x}"

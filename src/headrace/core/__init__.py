@@ -1,1 +1,0 @@
-"""Nodes, blocks, trees, keyed randomness and errors. Nothing here knows an operator."""

@@ -1,0 +1,105 @@
+"""What would make a slow stage faster. Each rule gives advice only where it would help."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from headrace.diagnosis.facts import Facts, Work
+from headrace.operators.calls.calling import RowWise
+from headrace.operators.expand import ExpandByFunction
+from headrace.operators.filtering import Filter
+from headrace.operators.mapping import Map
+from headrace.operators.sources import Generate
+
+MOSTLY_WAITING = 0.7
+QUICK_CALL_SECONDS = 50e-6
+MOST_SUGGESTED_CALLS = 256
+MOST_FACTOR = 8.0
+
+
+def advice_for(stage: Work, facts: Facts, factor: float) -> tuple[str, ...]:
+    """`factor` is how many times faster the pipeline should be."""
+    rules = _batching(stage, facts), _filtering(stage, facts), _caching(stage, facts)
+    width = _widening(stage, facts, min(factor, MOST_FACTOR))
+    return *width, *(advice for rule in rules for advice in rule)
+
+
+def _widening(stage: Work, facts: Facts, factor: float) -> Iterator[str]:
+    node, wanted = stage.node, math.ceil(1.2 * factor * stage.width)
+    waits = stage.blocked > MOSTLY_WAITING * stage.seconds
+    if node.concurrency > 1 and waits:
+        yield f"Raise the concurrency of {stage.label} from {node.concurrency} to about {wanted}."
+    elif isinstance(node, Map) and waits:
+        calls = min(MOST_SUGGESTED_CALLS, 2 * wanted)
+        yield f"{stage.label} mostly waits, so let its calls overlap: map(fn, concurrency={calls})."
+    elif not facts.workers:
+        return
+    elif isinstance(node, Generate) or (stage.post.most == 1 and stage.post.in_pool):
+        yield (
+            "A generator runs on one worker, so more workers would not help. Move its work into a "
+            "map after it, or run several: hr.range(n).interleave(fn)."
+        )
+    elif not stage.post.in_pool:
+        yield (
+            f"{stage.label} depends on order and runs on one thread, so more workers would not "
+            "help. Move its work into a map, or cache() before it so that it works by position."
+        )
+    elif isinstance(node, ExpandByFunction) and stage.post.most <= facts.workers:
+        yield f"Only {stage.post.most} of its iterators are open at once. Raise interleave's cycle."
+    elif facts.mode == "thread" and not waits:
+        yield 'Threads share one GIL with the consumer. Use mode="process".'
+    elif waits:
+        yield f"{stage.label} mostly waits, so more workers would help: workers={wanted}."
+    elif facts.workers < facts.cores and facts.workers_are_fixed:
+        most = min(wanted, facts.cores)
+        yield f"More workers would help: workers={most}, or leave workers out."
+    elif facts.workers >= facts.cores:
+        yield f"All {facts.cores} cores are in use, so more workers would not help."
+
+
+def _batching(stage: Work, facts: Facts) -> Iterator[str]:
+    def is_quick(work: Work) -> bool:
+        per_row = isinstance(work.node, RowWise) and work.node.step is not None
+        return per_row and 0 < work.seconds_each < QUICK_CALL_SECONDS
+
+    quick = [work for work in facts.stages if is_quick(work) and work.post == stage.post]
+    if quick and 2 * sum(work.seconds for work in quick) >= stage.seconds:
+        names = ", ".join(dict.fromkeys(work.label for work in quick))
+        yield (
+            f"Calls this short are mostly Python's overhead. Write {names} for many rows at once, "
+            "and pass batched=True."
+        )
+
+
+def _filtering(stage: Work, facts: Facts) -> Iterator[str]:
+    if isinstance(stage.node, Filter) or not stage.node.inputs:
+        return
+    for later in facts.stages:
+        drops = isinstance(later.node, Filter) and 2 * later.elements_out < later.elements_in
+        if drops and stage.node in later.node.walk():
+            share = 1 - later.elements_out / later.elements_in
+            yield (
+                f"{later.label} drops {share:.0%} of what {stage.label} has worked on. "
+                "Filter before that stage, if the test can be made there."
+            )
+            return
+
+
+def _caching(stage: Work, facts: Facts) -> Iterator[str]:
+    if stage.once or stage.node.endless or stage.node.in_memory or isinstance(stage.node, Generate):
+        return
+    if any(isinstance(node, Generate | ExpandByFunction) for node in stage.node.walk()):
+        return  # nobody can tell whether those end, or give the same again
+    if stage.node.unpinned is None:
+        last = stage
+        for later in facts.stages[facts.stages.index(stage) + 1 :]:
+            if not isinstance(later.node, RowWise) or later.node.inputs != (last.node,):
+                break
+            last = later
+        yield (
+            f"Its output is the same in every epoch, so cache() after {last.label} would compute "
+            "it once; cache(path) if it is too large for memory."
+        )
+    elif stage.node.unpinned == "shuffle" and isinstance(stage.node, RowWise):
+        yield f"Move the shuffle after {stage.label}, and cache() between them to compute it once."

@@ -1,0 +1,84 @@
+"""The order of steps under `shuffle(buffer=...)`: drawn in turn from a pool of open episodes.
+
+Episodes enter the pool in a random order, and each gives its steps in a random order. It stays with
+one worker, which fetches what its samples need in large pieces and holds that encoded. So remote
+data is read once an epoch, and a sample is decoded only when its turn is near.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from headrace.data.blocks import Block, Rows
+from headrace.data.keys import Positions, hash_ints, source_keys
+from headrace.episodes.columns import Column, spans_of
+from headrace.graph.context.run import Run
+from headrace.graph.node import Node, Stage
+from headrace.graph.state.cursor import Cursor
+from headrace.operators.expand import Expand, Parts
+from headrace.operators.sources import Items
+from headrace.storage import Span, holding
+from headrace.support.tags import STAGE, tagged
+
+if TYPE_CHECKING:
+    from headrace.episodes.sampling.steps import Anchors
+
+POOLED_EPISODES = 32
+"""The order depends on it, so it is fixed."""
+
+HELD_BYTES = 128 << 20
+"""For each episode. The columns that do not fit are read as samples need them."""
+
+
+@tagged("episodes.pool.Pool", f"{STAGE} _open_inner _anchors _permute")
+class Pool(Expand):
+    _cycle = POOLED_EPISODES
+
+    def __init__(self, anchors: Anchors, permute: Callable[[Node], Node]) -> None:
+        super().__init__(anchors.name, permute(_Numbers(anchors)), permute)
+        self._anchors = anchors
+        self._permute = permute
+
+    def arguments(self) -> dict[str, Any]:
+        return self._anchors.arguments()
+
+    def inner(self, element: int, key: int, run: Run, cursor: Cursor) -> Parts:
+        anchors = self._anchors
+        first, stop = anchors.hidden.result().firsts[element : element + 2].tolist()
+        if cursor.count >= stop - first:
+            return
+        shuffled = self._permute(Items("steps", range(first, stop)))
+        blocks = shuffled.read(
+            np.arange(cursor.count, stop - first), run.at_epoch(hash_ints(run.epoch, key))
+        )
+        positions = np.concatenate([block.rows() for block in blocks])
+        with holding(_within_limit(anchors.columns_read(element, run))):
+            yield from anchors.read(positions, run)
+
+
+@tagged("episodes.pool._Numbers", f"{STAGE} hidden")
+class _Numbers(Stage):
+    """The number of each episode."""
+
+    def __init__(self, anchors: Anchors) -> None:
+        super().__init__("episodes", anchors.inputs[0])
+        self.hidden = anchors.hidden
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        if len(positions):
+            yield Rows(positions.tolist(), source_keys(positions))
+
+
+def _within_limit(columns: Iterable[Column]) -> Iterator[Span]:
+    room = HELD_BYTES
+    for spans in sorted(map(spans_of, columns), key=_size):
+        room -= _size(spans)
+        if room >= 0:
+            yield from spans
+
+
+def _size(spans: list[Span]) -> int:
+    return sum(span.stop - span.start for span in spans)

@@ -1,0 +1,1 @@
+"""How messages, blocks and exceptions are laid out to leave a process."""

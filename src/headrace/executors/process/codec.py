@@ -1,0 +1,88 @@
+"""Blocks into shared memory and out again."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from headrace import _native
+from headrace.data.blocks import Block, Failure
+from headrace.data.keys import Keys, Positions
+from headrace.executors.packing.format import (
+    Slots,
+    pack_failure,
+    unpack_failure,
+)
+from headrace.executors.packing.reader import Reader
+from headrace.executors.packing.writer import Writer
+from headrace.executors.process.portability import Layout, out_of_memory
+from headrace.protocol.messages import DATA, Parcel
+
+
+class SharedCodec:
+    def __init__(self, memory: _native.Memory, layout: Layout) -> None:
+        self.memory = memory
+        self._layout = layout
+
+    def prepare_thread(self) -> None:
+        self.memory.place_arrays()
+
+    def pack(self, block: Block, *, final: bool) -> Parcel:
+        if isinstance(block, Packed) and (parcel := block.pass_on()):
+            return parcel
+        block = block.opened()
+        if isinstance(block, Failure):
+            return pack_failure(block)
+        try:
+            return Writer(self.memory, final=final).pack(block)
+        except OSError as error:
+            raise out_of_memory(error, self._layout) from None
+
+    def receive(self, parcel: Parcel) -> Block:
+        return Packed(self.memory, parcel) if parcel.kind == DATA else unpack_failure(parcel)
+
+    def deliver(self, parcel: Parcel) -> list[Any]:
+        if parcel.kind != DATA:
+            return self.receive(parcel).rows()
+        return Reader(self.memory, parcel, for_consumer=True).block().rows()
+
+
+class Packed(Block):
+    """Unpacked only when looked into, so a stage such as `take` passes it on untouched."""
+
+    __slots__ = ("_block", "_length", "_memory", "_nbytes", "_parcel")
+
+    def __init__(self, memory: Slots, parcel: Parcel) -> None:
+        self._memory = memory
+        self._parcel: Parcel | None = parcel
+        self._length, self._nbytes = parcel.length, parcel.nbytes
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def keys(self) -> Keys:  # type: ignore[override]
+        return self.opened().keys
+
+    def nbytes(self) -> int:
+        return self._nbytes
+
+    def rows(self) -> list[Any]:
+        return self.opened().rows()
+
+    def select(self, which: slice | Positions) -> Block:
+        return self.opened().select(which)
+
+    def opened(self) -> Block:
+        if parcel := self.pass_on():
+            self._block = Reader(self._memory, parcel, for_consumer=False).block()
+        return self._block
+
+    def pass_on(self) -> Parcel | None:
+        parcel, self._parcel = self._parcel, None
+        return parcel
+
+    def __del__(self) -> None:
+        if parcel := self.pass_on():
+            body, _, _, addresses = parcel.contents
+            for address in [body, *addresses] if isinstance(body, int) else addresses:
+                self._memory.release(address)

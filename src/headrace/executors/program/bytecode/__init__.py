@@ -1,0 +1,1 @@
+"""What the user's compiled code names, assigns and resets."""

@@ -1,0 +1,262 @@
+"""Finds where the user's code assigns or edits a name, by reading its bytecode.
+
+Some changes show in no variable that is compared: one to a library's class, or a reset of something
+that only workers fill. The code that makes them does show. It is not known whether that code has
+run, so a write is only ever a reason to look at a value, or to send it again.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dis
+import enum
+import functools
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
+
+from headrace.executors.program.bytecode import names
+from headrace.support.modules import SCRIPT
+
+CONSTRUCTORS = "__init__", "__post_init__"
+
+_EDITING_METHODS = frozenset(
+    {"add", "append", "extend", "fill", "insert", "pop", "remove", "setdefault", "sort", "update"}
+)
+_LOADS_GLOBAL = "LOAD_GLOBAL", "LOAD_NAME"
+_LOADS_VARIABLE = (*_LOADS_GLOBAL, "LOAD_FAST", "LOAD_DEREF")
+_SETATTR = re.compile(r"\bsetattr ((?:\w+ )+)<'(\w+)'>")
+_UNLOCKS = re.compile(r"<(True|1)> (\S+ ){1,6}writeable=|\bsetflags <(True|1)>")
+
+
+class How(enum.Enum):
+    ASSIGN = enum.auto()
+    CLEAR = enum.auto()
+    EDIT = enum.auto()
+
+
+class Write(NamedTuple):
+    path: tuple[str, ...]
+    """The parts of a dotted name. The first is empty where that starts with an expression."""
+
+    how: How
+    code: CodeType
+    item: str | None = None
+    """The key, of an edit such as `options["size"] = 1`."""
+
+    @property
+    def is_to_self(self) -> bool:
+        return len(self.path) == 2 and self.path[0] == "self"
+
+
+class _Scan(NamedTuple):
+    module: ModuleType
+    codes: list[CodeType]
+    through_globals: list[Write]
+
+
+_scans: dict[str, _Scan] = {}
+
+
+def scan(own: dict[str, ModuleType]) -> None:
+    """Makes the functions below answer for these modules and the script."""
+    script = sys.modules[SCRIPT]
+    cells = vars(script).get("_ih", ()) if "get_ipython" in vars(script) else ()
+    modules = {**own, SCRIPT: script, **dict.fromkeys(cells, script)}
+    if len(modules) == len(_scans) and all(
+        name in _scans and _scans[name].module is module for name, module in modules.items()
+    ):
+        return
+    for name in _scans.keys() - modules.keys():
+        del _scans[name]
+    for name, module in modules.items():
+        if name not in _scans or _scans[name].module is not module:
+            top = _compiled(name) if name in cells else names.top_level_code(module)
+            codes = list(nested(top)) if top else []
+            likely = (
+                code
+                for code in codes
+                if "setattr" in code.co_names or _WRITES_THROUGH_GLOBAL.search(code.co_code[::2])
+            )
+            found = [each for code in likely for each in writes_in(code)]
+            _scans[name] = _Scan(module, codes, found)
+    for each in _naming, words, beside_setattr:
+        each.cache_clear()
+
+
+def _compiled(cell: str) -> CodeType | None:
+    with contextlib.suppress(SyntaxError):
+        code: CodeType = compile(cell, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+        return code
+    return None
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """It, and the code of all that it defines."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested(constant)
+
+
+def through_globals() -> Iterator[tuple[dict[str, Any], Write]]:
+    """Writes such as `library.Class.size = 1`, each with the globals of its module."""
+    for each in _scans.values():
+        for write in each.through_globals:
+            yield vars(each.module), write
+
+
+@functools.cache
+def words() -> frozenset[str]:
+    """All names in the program, and all parts of its texts that could be a dotted name."""
+    codes = [code for each in _scans.values() for code in each.codes]
+    texts = (each for code in codes for each in _texts_in(code.co_consts))
+    found = {*(name for code in codes for name in code.co_names), *texts}
+    return frozenset(part for word in found for part in word.split(".") if part.isidentifier())
+
+
+def _texts_in(constants: Iterable[Any]) -> Iterator[str]:
+    for each in constants:
+        if type(each) is str and " " not in each:
+            yield each
+        elif type(each) in (tuple, frozenset):
+            yield from _texts_in(each)
+
+
+@functools.cache
+def beside_setattr() -> list[tuple[dict[str, Any], tuple[str, ...], frozenset[str]]]:
+    """For each piece of code that calls `setattr`: its globals, its names and its texts."""
+    return [
+        (vars(each.module), code.co_names, frozenset(_texts_in(code.co_consts)))
+        for each in _scans.values()
+        for code in each.codes
+        if "setattr" in code.co_names
+    ]
+
+
+def unlocks_arrays() -> bool:
+    """Whether the program may make a read-only array writable again."""
+    codes = _naming("writeable") + _naming("setflags")
+    return any(_UNLOCKS.search(spelled(code)) for code in codes)
+
+
+@functools.lru_cache(names.MOST_REMEMBERED)
+def spelled(code: CodeType) -> str:
+    """A word for each instruction, to search for idioms: what it loads, or else its operation."""
+
+    def word(step: dis.Instruction) -> str:
+        if not step.opname.startswith("LOAD"):
+            return f"{step.argval}=" if step.opname == "STORE_ATTR" else step.opname
+        is_name = step.opcode not in dis.hasconst and type(step.argval) is str
+        return step.argval if is_name else f"<{step.argval!r:.80}>".replace(" ", "_")
+
+    steps = (step for step in names.steps_of(code) if step.opname not in ("PRECALL", "KW_NAMES"))
+    return "".join(f"{word(step)} " for step in steps)
+
+
+def to(name: str) -> list[Write]:
+    """All writes to variables and attributes of that name."""
+    return [each for code in _naming(name) for each in writes_in(code) if each.path[-1] == name]
+
+
+def is_called(code: CodeType) -> bool:
+    """Whether it is a module's top level, or some code reads its name."""
+    name = code.co_name
+    return name == "<module>" or any(name in _read_by(each) for each in _naming(name))
+
+
+def is_called_by_import(code: CodeType) -> bool:
+    """Whether it is a module's top level, or that of its file reads its name."""
+    return code.co_name == "<module>" or any(
+        (each.co_name, each.co_filename) == ("<module>", code.co_filename)
+        and code.co_name in _read_by(each)
+        for each in _naming(code.co_name)
+    )
+
+
+@functools.lru_cache(names.MOST_REMEMBERED)
+def _naming(name: str) -> list[CodeType]:
+    return [
+        code
+        for each in _scans.values()
+        for code in each.codes
+        if name in code.co_names or ("setattr" in code.co_names and name in code.co_consts)
+    ]
+
+
+@functools.lru_cache(names.MOST_REMEMBERED)
+def _read_by(code: CodeType) -> frozenset[str]:
+    steps = dis.get_instructions(code)
+    return frozenset(s.argval for s in steps if s.opcode in dis.hasname and "LOAD" in s.opname)
+
+
+@functools.lru_cache(names.MOST_REMEMBERED)
+def writes_in(code: CodeType) -> tuple[Write, ...]:
+    """Without those of the functions that it defines, and the first binding of each global."""
+    found: list[Write] = []
+    defined: set[str] = set()
+    path: list[str] = [""]  # the dotted name whose value is on top of the stack
+    starting_at: dict[Any, list[str]] = {}
+    unplaced: list[tuple[dis.Instruction, list[str]]] = []  # each with the step before it
+    steps = list(names.steps_of(code))
+    for before, step in zip([steps[0], *steps], steps, strict=False):
+        operation, name = step.opname, step.argval
+        start = step.positions and (step.positions.lineno, step.positions.col_offset)
+        if operation.startswith(_LOADS_VARIABLE):
+            path = starting_at[start] = [name]
+            if start is None:
+                unplaced.append((before, path))
+            continue
+        if operation in ("LOAD_ATTR", "LOAD_METHOD"):
+            if before.opname == "COPY":  # as in `a.b += 1`
+                found.append(Write((*path, name), How.ASSIGN, code))
+            elif name == "clear" or name in _EDITING_METHODS:
+                found.append(Write(tuple(path), How.CLEAR if name == "clear" else How.EDIT, code))
+            path.append(name)
+            continue
+        if operation == "STORE_ATTR" and before.opname != "SWAP":
+            found.append(Write((*path, name), How.ASSIGN, code))
+        elif operation in ("STORE_SUBSCR", "STORE_SLICE"):
+            key = before.argval if before.opname == "LOAD_CONST" else None
+            item = key if type(key) is str else None
+            # A name with no position is the container's, unless it is within the brackets.
+            outside = (each for other, each in reversed(unplaced) if not _is_within(other, step))
+            if container := starting_at.get(start) or next(outside, None):
+                found.append(Write(tuple(container), How.EDIT, code, item))
+        elif operation in ("STORE_GLOBAL", "STORE_NAME"):
+            if name in defined or (operation == "STORE_GLOBAL" and code.co_name != "<module>"):
+                found.append(Write((name,), How.ASSIGN, code))
+            defined.add(name)
+        if operation != "COPY":
+            path = [""]
+    for owner, name in _SETATTR.findall(spelled(code)) if "setattr" in code.co_names else ():
+        found.append(Write((*owner.split(), name), How.ASSIGN, code))
+    return tuple(found)
+
+
+def _is_within(inner: dis.Instruction, outer: dis.Instruction) -> bool:
+    line, _, column, _ = (each or 0 for each in inner.positions or dis.Positions())
+    first, last, left, right = (each or 0 for each in outer.positions or dis.Positions())
+    return (first, left) <= (line, column) < (last, right)
+
+
+def _any_of(*operations: str) -> bytes:
+    """Of those that this version of Python has."""
+    return b"[" + re.escape(bytes(dis.opmap[o] for o in operations if o in dis.opmap)) + b"]"
+
+
+# Disassembling a whole project takes seconds, so a search of the bare opcodes picks the code first.
+_WRITES_THROUGH_GLOBAL = re.compile(
+    b"%s%s*(%s|%s%s*%s)"
+    % (
+        _any_of(*_LOADS_GLOBAL),
+        _any_of("CACHE", "EXTENDED_ARG", "LOAD_ATTR"),
+        _any_of("STORE_ATTR"),
+        _any_of("LOAD_CONST", "LOAD_SMALL_INT"),
+        _any_of("CACHE"),
+        _any_of("STORE_SUBSCR"),
+    )
+)

@@ -1,0 +1,115 @@
+"""A worker's imports: each of your modules from the trainer's file, and a call after each import.
+
+`sys.path` alone does not tell the file: a module may have been loaded by its path, or through an
+entry that is gone or relative. The worker would then find nothing, or a namesake.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from headrace.executors.program.manifest import Origin
+from headrace.executors.program.modules import overwrites
+from headrace.support import modules
+
+
+def origins(own: dict[str, ModuleType]) -> dict[str, Origin]:
+    found = {}
+    for name, module in own.items():
+        folders = vars(module).get("__path__")
+        found[name] = Origin(str(module.__file__), None if folders is None else list(folders))
+    return found
+
+
+class _Finished(threading.local):
+    def __init__(self) -> None:
+        self.names: list[str] = []
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.origins: dict[str, Origin] = {}
+        self.after: Callable[[list[str]], None]
+        self.around: Callable[[], AbstractContextManager[Any]]
+        self._finished = _Finished()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = self._at_origin(name, path)
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = spec or finder.find_spec(name, path, target)
+        if spec is not None and isinstance(spec.loader, SourceFileLoader):
+            self._watch(name, spec.loader)
+        return spec
+
+    def _at_origin(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        origin = self.origins.get(name)
+        if origin is None or not Path(origin.file).is_file():  # it may be in a zip
+            return None
+        usual = PathFinder.find_spec(name, path)
+        if usual is not None and usual.origin == origin.file:
+            return None
+        return spec_from_file_location(name, origin.file, submodule_search_locations=origin.folders)
+
+    def _watch(self, name: str, loader: Any) -> None:
+        execute = loader.exec_module
+
+        def execute_and_tell(module: ModuleType) -> None:
+            vars(loader).pop("exec_module", None)
+            is_outermost = not modules.imports.depth
+            modules.imports.depth += 1
+            try:
+                with ExitStack() as stack:
+                    if is_outermost and _is_own(module):
+                        stack.enter_context(self.around())
+                        stack.enter_context(overwrites.prevented())
+                    execute(module)
+                self._finished.names.append(name)
+            finally:
+                modules.imports.depth -= 1
+            if is_outermost:
+                finished, self._finished.names = self._finished.names, []
+                self.after(finished)
+
+        loader.exec_module = execute_and_tell
+
+
+def _is_own(module: ModuleType) -> bool:
+    return not modules.is_installed(module)
+
+
+class _LastResort:
+    """Makes up the packages above such a module, where they are only folders."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        below = [each for known, each in _finder.origins.items() if known.startswith(f"{name}.")]
+        if any(Path(each.file).is_file() for each in below):
+            return ModuleSpec(name, None, is_package=True)
+        return None
+
+
+_finder = _Finder()
+
+
+def watch(
+    known: dict[str, Origin],
+    after: Callable[[list[str]], None],
+    around: Callable[[], AbstractContextManager[Any]],
+) -> None:
+    """`after` is told of the modules that an import has loaded, once no other is under way.
+    Each such import of a module of the user's runs within `around()`."""
+    _finder.origins |= known
+    _finder.after, _finder.around = after, around
+    if _finder not in sys.meta_path:
+        sys.meta_path[:] = [_finder, *sys.meta_path, _LastResort()]

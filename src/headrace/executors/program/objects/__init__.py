@@ -1,0 +1,1 @@
+"""How each kind of object that pickle gets wrong is taken apart and rebuilt."""

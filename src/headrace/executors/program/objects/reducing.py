@@ -1,0 +1,318 @@
+"""How each kind of object is taken apart, in the terms of pickle's `__reduce__`."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import io
+import marshal
+import pickle
+import sys
+import threading
+import weakref
+from contextvars import ContextVar
+from pathlib import Path, PurePath
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, cast
+
+import cloudpickle
+import numpy as np
+
+from headrace.data import tensors
+from headrace.executors.program.bytecode import names
+from headrace.executors.program.objects import (
+    finalizers,
+    generators,
+    handles,
+    own_pickling,
+    rebuilding,
+    thread_locals,
+)
+from headrace.support import modules, pickling
+
+Reduced = tuple[Any, ...]
+
+_FUNCTION_ATTRIBUTES = (
+    "__name__",
+    "__qualname__",
+    "__module__",
+    "__defaults__",
+    "__kwdefaults__",
+    "__dict__",
+)
+_PICKLE_METHODS = "__reduce__", "__reduce_ex__", "__getstate__"
+_GIVEN_TO_ALL = "__name__", "__builtins__"
+_CONSTANTS = frozenset({type(None), bool, int, float, complex, str, bytes})
+
+_IS_HEAP_TYPE = 1 << 9
+_DISPATCHER = cast(FunctionType, functools.singledispatch(len)).__code__
+
+_cloudpickler = cloudpickle.Pickler(io.BytesIO(), 5)
+
+
+def is_constant(value: Any) -> bool:
+    kind = type(value)
+    return kind in _CONSTANTS or (kind is tuple and all(map(is_constant, value)))
+
+
+def is_class(value: object) -> bool:
+    return issubclass(type(value), type)
+
+
+def is_engine(kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] == "headrace"
+
+
+def is_own(definition: Any) -> bool:
+    """Whether a function or class is the user's: from a script, or a module that is no library."""
+    if type(definition) is FunctionType:
+        module = names.module_of(definition)
+        is_made_up = module is None and definition.__code__.co_filename == "<string>"
+        home = names.importable(definition.__module__) if is_made_up else module
+    else:
+        home = names.importable(getattr(definition, "__module__", None))
+    return home is None or not names.is_library(home)
+
+
+def travels_by_value(definition: Any) -> bool:
+    """So does a function that holds values, as an import would give it those of the start."""
+    if is_class(definition):
+        return not names.is_found_by_name(definition) and _can_be_copied(definition)
+    if not names.is_found_by_name(definition):
+        return True
+    if is_dispatcher(definition):
+        return is_own(definition.__wrapped__)
+    if type(definition) is not FunctionType or not is_own(definition):
+        return False
+    defaults = *(definition.__defaults__ or ()), *(definition.__kwdefaults__ or {}).values()
+    cells = set(definition.__code__.co_freevars) - {"__class__"}
+    return bool(cells or vars(definition)) or not is_constant(defaults) or _was_edited(definition)
+
+
+def _was_edited(function: FunctionType) -> bool:
+    """Whether a worker's import might find other code in its file than the trainer runs."""
+    try:
+        return Path(function.__code__.co_filename).stat().st_mtime > modules.PROGRAM_START
+    except OSError:
+        return False
+
+
+def is_dispatcher(value: Any) -> bool:
+    """Whether `functools.singledispatch` has made it."""
+    return type(value) is FunctionType and value.__code__ is _DISPATCHER
+
+
+def _can_be_copied(cls: type) -> bool:
+    """Types that are built in have no name to be found by, and cannot be copied either."""
+    return cls.__module__ != "builtins" and bool(cls.__flags__ & _IS_HEAP_TYPE)
+
+
+def namespace_of(function: FunctionType) -> str:
+    """Its module's name, or one for globals that belong to no module that can be imported."""
+    variables = function.__globals__
+    name = str(variables.get("__name__"))
+    return name if names.module_of(function) else f"{name} at {id(variables):x}"
+
+
+def closure_of(function: FunctionType) -> dict[int, Any]:
+    """The contents of its cells, by number, but for those that have no value yet."""
+    contents = {}
+    for number, cell in enumerate(function.__closure__ or ()):
+        with contextlib.suppress(ValueError):
+            contents[number] = cell.cell_contents
+    return contents
+
+
+def variables_read_by(function: FunctionType) -> tuple[str, ...]:
+    """Those that a worker must give it, where it does not import the function's module."""
+    if not is_own(function):
+        return ()
+    named, variables = names.names_in(function.__code__).variables, function.__globals__
+    if "globals" in named or "eval" in named:
+        named = (*named, *(name for name in variables if not name.startswith("_")))
+    return tuple(name for name in named if name in variables and name not in _GIVEN_TO_ALL)
+
+
+def reduce_function(function: FunctionType) -> Reduced:
+    if is_dispatcher(function):
+        wrapped, registry = vars(function)["__wrapped__"], dict(vars(function)["registry"])
+        return (
+            functools.singledispatch,
+            (wrapped,),
+            registry,
+            None,
+            None,
+            rebuilding.fill_dispatcher,
+        )
+    attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
+    cells = function.__closure__ or ()
+    module, home = namespace_of(function), names.module_of(function)
+    # A lambda of the user's needs no import of its module, which may be one that starts training.
+    imported = home is not None and (names.is_library(home) or "<" not in function.__qualname__)
+    arguments = _marshalled(function.__code__, function.__code__.co_filename), module, imported
+    state = attributes, closure_of(function), module, variables_read_by(function)
+    create = rebuilding.function, (*arguments, tuple(map(id, cells)))
+    return *create, state, None, None, rebuilding.fill_function
+
+
+@functools.lru_cache(names.MOST_REMEMBERED)
+def _marshalled(code: CodeType, file: str) -> bytes:
+    """Once, since the bytes depend on reference counts. Equal code may be from another `file`."""
+    return marshal.dumps(code)
+
+
+def reduce_class(cls: type) -> Reduced:
+    pickling.Pickler(io.BytesIO())  # It makes cloudpickle copy the classes of a spawned script.
+    pickling.keep_as_it_is(cls)
+    create, arguments, (members, slots), *rest = _cloudpickler.reducer_override(cls)
+    members.pop("__slotnames__", None)  # Pickle caches this, which is no change of the program.
+    if type(members.get("__del__")) is FunctionType:  # Old copies may outlive this filling.
+        members["__del__"] = finalizers.Guard(members["__del__"])
+    if issubclass(cls, enum.Enum):  # Cloudpickle gives each member its name and value only.
+        of_members = {name: attributes_of(each) for name, each in cls.__members__.items()}
+        state = rest[-1], (members, slots), of_members
+        return create, arguments, state, None, None, rebuilding.fill_enum
+    return create, arguments, (members, slots), *rest
+
+
+def attributes_of(member: enum.Enum) -> dict[str, Any]:
+    """Those that the user has given it."""
+    return {name: each for name, each in vars(member).items() if not name.endswith("_")}
+
+
+def reduce_named(definition: Any) -> Any:
+    """For what does not travel by value. Pickle itself names all but some built-in types."""
+    is_odd = is_class(definition) and not names.is_found_by_name(definition)
+    return _cloudpickler.reducer_override(definition) if is_odd else NotImplemented
+
+
+def reduce_by_name(definition: Any) -> Reduced:
+    return rebuilding.by_name, (definition.__module__, definition.__qualname__)
+
+
+def reduce_object(value: Any) -> Reduced | str:
+    """For anything but a function, a class and the built-in containers."""
+    kind = type(value)
+    if names.is_module(value):
+        return _reduce_module(value)
+    if kind is ContextVar and (current := value.get(value)) is not value:
+        return rebuilding.context_variable, (value.name, current)
+    if kind is weakref.WeakValueDictionary:  # In a worker, nothing else would hold the values.
+        return dict, (), None, None, iter(list(value.items()))
+    if kind is threading.local or (thread_locals.is_plain_subclass(kind) and is_own(kind)):
+        return thread_locals.reduce_local(value)
+    if tensors.is_plain(value):
+        return tensors.reduced(value)
+    if generators.is_generator(value):
+        for place, generator in generators.global_generators().items():
+            if value is generator:  # as through `from random import choice`
+                return rebuilding.by_name, tuple(place.split(":"))
+    if kind is MethodType and _is_found_on_its_class(value):
+        return getattr, (value.__self__, value.__name__)
+    if kind is functools.cached_property:  # which holds a lock
+        return kind, (value.func,), {"attrname": value.attrname}
+    if kind is CodeType:
+        return marshal.loads, (_marshalled(value, value.co_filename),)
+    try:
+        return handles.reduce_handle(value) or _as_pickle_would(value)
+    except Exception:
+        if (home := _place_in_library(value)) is None:
+            raise
+        return rebuilding.by_name, tuple(home.split(":"))
+
+
+def _is_found_on_its_class(method: Any) -> bool:
+    cls = method.__self__ if is_class(method.__self__) else type(method.__self__)
+    found = getattr(cls, getattr(method, "__name__", ""), None)
+    return names.is_found_by_name(cls) and getattr(found, "__func__", found) is method.__func__
+
+
+def _reduce_module(module: ModuleType) -> Reduced:
+    variables = names.variables_of(module)
+    name = variables.get("__name__")
+    if names.importable(name) is not None:
+        return rebuilding.by_name, (name,)
+    # It was made at run time, as a config that is loaded by its path is.
+    state = {name: each for name, each in variables.items() if not name.startswith("__")}
+    return ModuleType, (str(name),), state
+
+
+def _as_pickle_would(value: Any) -> Reduced | str:
+    kind = type(value)
+    reducer = _cloudpickler.dispatch_table.get(kind)
+    reduced: Reduced | str = reducer(value) if reducer else value.__reduce_ex__(5)
+    if isinstance(reduced, str):
+        return reduced
+    if finalizers.has_finalizer(kind):
+        reduced = finalizers.make_copy, reduced[:2], *reduced[2:]
+    if len(reduced) > 5:
+        return reduced
+    state, *items = [*reduced[2:], None, None, None][:3]
+    if settings := _settings_beside(value, state):
+        return *reduced[:2], (state, settings), *items, own_pickling.fill
+    if hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__"):
+        return *reduced, *[None] * (5 - len(reduced)), rebuilding.fill_attributes
+    return reduced
+
+
+def _settings_beside(value: Any, state: Any) -> dict[str, Any]:
+    """The attributes that its own way of pickling would lose."""
+    kind = type(value)
+    if type(state) is dict and "_ezpickle_args" in state:
+        # Gymnasium would only construct the environment again, and lose a level set later.
+        return {n: v for n, v in vars(value).items() if n[0] != "_" and is_constant(v)}
+    if not kind.__dictoffset__ or issubclass(kind, enum.Enum):
+        return {}
+    methods = (getattr(kind, name) for name in _PICKLE_METHODS)
+    has_own = any(type(each) is FunctionType and is_own(each) for each in methods)
+    return own_pickling.overlooked(value, state) if has_own else {}
+
+
+def contents_of(value: Any) -> Any:
+    """For a native digest: all that its pickle would hold."""
+    kind = type(value)
+    if kind is set or kind is frozenset:
+        return list(value)
+    if issubclass(kind, PurePath):
+        return str(value)
+    if kind is pickle.PickleBuffer:
+        return np.frombuffer(value.raw(), np.uint8)
+    if kind is np.memmap:
+        return handles.reduce_mapped(value) or np.asarray(value)
+    reduced = reduce_object(value)
+    if isinstance(reduced, str):
+        return reduced
+    return vars(value) if is_only_attributes(value, reduced) else with_lists(reduced)
+
+
+def is_only_attributes(value: Any, reduced: Reduced | str) -> bool:
+    """Whether pickle takes it, and so any object of its class, for its `__dict__` and no more."""
+    kind = type(value)
+    return (
+        len(reduced) == 5
+        and reduced[2] is getattr(value, "__dict__", ())
+        and len(reduced[1]) == 1
+        and reduced[3:] == (None, None)
+        and not vars(kind).get("__slotnames__")
+        and all(getattr(kind, name) is getattr(object, name) for name in _PICKLE_METHODS)
+    )
+
+
+def _place_in_library(value: Any) -> str | None:
+    """Where a library keeps its one such object, as absl does its flags. A worker has its own."""
+    package = str(type(value).__module__).partition(".")[0]
+    if package in sys.stdlib_module_names or is_own(type(value)) or is_engine(type(value)):
+        return None
+    for name, module in sys.modules.copy().items():
+        if name.partition(".")[0] == package and names.is_module(module):
+            for attribute, each in names.variables_of(module).items():
+                if each is value and not attribute.startswith("_"):
+                    return f"{name}:{attribute}"
+    return None
+
+
+def with_lists(reduced: Reduced) -> Reduced:
+    """With lists in place of the iterators of items, and all six parts."""
+    create, arguments, state, items, pairs, fill = [*reduced, None, None, None, None][:6]
+    return create, arguments, state, list(items or ()), list(pairs or ()), fill

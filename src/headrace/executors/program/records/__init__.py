@@ -1,0 +1,1 @@
+"""Cuts a graph of objects into records and blobs, and notices which have changed."""

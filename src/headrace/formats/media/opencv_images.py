@@ -1,0 +1,23 @@
+"""Image files that OpenCV wrote. It takes any array that it is given for blue, green, red."""
+
+from __future__ import annotations
+
+import contextlib
+
+from headrace.formats import _jpeg
+from headrace.formats.media.image_headers import image_header
+from headrace.formats.media.images import JPEG, Array, decode_image, jpeg_library
+
+
+def decode_as_opencv(data: bytes, out: Array) -> None:
+    """Gives back the array that OpenCV was given."""
+    if _jpeg.decode_into(data, out, True):
+        return
+    has_colour = out.shape[2] >= 3
+    if has_colour and data.startswith(JPEG) and image_header(data) == (out.dtype, out.shape):
+        with contextlib.suppress(ValueError):  # the slow way knows what to forgive and what to say
+            jpeg_library().decode_jpeg(data, "BGR", buffer=out)
+            return
+    decode_image(data, dtype=out.dtype, out=out)
+    if has_colour:
+        out[..., :3] = out[..., 2::-1]

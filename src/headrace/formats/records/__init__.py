@@ -1,0 +1,1 @@
+"""Files of records: TFRecord, ArrayRecord, and the Examples that they hold."""

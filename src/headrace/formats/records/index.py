@@ -1,0 +1,180 @@
+"""Finds where the records of plain TFRecord files lie, by hopping from header to header.
+
+Random access needs every offset: an `Index`, made once. Sharing a pass among workers needs only a
+few, just ahead of them, which `ScanningSplitter` finds as it goes.
+"""
+
+from __future__ import annotations
+
+import functools
+import random
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from headrace.data.blocks import Block
+from headrace.data.keys import Positions
+from headrace.formats._records import Reader
+from headrace.formats.pieces import EachFile
+from headrace.formats.records.reader import RECORDS_PER_SCAN, Stretch, offsets_in
+from headrace.graph.node import Cut
+from headrace.graph.prepass import HiddenPass
+from headrace.graph.state.columns import Hint
+from headrace.storage import FileRef, Stamp
+
+_BYTES_PER_LANDMARK = 1 << 16
+_LANDMARK_MEMORY = 16 << 20
+_BYTES_PER_ENTRY = 512  # what a remembered file costs besides its landmarks
+
+
+class Index(NamedTuple):
+    stamps: list[Stamp]
+    firsts: Positions
+    """The position of each file's first record, and then the total."""
+    offsets: Positions
+    """File after file: the offset of each record, and then the file's size."""
+
+    @classmethod
+    def build(cls, blocks: Iterator[Block]) -> Index:
+        stamps, offsets = zip(*(row for block in blocks for row in block.rows()), strict=True)
+        firsts = np.cumsum([0, *(len(bounds) - 1 for bounds in offsets)], dtype=np.int64)
+        return cls(list(stamps), firsts, np.concatenate(offsets))
+
+    def locate(self, positions: Positions) -> tuple[Positions, Positions, Positions]:
+        """The file, offset and size of each record."""
+        files = self.firsts.searchsorted(positions, "right") - 1
+        slots = positions + files
+        starts = self.offsets[slots]
+        return files, starts, self.offsets[slots + 1] - starts
+
+    def stretches(self, start: int, stop: int) -> Iterator[Stretch]:
+        while start < stop:
+            file = int(self.firsts.searchsorted(start, "right")) - 1
+            end = min(stop, self.firsts.item(file + 1))
+            offsets = self.offsets.item(start + file), self.offsets.item(end + file)
+            number = start - self.firsts.item(file)
+            yield Stretch(file, self.stamps[file], *offsets, number, end - start, start)
+            start = end
+
+
+def indexing(name: str, files: list[FileRef]) -> HiddenPass[Index]:
+    each = EachFile(name, len(files), functools.partial(_offsets_of, files))
+    return HiddenPass("Indexing TFRecord files", each, Index.build)
+
+
+def _offsets_of(files: list[FileRef], number: int) -> tuple[Stamp, Positions]:
+    with files[number].open() as file:
+        return file.stamp, offsets_in(file)
+
+
+class ScanningSplitter:
+    """Cuts files into `Stretch`es. It holds no file open between calls."""
+
+    _file: int
+    _stamp: Stamp | None
+    _number: int
+    _offset: int
+    _passed: list[Positions]
+
+    def __init__(self, files: list[FileRef]) -> None:
+        self._files = files
+        self._key = 0
+        self._start_file(0)
+
+    def seek(self, count: int, hint: Hint) -> None:
+        """The hint is a record at or before `count`: its file, number there, offset and key."""
+        if hint is not None and hint[3] > self._key:
+            self._start_file(hint[0])
+            _, self._number, self._offset, self._key = hint
+        while self._key < count and self.take(count - self._key):
+            pass
+
+    @property
+    def place(self) -> tuple[int, int, int, int]:
+        return self._file, self._number, self._offset, self._key
+
+    def take(self, count: int) -> Cut | None:
+        while self._file < len(self._files):
+            if self._stamp is None:
+                with self._files[self._file].open() as file:
+                    self._stamp = file.stamp
+                self._passed = [np.zeros((2, 1), np.int64)]
+            if self._offset < self._stamp.size:
+                place = self.place
+                stretch = self._next_stretch(self._stamp, min(max(count, 1), RECORDS_PER_SCAN))
+                return Cut(stretch, stretch.records, place)
+            self._start_file(self._file + 1)
+        return None
+
+    def _start_file(self, file: int) -> None:
+        self._file = file
+        self._stamp = None
+        self._number = self._offset = 0
+
+    def _next_stretch(self, stamp: Stamp, count: int) -> Stretch:
+        version = self._files[self._file], stamp
+        known = _LANDMARKS.get(version)
+        if known is not None:
+            nearest = known[0].searchsorted(self._number + count, "right") - 1
+            number, offset = known[:, nearest].tolist()
+        if known is None or (2 * (number - self._number) < count and offset < stamp.size):
+            bounds = self._scan(stamp, count)
+            number, offset = self._number + len(bounds) - 1, bounds.item(-1)
+            if known is None:
+                self._note_landmarks(version, bounds)
+        records = number - self._number
+        stretch = Stretch(self._file, stamp, self._offset, offset, self._number, records, self._key)
+        self._number, self._offset = number, offset
+        self._key += records
+        return stretch
+
+    def _scan(self, stamp: Stamp, count: int) -> Positions:
+        with self._files[self._file].open(stamp) as file:
+            file.read_ahead(self._offset)
+            bounds = Reader(file.source, size=stamp.size, start=self._offset).scan(count)
+            file.check_unchanged()
+            if len(bounds) < 2:
+                raise file.changed()
+        return bounds
+
+    def _note_landmarks(self, version: tuple[FileRef, Stamp], bounds: Positions) -> None:
+        size = version[1].size
+        gap = max(_BYTES_PER_LANDMARK, size >> 16)
+        start, stop = bounds.item(0), bounds.item(-1)
+        targets = list(range(-(-start // gap) * gap, stop, gap)) + [size] * (stop == size)
+        if targets:
+            picked = bounds.searchsorted(targets)
+            self._passed.append(np.stack([picked + self._number, bounds[picked]]))
+        if stop == size:
+            passed = np.concatenate(self._passed, axis=1)
+            _LANDMARKS.put(version, passed.take(np.unique(passed[0], return_index=True)[1], axis=1))
+
+
+class _Landmarks:
+    """For files that a splitter has been through: the numbers and offsets of some records.
+
+    With them, later passes in the same process need not read the file to cut it up.
+    """
+
+    def __init__(self) -> None:
+        self._files: dict[tuple[FileRef, Stamp], Positions] = {}
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def get(self, version: tuple[FileRef, Stamp]) -> Positions | None:
+        return self._files.get(version)
+
+    def put(self, version: tuple[FileRef, Stamp], landmarks: Positions) -> None:
+        with self._lock:
+            if self._files.setdefault(version, landmarks) is not landmarks:
+                return
+            self._bytes += landmarks.nbytes + _BYTES_PER_ENTRY
+            if self._bytes > _LANDMARK_MEMORY:
+                # At random, as passes go round in a cycle: the oldest is the next to be needed.
+                for dropped in random.Random().sample(list(self._files), len(self._files) // 8 + 1):
+                    self._bytes -= self._files.pop(dropped).nbytes + _BYTES_PER_ENTRY
+
+
+_LANDMARKS = _Landmarks()

@@ -1,0 +1,1 @@
+"""Parquet, and the conversion of Arrow's columns that all tabular formats share."""

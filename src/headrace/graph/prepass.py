@@ -1,0 +1,92 @@
+"""Results that take a whole pass over some data: a file index, a cache."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from headrace.data.blocks import Block
+from headrace.graph.context.run import HIDDEN_EPOCH, Run
+from headrace.graph.context.scope import Scope
+from headrace.support.errors import PipelineError
+from headrace.support.progress import Progress
+from headrace.support.tags import tagged
+
+if TYPE_CHECKING:
+    from headrace.graph.node import Node
+
+T = TypeVar("T")
+
+
+@tagged("core.passes.HiddenPass")
+class HiddenPass(Generic[T]):
+    """`build` applied to all blocks of `node`, at first need and once.
+
+    A loader runs `node` on its workers and calls `complete` before it sends them the pipeline, so
+    they get the result and never the work. Large arrays in the result are shared, not copied.
+    """
+
+    def __init__(self, title: str, node: Node, build: Callable[[Iterator[Block]], T]) -> None:
+        self.title = title
+        self.origin: Node | None = node
+        """`node`, still known once the pass is made. Workers have no need of it then."""
+
+        self._work: tuple[Node, Callable[[Iterator[Block]], T]] | None = (node, build)
+        self._rework = self._work
+        self._result: T
+        self._lock = threading.Lock()
+
+    @property
+    def node(self) -> Node | None:
+        """What is still to be read; None once the result is there."""
+        work = self._work
+        return work[0] if work else None
+
+    def result(self) -> T:
+        node = self.node
+        if node is not None:
+            with Scope() as scope:
+                self.complete(scope.entering(node.stream(Run(scope, HIDDEN_EPOCH))))
+        return self._result
+
+    def complete(self, blocks: Iterator[Block]) -> None:
+        with self._lock:
+            if self._work is None:
+                return
+            node, build = self._work
+            total = node.length() if node.indexed and not node.sequential else None
+            with Progress(self.title, total) as progress:
+                self._result = build(_counted(blocks, progress))
+            self._work = None
+
+    def forget(self) -> None:
+        """Has it made again at the next need."""
+        with self._lock:
+            self._work = self._rework
+
+    def made_from(self) -> object:
+        return self._result if self.origin is None else self.origin
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name != "_lock"}
+        return state if self._work else state | {"origin": None, "_rework": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+
+def _counted(blocks: Iterator[Block], progress: Progress) -> Iterator[Block]:
+    done = 0
+    for block in blocks:
+        done += len(block)
+        progress.show(done)
+        yield block.opened()
+
+
+def refuse_unpinned(node: Node, what: str) -> None:
+    if node.unpinned:
+        raise PipelineError(
+            f"{what} is computed once, but {node.unpinned} before it differs in each epoch. "
+            f"Move that stage after {what}, or keep one epoch's draws: put .epoch(0) before {what}."
+        )

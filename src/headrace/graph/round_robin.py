@@ -1,0 +1,135 @@
+"""The order of `interleave`: a few elements in turn from each of the streams that are open."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.data.blocks import Block, as_rows, separate_failures
+from headrace.data.keys import Positions
+from headrace.graph.context.run import Run
+from headrace.graph.context.scope import close_iterator
+from headrace.graph.state.columns import Hint, Hints
+from headrace.graph.state.cursor import Cursor, Marks
+from headrace.graph.state.remainder import Remainder, Rota, from_input, plain_spans
+from headrace.support.errors import Breakdown
+
+
+class Lane:
+    """The inner stream of input `number`, with its next elements in reverse.
+
+    `before` is the input's hint before that element.
+    """
+
+    __slots__ = ("before", "blocks", "cursor", "items", "keys", "number", "read")
+
+    def __init__(self, number: int, before: Hint, blocks: Iterator[Block], cursor: Cursor) -> None:
+        self.number = number
+        self.before = before
+        self.blocks = blocks
+        self.cursor = cursor
+        self.read = cursor.count
+        self.items: list[Any] = []
+        self.keys: list[int] = []
+
+    def refill(self) -> bool:
+        block = next(self.blocks, None)
+        if block is None:
+            return False
+        rows = as_rows(block)
+        self.read += len(rows)
+        self.items, self.keys = rows.items, rows.keys[::-1].tolist()
+        self.items.reverse()
+        return True
+
+
+class _Standing(NamedTuple):
+    """It holds until a lane opens or closes, as the turns in between can be worked out."""
+
+    rota: Rota
+    lanes: list[tuple[int, int, Cursor]]
+    """Each open one's number, what it had given, and its cursor."""
+
+    before: Hint
+    unopened: int
+
+
+def weave(
+    lanes: Iterator[Lane], rest: Remainder, cycle: int, run_length: int, run: Run, cursor: Cursor
+) -> Iterator[Block]:
+    """Takes `run_length` elements in turn from each of `cycle` open lanes, which read `rest`."""
+    slots: list[Lane | None] = [None] * cycle
+    items: list[Any] = []
+    keys: list[int] = []
+    given, more, changed, unopened = 0, True, True, 0
+    marks: Marks[_Standing | None] = Marks(cursor.count, None)
+
+    def hints(standing: _Standing | None, counts: Positions) -> Hints:
+        return rest.plain() if standing is None else _hints(standing, rest, counts)
+
+    def note(turn: int, needed: int) -> None:
+        count = cursor.count + given + len(keys)
+        numbers = tuple([slot.number if slot else None for slot in slots])
+        opened = sorted(filter(None, slots), key=lambda lane: lane.number)
+        counts = [(lane.number, lane.read - len(lane.items), lane.cursor) for lane in opened]
+        rota = Rota(count, numbers, turn, needed, run_length)
+        marks.note(count + 1, _Standing(rota, counts, opened[0].before, unopened))
+
+    def flush() -> Iterator[Block]:
+        nonlocal items, keys, given
+        blocks = separate_failures(items, np.array(keys, np.uint64))
+        given, items, keys = given + len(keys), [], []
+        return blocks
+
+    cursor.follow(lambda counts: marks.hints(counts, hints))
+    try:
+        turn, needed = 0, run_length
+        if rest.rota is not None:
+            turn, needed = rest.rota.turn, rest.rota.needed
+            for _ in rest.rota.in_line():
+                if (slot := next(lanes, None)) is not None:
+                    slots[rest.rota.slots.index(slot.number)], unopened = slot, slot.number + 1
+        while more or any(slots):
+            for i in range(turn, cycle):
+                slot = slots[i]
+                while needed and (slot or more):
+                    # What is ready goes out before a call that may block, if it is of use alone.
+                    if not (slot and slot.items) and given % run.want + len(keys) >= run.want:
+                        yield from flush()
+                    if slot is None:
+                        slot = slots[i] = next(lanes, None)
+                        more, changed = slot is not None, True
+                        unopened = slot.number + 1 if slot else unopened
+                    elif slot.items:
+                        if changed and cursor.kept:
+                            note(i, needed)
+                            changed = False
+                        items.append(slot.items.pop())
+                        keys.append(slot.keys.pop())
+                        needed -= 1
+                    elif not slot.refill():
+                        slots[i], changed = None, True
+                        break
+                needed = run_length
+            turn = 0
+        yield from flush()
+    except (Exception, Breakdown):
+        yield from flush()
+        raise
+    finally:
+        for slot in filter(None, slots):
+            close_iterator(slot.blocks)
+
+
+def _hints(standing: _Standing, rest: Remainder, counts: Positions) -> Hints:
+    rota, spans = standing.rota, []
+    for number, given, inner in standing.lanes:
+        hints = inner.hint
+        if inner.trail is not None:
+            line = [rota.slots[slot] for slot in rota.in_line()]
+            hints = inner.trail(given + rota.given_since(counts, line.index(number), len(line)))
+        spans.append((number, number + 1, given, hints))
+    later = plain_spans(from_input(rest.spans, standing.unopened))
+    return spans[0][0], standing.before, (*spans, *later), tuple(rota)

@@ -1,0 +1,192 @@
+"""Iterators and datasets with a `state_dict` and a `load_state_dict`, which spare a replay."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from headrace.data import tensors
+from headrace.data.digests import running_digests
+from headrace.data.keys import Positions
+from headrace.graph.context.scope import close_iterator
+from headrace.graph.state.columns import Hints, Unsavable
+from headrace.graph.state.cursor import Marks
+
+# A state this cheap is taken after every element. A dearer one gets a share of the time, and the
+# elements since the last one are replayed.
+CHEAP_SECONDS = 30e-6
+TIME_SHARE = 0.03
+
+# The first states are slow to take even if they are cheap, so they are not yet judged.
+WARM_UP_STATES = 4
+WARM_UP_SECONDS = 0.004
+
+_OF_DATASET, _OF_ITERATOR = "the dataset's state", "the iterator's state"
+
+
+def has_own_state(iterator: object) -> bool:
+    """Hugging Face's streams are replayed instead: their state leaves out a shuffle's buffer."""
+    if isinstance(iterator, getattr(sys.modules.get("datasets"), "IterableDataset", ())):
+        return False
+    return hasattr(iterator, "state_dict") and hasattr(iterator, "load_state_dict")
+
+
+class DatasetPass:
+    """An iterator over a dataset that has the state itself, in torchdata's way.
+
+    The dataset's state is loaded before `iter` is called on it, and the iterator's own after.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self._iterator = iter(dataset)
+        self._stashed: dict[str, Any] = {}
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._iterator)
+
+    def state_dict(self) -> Any:
+        iterator = self._iterator
+        own = iterator.state_dict() if has_own_state(iterator) else None
+        return {_OF_DATASET: self.dataset.state_dict(), _OF_ITERATOR: own}
+
+    def load_state_dict(self, state: Any) -> None:
+        if isinstance(state, dict) and _OF_DATASET in state:
+            attributes, given = getattr(self.dataset, "__dict__", {}), state[_OF_DATASET]
+            before = dict(attributes)
+            close_iterator(self._iterator)
+            self.dataset.load_state_dict(given)
+            if isinstance(given, dict):
+                self._stashed = {
+                    n: before.get(n) for n, each in attributes.items() if each is given
+                }
+            self._iterator, state = iter(self.dataset), state[_OF_ITERATOR]
+        if has_own_state(self._iterator):
+            self._iterator.load_state_dict(state)
+
+    def close(self) -> None:
+        """A dataset that only puts the state aside for `iter` would start each later
+        epoch from there too."""
+        try:
+            close_iterator(self._iterator)
+        finally:
+            getattr(self.dataset, "__dict__", {}).update(self._stashed)
+
+
+class Snapshots:
+    """The iterator's elements. The hint is a count with a digest of the elements since, and the
+    iterator's state and `inputs()` at that count."""
+
+    def __init__(self, iterator: Any, count: int, inputs: Callable[[], int]) -> None:
+        self._iterator = iterator
+        self._count = count
+        self._inputs = inputs
+        self._least_cost = math.inf
+        self._first = count
+        self._latest, self._digest = self._take(), 0
+        self._marks = Marks(count, (*self._latest, 0))
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        element = next(self._iterator)
+        self._count += 1
+        taken = self._take() if time.perf_counter() >= self._due else self._latest
+        # A state that stays the same, as one with only the epoch does, tells nothing of the place.
+        if taken[1] == self._latest[1]:
+            self._digest = running_digests([element], self._digest).item()
+        else:
+            self._latest, self._digest = taken, 0
+        self._marks.note(self._count, (*self._latest, self._digest))
+        return element
+
+    def since(self, earlier: tuple[int, str, int], digest: int) -> None:
+        """After a replay: goes by the state that it began from, if the state is still that."""
+        if earlier[1] == self._latest[1]:
+            self._latest, self._digest = earlier, digest
+            self._marks.note(self._count, (*earlier, digest))
+
+    def _take(self) -> tuple[int, str, int]:
+        started = time.perf_counter()
+        text = saved(self._iterator)
+        now = time.perf_counter()
+        self._least_cost = min(self._least_cost, now - started)
+        given = self._count - self._first
+        warming = given < WARM_UP_STATES or given * self._least_cost < WARM_UP_SECONDS
+        cheap = warming or self._least_cost < CHEAP_SECONDS
+        self._due = now + (0 if cheap else self._least_cost / TIME_SHARE)
+        return self._count, text, self._inputs()
+
+    def hints(self, counts: Positions) -> Hints:
+        snapshots, which = self._marks.spread(counts)
+        taken_at, texts, inputs, digests = zip(*snapshots, strict=True)
+        return (
+            (np.array(taken_at)[which], np.array(digests)[which]),
+            np.fromiter(texts, object, len(texts))[which],
+            np.array(inputs)[which],
+        )
+
+
+def saved(owner: Any) -> str:
+    try:
+        return json.dumps(_encoded(owner.state_dict()), separators=(",", ":"))
+    except Exception as error:  # it matters only to someone who saves a state
+        name = type(owner.dataset if type(owner) is DatasetPass else owner).__name__
+        return Unsavable(
+            f"The state_dict() of {name} cannot be saved: {error}. Expected numbers, text, bytes, "
+            "arrays, tensors, and dicts, lists and tuples of them."
+        )
+
+
+def restore(iterator: Any, text: str) -> None:
+    iterator.load_state_dict(_decoded(json.loads(text)))
+
+
+def _encoded(value: Any) -> Any:
+    """As JSON that keeps what JSON would lose. Each object has one key, which names its kind."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) is list:
+        return list(map(_encoded, value))
+    if type(value) is tuple:
+        return {"tuple": list(map(_encoded, value))}
+    if isinstance(value, Mapping):
+        return {"dict": [[_encoded(key), _encoded(each)] for key, each in value.items()]}
+    if type(value) is bytes:
+        return {"bytes": base64.b64encode(value).decode()}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcmMSU":
+        kind = "array" if isinstance(value, np.ndarray) else "scalar"
+        return {kind: [value.dtype.str, value.shape, base64.b64encode(value.tobytes()).decode()]}
+    if tensors.is_plain(value):
+        return {"tensor": [tensors.dtype_name(value.dtype), _encoded(tensors.as_array(value))]}
+    raise TypeError(f"it holds a value of type {type(value).__name__}")
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_decoded, value))
+    if not isinstance(value, dict):
+        return value
+    [(kind, contents)] = value.items()
+    if kind == "tuple":
+        return tuple(map(_decoded, contents))
+    if kind == "dict":
+        return dict(map(_decoded, contents))
+    if kind == "bytes":
+        return base64.b64decode(contents)
+    if kind == "tensor":
+        return tensors.from_array(_decoded(contents[1]), contents[0])
+    dtype, shape, data = contents
+    array = np.frombuffer(bytearray(base64.b64decode(data)), dtype).reshape(shape)
+    return array if kind == "array" else array[()]

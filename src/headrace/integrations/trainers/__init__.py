@@ -1,0 +1,1 @@
+"""What each trainer needs to take a loader, and to resume it exactly."""

@@ -1,0 +1,231 @@
+"""Loaders in Hugging Face's `Trainer`, which would put any dataset into a torch `DataLoader`."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from headrace.api.loading.loader import Loader
+from headrace.integrations.targets import placement_for
+from headrace.integrations.trainers import wrapping
+from headrace.integrations.trainers.accelerate import Prepared
+from headrace.integrations.trainers.filler import Filler, Rows
+from headrace.support.errors import PipelineError, StateError
+
+if TYPE_CHECKING:
+    _Trainer = Any
+else:
+    _Trainer = object
+
+_HOOKS = ("get_resumed_dataloader", "_save_rng_state", "_load_optimizer_and_scheduler")
+
+
+class TrainerMixin(_Trainer):  # type: ignore[misc]
+    """Lets a Hugging Face `Trainer` take a `Loader` or an `hr.DataLoader` in place of a dataset.
+
+    Each rank's place in the training data is saved in each checkpoint, and restored from it.
+    It comes first among the bases.
+
+    >>> import transformers
+    >>> class Trainer(hr.TrainerMixin, transformers.Trainer):
+    ...     pass
+    >>> import torch
+    >>> arguments = transformers.TrainingArguments("out", report_to=[])
+    >>> with hr.arrays({"input": np.ones((6, 4), "float32")}).batch(2).prefetch() as loader:
+    ...     trainer = Trainer(torch.nn.Linear(4, 1), arguments, train_dataset=loader)
+    ...     len(trainer.get_train_dataloader())
+    3
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        before = cls.__mro__[: cls.__mro__.index(TrainerMixin)]
+        if any(base.__module__ == "transformers.trainer" for base in before):
+            raise TypeError(
+                "hr.TrainerMixin has no effect after the Trainer. Put it first: "
+                f"class {cls.__name__}(hr.TrainerMixin, transformers.Trainer)."
+            )
+        for base in cls.__mro__:
+            if base.__module__ == "transformers.trainer":
+                # An override that is never called would leave checkpoints without the state.
+                for hook in _HOOKS:
+                    if not hasattr(base, hook):
+                        raise wrapping.unknown_version("transformers", hook, extra="transformers")
+
+    _headrace_batches: Any = None
+    """What it trains on, if that is ours."""
+
+    def get_train_dataloader(self) -> Any:
+        data = self.train_dataset
+        if not wrapping.is_ours(data):
+            return super().get_train_dataloader()
+        is_loader = isinstance(data, Loader)
+        self._headrace_batches = _Training(data) if is_loader else self.accelerator.prepare(data)
+        return self._headrace_batches
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        data = self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(data, str) and self.eval_dataset is not None:
+            data = self.eval_dataset[data]
+        if wrapping.is_ours(data):
+            return self._for_evaluation(data)
+        return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if wrapping.is_ours(test_dataset):
+            return self._for_evaluation(test_dataset)
+        return super().get_test_dataloader(test_dataset)
+
+    def _for_evaluation(self, data: Any) -> Any:
+        if isinstance(data, Loader):
+            return _Evaluation(data, self.accelerator)
+        # Once, so that persistent workers last from one evaluation to the next.
+        prepared = self.__dict__.setdefault("_headrace_prepared", {})
+        if data not in prepared:
+            prepared[data] = self.accelerator.prepare(data)
+        return prepared[data]
+
+    def evaluation_loop(self, dataloader: Any, *others: Any, **options: Any) -> Any:
+        if not isinstance(dataloader, _Evaluation):
+            return super().evaluation_loop(dataloader, *others, **options)
+        gather: Callable[[Any], Any] = vars(self)["gather_function"]
+        repeats = self.args.eval_batch_size
+        self.gather_function = lambda data: gather(dataloader.by_example(data, repeats))
+        try:
+            return super().evaluation_loop(dataloader, *others, **options)
+        finally:
+            self.gather_function = gather
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if isinstance(dataloader, _Training):
+            dataloader.skipped = num_batches
+        if dataloader is self._headrace_batches:
+            return dataloader  # Its state has put it there already.
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Unlike a callback, this runs on each rank before the checkpoint is complete."""
+        super()._save_rng_state(output_dir)
+        if (batches := self._headrace_batches) is not None:
+            path = _state_path(batches, output_dir, self.args.process_index)
+            wrapping.write_state(batches.state_dict(), path)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        batches = self._headrace_batches
+        if checkpoint and batches is not None and not self.args.ignore_data_skip:
+            batches.load_state_dict(_saved_state(batches, checkpoint, self.args.process_index))
+
+
+def _state_path(loader: Any, checkpoint: str, rank: int) -> Path:
+    return Path(checkpoint, wrapping.state_file(loader, f"headrace_state_{rank}"))
+
+
+def _saved_state(loader: Any, checkpoint: str, rank: int) -> Any:
+    """A new rank gets the first one's. The loader refuses that where it would not be exact."""
+    path = _state_path(loader, checkpoint, rank)
+    if not path.exists():
+        path = _state_path(loader, checkpoint, 0)
+    try:
+        return wrapping.read_state(path)
+    except (OSError, ValueError, RuntimeError, pickle.UnpicklingError) as error:
+        raise StateError(
+            f"Expected the loader's state in {path}, but could not read it: {error}. To resume "
+            "without the place in the data, pass ignore_data_skip=True to TrainingArguments."
+        ) from None
+
+
+def _examples(filler: Filler) -> range:
+    """The `Trainer` counts examples by the length of a loader's `dataset`."""
+    if (count := filler.examples()) is None:
+        raise AttributeError("dataset")
+    return range(count)
+
+
+class _Training(wrapping.Wrapper):
+    skipped = 0
+    """How many batches of the resumed epoch the `Trainer` takes for done."""
+
+    def __init__(self, loader: Loader[Any]) -> None:
+        super().__init__(loader)
+        self._as_tensors, self._filler = placement_for("torch"), Filler(loader)
+        self._is_restored = False
+
+    @property
+    def dataset(self) -> range:
+        return _examples(self._filler)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._for_the_model, self._loader)
+
+    def _for_the_model(self, batch: Any) -> Any:
+        rows = self._filler.rows_of(batch, is_last=False)
+        return self._as_tensors.start(self._filler.without_mask(batch, rows))
+
+    def load_state_dict(self, state: Any) -> None:
+        super().load_state_dict(state)
+        self._is_restored = True
+
+    def set_epoch(self, epoch: int) -> None:
+        loader, restored, self._is_restored = self._loader, self._is_restored, False
+        if (length := wrapping.known_length(loader)) is None:
+            return  # Without a length, a resumed Trainer counts epochs from 0 again.
+        taken = min(loader.state_dict()["taken"], length)
+        if restored and loader.epoch * length + taken != epoch * length + self.skipped:
+            raise StateError(
+                f"The Trainer's step count puts it after {self.skipped} batches of epoch {epoch}, "
+                f"but the loader's state is after {taken} of epoch {loader.epoch}. Keep ranks x "
+                "batch size and gradient_accumulation_steps as they were, or pass "
+                "ignore_data_skip=True to TrainingArguments."
+            )
+        loader.set_epoch(epoch)
+
+
+class _Evaluation(Prepared):
+    """The model sees no filler. A rank that has run out repeats a row, which counts for nothing."""
+
+    def __init__(self, loader: Loader[Any], accelerator: Any) -> None:
+        super().__init__(loader, accelerator)
+        self._as_tensors, self._rows = placement_for("torch"), Rows(0, 0)
+
+    @property
+    def dataset(self) -> range:
+        return _examples(self._filler)
+
+    def rows(self) -> Rows:
+        return self._rows
+
+    def by_example(self, data: Any, repeats: int) -> Any:
+        """The `Trainer` repeats a batch's loss `repeats` times, however many rows that has."""
+        is_loss = getattr(data, "shape", None) == (repeats,) and data.is_floating_point()
+        if is_loss and data.allclose(data[:1], rtol=0, atol=0, equal_nan=True):
+            return data[:1].repeat(self._rows.total)
+        return data
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._as_the_active_one(self._in_step(self._with_ends(iter(self._loader))))
+
+    def _in_step(self, batches: Iterator[Any]) -> Iterator[Any]:
+        latest = None
+        while True:
+            batch = next(batches, None)
+            is_last = batch is None or self.end_of_dataloader
+            ranks = wrapping.of_all_ranks((batch is not None, latest is not None, is_last))
+            have, had, are_last = zip(*ranks, strict=True)
+            if not any(have):
+                return
+            if not (all(have) or all(had)):
+                raise PipelineError(
+                    "An evaluation expected a batch on each rank, but there are fewer examples "
+                    'than ranks. Write shard(remainder="pad").'
+                )
+            if batch is None:
+                self._rows = self._rows._replace(real=0)
+            else:
+                rows = super().rows()
+                latest = self._as_tensors.start(self._filler.without_mask(batch, rows))
+                self._rows = Rows(max(1, rows.real), rows.real)
+            self.end_of_dataloader = all(are_last)
+            yield latest

@@ -1,0 +1,1 @@
+"""Checks that a stage makes of its input, where going on would give wrong data."""

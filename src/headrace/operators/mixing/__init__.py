@@ -1,0 +1,1 @@
+"""`mix`: several inputs without end, in fixed proportions."""

@@ -1,0 +1,1 @@
+"""`pack` and `bucket`, which group sequences by their lengths."""

@@ -1,0 +1,204 @@
+"""`bucket`: padded batches of elements of like length."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from headrace import _native
+from headrace.data.blocks import Block, Failure, Rows
+from headrace.data.keys import FILLER
+from headrace.data.stacking import collate
+from headrace.graph.context.run import Run
+from headrace.graph.context.scope import close_iterator
+from headrace.graph.node import Node, Stage
+from headrace.graph.state.columns import Hint
+from headrace.graph.state.cursor import START, Cursor, Marks
+from headrace.graph.state.rereading import check_held, trimmed
+from headrace.operators.calls.calling import call_rows
+from headrace.operators.calls.seeding import Seeded
+from headrace.operators.mixing.mix import is_placeholder
+from headrace.operators.shuffling.high_water import may_change
+from headrace.support.arguments import stage_name, type_name, whole_number
+from headrace.support.tags import STAGE, tagged
+
+# The count of inputs before an element, its key, and the element.
+_Entry = tuple[int, int, Any]
+
+
+@tagged(
+    "operators.bucketing.Bucket",
+    f"{STAGE} _length _boundaries _sizes _pad _tells_reach _seed _upstream_stages",
+)
+class Bucket(Seeded, Stage):
+    reads_again = True
+
+    def __init__(
+        self,
+        parent: Node,
+        length: Callable[[Any], Any],
+        boundaries: Any,
+        sizes: Any,
+        pad: Any,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(stage_name("bucket", length), parent)
+        self.indexed = False
+        self._length = length
+        self._boundaries = _numbers(boundaries, "bucket's boundaries", 0)
+        self._sizes = _numbers(sizes, "bucket's batch_sizes", 1)
+        self._pad = pad
+        self._tells_reach = may_change(parent)
+        self._take_seed(seed, "bucket")
+        if any(a >= b for a, b in itertools.pairwise(self._boundaries)):
+            raise ValueError(f"bucket expected rising boundaries, but got {self._boundaries}.")
+        if len(self._sizes) != len(self._boundaries) + 1:
+            raise ValueError(
+                f"bucket expected {len(self._boundaries) + 1} batch sizes, one more than there are "
+                f"boundaries, but got {len(self._sizes)}. The last is for all that is longer."
+            )
+
+    def arguments(self) -> dict[str, Any]:
+        own = {"boundaries": self._boundaries, "batch_sizes": self._sizes, "pad": self._pad}
+        return own | super().arguments()
+
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        """The hint is the input's place before the oldest held element, its place after the last
+        one read, for each bucket the count before its first element, and a digest of the held."""
+        blocks, source = self.parent.input_for(None, run.wanting(1), cursor, cursor.hint)
+        buckets = _Buckets(self, self._keyed(self._length, run), cursor, source)
+        run.scope.replay.expect(buckets.to_reread())
+        try:
+            for block in blocks:
+                run.scope.replay.advance(min(len(block), buckets.to_reread()))
+                yield from self._batches(buckets.add(block.opened()), run)
+            yield from self._batches(buckets.finish(), run)
+        finally:
+            close_iterator(blocks)
+
+    def _batches(self, made: list[list[_Entry] | Failure], run: Run) -> Iterator[Block]:
+        stack = functools.partial(collate, pad=self._pad, optional=True)
+        for failed, some in itertools.groupby(made, lambda each: isinstance(each, Failure)):
+            groups: list[Any] = list(some)
+            if failed:
+                yield from groups
+            else:
+                keys = np.array([group[0][1] for group in groups], np.uint64)
+                members = [[entry[2] for entry in group] for group in groups]
+                yield from call_rows(self.name, stack, Rows(members, keys), run)
+
+    def _number_of(self, length: Any) -> int:
+        try:
+            return bisect_right(self._boundaries, operator.index(length))
+        except TypeError:
+            raise TypeError(
+                f"{self.name} expected its function to return a whole number, the element's "
+                f"length, but got {type_name(length)}."
+            ) from None
+
+
+class _Buckets:
+    """The input's hint is taken as a bucket gets its first element. So the input's log stays
+    short, however long a rare bucket waits."""
+
+    def __init__(
+        self, stage: Bucket, length_of: Callable[[Any, int], Any], cursor: Cursor, source: Cursor
+    ) -> None:
+        self._length_of = length_of
+        self._stage, self._source, self._kept = stage, source, cursor.kept
+        self._held: list[list[_Entry]] = [[] for _ in stage._sizes]
+        self._places: dict[int, tuple[int, Hint]] = {}
+        self._read, self._given = source.count, cursor.count
+        self._resumed_at: int = cursor.hint[2] if cursor.hint else 0
+        self._firsts = cursor.hint[4] if cursor.hint else ()
+        self._saved_digest: int | None = cursor.hint[5] if cursor.hint and cursor.hint[5:] else None
+        self._squares = 0
+        """The sum of the squares of the keys that are held."""
+
+        self._marks = Marks(cursor.count, cursor.hint)
+        cursor.follow(self._marks.as_hints)
+
+    def to_reread(self) -> int:
+        return max(0, self._resumed_at - self._read)
+
+    def add(self, block: Block) -> list[list[_Entry] | Failure]:
+        made: list[list[_Entry] | Failure] = []
+        if isinstance(block, Failure):
+            self._check_once_caught_up()
+            self._read += 1
+            if is_placeholder(block):
+                self._saved_digest = None  # What a removed input gave is held no more.
+            else:
+                self._give(block, made)
+            return made
+        stage, rows = self._stage, block.rows()
+        _native.own(rows, lambda other: other)  # a view would keep its whole block in memory
+        for key, row in zip(block.keys.tolist(), rows, strict=True):
+            self._check_once_caught_up()
+            count = self._read
+            self._read += 1
+            try:
+                number = stage._number_of(self._length_of(row, key))
+            except Exception as error:
+                self._give(Failure.at(stage.name, key, error), made)
+                continue
+            if key == FILLER:  # among real elements, nothing could tell it from them
+                self._give([(count, key, row)], made)
+            elif count >= self._resumed_at or count >= self._firsts[number]:
+                held = self._held[number]
+                if not held and self._kept:
+                    self._places[number] = count, self._source.hint_at(count)
+                held.append((count, key, row))
+                self._squares += key * key
+                if len(held) >= stage._sizes[number] and count >= self._resumed_at:
+                    self._give(self._take(number), made)
+        return made
+
+    def _check_once_caught_up(self, *, has_ended: bool = False) -> None:
+        if self._saved_digest is not None and (has_ended or not self.to_reread()):
+            saved, self._saved_digest = self._saved_digest, None
+            check_held(self._stage.name, saved, trimmed(self._squares))
+
+    def finish(self) -> list[list[_Entry] | Failure]:
+        made: list[list[_Entry] | Failure] = []
+        self._check_once_caught_up(has_ended=True)
+        self._resumed_at = 0
+        for number, held in enumerate(self._held):
+            while held:
+                self._give(self._take(number), made)
+        return made
+
+    def _take(self, number: int) -> list[_Entry]:
+        """There is more than a batch only if `length` has changed since the state was saved."""
+        held = self._held[number]
+        batch = held[: self._stage._sizes[number]]
+        del held[: len(batch)]
+        self._squares -= sum([entry[1] * entry[1] for entry in batch])
+        if not held:
+            self._places.pop(number, None)
+        return batch
+
+    def _give(self, output: list[_Entry] | Failure, made: list[list[_Entry] | Failure]) -> None:
+        read = self._read
+        if read <= self._resumed_at:
+            return
+        made.append(output)
+        self._given += 1
+        if self._kept:
+            hint = self._source.hint_at(read)
+            oldest = min(self._places.values(), key=operator.itemgetter(0), default=(read, hint))
+            firsts = tuple([held[0][0] if held else read for held in self._held])
+            reach = read, hint if self._stage._tells_reach else None
+            self._marks.note(self._given, (*oldest, *reach, firsts, trimmed(self._squares)))
+
+
+def _numbers(values: Any, what: str, least: int) -> list[int]:
+    if isinstance(values, str | bytes) or not hasattr(values, "__iter__"):
+        raise TypeError(f"Expected a list of whole numbers as {what}, but got {type_name(values)}.")
+    return [whole_number(value, f"one of {what}", least) for value in values]

@@ -1,1 +1,0 @@
-"""Runs a pipeline ahead of its consumer."""

@@ -1,0 +1,1 @@
+"""Cuts a pipeline into the segments that the scheduler runs."""

@@ -1,0 +1,216 @@
+"""Spreads the members of a few batches or windows over many workers.
+
+A unit of work is at least one element, so an epoch of one batch would keep one worker busy. Such a
+pipeline runs in three segments:
+
+    Shares (any worker)  -->  Gather (the coordinator)  -->  Assemble (any worker)
+
+`Shares` makes the members, a few at a time. `Gather` puts those of one element together without
+looking into them. `Assemble` reads that element by position, as a worker otherwise would, but finds
+its members already made. So the output and the hints are those of the usual plan.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.data.blocks import Block, Rows, raising
+from headrace.data.keys import Positions, counted_keys
+from headrace.graph.context.run import Run
+from headrace.graph.node import ElementWise, Node, Stage
+from headrace.graph.reordering import on_top
+from headrace.graph.state.cursor import START, Cursor
+from headrace.operators.batching import Grouping
+from headrace.operators.filtering import IndexedFilter
+from headrace.operators.selecting import Enumerate, Pick, Slice
+from headrace.operators.shuffling.permutation import Part
+from headrace.worker.metering import metered
+
+# Members that travel cost copies, so whole elements stay the units if they keep the workers busy
+# for this much of an epoch.
+BUSY_ENOUGH = 0.7
+
+# With several shares each, workers finish at about the same time.
+SHARES_PER_WORKER = 4
+
+
+class Spread(NamedTuple):
+    """How the elements of a node are divided."""
+
+    stages: list[Stage]
+    """From that node down to the batch or window whose members are shared out."""
+
+    shares: int
+    """How many each element has."""
+
+    @classmethod
+    def of(cls, node: Node, workers: int) -> Spread | None:
+        """None if `node` has enough elements, or no members that are worth sharing out."""
+        stages = _down_to_grouping(node)
+        if not stages or stages[-1].parent.in_memory or _is_enough(node.length(), workers):
+            return None
+        members = 1
+        for stage in stages:
+            members *= len(stage.members(0)) if isinstance(stage, Grouping) else 1
+        shares = min(members, -(-SHARES_PER_WORKER * workers // node.length()))
+        return cls(stages, shares) if shares > 1 else None
+
+    def members(self, element: int, run: Run) -> tuple[Positions, Run]:
+        """Their positions, and the run that they are read in, whose epoch a stage may change."""
+        positions = np.array([element])
+        for stage in self.stages:
+            if isinstance(stage, Grouping):
+                positions = np.concatenate([stage.members(each) for each in positions.tolist()])
+            elif not isinstance(stage, ElementWise):
+                probe = _Probe(stage.parent)
+                deque(stage.with_inputs(probe).read(positions, run), 0)
+                positions, run = probe.asked
+        return positions, run
+
+
+def _is_enough(elements: int, workers: int) -> bool:
+    if elements < workers:
+        return not elements
+    rounds = -(-elements // workers)
+    return elements >= BUSY_ENOUGH * rounds * workers
+
+
+def _down_to_grouping(node: Node) -> list[Stage]:
+    """The stages from `node` to the first batch or window, and on to any that those stack."""
+    stages: list[Stage] = []
+    kept = 0
+    while isinstance(node, Stage) and node.indexed and node.concurrency == 1:
+        if isinstance(node, Grouping):
+            kept = len(stages) + 1
+        elif not isinstance(node, ElementWise) and (kept or not _passes_on_positions(node)):
+            break
+        stages.append(node)
+        node = node.parent
+    return stages[:kept]
+
+
+def _passes_on_positions(node: Node) -> bool:
+    """Whether it reads one element of its input for each of its own, and runs no user code."""
+    return node.only_chooses or isinstance(node, Slice | Pick | Part | Enumerate | IndexedFilter)
+
+
+class _StandIn(Node):
+    """Takes the place of a node, and has its length."""
+
+    indexed = True
+
+    def __init__(self, original: Node) -> None:
+        super().__init__(original.name)
+        self._original = original
+
+    def length(self) -> int:
+        return self._original.length()
+
+
+class _Probe(_StandIn):
+    asked: tuple[Positions, Run]
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        self.asked = positions, run
+        yield Rows([None] * len(positions), counted_keys(0, len(positions)))
+
+
+class Share:
+    """Some members of one element. Between processes, the codec keeps them pickled on their way."""
+
+    def __init__(self, length: int, blocks: list[Block] | None) -> None:
+        self.length = length
+        self._blocks = blocks
+
+    def blocks(self) -> list[Block] | None:
+        """None if they could not leave their process."""
+        return self._blocks
+
+
+class Shares(Stage):
+    """Each element of a spread becomes a fixed number of these. Some may be empty."""
+
+    def __init__(self, spread: Spread) -> None:
+        members = spread.stages[-1].parent
+        super().__init__(members.name, members)
+        self._spread = spread
+
+    def length(self) -> int:
+        return self._spread.stages[0].length() * self._spread.shares
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        count = self._spread.shares
+        for position in positions.tolist():
+            element, number = divmod(position, count)
+            members, inner = self._spread.members(element, run)
+            own = members[len(members) * number // count : len(members) * (number + 1) // count]
+            blocks = list(self.parent.read(own, inner.wanting(len(own)))) if len(own) else []
+            yield Rows([Share(len(own), blocks)], counted_keys(position, 1))
+
+
+class Gather(Stage):
+    """Gives a list of each element's shares. The element's position is its key."""
+
+    def __init__(self, spread: Spread) -> None:
+        super().__init__(spread.stages[-1].name, Shares(spread))
+        self.indexed = False
+        self._shares = spread.shares
+
+    def demand(self, count: int) -> int:
+        return count * self._shares
+
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        if cursor.kept:
+            cursor.hint = None
+        element, held = cursor.count, []
+        for block in raising(self.parent.stream(run, Cursor(element * self._shares))):
+            held += block.rows()
+            while len(held) >= self._shares:
+                yield Rows([held[: self._shares]], counted_keys(element, 1))
+                del held[: self._shares]
+                element += 1
+
+
+class Assemble(Node):
+    """Where gathered shares enter a worker. It gives the elements of the spread."""
+
+    def __init__(self, spread: Spread) -> None:
+        super().__init__(spread.stages[0].name)
+        self._stages = spread.stages
+
+    def read_unit(self, unit: Any, run: Run) -> Iterator[Block]:
+        for element, shares in zip(unit.keys.tolist(), unit.rows(), strict=True):
+            members = _Members(self._stages[-1].parent, shares)
+            yield from metered(on_top(self._stages, members)).read(np.array([element]), run)
+
+
+class _Members(_StandIn):
+    """Those of one element, which are asked for once each, in their order."""
+
+    def __init__(self, original: Node, shares: list[Share]) -> None:
+        super().__init__(original)
+        self._left: deque[Block | int] = deque()
+        for share in shares:
+            blocks = share.blocks()
+            self._left.extend([share.length] if blocks is None else blocks)
+        shares.clear()
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        while len(positions):
+            part = self._left.popleft()
+            rest: Block | int | None
+            if isinstance(part, int):
+                # These could not travel, though what a later stage makes of them perhaps can.
+                count = min(part, len(positions))
+                rest, blocks = part - count, metered(self._original).read(positions[:count], run)
+            else:
+                block, rest = part.split(len(positions))
+                count, blocks = len(block), iter([block])
+            if rest:
+                self._left.appendleft(rest)
+            positions = positions[count:]
+            yield from blocks

@@ -1,0 +1,53 @@
+"""How every reader finds and opens files, whether local or behind an fsspec URL.
+
+    refs = resolve(paths, storage_options)       # a FileRef for each match, sorted
+    folder = locate(dir, storage_options)        # one place, taken literally: folder / "name"
+
+A `FileRef` is small, hashable and picklable. `str(ref)` has no credentials, so it is what errors,
+states and cache keys use; `file_sizes(refs)` is what a source's `size()` returns. `ref.stamp()` is
+the file's size and version. A remote file's is fixed when it is resolved, and costs no request.
+
+    with ref.open(stamp) as file:                # a Handle. Without a stamp: the version of now
+        file.read(offset, count)                 # short only at the end of the file
+        file.read_ranges([(offset, count), ...]) # remote ones are fetched at once
+        file.read_ahead(start, stop)             # a promise to read this span in order
+        file.seekable()                          # a file object for Arrow, FFmpeg or HDF5
+        file.stream(start, stop)                 # a buffered one, fetched ahead of need
+        compression_of(file.head())              # "GZIP", "ZLIB", "BZIP2", "XZ", "ZSTD" or None
+        contents(file)                           # `stream()`, decompressed if it is compressed
+        file.check_unchanged()                   # after reading, and before trusting what was read
+
+Reading another version than the stamp's is a `DataError`, and so is a compressed stream that is
+cut, damaged or a bomb (see `compression`). A remote read is retried with back-off and then raises
+`Unreachable`. It never comes back short, so a cut download cannot pass for the end of a file. Do
+not turn `Unreachable` into a `DataError`: the data may be sound.
+
+A remote request costs tens of milliseconds, so where `ref.remote` is true, read large pieces.
+`with holding(spans)` fetches them at once for any reads in its block, and `for_each(ask, refs)`
+asks something small of many files at a time.
+"""
+
+from headrace.storage.compression import compression_of, contents
+from headrace.storage.patterns import Paths, locate, resolve, stamp_all
+from headrace.storage.refs import FileRef, Handle, Stamp, advice, file_sizes
+from headrace.storage.remote import Span, holding
+from headrace.storage.stores import StorageOptions, Unreachable, for_each
+
+__all__ = [
+    "FileRef",
+    "Handle",
+    "Paths",
+    "Span",
+    "Stamp",
+    "StorageOptions",
+    "Unreachable",
+    "advice",
+    "compression_of",
+    "contents",
+    "file_sizes",
+    "for_each",
+    "holding",
+    "locate",
+    "resolve",
+    "stamp_all",
+]

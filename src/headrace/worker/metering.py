@@ -1,0 +1,102 @@
+"""Counts and times each stage, by a node that stands between it and the next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from headrace.data.blocks import Block
+from headrace.data.keys import Positions
+from headrace.graph.context.run import Run
+from headrace.graph.context.scope import IDLE
+from headrace.graph.node import ElementWise, Node, Splitter
+from headrace.graph.reordering import Reordered, on_top, split_chain
+from headrace.graph.state.cursor import START, Cursor
+
+# The columns of a meter's table, as in meter.h.
+ELEMENTS, SECONDS, BLOCKED, TICKS, FUSED = range(5)
+
+Table = np.ndarray[Any, np.dtype[np.float64]]
+
+
+def metered(node: Node) -> Node:
+    if isinstance(node, Reordered):  # it looks at the stages of its chain
+        chain, base = split_chain(node.parent)
+        return node.with_inputs(on_top(chain, metered(base)))
+    if node.number == IDLE and not node.inputs:
+        return node
+    if isinstance(node, ElementWise):
+        together = node.fused()
+        return Metered(on_top(together[::-1], metered(together[0].parent)))
+    return Metered(node.with_inputs(*map(metered, node.inputs)))
+
+
+def maker_of(node: Node) -> int:
+    """The stage that is charged for handing on `node`'s elements: the last that changes them."""
+    number = node.number
+    while node.only_chooses:
+        node = node.inputs[0]
+        number = number if node.number == IDLE else node.number
+    return number
+
+
+class Metered(Node):
+    only_chooses = True
+
+    def __init__(self, node: Node) -> None:
+        for name in ("name", "number", "indexed", "endless", "in_memory", "unpinned"):
+            setattr(self, name, getattr(node, name))
+        self.inputs = (node,)
+        self._node = node
+
+    @property
+    def sequential(self) -> bool:
+        return self._node.sequential
+
+    @property
+    def hint_layers(self) -> int:
+        return self._node.hint_layers
+
+    def length(self) -> int:
+        return self._node.length()
+
+    def splitter(self) -> Splitter | None:
+        return self._node.splitter()
+
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        return run.scope.meter.count(self.number, self._node.stream, (run, cursor))
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        return run.scope.meter.count(self.number, self._node.read, (positions, run))
+
+    def read_unit(self, unit: Any, run: Run) -> Iterator[Block]:
+        return run.scope.meter.count(self.number, self._node.read_unit, (unit, run))
+
+    def task(self, unit: Any, run: Run, cursor: Cursor) -> Iterator[Block]:
+        """A `Live` is read, and so counted, by the worker."""
+        return run.scope.meter.count(self.number, self._node.task, (unit, run, cursor))
+
+
+def summed(tables: list[bytes]) -> bytes:
+    """The sum of some meters' tables, which may have unequal numbers of rows."""
+    sums = np.zeros(max(map(len, tables), default=0) // 8)
+    for table in tables:
+        sums[: len(table) // 8] += np.frombuffer(table)
+    return sums.tobytes()
+
+
+def by_stage(table: bytes, stages: int) -> Table:
+    """With the time of each run of fused stages divided among them."""
+    rows = np.zeros((stages, FUSED + 1))
+    rows.ravel()[: len(table) // 8] = np.frombuffer(table)
+    first = 0
+    for last in range(stages):
+        if not rows[last, FUSED]:
+            together = rows[first : last + 1]
+            weights = together[:, TICKS] + 1e-5
+            for column in (SECONDS, BLOCKED):
+                together[:, column] = together[:, column].sum() * weights / weights.sum()
+            first = last + 1
+    return rows
