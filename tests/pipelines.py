@@ -456,5 +456,5 @@ SEEDED_CASES = {
 
 
 def build(case, folder):
-    """Anew at each call, so that a loader makes the hidden passes itself."""
+    """Anew at each call, so that a loader makes the pre-passes itself."""
     return CASES[case]() if case in CASES else FILE_CASES[case](folder)

@@ -108,7 +108,7 @@ def test_it_is_built_once_by_the_workers_and_then_only_read(tmp_path, executor):
         return hr.range(30).map(logged).filter(bool).cache(tmp_path / "a/b").shuffle()
 
     expected = list(hr.range(30).map(record).shuffle())
-    assert not pipeline()._node.inputs[0].hidden._path.parent.exists()
+    assert not pipeline()._node.inputs[0].prepass._path.parent.exists()
     for _ in range(2):
         assert_same(load(pipeline(), **executor), expected)
     assert len(log.lines()) == 30

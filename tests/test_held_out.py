@@ -71,7 +71,7 @@ def test_a_cut_is_refused_before_files_are_counted(tmp_path):
     for make in [lambda: rows.shuffle()[-5:], lambda: rows.shuffle(buffer=1).skip(5)]:
         with pytest.raises(hr.PipelineError, match="held-out"):
             make()
-    assert rows._node.hidden.node is not None
+    assert rows._node.prepass.node is not None
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace.scheduler.flow.task_sizer import Pace
+from headrace.scheduler.flow.task_sizer import TaskSizer
 
 WORKERS = 3
 
@@ -16,7 +16,7 @@ def size_after(pace, seconds_per_input, units=1):
 
 @pytest.fixture
 def pace():
-    pace = Pace()
+    pace = TaskSizer()
     pace.restart(WORKERS)
     assert size_after(pace, 1e-4, units=12) == pytest.approx(200, abs=2)
     return pace
@@ -33,4 +33,4 @@ def test_work_that_stays_slow_shrinks_them(pace):
 
 
 def test_a_slow_first_unit_is_believed():
-    assert size_after(Pace(), 1.0) == 1
+    assert size_after(TaskSizer(), 1.0) == 1

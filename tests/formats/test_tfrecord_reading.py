@@ -116,7 +116,7 @@ def test_later_passes_cut_a_file_without_scanning_it(big, monkeypatch):
     def check(count):
         units = units_of(node, count)
         assert all(count / 2 <= size <= count for _, size in units[:-1])
-        found = [pair for unit, _ in units for pair in outcomes(node.read_unit(unit, new_run()))]
+        found = [pair for unit, _ in units for pair in outcomes(node.read_split(unit, new_run()))]
         assert found == list(enumerate(payloads))
 
     for count in (700, 20, 300):
@@ -144,7 +144,7 @@ def test_nodes_splitters_and_units_travel(shards):
     unit, size, _ = copied(splitter).take(30)
     assert size == 10
     for _ in ("without the index", "with it"):
-        found = outcomes(copied(node).read_unit(copied(unit), new_run()))
+        found = outcomes(copied(node).read_split(copied(unit), new_run()))
         assert [(key, row["n"]) for key, row in found] == [(n, n) for n in range(30, 40)]
         node.length()
     assert not copied(node).sequential
@@ -192,9 +192,9 @@ def test_a_changed_file_is_an_error(tmp_path, payloads):
     write_tfrecord(path, payloads)
     for attempt in [
         lambda: list(indexed.stream(new_run())),
-        lambda: list(indexed.read_unit(range(3), new_run())),
+        lambda: list(indexed.read_split(range(3), new_run())),
         lambda: list(indexed.read(np.array([5, 0]), new_run())),
-        lambda: list(scanned.read_unit(unit, new_run())),
+        lambda: list(scanned.read_split(unit, new_run())),
         lambda: splitter.take(2),
         lambda: next(halfway),
     ]:

@@ -16,7 +16,7 @@ import pytest
 from support import load, until_error
 
 import headrace as hr
-from headrace.api.loading.device_transfer import Placement
+from headrace.api.loading.device_transfer import DeviceTransfer
 
 torch = pytest.importorskip("torch")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -147,7 +147,7 @@ def test_bad_targets(monkeypatch):
         list(torch.utils.data.DataLoader(data.prefetch()))
     with pytest.raises(hr.DataError, match="field 'x', but got float128"):
         load(hr.source([{"x": np.ones(1, np.longdouble)}]), workers=0, to="torch")
-    for name, module in {"torch": "pytorch.placements", "jax": "jax"}.items():
+    for name, module in {"torch": "pytorch.transfers", "jax": "jax"}.items():
         monkeypatch.setitem(sys.modules, name, None)
         monkeypatch.delitem(sys.modules, f"headrace.integrations.{module}", raising=False)
         monkeypatch.delattr(f"headrace.integrations.{module}", raising=False)
@@ -155,7 +155,7 @@ def test_bad_targets(monkeypatch):
             data.prefetch(to=name)
 
 
-class Early(Placement):
+class Early(DeviceTransfer):
     """Like a device's, but it tells which copies have been started."""
 
     starts_early = True
@@ -170,7 +170,7 @@ class Early(Placement):
 
 def with_early_copies(dataset, **options):
     loader = dataset.map(lambda i: np.full(600_000, i)).prefetch(**options)
-    loader._placement = Early()
+    loader._transfer = Early()
     return loader
 
 
@@ -182,7 +182,7 @@ def test_the_next_copy_starts_early_and_states_do_not_count_it(mode):
         for taken, _ in enumerate(loader, 1):
             states.append(loader.state_dict())
             assert loader.stats().taken_elements == taken
-            assert loader._placement.started == expected[: taken + 1]
+            assert loader._transfer.started == expected[: taken + 1]
         for taken, state in enumerate(states, 1):
             loader.load_state_dict(state)
             assert list(loader) == expected[taken:]
@@ -203,7 +203,7 @@ def test_a_ctrl_c_in_the_next_copy_loses_no_element():
             return self.started[-1]
 
     with with_early_copies(hr.range(3), size=3, mode="thread") as loader:
-        loader._placement = Interrupted()
+        loader._transfer = Interrupted()
         loader.fill()
         elements = iter(loader)
         with pytest.raises(KeyboardInterrupt):
@@ -245,13 +245,13 @@ def test_a_copy_starts_when_its_element_comes_during_the_step(mode, tmp_path):
         return i
 
     loader = with_early_copies(hr.range(4).map(when_allowed), size=1, workers=1, mode=mode)
-    placement = loader._placement = OnAThread()
+    transfer = loader._transfer = OnAThread()
     for i in loader:
         if i < 3:
             (tmp_path / str(i + 1)).touch()
-            assert placement.on_the_thread.get(timeout=20) == i + 1
+            assert transfer.on_the_thread.get(timeout=20) == i + 1
         assert loader.state_dict()["taken"] == i + 1
-    assert placement.started == [0, 1, 2, 3]
+    assert transfer.started == [0, 1, 2, 3]
     next(iter(loader))
     threads = [each for each in threading.enumerate() if each.name == "headrace-copy"]
     del loader
@@ -263,7 +263,7 @@ def test_a_copy_starts_when_its_element_comes_during_the_step(mode, tmp_path):
 def test_a_copying_thread_keeps_epochs_states_and_recovery_exact():
     data = hr.range(40).shuffle()
     with with_early_copies(data, workers=2) as loader:
-        loader._placement = OnAThread()
+        loader._transfer = OnAThread()
         for epoch in range(6):
             loader.set_epoch(epoch)
             elements = iter(loader)

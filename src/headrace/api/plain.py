@@ -42,7 +42,7 @@ def _elements(node: Node) -> Generator[Any, None, None]:
 
 
 def _only_chooses(node: Node) -> bool:
-    return node.in_memory and not node.has_hidden_pass
+    return node.in_memory and not node.has_prepass
 
 
 def length(node: Node) -> int:

@@ -16,7 +16,7 @@ from headrace.cache.fingerprints import fingerprint
 from headrace.cache.memory import Cache
 from headrace.data.blocks import Block
 from headrace.graph.node import Node
-from headrace.graph.prepass import HiddenPass
+from headrace.graph.prepass import PrePass
 from headrace.operators.sharding import Shard
 from headrace.support.arguments import type_name
 from headrace.support.tags import NODE, tagged
@@ -24,11 +24,11 @@ from headrace.support.tags import NODE, tagged
 _OUT_OF_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
-@tagged("operators.disk_cache.node.DiskCache", f"{NODE} _stages hidden")
+@tagged("operators.disk_cache.node.DiskCache", f"{NODE} _stages hidden=prepass")
 class DiskCache(Cache):
     def __init__(self, parent: Node, folder: Any) -> None:
         super().__init__(parent)
-        self.hidden = _Building(self.hidden.title, parent, _folder(folder) / _file_name(parent))
+        self.prepass = _Building(self.prepass.title, parent, _folder(folder) / _file_name(parent))
 
 
 def _folder(given: Any) -> Path:
@@ -51,7 +51,7 @@ def _folder(given: Any) -> Path:
 def _file_name(node: Node) -> str:
     """Ranks that cache their own parts can share a folder."""
     while not isinstance(node, Shard):
-        inputs = (node.hidden.origin,) if isinstance(node, Cache) else node.inputs
+        inputs = (node.prepass.origin,) if isinstance(node, Cache) else node.inputs
         sharded = [each for each in inputs if each is not None and each.sharded]
         if not sharded:
             return "data.cache"
@@ -60,7 +60,7 @@ def _file_name(node: Node) -> str:
 
 
 @tagged("operators.disk_cache.node._Building")
-class _Building(HiddenPass[disk_store.Store]):
+class _Building(PrePass[disk_store.Store]):
     """A pass that has nothing to read if a file was made from the same things."""
 
     def __init__(self, title: str, node: Node, path: Path) -> None:

@@ -18,7 +18,7 @@ from headrace.data.keys import Keys, Positions
 from headrace.graph.context.run import Run
 from headrace.graph.describing import describe
 from headrace.graph.node import Node
-from headrace.graph.prepass import HiddenPass, refuse_unpinned
+from headrace.graph.prepass import PrePass, refuse_epoch_dependent
 from headrace.operators.calls.calling import call_rows
 from headrace.operators.sources import read_only
 from headrace.support.system.memory_file import MemoryFile
@@ -27,33 +27,33 @@ from headrace.support.tags import NODE, tagged
 Array = np.ndarray[Any, Any]
 
 
-@tagged("operators.caching.Cache", f"{NODE} _stages hidden")
+@tagged("operators.caching.Cache", f"{NODE} _stages hidden=prepass")
 class Cache(Node):
-    """Its input is read only by the hidden pass, so it is not among `inputs`."""
+    """Its input is read only by the pre-pass, so it is not among `inputs`."""
 
     indexed = True
     in_memory = True
-    hidden: HiddenPass[Any]
+    prepass: PrePass[Any]
 
     def __init__(self, parent: Node) -> None:
         super().__init__("cache")
         if parent.endless:
             raise ValueError("cache expected data with an end. Write .cache().repeat().")
-        refuse_unpinned(parent, "cache")
+        refuse_epoch_dependent(parent, "cache")
         self.random_stages, self.repeats = parent.random_stages, parent.repeats
         self.sharded, self.padded = parent.sharded, parent.padded
         self.hides_filler = parent.hides_filler
         self._stages = [describe(node) for node in parent.walk()]
-        self.hidden = HiddenPass(f"Caching {parent.name}", parent, _Store)
+        self.prepass = PrePass(f"Caching {parent.name}", parent, _Store)
 
     def arguments(self) -> dict[str, Any]:
         return {"of": self._stages}
 
     def length(self) -> int:
-        return len(self.hidden.result().keys)
+        return len(self.prepass.result().keys)
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
-        blocks: Iterator[Block] = self.hidden.result().read(positions, run)
+        blocks: Iterator[Block] = self.prepass.result().read(positions, run)
         return blocks
 
 

@@ -2,7 +2,7 @@
 
 Stages after the mix may hold elements, which they read again and must find as they were. So the old
 order stays up to the last element that the state has used, and the new one begins there, as an
-`Era` that later states carry. Stage by stage, the hints tell which stretch is read again.
+`MixPhase` that later states carry. Stage by stage, the states tell which stretch is read again.
 """
 
 from __future__ import annotations
@@ -21,21 +21,21 @@ from headrace.graph.state.remainder import Remainder
 from headrace.operators.batching import Batch, Unbatch
 from headrace.operators.expand import Expand
 from headrace.operators.filtering import Filter, SkipErrors
-from headrace.operators.mixing.mix import Era, Mix, Schedule
+from headrace.operators.mixing.mix import Mix, MixPhase, Schedule
 from headrace.operators.packing.bucket import Bucket
 from headrace.operators.packing.pack import Pack
 from headrace.operators.repeating import Epoch
 from headrace.operators.selecting import Enumerate, Span
 from headrace.operators.sharding import Shard
 from headrace.operators.shuffling.buffer import BufferShuffle
-from headrace.operators.shuffling.high_water import ReachingShuffle
+from headrace.operators.shuffling.high_water import HighWaterShuffle
 from headrace.operators.windowing import Window
 from headrace.support.errors import StateError
 
 _NAMED_MIX = re.compile(r"mix\(seed=(-?\d+), inputs=(\{.*\})\)")
 _UNKNOWN = object()
 
-_Place = tuple[int, columns.Hint]
+_Place = tuple[int, columns.State]
 
 
 class Input(NamedTuple):
@@ -67,23 +67,23 @@ def inputs_in(pipeline: list[str], at: int, seed: int) -> dict[str, Input] | Non
     return inputs
 
 
-def in_eras(node: Node, mixed: str) -> Node:
-    """The pipeline with the eras of a state's `mixed`."""
+def in_phases(node: Node, mixed: str) -> Node:
+    """The pipeline with the phases of a state's `mixed`."""
     found = named_mix(node) if mixed else None
-    return node if found is None else on_top(found[1], found[0].in_eras(_parse(mixed)))
+    return node if found is None else on_top(found[1], found[0].in_phases(_parse(mixed)))
 
 
-def _parse(mixed: str) -> list[Era]:
-    return [Era(*era) for era in columns.parse(mixed)]
+def _parse(mixed: str) -> list[MixPhase]:
+    return [MixPhase(*phase) for phase in columns.parse(mixed)]
 
 
 def changed(node: Node, place: _Place, mixed: str, before: dict[str, Input]) -> str:
-    """The eras with which `node` goes on from a `place` that had the inputs `before`."""
+    """The phases with which `node` goes on from a `place` that had the inputs `before`."""
     mix, oldest, reach, forgives = _read_again(node, place)
     names = tuple(before)
     weights = tuple(each.weight for each in before.values())
-    eras = _parse(mixed) if mixed else [Era(0, names, weights, (0,) * len(names))]
-    then, now = Schedule(eras, mix.seed, names).counts(np.array([oldest, reach])).T.tolist()
+    phases = _parse(mixed) if mixed else [MixPhase(0, names, weights, (0,) * len(names))]
+    then, now = Schedule(phases, mix.seed, names).counts(np.array([oldest, reach])).T.tolist()
     for name, first, last in zip(names, then, now, strict=True):
         if name not in mix.names and first < last and not forgives:
             raise StateError(
@@ -92,13 +92,13 @@ def changed(node: Node, place: _Place, mixed: str, before: dict[str, Input]) -> 
                 "weight 0 for now, and remove it at a later restore."
             )
     given = dict[Any, int](zip(names, now, strict=True))
-    ends = [*(era.start for era in eras[1:]), reach]
+    ends = [*(phase.start for phase in phases[1:]), reach]
     kept = [
-        era._replace(names=tuple(name if name in mix.names else None for name in era.names))
-        for era, end in zip(eras, ends, strict=True)
-        if max(era.start, oldest) < min(end, reach)
+        phase._replace(names=tuple(name if name in mix.names else None for name in phase.names))
+        for phase, end in zip(phases, ends, strict=True)
+        if max(phase.start, oldest) < min(end, reach)
     ]
-    new = Era(reach, mix.names, mix.weights, tuple(given.get(name, 0) for name in mix.names))
+    new = MixPhase(reach, mix.names, mix.weights, tuple(given.get(name, 0) for name in mix.names))
     return json.dumps([*kept, new], separators=(",", ":")) if reach else ""
 
 
@@ -143,48 +143,48 @@ def _keeps_places(node: Node) -> bool:
 
 def _restart(node: Node, place: _Place) -> _Place:
     """Where the input of `node` starts, for `node` to start at `place`."""
-    count, hint = place
+    count, state = place
     if isinstance(node, Reordered | Expand):
         return _remainder(node, place)[:2]
-    if isinstance(node, ReachingShuffle) and hint is not None:
-        return hint[0][0], hint[0][1]
-    if isinstance(node, Batch | Shard) and (hint is None or hint[0] is None):
-        return node.demand(count) or 0, hint and hint[1]
+    if isinstance(node, HighWaterShuffle) and state is not None:
+        return state[0][0], state[0][1]
+    if isinstance(node, Batch | Shard) and (state is None or state[0] is None):
+        return node.demand(count) or 0, state and state[1]
     holders = Batch | Shard | Span | Window | Unbatch | Pack | Bucket | BufferShuffle
     if not isinstance(node, holders | Filter | SkipErrors):
         raise _cannot_follow(node)
-    if hint is not None or not count:
-        return hint[:2] if hint else (0, None)
+    if state is not None or not count:
+        return state[:2] if state else (0, None)
     if isinstance(node, Window):
         return count * node.arguments()["shift"], None
-    if not node.indexed and node.demand(0):  # as a stream, a skip needs the hint that it lacks
+    if not node.indexed and node.demand(0):  # as a stream, a skip needs the state that it lacks
         raise _cannot_follow(node)
     return node.demand(count) or 0, None
 
 
 def _reach(node: Node, place: _Place) -> _Place:
     """A place of the input of `node` from which on nothing was used to get to `place`."""
-    count, hint = place
-    if hint is None and not count:
+    count, state = place
+    if state is None and not count:
         return _restart(node, place)
-    if isinstance(node, ReachingShuffle) and hint is not _UNKNOWN:
-        return hint[1], hint[2]
-    if hint is _UNKNOWN or isinstance(node, Window | BufferShuffle):
+    if isinstance(node, HighWaterShuffle) and state is not _UNKNOWN:
+        return state[1], state[2]
+    if state is _UNKNOWN or isinstance(node, Window | BufferShuffle):
         needed = None if isinstance(node, SkipErrors | Reordered) else node.demand(count)
-        if needed is None and isinstance(node, BufferShuffle) and hint is not _UNKNOWN:
-            slots = hint[3][-1][1]  # right after they were cut by a sixteenth, it holds more
+        if needed is None and isinstance(node, BufferShuffle) and state is not _UNKNOWN:
+            slots = state[3][-1][1]  # right after they were cut by a sixteenth, it holds more
             needed = count + slots + slots // 15 + 1
         if needed is None:
             raise _cannot_follow(node)
         return needed, _UNKNOWN
     if isinstance(node, Pack | Bucket):
-        return hint[2], hint[3]
-    if isinstance(node, Unbatch) and hint[2]:
-        return hint[0] + 1, _UNKNOWN
+        return state[2], state[3]
+    if isinstance(node, Unbatch) and state[2]:
+        return state[0] + 1, _UNKNOWN
     if isinstance(node, Reordered | Expand):
         rest = _remainder(node, place)
         reach = rest.spans[-1].start + bool(rest.spans[-1].given)
-        return reach, rest.hint if reach == rest.count else _UNKNOWN
+        return reach, rest.state if reach == rest.count else _UNKNOWN
     return _restart(node, place)
 
 

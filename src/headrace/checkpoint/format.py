@@ -13,8 +13,8 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from headrace.checkpoint import changed_mix
+from headrace.checkpoint.resume_point import ResumePoint
 from headrace.checkpoint.source_checks import Sources
-from headrace.checkpoint.start import Place
 from headrace.graph.context import skips
 from headrace.graph.context.skips import Skip
 from headrace.graph.describing import describe
@@ -52,7 +52,7 @@ _SINCE_VERSION_2: dict[str, type] = {
 _RANK_ARGUMENTS = re.compile(r"^shard\(.*|^batch\(n=\d+")
 
 
-class Dealing(NamedTuple):
+class ElasticShard(NamedTuple):
     """A `shard` of an `Indexed` with only maps and one batch after it. Then all ranks take from
     one sequence at one pace, and how far they have got says all, on any number of ranks."""
 
@@ -63,7 +63,7 @@ class Dealing(NamedTuple):
     per_step: int
 
     @classmethod
-    def of(cls, node: Node) -> Dealing | None:
+    def of(cls, node: Node) -> ElasticShard | None:
         after: list[Node] = []
         while node.indexed and isinstance(node, ElementWise | Batch):
             after.append(node)
@@ -77,11 +77,11 @@ class Dealing(NamedTuple):
         return on_top(self.after, self.shard.after(offset))
 
 
-def resumed(node: Node, start: Place) -> Node:
+def resumed(node: Node, start: ResumePoint) -> Node:
     """The pipeline as it runs in the rest of the epoch of `start`."""
-    node = changed_mix.in_eras(node, start.mixed)
-    if start.offset and (dealing := Dealing.of(node)):
-        node = dealing.from_offset(start.offset)
+    node = changed_mix.in_phases(node, start.mixed)
+    if start.offset and (elastic := ElasticShard.of(node)):
+        node = elastic.from_offset(start.offset)
     return reordered(node) if start.reordered else node
 
 
@@ -93,29 +93,31 @@ def skipping_stages(node: Node, *, is_read_again: bool = False) -> Iterator[int]
         yield from skipping_stages(each, is_read_again=is_read_again or node.reads_again)
 
 
-class States:
+class StateFormat:
     """Writes and reads the states of one pipeline."""
 
     def __init__(self, node: Node) -> None:
         self._pipeline = [describe(stage, **stage.size()) for stage in node.walk()]
         self._digest = _digest(self._pipeline)
-        self._dealing = Dealing.of(node)
+        self._elastic = ElasticShard.of(node)
         self._sources = Sources(node)
         self._node = node
         self._rank = in_step()
 
-    def write(self, start: Place, taken: int, hint: str, skipped: list[Skip]) -> dict[str, Any]:
-        dealing = self._dealing
+    def write(
+        self, start: ResumePoint, taken: int, operator_state: str, skipped: list[Skip]
+    ) -> dict[str, Any]:
+        elastic = self._elastic
         state = {
             "version": VERSION,
             "pipeline": self._pipeline.copy(),
             "epoch": start.epoch,
             "taken": taken,
-            "hint": hint,
-            "dealt": 0 if dealing is None else start.offset + taken * dealing.per_step,
+            "hint": operator_state,
+            "dealt": 0 if elastic is None else start.offset + taken * elastic.per_step,
             "reordered": start.reordered,
             "mixed": start.mixed,
-            "skips": skips.as_text(skips.still_ahead(skipped, hint)) if skipped else "",
+            "skips": skips.as_text(skips.still_ahead(skipped, operator_state)) if skipped else "",
             "orders": self._sources.orders,
             "datasets": self._sources.own_states(),
             "before": "" if taken or start.before is None else _as_text(start.before),
@@ -124,7 +126,7 @@ class States:
         state["checksum"] = _checksum(self._digest, state)
         return state
 
-    def read(self, state: Any) -> Place:
+    def read(self, state: Any) -> ResumePoint:
         """Datasets that have a state of their own are given theirs, once all is found to fit."""
         _check_whole(state)
         start = self._start_of(state)
@@ -134,10 +136,10 @@ class States:
         self._sources.load_own_states(state.get("datasets", ""))
         before = state.get("before")
         return start._replace(
-            before=Place(*columns.parse(before)) if before else None, is_loaded=True
+            before=ResumePoint(*columns.parse(before)) if before else None, is_loaded=True
         )
 
-    def _check_rank(self, state: Mapping[str, Any], start: Place) -> None:
+    def _check_rank(self, state: Mapping[str, Any], start: ResumePoint) -> None:
         """Ranks may differ inside the user's functions, where no argument shows it."""
         node, own = self._node, self._rank
         if own is None or state.get("rank", own.number) == own.number:
@@ -151,7 +153,7 @@ class States:
                 "whose stream may be another. Each rank needs the state that it saved itself."
             )
 
-    def _start_of(self, state: Mapping[str, Any]) -> Place:
+    def _start_of(self, state: Mapping[str, Any]) -> ResumePoint:
         pipeline, mixed = _pinned_alike(state, self._pipeline), state["mixed"]
         found = None if pipeline == self._pipeline else changed_mix.named_mix(self._node)
         if found is not None:
@@ -167,28 +169,33 @@ class States:
                 if not (start.taken or start.offset):
                     return start
                 node = resumed(self._node, start)
-                mixed = changed_mix.changed(node, (start.taken, start.hint), mixed, before)
+                mixed = changed_mix.changed(node, (start.taken, start.state), mixed, before)
                 renumbered = changed_mix.renumbered(start.skips, before, now, own_at - at)
                 return start._replace(mixed=mixed, skips=renumbered)
         return self._place(state, pipeline)._replace(mixed=mixed)
 
-    def _place(self, state: Mapping[str, Any], pipeline: list[str]) -> Place:
+    def _place(self, state: Mapping[str, Any], pipeline: list[str]) -> ResumePoint:
         epoch, dealt = state["epoch"], state["dealt"]
-        dealing = self._dealing
+        elastic = self._elastic
         is_of_one_rank = state["reordered"] or (state["taken"] and not dealt)
-        if pipeline == self._pipeline or dealing is None or is_of_one_rank:
+        if pipeline == self._pipeline or elastic is None or is_of_one_rank:
             _compare(pipeline, self._pipeline, self._advice(state))
-            offset = dealt % dealing.per_step if dealing else 0
-            hint, skipped = columns.parse(state["hint"]), skips.parse(state.get("skips", ""))
-            return Place(epoch, state["taken"], hint, offset, state["reordered"], "", skipped)
-        kept = len(self._pipeline) - len(dealing.after) - 1
+            offset = dealt % elastic.per_step if elastic else 0
+            operator_state, skipped = (
+                columns.parse(state["hint"]),
+                skips.parse(state.get("skips", "")),
+            )
+            return ResumePoint(
+                epoch, state["taken"], operator_state, offset, state["reordered"], "", skipped
+            )
+        kept = len(self._pipeline) - len(elastic.after) - 1
         _compare(pipeline, self._pipeline, "", lenient_from=kept)
-        return _dealt_anew(dealing, epoch, dealt)
+        return _resharded(elastic, epoch, dealt)
 
     def _advice(self, state: Mapping[str, Any]) -> str:
         if not any(line.startswith("shard(") for line in state["pipeline"]):
             return ""
-        if self._dealing is not None and state["reordered"]:
+        if self._elastic is not None and state["reordered"]:
             return " With ordered=False, each rank needs the state that it saved itself."
         return (
             " Each rank needs the state that it saved itself, unless shard takes an Indexed and "
@@ -196,7 +203,7 @@ class States:
         )
 
 
-def _as_text(place: Place) -> str:
+def _as_text(place: ResumePoint) -> str:
     return columns.as_text(place[:3])
 
 
@@ -214,19 +221,19 @@ def _pinned_alike(state: Mapping[str, Any], own: list[str]) -> list[str]:
     return saved if len(saved) == len(own) else state["pipeline"]
 
 
-def _dealt_anew(dealing: Dealing, epoch: int, dealt: int) -> Place:
-    taken, offset = divmod(dealt, dealing.per_step)
-    if dealt >= dealing.shard.parent.length():
-        return Place(epoch, taken + 1)
+def _resharded(elastic: ElasticShard, epoch: int, dealt: int) -> ResumePoint:
+    taken, offset = divmod(dealt, elastic.per_step)
+    if dealt >= elastic.shard.parent.length():
+        return ResumePoint(epoch, taken + 1)
     try:
-        dealing.from_offset(offset).length()
+        elastic.from_offset(offset).length()
     except ValueError:
-        left = dealing.shard.parent.length() - dealt
+        left = elastic.shard.parent.length() - dealt
         raise StateError(
             f"The state leaves {left:,} elements of its epoch, which do not divide evenly among "
-            f'{dealing.shard.count} ranks. Give shard a remainder: "drop", "pad" or "keep".'
+            f'{elastic.shard.count} ranks. Give shard a remainder: "drop", "pad" or "keep".'
         ) from None
-    return Place(epoch, taken, None, offset)
+    return ResumePoint(epoch, taken, None, offset)
 
 
 def _check_whole(state: Any) -> None:

@@ -40,7 +40,7 @@ class Sources:
                 )
 
     def own_states(self) -> str:
-        """Of the datasets with `[]` that have one. An iterable's is part of its hint."""
+        """Of the datasets with `[]` that have one. An iterable's is part of its state."""
         texts = list(map(own_state.saved, self._stateful))
         if unsavable := [text for text in texts if isinstance(text, Unsavable)]:
             raise StateError(str(unsavable[0]))
@@ -57,5 +57,5 @@ def _sources_of(node: Node) -> Iterator[Node]:
     for stage in node.walk():
         if isinstance(stage, Items | Arrays):
             yield stage
-        elif not stage.inputs and stage.hidden is not None and stage.hidden.origin is not None:
-            yield from _sources_of(stage.hidden.origin)  # A cache keeps the order of its input.
+        elif not stage.inputs and stage.prepass is not None and stage.prepass.origin is not None:
+            yield from _sources_of(stage.prepass.origin)  # A cache keeps the order of its input.

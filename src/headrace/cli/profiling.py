@@ -146,7 +146,7 @@ class _Consumer:
     def run(self, loader: Loader[Any]) -> None:
         began = time.monotonic()
         try:
-            elements = iter(loader)  # hidden passes show their own progress
+            elements = iter(loader)  # pre-passes show their own progress
             with self._progress():
                 self._consume(elements)
         except KeyboardInterrupt:

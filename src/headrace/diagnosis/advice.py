@@ -35,18 +35,18 @@ def _widening(stage: Work, facts: Facts, factor: float) -> Iterator[str]:
         yield f"{stage.label} mostly waits, so let its calls overlap: map(fn, concurrency={calls})."
     elif not facts.workers:
         return
-    elif isinstance(node, Generate) or (stage.post.most == 1 and stage.post.in_pool):
+    elif isinstance(node, Generate) or (stage.assignment.most == 1 and stage.assignment.in_pool):
         yield (
             "A generator runs on one worker, so more workers would not help. Move its work into a "
             "map after it, or run several: hr.range(n).interleave(fn)."
         )
-    elif not stage.post.in_pool:
+    elif not stage.assignment.in_pool:
         yield (
             f"{stage.label} depends on order and runs on one thread, so more workers would not "
             "help. Move its work into a map, or cache() before it so that it works by position."
         )
-    elif isinstance(node, ExpandByFunction) and stage.post.most <= facts.workers:
-        yield f"Only {stage.post.most} of its iterators are open at once. Raise interleave's cycle."
+    elif isinstance(node, ExpandByFunction) and stage.assignment.most <= facts.workers:
+        yield f"Only {stage.assignment.most} of its iterators are open at once. Raise interleave's cycle."
     elif facts.mode == "thread" and not waits:
         yield 'Threads share one GIL with the consumer. Use mode="process".'
     elif waits:
@@ -63,7 +63,9 @@ def _batching(stage: Work, facts: Facts) -> Iterator[str]:
         per_row = isinstance(work.node, RowWise) and work.node.step is not None
         return per_row and 0 < work.seconds_each < QUICK_CALL_SECONDS
 
-    quick = [work for work in facts.stages if is_quick(work) and work.post == stage.post]
+    quick = [
+        work for work in facts.stages if is_quick(work) and work.assignment == stage.assignment
+    ]
     if quick and 2 * sum(work.seconds for work in quick) >= stage.seconds:
         names = ", ".join(dict.fromkeys(work.label for work in quick))
         yield (
@@ -91,7 +93,7 @@ def _caching(stage: Work, facts: Facts) -> Iterator[str]:
         return
     if any(isinstance(node, Generate | ExpandByFunction) for node in stage.node.walk()):
         return  # nobody can tell whether those end, or give the same again
-    if stage.node.unpinned is None:
+    if stage.node.epoch_dependent is None:
         last = stage
         for later in facts.stages[facts.stages.index(stage) + 1 :]:
             if not isinstance(later.node, RowWise) or later.node.inputs != (last.node,):
@@ -101,5 +103,5 @@ def _caching(stage: Work, facts: Facts) -> Iterator[str]:
             f"Its output is the same in every epoch, so cache() after {last.label} would compute "
             "it once; cache(path) if it is too large for memory."
         )
-    elif stage.node.unpinned == "shuffle" and isinstance(stage.node, RowWise):
+    elif stage.node.epoch_dependent == "shuffle" and isinstance(stage.node, RowWise):
         yield f"Move the shuffle after {stage.label}, and cache() between them to compute it once."

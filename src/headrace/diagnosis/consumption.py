@@ -71,7 +71,7 @@ class Consumption:
 
         self.first_waited: float | None = None
         self.preparing_seconds = 0.0
-        """Waited for hidden passes, on top of all that."""
+        """Waited for pre-passes, on top of all that."""
 
         self.unpacking_seconds = 0.0
         self.earlier_elements = 0

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from headrace.graph.node import Node
-from headrace.scheduler.planning.planner import Post
+from headrace.scheduler.planning.planner import Assignment
 from headrace.support.wording import printable
 
 
 class Work(NamedTuple):
     node: Node
-    post: Post
+    assignment: Assignment
     elements_in: int
     elements_out: int
     seconds: float
@@ -22,7 +22,7 @@ class Work(NamedTuple):
     """How many workers or calls do this stage's work at once."""
 
     once: float
-    """The share of `seconds` that went into a hidden pass."""
+    """The share of `seconds` that went into a pre-pass."""
 
     @property
     def label(self) -> str:
@@ -50,7 +50,7 @@ class Facts(NamedTuple):
     """Outside the loader."""
 
     opening_seconds: float
-    """Waited for hidden passes and each epoch's first element, once the workers were there."""
+    """Waited for pre-passes and each epoch's first element, once the workers were there."""
 
     first_seconds: float
     """The part of `opening_seconds` that was for the first element of the first epoch."""

@@ -12,20 +12,20 @@ from headrace.diagnosis.verdict import judge
 from headrace.graph.context.scope import IDLE
 from headrace.graph.node import Node
 from headrace.protocol.messages import Report, Settings, Taken
-from headrace.scheduler.planning.planner import Post
+from headrace.scheduler.planning.planner import Assignment
 from headrace.scheduler.planning.prepasses import Pass
 from headrace.support.system import machine
 from headrace.support.wording import format_bytes
 from headrace.worker import metering
 
-_INLINE = Post(0, 1, in_pool=True)
+_INLINE = Assignment(0, 1, in_pool=True)
 
 
 class Observation(NamedTuple):
     node: Node
     """With its stages numbered."""
 
-    posts: dict[int, Post]
+    assignments: dict[int, Assignment]
     passes: list[Pass]
     settings: Settings
     mode: str
@@ -115,26 +115,30 @@ class Observation(NamedTuple):
         last = (self.passes[-1].node if self.passes else self.node).number
         rows = metering.by_stage(self.report.meter, last + 1)
         stages, once = [], rows[:, metering.SECONDS] * 0
-        for owner, node, posts in self.passes:
+        for owner, node, assignments in self.passes:
             if isinstance(owner, Cache):
-                stages += [self._of_stage(each, rows, posts, 1.0) for each in node.walk()]
+                stages += [self._of_stage(each, rows, assignments, 1.0) for each in node.walk()]
             elif owner.number != IDLE:
                 numbers = [each.number for each in node.walk()]
                 once[owner.number] += rows[numbers, metering.SECONDS].sum()
         rows[:, metering.SECONDS] += once
         for node in self.node.walk():
             share = once[node.number] / max(1e-9, rows[node.number, metering.SECONDS])
-            stages.append(self._of_stage(node, rows, self.posts, share))
+            stages.append(self._of_stage(node, rows, self.assignments, share))
         return stages
 
     def _of_stage(
-        self, node: Node, rows: metering.Table, posts: dict[int, Post], once: float
+        self, node: Node, rows: metering.Table, assignments: dict[int, Assignment], once: float
     ) -> Work:
-        post = posts.get(node.number, _INLINE)
+        assignment = assignments.get(node.number, _INLINE)
         made, seconds, blocked = rows[node.number, : metering.BLOCKED + 1].tolist()
         taken = sum(int(rows[parent.number, metering.ELEMENTS]) for parent in node.inputs)
-        width = node.concurrency if node.concurrency > 1 else min(post.most, self.report.workers)
-        return Work(node, post, taken, int(made), seconds, blocked, max(1, width), float(once))
+        width = (
+            node.concurrency if node.concurrency > 1 else min(assignment.most, self.report.workers)
+        )
+        return Work(
+            node, assignment, taken, int(made), seconds, blocked, max(1, width), float(once)
+        )
 
     def _buffer_state(self) -> str:
         report, size = self.report, self.settings.size

@@ -30,7 +30,7 @@ class Timeline(NamedTuple):
     levels: list[Level]
     stalls: list[Span]
     openings: list[Span]
-    """The waits for each epoch's first element, and for the hidden passes before it."""
+    """The waits for each epoch's first element, and for the pre-passes before it."""
 
     workers: dict[str, list[Span]]
     """The steps of each, by its title."""
@@ -79,8 +79,8 @@ def _stages_up_to(last: str, observation: Observation) -> str:
     """A segment has the name of its last stage, which may be its quickest."""
     segments: defaultdict[int, list[str]] = defaultdict(list)
     for node in observation.node.walk():
-        if post := observation.posts.get(node.number):
-            segments[post.segment].append(node.name)
+        if assignment := observation.assignments.get(node.number):
+            segments[assignment.segment].append(node.name)
     matches = {tuple(names) for names in segments.values() if names[-1] == last}
     stages = matches.pop() if len(matches) == 1 else ("...", last)
     return " -> ".join(printable(name, 60) for name in stages)

@@ -108,15 +108,15 @@ def _scarcest(facts: Facts) -> tuple[float, Work]:
     needs: defaultdict[object, dict[int, float]] = defaultdict(dict)
     under_way = facts.recurring_seconds > facts.opening_seconds - facts.turnover_seconds
     for number, stage in enumerate(facts.stages):
-        if under_way:  # then hidden passes are not what the consumer waits for
+        if under_way:  # then pre-passes are not what the consumer waits for
             again = 1 - stage.once
             stage = stage._replace(seconds=stage.seconds * again, blocked=stage.blocked * again)
         needs["cores"][number] = (stage.seconds - stage.blocked) / facts.cores
         if stage.node.concurrency > 1:
             needs[stage.node][number] = stage.seconds / stage.width
             continue
-        needs[stage.post.segment][number] = stage.seconds / stage.width
-        needs["workers"][number] = stage.seconds * stage.post.in_pool / max(1, facts.workers)
+        needs[stage.assignment.segment][number] = stage.seconds / stage.width
+        needs["workers"][number] = stage.seconds * stage.assignment.in_pool / max(1, facts.workers)
     by_stage = max(needs.values(), key=lambda seconds: sum(seconds.values()))
     return sum(by_stage.values()), facts.stages[max(by_stage, key=by_stage.__getitem__)]
 

@@ -115,7 +115,9 @@ class _Described:
             self.layout = Layout(np.dtype(object), ())  # a step's value is a list
 
 
-@tagged("episodes.rlds.Rlds", f"{NODE} _shards _firsts _pieces _indexes hidden _split _form")
+@tagged(
+    "episodes.rlds.Rlds", f"{NODE} _shards _firsts _pieces _indexes hidden=prepass _split _form"
+)
 class Rlds(SplitNode):
     in_memory = True
 

@@ -27,7 +27,7 @@ from headrace.protocol.messages import (
     Delivery,
     Logged,
     Output,
-    Parcel,
+    PackedBlock,
     Ready,
     Replayed,
     Report,
@@ -40,15 +40,15 @@ from headrace.protocol.messages import (
     Stuck,
     Submit,
     Taken,
-    fatal_parcel,
+    pack_fatal,
 )
 from headrace.scheduler.flow.budget import STEP_BYTES, Budget
 from headrace.scheduler.flow.depth import Depth
-from headrace.scheduler.flow.task_sizer import Pace
+from headrace.scheduler.flow.task_sizer import TaskSizer
 from headrace.scheduler.job import Job
 from headrace.scheduler.planning.planner import Plan
 from headrace.scheduler.pool import Handle, Pool, ThreadHandle
-from headrace.scheduler.recovery import Lost, cautions_for, whereabouts
+from headrace.scheduler.recovery import Lost, bisect_ranges_for, whereabouts
 from headrace.support.system.watchdog import Watchdog
 from headrace.worker.metering import summed
 
@@ -63,7 +63,7 @@ class Coordinator:
         codec: Codec,
         spawn: Callable[[int], Handle],
         deliver: Callable[[Delivery | Logged], None],
-        new_pace: Callable[[], Pace] = Pace,
+        new_pace: Callable[[], TaskSizer] = TaskSizer,
         most_step_bytes: int = STEP_BYTES,
         on_memory: Callable[[int], None] | None = None,
     ) -> None:
@@ -74,7 +74,7 @@ class Coordinator:
         self.lock = threading.RLock()
         self.pool = Pool(spawn, settings.most_workers)
         self.depth = Depth(settings.adaptive)
-        self.paces: defaultdict[int, Pace] = defaultdict(new_pace)
+        self.paces: defaultdict[int, TaskSizer] = defaultdict(new_pace)
         self.task_numbers = itertools.count()
         self.before_task: Callable[[Start], None] | None = None
         self._plan: Plan
@@ -116,7 +116,7 @@ class Coordinator:
             if isinstance(message, Begin):
                 self._end_job()
                 if (error := self._load_error or self._lost) is not None:
-                    self.deliver(Delivery(message.job, fatal_parcel(self.codec, error)))
+                    self.deliver(Delivery(message.job, pack_fatal(self.codec, error)))
                     return
                 self.pool.grow_to(self.pool.least)
                 self._replayed_before = self._replayed()
@@ -135,7 +135,7 @@ class Coordinator:
                 job.budget.taken = max(job.budget.taken, Taken(*message))
                 if not job.over:
                     self.depth.took(job.budget.taken.nbytes, job.budget.buffered_bytes)
-            if isinstance(message, Stalled) and not job.budget.buffered_parcels:
+            if isinstance(message, Stalled) and not job.budget.buffered_blocks:
                 job.stalled = True
                 self.depth.stalled(job.budget.taken.nbytes)
             job.schedule()
@@ -173,12 +173,12 @@ class Coordinator:
             )
 
     def _chosen_depth(self, job: Job) -> int | None:
-        _, elements, nbytes, parcels = job.budget.delivered
-        if not (self.settings.adaptive and parcels):
+        _, elements, nbytes, blocks = job.budget.delivered
+        if not (self.settings.adaptive and blocks):
             return None
-        least, each = job.root.ledger.least_depth(), (nbytes + 1) / parcels
-        depth = max(least, min(self.depth.parcels(least), self.depth.nbytes / each))
-        return max(1, round(min(depth, job.budget.memory / each) * elements / parcels))
+        least, each = job.root.ledger.least_depth(), (nbytes + 1) / blocks
+        depth = max(least, min(self.depth.blocks(least), self.depth.nbytes / each))
+        return max(1, round(min(depth, job.budget.memory / each) * elements / blocks))
 
     def note_level(self, budget: Budget) -> None:
         self.governor.note_level(budget)
@@ -226,15 +226,15 @@ class Coordinator:
                 if (task := worker.tasks.get(message.task)) is not None:
                     task.calling = message.stage, message.key
             elif (task := worker.tasks.get(message.task)) is not None:
-                task.feed.on_returned(task, message.unit)
-            elif isinstance(message.unit, Parcel):
-                self.codec.receive(message.unit)
+                task.feed.on_returned(task, message.split)
+            elif isinstance(message.split, PackedBlock):
+                self.codec.receive(message.split)
             if self._job is not None:
                 self._job.schedule()
 
     def _on_output(self, worker: Handle, output: Output) -> None:
         worker.skipped, worker.meter = output.skipped, output.meter
-        worker.received_bytes += sum(parcel.nbytes for parcel in output.parcels)
+        worker.received_bytes += sum(packed.nbytes for packed in output.blocks)
         if output.ends_step and worker.stuck_in == output.task:
             worker.stuck_in = None
         if (task := worker.tasks.get(output.task)) is not None:
@@ -243,8 +243,8 @@ class Coordinator:
                 self._recorder.steps.append(step)
             task.feed.on_output(task, output)
         else:
-            for parcel in output.parcels:
-                self.codec.receive(parcel)
+            for packed in output.blocks:
+                self.codec.receive(packed)
 
     def on_death(self, worker: Handle, how: str) -> None:
         """The loader hears of it at the place of the first lost task, or now if there is none."""
@@ -255,16 +255,18 @@ class Coordinator:
                 self.pool.grow_to(self.pool.least)
                 return
             who, tasks = f"Worker {worker.pid}", list(worker.tasks.values())
-            cautions = ((self._lost and self._lost.cautions) or {}) | cautions_for(tasks)
-            losses = [Lost(who, how, whereabouts(task), cautions) for task in tasks]
+            bisect_ranges = ((self._lost and self._lost.bisect_ranges) or {}) | bisect_ranges_for(
+                tasks
+            )
+            losses = [Lost(who, how, whereabouts(task), bisect_ranges) for task in tasks]
             self._lost = losses[0] if losses else Lost(who, how, "while it was idle", {})
             for task, lost in zip(tasks, losses, strict=True):
-                task.feed.on_lost(task, fatal_parcel(self.codec, lost))
+                task.feed.on_lost(task, pack_fatal(self.codec, lost))
             self.pool.grow_to(self.pool.least)  # to finish what comes before that place
             if self._job is None or self._job.over:
                 return
             if not tasks:
-                self.deliver(Delivery(self._job.number, fatal_parcel(self.codec, self._lost)))
+                self.deliver(Delivery(self._job.number, pack_fatal(self.codec, self._lost)))
                 self._job.end()
             self._job.schedule()
 
@@ -283,7 +285,7 @@ class Coordinator:
         """The consumer has waited a while, and something other than the work holds workers back."""
         with self.lock:
             job = self._job
-            if job is not None and not job.over and not job.budget.buffered_parcels:
+            if job is not None and not job.over and not job.budget.buffered_blocks:
                 self.depth.still_stalled()
                 self._grow(job)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from headrace.support.system import machine
 from headrace.support.system.claims import Claim
 
-# Memory is claimed in these units, so that a claim's amount has room for any machine.
+# Memory is claimed in these splits, so that a claim's amount has room for any machine.
 CLAIM_BYTES = 1 << 16
 
 

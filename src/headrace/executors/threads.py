@@ -25,26 +25,26 @@ from headrace.protocol.messages import (
     Begin,
     Codec,
     Delivery,
-    Parcel,
+    PackedBlock,
     Report,
     Request,
     Settings,
 )
-from headrace.scheduler.planning.planner import Post, make_plan
+from headrace.scheduler.planning.planner import Assignment, make_plan
 from headrace.scheduler.pool import Handle, ThreadHandle
 from headrace.worker.metering import metered, summed
 
 # A thread cannot be interrupted. One that is stuck for longer is left to end by itself.
 THREAD_CLOSING_SECONDS = 1.0
 
-_LOST_TO_AN_INTERRUPT = Parcel(1, 0, FAILURE, Failure(INTERRUPTED, counted_keys(0, 1)))
+_LOST_TO_AN_INTERRUPT = PackedBlock(1, 0, FAILURE, Failure(INTERRUPTED, counted_keys(0, 1)))
 
 
 class Executor(Protocol):
     codec: Codec
 
-    def load(self, node: Node, *, ordered: bool) -> dict[int, Post]:
-        """Makes `node` what later jobs read. Its hidden passes are done."""
+    def load(self, node: Node, *, ordered: bool) -> dict[int, Assignment]:
+        """Makes `node` what later jobs read. Its pre-passes are done."""
 
     def refresh(self, *, is_under_way: bool) -> bool:
         """Gives the workers what has changed in the user's program. If anything has, that ends
@@ -73,24 +73,24 @@ class Executor(Protocol):
 
 
 class LocalCodec:
-    """Within a process a block is its own parcel. Only the consumer's elements are copied, and
+    """Within a process a block is its own packed form. Only the consumer's elements are copied, and
     only where something else can still reach them."""
 
-    def pack(self, block: Block, *, final: bool) -> Parcel:
+    def pack(self, block: Block, *, final: bool) -> PackedBlock:
         if isinstance(block, Failure):
-            return Parcel(1, 0, FAILURE, block)
+            return PackedBlock(1, 0, FAILURE, block)
         if final:
             rows = block.rows()
             _native.own(rows, trees.copy_other)
             block = Rows(rows, block.keys)
-        return Parcel(len(block), block.nbytes(), DATA, block)
+        return PackedBlock(len(block), block.nbytes(), DATA, block)
 
-    def receive(self, parcel: Parcel) -> Block:
-        block: Block = parcel.contents
+    def receive(self, packed: PackedBlock) -> Block:
+        block: Block = packed.contents
         return block
 
-    def deliver(self, parcel: Parcel) -> list[Any]:
-        return self.receive(parcel).rows()
+    def deliver(self, packed: PackedBlock) -> list[Any]:
+        return self.receive(packed).rows()
 
     def prepare_thread(self) -> None:
         pass
@@ -106,7 +106,7 @@ class InlineExecutor:
         self._blocks: Iterator[Block] = iter(())
         self._delivery: Delivery | None = None
 
-    def load(self, node: Node, *, ordered: bool) -> dict[int, Post]:
+    def load(self, node: Node, *, ordered: bool) -> dict[int, Assignment]:
         self._node = metered(node)
         return {}
 
@@ -118,7 +118,7 @@ class InlineExecutor:
             close_iterator(self._blocks)
             self._job = message.job
             self._count = message.taken
-            self._cursor = Cursor(message.taken, message.hint, kept=True)
+            self._cursor = Cursor(message.taken, message.state, kept=True)
             self._blocks = self._scope.entering(self._stream(message.epoch))
             self._scope.replay, self._scope.skips = Replay(), message.skips
             self._delivery = None
@@ -138,11 +138,11 @@ class InlineExecutor:
             block = next(self._blocks, None)
         except BaseException as error:  # Ctrl-C too has ended the generators that it went through
             block = Failure(error, counted_keys(0, 1))
-        parcel = None if block is None else self.codec.pack(block, final=True)
-        if parcel is not None and parcel.kind == DATA:
-            parcel = Parcel(*parcel[:4], self._cursor.hints_after(self._count, parcel.length))
-            self._count += parcel.length
-        self._delivery = Delivery(self._job, parcel, skips=self._scope.skips.take_new())
+        packed = None if block is None else self.codec.pack(block, final=True)
+        if packed is not None and packed.kind == DATA:
+            packed = PackedBlock(*packed[:4], self._cursor.states_after(self._count, packed.length))
+            self._count += packed.length
+        self._delivery = Delivery(self._job, packed, skips=self._scope.skips.take_new())
 
     def restart(self) -> None:
         """Nothing can be lost here."""
@@ -182,11 +182,11 @@ class ThreadExecutor:
         self._deliveries.append(delivery)
         self._arrived.set()
 
-    def load(self, node: Node, *, ordered: bool) -> dict[int, Post]:
+    def load(self, node: Node, *, ordered: bool) -> dict[int, Assignment]:
         plan = make_plan(node, self._coordinator.settings.most_workers, ordered=ordered)
         self._coordinator.load(lambda: plan)
         self._programs = plan.programs
-        return plan.posts
+        return plan.assignments
 
     def refresh(self, *, is_under_way: bool) -> bool:
         return False

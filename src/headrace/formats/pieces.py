@@ -11,7 +11,7 @@ from headrace.data.blocks import Block, Failure, Rows, raising
 from headrace.data.keys import Keys, Positions, counted_keys
 from headrace.graph.context.run import Run
 from headrace.graph.node import Node
-from headrace.graph.prepass import HiddenPass
+from headrace.graph.prepass import PrePass
 from headrace.graph.state.cursor import START, Cursor
 from headrace.graph.state.remainder import Remainder, Span
 from headrace.operators.combining import read_routed
@@ -23,7 +23,7 @@ from headrace.support.tags import NODE, STAGE, tagged
 
 @tagged("formats.pieces.EachFile", f"{NODE} _count _survey")
 class EachFile(Node):
-    """What `survey` gives for each file's number, as the work of a hidden pass."""
+    """What `survey` gives for each file's number, as the work of a pre-pass."""
 
     indexed = True
 
@@ -62,21 +62,21 @@ class Pieces(NamedTuple):
         return cls(files, numbers, starts, stops, np.concatenate([[0], np.cumsum(stops - starts)]))
 
 
-def cutting(name: str, count: int, cuts: Callable[[int], Any]) -> HiddenPass[Pieces]:
-    return HiddenPass(f"Indexing {count:,} {name} files", EachFile(name, count, cuts), Pieces.build)
+def cutting(name: str, count: int, cuts: Callable[[int], Any]) -> PrePass[Pieces]:
+    return PrePass(f"Indexing {count:,} {name} files", EachFile(name, count, cuts), Pieces.build)
 
 
-@tagged("formats.pieces.PieceNumbers", f"{NODE} hidden")
+@tagged("formats.pieces.PieceNumbers", f"{NODE} hidden=prepass")
 class PieceNumbers(Node):
     indexed = True
-    hidden: HiddenPass[Pieces]
+    prepass: PrePass[Pieces]
 
-    def __init__(self, pieces: HiddenPass[Pieces]) -> None:
+    def __init__(self, pieces: PrePass[Pieces]) -> None:
         super().__init__("pieces")
-        self.hidden = pieces
+        self.prepass = pieces
 
     def length(self) -> int:
-        return len(self.hidden.result().files)
+        return len(self.prepass.result().files)
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         yield Rows(positions.tolist(), positions.astype(np.uint64))
@@ -112,12 +112,12 @@ class CountedFiles(Node):
     """Files that tell how many rows each of their pieces has. A row's key is its position."""
 
     indexed = True
-    hidden: HiddenPass[Pieces]
+    prepass: PrePass[Pieces]
 
     def __init__(self, name: str, refs: list[FileRef], cuts: Callable[[int], Any]) -> None:
         super().__init__(name)
         self.refs = refs
-        self.hidden = cutting(name, len(refs), cuts)
+        self.prepass = cutting(name, len(refs), cuts)
 
     def read_piece(
         self, piece: int, rows: Positions, run: Run, *, scattered: bool
@@ -126,7 +126,7 @@ class CountedFiles(Node):
         raise NotImplementedError
 
     def length(self) -> int:
-        return self.hidden.result().firsts.item(-1)
+        return self.prepass.result().firsts.item(-1)
 
     def size(self) -> dict[str, Any]:
         return file_sizes(self.refs)
@@ -135,11 +135,11 @@ class CountedFiles(Node):
         return self.refs
 
     def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
-        numbers = permute(PieceNumbers(self.hidden))
+        numbers = permute(PieceNumbers(self.prepass))
         return PieceByPiece(self.name, numbers, self._whole_piece, self.refs, self.arguments())
 
     def _whole_piece(self, piece: int, run: Run) -> Iterator[Block]:
-        firsts = self.hidden.result().firsts
+        firsts = self.prepass.result().firsts
         count = firsts.item(piece + 1) - firsts.item(piece)
         for start in range(0, count, 1 << 20):
             rows = np.arange(start, min(count, start + (1 << 20)))
@@ -148,7 +148,7 @@ class CountedFiles(Node):
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         if not len(positions):
             return iter(())
-        firsts = self.hidden.result().firsts
+        firsts = self.prepass.result().firsts
         scattered = not (positions[1:] > positions[:-1]).all()
         first, last = (firsts.searchsorted(positions[[0, -1]], "right") - 1).tolist()
         if first == last and not scattered:
@@ -162,11 +162,11 @@ class CountedFiles(Node):
 
     def piece_by_piece(self) -> Node:
         """The same elements, in a node whose stream gives each piece to one worker."""
-        numbers = PieceNumbers(self.hidden)
+        numbers = PieceNumbers(self.prepass)
         return _InPieces(self, PieceByPiece("pieces", numbers, self._whole_piece, [], {}))
 
     def keys(self, piece: int, rows: Positions) -> Keys:
-        return (rows + self.hidden.result().firsts.item(piece)).view(np.uint64)
+        return (rows + self.prepass.result().firsts.item(piece)).view(np.uint64)
 
     def failures(self, fault: DataError, keys: Keys) -> Iterator[Block]:
         for key in keys.tolist():
@@ -175,7 +175,7 @@ class CountedFiles(Node):
 
 @tagged("formats.pieces._InPieces", f"{NODE} _files")
 class _InPieces(Node):
-    """Units of positions would have all workers decode a large piece, each for a part of it."""
+    """Splits of positions would have all workers decode a large piece, each for a part of it."""
 
     indexed = True
 
@@ -216,10 +216,10 @@ class _InPieces(Node):
         return self._files.read(positions, run)
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """It needs no hint, as the count tells the place among the pieces."""
+        """It needs no state, as the count tells the place among the pieces."""
         if cursor.kept:
-            cursor.hint = None
-        firsts = self._files.hidden.result().firsts
+            cursor.state = None
+        firsts = self._files.prepass.result().firsts
         piece = int(firsts.searchsorted(cursor.count, "right")) - 1
         span = Span(piece, given=cursor.count - firsts.item(piece))
         rest = Remainder(piece, spans=(span,))

@@ -44,17 +44,17 @@ class Live:
     def resume(
         self, cursor: Cursor, stage: str, scope: Scope, inputs: Callable[[], int] = int
     ) -> None:
-        """Goes to the cursor's place, and keeps its hints from there on.
+        """Goes to the cursor's place, and keeps its states from there on.
 
-        The hint is the iterator's own state if it has one, and else a digest of its elements.
+        The state is the iterator's own state if it has one, and else a digest of its elements.
         """
         if cursor is START:
             return
-        hint, stateful = cursor.hint, own_state.has_own_state(self.iterator)
-        if stateful and isinstance(hint, tuple):
-            own_state.restore(self.iterator, hint[1])
+        state, stateful = cursor.state, own_state.has_own_state(self.iterator)
+        if stateful and isinstance(state, tuple):
+            own_state.restore(self.iterator, state[1])
             # In a state of version 1, the count stands alone.
-            self.made, hint = hint[0] if isinstance(hint[0], tuple) else (hint[0], None)
+            self.made, state = state[0] if isinstance(state[0], tuple) else (state[0], None)
             if hasattr(self.iterator, "resumed_after"):  # One with a seed counts its steps.
                 self.iterator.resumed_after(self.made)
         before = (
@@ -69,17 +69,17 @@ class Live:
                     f"Expected {stage} to give the {cursor.count:,} elements again that were taken "
                     f"before, but it ended after {self.made:,}. Give it the data that it had then."
                 )
-            if type(hint) is int and hint != self._digest:
+            if type(state) is int and state != self._digest:
                 raise Diverged(stage) from self.error
         if cursor.kept and stateful:
             snapshots = self._source = own_state.Snapshots(self.iterator, self.made, inputs)
             if before is not None:
                 snapshots.since(before, self._digest)
-            cursor.follow(snapshots.hints)
+            cursor.follow(snapshots.states)
         elif cursor.kept:
             log = self._log = Log(self.made, self._digest if self.made else None)
             # The error that ends an inner iterator counts as one more element.
-            cursor.follow(lambda counts: log.hints(np.minimum(counts, log.last)))
+            cursor.follow(lambda counts: log.states(np.minimum(counts, log.last)))
 
     def _replay(self, count: int, scope: Scope) -> None:
         scope.replay.expect(count - self.made)

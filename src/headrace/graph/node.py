@@ -4,7 +4,7 @@ A node is an immutable description. It can be read in up to three ways:
 
 - `stream(run, cursor)`: every element from the cursor on, in order. All nodes can.
 - `read(positions, run)`: the elements at any positions. Nodes that are `indexed` can.
-- `read_unit(unit, run)`: one piece of the stream, as cut by `splitter()`. Workers do this.
+- `read_split(split, run)`: one piece of the stream, as cut by `splitter()`. Workers do this.
 
 Each gives an iterator of non-empty blocks. An element that could not be made takes its place in
 the order as a `Failure` block; an exception is raised only when the stream cannot go on.
@@ -24,8 +24,8 @@ from headrace.data.keys import Positions
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import IDLE
 from headrace.graph.live import Live
-from headrace.graph.prepass import HiddenPass
-from headrace.graph.state.columns import Hint
+from headrace.graph.prepass import PrePass
+from headrace.graph.state.columns import State
 from headrace.graph.state.cursor import START, Cursor
 from headrace.support.errors import PipelineError
 from headrace.support.tags import fields_of
@@ -38,25 +38,25 @@ POSITIONS_PER_READ = 4096
 MAX_DEPTH = 100
 
 
-class Cut(NamedTuple):
-    unit: Any
+class Split(NamedTuple):
+    split: Any
     length: int
-    hint: Hint = None
-    """For each count from the unit's start to its end."""
+    state: State = None
+    """For each count from the split's start to its end."""
 
 
 class Splitter(Protocol):
-    """Cuts one pass over a node into units of work, in order.
+    """Cuts one pass over a node into splits of work, in order.
 
     It runs in the coordinator, so it can be pickled and holds no user code. Each pass works on a
     fresh copy.
     """
 
-    def seek(self, count: int, hint: Hint) -> None:
-        """Goes on to a later place. `hint` may be None."""
+    def seek(self, count: int, state: State) -> None:
+        """Goes on to a later place. `state` may be None."""
 
-    def take(self, count: int) -> Cut | None:
-        """The next unit, of at most `count` source elements; None at the end."""
+    def take(self, count: int) -> Split | None:
+        """The next split, of at most `count` source elements; None at the end."""
 
 
 class RangeSplitter:
@@ -64,13 +64,13 @@ class RangeSplitter:
         self._length = length
         self._next = 0
 
-    def seek(self, count: int, hint: Hint) -> None:
+    def seek(self, count: int, state: State) -> None:
         self._next = count
 
-    def take(self, count: int) -> Cut | None:
-        unit = range(self._next, min(self._next + count, self._length))
-        self._next += len(unit)
-        return Cut(unit, len(unit)) if unit else None
+    def take(self, count: int) -> Split | None:
+        split = range(self._next, min(self._next + count, self._length))
+        self._next += len(split)
+        return Split(split, len(split)) if split else None
 
 
 class Node:
@@ -83,9 +83,9 @@ class Node:
     """Whether `length` and `read` work."""
 
     endless = False
-    """Whether the data is known never to end. Unlike `length`, this needs no hidden pass."""
+    """Whether the data is known never to end. Unlike `length`, this needs no pre-pass."""
 
-    hidden: HiddenPass[Any] | None = None
+    prepass: PrePass[Any] | None = None
     """The pass that this node itself needs: always, or if `sequential` only for random access."""
 
     in_memory = False
@@ -112,7 +112,7 @@ class Node:
     default_seed: object = None
     """If its seed was left at the default: a token that only this stage and its copies have."""
 
-    unpinned: str | None = None
+    epoch_dependent: str | None = None
     """A stage, here or upstream, whose output changes with the epoch."""
 
     repeats = 0
@@ -144,7 +144,7 @@ class Node:
         for node in inputs:
             self.random_stages += node.random_stages
             self.repeats += node.repeats
-            self.unpinned = self.unpinned or node.unpinned
+            self.epoch_dependent = self.epoch_dependent or node.epoch_dependent
             self.sharded |= node.sharded
             self.padded |= node.padded
             if node.recounts:
@@ -173,14 +173,14 @@ class Node:
         return False
 
     @property
-    def hint_layers(self) -> int:
-        """In a unit of work: how many stages up to this one wrap the hint of the unit's source."""
+    def state_layers(self) -> int:
+        """In a split of work: how many stages up to this one wrap the state of the split's source."""
         return 0
 
     @property
-    def has_hidden_pass(self) -> bool:
+    def has_prepass(self) -> bool:
         """Here or upstream. If not, `length` reads nothing, and a stage can check it at once."""
-        return any(node.hidden for node in self.walk())
+        return any(node.prepass for node in self.walk())
 
     def arguments(self) -> dict[str, Any]:
         """The plain arguments that shape the output. A saved state must have the same."""
@@ -205,7 +205,7 @@ class Node:
 
     def draws_random_numbers(self) -> None:
         self.random_stages += 1
-        self.unpinned = self.name
+        self.epoch_dependent = self.name
 
     def with_inputs(self, *inputs: Node) -> Self:
         """The same stage, with the same randomness, reading from other nodes."""
@@ -237,7 +237,7 @@ class Node:
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         if cursor.kept:
-            cursor.hint = None
+            cursor.state = None
         return self.read_range(cursor.count, ENDLESS, run)
 
     def read_range(self, start: int, stop: int, run: Run) -> Iterator[Block]:
@@ -251,24 +251,24 @@ class Node:
         """A way to share this node's stream among workers, where there is one."""
         return RangeSplitter(self.length()) if self.indexed and not self.sequential else None
 
-    def read_unit(self, unit: Any, run: Run) -> Iterator[Block]:
-        return self.read(np.arange(unit.start, unit.stop), run)
+    def read_split(self, split: Any, run: Run) -> Iterator[Block]:
+        return self.read(np.arange(split.start, split.stop), run)
 
-    def task(self, unit: Any, run: Run, cursor: Cursor) -> Iterator[Block | Live]:
-        """What a worker reads when this node ends its segment: a unit, or for None the stream."""
-        return self.stream(run, cursor) if unit is None else self.read_unit(unit, run)
+    def task(self, split: Any, run: Run, cursor: Cursor) -> Iterator[Block | Live]:
+        """What a worker reads when this node ends its segment: a split, or for None the stream."""
+        return self.stream(run, cursor) if split is None else self.read_split(split, run)
 
     def input_for(
-        self, unit: Any, run: Run, cursor: Cursor, hint: Hint
+        self, split: Any, run: Run, cursor: Cursor, state: State
     ) -> tuple[Iterator[Block], Cursor]:
-        """This node's blocks and cursor, for a stage whose `hint` begins with their place."""
-        own = cursor.upstream(*hint[:2]) if hint else cursor.upstream()
-        if unit is None:
+        """This node's blocks and cursor, for a stage whose `state` begins with their place."""
+        own = cursor.upstream(*state[:2]) if state else cursor.upstream()
+        if split is None:
             return self.stream(run, own), own
         inlet = own.inlet = cursor.inlet
-        layers = self.hint_layers
-        blocks = cast(Iterator[Block], self.task(unit, run, own))
-        if cursor.hint is not None:
+        layers = self.state_layers
+        blocks = cast(Iterator[Block], self.task(split, run, own))
+        if cursor.state is not None:
             blocks = _feeding(blocks, inlet, layers + 1)
         return blocks, own if layers else inlet
 
@@ -347,16 +347,16 @@ class ElementWise(Streaming):
         return [self]
 
     @property
-    def hint_layers(self) -> int:
-        return self.parent.hint_layers + (not self.one_to_one)
+    def state_layers(self) -> int:
+        return self.parent.state_layers + (not self.one_to_one)
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         return self.task(None, run, cursor)
 
-    def task(self, unit: Any, run: Run, cursor: Cursor) -> Iterator[Block]:
+    def task(self, split: Any, run: Run, cursor: Cursor) -> Iterator[Block]:
         """A stage that is not `one_to_one` has its own, which keeps a log."""
         parent = self.fused()[0].parent
-        blocks = parent.stream(run, cursor) if unit is None else parent.task(unit, run, cursor)
+        blocks = parent.stream(run, cursor) if split is None else parent.task(split, run, cursor)
         return self.apply(cast(Iterator[Block], blocks), run)
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
@@ -365,8 +365,8 @@ class ElementWise(Streaming):
     def splitter(self) -> Splitter | None:
         return self.parent.splitter()
 
-    def read_unit(self, unit: Any, run: Run) -> Iterator[Block]:
-        return self.apply(self.fused()[0].parent.read_unit(unit, run), run)
+    def read_split(self, split: Any, run: Run) -> Iterator[Block]:
+        return self.apply(self.fused()[0].parent.read_split(split, run), run)
 
 
 class Recipe:

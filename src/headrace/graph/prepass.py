@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from headrace.data.blocks import Block
-from headrace.graph.context.run import HIDDEN_EPOCH, Run
+from headrace.graph.context.run import PREPASS_EPOCH, Run
 from headrace.graph.context.scope import Scope
 from headrace.support.errors import PipelineError
 from headrace.support.progress import Progress
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 @tagged("core.passes.HiddenPass")
-class HiddenPass(Generic[T]):
+class PrePass(Generic[T]):
     """`build` applied to all blocks of `node`, at first need and once.
 
     A loader runs `node` on its workers and calls `complete` before it sends them the pipeline, so
@@ -47,7 +47,7 @@ class HiddenPass(Generic[T]):
         node = self.node
         if node is not None:
             with Scope() as scope:
-                self.complete(scope.entering(node.stream(Run(scope, HIDDEN_EPOCH))))
+                self.complete(scope.entering(node.stream(Run(scope, PREPASS_EPOCH))))
         return self._result
 
     def complete(self, blocks: Iterator[Block]) -> None:
@@ -84,9 +84,9 @@ def _counted(blocks: Iterator[Block], progress: Progress) -> Iterator[Block]:
         yield block.opened()
 
 
-def refuse_unpinned(node: Node, what: str) -> None:
-    if node.unpinned:
+def refuse_epoch_dependent(node: Node, what: str) -> None:
+    if node.epoch_dependent:
         raise PipelineError(
-            f"{what} is computed once, but {node.unpinned} before it differs in each epoch. "
+            f"{what} is computed once, but {node.epoch_dependent} before it differs in each epoch. "
             f"Move that stage after {what}, or keep one epoch's draws: put .epoch(0) before {what}."
         )

@@ -13,7 +13,7 @@ from headrace.data.blocks import Block
 from headrace.data.keys import Positions
 from headrace.graph.context.run import Run
 from headrace.graph.node import ElementWise, Node, Stage
-from headrace.graph.state.columns import Hint, Hints
+from headrace.graph.state.columns import State, States
 from headrace.graph.state.cursor import START, Cursor, Marks
 from headrace.graph.state.remainder import Remainder, Span, from_input, plain_spans
 from headrace.operators.batching import Unbatch
@@ -23,7 +23,7 @@ from headrace.operators.mapping import Map
 from headrace.operators.shuffling.buffer import BufferShuffle
 
 ANY_ORDER = "any order"
-"""In place of a rota, it tells a remainder from the hint of a loader that kept the order."""
+"""In place of a cycle_state, it tells a remainder from the state of a loader that kept the order."""
 
 
 def reordered(node: Node) -> Node:
@@ -65,17 +65,17 @@ def on_top(chain: Sequence[Node], base: Node) -> Node:
     return base
 
 
-def remainder_at(count: int, hint: Hint, layers: int) -> Remainder:
+def remainder_at(count: int, state: State, layers: int) -> Remainder:
     """What is left of the input of a chain with `layers` filters, at the chain's place."""
-    if isinstance(hint, tuple) and hint[-1] == ANY_ORDER:
-        return Remainder.at(count, hint)
+    if isinstance(state, tuple) and state[-1] == ANY_ORDER:
+        return Remainder.at(count, state)
     for _ in range(layers):
-        count, hint = hint or (0, None)
-    return Remainder(count, hint, (Span(count),))
+        count, state = state or (0, None)
+    return Remainder(count, state, (Span(count),))
 
 
 class Reordered(Stage):
-    """The planner lets the units of its parent overtake each other. Read by itself, it keeps the
+    """The planner lets the splits of its parent overtake each other. Read by itself, it keeps the
     order, and leaves out what a loader has taken ahead."""
 
     def __init__(self, parent: Node) -> None:
@@ -90,15 +90,15 @@ class Reordered(Stage):
         layers = sum(not stage.one_to_one for stage in chain)
         inner = cursor.upstream()
 
-        def hints(counts: Positions) -> Hints:
-            found = inner.hints(counts - cursor.count)
+        def states(counts: Positions) -> States:
+            found = inner.states(counts - cursor.count)
             for _ in range(layers):
                 found = found[1]
             return found
 
-        left = _Left(base, remainder_at(cursor.count, cursor.hint, layers))
+        left = _Left(base, remainder_at(cursor.count, cursor.state, layers))
         blocks = on_top(chain, left).stream(run, inner)
-        cursor.follow(hints)
+        cursor.follow(states)
         return blocks
 
 
@@ -110,15 +110,15 @@ class _Left(Stage):
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         rest = self._rest
-        source = cursor.upstream(rest.count, rest.hint)
+        source = cursor.upstream(rest.count, rest.state)
         leads = Marks(0, rest.count)  # how far the input's count is ahead
 
-        def hints(lead: int, counts: Positions) -> Hints:
+        def states(lead: int, counts: Positions) -> States:
             if not counts.item(-1):
                 return *rest.plain()[:3], ANY_ORDER
-            count, hint = source.places(counts + lead)
+            count, state = source.places(counts + lead)
             current, *later = plain_spans(from_input(rest.spans, counts.item(0) + lead - 1))
-            return count, hint, ((count, current[1], 0, None), *later), ANY_ORDER
+            return count, state, ((count, current[1], 0, None), *later), ANY_ORDER
 
         def blocks() -> Iterator[Block]:
             given = 0
@@ -128,5 +128,5 @@ class _Left(Stage):
                 given += len(block)
                 yield block
 
-        cursor.follow(lambda counts: leads.hints(counts, hints))
+        cursor.follow(lambda counts: leads.states(counts, states))
         return blocks()

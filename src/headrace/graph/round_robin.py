@@ -11,21 +11,21 @@ from headrace.data.blocks import Block, as_rows, separate_failures
 from headrace.data.keys import Positions
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
-from headrace.graph.state.columns import Hint, Hints
+from headrace.graph.state.columns import State, States
 from headrace.graph.state.cursor import Cursor, Marks
-from headrace.graph.state.remainder import Remainder, Rota, from_input, plain_spans
+from headrace.graph.state.remainder import CycleState, Remainder, from_input, plain_spans
 from headrace.support.errors import Breakdown
 
 
-class Lane:
+class OpenStream:
     """The inner stream of input `number`, with its next elements in reverse.
 
-    `before` is the input's hint before that element.
+    `before` is the input's state before that element.
     """
 
     __slots__ = ("before", "blocks", "cursor", "items", "keys", "number", "read")
 
-    def __init__(self, number: int, before: Hint, blocks: Iterator[Block], cursor: Cursor) -> None:
+    def __init__(self, number: int, before: State, blocks: Iterator[Block], cursor: Cursor) -> None:
         self.number = number
         self.before = before
         self.blocks = blocks
@@ -46,36 +46,43 @@ class Lane:
 
 
 class _Standing(NamedTuple):
-    """It holds until a lane opens or closes, as the turns in between can be worked out."""
+    """It holds until a opened opens or closes, as the turns in between can be worked out."""
 
-    rota: Rota
-    lanes: list[tuple[int, int, Cursor]]
+    cycle_state: CycleState
+    streams: list[tuple[int, int, Cursor]]
     """Each open one's number, what it had given, and its cursor."""
 
-    before: Hint
+    before: State
     unopened: int
 
 
-def weave(
-    lanes: Iterator[Lane], rest: Remainder, cycle: int, run_length: int, run: Run, cursor: Cursor
+def round_robin(
+    streams: Iterator[OpenStream],
+    rest: Remainder,
+    cycle: int,
+    run_length: int,
+    run: Run,
+    cursor: Cursor,
 ) -> Iterator[Block]:
-    """Takes `run_length` elements in turn from each of `cycle` open lanes, which read `rest`."""
-    slots: list[Lane | None] = [None] * cycle
+    """Takes `run_length` elements in turn from each of `cycle` open streams, which read `rest`."""
+    slots: list[OpenStream | None] = [None] * cycle
     items: list[Any] = []
     keys: list[int] = []
     given, more, changed, unopened = 0, True, True, 0
     marks: Marks[_Standing | None] = Marks(cursor.count, None)
 
-    def hints(standing: _Standing | None, counts: Positions) -> Hints:
-        return rest.plain() if standing is None else _hints(standing, rest, counts)
+    def states(standing: _Standing | None, counts: Positions) -> States:
+        return rest.plain() if standing is None else _states(standing, rest, counts)
 
     def note(turn: int, needed: int) -> None:
         count = cursor.count + given + len(keys)
         numbers = tuple([slot.number if slot else None for slot in slots])
-        opened = sorted(filter(None, slots), key=lambda lane: lane.number)
-        counts = [(lane.number, lane.read - len(lane.items), lane.cursor) for lane in opened]
-        rota = Rota(count, numbers, turn, needed, run_length)
-        marks.note(count + 1, _Standing(rota, counts, opened[0].before, unopened))
+        opened = sorted(filter(None, slots), key=lambda opened: opened.number)
+        counts = [
+            (opened.number, opened.read - len(opened.items), opened.cursor) for opened in opened
+        ]
+        cycle_state = CycleState(count, numbers, turn, needed, run_length)
+        marks.note(count + 1, _Standing(cycle_state, counts, opened[0].before, unopened))
 
     def flush() -> Iterator[Block]:
         nonlocal items, keys, given
@@ -83,14 +90,17 @@ def weave(
         given, items, keys = given + len(keys), [], []
         return blocks
 
-    cursor.follow(lambda counts: marks.hints(counts, hints))
+    cursor.follow(lambda counts: marks.states(counts, states))
     try:
         turn, needed = 0, run_length
-        if rest.rota is not None:
-            turn, needed = rest.rota.turn, rest.rota.needed
-            for _ in rest.rota.in_line():
-                if (slot := next(lanes, None)) is not None:
-                    slots[rest.rota.slots.index(slot.number)], unopened = slot, slot.number + 1
+        if rest.cycle_state is not None:
+            turn, needed = rest.cycle_state.turn, rest.cycle_state.needed
+            for _ in rest.cycle_state.in_line():
+                if (slot := next(streams, None)) is not None:
+                    slots[rest.cycle_state.slots.index(slot.number)], unopened = (
+                        slot,
+                        slot.number + 1,
+                    )
         while more or any(slots):
             for i in range(turn, cycle):
                 slot = slots[i]
@@ -99,7 +109,7 @@ def weave(
                     if not (slot and slot.items) and given % run.want + len(keys) >= run.want:
                         yield from flush()
                     if slot is None:
-                        slot = slots[i] = next(lanes, None)
+                        slot = slots[i] = next(streams, None)
                         more, changed = slot is not None, True
                         unopened = slot.number + 1 if slot else unopened
                     elif slot.items:
@@ -123,13 +133,15 @@ def weave(
             close_iterator(slot.blocks)
 
 
-def _hints(standing: _Standing, rest: Remainder, counts: Positions) -> Hints:
-    rota, spans = standing.rota, []
-    for number, given, inner in standing.lanes:
-        hints = inner.hint
+def _states(standing: _Standing, rest: Remainder, counts: Positions) -> States:
+    cycle_state, spans = standing.cycle_state, []
+    for number, given, inner in standing.streams:
+        states = inner.state
         if inner.trail is not None:
-            line = [rota.slots[slot] for slot in rota.in_line()]
-            hints = inner.trail(given + rota.given_since(counts, line.index(number), len(line)))
-        spans.append((number, number + 1, given, hints))
+            line = [cycle_state.slots[slot] for slot in cycle_state.in_line()]
+            states = inner.trail(
+                given + cycle_state.given_since(counts, line.index(number), len(line))
+            )
+        spans.append((number, number + 1, given, states))
     later = plain_spans(from_input(rest.spans, standing.unopened))
-    return spans[0][0], standing.before, (*spans, *later), tuple(rota)
+    return spans[0][0], standing.before, (*spans, *later), tuple(cycle_state)

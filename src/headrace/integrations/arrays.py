@@ -1,4 +1,4 @@
-"""Finds the arrays and tensors in an element, so that a placement can convert each."""
+"""Finds the arrays and tensors in an element, so that a transfer can convert each."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.api.loading.device_transfer import Placement
+from headrace.api.loading.device_transfer import DeviceTransfer
 from headrace.data import tensors
 from headrace.data.trees import describe_path
 from headrace.integrations.arrays import map_arrays
@@ -16,7 +16,7 @@ from headrace.support.extras import require
 jax = require("jax", extra="jax", purpose='prefetch(to="jax")')
 
 
-class JaxPlacement(Placement):
+class JaxTransfer(DeviceTransfer):
     """JAX copies in the background, and holds the host's array until it is done with it.
 
     Nothing here waits for another host, so each may be ahead by its own amount.

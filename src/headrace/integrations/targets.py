@@ -1,31 +1,31 @@
-"""Which placement `prefetch(to=...)` asks for."""
+"""Which transfer `prefetch(to=...)` asks for."""
 
 from __future__ import annotations
 
 import sys
 from typing import Any
 
-from headrace.api.loading.device_transfer import Placement
+from headrace.api.loading.device_transfer import DeviceTransfer
 from headrace.support.arguments import type_name
 
 _TORCH_DEVICES = "cpu", "cuda", "meta", "mps", "xpu"
 
 
-def placement_for(to: Any) -> Placement:
+def transfer_for(to: Any) -> DeviceTransfer:
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     name = to if isinstance(to, str) else ""
     is_device = name.partition(":")[0] in _TORCH_DEVICES or (torch and isinstance(to, torch.device))
     if name in ("torch", "pinned") or is_device:
-        from headrace.integrations.pytorch import placements
+        from headrace.integrations.pytorch import transfers
 
         if name == "pinned":
-            return placements.ToPinned()
-        device = placements.device_named(name) if name and is_device else to
-        return placements.torch_placement(device if is_device else None)
+            return transfers.ToPinned()
+        device = transfers.device_named(name) if name and is_device else to
+        return transfers.torch_transfer(device if is_device else None)
     if name == "jax" or (jax and isinstance(to, jax.Device | jax.sharding.Sharding)):
-        from headrace.integrations.jax import JaxPlacement
+        from headrace.integrations.jax import JaxTransfer
 
-        return JaxPlacement(None if name else to)
+        return JaxTransfer(None if name else to)
     expected = (
         'Expected "torch", "pinned", "jax", a torch.device or its name, a jax.Device or a '
         "jax.sharding.Sharding as prefetch's to, but got"

@@ -14,7 +14,7 @@ from headrace.data.results import detach
 from headrace.data.stacking import collate, stack_block
 from headrace.graph.context.run import Run
 from headrace.graph.node import ENDLESS, POSITIONS_PER_READ, ElementWise, Node, Streaming
-from headrace.graph.state.columns import Hints
+from headrace.graph.state.columns import States
 from headrace.graph.state.cursor import START, Cursor, Marks, Tally, replaying
 from headrace.operators.calls.calling import call_rows
 from headrace.operators.calls.seeding import Seeded, refuse_idle_seed
@@ -213,20 +213,20 @@ class Batch(Grouping):
         return {"n": self._size, **options, **super().arguments()}
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """The hint is the input's place, which lies within the last batch if that has failed."""
+        """The state is the input's place, which lies within the last batch if that has failed."""
         if self._drop_remainder and self.indexed and not self.sequential:
             return super().stream(run, cursor)  # the remainder is then never read, as in workers
         size, wanted = self._size, run.wanting(self._size * run.want)
         start = cursor.count * size
-        blocks, source = self.parent.input_for(None, wanted, cursor, cursor.hint or (start, None))
+        blocks, source = self.parent.input_for(None, wanted, cursor, cursor.state or (start, None))
         read = Tally(source)
 
-        def hints(counts: Positions) -> Hints:
-            if self.indexed and source.trail is None and source.hint is None:
+        def states(counts: Positions) -> States:
+            if self.indexed and source.trail is None and source.state is None:
                 return None
             return source.places(np.minimum(counts * size, read.count))
 
-        cursor.follow(hints)
+        cursor.follow(states)
         blocks = replaying(read.of(blocks), start - source.count, run.scope)
         return self._groups(blocks, size, run)
 
@@ -240,13 +240,13 @@ class Unbatch(ElementWise):
         super().__init__("unbatch", parent)
         self.indexed = False
 
-    def task(self, unit: Any, run: Run, cursor: Cursor) -> Iterator[Block]:
-        """The hint is the input's place before the current batch, and the rows given of that."""
-        blocks, source = self.parent.input_for(unit, run.wanting(1), cursor, cursor.hint)
-        before = cursor.hint[2] if cursor.hint else 0
+    def task(self, split: Any, run: Run, cursor: Cursor) -> Iterator[Block]:
+        """The state is the input's place before the current batch, and the rows given of that."""
+        blocks, source = self.parent.input_for(split, run.wanting(1), cursor, cursor.state)
+        before = cursor.state[2] if cursor.state else 0
         marks = Marks(cursor.count, (source.count, cursor.count - before))
 
-        def hints(counts: Positions) -> Hints:
+        def states(counts: Positions) -> States:
             numbers, starts = marks.numbers(counts)
             return *source.places(numbers), counts - starts
 
@@ -265,7 +265,7 @@ class Unbatch(ElementWise):
                         parts.pop()
                     number += 1
 
-        cursor.follow(hints)
+        cursor.follow(states)
         return replaying(rows(), before, run.scope)
 
     def _blocks_of(self, block: Block) -> list[Block]:

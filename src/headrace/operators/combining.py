@@ -16,7 +16,7 @@ from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
 from headrace.graph.node import ENDLESS, Node
 from headrace.graph.state.cursor import START, Cursor, Succession
-from headrace.operators.calls.calling import Pace
+from headrace.operators.calls.calling import ReadSizer
 from headrace.operators.selecting import describe_length
 from headrace.support.errors import DataError
 from headrace.support.tags import NODE, tagged
@@ -62,12 +62,12 @@ class Concat(_Combination):
         return min(ENDLESS, sum(node.length() for node in self.inputs))
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        hint = cursor.hint
-        if cursor.count and hint is None:
+        state = cursor.state
+        if cursor.count and state is None:
             starts = self._starts()
             number = int(starts.searchsorted(cursor.count)) - 1
-            hint = number, starts.item(number), None
-        parts = Succession(cursor, hint)
+            state = number, starts.item(number), None
+        parts = Succession(cursor, state)
         for number in range(parts.first, len(self.inputs)):
             blocks = parts.stream(number, partial(self.inputs[number].stream, run.wanting(1)))
             yield from _from_input(number, blocks)
@@ -101,12 +101,12 @@ def read_routed(
     if (routes[1:] >= routes[:-1]).all():
         yield from _read_runs(routes, positions, read)
         return
-    pace = Pace(run, seconds=WIDE_PART_SECONDS) if wide else Pace(run)
-    for part in pace.parts(np.arange(len(routes))):
+    sizer = ReadSizer(run, seconds=WIDE_PART_SECONDS) if wide else ReadSizer(run)
+    for part in sizer.parts(np.arange(len(routes))):
         order = np.argsort(routes[part], kind="stable")
         blocks = list(_read_runs(routes[part][order], positions[part][order], read))
         merged = list(join_in_order(blocks, np.argsort(order)))
-        pace.measure(merged)
+        sizer.measure(merged)
         while merged:
             yield merged.pop(0)
 
@@ -136,7 +136,7 @@ class Zip(_Combination):
         self._names = names
         self._strict = strict
         self.endless = all(node.endless for node in inputs)
-        if self.indexed and not self.has_hidden_pass:
+        if self.indexed and not self.has_prepass:
             self.length()
 
     def length(self) -> int:
@@ -154,9 +154,9 @@ class Zip(_Combination):
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         if self.indexed and not self.sequential:
             return super().stream(run, cursor)
-        hints = cursor.hint or [None] * len(self.inputs)
-        sources = [cursor.upstream(cursor.count, hint) for hint in hints]
-        cursor.follow(lambda counts: tuple([source.hints(counts) for source in sources]))
+        states = cursor.state or [None] * len(self.inputs)
+        sources = [cursor.upstream(cursor.count, state) for state in states]
+        cursor.follow(lambda counts: tuple([source.states(counts) for source in sources]))
         streams = [node.stream(run, c) for node, c in zip(self.inputs, sources, strict=True)]
         return self._zip(streams, cursor.count)
 

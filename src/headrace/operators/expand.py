@@ -14,13 +14,13 @@ from headrace.data.blocks import Block, Failure, Rows
 from headrace.data.digests import running_digests
 from headrace.data.keys import Positions, counted_keys, extend, hash_ints
 from headrace.data.results import detach
-from headrace.graph.context.run import HIDDEN_EPOCH, Run
+from headrace.graph.context.run import PREPASS_EPOCH, Run
 from headrace.graph.context.scope import close_iterator
 from headrace.graph.live import Live, read_lives
 from headrace.graph.node import POSITIONS_PER_READ, Node, Recipe, Stage
-from headrace.graph.prepass import refuse_unpinned
-from headrace.graph.round_robin import Lane, weave
-from headrace.graph.state.columns import Hints
+from headrace.graph.prepass import refuse_epoch_dependent
+from headrace.graph.round_robin import OpenStream, round_robin
+from headrace.graph.state.columns import States
 from headrace.graph.state.cursor import START, Cursor, Log, Marks, by_value, replaying
 from headrace.graph.state.remainder import Remainder, Span
 from headrace.operators.sources import Generate, iterator_of
@@ -81,34 +81,34 @@ class Expand(Stage):
         return clone
 
     @property
-    def hint_layers(self) -> int:
-        return self.parent.hint_layers + 1
+    def state_layers(self) -> int:
+        return self.parent.state_layers + 1
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """The hint is a `Remainder` of the input."""
-        rest, each = Remainder.at(cursor.count, cursor.hint), run.wanting(1)
+        """The state is a `Remainder` of the input."""
+        rest, each = Remainder.at(cursor.count, cursor.state), run.wanting(1)
         if self.cycle() == 1 and len(rest.spans) == 1:
             return read_lives(self.task(None, each, cursor), each)
-        lanes = self._lanes(rest, each, cursor)
-        return weave(lanes, rest, self.cycle(), self.run_length, run, cursor)
+        streams = self._open_streams(rest, each, cursor)
+        return round_robin(streams, rest, self.cycle(), self.run_length, run, cursor)
 
-    def _lanes(self, rest: Remainder, run: Run, cursor: Cursor) -> Iterator[Lane]:
-        source = cursor.upstream(rest.count, rest.hint)
+    def _open_streams(self, rest: Remainder, run: Run, cursor: Cursor) -> Iterator[OpenStream]:
+        source = cursor.upstream(rest.count, rest.state)
         begun = {span.start: span for span in rest.spans}
         for first, block in rest.read(self.parent, run, source):
             for number, opener in enumerate(self._openers(block, run), first):
                 inner = cursor.upstream(*begun.get(number, Span(number))[2:])
                 blocks = read_lives(opener(inner), run)
-                yield Lane(number, source.hint_at(number), blocks, inner)
+                yield OpenStream(number, source.state_at(number), blocks, inner)
 
-    def task(self, unit: Any, run: Run, cursor: Cursor) -> Iterator[Block | Live]:
-        """The inner streams of one unit of the input, or of all of it, end to end."""
-        rest = Remainder.at(cursor.count, cursor.hint)
-        blocks, source = self.parent.input_for(unit, run, cursor, rest)
+    def task(self, split: Any, run: Run, cursor: Cursor) -> Iterator[Block | Live]:
+        """The inner streams of one split of the input, or of all of it, end to end."""
+        rest = Remainder.at(cursor.count, cursor.state)
+        blocks, source = self.parent.input_for(split, run, cursor, rest)
         inner, given = cursor.upstream(*rest.spans[0][2:]), cursor.count
         # The input that is being expanded, the count before its first element, and its cursor.
         marks = Marks(given, (source.count, given - inner.count, inner))
-        cursor.follow(functools.partial(_hints, marks, source))
+        cursor.follow(functools.partial(_states, marks, source))
         openers = (opener for block in blocks for opener in self._openers(block, run))
         try:
             for number, opener in enumerate(openers, source.count):
@@ -136,14 +136,14 @@ class Expand(Stage):
         yield from replaying(self._open_inner(element, run), cursor.count, run.scope)
 
 
-def _hints(marks: Marks[tuple[int, int, Cursor]], source: Cursor, counts: Positions) -> Hints:
+def _states(marks: Marks[tuple[int, int, Cursor]], source: Cursor, counts: Positions) -> States:
     values, which = marks.spread(counts)
     numbers, starts, inners = zip(*values, strict=True)
-    number, hint = source.places(np.array(numbers)[which])
+    number, state = source.places(np.array(numbers)[which])
     inner = None
-    if any(each.trail or each.hint is not None for each in inners):
-        inner = by_value(values, which, counts, lambda mark, part: mark[2].hints(part - mark[1]))
-    return number, hint, ((number, None, counts - np.array(starts)[which], inner),), None
+    if any(each.trail or each.state is not None for each in inners):
+        inner = by_value(values, which, counts, lambda mark, part: mark[2].states(part - mark[1]))
+    return number, state, ((number, None, counts - np.array(starts)[which], inner),), None
 
 
 @tagged("operators.expand.ExpandByFunction", f"{STAGE} _open_inner _cycle run_length")
@@ -156,7 +156,7 @@ class ExpandByFunction(Expand):
         super().__init__(stage_name(operator, fn), parent, fn)
         self._cycle = None if cycle is None else whole_number(cycle, "interleave's cycle", 1)
         self.run_length = whole_number(run, "interleave's run", 1)
-        if cycle is None and not parent.has_hidden_pass:
+        if cycle is None and not parent.has_prepass:
             self.cycle()
 
     def arguments(self) -> dict[str, Any]:
@@ -191,20 +191,20 @@ class ExpandByFunction(Expand):
                 yield Failure.at(self.name, key, error)
 
     def _check_or_note(self, elements: Any, cursor: Cursor) -> None:
-        """The hint within a sequence is a digest of it."""
+        """The state within a sequence is a digest of it."""
         if cursor.kept or cursor.count:
             digest = running_digests([elements], 0).item()
-            if cursor.count and type(cursor.hint) is int and cursor.hint != digest:
+            if cursor.count and type(cursor.state) is int and cursor.state != digest:
                 raise Diverged(self.name)
-            cursor.hint = digest
+            cursor.state = digest
 
     def _of_dataset(self, node: Node, key: int, run: Run, cursor: Cursor) -> Iterator[Block]:
         """Only an `Indexed` goes straight to its place. A stream is replayed, as a state could not
-        tell whether the function still returns the same stages. Its hint is a digest."""
+        tell whether the function still returns the same stages. Its state is a digest."""
         made = cursor.count
         if run.epoch < 0:
-            refuse_unpinned(node, "cache")
-        run = run.at_epoch(HIDDEN_EPOCH if run.epoch < 0 else hash_ints(run.epoch, key))
+            refuse_epoch_dependent(node, "cache")
+        run = run.at_epoch(PREPASS_EPOCH if run.epoch < 0 else hash_ints(run.epoch, key))
         if node.indexed:
             blocks = node.stream(run, START.upstream(made))
         else:
@@ -224,9 +224,9 @@ class ExpandByFunction(Expand):
         if not (cursor.kept or cursor.count):
             yield from blocks
             return
-        saved, log, count, digest = cursor.hint, Log(0, None), 0, 0
+        saved, log, count, digest = cursor.state, Log(0, None), 0, 0
         by_value = any(isinstance(each, Generate | ExpandByFunction) for each in node.walk())
-        cursor.follow(lambda counts: log.hints(np.minimum(counts, log.last)))
+        cursor.follow(lambda counts: log.states(np.minimum(counts, log.last)))
         for block in blocks:
             has_values = by_value and not isinstance(block, Failure)
             digests = running_digests(block.rows() if has_values else block.keys.tolist(), digest)

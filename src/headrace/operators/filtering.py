@@ -13,8 +13,8 @@ from headrace.data.keys import Positions
 from headrace.graph.context import skips
 from headrace.graph.context.run import Run
 from headrace.graph.node import Node, Stage
-from headrace.graph.prepass import HiddenPass, refuse_unpinned
-from headrace.graph.state.columns import Hints, uniform
+from headrace.graph.prepass import PrePass, refuse_epoch_dependent
+from headrace.graph.state.columns import States, uniform
 from headrace.graph.state.cursor import START, Cursor, Marks
 from headrace.graph.state.rereading import FailedBefore, failing_again
 from headrace.operators.calls.calling import Note, RowWise, Step, call_stacked
@@ -63,11 +63,11 @@ class Filter(RowWise):
                 yield part if len(kept) == len(part) else part.select(kept)
 
 
-@tagged("operators.filtering.IndexedFilter", f"{STAGE} in_memory hidden")
+@tagged("operators.filtering.IndexedFilter", f"{STAGE} in_memory hidden=prepass")
 class IndexedFilter(Stage):
-    """A filter that a hidden pass evaluates once, leaving the positions that passed."""
+    """A filter that a pre-pass evaluates once, leaving the positions that passed."""
 
-    hidden: HiddenPass[Positions]
+    prepass: PrePass[Positions]
 
     def __init__(self, parent: Node, fn: Callable[[Any], Any], *, batched: bool) -> None:
         super().__init__(stage_name("filter", fn), parent)
@@ -77,23 +77,23 @@ class IndexedFilter(Stage):
                 f"{'endless data' if parent.endless else 'a stream'}. Filter before that stage, or "
                 "write .filter(fn).cache()."
             )
-        refuse_unpinned(parent, "filter(indexed=True)")
+        refuse_epoch_dependent(parent, "filter(indexed=True)")
         self.in_memory = parent.in_memory
         of_pair = tagged("IndexedFilter.__init__.<locals>.<lambda>")(lambda pair: fn(pair[1]))
         passed = Filter(Enumerate(parent), of_pair, batched=batched)
         passed.rename(self.name)
         positions = Map(passed, operator.itemgetter(0), batched=batched)
-        self.hidden = HiddenPass(f"Evaluating {self.name}", positions, _collect_positions)
-        self.recount, self.recounts = Recount(parent, [self.hidden.forget]), True
+        self.prepass = PrePass(f"Evaluating {self.name}", positions, _collect_positions)
+        self.recount, self.recounts = Recount(parent, [self.prepass.forget]), True
 
     def arguments(self) -> dict[str, Any]:
         return {"indexed": True}
 
     def length(self) -> int:
-        return len(self.hidden.result())
+        return len(self.prepass.result())
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
-        return self.parent.read(self.hidden.result()[positions], run)
+        return self.parent.read(self.prepass.result()[positions], run)
 
 
 def _collect_positions(blocks: Iterator[Block]) -> Positions:
@@ -125,20 +125,20 @@ class SkipErrors(Stage):
         return {"limit": self._limit, "types": [kind.__name__ for kind in self._types]}
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """The hint is the input's place, and how many were skipped. Where a later stage may read
+        """The state is the input's place, and how many were skipped. Where a later stage may read
         them again, the input's count and a label follow."""
-        blocks, source = self.parent.input_for(None, run.wanting(1), cursor, cursor.hint)
-        skipped = cursor.hint[2] if cursor.hint else 0
+        blocks, source = self.parent.input_for(None, run.wanting(1), cursor, cursor.state)
+        skipped = cursor.state[2] if cursor.state else 0
         marks, given = Marks(cursor.count, (skipped,)), cursor.count
         ledger = run.scope.skips
         label = skips.label(self.number, run.epoch) if self.number in ledger.stages else None
 
-        def hints(counts: Positions) -> Hints:
+        def states(counts: Positions) -> States:
             [before] = marks.numbers(counts)
             place = source.places(counts + before)
             return *place, uniform(before), *((place[0], label) if label else ())
 
-        cursor.follow(hints)
+        cursor.follow(states)
         known = [each[2:] for each in ledger.known if each[:2] == (self.number, run.epoch)]
         types = *self._types, FailedBefore
         for block in failing_again(blocks, source.count, known):

@@ -11,8 +11,8 @@ from headrace.data.blocks import Block
 from headrace.data.keys import Positions, extend, hash_ints
 from headrace.graph.context.run import Run
 from headrace.graph.live import Live
-from headrace.graph.node import ENDLESS, Cut, Node, Splitter, Streaming
-from headrace.graph.state.columns import Hint
+from headrace.graph.node import ENDLESS, Node, Split, Splitter, Streaming
+from headrace.graph.state.columns import State
 from headrace.graph.state.cursor import START, Cursor, Succession
 from headrace.operators.combining import read_routed
 from headrace.support.arguments import whole_number
@@ -30,7 +30,7 @@ class Epoch(Streaming):
     def __init__(self, parent: Node, epoch: int) -> None:
         super().__init__("epoch", parent)
         self._epoch = whole_number(epoch, "the epoch", 0)
-        self.unpinned = None
+        self.epoch_dependent = None
         self.in_memory = parent.in_memory
 
     def with_pieces_permuted(self, permute: Any) -> Node:
@@ -43,16 +43,16 @@ class Epoch(Streaming):
         return {"k": self._epoch}
 
     @property
-    def hint_layers(self) -> int:
-        return self.parent.hint_layers
+    def state_layers(self) -> int:
+        return self.parent.state_layers
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         return self.parent.stream(run.at_epoch(self._epoch), cursor)
 
-    def task(self, unit: Any, run: Run, cursor: Cursor) -> Iterator[Block | Live]:
-        if unit is None:
+    def task(self, split: Any, run: Run, cursor: Cursor) -> Iterator[Block | Live]:
+        if split is None:
             return self.stream(run, cursor)
-        return self.parent.task(unit, run.at_epoch(self._epoch), cursor)
+        return self.parent.task(split, run.at_epoch(self._epoch), cursor)
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         return self.parent.read(positions, run.at_epoch(self._epoch))
@@ -60,8 +60,8 @@ class Epoch(Streaming):
     def splitter(self) -> Splitter | None:
         return self.parent.splitter()
 
-    def read_unit(self, unit: Any, run: Run) -> Iterator[Block]:
-        return self.parent.read_unit(unit, run.at_epoch(self._epoch))
+    def read_split(self, split: Any, run: Run) -> Iterator[Block]:
+        return self.parent.read_split(split, run.at_epoch(self._epoch))
 
 
 @tagged("operators.repeating.Repeat", f"{STAGE} _times in_memory")
@@ -88,11 +88,11 @@ class Repeat(Streaming):
         return {"epochs": self._times}
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        hint = cursor.hint
-        if cursor.count and hint is None:
+        state = cursor.state
+        if cursor.count and state is None:
             turn = (cursor.count - 1) // self.parent.length()
-            hint = turn, turn * self.parent.length(), None
-        turns = Succession(cursor, hint)
+            state = turn, turn * self.parent.length(), None
+        turns = Succession(cursor, state)
         last_with_data = turns.first if cursor.count else -1
         for turn in range(turns.first, ENDLESS if self._times is None else self._times):
             blocks = turns.stream(turn, partial(self.parent.stream, self._run_of(turn, run)))
@@ -102,7 +102,7 @@ class Repeat(Streaming):
             if self._times is not None or last_with_data == turn:
                 continue
             # Chance may empty one epoch, but going on for ever would be a hang.
-            if last_with_data < 0 and (turn == MOST_EMPTY_EPOCHS or not self.unpinned):
+            if last_with_data < 0 and (turn == MOST_EMPTY_EPOCHS or not self.epoch_dependent):
                 return
             if turn - last_with_data > MOST_EMPTY_EPOCHS:
                 raise PipelineError(
@@ -121,11 +121,11 @@ class Repeat(Streaming):
         inner = self.parent.splitter() if self.indexed and self.sequential else None
         return super().splitter() if inner is None else _RepeatSplitter(inner, self._times)
 
-    def read_unit(self, unit: Any, run: Run) -> Iterator[Block]:
-        if isinstance(unit, range):
-            return super().read_unit(unit, run)
-        turn, inner = unit
-        return self._in_turn(turn, self.parent.read_unit(inner, self._run_of(turn, run)))
+    def read_split(self, split: Any, run: Run) -> Iterator[Block]:
+        if isinstance(split, range):
+            return super().read_split(split, run)
+        turn, inner = split
+        return self._in_turn(turn, self.parent.read_split(inner, self._run_of(turn, run)))
 
     def _run_of(self, turn: int, run: Run) -> Run:
         # No pass gets through ENDLESS turns, so endless ones never meet each other's epochs.
@@ -150,17 +150,17 @@ class _RepeatSplitter:
         self._turn, self._current = turn, copy.deepcopy(self._fresh)
         self._start = self._count = count
 
-    def seek(self, count: int, hint: Hint) -> None:
-        if hint is not None:
-            self._begin(*hint[:2])
-            self._current.seek(count - self._start, hint[2])
+    def seek(self, count: int, state: State) -> None:
+        if state is not None:
+            self._begin(*state[:2])
+            self._current.seek(count - self._start, state[2])
             self._count = count
         while self._count < count and self.take(count - self._count):
             if self._turn:  # now the length of a turn is known
                 turn, within = divmod(count, self._start // self._turn)
                 self.seek(count, (turn, count - within, None))
 
-    def take(self, count: int) -> Cut | None:
+    def take(self, count: int) -> Split | None:
         cut = self._current.take(count) if self._turn < self._times else None
         if cut is None and self._turn + 1 < self._times:
             self._begin(self._turn + 1, self._count)
@@ -168,4 +168,4 @@ class _RepeatSplitter:
         if cut is None:
             return None
         self._count += cut.length
-        return Cut((self._turn, cut.unit), cut.length, (self._turn, self._start, cut.hint))
+        return Split((self._turn, cut.split), cut.length, (self._turn, self._start, cut.state))

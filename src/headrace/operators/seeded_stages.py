@@ -20,7 +20,7 @@ from headrace.graph.context.global_generators import no_threads
 from headrace.graph.context.run import Run
 from headrace.graph.live import Live
 from headrace.graph.node import ElementWise, Node, Recipe
-from headrace.graph.prepass import HiddenPass
+from headrace.graph.prepass import PrePass
 from headrace.graph.state.cursor import Cursor
 from headrace.operators.calls.calling import Note
 from headrace.operators.calls.seeding import Seeded
@@ -88,7 +88,7 @@ class SeededFilter(Seeded, Filter):
                 yield Rows([row for row, passed in pairs if passed], part.keys[kept])
 
 
-@tagged("operators.seeding.SeededIndexedFilter", f"{STAGE} in_memory hidden _seed")
+@tagged("operators.seeding.SeededIndexedFilter", f"{STAGE} in_memory hidden=prepass _seed")
 class SeededIndexedFilter(IndexedFilter):
     """It is evaluated once, so its choice is the same in every epoch, as that of `split` is."""
 
@@ -98,7 +98,7 @@ class SeededIndexedFilter(IndexedFilter):
         self._seed = whole_number(seed, "filter's seed")
         verdicts = SeededMap(parent, functools.partial(_passes, fn), seed)
         verdicts.rename(self.name)
-        self.hidden = HiddenPass(self.hidden.title, verdicts, _positions_passed)
+        self.prepass = PrePass(self.prepass.title, verdicts, _positions_passed)
 
     def arguments(self) -> dict[str, Any]:
         return super().arguments() | {"seed": self._seed}
@@ -135,7 +135,7 @@ class SeededItems(Seeded, Items):
 
 @tagged(
     "operators.seeding.SeededStream",
-    "name inputs _make _seed _upstream_stages random_stages unpinned",
+    "name inputs _make _seed _upstream_stages random_stages unpinned=epoch_dependent",
 )
 class SeededStream(Seeded, Generate):
     def __init__(self, name: str, make: Callable[[], Any], seed: int, operator: str) -> None:
@@ -149,10 +149,10 @@ class SeededStream(Seeded, Generate):
         make = tagged("SeededStream.__init__.<locals>.<lambda>")(lambda: iterable)
         return cls(name, make, seed, "hr.source").of(iterable)
 
-    def task(self, unit: None, run: Run, cursor: Cursor) -> Iterator[Live]:
+    def task(self, split: None, run: Run, cursor: Cursor) -> Iterator[Live]:
         plain = copy.copy(self)
         plain._make = lambda: self._draws(run).iterator(self._make, run)
-        return Generate.task(plain, unit, run, cursor)
+        return Generate.task(plain, split, run, cursor)
 
 
 @tagged(

@@ -13,7 +13,7 @@ from headrace.data.keys import Positions, extend, source_keys
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
 from headrace.graph.node import ENDLESS, Node, Stage, Streaming
-from headrace.graph.state.columns import Hint, Hints
+from headrace.graph.state.columns import State, States
 from headrace.graph.state.cursor import START, Cursor, Marks
 from headrace.operators.checks.same_lengths import SameLengths
 from headrace.support.arguments import refuse_numbers_as_mask, type_name, whole_number
@@ -40,7 +40,7 @@ class Selection(Stage):
 
     def _length_or_guess(self) -> int:
         """That of the input if it takes no reading, and else more than any data has."""
-        known = self.parent.indexed and not self.parent.has_hidden_pass
+        known = self.parent.indexed and not self.parent.has_prepass
         return self.parent.length() if known else ENDLESS
 
 
@@ -80,21 +80,21 @@ class Span(Selection, Streaming):
         return {"n": self._start if self._stop == ENDLESS else self._stop}
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """The hint is the input's place."""
+        """The state is the input's place."""
         if self.indexed and not self.sequential:
             return super().stream(run, cursor)
-        hint = cursor.hint or (cursor.count, None)
-        return self._cut(hint, run, cursor) if hint[0] < self._stop else iter(())
+        state = cursor.state or (cursor.count, None)
+        return self._cut(state, run, cursor) if state[0] < self._stop else iter(())
 
-    def _cut(self, hint: Hint, run: Run, cursor: Cursor) -> Iterator[Block]:
-        blocks, source = self.parent.input_for(None, run.wanting(1), cursor, hint)
+    def _cut(self, state: State, run: Run, cursor: Cursor) -> Iterator[Block]:
+        blocks, source = self.parent.input_for(None, run.wanting(1), cursor, state)
         seen, given = source.count, cursor.count
         leads: Marks[int | None] = Marks(given, None)  # how far the input's count is ahead
 
-        def hints(lead: int | None, counts: Positions) -> Hints:
-            return hint if lead is None else source.places(counts + lead)
+        def states(lead: int | None, counts: Positions) -> States:
+            return state if lead is None else source.places(counts + lead)
 
-        cursor.follow(lambda counts: leads.hints(counts, hints))
+        cursor.follow(lambda counts: leads.states(counts, states))
         leads.note(given + 1, seen - given)
         try:
             for block in blocks:
@@ -103,7 +103,7 @@ class Span(Selection, Streaming):
                     failed = seen <= self._start and isinstance(block, Failure)
                     leads.note(given + 1, (first if failed else self._start) - given)
                     if given == cursor.count:
-                        source.hint_at(first)  # lets the input forget what is skipped
+                        source.state_at(first)  # lets the input forget what is skipped
                 if self._start <= first and seen <= self._stop:
                     yield block
                 elif seen > self._start:
@@ -180,7 +180,7 @@ class Pick(Selection):
         )
         self.endless = False
         self.in_memory = parent.in_memory
-        if not parent.has_hidden_pass:
+        if not parent.has_prepass:
             refuse_numbers_as_mask(given, parent.length())
             self.length()
 

@@ -12,7 +12,7 @@ from headrace.data.blocks import Block
 from headrace.data.keys import FILLER, Positions
 from headrace.graph.context.run import Run
 from headrace.graph.node import ENDLESS, Node, Stage
-from headrace.graph.state.columns import Hints
+from headrace.graph.state.columns import States
 from headrace.graph.state.cursor import START, Cursor
 from headrace.operators.selecting import with_positions
 from headrace.operators.windowing import Window
@@ -59,7 +59,7 @@ class Shard(Stage):
         self.sharded = True
         self.padded |= remainder == "pad"
         self.in_memory = parent.in_memory
-        if self.indexed and not parent.has_hidden_pass:
+        if self.indexed and not parent.has_prepass:
             self.length()
 
     @property
@@ -114,14 +114,14 @@ class Shard(Stage):
 
     def _picked(self, run: Run, cursor: Cursor) -> Iterator[Block]:
         """An element waits until its round is complete, as the last one may be dropped."""
-        hint = cursor.hint or (self.demand(cursor.count), None)
-        blocks, source = self.parent.input_for(None, run.wanting(self.count), cursor, hint)
+        state = cursor.state or (self.demand(cursor.count), None)
+        blocks, source = self.parent.input_for(None, run.wanting(self.count), cursor, state)
         seen = source.count
 
-        def hints(counts: Positions) -> Hints:
+        def states(counts: Positions) -> States:
             return source.places(np.minimum(counts * self.count + self.offset, seen))
 
-        cursor.follow(hints)
+        cursor.follow(states)
         waiting: Block | None = None
         last: Block | None = None
         for block in blocks:

@@ -21,7 +21,7 @@ from headrace.graph.live import Live, read_lives
 from headrace.graph.node import Node
 from headrace.graph.state import own_state
 from headrace.graph.state.cursor import START, Cursor
-from headrace.operators.calls.calling import Pace, call_rows
+from headrace.operators.calls.calling import ReadSizer, call_rows
 from headrace.support.arguments import type_name
 from headrace.support.errors import DataError, PipelineError
 from headrace.support.fixed_cost import FixedCost
@@ -122,8 +122,8 @@ class Items(Node):
         return getattr(type(self._items), "__getitems__", None) is not None
 
     def _read_many(self, positions: Positions, run: Run) -> Iterator[Block]:
-        pace = Pace(run, self._fixed_cost)
-        for part in pace.parts(positions):
+        sizer = ReadSizer(run, self._fixed_cost)
+        for part in sizer.parts(positions):
             try:
                 rows = detach(list(self._items.__getitems__(part.tolist())))
             except Exception:
@@ -134,7 +134,7 @@ class Items(Node):
                     f"Expected {len(part)} elements from __getitems__ of {self.name}, one for "
                     f"each index, but got {len(rows)}."
                 )
-            yield pace.measured(Rows(rows, source_keys(part)))
+            yield sizer.measured(Rows(rows, source_keys(part)))
 
 
 @tagged("operators.sources.Arrays", f"{NODE} _structure _arrays")
@@ -250,7 +250,7 @@ class Generate(Node):
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         return read_lives(self.task(None, run, cursor), run)
 
-    def task(self, unit: None, run: Run, cursor: Cursor) -> Iterator[Live]:
+    def task(self, split: None, run: Run, cursor: Cursor) -> Iterator[Live]:
         lives = generated(
             self.name, self._make, run, lambda live: live.resume(cursor, self.name, run.scope)
         )

@@ -11,7 +11,7 @@ from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
 from headrace.graph.live import Live, read_lives
 from headrace.graph.node import Node, Stage
-from headrace.graph.state.columns import Hints
+from headrace.graph.state.columns import States
 from headrace.graph.state.cursor import START, Cursor
 from headrace.graph.state.own_state import has_own_state
 from headrace.operators.calls.seeding import Seeded
@@ -39,8 +39,8 @@ class Transform(Seeded, Stage):
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         return read_lives(self.task(None, run, cursor), run)
 
-    def task(self, unit: None, run: Run, cursor: Cursor) -> Iterator[Live]:
-        """If the iterator has its own state, the hint is that and then the input's hint."""
+    def task(self, split: None, run: Run, cursor: Cursor) -> Iterator[Live]:
+        """If the iterator has its own state, the state is that and then the input's state."""
         elements = _Elements(self.parent, run.wanting(1), cursor.upstream())
 
         def start() -> Any:
@@ -52,8 +52,8 @@ class Transform(Seeded, Stage):
 
         def resume(live: Live) -> None:
             stateful = has_own_state(live.iterator)
-            if stateful and isinstance(cursor.hint, tuple):
-                elements.restart(cursor.upstream(*cursor.hint[2:]))
+            if stateful and isinstance(cursor.state, tuple):
+                elements.restart(cursor.upstream(*cursor.state[2:]))
             elif not stateful:
                 elements.keep_no_log()
             live.resume(cursor, self.name, run.scope, lambda: elements.count)
@@ -66,7 +66,7 @@ class Transform(Seeded, Stage):
             close_iterator(elements.blocks)
 
 
-def _with_input(snapshots: Hints, source: Cursor) -> Hints:
+def _with_input(snapshots: States, source: Cursor) -> States:
     return *snapshots[:2], *source.places(snapshots[2])
 
 
@@ -107,7 +107,7 @@ class _Elements:
                 block = next(self.blocks)
             self._read += len(block)
             if self._forgets:
-                self.cursor.hint_at(self._read)
+                self.cursor.state_at(self._read)
             self._rows = block.rows()
             self._rows.reverse()
         return self._rows.pop()

@@ -14,7 +14,7 @@ from headrace.data.keys import Positions
 from headrace.data.stacking import stack_block
 from headrace.graph.context.run import Run
 from headrace.graph.node import ENDLESS, Node
-from headrace.graph.state.columns import Hints, uniform
+from headrace.graph.state.columns import States, uniform
 from headrace.graph.state.cursor import START, Cursor, Marks, replaying
 from headrace.operators.batching import Grouping
 from headrace.operators.calls.seeding import refuse_idle_seed
@@ -79,16 +79,16 @@ class Window(Grouping):
         return super().demand(count) if self._key is None else None
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """The hint is the input's place, the inputs from there to the next window, and the outputs
+        """The state is the input's place, the inputs from there to the next window, and the outputs
         from there that were given."""
-        if self.indexed and not self.sequential and self._shift >= self._span and not cursor.hint:
+        if self.indexed and not self.sequential and self._shift >= self._span and not cursor.state:
             return super().stream(run, cursor)
-        hint = cursor.hint or (cursor.count * self._shift, None, 0, 0)
+        state = cursor.state or (cursor.count * self._shift, None, 0, 0)
         want = math.gcd(self._span, self._shift) if self._key is None else 1
-        blocks, source = self.parent.input_for(None, run.wanting(want), cursor, hint)
-        restarts = _Restarts(cursor, source, *hint[2:], witness=self._key is not None)
-        cursor.follow(restarts.hints)
-        return replaying(self._slid(blocks, restarts, hint[2], run), hint[3], run.scope)
+        blocks, source = self.parent.input_for(None, run.wanting(want), cursor, state)
+        restarts = _Restarts(cursor, source, *state[2:], lookback=self._key is not None)
+        cursor.follow(restarts.states)
+        return replaying(self._slid(blocks, restarts, state[2], run), state[3], run.scope)
 
     def _slid(
         self, blocks: Iterator[Block], restarts: _Restarts, gap: int, run: Run
@@ -139,8 +139,8 @@ class _Restarts:
     With a key it starts one element earlier, which tells whether the key has changed since.
     """
 
-    def __init__(self, cursor: Cursor, source: Cursor, gap: int, replayed: int, *, witness: bool):
-        self._cursor, self._source, self._witness = cursor, source, witness
+    def __init__(self, cursor: Cursor, source: Cursor, gap: int, replayed: int, *, lookback: bool):
+        self._cursor, self._source, self._lookback = cursor, source, lookback
         self.read = source.count
         self.given = cursor.count - replayed
         # From a count on: the first and last count with a restart, and for the first of them the
@@ -155,12 +155,12 @@ class _Restarts:
                 last,
                 start + shift,
                 shift,
-                back + self._witness,
-                self.read - self._witness,
+                back + self._lookback,
+                self.read - self._lookback,
             )
             self._marks.note(first, mark)
 
-    def hints(self, counts: Positions) -> Hints:
+    def states(self, counts: Positions) -> States:
         first, last, start, shift, back, end = self._marks.numbers(counts)
         restart = np.minimum(counts, last)
         start = start + (restart - first) * shift

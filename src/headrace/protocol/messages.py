@@ -6,15 +6,15 @@ from headrace.data.blocks import Block, Failure
 from headrace.data.keys import counted_keys
 from headrace.diagnosis.consumption import History
 from headrace.graph.context.skips import Skip, Skips
-from headrace.graph.state.columns import Hint, Hints
-from headrace.scheduler.recovery import Cautions, Lost
+from headrace.graph.state.columns import State, States
+from headrace.scheduler.recovery import BisectRanges, Lost
 from headrace.support.system.machine import Sharing
 
 DATA, FAILURE, FATAL = range(3)
 
 
-class Parcel(NamedTuple):
-    """A block on its way. Whoever holds a parcel must pass it on or `receive` it, once."""
+class PackedBlock(NamedTuple):
+    """A block on its way. Whoever holds a packed block must pass it on or `receive` it, once."""
 
     length: int
     nbytes: int
@@ -22,27 +22,27 @@ class Parcel(NamedTuple):
     """`DATA`, a `FAILURE` that can be skipped, or the `FATAL` error that ended a stream."""
 
     contents: Any
-    hints: Hints = None
+    states: States = None
     """For the count after each of its elements."""
 
 
 class Codec(Protocol):
     """How blocks get from one worker to the next."""
 
-    def pack(self, block: Block, *, final: bool) -> Parcel:
+    def pack(self, block: Block, *, final: bool) -> PackedBlock:
         """Uses up `block`. A `final` one is for the consumer. May raise `CannotTravel`."""
 
-    def receive(self, parcel: Parcel) -> Block:
-        """Dropping the block unread frees the parcel."""
+    def receive(self, packed: PackedBlock) -> Block:
+        """Dropping the block unread frees the block."""
 
-    def deliver(self, parcel: Parcel) -> list[Any]:
-        """The elements of a final parcel, which belong to the caller."""
+    def deliver(self, packed: PackedBlock) -> list[Any]:
+        """The elements of a final block, which belong to the caller."""
 
     def prepare_thread(self) -> None:
         """Called by each thread that will make and pack blocks."""
 
 
-def fatal_parcel(codec: Codec, error: BaseException) -> Parcel:
+def pack_fatal(codec: Codec, error: BaseException) -> PackedBlock:
     return codec.pack(Failure(error, counted_keys(0, 1)), final=False)._replace(kind=FATAL)
 
 
@@ -64,8 +64,8 @@ class Begin(NamedTuple):
     job: int
     epoch: int
     taken: int
-    hint: Hint
-    cautions: Cautions
+    state: State
+    bisect_ranges: BisectRanges
     skips: Skips
     size: int | None
     """In place of the settings' own."""
@@ -84,7 +84,7 @@ class Taken(NamedTuple):
     job: int
     elements: int
     nbytes: int
-    parcels: int
+    blocks: int
 
 
 class Stalled(NamedTuple):
@@ -93,7 +93,7 @@ class Stalled(NamedTuple):
     job: int
     elements: int
     nbytes: int
-    parcels: int
+    blocks: int
 
 
 class Call(NamedTuple):
@@ -125,7 +125,7 @@ class Ask(NamedTuple):
 
 class Delivery(NamedTuple):
     job: int
-    parcel: Parcel | None
+    packed: PackedBlock | None
     """None at the end of the data."""
 
     wants_receipt: bool = True
@@ -163,13 +163,13 @@ class Report(NamedTuple):
     """The buffer's bound at present."""
 
 
-# From the coordinator to a worker. A task is one unit of a segment, and gives a stream of blocks.
+# From the coordinator to a worker. A task is one split of a segment, and gives a stream of blocks.
 
 
 class Start(NamedTuple):
     task: int
     segment: int
-    unit: Any
+    split: Any
     epoch: int
     block_bytes: int
     length: int | None
@@ -186,13 +186,13 @@ class Start(NamedTuple):
     """Among how many workers a `concurrency` is divided."""
 
     first: int
-    """The count before the unit in the segment's input; without a unit, in its output."""
+    """The count before the split in the segment's input; without a split, in its output."""
 
-    hints: Hints
-    """The input's, for each count from the unit's start to its end."""
+    states: States
+    """The input's, for each count from the split's start to its end."""
 
-    resume: Hint
-    """The segment's own hint, unless the task starts from scratch."""
+    resume: State
+    """The segment's own state, unless the task starts from scratch."""
 
     may_block: bool
     holds_back: tuple[int, int]
@@ -222,7 +222,7 @@ class Cancel(NamedTuple):
 
 class Output(NamedTuple):
     task: int
-    parcels: list[Parcel]
+    blocks: list[PackedBlock]
     ends_step: bool
     ends_task: bool
     seconds: float
@@ -258,7 +258,7 @@ class Replayed(NamedTuple):
 
 class Returned(NamedTuple):
     task: int
-    unit: Any
+    split: Any
 
 
 class Logged(NamedTuple):

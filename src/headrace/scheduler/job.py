@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from headrace.executors.hosting import hosting
 from headrace.executors.share import Usage
-from headrace.graph.state.columns import Hint
+from headrace.graph.state.columns import State
 from headrace.protocol.messages import DATA, Begin, Delivery
 from headrace.scheduler.flow.budget import Budget
-from headrace.scheduler.flow.task_sizer import Pace
+from headrace.scheduler.flow.task_sizer import TaskSizer
 from headrace.scheduler.planning.planner import Segment
 from headrace.scheduler.pool import Handle
 from headrace.scheduler.runners.runner import Feed, Task
@@ -32,7 +32,7 @@ class Job:
     def __init__(self, coordinator: Coordinator, begin: Begin, root: Segment) -> None:
         self._coordinator = coordinator
         self.number = begin.job
-        self.cautions = begin.cautions
+        self.bisect_ranges = begin.bisect_ranges
         self.lock = coordinator.lock
         self.codec = coordinator.codec
         self.pool = coordinator.pool
@@ -47,14 +47,14 @@ class Job:
         self.stalled = False
         self.lacks_workers = False
         self._delivered_at_last_look = 0
-        self.root = Feed(self, root, begin.epoch, begin.taken, begin.hint, final=True)
+        self.root = Feed(self, root, begin.epoch, begin.taken, begin.state, final=True)
 
-    def open(self, segment: Segment, epoch: int, count: int, hint: Hint) -> Feed:
+    def open(self, segment: Segment, epoch: int, count: int, state: State) -> Feed:
         self.flush_own_output()
         with self.lock:
             if self.over:
                 raise Interrupted
-            feed = Feed(self, segment, epoch, count, hint)
+            feed = Feed(self, segment, epoch, count, state)
             self.schedule()
             return feed
 
@@ -67,20 +67,20 @@ class Job:
         in_pool = (feed.segment for feed in self.feeds if feed.segment.serial is None)
         self.budget.streams = sum(segment.cycle or 1 for segment in in_pool)
 
-    def pace_of(self, segment: Segment) -> Pace:
+    def pace_of(self, segment: Segment) -> TaskSizer:
         pace = self._coordinator.paces[segment.number]
         pace.restart(len(self.pool.workers), has_fixed_cost=segment.has_fixed_cost)
         return pace
 
     def schedule(self) -> None:
-        while not self.over and (parcel := self.root.pop()) is not None:
-            if parcel.kind == DATA:
-                self.budget.deliver(parcel.length, parcel.nbytes)
+        while not self.over and (packed := self.root.pop()) is not None:
+            if packed.kind == DATA:
+                self.budget.deliver(packed.length, packed.nbytes)
             self.stalled = False
             self.depth.delivered()
             details = self.budget.wants_receipt, self._skips.take_new()
-            self._coordinator.deliver(Delivery(self.number, parcel, *details))
-            if parcel.kind != DATA:
+            self._coordinator.deliver(Delivery(self.number, packed, *details))
+            if packed.kind != DATA:
                 self.end()
         if not self.over and self.root.ended:
             self._coordinator.deliver(Delivery(self.number, None))
@@ -99,9 +99,9 @@ class Job:
         budget, ledger, workers = self.budget, self.root.ledger, self.pool.workers
         before, self._delivered_at_last_look = (
             self._delivered_at_last_look,
-            budget.delivered.parcels,
+            budget.delivered.blocks,
         )
-        at_work = not self.over and (before < budget.delivered.parcels or any(map(_STEPS, workers)))
+        at_work = not self.over and (before < budget.delivered.blocks or any(map(_STEPS, workers)))
         least_bytes = ledger.least_depth() * ledger.step_bytes
         return Usage(budget.held_bytes + budget.earlier_bytes, least_bytes, at_work * len(workers))
 
@@ -119,8 +119,8 @@ class Job:
         segment = task.feed.segment
         if segment.serial is not None:
             worker: Handle | None = self._host(segment)
-        elif task.unit.worker is not None:
-            worker = next(each for each in self.pool.workers if each.index == task.unit.worker)
+        elif task.split.worker is not None:
+            worker = next(each for each in self.pool.workers if each.index == task.split.worker)
         elif task.feed.segment.has_streams:
             worker = self._worker_for_stream(segment)
         else:

@@ -4,7 +4,7 @@ The death takes its place in the order as a `Lost`. When the consumer gets there
 all its processes anew and resumes, as it would from a saved state. A dead worker leaves shared
 memory half written and held for ever, and only new memory is sure to be free of that.
 
-The work that was lost is redone in smaller units. So if one element is to blame, a few rounds bring
+The work that was lost is redone in smaller splits. So if one element is to blame, a few rounds bring
 all the elements before it to the consumer, and name it and its stage.
 """
 
@@ -14,7 +14,7 @@ from collections import deque
 from typing import TYPE_CHECKING, NamedTuple
 
 from headrace.data.keys import describe_key
-from headrace.scheduler.flow.task_sizer import LARGEST_UNIT
+from headrace.scheduler.flow.task_sizer import LARGEST_SPLIT
 from headrace.support.errors import Breakdown, HeadraceError, StateError, WorkerDied
 
 if TYPE_CHECKING:
@@ -29,12 +29,12 @@ CLOSE_DEATHS = 16
 CLOSE_ELEMENTS = 128
 
 SERIAL = -1, 0
-"""The key of the caution for serial stages, whose process cannot say what it has lost."""
+"""The key of the bisect_range for serial stages, whose process cannot say what it has lost."""
 
 _DEBUGGING = "prefetch(workers=0) runs the same pipeline in the caller, for debugging."
 
 
-class Caution(NamedTuple):
+class BisectRange(NamedTuple):
     """Between two counts, work is done `most` elements at a time."""
 
     start: int
@@ -50,46 +50,48 @@ class Caution(NamedTuple):
         return min(size, self.most if count >= self.start else self.start - count)
 
 
-Cautions = dict[tuple[int, int | None], Caution]
+BisectRanges = dict[tuple[int, int | None], BisectRange]
 """By segment and None, for its inputs; by segment and input, for what that input expands into."""
 
 
 class Lost(Breakdown):
-    """Without `cautions`, it is the coordinator that has died."""
+    """Without `bisect_ranges`, it is the coordinator that has died."""
 
-    def __init__(self, who: str, how: str, where: str, cautions: Cautions | None) -> None:
-        super().__init__(who, how, where, cautions)
-        self.who, self.how, self.where, self.cautions = who, how, where, cautions
+    def __init__(self, who: str, how: str, where: str, bisect_ranges: BisectRanges | None) -> None:
+        super().__init__(who, how, where, bisect_ranges)
+        self.who, self.how, self.where, self.bisect_ranges = who, how, where, bisect_ranges
 
     def __str__(self) -> str:
         return f"{self.who} {self.how} {self.where}"
 
 
-def cautions_for(lost: list[Task]) -> Cautions:
-    cautions: Cautions = {}
+def bisect_ranges_for(lost: list[Task]) -> BisectRanges:
+    bisect_ranges: BisectRanges = {}
     for task in lost:
-        segment, span = task.feed.segment.number, task.unit.span
+        segment, span = task.feed.segment.number, task.split.span
         if not task.feed.segment.is_one_task:
-            own = Caution(span.start, span.end, -(-task.unit.length // NARROWING))
-            other = cautions.get((segment, None), own)
-            cautions[segment, None] = Caution(
+            own = BisectRange(span.start, span.end, -(-task.split.length // NARROWING))
+            other = bisect_ranges.get((segment, None), own)
+            bisect_ranges[segment, None] = BisectRange(
                 min(own.start, other.start), max(own.stop, other.stop), max(own.most, other.most)
             )
-        if task.feed.segment.expands and task.unit.length == 1 and task.credits:
+        if task.feed.segment.expands and task.split.length == 1 and task.credits:
             made, allowed = span.given + task.made, max(1, task.credits[0].elements)
-            cautions[segment, span.start] = Caution(made, made + allowed, -(-allowed // NARROWING))
-    return cautions
+            bisect_ranges[segment, span.start] = BisectRange(
+                made, made + allowed, -(-allowed // NARROWING)
+            )
+    return bisect_ranges
 
 
-def is_traced(task: Task, cautions: Cautions) -> bool:
-    if not cautions:
+def is_traced(task: Task, bisect_ranges: BisectRanges) -> bool:
+    if not bisect_ranges:
         return False
     if task.feed.segment.expands or task.feed.segment.is_one_task:
-        return task.caution is not None and task.caution.singles_out(
-            task.unit.span.given + task.made
+        return task.bisect_range is not None and task.bisect_range.singles_out(
+            task.split.span.given + task.made
         )
-    caution = cautions.get((task.feed.segment.number, None))
-    return caution is not None and caution.singles_out(task.unit.span.start)
+    bisect_range = bisect_ranges.get((task.feed.segment.number, None))
+    return bisect_range is not None and bisect_range.singles_out(task.split.span.start)
 
 
 def whereabouts(task: Task) -> str:
@@ -100,11 +102,11 @@ def whereabouts(task: Task) -> str:
 
 
 def _positions(task: Task) -> str:
-    segment, span, text = task.feed.segment, task.unit.span, ""
+    segment, span, text = task.feed.segment, task.split.span, ""
     if not segment.is_one_task:
-        more = f"s {span.start} to {span.end - 1}" if task.unit.length > 1 else f" {span.start}"
+        more = f"s {span.start} to {span.end - 1}" if task.split.length > 1 else f" {span.start}"
         text = f", at position{more}"
-    if segment.expands and task.unit.length == 1:
+    if segment.expands and task.split.length == 1:
         text += f", after {span.given + task.made} of its elements"
         if task.credits and task.credits[0].elements > 1:
             text += f" and within the next {task.credits[0].elements}"
@@ -112,21 +114,23 @@ def _positions(task: Task) -> str:
 
 
 class Deaths:
-    """Those of one epoch, and the cautions that follow from them."""
+    """Those of one epoch, and the bisect_ranges that follow from them."""
 
     def __init__(self) -> None:
         self._recent: deque[tuple[int, str]] = deque(maxlen=CLOSE_DEATHS)
-        self.cautions: Cautions = {}
+        self.bisect_ranges: BisectRanges = {}
 
     def verdict(self, lost: Lost, latest: Lost | None, taken: int) -> WorkerDied | None:
         """The error to end with, if it is time to give up. `latest` may be a death since `lost`."""
         for each in (lost, latest):
-            self.cautions = self.cautions | ((each and each.cautions) or {})
-        if lost.cautions is None:
-            before = self.cautions.get(SERIAL)
+            self.bisect_ranges = self.bisect_ranges | ((each and each.bisect_ranges) or {})
+        if lost.bisect_ranges is None:
+            before = self.bisect_ranges.get(SERIAL)
             again = before is not None and taken < before.stop
-            width = before.most if before and again else LARGEST_UNIT // NARROWING
-            self.cautions[SERIAL] = Caution(taken, taken + 2 * width, -(-width // NARROWING))
+            width = before.most if before and again else LARGEST_SPLIT // NARROWING
+            self.bisect_ranges[SERIAL] = BisectRange(
+                taken, taken + 2 * width, -(-width // NARROWING)
+            )
         self._recent.append((taken, lost.where))
         here = [where for count, where in self._recent if count == taken]
         if here.count(lost.where) >= DEATHS_AT_ONE_PLACE or len(here) >= DEATHS_WITHOUT_PROGRESS:

@@ -13,7 +13,9 @@ from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
-NODE = "name inputs random_stages repeats unpinned sharded padded hides_filler depth"
+NODE = (
+    "name inputs random_stages repeats unpinned=epoch_dependent sharded padded hides_filler depth"
+)
 """The fields that `Node.__init__` sets."""
 
 STAGE = f"{NODE} indexed endless"

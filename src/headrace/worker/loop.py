@@ -36,13 +36,13 @@ from headrace.protocol.messages import (
     Cancel,
     Codec,
     Output,
-    Parcel,
+    PackedBlock,
     Pull,
     Replayed,
     Returned,
     Start,
     Stuck,
-    fatal_parcel,
+    pack_fatal,
 )
 from headrace.support.errors import PipelineError
 from headrace.support.system.threads import ThreadPool
@@ -318,15 +318,19 @@ class Worker:
                 return False
 
     def _open(self, task: _Task) -> Iterator[Block | Live]:
-        start, task.start = task.start, task.start._replace(unit=None)
-        unit = self._codec.receive(start.unit) if isinstance(start.unit, Parcel) else start.unit
+        start, task.start = task.start, task.start._replace(split=None)
+        split = (
+            self._codec.receive(start.split)
+            if isinstance(start.split, PackedBlock)
+            else start.split
+        )
         program = task.programs()[start.segment]
         if self.before_task is not None:
             self.before_task(start)
         task.name, task.stage = program.name, maker_of(program)
         task.cursor = _cursor_for(start, program)
         run = Run(self._scope, start.epoch, 1, start.block_bytes)
-        task.blocks = program.task(unit, run, task.cursor)
+        task.blocks = program.task(split, run, task.cursor)
         return task.blocks
 
     def _report(
@@ -341,20 +345,20 @@ class Worker:
         with self._send_lock:
             if ends_step and not task.start.concurrent:
                 self._stuck_for = 0.0
-            parcels: list[Parcel] = []
+            blocks: list[PackedBlock] = []
             if not task.over:
                 outer = self._meter.enter(task.stage)  # handing on is part of a stage's work
                 try:
                     task.cut_live()
                     for block in drain(task.outbox):
-                        self._pack(task, block, parcels)
+                        self._pack(task, block, blocks)
                 except Exception as raised:
                     error, ended = raised, True
                 self._meter.enter(outer)
                 if error is not None:
-                    parcels.append(fatal_parcel(self._codec, error))
+                    blocks.append(pack_fatal(self._codec, error))
                 task.over |= ended
-            self._room.sent += sum(parcel.nbytes for parcel in parcels)
+            self._room.sent += sum(packed.nbytes for packed in blocks)
             self._room.hold(-task.unsent_bytes)
             task.unsent_bytes = 0
             counts = (
@@ -363,7 +367,7 @@ class Worker:
                 self._meter.table(),
             )
             self._report_replay()
-            self._send(Output(task.start.task, parcels, ends_step, ended, seconds, *counts))
+            self._send(Output(task.start.task, blocks, ends_step, ended, seconds, *counts))
 
     def _report_replay(self) -> None:
         replay = self._scope.replay
@@ -371,27 +375,27 @@ class Worker:
             self._replayed = Replayed(replay.done, replay.total)
             self._send(self._replayed)
 
-    def _pack(self, task: _Task, block: Block, parcels: list[Parcel]) -> None:
+    def _pack(self, task: _Task, block: Block, blocks: list[PackedBlock]) -> None:
         try:
-            parcel = self._codec.pack(block, final=task.start.final)
+            packed = self._codec.pack(block, final=task.start.final)
         except CannotTravel as refusal:
             if refusal.index:
-                self._pack(task, block.select(slice(refusal.index)), parcels)
+                self._pack(task, block.select(slice(refusal.index)), blocks)
             raise PipelineError(
                 f"Stage {task.name} gave an element that cannot be pickled, so it cannot leave its "
                 f"process: {refusal.reason}. Give plain data such as arrays, numbers, text and "
                 'containers of them, or use prefetch(mode="thread").'
             ) from None
-        hints = task.cursor.hints_after(task.cursor.count + task.sent, parcel.length)
-        task.sent += parcel.length
-        parcels.append(Parcel(*parcel[:4], hints))
+        states = task.cursor.states_after(task.cursor.count + task.sent, packed.length)
+        task.sent += packed.length
+        blocks.append(PackedBlock(*packed[:4], states))
 
     def _close(self, task: _Task) -> None:
         with self._tasks_lock:
             if self._tasks.pop(task.start.task, None) is None:
                 return
-        if isinstance(task.start.unit, Parcel):
-            self._codec.receive(task.start.unit)
+        if isinstance(task.start.split, PackedBlock):
+            self._codec.receive(task.start.split)
         try:
             with contextlib.suppress(Interrupted):
                 close_iterator(task.blocks)
@@ -430,7 +434,7 @@ class Worker:
                 task.over = True
                 del self._tasks[task.start.task]
         for task in waiting:
-            self._send(Returned(task.start.task, task.start.unit))
+            self._send(Returned(task.start.task, task.start.split))
 
 
 def _fitting(block: Block, room: int) -> int:
@@ -441,12 +445,12 @@ def _fitting(block: Block, room: int) -> int:
 
 
 def _cursor_for(start: Start, program: Node) -> Cursor:
-    if start.unit is None:
+    if start.split is None:
         return Cursor(start.first, start.resume, kept=True)
-    inlet = Cursor(start.first, start.hints, kept=True)
-    if isinstance(start.hints, tuple | Runs | np.ndarray):
-        inlet.follow(lambda counts: pick(start.hints, counts - start.first))
-    if not program.hint_layers:
+    inlet = Cursor(start.first, start.states, kept=True)
+    if isinstance(start.states, tuple | Runs | np.ndarray):
+        inlet.follow(lambda counts: pick(start.states, counts - start.first))
+    if not program.state_layers:
         return inlet
     cursor = Cursor(0, start.resume, kept=True)
     cursor.inlet = inlet

@@ -46,7 +46,7 @@ class Metered(Node):
     only_chooses = True
 
     def __init__(self, node: Node) -> None:
-        for name in ("name", "number", "indexed", "endless", "in_memory", "unpinned"):
+        for name in ("name", "number", "indexed", "endless", "in_memory", "epoch_dependent"):
             setattr(self, name, getattr(node, name))
         self.inputs = (node,)
         self._node = node
@@ -56,8 +56,8 @@ class Metered(Node):
         return self._node.sequential
 
     @property
-    def hint_layers(self) -> int:
-        return self._node.hint_layers
+    def state_layers(self) -> int:
+        return self._node.state_layers
 
     def length(self) -> int:
         return self._node.length()
@@ -71,12 +71,12 @@ class Metered(Node):
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         return run.scope.meter.count(self.number, self._node.read, (positions, run))
 
-    def read_unit(self, unit: Any, run: Run) -> Iterator[Block]:
-        return run.scope.meter.count(self.number, self._node.read_unit, (unit, run))
+    def read_split(self, split: Any, run: Run) -> Iterator[Block]:
+        return run.scope.meter.count(self.number, self._node.read_split, (split, run))
 
-    def task(self, unit: Any, run: Run, cursor: Cursor) -> Iterator[Block]:
+    def task(self, split: Any, run: Run, cursor: Cursor) -> Iterator[Block]:
         """A `Live` is read, and so counted, by the worker."""
-        return run.scope.meter.count(self.number, self._node.task, (unit, run, cursor))
+        return run.scope.meter.count(self.number, self._node.task, (split, run, cursor))
 
 
 def summed(tables: list[bytes]) -> bytes:

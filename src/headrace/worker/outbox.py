@@ -1,4 +1,4 @@
-"""Turns the blocks that a step has made into as few as are worth a parcel each."""
+"""Turns the blocks that a step has made into as few as are worth a message each."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ SMALL_BLOCK_BYTES = 700_000
 
 
 def drain(outbox: deque[Block]) -> Iterator[Block]:
-    """Empties the outbox, joining neighbours where that costs less than a parcel each would."""
+    """Empties the outbox, joining neighbours where that costs less than a message each would."""
     joinable: list[Block] = []
     for _ in range(len(outbox)):
         block = outbox.popleft()

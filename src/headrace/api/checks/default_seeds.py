@@ -111,7 +111,7 @@ def _stages(
         epoch = node.arguments()["k"]
     yield node, 0 if has_fixed_order(node) else epoch
     if goes_past(node):
-        cached = node.hidden.origin if node.hidden and not node.inputs else None
+        cached = node.prepass.origin if node.prepass and not node.inputs else None
         for each in (cached,) if cached else node.inputs:
             yield from _stages(each, epoch, goes_past)
 

@@ -53,7 +53,7 @@ def _is_from_elsewhere(selection: Selection) -> bool:
     node = selection.parent
     while isinstance(node, Selection | Enumerate) or _is_map(node):
         if isinstance(node, Selection) and not node.keeps_order:
-            return selection.has_hidden_pass or selection.length() < selection.parent.length()
+            return selection.has_prepass or selection.length() < selection.parent.length()
         node = node.inputs[0]
     return False
 
@@ -70,7 +70,7 @@ def _shuffles_across(node: Node, cut: int | None) -> Iterator[bool]:
         return
     if is_shuffle(node):
         yield not has_fixed_order(node)
-    elif isinstance(node, Concat) and cut and node.indexed and not node.has_hidden_pass:
+    elif isinstance(node, Concat) and cut and node.indexed and not node.has_prepass:
         for part in node.inputs:
             if cut < part.length():
                 yield from _shuffles_across(part, cut)
@@ -79,4 +79,4 @@ def _shuffles_across(node: Node, cut: int | None) -> Iterator[bool]:
     else:
         cut = cut if _is_map(node) or isinstance(node, Enumerate | Epoch) else None
         for each in node.inputs:
-            yield from (anew and bool(node.unpinned) for anew in _shuffles_across(each, cut))
+            yield from (anew and bool(node.epoch_dependent) for anew in _shuffles_across(each, cut))

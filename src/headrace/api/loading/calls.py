@@ -14,10 +14,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from headrace.api.loading.device_transfer import Placement
+from headrace.api.loading.device_transfer import DeviceTransfer
 from headrace.api.loading.loader import Loader
 from headrace.api.loading.receiver import Receiver
-from headrace.checkpoint.start import Place
+from headrace.checkpoint.resume_point import ResumePoint
 from headrace.data.blocks import Block, Rows
 from headrace.data.keys import counted_keys
 from headrace.executors.process.forked import ContextExecutor
@@ -42,17 +42,17 @@ class _Stage(Node):
         self.waiting: deque[Call] = deque()
         """The calls of a loader that has no workers."""
 
-    def read_unit(self, unit: Any, run: Run) -> Iterator[Block]:
+    def read_split(self, split: Any, run: Run) -> Iterator[Block]:
         if self.inputs:
-            [unit] = (block.rows().pop() for block in self.inputs[0].read_unit(unit, run))
+            [split] = (block.rows().pop() for block in self.inputs[0].read_split(split, run))
         # Only the block may hold the result, or its arrays would have to be copied.
-        block, unit = Rows([self._function(unit)], counted_keys(0, 1)), None
+        block, split = Rows([self._function(split)], counted_keys(0, 1)), None
         yield block
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        cursor.hint = None
+        cursor.state = None
         while True:
-            yield from self.read_unit(self.waiting.popleft().argument, run)
+            yield from self.read_split(self.waiting.popleft().argument, run)
 
 
 class _CallReceiver(Receiver):
@@ -80,7 +80,7 @@ class CallLoader(Loader[Any]):
         window: int,
         ordered: bool,
         timeout: float | None,
-        placement: Placement,
+        transfer: DeviceTransfer,
         context: BaseContext,
         holders: Iterable[Any],
     ) -> None:
@@ -90,7 +90,7 @@ class CallLoader(Loader[Any]):
         options = {"memory": None, "mode": "process", "ordered": True, "to": None}
         super().__init__(inputs[0], window, workers=workers, timeout=timeout, **options)  # type: ignore[arg-type]
         self._waiting, self._in_order = inputs[0].waiting, ordered
-        self._placement, self._context, self._holders = placement, context, list(holders)
+        self._transfer, self._context, self._holders = transfer, context, list(holders)
 
     def go_on_from(self, earlier: CallLoader) -> None:
         """Its statistics then cover the work of that one too."""
@@ -101,7 +101,7 @@ class CallLoader(Loader[Any]):
 
     def begin(self, epoch: int, on_restart: Callable[[], None]) -> Iterator[Any]:
         """Drops all earlier calls. The iterator gives a result for each one from now on."""
-        self._move_to(Place(epoch))
+        self._move_to(ResumePoint(epoch))
         self._waiting.clear()
         receiver: Any = self._begin_at(self._turns.origin)
         receiver.on_restart = on_restart

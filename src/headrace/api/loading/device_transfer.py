@@ -1,4 +1,4 @@
-"""The iterator of a loader with `to=`, which hands each element to a `Placement` on its way out.
+"""The iterator of a loader with `to=`, which hands each element to a `DeviceTransfer` on its way out.
 
 An element counts as taken only once it leaves the receiver's rows. So whatever is done with it
 before that, such as starting its copy to a device, shows in no state.
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 T_co = TypeVar("T_co", covariant=True)
 
 
-class Placement:
+class DeviceTransfer:
     """`finish(start(element))` is the placed element. The element itself is left as it was."""
 
     starts_early = False
@@ -41,13 +41,13 @@ class Placement:
         return started
 
 
-class PlacingIterator(LoaderIterator[T_co]):
-    __slots__ = ("__weakref__", "_last_receiver", "_owed", "_placement", "_started", "_wishes")
+class TransferringIterator(LoaderIterator[T_co]):
+    __slots__ = ("__weakref__", "_last_receiver", "_owed", "_started", "_transfer", "_wishes")
 
-    def __init__(self, loader: Loader[T_co], turn: Turn, placement: Placement) -> None:
+    def __init__(self, loader: Loader[T_co], turn: Turn, transfer: DeviceTransfer) -> None:
         super().__init__(loader, turn)
         self._last_receiver = turn.receiver
-        self._placement = placement
+        self._transfer = transfer
         self._started: list[Any] = []
         self._owed: list[T_co] = []
         self._wishes: queue.SimpleQueue[bool] | None = None
@@ -63,20 +63,20 @@ class PlacingIterator(LoaderIterator[T_co]):
                 self._last_receiver = receiver  # It may have gone on after another's turn.
                 self._started.clear()
             if not self._started:
-                self._started.append(self._placement.start(super()._peek()))
-            element: T_co = self._placement.finish(self._started[0])
+                self._started.append(self._transfer.start(super()._peek()))
+            element: T_co = self._transfer.finish(self._started[0])
             return element
 
     def _next(self) -> T_co:
-        element, placement, receiver = self._peek(), self._placement, self._receiver()
+        element, transfer, receiver = self._peek(), self._transfer, self._receiver()
         self._started.clear()
         if receiver.rows:  # Closing the loader empties them.
             receiver.rows.pop()
             if not receiver.rows:
-                receiver.finish_parcel()
-        if placement.starts_on_a_thread and self._loader._workers != 0:
+                receiver.finish_block()
+        if transfer.starts_on_a_thread and self._loader._workers != 0:
             self._wake_thread()
-        elif placement.starts_early:
+        elif transfer.starts_early:
             self._owed.append(element)  # so that a Ctrl-C in the next one's copy does not lose it
             self._start_next(receiver)
             self._owed.clear()
@@ -85,13 +85,13 @@ class PlacingIterator(LoaderIterator[T_co]):
     def _start_next(self, receiver: Receiver) -> None:
         with contextlib.suppress(Exception):  # It is raised again at the next element's own turn.
             if not self._started and (receiver.rows or receiver.refill_if_ready()):
-                self._started.append(self._placement.start(receiver.rows[-1]))
+                self._started.append(self._transfer.start(receiver.rows[-1]))
 
     def _wake_thread(self) -> None:
         if self._wishes is None:
             self._wishes = queue.SimpleQueue()
             weakref.finalize(self, self._wishes.put, False)
-            arguments = weakref.ref(self), self._placement, self._wishes
+            arguments = weakref.ref(self), self._transfer, self._wishes
             threading.Thread(None, _start_ahead, "headrace-copy", arguments, daemon=True).start()
         if self._wishes.empty():
             self._wishes.put(True)
@@ -107,8 +107,8 @@ class PlacingIterator(LoaderIterator[T_co]):
 
 
 def _start_ahead(
-    reference: weakref.ref[PlacingIterator[Any]],
-    placement: Placement,
+    reference: weakref.ref[TransferringIterator[Any]],
+    transfer: DeviceTransfer,
     wishes: queue.SimpleQueue[bool],
 ) -> None:
     """It waits with no hold on the iterator, so that dropping that still ends the workers."""
@@ -117,7 +117,7 @@ def _start_ahead(
         iterator = reference()
         return None if iterator is None else iterator._start_or_await()
 
-    placement.prepare_thread()
+    transfer.prepare_thread()
     while wishes.get():
         with contextlib.suppress(OSError, ValueError):  # The loader was closed meanwhile.
             while (receiver := start_or_await()) is not None:

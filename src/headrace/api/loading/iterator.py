@@ -33,7 +33,7 @@ class LoaderIterator(Generic[T_co]):
             rows = receiver.rows
             element: T_co = rows.pop()
             if not rows:
-                receiver.finish_parcel()
+                receiver.finish_block()
             return element
 
     def _peek(self) -> T_co:

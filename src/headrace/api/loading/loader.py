@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 from headrace.api import plain
 from headrace.api.checks.rank_risks import rank_risk
 from headrace.api.loading import freshness
-from headrace.api.loading.device_transfer import PlacingIterator
+from headrace.api.loading.device_transfer import TransferringIterator
 from headrace.api.loading.iterator import LoaderIterator
 from headrace.api.loading.receiver import Receiver
 from headrace.api.loading.turns import LOST_TO_A_STATE, LOST_TO_AN_OLDER, Turn, Turns
 from headrace.checkpoint import format
-from headrace.checkpoint.format import States
-from headrace.checkpoint.start import Place
+from headrace.checkpoint.format import StateFormat
+from headrace.checkpoint.resume_point import ResumePoint
 from headrace.diagnosis import page, saving, trace
 from headrace.diagnosis.consumption import Consumption
 from headrace.diagnosis.observer import Observation
@@ -31,7 +31,7 @@ from headrace.executors.ray import cluster
 from headrace.executors.ray.cluster import connected_ray
 from headrace.executors.ray.observer import ClusterObservation
 from headrace.executors.threads import InlineExecutor, ThreadExecutor
-from headrace.graph.context.run import HIDDEN_EPOCH
+from headrace.graph.context.run import PREPASS_EPOCH
 from headrace.graph.node import Node, Recipe, numbered
 from headrace.graph.state.columns import as_text, row
 from headrace.operators.calls.seeding import prepare_for_threads
@@ -46,13 +46,13 @@ from headrace.support.progress import Progress
 from headrace.support.system import machine
 
 if TYPE_CHECKING:
-    from headrace.api.loading.device_transfer import Placement
+    from headrace.api.loading.device_transfer import DeviceTransfer
     from headrace.api.loading.freshness import Freshness
-    from headrace.checkpoint.format import States
+    from headrace.checkpoint.format import StateFormat
     from headrace.diagnosis.observer import Observation
     from headrace.diagnosis.stats import Stats
     from headrace.executors.threads import Executor
-    from headrace.scheduler.planning.planner import Post
+    from headrace.scheduler.planning.planner import Assignment
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -130,9 +130,9 @@ class Loader(Generic[T_co]):
         self._mode = mode
         self._on_ray = mode == "ray" and self._workers != 0
         self._ordered = ordered
-        self._placement: Placement | None = None
+        self._transfer: DeviceTransfer | None = None
         if to is not None:
-            self._placement = plugins.load("targets").placement_for(to)
+            self._transfer = plugins.load("targets").transfer_for(to)
         timeout = None if timeout is None else seconds(timeout, "prefetch's timeout")
         self._timeout = None if self._workers == 0 else timeout
         self._executor: Executor | None = None
@@ -142,11 +142,11 @@ class Loader(Generic[T_co]):
         self._freshness: Freshness | None = None
         self._jobs = itertools.count()
         self._loaded: tuple[Any, ...] | None = None
-        self._states: States | None = None
+        self._format: StateFormat | None = None
         self._warned = False
         self._closed = False
         self._consumption = Consumption()
-        self._posts: dict[int, Post] = {}
+        self._assignments: dict[int, Assignment] = {}
         self._last_report = Report()
 
     @property
@@ -194,15 +194,17 @@ class Loader(Generic[T_co]):
         [1, 4, 9, 16]
         """
         receiver = self._turns.receiver
-        if self._states is None:
+        if self._format is None:
             if receiver is None:
                 self._plan_for(self._turns.origin)
-            self._states = self._states_of(self._node)
+            self._format = self._format_of(self._node)
         if receiver is None:
             start = self._turns.origin
-            return self._states.write(start, start.taken, as_text(start.hint), list(start.skips))
-        count, hints, index = receiver.place()
-        return self._states.write(receiver.start, count, as_text(row(hints, index)), receiver.skips)
+            return self._format.write(start, start.taken, as_text(start.state), list(start.skips))
+        count, states, index = receiver.place()
+        return self._format.write(
+            receiver.start, count, as_text(row(states, index)), receiver.skips
+        )
 
     def load_state_dict(self, state: Mapping[str, Any], /) -> None:
         """Makes the next `iter` go on from a `state_dict()`, whatever workers had made it.
@@ -216,7 +218,7 @@ class Loader(Generic[T_co]):
         >>> list(second)
         [1, 2, 3, 4]
         """
-        origin = self._states_of(self._recipe).read(state)
+        origin = self._format_of(self._recipe).read(state)
         self._turns.forget_choices()
         self._move_to(origin, refusal=LOST_TO_A_STATE, follows=True)
 
@@ -226,13 +228,13 @@ class Loader(Generic[T_co]):
             return self._iterator_of_a_turn()
 
     def _iterator_of_a_turn(self) -> Iterator[T_co]:
-        if self._placement is None:
+        if self._transfer is None:
             return LoaderIterator(self, self._turns.begin())
-        return PlacingIterator(self, self._turns.begin(), self._placement)
+        return TransferringIterator(self, self._turns.begin(), self._transfer)
 
     def _aside(self) -> contextlib.AbstractContextManager[Any]:
-        """Keeps a placement's thread away from the receiver."""
-        has_thread = self._placement is not None and self._placement.starts_on_a_thread
+        """Keeps a transfer's thread away from the receiver."""
+        has_thread = self._transfer is not None and self._transfer.starts_on_a_thread
         return self._reading if has_thread else contextlib.nullcontext()
 
     def __len__(self) -> int:
@@ -244,7 +246,7 @@ class Loader(Generic[T_co]):
         receiver = self._turns.receiver
         if not self._node.endless and (receiver is None or receiver.ended):
             recount(self._node)
-            self._make_hidden_passes(self._node, by_position=True)
+            self._run_prepasses(self._node, by_position=True)
         return plain.length(self._recipe)
 
     def __bool__(self) -> bool:
@@ -366,7 +368,9 @@ class Loader(Generic[T_co]):
                 )
             raise AttributeError(f"'Loader' object has no attribute {name!r}", name=name, obj=self)
 
-    def _move_to(self, origin: Place, *, refusal: str | None = None, follows: bool = False) -> None:
+    def _move_to(
+        self, origin: ResumePoint, *, refusal: str | None = None, follows: bool = False
+    ) -> None:
         turns = self._turns
         with self._aside():  # The thread finds its turn over afterwards.
             turns.interrupt(refusal=refusal, follows=follows)
@@ -378,7 +382,7 @@ class Loader(Generic[T_co]):
             self._consumption.earlier_elements += old.place()[0] - old.start.taken
             turns.receiver = None
             old.abandon()
-        turns.origin, self._states = origin, None
+        turns.origin, self._format = origin, None
 
     def _receiver_at_start(self) -> Receiver:
         """For a new pass: the current job if nothing has come of it yet, and else a new one."""
@@ -397,7 +401,7 @@ class Loader(Generic[T_co]):
         self._move_to(origin)
         return self._begin_at(turns.origin)
 
-    def _begin_at(self, start: Place) -> Receiver:
+    def _begin_at(self, start: ResumePoint) -> Receiver:
         executor, turns = self._running_executor(), self._turns
         if not (self._ordered or self._workers == 0 or start.reordered):
             reordered = start._replace(reordered=True)
@@ -406,10 +410,12 @@ class Loader(Generic[T_co]):
             executor.refresh(is_under_way=False)
         else:
             self._loaded = None
-            self._make_hidden_passes(self._node, by_position=False)
-            self._posts = executor.load(format.resumed(self._node, start), ordered=self._ordered)
+            self._run_prepasses(self._node, by_position=False)
+            self._assignments = executor.load(
+                format.resumed(self._node, start), ordered=self._ordered
+            )
             self._loaded = wanted
-        self._freshness, self._states = None, None
+        self._freshness, self._format = None, None
         if self._size is None and self._workers != 0 and freshness.reads_shared(self._node):
             self._freshness = freshness.Freshness(
                 self._node, self._resolved_settings().most_workers
@@ -426,7 +432,7 @@ class Loader(Generic[T_co]):
         )
         return turns.receiver
 
-    def _plan_for(self, start: Place) -> tuple[Any, ...]:
+    def _plan_for(self, start: ResumePoint) -> tuple[Any, ...]:
         """All that a plan depends on. From now on, the sources keep their present lengths."""
         lengths = [node.hold_length() for node in self._node.walk() if isinstance(node, Items)]
         return start.offset, start.reordered, start.mixed, lengths, recount(self._node)
@@ -443,21 +449,21 @@ class Loader(Generic[T_co]):
         self._turns.resume(turn)
         return receiver
 
-    def _states_of(self, root: Node) -> States:
+    def _format_of(self, root: Node) -> StateFormat:
         for node in root.walk():
             if not node.inputs and not self._closed:
-                self._make_hidden_passes(node, by_position=False)  # for the source's length
-        return States(root)
+                self._run_prepasses(node, by_position=False)  # for the source's length
+        return StateFormat(root)
 
-    def _make_hidden_passes(self, root: Node, *, by_position: bool) -> None:
-        for hidden, made in self._passes.needed_by(root, by_position=by_position):
+    def _run_prepasses(self, root: Node, *, by_position: bool) -> None:
+        for prepass, made in self._passes.needed_by(root, by_position=by_position):
             executor, self._loaded = self._running_executor(), None
-            made.posts.update(executor.load(made.node, ordered=True))
+            made.assignments.update(executor.load(made.node, ordered=True))
             receiver = Receiver(
-                executor, self._jobs, Place(HIDDEN_EPOCH), Consumption(), self._timeout
+                executor, self._jobs, ResumePoint(PREPASS_EPOCH), Consumption(), self._timeout
             )
             with self._consumption.preparing():
-                hidden.complete(receiver.blocks())
+                prepass.complete(receiver.blocks())
 
     def _running_executor(self) -> Executor:
         if self._closed:
@@ -515,7 +521,7 @@ class Loader(Generic[T_co]):
             )
         return (ClusterObservation if self._on_ray else Observation)(
             self._node,
-            self._posts,
+            self._assignments,
             self._passes.made,
             self._resolved_settings(),
             self._mode,

@@ -12,15 +12,15 @@ from headrace.api.loading.deadline import Deadline
 from headrace.data import trees
 from headrace.data.blocks import Block, Failure
 from headrace.graph.context import skips
-from headrace.graph.state.columns import Hints, row
-from headrace.protocol.messages import DATA, Begin, Delivery, Parcel, Resize, Stalled, Taken
-from headrace.scheduler.recovery import Cautions, Deaths, Lost, not_replayable
+from headrace.graph.state.columns import States, row
+from headrace.protocol.messages import DATA, Begin, Delivery, PackedBlock, Resize, Stalled, Taken
+from headrace.scheduler.recovery import BisectRanges, Deaths, Lost, not_replayable
 from headrace.support.errors import Breakdown, PipelineError
 from headrace.support.progress import Progress
 
 if TYPE_CHECKING:
     from headrace.api.loading.freshness import Freshness
-    from headrace.checkpoint.start import Place
+    from headrace.checkpoint.resume_point import ResumePoint
     from headrace.diagnosis.consumption import Consumption
     from headrace.executors.threads import Executor
 
@@ -35,23 +35,23 @@ class _Reading(NamedTuple):
     """One value, so that a signal handler which saves a state never finds it half changed."""
 
     rows: list[Any]
-    """What is left of the current parcel, last first."""
+    """What is left of the current block, last first."""
 
     first: int
     end: int
-    hints: Hints
-    before: tuple[Hints, int]
-    """The hints of the last element before this parcel, and its row in them."""
+    states: States
+    before: tuple[States, int]
+    """The states of the last element before this block, and its row in them."""
 
 
 class Receiver:
-    """Takes parcels from the buffer, and tells the coordinator of the room that this makes."""
+    """Takes blocks from the buffer, and tells the coordinator of the room that this makes."""
 
     def __init__(
         self,
         executor: Executor,
         jobs: Iterator[int],
-        start: Place,
+        start: ResumePoint,
         consumption: Consumption,
         timeout: float | None,
         *,
@@ -63,8 +63,8 @@ class Receiver:
         self._skipping = tuple(skipping)
         self._freshness = freshness
         self._keeps_first = keeps_first
-        self._first: tuple[list[Any], Hints] | None = None
-        self._put_aside: tuple[_Reading, Parcel | None] | None = None
+        self._first: tuple[list[Any], States] | None = None
+        self._put_aside: tuple[_Reading, PackedBlock | None] | None = None
         self.skips = list(start.skips)
         self._executor = executor
         self._jobs = jobs
@@ -72,8 +72,8 @@ class Receiver:
         self._timeout = timeout
         self.start = start
         self.rows: list[Any] = []
-        hints = start.hint
-        self._reading = _Reading(self.rows, start.taken, start.taken, hints, (hints, 0))
+        states = start.state
+        self._reading = _Reading(self.rows, start.taken, start.taken, states, (states, 0))
         self._deaths = Deaths()
         self._last_loss: Lost | None = None
         self.ended = False
@@ -88,25 +88,27 @@ class Receiver:
             before = self.start.before._replace(is_loaded=False)
             Receiver(self._executor, self._jobs, before, consumption, self._timeout).refill()
 
-    def _begin(self, cautions: Cautions) -> None:
+    def _begin(self, bisect_ranges: BisectRanges) -> None:
         self._finished = Taken(next(self._jobs), 0, 0, 0)
-        self._parcel: Parcel | None = None
+        self._packed: PackedBlock | None = None
         self._early: list[Delivery | Exception] = []
         self._wants_receipt = True
         self._opening = True
         here, size = self.here(), self._freshness.size if self._freshness else None
         known = skips.Skips(self._skipping, here.skips)
-        begin = Begin(self._finished.job, here.epoch, here.taken, here.hint, cautions, known, size)
+        begin = Begin(
+            self._finished.job, here.epoch, here.taken, here.state, bisect_ranges, known, size
+        )
         self._executor.request(begin)
 
     @property
     def job(self) -> int:
         return self._finished.job
 
-    def here(self) -> Place:
-        count, hints, index = self.place()
-        hint = row(hints, index)
-        return self.start._replace(taken=count, hint=hint, skips=tuple(set(self.skips)))
+    def here(self) -> ResumePoint:
+        count, states, index = self.place()
+        state = row(states, index)
+        return self.start._replace(taken=count, state=state, skips=tuple(set(self.skips)))
 
     def rewind(self) -> bool:
         """After one element: gives a copy of that again, and then goes on. False if it cannot.
@@ -115,73 +117,73 @@ class Receiver:
         """
         if self._first is None or self.error is not None or self.place()[0] != self.start.taken + 1:
             return False
-        (copies, hints), taken, old = self._first, self.start.taken, self.rows
+        (copies, states), taken, old = self._first, self.start.taken, self.rows
         if self._put_aside is None:
-            self._put_aside = self._reading._replace(rows=old[:]), self._parcel
-        self._parcel, self.rows = None, trees.owned(copies)
-        self._reading = _Reading(self.rows, taken, taken + 1, hints, (self.start.hint, 0))
+            self._put_aside = self._reading._replace(rows=old[:]), self._packed
+        self._packed, self.rows = None, trees.owned(copies)
+        self._reading = _Reading(self.rows, taken, taken + 1, states, (self.start.state, 0))
         old.clear()  # An earlier iterator may still have it.
         return True
 
-    def place(self) -> tuple[int, Hints, int]:
-        """How many elements of the epoch have been taken, and where the hint for that is."""
-        rows, first, end, hints, before = self._reading
+    def place(self) -> tuple[int, States, int]:
+        """How many elements of the epoch have been taken, and where the state for that is."""
+        rows, first, end, states, before = self._reading
         count = end - len(rows)
-        return (count, hints, count - first - 1) if count > first else (count, *before)
+        return (count, states, count - first - 1) if count > first else (count, *before)
 
     def taken(self) -> Taken:
-        """Since the job began, with the part of the current parcel that is gone."""
-        job, elements, nbytes, parcels = self._finished
-        parcel, left = self._parcel, len(self.rows)
-        if parcel is None:
+        """Since the job began, with the part of the current block that is gone."""
+        job, elements, nbytes, blocks = self._finished
+        packed, left = self._packed, len(self.rows)
+        if packed is None:
             return self._finished
-        gone = parcel.length - left
-        nbytes += parcel.nbytes * gone // parcel.length
-        return Taken(job, elements + gone, nbytes, parcels + (not left))
+        gone = packed.length - left
+        nbytes += packed.nbytes * gone // packed.length
+        return Taken(job, elements + gone, nbytes, blocks + (not left))
 
-    def finish_parcel(self) -> None:
-        before, self._finished, self._parcel = self._finished, self.taken(), None
+    def finish_block(self) -> None:
+        before, self._finished, self._packed = self._finished, self.taken(), None
         if self._wants_receipt:
             self._executor.request(self._finished)
         if self._freshness and self._freshness.after(self._finished.elements - before.elements):
             self._executor.request(Resize(self._finished.job, self._freshness.size))
 
     def abandon(self) -> None:
-        self._finished, self._parcel = self.taken(), None
+        self._finished, self._packed = self.taken(), None
         self._first = self._put_aside = None
         rows = self.rows
         self._read([], 0, None)
         rows.clear()
         self._consumption.end()
 
-    def _read(self, rows: list[Any], length: int, hints: Hints) -> None:
+    def _read(self, rows: list[Any], length: int, states: States) -> None:
         count, before, index = self.place()
-        self._reading = _Reading(rows, count, count + length, hints, (before, index))
+        self._reading = _Reading(rows, count, count + length, states, (before, index))
         self.rows = rows
 
     def refill(self) -> bool:
-        """Puts the next parcel into `rows`. False at the end of the data."""
+        """Puts the next block into `rows`. False at the end of the data."""
         if self._put_aside is not None:
-            (self._reading, self._parcel), self._put_aside = self._put_aside, None
+            (self._reading, self._packed), self._put_aside = self._put_aside, None
             self.rows = self._reading.rows
             if self.rows:
                 return True
         self._first = None
-        parcel = self._next_parcel()
-        if parcel is None:
+        packed = self._next_block()
+        if packed is None:
             return False
         began = time.monotonic()
         try:
-            rows = self._executor.codec.deliver(parcel)
+            rows = self._executor.codec.deliver(packed)
         except Exception as error:
             self._fail(error)
             raise
-        self._consumption.received(began, parcel.length)
+        self._consumption.received(began, packed.length)
         if self._keeps_first and self.place()[0] == self.start.taken:
-            self._first = trees.owned(rows[:1]), row(parcel.hints, 0)
+            self._first = trees.owned(rows[:1]), row(packed.states, 0)
         rows.reverse()
-        self._parcel = parcel
-        self._read(rows, parcel.length, parcel.hints)
+        self._packed = packed
+        self._read(rows, packed.length, packed.states)
         self.error = None
         return True
 
@@ -212,7 +214,7 @@ class Receiver:
             self._early = [] if early is None else [early]
             self.error = None
             if isinstance(early, Delivery) and early.job == self._finished.job:
-                return early.parcel is not None and early.parcel.kind == DATA and self.refill()
+                return early.packed is not None and early.packed.kind == DATA and self.refill()
         return False
 
     def _take_early(self) -> Delivery:
@@ -222,11 +224,11 @@ class Receiver:
         return early
 
     def blocks(self) -> Iterator[Block]:
-        while (parcel := self._next_parcel()) is not None:
-            self._parcel, self.error = parcel, None
-            self._read([], parcel.length, parcel.hints)
-            self.finish_parcel()
-            yield self._executor.codec.receive(parcel)
+        while (packed := self._next_block()) is not None:
+            self._packed, self.error = packed, None
+            self._read([], packed.length, packed.states)
+            self.finish_block()
+            yield self._executor.codec.receive(packed)
 
     def _fail(self, error: BaseException) -> BaseException:
         position, epoch = self.place()[0], self.start.epoch
@@ -236,19 +238,19 @@ class Receiver:
         self._consumption.end()
         return error
 
-    def _next_parcel(self) -> Parcel | None:
-        """Leaves `error` set, for the caller to clear once the parcel is safe with it."""
+    def _next_block(self) -> PackedBlock | None:
+        """Leaves `error` set, for the caller to clear once the block is safe with it."""
         if self.error is not None:
             raise self.error
         while True:
             try:
-                parcel = self._await_parcel()
+                packed = self._await_block()
             except Lost as lost:
                 failure: BaseException = lost
             else:
-                if parcel is None or parcel.kind == DATA:
-                    return parcel
-                block = self._executor.codec.receive(parcel)
+                if packed is None or packed.kind == DATA:
+                    return packed
+                block = self._executor.codec.receive(packed)
                 failure = block.error if isinstance(block, Failure) else INTERRUPTED
             if not isinstance(failure, Lost):
                 if isinstance(failure, Breakdown):
@@ -264,12 +266,12 @@ class Receiver:
         if error := self._deaths.verdict(lost, latest, self.place()[0]):
             raise self._fail(error)
         self._finish_the_pass_before()
-        self._begin(self._deaths.cautions)
+        self._begin(self._deaths.bisect_ranges)
         self._last_loss, self.error = lost, None
         message = f"{lost}. The loader has started new workers, which redo what was lost."
         warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
 
-    def _await_parcel(self) -> Parcel | None:
+    def _await_block(self) -> PackedBlock | None:
         if not self.ended:
             self._consumption.begin()
         if self.ended or not (self._opening and self.place()[0]):
@@ -284,11 +286,11 @@ class Receiver:
 
             return self._receive(show if progress.visible else None)
 
-    def _receive(self, tick: Tick | None) -> Parcel | None:
+    def _receive(self, tick: Tick | None) -> PackedBlock | None:
         executor, job, since = self._executor, self._finished.job, 0.0
         try:
             while not self.ended:
-                # A Ctrl-C outside `wait` may lose a parcel, and going on would hide that.
+                # A Ctrl-C outside `wait` may lose a packed block, and going on would hide that.
                 self.error = INTERRUPTED
                 try:
                     delivery = self._take_early() if self._early else executor.poll()
@@ -303,15 +305,15 @@ class Receiver:
                         executor.request(Stalled(*self._finished))
                     executor.wait(tick)
                 elif delivery.job != job:
-                    if delivery.parcel is not None:
-                        executor.codec.receive(delivery.parcel)
-                elif delivery.parcel is None:
+                    if delivery.packed is not None:
+                        executor.codec.receive(delivery.packed)
+                elif delivery.packed is None:
                     self.ended, self.error = True, None
                     self._consumption.end()
                 else:
                     self._wants_receipt = delivery.wants_receipt
                     self.skips += delivery.skips
-                    return delivery.parcel
+                    return delivery.packed
             return None
         finally:
             if since:

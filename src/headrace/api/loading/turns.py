@@ -13,7 +13,7 @@ from __future__ import annotations
 import weakref
 
 from headrace.api.loading.receiver import Receiver
-from headrace.checkpoint.start import Place
+from headrace.checkpoint.resume_point import ResumePoint
 from headrace.support.errors import PipelineError
 
 LOST_TO_AN_OLDER = (
@@ -30,12 +30,12 @@ LOST_TO_A_STATE = (
 class Turn:
     """One iterator's claim on the loader."""
 
-    def __init__(self, receiver: Receiver, origin: Place) -> None:
+    def __init__(self, receiver: Receiver, origin: ResumePoint) -> None:
         self.receiver: Receiver | None = receiver
         self.origin = origin
         """Where it began."""
 
-        self.place: Place | None = None
+        self.place: ResumePoint | None = None
         """Where it goes on, once it has no receiver. None for wherever the loader then is."""
 
         self.refusal: str | None = None
@@ -44,12 +44,12 @@ class Turn:
 class Turns:
     def __init__(self) -> None:
         self.receiver: Receiver | None = None
-        self.origin = Place()
+        self.origin = ResumePoint()
         """Where the current pass began, or the next begins if there is no receiver."""
 
         self._turn: weakref.ref[Turn] | None = None
-        self._chosen: Place | None = None
-        self._before_looks: Place | None = None
+        self._chosen: ResumePoint | None = None
+        self._before_looks: ResumePoint | None = None
         """Where the looks began, if there have been only looks since."""
 
         self._may_look_again = True
@@ -72,10 +72,10 @@ class Turns:
         ended = self.receiver is not None and self.receiver.ended
         return self.taken > 1 or (ended and bool(self.taken or self.origin.is_within_epoch))
 
-    def next_origin(self) -> Place:
+    def next_origin(self) -> ResumePoint:
         """For a new pass. The caller then makes it the current one."""
         chosen, self._chosen = self._chosen, None
-        following, was_a_look = Place(self.origin.epoch + 1), self.was_a_look
+        following, was_a_look = ResumePoint(self.origin.epoch + 1), self.was_a_look
         if chosen is not None or self._is_spent:
             self._before_looks, self._may_look_again = None, True
             return chosen or following
@@ -85,9 +85,9 @@ class Turns:
         stays, self._may_look_again = self._may_look_again, False
         return self.origin if stays else following
 
-    def choose_epoch(self, epoch: int) -> Place | None:
+    def choose_epoch(self, epoch: int) -> ResumePoint | None:
         """Makes the next pass be of `epoch`. Gives the place to move to now, if there is one."""
-        is_spent, start = self._is_spent, Place(epoch)
+        is_spent, start = self._is_spent, ResumePoint(epoch)
         if not is_spent:  # A state that was loaded, and only looked at since, still holds.
             places = self._before_looks, self.origin
             start = next((each for each in places if each and each.epoch == epoch), start)
@@ -99,7 +99,7 @@ class Turns:
             self._chosen = start  # It holds even if that iterator goes on first.
         return None if self._chosen and epoch == self.origin.epoch else start
 
-    def following(self, origin: Place) -> Place:
+    def following(self, origin: ResumePoint) -> ResumePoint:
         """`origin`, with the place at which the current pass is left."""
         receiver = self.receiver
         left = self.origin if receiver is None else receiver.here()

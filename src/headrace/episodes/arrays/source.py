@@ -19,7 +19,7 @@ from headrace.episodes.fields import Names, schema_of
 from headrace.formats.pieces import EachFile
 from headrace.graph.context.run import Run
 from headrace.graph.node import Node
-from headrace.graph.prepass import HiddenPass
+from headrace.graph.prepass import PrePass
 from headrace.operators.calls.calling import call_rows
 from headrace.support.arguments import type_name, whole_number
 
@@ -85,7 +85,7 @@ class ArrayEpisodes(Node, Generic[File]):
 
     indexed = True
     in_memory = True
-    hidden: HiddenPass[_Index]
+    prepass: PrePass[_Index]
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class ArrayEpisodes(Node, Generic[File]):
         arguments: dict[str, Any],
     ) -> None:
         super().__init__(name)
-        self.hidden = HiddenPass(title, EachFile(name, count, survey), _Index.build)
+        self.prepass = PrePass(title, EachFile(name, count, survey), _Index.build)
         self._arguments = arguments
 
     def locate(
@@ -112,15 +112,15 @@ class ArrayEpisodes(Node, Generic[File]):
         return permute(self)
 
     def length(self) -> int:
-        return int(self.hidden.result().firsts[-1])
+        return int(self.prepass.result().firsts[-1])
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
-        self.hidden.result()  # its errors are not those of one element
+        self.prepass.result()  # its errors are not those of one element
         numbers = Rows(positions.tolist(), source_keys(positions))
         return call_rows(self.name, self._episode, numbers, run)
 
     def _episode(self, position: int) -> Episode:
-        tables, firsts = self.hidden.result()
+        tables, firsts = self.prepass.result()
         which = int(firsts.searchsorted(position, "right")) - 1
         (file, table), number = tables[which], position - firsts.item(which)
         start, stop = table.bounds[number : number + 2].tolist()

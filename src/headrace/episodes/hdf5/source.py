@@ -74,7 +74,7 @@ def _tables(
         raise file.error(error) from error.__cause__
 
 
-@tagged("episodes.hdf5.source.Hdf5Episodes", f"{NODE} hidden _arguments")
+@tagged("episodes.hdf5.source.Hdf5Episodes", f"{NODE} hidden=prepass _arguments")
 class Hdf5Episodes(ArrayEpisodes[File]):
     def __init__(self, paths: list[FileRef], arguments: dict[str, Any]) -> None:
         survey = functools.partial(_tables, paths, arguments)

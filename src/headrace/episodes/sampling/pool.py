@@ -47,7 +47,7 @@ class Pool(Expand):
 
     def inner(self, element: int, key: int, run: Run, cursor: Cursor) -> Parts:
         anchors = self._anchors
-        first, stop = anchors.hidden.result().firsts[element : element + 2].tolist()
+        first, stop = anchors.prepass.result().firsts[element : element + 2].tolist()
         if cursor.count >= stop - first:
             return
         shuffled = self._permute(Items("steps", range(first, stop)))
@@ -59,13 +59,13 @@ class Pool(Expand):
             yield from anchors.read(positions, run)
 
 
-@tagged("episodes.pool._Numbers", f"{STAGE} hidden")
+@tagged("episodes.pool._Numbers", f"{STAGE} hidden=prepass")
 class _Numbers(Stage):
     """The number of each episode."""
 
     def __init__(self, anchors: Anchors) -> None:
         super().__init__("episodes", anchors.inputs[0])
-        self.hidden = anchors.hidden
+        self.prepass = anchors.prepass
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         if len(positions):

@@ -20,8 +20,8 @@ from headrace.episodes.media import steps_at
 from headrace.episodes.sampling.pool import Pool
 from headrace.graph.context.run import Run
 from headrace.graph.node import Node
-from headrace.graph.prepass import HiddenPass, refuse_unpinned
-from headrace.operators.calls.calling import Pace, call_rows
+from headrace.graph.prepass import PrePass, refuse_epoch_dependent
+from headrace.operators.calls.calling import ReadSizer, call_rows
 from headrace.operators.calls.seeding import refuse_idle_seed, seed_argument
 from headrace.operators.checks.recounting import Recount
 from headrace.operators.mapping import Map
@@ -120,10 +120,10 @@ def _choose(where: Where | None, paths: list[str], episode: Any) -> int | Array:
     return np.asarray(steps_at(chosen, len(episode)), np.uint32)
 
 
-@tagged("episodes.sampling.Anchors", f"{NODE} hidden _open _chooses _seed")
+@tagged("episodes.sampling.Anchors", f"{NODE} hidden=prepass _open _chooses _seed")
 class Anchors(Node):
     indexed = True
-    hidden: HiddenPass[_Index]
+    prepass: PrePass[_Index]
     _seed: int | None = None
 
     def __init__(
@@ -137,11 +137,11 @@ class Anchors(Node):
         parent = _node_of(name, episodes)
         if parent.endless:
             raise ValueError(f"{name} expected episodes with an end. Repeat after {name}.")
-        refuse_unpinned(parent, name)
+        refuse_epoch_dependent(parent, name)
         counted, forget = parent, []
         if not parent.in_memory:
             parent = Cache(parent)
-            forget.append(parent.hidden.forget)
+            forget.append(parent.prepass.forget)
         super().__init__(name, parent)
         refuse_idle_seed(seed, where, name, "where")
         if seed is not None:
@@ -149,9 +149,9 @@ class Anchors(Node):
         choose = functools.partial(_choose, where, list(paths))
         chooser = Map(parent, choose) if seed is None else SeededMap(parent, choose, seed)
         chooser.rename(name if where is None else stage_name(name, where))
-        self.hidden = HiddenPass("Counting steps", chooser, _Index.build)
+        self.prepass = PrePass("Counting steps", chooser, _Index.build)
         self._open: BoundedCache[Episode] = BoundedCache(OPEN_EPISODES)
-        forget += self.hidden.forget, self._open.clear
+        forget += self.prepass.forget, self._open.clear
         self.recount, self.recounts = Recount(counted, forget), True
         self._chooses = where is not None
 
@@ -166,11 +166,11 @@ class Anchors(Node):
         return ()
 
     def length(self) -> int:
-        return int(self.hidden.result().firsts[-1])
+        return int(self.prepass.result().firsts[-1])
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
-        index, pace = self.hidden.result(), Pace(run)
-        for part in pace.parts(positions):
+        index, sizer = self.prepass.result(), ReadSizer(run)
+        for part in sizer.parts(positions):
             numbers = index.firsts.searchsorted(part, "right") - 1
             if index.steps is None:
                 steps = part - index.firsts[numbers]
@@ -178,7 +178,7 @@ class Anchors(Node):
                 steps = index.steps[part].astype(np.int64)
             keys = extend(index.keys[numbers], source_keys(steps))
             blocks = list(self._samples(self._episodes(numbers.tolist(), run), steps, keys, run))
-            pace.measure(blocks)
+            sizer.measure(blocks)
             while blocks:
                 yield blocks.pop(0)
 
@@ -196,7 +196,7 @@ class Anchors(Node):
         return [Rows(list(zip(episodes, steps.tolist(), strict=True)), keys)]
 
 
-@tagged("episodes.sampling.Steps", f"{NODE} hidden _open _chooses _seed")
+@tagged("episodes.sampling.Steps", f"{NODE} hidden=prepass _open _chooses _seed")
 class Steps(Anchors):
     def columns_read(self, number: int, run: Run) -> Iterable[lazy.Column]:
         return self._episodes([number], run)[0]._columns
@@ -211,7 +211,7 @@ class Steps(Anchors):
         return anchor[0][anchor[1]]
 
 
-@tagged("episodes.sampling.Windows", f"_offsets {NODE} hidden _open _chooses _seed")
+@tagged("episodes.sampling.Windows", f"_offsets {NODE} hidden=prepass _open _chooses _seed")
 class Windows(Steps):
     def __init__(
         self,

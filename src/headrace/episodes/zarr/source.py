@@ -83,7 +83,7 @@ def _survey(
     return _Contents(store, tree.arrays, attributes), tables
 
 
-@tagged("episodes.zarr.source.ZarrEpisodes", f"{NODE} hidden _arguments")
+@tagged("episodes.zarr.source.ZarrEpisodes", f"{NODE} hidden=prepass _arguments")
 class ZarrEpisodes(ArrayEpisodes[_Contents]):
     def __init__(
         self, locations: list[Location], arguments: dict[str, Any], fill_missing: bool

@@ -1,8 +1,8 @@
-"""How a block is laid out in a parcel, on which the writer and the reader agree.
+"""How a block is laid out in a packed block, on which the writer and the reader agree.
 
 A block is packed by column. Each large array has a slot of its own, so that keeping one never keeps
 another, and is not copied at all if it was made in a slot and nothing else refers to it. All the
-rest is the parcel's body: stacked small arrays, and pickles for what is no array. The consumer gets
+rest is the block's body: stacked small arrays, and pickles for what is no array. The consumer gets
 small arrays as copies, which frees the body at once.
 """
 
@@ -16,7 +16,7 @@ import numpy as np
 from headrace import _native
 from headrace.data.blocks import Failure
 from headrace.executors.packing import exceptions
-from headrace.protocol.messages import FAILURE, Parcel
+from headrace.protocol.messages import FAILURE, PackedBlock
 
 Array = np.ndarray[Any, Any]
 
@@ -32,7 +32,7 @@ STACKED, LARGE_ALIKE, ARRAYS, VALUES, OBJECTS, TENSORS, RECORDS = range(7)
 STACKED_BUNDLE, VALUES_BUNDLE = range(7, 9)
 
 
-# A parcel's contents: its body or the body's address, the body's size, the size of the layout at
+# A packed block's contents: its body or the body's address, the body's size, the size of the layout at
 # its end, and the addresses of the large arrays.
 Contents = tuple[bytes | int, int, int, list[int]]
 
@@ -41,7 +41,7 @@ Bundle = tuple[int, Any, list[int]]
 
 
 class Slots(Protocol):
-    """Where a parcel's arrays are kept: what packing needs of `_native.Memory`."""
+    """Where a packed block's arrays are kept: what packing needs of `_native.Memory`."""
 
     def empty(self, size: int, /) -> Array: ...
     def share(self, arrays: list[Array], /) -> list[int]: ...
@@ -51,11 +51,13 @@ class Slots(Protocol):
     def release(self, address: int, /) -> None: ...
 
 
-def pack_failure(block: Failure) -> Parcel:
-    return Parcel(1, 0, FAILURE, (int(block.keys[0]), exceptions.pack(block.error, block.kind)))
+def pack_failure(block: Failure) -> PackedBlock:
+    return PackedBlock(
+        1, 0, FAILURE, (int(block.keys[0]), exceptions.pack(block.error, block.kind))
+    )
 
 
-def unpack_failure(parcel: Parcel) -> Failure:
-    key, packed = parcel.contents
+def unpack_failure(packed: PackedBlock) -> Failure:
+    key, packed = packed.contents
     error, kind = exceptions.unpack(packed)
     return Failure(error, np.array([key], np.uint64), kind)

@@ -1,4 +1,4 @@
-"""Unpacks a parcel into a block."""
+"""Unpacks a packed block into a block."""
 
 from __future__ import annotations
 
@@ -23,16 +23,16 @@ from headrace.executors.packing.format import (
     Bundle,
     Slots,
 )
-from headrace.protocol.messages import Parcel
+from headrace.protocol.messages import PackedBlock
 from headrace.support.errors import PipelineError
 
 
 class Reader:
-    def __init__(self, memory: Slots, parcel: Parcel, *, for_consumer: bool) -> None:
-        body, size, self._layout_size, self._addresses = parcel.contents
+    def __init__(self, memory: Slots, packed: PackedBlock, *, for_consumer: bool) -> None:
+        body, size, self._layout_size, self._addresses = packed.contents
         self._memory = memory
         self._for_consumer = for_consumer
-        self._length = parcel.length
+        self._length = packed.length
         if isinstance(body, int):
             [self._body] = memory.adopt([body], BYTE, (size,))
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from headrace.protocol.messages import Delivery, Output, Parcel, Pull, Stalled, Start, Taken
+from headrace.protocol.messages import Delivery, Output, PackedBlock, Pull, Stalled, Start, Taken
 
 _FREQUENT: tuple[Any, ...] = (Output, Delivery, Pull, Start, Taken, Stalled)
 _CODES = {kind: code for code, kind in enumerate(_FREQUENT)}
@@ -18,9 +18,9 @@ def to_wire(message: Any) -> Any:
         return message
     fields = [_CODES[kind], *message]
     if kind is Output:
-        fields[2] = list(map(tuple, message.parcels))
-    elif kind is Delivery and message.parcel is not None:
-        fields[2] = tuple(message.parcel)
+        fields[2] = list(map(tuple, message.blocks))
+    elif kind is Delivery and message.packed is not None:
+        fields[2] = tuple(message.packed)
     return fields
 
 
@@ -29,7 +29,7 @@ def from_wire(fields: Any) -> Any:
         return fields
     kind = _FREQUENT[fields.pop(0)]
     if kind is Output:
-        fields[1] = [_new(Parcel, parcel) for parcel in fields[1]]
+        fields[1] = [_new(PackedBlock, packed) for packed in fields[1]]
     elif kind is Delivery and fields[1] is not None:
-        fields[1] = _new(Parcel, fields[1])
+        fields[1] = _new(PackedBlock, fields[1])
     return _new(kind, fields)

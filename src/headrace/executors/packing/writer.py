@@ -1,4 +1,4 @@
-"""Packs a block into a parcel."""
+"""Packs a block into a packed block."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from headrace.executors.packing.format import (
     unpack_failure,
 )
 from headrace.executors.program.objects.classes import ReturningPickler
-from headrace.protocol.messages import DATA, Parcel
+from headrace.protocol.messages import DATA, PackedBlock
 from headrace.scheduler.planning.spreading import Share
 from headrace.support.arguments import type_name
 from headrace.support.errors import DataError
@@ -57,7 +57,7 @@ class Writer:
         self._size = self._large_bytes = 0
         self._borrowed = False
 
-    def pack(self, block: Block) -> Parcel:
+    def pack(self, block: Block) -> PackedBlock:
         layout = self._describe(block)
         addresses = self._memory.share(self._large)
         size = self._size + len(layout)
@@ -68,7 +68,7 @@ class Writer:
         bodies[0].data[self._size :] = layout
         body = bodies[0].tobytes() if inline else self._memory.share(bodies)[0]
         contents: Contents = body, size, len(layout), addresses
-        return Parcel(len(block), self._large_bytes + size, DATA, contents)
+        return PackedBlock(len(block), self._large_bytes + size, DATA, contents)
 
     def _describe(self, block: Block) -> bytes:
         """Finds the block's arrays and pickles the rest. Then it drops the block's references."""
@@ -257,13 +257,13 @@ class _PickledShare(Share):
             parts = pickle.loads(self._data, buffers=self._buffers)
         except Exception:
             return None
-        return [unpack_failure(part) if isinstance(part, Parcel) else part for part in parts]
+        return [unpack_failure(part) if isinstance(part, PackedBlock) else part for part in parts]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _PickledShare, (self.length, self._data, self._buffers)
 
 
-def _quick_to_pickle(block: Block) -> Block | Parcel:
+def _quick_to_pickle(block: Block) -> Block | PackedBlock:
     if isinstance(block, Failure):
         return pack_failure(block)
     if isinstance(block, Columns):

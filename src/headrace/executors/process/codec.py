@@ -15,7 +15,7 @@ from headrace.executors.packing.format import (
 from headrace.executors.packing.reader import Reader
 from headrace.executors.packing.writer import Writer
 from headrace.executors.process.portability import Layout, out_of_memory
-from headrace.protocol.messages import DATA, Parcel
+from headrace.protocol.messages import DATA, PackedBlock
 
 
 class SharedCodec:
@@ -26,9 +26,9 @@ class SharedCodec:
     def prepare_thread(self) -> None:
         self.memory.place_arrays()
 
-    def pack(self, block: Block, *, final: bool) -> Parcel:
-        if isinstance(block, Packed) and (parcel := block.pass_on()):
-            return parcel
+    def pack(self, block: Block, *, final: bool) -> PackedBlock:
+        if isinstance(block, UnopenedBlock) and (packed := block.pass_on()):
+            return packed
         block = block.opened()
         if isinstance(block, Failure):
             return pack_failure(block)
@@ -37,24 +37,24 @@ class SharedCodec:
         except OSError as error:
             raise out_of_memory(error, self._layout) from None
 
-    def receive(self, parcel: Parcel) -> Block:
-        return Packed(self.memory, parcel) if parcel.kind == DATA else unpack_failure(parcel)
+    def receive(self, packed: PackedBlock) -> Block:
+        return UnopenedBlock(self.memory, packed) if packed.kind == DATA else unpack_failure(packed)
 
-    def deliver(self, parcel: Parcel) -> list[Any]:
-        if parcel.kind != DATA:
-            return self.receive(parcel).rows()
-        return Reader(self.memory, parcel, for_consumer=True).block().rows()
+    def deliver(self, packed: PackedBlock) -> list[Any]:
+        if packed.kind != DATA:
+            return self.receive(packed).rows()
+        return Reader(self.memory, packed, for_consumer=True).block().rows()
 
 
-class Packed(Block):
+class UnopenedBlock(Block):
     """Unpacked only when looked into, so a stage such as `take` passes it on untouched."""
 
-    __slots__ = ("_block", "_length", "_memory", "_nbytes", "_parcel")
+    __slots__ = ("_block", "_length", "_memory", "_nbytes", "_packed")
 
-    def __init__(self, memory: Slots, parcel: Parcel) -> None:
+    def __init__(self, memory: Slots, packed: PackedBlock) -> None:
         self._memory = memory
-        self._parcel: Parcel | None = parcel
-        self._length, self._nbytes = parcel.length, parcel.nbytes
+        self._packed: PackedBlock | None = packed
+        self._length, self._nbytes = packed.length, packed.nbytes
 
     def __len__(self) -> int:
         return self._length
@@ -73,16 +73,16 @@ class Packed(Block):
         return self.opened().select(which)
 
     def opened(self) -> Block:
-        if parcel := self.pass_on():
-            self._block = Reader(self._memory, parcel, for_consumer=False).block()
+        if packed := self.pass_on():
+            self._block = Reader(self._memory, packed, for_consumer=False).block()
         return self._block
 
-    def pass_on(self) -> Parcel | None:
-        parcel, self._parcel = self._parcel, None
-        return parcel
+    def pass_on(self) -> PackedBlock | None:
+        packed, self._packed = self._packed, None
+        return packed
 
     def __del__(self) -> None:
-        if parcel := self.pass_on():
-            body, _, _, addresses = parcel.contents
+        if packed := self.pass_on():
+            body, _, _, addresses = packed.contents
             for address in [body, *addresses] if isinstance(body, int) else addresses:
                 self._memory.release(address)

@@ -49,7 +49,7 @@ from headrace.worker.metering import summed
 if TYPE_CHECKING:
     from headrace.executors.process.shipping import Outgoing
     from headrace.executors.program.sender import Sender
-    from headrace.scheduler.planning.planner import Post
+    from headrace.scheduler.planning.planner import Assignment
 
 _BOOT = """\
 import gc, sys
@@ -134,14 +134,16 @@ class ProcessExecutor:
         self.codec: Codec = SharedCodec(self._memory, layout)
         return layout
 
-    def load(self, node: Node, *, ordered: bool) -> dict[int, Post]:
+    def load(self, node: Node, *, ordered: bool) -> dict[int, Assignment]:
         plan = make_plan(node, self._settings.most_workers, ordered=ordered)
-        serial = [n.name for n in node.walk() if (p := plan.posts.get(n.number)) and not p.in_pool]
+        serial = [
+            n.name for n in node.walk() if (p := plan.assignments.get(n.number)) and not p.in_pool
+        ]
         self._serial_stages = ", ".join(dict.fromkeys(serial))
         self._sender.choose(plan, node)
         self._sender.update()
         self._send_program(is_new_plan=True)
-        return plan.posts
+        return plan.assignments
 
     def refresh(self, *, is_under_way: bool) -> bool:
         self._refuse_if_forked()

@@ -25,7 +25,7 @@ from headrace.executors.process.channel import Channel
 from headrace.executors.process.executor import ProcessExecutor
 from headrace.graph.node import Node
 from headrace.protocol.messages import Report, Settings
-from headrace.scheduler.planning.planner import Plan, Post
+from headrace.scheduler.planning.planner import Assignment, Plan
 
 # At exit, `multiprocessing` waits for its children after it has run the finalizers from 0 up.
 _BEFORE_THE_WAIT = 20
@@ -65,8 +65,8 @@ class ContextExecutor(ProcessExecutor):
                 end.close()
         return _Launched(process)
 
-    def load(self, node: Node, *, ordered: bool) -> dict[int, Post]:
-        return self._plan.posts
+    def load(self, node: Node, *, ordered: bool) -> dict[int, Assignment]:
+        return self._plan.assignments
 
     def refresh(self, *, is_under_way: bool) -> bool:
         return False

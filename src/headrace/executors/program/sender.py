@@ -142,7 +142,7 @@ class Sender:
         stages = pipeline.walk()
         rank = None if any(type(n) is Shard and not n.indexed for n in stages) else in_step()
         run_once = [
-            plan.posts[n.number].segment for n in pipeline.walk() if isinstance(n, Generate)
+            plan.assignments[n.number].segment for n in pipeline.walk() if isinstance(n, Generate)
         ]
         manifest = Manifest(
             records={key: record for key, record in packer.records.items() if key in used},

@@ -1,7 +1,7 @@
 """Blocks into Ray's object store and out again, laid out as in process mode.
 
-All the arrays of a parcel are one object. What is in the store cannot be written to and may be
-evicted, so whoever opens a parcel gets copies.
+All the arrays of a packed block are one object. What is in the store cannot be written to and may be
+evicted, so whoever opens a packed block gets copies.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ from headrace.executors.packing.format import Array, pack_failure, unpack_failur
 from headrace.executors.packing.reader import Reader
 from headrace.executors.packing.wire import from_wire, to_wire
 from headrace.executors.packing.writer import Writer
-from headrace.executors.process.codec import Packed
+from headrace.executors.process.codec import UnopenedBlock
 from headrace.executors.ray.words import in_rays_words
-from headrace.protocol.messages import DATA, Parcel
+from headrace.protocol.messages import DATA, PackedBlock
 from headrace.scheduler.recovery import Lost
 
 # Up to here an object of its own would cost more than the copies that it saves.
@@ -31,7 +31,7 @@ LARGEST_CARGO_IN_MESSAGE = 64_000
 
 
 class Cargo:
-    """The arrays of one parcel, as bytes: at hand, in the store under `ref`, or both."""
+    """The arrays of one block, as bytes: at hand, in the store under `ref`, or both."""
 
     def __init__(self, ref: Any = None, parts: list[Any] | None = None) -> None:
         self.ref = ref
@@ -71,7 +71,7 @@ def _raise(lost: Lost) -> NoReturn:
 
 
 class StoreCodec:
-    """Unless it `puts` a parcel's cargo, that must be sent before user code can change it."""
+    """Unless it `puts` a packed block's cargo, that must be sent before user code can change it."""
 
     def __init__(self, *, puts: bool, on_lost: Callable[[Lost], NoReturn] = _raise) -> None:
         self._puts = puts
@@ -80,44 +80,44 @@ class StoreCodec:
     def prepare_thread(self) -> None:
         pass
 
-    def pack(self, block: Block, *, final: bool) -> Parcel:
-        if isinstance(block, _Stored) and (parcel := block.pass_on()):
-            return parcel._replace(contents=(parcel.contents, block.cargo))
+    def pack(self, block: Block, *, final: bool) -> PackedBlock:
+        if isinstance(block, _Stored) and (packed := block.pass_on()):
+            return packed._replace(contents=(packed.contents, block.cargo))
         block = block.opened()
         if isinstance(block, Failure):
             return pack_failure(block)
         cargo = Cargo()
-        parcel = Writer(cargo).pack(block)
+        packed = Writer(cargo).pack(block)
         if cargo.is_small:
             cargo.parts = [part.tobytes() for part in cargo.parts]
         elif self._puts:
             cargo = Cargo(ray.put(cargo.parts))
-        return parcel._replace(contents=(parcel.contents, cargo))
+        return packed._replace(contents=(packed.contents, cargo))
 
-    def receive(self, parcel: Parcel) -> Block:
-        return _Stored(parcel, self._on_lost) if parcel.kind == DATA else unpack_failure(parcel)
+    def receive(self, packed: PackedBlock) -> Block:
+        return _Stored(packed, self._on_lost) if packed.kind == DATA else unpack_failure(packed)
 
-    def deliver(self, parcel: Parcel) -> list[Any]:
-        if parcel.kind != DATA:
-            return self.receive(parcel).rows()
-        contents, cargo = parcel.contents
+    def deliver(self, packed: PackedBlock) -> list[Any]:
+        if packed.kind != DATA:
+            return self.receive(packed).rows()
+        contents, cargo = packed.contents
         cargo.fetch()
-        rows = Reader(cargo, parcel._replace(contents=contents), for_consumer=True).block().rows()
-        cargo.ref, cargo.parts = None, []  # the consumer keeps the parcel until its rows are gone
+        rows = Reader(cargo, packed._replace(contents=contents), for_consumer=True).block().rows()
+        cargo.ref, cargo.parts = None, []  # the consumer keeps the block until its rows are gone
         return rows
 
 
-def cargo_of(parcel: Parcel | None) -> Cargo | None:
-    return parcel.contents[1] if parcel is not None and parcel.kind == DATA else None
+def cargo_of(packed: PackedBlock | None) -> Cargo | None:
+    return packed.contents[1] if packed is not None and packed.kind == DATA else None
 
 
-class _Stored(Packed):
+class _Stored(UnopenedBlock):
     __slots__ = ("_on_lost", "cargo")
 
-    def __init__(self, parcel: Parcel, on_lost: Callable[[Lost], NoReturn]) -> None:
-        contents, self.cargo = parcel.contents
+    def __init__(self, packed: PackedBlock, on_lost: Callable[[Lost], NoReturn]) -> None:
+        contents, self.cargo = packed.contents
         self._on_lost = on_lost
-        super().__init__(self.cargo, parcel._replace(contents=contents))
+        super().__init__(self.cargo, packed._replace(contents=contents))
 
     def opened(self) -> Block:
         try:

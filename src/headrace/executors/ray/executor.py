@@ -39,7 +39,7 @@ from headrace.protocol.messages import (
     Request,
     Settings,
 )
-from headrace.scheduler.planning.planner import Post, make_plan
+from headrace.scheduler.planning.planner import Assignment, make_plan
 from headrace.scheduler.recovery import Lost
 from headrace.support.errors import PipelineError
 
@@ -73,13 +73,13 @@ class RayExecutor:
         self._replies, self._reply = 0, self._actor.deliveries.remote(0)
         self._answered = False
 
-    def load(self, node: Node, *, ordered: bool) -> dict[int, Post]:
+    def load(self, node: Node, *, ordered: bool) -> dict[int, Assignment]:
         self._check()
         plan = make_plan(node, self._settings.most_workers, ordered=ordered)
         self._sender.choose(plan, node)
         self._sender.update()
         self._send_program(is_new_plan=True)
-        return plan.posts
+        return plan.assignments
 
     def refresh(self, *, is_under_way: bool) -> bool:
         self._check()
@@ -132,7 +132,7 @@ class RayExecutor:
             if delivery.job != self._job:
                 self._arrived.popleft()
                 continue
-            if (cargo := cargo_of(delivery.parcel)) is not None and cargo.ref is not None:
+            if (cargo := cargo_of(delivery.packed)) is not None and cargo.ref is not None:
                 if not _is_here(cargo.ref):
                     return None
                 cargo.fetch()  # now, since only here can a loss be recovered from
@@ -158,7 +158,7 @@ class RayExecutor:
 
     def wait(self, tick: Tick | None) -> None:
         first = self._arrived[0] if self._arrived else None
-        cargo = cargo_of(first.parcel) if isinstance(first, Delivery) else None
+        cargo = cargo_of(first.packed) if isinstance(first, Delivery) else None
         awaited = (self._reply if cargo is None else cargo.ref).future()
         while not futures.wait([awaited], TICK_SECONDS).done:
             self._check()

@@ -1,11 +1,11 @@
-"""Larger units of work, because a message through Ray costs many times one through a socket."""
+"""Larger splits of work, because a message through Ray costs many times one through a socket."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from headrace.protocol.messages import Pull, Settings
-from headrace.scheduler.flow.task_sizer import TASK_SECONDS, Pace
+from headrace.scheduler.flow.task_sizer import TASK_SECONDS, TaskSizer
 
 LEAST_STRETCH = 5
 MOST_STRETCH = 20
@@ -13,11 +13,11 @@ STEP_BYTES = 96_000_000
 
 
 def stretch_for(settings: Settings) -> int:
-    """How many times longer a unit takes. One coordinator hears from all the workers."""
+    """How many times longer a split takes. One coordinator hears from all the workers."""
     return min(MOST_STRETCH, max(LEAST_STRETCH, settings.most_workers // 2))
 
 
-class StretchedPace(Pace):
+class StretchedPace(TaskSizer):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self._longer = stretch_for(settings)
@@ -25,8 +25,8 @@ class StretchedPace(Pace):
     def record(self, inputs: int, outputs: int, seconds: float, nbytes: int) -> None:
         super().record(inputs, outputs, seconds / self._longer, nbytes)
 
-    def unit_size(self, block_bytes: int, step_bytes: int) -> int:
-        return super().unit_size(step_bytes, step_bytes)
+    def split_size(self, block_bytes: int, step_bytes: int) -> int:
+        return super().split_size(step_bytes, step_bytes)
 
 
 def stretched(message: Any, settings: Settings) -> Any:

@@ -14,9 +14,9 @@ from headrace.formats.lines.files import LineFiles, Records
 from headrace.formats.lines.scanning import WINDOW_BYTES, Window
 from headrace.formats.pieces import EachFile, PieceByPiece, PieceNumbers, cutting
 from headrace.graph.context.run import Run
-from headrace.graph.node import Cut, Node, Splitter
-from headrace.graph.prepass import HiddenPass
-from headrace.graph.state.columns import Hint
+from headrace.graph.node import Node, Split, Splitter
+from headrace.graph.prepass import PrePass
+from headrace.graph.state.columns import State
 from headrace.graph.state.cursor import START, Cursor, Marks
 from headrace.operators.combining import read_routed
 from headrace.operators.sources import Items, is_consecutive
@@ -145,14 +145,14 @@ class _Scanner:
     def place(self) -> tuple[int, int, int]:
         return self._file, self._offset, self._key
 
-    def seek(self, count: int, hint: Hint) -> None:
-        """The hint is a record at or before `count`: its file, offset and key."""
-        if hint is not None and hint[2] > self._key:
-            self._go_to(*hint)
+    def seek(self, count: int, state: State) -> None:
+        """The state is a record at or before `count`: its file, offset and key."""
+        if state is not None and state[2] > self._key:
+            self._go_to(*state)
         while self._key < count and self.take(count - self._key):
             pass
 
-    def take(self, count: int) -> Cut | None:
+    def take(self, count: int) -> Split | None:
         while not len(self._starts):
             if self._file == len(self._files.refs):
                 return None
@@ -165,7 +165,7 @@ class _Scanner:
         stretch = _Stretch(self._file, self._starts.item(0), self._stops.item(count - 1), self._key)
         self._starts, self._stops = self._starts[count:], self._stops[count:]
         self._offset, self._key = stretch.stop, self._key + count
-        return Cut(stretch, count, place)
+        return Split(stretch, count, place)
 
     def _next_window(self) -> Window | None:
         files, self._size = self._files, min(2 * self._size, PIECE_BYTES)
@@ -174,29 +174,29 @@ class _Scanner:
         return next((window for window in windows if len(window.starts)), None)
 
 
-@tagged("formats.lines.nodes.Lines", f"{NODE} _files hidden")
+@tagged("formats.lines.nodes.Lines", f"{NODE} _files hidden=prepass")
 class Lines(Node):
     """The records of uncompressed files. A record's key is its position among them all."""
 
     indexed = True
-    hidden: HiddenPass[_Index]
+    prepass: PrePass[_Index]
 
     def __init__(self, files: LineFiles) -> None:
         super().__init__(files.grammar.name)
         self._files = files
         each = EachFile(self.name, len(files.refs), partial(_survey, files))
-        self.hidden = HiddenPass(f"Indexing {len(files.refs):,} text files", each, _Index.build)
+        self.prepass = PrePass(f"Indexing {len(files.refs):,} text files", each, _Index.build)
 
     @property
     def sequential(self) -> bool:
-        return self.hidden.node is not None
+        return self.prepass.node is not None
 
     @property
     def has_fixed_cost(self) -> bool:
         return self._files.grammar.is_wide
 
     def length(self) -> int:
-        return self.hidden.result().firsts.item(-1)
+        return self.prepass.result().firsts.item(-1)
 
     def arguments(self) -> dict[str, Any]:
         return _arguments(self._files)
@@ -216,10 +216,10 @@ class Lines(Node):
 
     def _scan(self, cursor: Cursor) -> Iterator[Block]:
         scanner, files = _Scanner(self._files), self._files
-        scanner.seek(cursor.count, cursor.hint)
+        scanner.seek(cursor.count, cursor.state)
         first, offset, key = scanner.place
         marks = Marks(cursor.count, scanner.place)
-        cursor.follow(marks.as_hints)
+        cursor.follow(marks.as_states)
         for number in range(first, len(files.refs)):
             layout = files.layout(number)
             for window in files.windows(number, layout, offset, size=layout.window_bytes):
@@ -233,19 +233,19 @@ class Lines(Node):
     def splitter(self) -> Splitter | None:
         return _Scanner(self._files) if self.sequential else super().splitter()
 
-    def read_unit(self, unit: _Stretch | range, run: Run) -> Iterator[Block]:
-        if isinstance(unit, range):
-            return super().read_unit(unit, run)
-        return self._files.stream(unit.file, unit.key, unit.start, unit.stop)
+    def read_split(self, split: _Stretch | range, run: Run) -> Iterator[Block]:
+        if isinstance(split, range):
+            return super().read_split(split, run)
+        return self._files.stream(split.file, split.key, split.start, split.stop)
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         if not len(positions):
             return iter(())
-        numbers = self.hidden.result().firsts.searchsorted(positions, "right") - 1
+        numbers = self.prepass.result().firsts.searchsorted(positions, "right") - 1
         return read_routed(numbers, positions, self._read_in_file, run, wide=self.has_fixed_cost)
 
     def _read_in_file(self, number: int, positions: Positions) -> Iterator[Block]:
-        index, files = self.hidden.result(), self._files
+        index, files = self.prepass.result(), self._files
         starts, sizes = index.starts[positions], index.sizes[positions]
         if is_consecutive(positions):
             stop = starts.item(-1) + sizes.item(-1)

@@ -163,7 +163,7 @@ def _cuts(files: list[ArrayRecordFile], number: int) -> list[int]:
     return files[number].cuts()
 
 
-@tagged("formats.array_record.ArrayRecords", f"_files {NODE} refs hidden")
+@tagged("formats.array_record.ArrayRecords", f"_files {NODE} refs hidden=prepass")
 class ArrayRecords(CountedFiles):
     def __init__(self, refs: list[FileRef]) -> None:
         self._files = [ArrayRecordFile(ref, ref.stamp()) for ref in refs]
@@ -172,7 +172,7 @@ class ArrayRecords(CountedFiles):
     def read_piece(
         self, piece: int, rows: Positions, run: Run, *, scattered: bool
     ) -> Iterator[Block]:
-        pieces, keys = self.hidden.result(), self.keys(piece, rows)
+        pieces, keys = self.prepass.result(), self.keys(piece, rows)
         file = self._files[pieces.files[piece]]
         most_bytes = PIECE_BYTES if file.ref.remote else run.block_bytes
         for found in file.read(rows + pieces.starts[piece], most_bytes):

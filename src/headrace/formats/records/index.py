@@ -19,9 +19,9 @@ from headrace.data.keys import Positions
 from headrace.formats._records import Reader
 from headrace.formats.pieces import EachFile
 from headrace.formats.records.reader import RECORDS_PER_SCAN, Stretch, offsets_in
-from headrace.graph.node import Cut
-from headrace.graph.prepass import HiddenPass
-from headrace.graph.state.columns import Hint
+from headrace.graph.node import Split
+from headrace.graph.prepass import PrePass
+from headrace.graph.state.columns import State
 from headrace.storage import FileRef, Stamp
 
 _BYTES_PER_LANDMARK = 1 << 16
@@ -59,9 +59,9 @@ class Index(NamedTuple):
             start = end
 
 
-def indexing(name: str, files: list[FileRef]) -> HiddenPass[Index]:
+def indexing(name: str, files: list[FileRef]) -> PrePass[Index]:
     each = EachFile(name, len(files), functools.partial(_offsets_of, files))
-    return HiddenPass("Indexing TFRecord files", each, Index.build)
+    return PrePass("Indexing TFRecord files", each, Index.build)
 
 
 def _offsets_of(files: list[FileRef], number: int) -> tuple[Stamp, Positions]:
@@ -83,11 +83,11 @@ class ScanningSplitter:
         self._key = 0
         self._start_file(0)
 
-    def seek(self, count: int, hint: Hint) -> None:
-        """The hint is a record at or before `count`: its file, number there, offset and key."""
-        if hint is not None and hint[3] > self._key:
-            self._start_file(hint[0])
-            _, self._number, self._offset, self._key = hint
+    def seek(self, count: int, state: State) -> None:
+        """The state is a record at or before `count`: its file, number there, offset and key."""
+        if state is not None and state[3] > self._key:
+            self._start_file(state[0])
+            _, self._number, self._offset, self._key = state
         while self._key < count and self.take(count - self._key):
             pass
 
@@ -95,7 +95,7 @@ class ScanningSplitter:
     def place(self) -> tuple[int, int, int, int]:
         return self._file, self._number, self._offset, self._key
 
-    def take(self, count: int) -> Cut | None:
+    def take(self, count: int) -> Split | None:
         while self._file < len(self._files):
             if self._stamp is None:
                 with self._files[self._file].open() as file:
@@ -104,7 +104,7 @@ class ScanningSplitter:
             if self._offset < self._stamp.size:
                 place = self.place
                 stretch = self._next_stretch(self._stamp, min(max(count, 1), RECORDS_PER_SCAN))
-                return Cut(stretch, stretch.records, place)
+                return Split(stretch, stretch.records, place)
             self._start_file(self._file + 1)
         return None
 

@@ -19,7 +19,7 @@ from headrace.formats.records.index import Index, ScanningSplitter, indexing
 from headrace.formats.records.reader import RecordReader, Stretch, sniff
 from headrace.graph.context.run import Run
 from headrace.graph.node import Node, Splitter
-from headrace.graph.prepass import HiddenPass
+from headrace.graph.prepass import PrePass
 from headrace.graph.state.cursor import START, Cursor, Marks
 from headrace.operators.sources import Items, is_consecutive
 from headrace.storage import (
@@ -96,12 +96,12 @@ class _FileOpener:
                 yield from self._reader.plain(file, first_key_of(number), run)
 
 
-@tagged("formats.tfrecord.PlainFiles", f"{NODE} _paths _remote _reader pieces hidden")
+@tagged("formats.tfrecord.PlainFiles", f"{NODE} _paths _remote _reader pieces hidden=prepass")
 class PlainFiles(Node):
     """The records of uncompressed files. A record's key is its position among them all."""
 
     indexed = True
-    hidden: HiddenPass[Index]
+    prepass: PrePass[Index]
 
     def __init__(self, paths: list[FileRef], reader: RecordReader, pieces: Node) -> None:
         super().__init__(_NAME)
@@ -110,17 +110,17 @@ class PlainFiles(Node):
         self._reader = reader
         self.pieces = pieces
         """The same records as an expansion of the files, whose order can then be changed."""
-        self.hidden = indexing(_NAME, paths)
+        self.prepass = indexing(_NAME, paths)
 
     @property
     def sequential(self) -> bool:
-        return self.hidden.node is not None
+        return self.prepass.node is not None
 
     def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
         return self.pieces.with_pieces_permuted(permute)
 
     def length(self) -> int:
-        return self.hidden.result().firsts.item(-1)
+        return self.prepass.result().firsts.item(-1)
 
     def arguments(self) -> dict[str, Any]:
         return self.pieces.arguments()
@@ -138,10 +138,10 @@ class PlainFiles(Node):
 
     def _scan(self, run: Run, cursor: Cursor) -> Iterator[Block]:
         splitter = ScanningSplitter(self._paths)
-        splitter.seek(cursor.count, cursor.hint)
+        splitter.seek(cursor.count, cursor.state)
         first, number, offset, key = splitter.place
         marks = Marks(cursor.count, splitter.place)
-        cursor.follow(marks.as_hints)
+        cursor.follow(marks.as_states)
         for i in range(first, len(self._paths)):
             marks.note(key + 1, (i, number, offset, key))
             with self._paths[i].open() as file:
@@ -156,10 +156,10 @@ class PlainFiles(Node):
         # To cut up remote files would be to fetch them twice, so one process reads them ahead.
         return None if self._remote else ScanningSplitter(self._paths)
 
-    def read_unit(self, unit: Stretch | range, run: Run) -> Iterator[Block]:
-        if isinstance(unit, range):
-            return self._read_range(unit.start, unit.stop, run)
-        return self._read_stretch(unit, run)
+    def read_split(self, split: Stretch | range, run: Run) -> Iterator[Block]:
+        if isinstance(split, range):
+            return self._read_range(split.start, split.stop, run)
+        return self._read_stretch(split, run)
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         if not len(positions):
@@ -173,11 +173,11 @@ class PlainFiles(Node):
             yield from self._reader.stretch(file, stretch, run)
 
     def _read_range(self, start: int, stop: int, run: Run) -> Iterator[Block]:
-        for stretch in self.hidden.result().stretches(start, stop):
+        for stretch in self.prepass.result().stretches(start, stop):
             yield from self._read_stretch(stretch, run)
 
     def _read_scattered(self, positions: Positions, run: Run) -> Iterator[Block]:
-        files, starts, sizes = self.hidden.result().locate(positions)
+        files, starts, sizes = self.prepass.result().locate(positions)
         bounds = np.concatenate([[0], sizes.cumsum()])
         decoding, limit = self._reader.decoding, run.block_bytes
         decoder = decoding.decoder()
@@ -198,7 +198,7 @@ class PlainFiles(Node):
 
     def _gather(self, files: Positions, starts: Positions, places: Positions) -> Any:
         """The records at `starts`, end to end at `places`. Each file is opened once."""
-        stamps = self.hidden.result().stamps
+        stamps = self.prepass.result().stamps
         records = np.empty(places[-1], np.uint8)
         order = files.argsort(kind="stable")
         files = files[order]
@@ -214,6 +214,6 @@ class PlainFiles(Node):
         return records
 
     def _spans(self, files: Positions, spans: Positions) -> Iterator[Span]:
-        stamps = self.hidden.result().stamps
+        stamps = self.prepass.result().stamps
         for number, (start, size, _) in zip(files.tolist(), spans.tolist(), strict=True):
             yield Span(self._paths[number], stamps[number], start, start + size)

@@ -155,7 +155,10 @@ def _kind(kind: Any) -> str:
     return str(kind).removeprefix("large_").removesuffix("_view")
 
 
-@tagged("formats.parquet.Parquet", f"{NODE} refs hidden _files _recent _scattered _scattered_sizes")
+@tagged(
+    "formats.parquet.Parquet",
+    f"{NODE} refs hidden=prepass _files _recent _scattered _scattered_sizes",
+)
 class Parquet(CountedFiles):
     def __init__(self, files: _Files) -> None:
         super().__init__("parquet", files.refs, files.cuts)
@@ -195,7 +198,7 @@ class Parquet(CountedFiles):
 
     def _one_by_one(self, table: Table, piece: int, rows: Positions) -> Iterator[Block]:
         """To find the values that Python cannot hold, such as text that is not UTF-8."""
-        pieces = self.hidden.result()
+        pieces = self.prepass.result()
         for i, row in enumerate(rows.tolist()):
             keys = self.keys(piece, rows[i : i + 1])
             try:
@@ -211,7 +214,7 @@ class Parquet(CountedFiles):
         table = self._recent.find(piece) or self._scattered.find(piece)
         if table is not None:
             return table
-        pieces = self.hidden.result()
+        pieces = self.prepass.result()
         table = self._files.table(pieces.files.item(piece), pieces.numbers.item(piece))
         if not scattered:
             return self._recent.put(piece, table)

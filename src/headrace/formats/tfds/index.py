@@ -22,7 +22,7 @@ from headrace.formats.tfds.fields import Features
 from headrace.formats.tfds.shards import Record, Shard, Table
 from headrace.graph.context.run import Run
 from headrace.graph.node import Node
-from headrace.graph.prepass import HiddenPass
+from headrace.graph.prepass import PrePass
 from headrace.storage import cache_folder
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
@@ -178,12 +178,12 @@ class _AllShards:
 
 @tagged("formats.tfds.index.Indexes")
 class Indexes:
-    """A loader makes them all in a hidden pass. Without one, each is made when it is first needed,
+    """A loader makes them all in a pre-pass. Without one, each is made when it is first needed,
     so that a look at one episode of a terabyte does not wait for the rest."""
 
     def __init__(self, name: str, shards: list[Shard], survey: Survey | None) -> None:
         self._each = _EachShard(name, shards, survey)
-        self.hidden = HiddenPass(f"Indexing {len(shards):,} shards", self._each, self._gathered)
+        self.prepass = PrePass(f"Indexing {len(shards):,} shards", self._each, self._gathered)
 
     def _gathered(self, blocks: Iterator[Block]) -> _AllShards:
         result = _AllShards(blocks)
@@ -191,12 +191,12 @@ class Indexes:
         return result
 
     def __getstate__(self) -> dict[str, object]:
-        if self.hidden.node is None:
+        if self.prepass.node is None:
             self._each.known = {}  # views, which would be sent as copies
         return vars(self)
 
     def get(self, number: int) -> ShardIndex:
         index = self._each.known.get(number)
-        if index is None and self.hidden.node is None:
-            index = self._each.known[number] = self.hidden.result().get(number)
+        if index is None and self.prepass.node is None:
+            index = self._each.known[number] = self.prepass.result().get(number)
         return index or self._each.get(number)

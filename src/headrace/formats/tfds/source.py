@@ -80,7 +80,7 @@ class SplitNode(Node):
         self._firsts = [0, *itertools.accumulate(piece.stop - piece.start for piece in pieces)]
         self._pieces = [(numbers[piece[:2]], piece.start) for piece in pieces]
         self._indexes = Indexes(name, self._shards, survey)
-        self.hidden = self._indexes.hidden
+        self.prepass = self._indexes.prepass
         self._split = split
 
     def arguments(self) -> dict[str, Any]:
@@ -115,7 +115,7 @@ class SplitNode(Node):
 
 @tagged(
     "formats.tfds.source.Tfds",
-    f"{NODE} _shards _firsts _pieces _indexes hidden _split _features _remote",
+    f"{NODE} _shards _firsts _pieces _indexes hidden=prepass _split _features _remote",
 )
 class Tfds(SplitNode):
     def __init__(self, directory: Directory, split: str, features: Features) -> None:

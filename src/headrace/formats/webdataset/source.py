@@ -23,7 +23,7 @@ from headrace.formats.webdataset.samples import (
 )
 from headrace.graph.context.run import Run
 from headrace.graph.node import Node, Splitter
-from headrace.graph.prepass import HiddenPass
+from headrace.graph.prepass import PrePass
 from headrace.graph.state.cursor import START, Cursor, Marks
 from headrace.operators.sources import Items
 from headrace.storage import (
@@ -112,29 +112,29 @@ class _Shards:
                 raise file.changed()
 
 
-@tagged("formats.webdataset.source._Plain", f"{NODE} _shards _pieces hidden")
+@tagged("formats.webdataset.source._Plain", f"{NODE} _shards _pieces hidden=prepass")
 class _Plain(Node):
     """The samples of uncompressed shards. A sample's key is its position among them all."""
 
     indexed = True
-    hidden: HiddenPass[Index]
+    prepass: PrePass[Index]
 
     def __init__(self, shards: _Shards, pieces: Node) -> None:
         super().__init__(_NAME)
         self._shards = shards
         self._pieces = pieces
         each = EachFile(_NAME, len(shards.refs), shards.offsets)
-        self.hidden = HiddenPass("Indexing tar shards", each, Index.build)
+        self.prepass = PrePass("Indexing tar shards", each, Index.build)
 
     @property
     def sequential(self) -> bool:
-        return self.hidden.node is not None
+        return self.prepass.node is not None
 
     def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
         return self._pieces.with_pieces_permuted(permute)
 
     def length(self) -> int:
-        return self.hidden.result().firsts.item(-1)
+        return self.prepass.result().firsts.item(-1)
 
     def arguments(self) -> dict[str, Any]:
         return self._pieces.arguments()
@@ -153,10 +153,10 @@ class _Plain(Node):
         return self._scan(run, cursor) if self.sequential else super().stream(run, cursor)
 
     def _scan(self, run: Run, cursor: Cursor) -> Iterator[Block]:
-        """The hint is a sample at or before the count: its shard, offset and key."""
-        first, start, key = place = cursor.hint or (0, 0, 0)
+        """The state is a sample at or before the count: its shard, offset and key."""
+        first, start, key = place = cursor.state or (0, 0, 0)
         count, marks = cursor.count, Marks(cursor.count, place)
-        cursor.follow(marks.as_hints)
+        cursor.follow(marks.as_states)
 
         def numbered(number: int, found: Iterator[Found]) -> Iterator[tuple[int, Found]]:
             nonlocal key
@@ -174,7 +174,7 @@ class _Plain(Node):
             start = 0
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
-        index = self.hidden.result()
+        index = self.prepass.result()
         runs = np.split(positions, np.flatnonzero(np.diff(positions) != 1) + 1)
         bounds = ((part.item(0), part.item(-1) + 1) for part in runs if len(part))
         stretches = (each for start, stop in bounds for each in index.stretches(start, stop))

@@ -9,8 +9,8 @@ from headrace.graph.context.scope import Scope
 BLOCK_BYTES = 4_000_000
 BLOCK_SECONDS = 0.004
 
-HIDDEN_EPOCH = -1
-"""The epoch of a hidden pass. Those derived from it are negative too, until one is pinned."""
+PREPASS_EPOCH = -1
+"""The epoch of a pre-pass. Those derived from it are negative too, until one is pinned."""
 
 
 class Run(NamedTuple):

@@ -2,7 +2,7 @@
 
 A stage that holds elements, such as a buffered shuffle, resumes from before the oldest. An element
 that failed the first time may work now, and would shift all that follow it. So the loader remembers
-it, and it is dropped again. A hint cannot hold this, as it tells only what came before a place.
+it, and it is dropped again. A state cannot hold this, as it tells only what came before a place.
 """
 
 from __future__ import annotations
@@ -36,16 +36,16 @@ class Skips:
 
 
 def label(stage: int, epoch: int) -> str:
-    """In the stage's hint it follows the input's count, so that `still_ahead` can find that."""
+    """In the stage's state it follows the input's count, so that `still_ahead` can find that."""
     return f"skips {stage} {epoch}"
 
 
 _PLACE = re.compile(r'(\d+),"skips (\d+) (\d+)"')
 
 
-def still_ahead(skips: Iterable[Skip], hint: str) -> list[Skip]:
-    """Those that a resume from `hint`, as JSON, may come to."""
-    places = {int(stage): (int(epoch), int(at)) for at, stage, epoch in _PLACE.findall(hint)}
+def still_ahead(skips: Iterable[Skip], state: str) -> list[Skip]:
+    """Those that a resume from `state`, as JSON, may come to."""
+    places = {int(stage): (int(epoch), int(at)) for at, stage, epoch in _PLACE.findall(state)}
     return sorted({s for s in skips if (s.epoch, s.position) >= places.get(s.stage, (0, 0))})
 
 

@@ -1,10 +1,10 @@
 """Where a stream starts, and how it could start again from any later element.
 
-A stream's *place* is the count of the elements that it has given, and a hint. An `Indexed` needs no
-hint. A stage whose count tells that of its input passes its input's hint on. Any other stage keeps
-a log, and its hint begins with its input's place.
+A stream's *place* is the count of the elements that it has given, and a state. An `Indexed` needs no
+state. A stage whose count tells that of its input passes its input's state on. Any other stage keeps
+a log, and its state begins with its input's place.
 
-Nothing is worked out until a block leaves its worker. Then the last stage is asked for the hints of
+Nothing is worked out until a block leaves its worker. Then the last stage is asked for the states of
 that block's counts, and asks the stages before it. Counts are asked for in ascending order, so each
 answer lets a log forget all that came before.
 """
@@ -20,54 +20,54 @@ import numpy as np
 from headrace.data.blocks import Block
 from headrace.data.keys import Positions
 from headrace.graph.context.scope import Scope, close_iterator
-from headrace.graph.state.columns import Hint, Hints, end_to_end, pick, row
+from headrace.graph.state.columns import State, States, end_to_end, pick, row
 
 T = TypeVar("T")
 
 
 class Cursor:
-    __slots__ = ("count", "fed", "hint", "inlet", "kept", "trail")
+    __slots__ = ("count", "fed", "inlet", "kept", "state", "trail")
 
-    def __init__(self, count: int = 0, hint: Hint = None, kept: bool = False) -> None:
+    def __init__(self, count: int = 0, state: State = None, kept: bool = False) -> None:
         self.count = count
-        self.hint = hint
+        self.state = state
         self.kept = kept
-        """Whether hints will be asked for. If not, a stage keeps no log."""
+        """Whether states will be asked for. If not, a stage keeps no log."""
 
-        self.trail: Callable[[Positions], Hints] | None = None
-        """Gives the hints. Without it, `hint` holds for all counts."""
+        self.trail: Callable[[Positions], States] | None = None
+        """Gives the states. Without it, `state` holds for all counts."""
 
         self.inlet: Cursor
-        """In a unit of work: the cursor of the stream that the unit was cut from."""
+        """In a split of work: the cursor of the stream that the split was cut from."""
 
         self.fed = 0
-        """On an inlet: how many layers of the hint have been used, as their stage got input."""
+        """On an inlet: how many layers of the state have been used, as their stage got input."""
 
-    def upstream(self, count: int = 0, hint: Hint = None) -> Cursor:
-        return Cursor(count, hint, self.kept) if self.kept or count or hint else START
+    def upstream(self, count: int = 0, state: State = None) -> Cursor:
+        return Cursor(count, state, self.kept) if self.kept or count or state else START
 
-    def follow(self, trail: Callable[[Positions], Hints]) -> None:
+    def follow(self, trail: Callable[[Positions], States]) -> None:
         if self.kept:
             self.trail = trail
 
-    def hints(self, counts: Positions) -> Hints:
-        return self.hint if self.trail is None else self.trail(counts)
+    def states(self, counts: Positions) -> States:
+        return self.state if self.trail is None else self.trail(counts)
 
-    def hint_at(self, count: int) -> Hint:
-        return self.hint if self.trail is None else row(self.trail(np.array([count])), 0)
+    def state_at(self, count: int) -> State:
+        return self.state if self.trail is None else row(self.trail(np.array([count])), 0)
 
-    def hints_after(self, count: int, length: int) -> Hints:
+    def states_after(self, count: int, length: int) -> States:
         """For each of the `length` elements that follow `count`."""
         if self.trail is None:
-            return self.hint
+            return self.state
         return self.trail(np.arange(count + 1, count + length + 1))
 
-    def places(self, counts: Positions) -> tuple[Hints, Hints]:
-        """The counts and their hints, as the stage downstream puts them first in its own."""
+    def places(self, counts: Positions) -> tuple[States, States]:
+        """The counts and their states, as the stage downstream puts them first in its own."""
         first = counts.item(0)
         if first == counts.item(-1):
-            return first, self.hint_at(first)
-        return counts, self.hints(counts)
+            return first, self.state_at(first)
+        return counts, self.states(counts)
 
 
 START = Cursor()
@@ -75,7 +75,7 @@ START = Cursor()
 
 
 class Tally:
-    """The count that a cursor's stream has reached, if hints are kept."""
+    """The count that a cursor's stream has reached, if states are kept."""
 
     def __init__(self, cursor: Cursor) -> None:
         self.count = cursor.count
@@ -94,31 +94,31 @@ class Tally:
 
 
 class Log:
-    """A row of hints for each count."""
+    """A row of states for each count."""
 
-    def __init__(self, count: int, hint: Hints) -> None:
-        self._pieces: list[tuple[int, int, Hints]] = [(count, count + 1, hint)]
+    def __init__(self, count: int, state: States) -> None:
+        self._pieces: list[tuple[int, int, States]] = [(count, count + 1, state)]
 
     @property
     def last(self) -> int:
         return self._pieces[-1][1] - 1
 
-    def add(self, length: int, hints: Hints) -> None:
+    def add(self, length: int, states: States) -> None:
         first, end, last = self._pieces[-1]
-        if hints is last is None:
+        if states is last is None:
             self._pieces[-1] = first, end + length, last
         else:
-            self._pieces.append((end, end + length, hints))
+            self._pieces.append((end, end + length, states))
 
-    def hints(self, counts: Positions) -> Hints:
+    def states(self, counts: Positions) -> States:
         lengths, parts, done, number = [], [], 0, -1
         while done < len(counts):
             number += 1
-            first, end, hints = self._pieces[number]
+            first, end, states = self._pieces[number]
             if counts.item(done) < end:
                 stop = len(counts) if counts.item(-1) < end else int(counts.searchsorted(end))
                 lengths.append(stop - done)
-                parts.append(None if hints is None else pick(hints, counts[done:stop] - first))
+                parts.append(None if states is None else pick(states, counts[done:stop] - first))
                 done = stop
         del self._pieces[:number]
         return end_to_end(lengths, parts)
@@ -153,33 +153,36 @@ class Marks(Generic[T]):
         values, which = self.spread(counts)
         return list(np.array(values, np.int64).T[:, which])
 
-    def hints(self, counts: Positions, hints_of: Callable[[T, Positions], Hints]) -> Hints:
-        return by_value(*self.spread(counts), counts, hints_of)
+    def states(self, counts: Positions, states_of: Callable[[T, Positions], States]) -> States:
+        return by_value(*self.spread(counts), counts, states_of)
 
-    def as_hints(self, counts: Positions) -> Hints:
-        """For values that are hints already."""
-        return self.hints(counts, lambda hint, _: hint)
+    def as_states(self, counts: Positions) -> States:
+        """For values that are states already."""
+        return self.states(counts, lambda state, _: state)
 
 
 def by_value(
-    values: list[T], which: Positions, counts: Positions, hints_of: Callable[[T, Positions], Hints]
-) -> Hints:
+    values: list[T],
+    which: Positions,
+    counts: Positions,
+    states_of: Callable[[T, Positions], States],
+) -> States:
     if len(values) == 1:
-        return hints_of(values[0], counts)
+        return states_of(values[0], counts)
     lengths, parts, done = [], [], 0
     for value, length in zip(values, np.bincount(which).tolist(), strict=False):
         if length:
             lengths.append(length)
-            parts.append(hints_of(value, counts[done : done + length]))
+            parts.append(states_of(value, counts[done : done + length]))
             done += length
     return end_to_end(lengths, parts)
 
 
 class Succession:
-    """Streams read one after the other. The hint: which one, the count at its start, its hint."""
+    """Streams read one after the other. The state: which one, the count at its start, its state."""
 
-    def __init__(self, cursor: Cursor, hint: Hint) -> None:
-        place: tuple[int, int, Hint] = hint or (0, 0, None)
+    def __init__(self, cursor: Cursor, state: State) -> None:
+        place: tuple[int, int, State] = state or (0, 0, None)
         self.first, self._start, self._hint = place
         self._cursor = cursor
         self._given = Tally(cursor)
@@ -195,13 +198,13 @@ class Succession:
             self._marks.note(start + 1, (number, start, part))
         elif cursor.kept:
             marks = self._marks = Marks(cursor.count, (number, start, part))
-            cursor.follow(lambda counts: marks.hints(counts, _within_part))
+            cursor.follow(lambda counts: marks.states(counts, _within_part))
         return self._given.of(blocks(part))
 
 
-def _within_part(mark: tuple[int, int, Cursor], counts: Positions) -> Hints:
+def _within_part(mark: tuple[int, int, Cursor], counts: Positions) -> States:
     number, start, part = mark
-    return number, start, part.hints(counts - start)
+    return number, start, part.states(counts - start)
 
 
 def replaying(blocks: Iterator[Block], count: int, scope: Scope) -> Iterator[Block]:

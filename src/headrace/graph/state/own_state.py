@@ -16,7 +16,7 @@ from headrace.data import tensors
 from headrace.data.digests import running_digests
 from headrace.data.keys import Positions
 from headrace.graph.context.scope import close_iterator
-from headrace.graph.state.columns import Hints, Unsavable
+from headrace.graph.state.columns import States, Unsavable
 from headrace.graph.state.cursor import Marks
 
 # A state this cheap is taken after every element. A dearer one gets a share of the time, and the
@@ -84,7 +84,7 @@ class DatasetPass:
 
 
 class Snapshots:
-    """The iterator's elements. The hint is a count with a digest of the elements since, and the
+    """The iterator's elements. The state is a count with a digest of the elements since, and the
     iterator's state and `inputs()` at that count."""
 
     def __init__(self, iterator: Any, count: int, inputs: Callable[[], int]) -> None:
@@ -128,7 +128,7 @@ class Snapshots:
         self._due = now + (0 if cheap else self._least_cost / TIME_SHARE)
         return self._count, text, self._inputs()
 
-    def hints(self, counts: Positions) -> Hints:
+    def states(self, counts: Positions) -> States:
         snapshots, which = self._marks.spread(counts)
         taken_at, texts, inputs, digests = zip(*snapshots, strict=True)
         return (

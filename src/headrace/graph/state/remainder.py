@@ -11,7 +11,7 @@ from headrace.data.blocks import Block
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
 from headrace.graph.node import ENDLESS, Node
-from headrace.graph.state.columns import Hint
+from headrace.graph.state.columns import State
 from headrace.graph.state.cursor import Cursor
 
 
@@ -23,15 +23,15 @@ class Span(NamedTuple):
     given: int = 0
     """How many elements the first of them has been expanded into so far."""
 
-    inner: Hint = None
-    """The hint of that expansion."""
+    inner: State = None
+    """The state of that expansion."""
 
     @property
     def end(self) -> int:
         return ENDLESS if self.stop is None else self.stop
 
 
-class Rota(NamedTuple):
+class CycleState(NamedTuple):
     """The turns of an interleave, as they stood when its count was `count`."""
 
     count: int  # type: ignore[assignment]
@@ -58,39 +58,46 @@ class Rota(NamedTuple):
 
 
 class Remainder(NamedTuple):
-    """As a hint: the input's place at or before the first span, the spans, and the rota."""
+    """As a state: the input's place at or before the first span, the spans, and the cycle_state."""
 
     count: int = 0  # type: ignore[assignment]
-    hint: Hint = None
+    state: State = None
     spans: tuple[Span, ...] = (Span(0),)
-    rota: Rota | None = None
+    cycle_state: CycleState | None = None
 
     @classmethod
-    def at(cls, count: int, hint: Hint) -> Remainder:
+    def at(cls, count: int, state: State) -> Remainder:
         """From the place of the stage itself."""
-        if hint is None:
+        if state is None:
             return cls()
-        spans = [Span(*span) for span in hint[2] if span[0] != span[1]]
-        rota = Rota(*hint[3]) if isinstance(hint[3], tuple) else None
-        if rota is not None and count > rota.count:
-            line = rota.in_line()
-            ranks = {rota.slots[slot]: rank for rank, slot in enumerate(line)}
+        spans = [Span(*span) for span in state[2] if span[0] != span[1]]
+        cycle_state = CycleState(*state[3]) if isinstance(state[3], tuple) else None
+        if cycle_state is not None and count > cycle_state.count:
+            line = cycle_state.in_line()
+            ranks = {cycle_state.slots[slot]: rank for rank, slot in enumerate(line)}
             for i, span in enumerate(spans[: len(line)]):
-                since = int(rota.given_since(count, ranks[span.start], len(line)))
+                since = int(cycle_state.given_since(count, ranks[span.start], len(line)))
                 spans[i] = span._replace(given=span.given + since)
-            last = count - rota.count + rota.run_length - rota.needed - 1
-            rank, done = divmod(last % (len(line) * rota.run_length), rota.run_length)
-            rota = rota._replace(count=count, turn=line[rank], needed=rota.run_length - 1 - done)
-        return cls(hint[0], hint[1], tuple(spans), rota)
+            last = count - cycle_state.count + cycle_state.run_length - cycle_state.needed - 1
+            rank, done = divmod(last % (len(line) * cycle_state.run_length), cycle_state.run_length)
+            cycle_state = cycle_state._replace(
+                count=count, turn=line[rank], needed=cycle_state.run_length - 1 - done
+            )
+        return cls(state[0], state[1], tuple(spans), cycle_state)
 
-    def plain(self) -> Hint:
-        return self.count, self.hint, plain_spans(self.spans), self.rota and tuple(self.rota)
+    def plain(self) -> State:
+        return (
+            self.count,
+            self.state,
+            plain_spans(self.spans),
+            self.cycle_state and tuple(self.cycle_state),
+        )
 
     def read(self, node: Node, run: Run, source: Cursor) -> Iterator[tuple[int, Block]]:
         """The blocks of `node` that are in the spans, each with the count before it."""
         if len(self.spans) > 1 and node.indexed and not node.sequential:
             if source.kept:
-                source.hint = None
+                source.state = None
             for span in self.spans:
                 yield from numbered(node.read_range(span.start, span.end, run), span.start)
             return
@@ -111,7 +118,7 @@ class Remainder(NamedTuple):
             close_iterator(blocks)
 
 
-def plain_spans(spans: tuple[Span, ...]) -> Hint:
+def plain_spans(spans: tuple[Span, ...]) -> State:
     return tuple(map(tuple, spans))
 
 

@@ -14,11 +14,11 @@ import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from headrace.api.loading.calls import CallLoader
-from headrace.api.loading.device_transfer import Placement
+from headrace.api.loading.device_transfer import DeviceTransfer
 from headrace.diagnosis.stats import Stats
 from headrace.integrations.pytorch import transport
 from headrace.integrations.pytorch.fetching import BATCH, ERROR, Fetcher, Place, Result
-from headrace.integrations.pytorch.placements import Pinning
+from headrace.integrations.pytorch.transfers import Pinning
 from headrace.support.system import machine
 
 
@@ -38,7 +38,7 @@ class Pool:
             window=loader.num_workers * (loader.prefetch_factor or 0) or 1,
             ordered=getattr(loader, "in_order", True),
             timeout=float(loader.timeout) or None,
-            placement=_placement(loader, fetcher.at_hand),
+            transfer=_transfer(loader, fetcher.at_hand),
             context=loader.multiprocessing_context or multiprocessing.get_context(),
             holders=[loader.dataset, loader.collate_fn],
         )
@@ -90,7 +90,7 @@ class Pool:
                 yield f"All {cores} cores are in use. More workers help only if they wait on I/O."
 
 
-class _Unpacking(Placement):
+class _Unpacking(DeviceTransfer):
     def __init__(self, at_hand: list[Result], pin: Callable[[Any], Any] | None = None) -> None:
         self._at_hand, self._pin = at_hand, pin
 
@@ -120,7 +120,7 @@ class _UnpackingOnAThread(Pinning):
         return self._unpacking.start(element)
 
 
-def _placement(loader: Any, at_hand: list[Result]) -> Placement:
+def _transfer(loader: Any, at_hand: list[Result]) -> DeviceTransfer:
     if not loader.pin_memory:
         return _Unpacking(at_hand)
     if torch.cuda.is_available():

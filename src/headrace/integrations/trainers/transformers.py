@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headrace.api.loading.loader import Loader
-from headrace.integrations.targets import placement_for
+from headrace.integrations.targets import transfer_for
 from headrace.integrations.trainers import wrapping
 from headrace.integrations.trainers.accelerate import Prepared
 from headrace.integrations.trainers.filler import Filler, Rows
@@ -150,7 +150,7 @@ class _Training(wrapping.Wrapper):
 
     def __init__(self, loader: Loader[Any]) -> None:
         super().__init__(loader)
-        self._as_tensors, self._filler = placement_for("torch"), Filler(loader)
+        self._as_tensors, self._filler = transfer_for("torch"), Filler(loader)
         self._is_restored = False
 
     @property
@@ -188,7 +188,7 @@ class _Evaluation(Prepared):
 
     def __init__(self, loader: Loader[Any], accelerator: Any) -> None:
         super().__init__(loader, accelerator)
-        self._as_tensors, self._rows = placement_for("torch"), Rows(0, 0)
+        self._as_tensors, self._rows = transfer_for("torch"), Rows(0, 0)
 
     @property
     def dataset(self) -> range:

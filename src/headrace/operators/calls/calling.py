@@ -18,7 +18,7 @@ from headrace.data.stacking import collate, stack_block
 from headrace.graph.context.run import BLOCK_SECONDS, Run
 from headrace.graph.context.scope import IDLE
 from headrace.graph.node import ElementWise
-from headrace.graph.state.columns import Hints
+from headrace.graph.state.columns import States
 from headrace.graph.state.cursor import Cursor, Log
 from headrace.support.errors import PipelineError
 from headrace.support.fixed_cost import FixedCost
@@ -60,27 +60,27 @@ class RowWise(ElementWise):
         ]
         return call_steps(steps, block, run, note)
 
-    def task(self, unit: Any, run: Run, cursor: Cursor) -> Iterator[Block]:
-        """A filter's hint is the place of its input. Those fused after it add a layer with 0."""
+    def task(self, split: Any, run: Run, cursor: Cursor) -> Iterator[Block]:
+        """A filter's state is the place of its input. Those fused after it add a layer with 0."""
         stages = self.fused()
         filters = sum(not stage.one_to_one for stage in stages)
         if not filters:
-            return super().task(unit, run, cursor)
-        hint = cursor.hint
+            return super().task(split, run, cursor)
+        state = cursor.state
         for _ in range(filters - 1):
-            hint = hint and hint[1]
-        blocks, source = stages[0].parent.input_for(unit, run.wanting(1), cursor, hint)
+            state = state and state[1]
+        blocks, source = stages[0].parent.input_for(split, run.wanting(1), cursor, state)
         if not cursor.kept:
             return self.apply(blocks, run)
         log = Log(cursor.count, np.array([source.count]))
 
-        def hints(counts: Positions) -> Hints:
-            layers: Hints = source.places(log.hints(counts))
+        def states(counts: Positions) -> States:
+            layers: States = source.places(log.states(counts))
             for _ in range(filters - 1):
                 layers = 0, layers
             return layers
 
-        cursor.follow(hints)
+        cursor.follow(states)
         return self._logging(blocks, run, source.count, log)
 
     def _logging(self, blocks: Iterator[Block], run: Run, read: int, log: Log) -> Iterator[Block]:
@@ -222,7 +222,7 @@ def _kind(leaf: Any) -> object:
     return type(leaf), getattr(leaf, "dtype", None)
 
 
-class Pace:
+class ReadSizer:
     """Cuts positions into parts for reads that cannot stop midway, by how the last part went.
 
     With a `fixed_cost`, which outlives one read, parts stay large enough to be worth that cost.

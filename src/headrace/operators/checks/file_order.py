@@ -27,7 +27,7 @@ def _paths_upstream(node: Node) -> Iterator[Sequence[object]]:
     if paths := node.file_paths():
         yield paths
     elif node.name not in _CHOOSE_THE_ORDER:
-        cached = node.hidden.origin if node.hidden and not node.inputs else None
+        cached = node.prepass.origin if node.prepass and not node.inputs else None
         for parent in [cached] if cached else node.inputs:
             yield from _paths_upstream(parent)
 

@@ -97,7 +97,7 @@ class SameOrder:
 
 def _limits(node: Node, count: int) -> Iterator[int]:
     """For each source, how many of its elements decide the first `count` of `node`."""
-    if node.hidden is not None:
+    if node.prepass is not None:
         count = 0  # Its length takes a pass. `SameOrder` notices if that is made again.
     if not node.inputs:
         yield count

@@ -15,7 +15,7 @@ from headrace.data.keys import Positions, extend, hash_ints, source_keys
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
 from headrace.graph.node import ENDLESS, Node
-from headrace.graph.state.columns import Hints
+from headrace.graph.state.columns import States
 from headrace.graph.state.cursor import START, Cursor
 from headrace.operators.combining import join_in_order, read_routed
 from headrace.operators.mixing.order import LEAST_SHARE, Order
@@ -30,7 +30,7 @@ _ROUTES_AT_ONCE = 1024
 _NO_INPUT = -1
 
 
-class Era(NamedTuple):
+class MixPhase(NamedTuple):
     """A stretch of a mix with one set of weights. A restore with others begins the next."""
 
     start: int
@@ -69,14 +69,14 @@ class Mix(Node):
         # What later stages draw must not change with the inputs. Their keys keep the draws apart.
         self.random_stages = self.repeats = 0
         self._parts = [_key_part(name) for name in self.names]
-        self._set_eras([Era(0, self.names, self.weights, (0,) * len(nodes))])
+        self._set_phases([MixPhase(0, self.names, self.weights, (0,) * len(nodes))])
 
-    def _set_eras(self, eras: Sequence[Era]) -> None:
-        self._schedule = Schedule(eras, self.seed, self.names)
+    def _set_phases(self, phases: Sequence[MixPhase]) -> None:
+        self._schedule = Schedule(phases, self.seed, self.names)
 
-    def in_eras(self, eras: Sequence[Era]) -> Self:
+    def in_phases(self, phases: Sequence[MixPhase]) -> Self:
         clone = copy.copy(self)
-        clone._set_eras(eras)
+        clone._set_phases(phases)
         return clone
 
     @property
@@ -126,23 +126,23 @@ class Mix(Node):
         )
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """The hint is a name and a hint for each input. Their counts follow from the mix's."""
+        """The state is a name and a state for each input. Their counts follow from the mix's."""
         if self.indexed and not self.sequential:
             return super().stream(run, cursor)
-        saved = dict(cursor.hint or ())
+        saved = dict(cursor.state or ())
         given = self._schedule.counts(np.array([cursor.count]))[:, 0].tolist()
         sources = [
             cursor.upstream(count, saved.get(name) if count else None)
             for name, count in zip(self.names, given, strict=True)
         ]
 
-        def hints(counts: Positions) -> Hints:
-            if all(source.trail is None and source.hint is None for source in sources):
+        def states(counts: Positions) -> States:
+            if all(source.trail is None and source.state is None for source in sources):
                 return None
             each = zip(self.names, sources, self._schedule.counts(counts), strict=True)
             return tuple([(name, source.places(own)[1]) for name, source, own in each])
 
-        cursor.follow(hints)
+        cursor.follow(states)
         return self._merged(sources, cursor.count, run.wanting(1))
 
     def _merged(self, sources: list[Cursor], done: int, run: Run) -> Iterator[Block]:
@@ -204,37 +204,41 @@ def is_placeholder(failure: Failure) -> bool:
 
 @tagged("operators.mixing.Schedule")
 class Schedule:
-    """The orders of some eras end to end, with inputs numbered as in `names`."""
+    """The orders of some phases end to end, with inputs numbered as in `names`."""
 
-    def __init__(self, eras: Sequence[Era], seed: int, names: Sequence[Name]) -> None:
+    def __init__(self, phases: Sequence[MixPhase], seed: int, names: Sequence[Name]) -> None:
         numbers: dict[Name | None, int] = {name: number for number, name in enumerate(names)}
         self._inputs = len(names)
-        self._starts = np.array([era.start for era in eras])
-        self._orders = [Order(era.weights, seed) for era in eras]
-        self._numbers = [np.array([numbers.get(n, _NO_INPUT) for n in era.names]) for era in eras]
-        self._given = [np.array(era.given) for era in eras]
+        self._starts = np.array([phase.start for phase in phases])
+        self._orders = [Order(phase.weights, seed) for phase in phases]
+        self._numbers = [
+            np.array([numbers.get(n, _NO_INPUT) for n in phase.names]) for phase in phases
+        ]
+        self._given = [np.array(phase.given) for phase in phases]
 
-    def _by_era(self, positions: Positions) -> Iterator[tuple[int, Any, Positions]]:
+    def _by_phase(self, positions: Positions) -> Iterator[tuple[int, Any, Positions]]:
         if len(self._starts) == 1:
             yield 0, slice(None), positions - self._starts[0]
             return
-        eras = self._starts[1:].searchsorted(positions, "right")
-        for era in np.unique(eras).tolist():
-            yield era, eras == era, positions[eras == era] - self._starts[era]
+        phases = self._starts[1:].searchsorted(positions, "right")
+        for phase in np.unique(phases).tolist():
+            yield phase, phases == phase, positions[phases == phase] - self._starts[phase]
 
     def route(self, positions: Positions) -> tuple[Positions, Positions]:
         inputs, within = np.empty((2, len(positions)), np.int64)
-        for era, which, own in self._by_era(positions):
-            chosen, before = self._orders[era].route(own)
-            inputs[which] = self._numbers[era][chosen]
-            within[which] = self._given[era][chosen] + before
+        for phase, which, own in self._by_phase(positions):
+            chosen, before = self._orders[phase].route(own)
+            inputs[which] = self._numbers[phase][chosen]
+            within[which] = self._given[phase][chosen] + before
         return inputs, within
 
     def counts(self, totals: Positions) -> Positions:
         counts = np.zeros((self._inputs + 1, len(totals)), np.int64)  # the last row is _NO_INPUT's
-        for era, which, own in self._by_era(totals):
+        for phase, which, own in self._by_phase(totals):
             part = counts[:, which]
-            part[self._numbers[era]] = self._orders[era].counts(own) + self._given[era][:, None]
+            part[self._numbers[phase]] = (
+                self._orders[phase].counts(own) + self._given[phase][:, None]
+            )
             counts[:, which] = part
         return counts[:-1]
 

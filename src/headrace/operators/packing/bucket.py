@@ -18,7 +18,7 @@ from headrace.data.stacking import collate
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
 from headrace.graph.node import Node, Stage
-from headrace.graph.state.columns import Hint
+from headrace.graph.state.columns import State
 from headrace.graph.state.cursor import START, Cursor, Marks
 from headrace.graph.state.rereading import check_held, trimmed
 from headrace.operators.calls.calling import call_rows
@@ -34,7 +34,7 @@ _Entry = tuple[int, int, Any]
 
 @tagged(
     "operators.bucketing.Bucket",
-    f"{STAGE} _length _boundaries _sizes _pad _tells_reach _seed _upstream_stages",
+    f"{STAGE} _length _boundaries _sizes _pad _tells_reach=_notes_high_water _seed _upstream_stages",
 )
 class Bucket(Seeded, Stage):
     reads_again = True
@@ -54,7 +54,7 @@ class Bucket(Seeded, Stage):
         self._boundaries = _numbers(boundaries, "bucket's boundaries", 0)
         self._sizes = _numbers(sizes, "bucket's batch_sizes", 1)
         self._pad = pad
-        self._tells_reach = may_change(parent)
+        self._notes_high_water = may_change(parent)
         self._take_seed(seed, "bucket")
         if any(a >= b for a, b in itertools.pairwise(self._boundaries)):
             raise ValueError(f"bucket expected rising boundaries, but got {self._boundaries}.")
@@ -69,9 +69,9 @@ class Bucket(Seeded, Stage):
         return own | super().arguments()
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """The hint is the input's place before the oldest held element, its place after the last
+        """The state is the input's place before the oldest held element, its place after the last
         one read, for each bucket the count before its first element, and a digest of the held."""
-        blocks, source = self.parent.input_for(None, run.wanting(1), cursor, cursor.hint)
+        blocks, source = self.parent.input_for(None, run.wanting(1), cursor, cursor.state)
         buckets = _Buckets(self, self._keyed(self._length, run), cursor, source)
         run.scope.replay.expect(buckets.to_reread())
         try:
@@ -104,7 +104,7 @@ class Bucket(Seeded, Stage):
 
 
 class _Buckets:
-    """The input's hint is taken as a bucket gets its first element. So the input's log stays
+    """The input's state is taken as a bucket gets its first element. So the input's log stays
     short, however long a rare bucket waits."""
 
     def __init__(
@@ -113,16 +113,18 @@ class _Buckets:
         self._length_of = length_of
         self._stage, self._source, self._kept = stage, source, cursor.kept
         self._held: list[list[_Entry]] = [[] for _ in stage._sizes]
-        self._places: dict[int, tuple[int, Hint]] = {}
+        self._places: dict[int, tuple[int, State]] = {}
         self._read, self._given = source.count, cursor.count
-        self._resumed_at: int = cursor.hint[2] if cursor.hint else 0
-        self._firsts = cursor.hint[4] if cursor.hint else ()
-        self._saved_digest: int | None = cursor.hint[5] if cursor.hint and cursor.hint[5:] else None
+        self._resumed_at: int = cursor.state[2] if cursor.state else 0
+        self._firsts = cursor.state[4] if cursor.state else ()
+        self._saved_digest: int | None = (
+            cursor.state[5] if cursor.state and cursor.state[5:] else None
+        )
         self._squares = 0
         """The sum of the squares of the keys that are held."""
 
-        self._marks = Marks(cursor.count, cursor.hint)
-        cursor.follow(self._marks.as_hints)
+        self._marks = Marks(cursor.count, cursor.state)
+        cursor.follow(self._marks.as_states)
 
     def to_reread(self) -> int:
         return max(0, self._resumed_at - self._read)
@@ -153,7 +155,7 @@ class _Buckets:
             elif count >= self._resumed_at or count >= self._firsts[number]:
                 held = self._held[number]
                 if not held and self._kept:
-                    self._places[number] = count, self._source.hint_at(count)
+                    self._places[number] = count, self._source.state_at(count)
                 held.append((count, key, row))
                 self._squares += key * key
                 if len(held) >= stage._sizes[number] and count >= self._resumed_at:
@@ -191,11 +193,11 @@ class _Buckets:
         made.append(output)
         self._given += 1
         if self._kept:
-            hint = self._source.hint_at(read)
-            oldest = min(self._places.values(), key=operator.itemgetter(0), default=(read, hint))
+            state = self._source.state_at(read)
+            oldest = min(self._places.values(), key=operator.itemgetter(0), default=(read, state))
             firsts = tuple([held[0][0] if held else read for held in self._held])
-            reach = read, hint if self._stage._tells_reach else None
-            self._marks.note(self._given, (*oldest, *reach, firsts, trimmed(self._squares)))
+            high_water = read, state if self._stage._notes_high_water else None
+            self._marks.note(self._given, (*oldest, *high_water, firsts, trimmed(self._squares)))
 
 
 def _numbers(values: Any, what: str, least: int) -> list[int]:

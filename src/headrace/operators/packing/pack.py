@@ -20,7 +20,7 @@ from headrace.data.keys import FILLER, Positions, hash_ints
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
 from headrace.graph.node import Node, Stage
-from headrace.graph.state.columns import Hints
+from headrace.graph.state.columns import States
 from headrace.graph.state.cursor import START, Cursor, Marks
 from headrace.graph.state.rereading import check_held, digest_of_keys
 from headrace.operators.mixing.mix import is_placeholder
@@ -43,7 +43,7 @@ _Waits = Generator[None, None, T]
 _Output = list[Piece] | Failure
 
 
-@tagged("operators.packing.Pack", f"{STAGE} _length _split _tells_reach")
+@tagged("operators.packing.Pack", f"{STAGE} _length _split _tells_reach=_notes_high_water")
 class Pack(Stage):
     reads_again = True
 
@@ -56,27 +56,31 @@ class Pack(Stage):
                 f"Expected at most {LONGEST_ROW:,} as pack's length, but got {length}."
             )
         self._split = bool(split)
-        self._tells_reach = may_change(parent)
+        self._notes_high_water = may_change(parent)
 
     def arguments(self) -> dict[str, Any]:
         return {"length": self._length, "split": self._split}
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """The hint is the input's place before the oldest held element, and after the last one
+        """The state is the input's place before the oldest held element, and after the last one
         used; in hexadecimal, a bit for each that has left; the items cut off the oldest; and a
         digest of what is held."""
-        tap = Tap(self.parent) if self._tells_reach and cursor.kept else None
-        blocks, source = (tap or self.parent).input_for(None, run.wanting(1), cursor, cursor.hint)
+        tap = Tap(self.parent) if self._notes_high_water and cursor.kept else None
+        blocks, source = (tap or self.parent).input_for(None, run.wanting(1), cursor, cursor.state)
         packer = _Packer(self._length, self._split, cursor, source.count)
 
-        def hints(counts: Positions) -> Hints:
+        def states(counts: Positions) -> States:
             marks, which = packer.marks.spread(counts)
             *numbers, left, digests = zip(*marks, strict=True)
-            oldest, reach, cut = np.array(numbers)[:, which]
-            places = *source.places(oldest), reach, tap.ahead.hints(reach) if tap else None
+            oldest, high_water, cut = np.array(numbers)[:, which]
+            places = (
+                *source.places(oldest),
+                high_water,
+                tap.ahead.states(high_water) if tap else None,
+            )
             return *places, np.array(left, object)[which], cut, np.array(digests, object)[which]
 
-        cursor.follow(hints)
+        cursor.follow(states)
         run.scope.replay.expect(packer.to_reread())
         try:
             for block in blocks:
@@ -108,21 +112,21 @@ class _Packer:
         self._apart: deque[tuple[int, _Output]] = deque()
         """Failures and filler, by count. Each leaves as soon as the search has passed it."""
 
-        _, _, reach, _, left, cut, *digest = cursor.hint or (0, None, 0, None, "0", 0, None)
+        _, _, high_water, _, left, cut, *digest = cursor.state or (0, None, 0, None, "0", 0, None)
         self._saved_digest: int | None = digest[0] if digest else None
         self._oldest: int = read
-        self._reach: int = reach
+        self._high_water: int = high_water
         self._left = int(left, 16)
         self._cut: int = cut
         self._given, self._kept = cursor.count, cursor.kept
-        self.marks = Marks(cursor.count, (read, reach, cut, left, self._saved_digest))
+        self.marks = Marks(cursor.count, (read, high_water, cut, left, self._saved_digest))
         self._seen = 0
         """The last of `_waiting` that the search for this row has looked at."""
 
         self._plan = self._planned()
 
     def to_reread(self) -> int:
-        return max(0, self._reach - self.read)
+        return max(0, self._high_water - self.read)
 
     def add(self, block: Block) -> None:
         apart: list[tuple[int, _Output]] = []
@@ -156,7 +160,7 @@ class _Packer:
             check_held("pack", saved, None if self.to_reread() else self._digest())
 
     def _digest(self) -> int:
-        held = itertools.takewhile(lambda piece: piece[1] < self._reach, self._waiting)
+        held = itertools.takewhile(lambda piece: piece[1] < self._high_water, self._waiting)
         return digest_of_keys([piece[2] for piece in held])
 
     def _has_left(self, count: int) -> bool:
@@ -264,7 +268,7 @@ class _Packer:
         self._given += 1
         if not self._kept:
             return
-        self._reach = oldest = max(self._reach, last + 1)
+        self._high_water = oldest = max(self._high_water, last + 1)
         if self._waiting:
             oldest = min(oldest, self._waiting[0][1])
         if self._apart:
@@ -275,7 +279,7 @@ class _Packer:
         self._left >>= oldest - self._oldest
         self._oldest = oldest
         self.marks.note(
-            self._given, (oldest, self._reach, self._cut, f"{self._left:x}", self._digest())
+            self._given, (oldest, self._high_water, self._cut, f"{self._left:x}", self._digest())
         )
 
 

@@ -5,7 +5,7 @@ enough to go back to when the oldest held element came, and to fill the slots of
 blanks: they have all left again by the count to resume at.
 
 A bound in bytes is kept by changing the number of slots, in steps that are large enough to be rare.
-The changes since the oldest element came are part of the hint, as blanks have no size.
+The changes since the oldest element came are part of the state, as blanks have no size.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from headrace.data.blocks import Block, Failure, Rows
 from headrace.data.keys import Positions, counted_keys, hash_ints
 from headrace.graph.context.run import Run
 from headrace.graph.node import ENDLESS, POSITIONS_PER_READ, Node, Stage
-from headrace.graph.state.columns import Hints
+from headrace.graph.state.columns import States
 from headrace.graph.state.cursor import START, Cursor, Log, Marks, replaying
 from headrace.graph.state.rereading import check_held, failing_again, trimmed
 from headrace.operators.shuffling.compacting import compacted
@@ -69,20 +69,20 @@ class BufferShuffle(Stage):
         return None if self._by_bytes else count + self._capacity - 1
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """The hint is the input's place before the oldest element, the number held then, the
+        """The state is the input's place before the oldest element, the number held then, the
         changes of the slots, the failures since, and a digest of what is held now."""
-        blocks, source = self.parent.input_for(None, run.wanting(1), cursor, cursor.hint)
+        blocks, source = self.parent.input_for(None, run.wanting(1), cursor, cursor.state)
         slots = ENDLESS if self._by_bytes else self._capacity
-        blanks, changes, *checks = cursor.hint[2:] if cursor.hint else (0, ((0, slots),), (), 0)
+        blanks, changes, *checks = cursor.state[2:] if cursor.state else (0, ((0, slots),), (), 0)
         failed, digest = cast(Any, checks) or ((), None)  # A state of version 1 has neither.
         key = hash_ints(self._seed, run.epoch, self.random_stages, BUFFER_TAG)
         most_bytes = self._capacity if self._by_bytes else None
         buffer = _Buffer(key, most_bytes, source.count, blanks, changes, failed, digest, cursor)
 
-        def hints(mark: tuple[int, int, _Changes, _Failed], counts: Positions) -> Hints:
-            return mark[0], source.hint_at(mark[0]), *mark[1:], buffer.digests.hints(counts)
+        def states(mark: tuple[int, int, _Changes, _Failed], counts: Positions) -> States:
+            return mark[0], source.state_at(mark[0]), *mark[1:], buffer.digests.states(counts)
 
-        cursor.follow(lambda counts: buffer.marks.hints(counts, hints))
+        cursor.follow(lambda counts: buffer.marks.states(counts, states))
         replayed = cursor.count - (source.count - blanks)
         blocks = failing_again(blocks, source.count, failed)
         return replaying(buffer.shuffled(blocks, run), replayed, run.scope)
@@ -152,7 +152,7 @@ class _Buffer:
             raise Diverged("shuffle")
 
     def _log_digests(self) -> None:
-        """Checks the one that the hint has, once a replay has got there."""
+        """Checks the one that the state has, once a replay has got there."""
         sums, self._squares_after = self._squares_after, []
         replayed = self._resumed_at - (self._given - len(sums))
         if 0 < replayed <= len(sums):

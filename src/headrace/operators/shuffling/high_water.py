@@ -1,6 +1,6 @@
 """How far a stage that holds elements has read, for a restore into a changed mix.
 
-Such a stage resumes from its input's place before the oldest element. After a named mix its hint
+Such a stage resumes from its input's place before the oldest element. After a named mix its state
 also has the place after the newest, up to which the mix has to stay as it was.
 """
 
@@ -15,7 +15,7 @@ from headrace.data.keys import Positions
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
 from headrace.graph.node import Node, Stage
-from headrace.graph.state.columns import Hints
+from headrace.graph.state.columns import States
 from headrace.graph.state.cursor import START, Cursor, Log
 from headrace.operators.mixing.mix import Mix
 from headrace.operators.shuffling.buffer import BufferShuffle
@@ -38,16 +38,16 @@ class Tap(Stage):
         self.count = 0
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        source = cursor.upstream(cursor.count, cursor.hint)
-        behind, self.ahead = Log(cursor.count, cursor.hint), Log(cursor.count, cursor.hint)
+        source = cursor.upstream(cursor.count, cursor.state)
+        behind, self.ahead = Log(cursor.count, cursor.state), Log(cursor.count, cursor.state)
         self.count = cursor.count
-        cursor.follow(behind.hints)
+        cursor.follow(behind.states)
         blocks = self.parent.stream(run, source)
         try:
             for block in blocks:
-                hints = source.hints_after(self.count, len(block))
-                behind.add(len(block), hints)
-                self.ahead.add(len(block), hints)
+                states = source.states_after(self.count, len(block))
+                behind.add(len(block), states)
+                self.ahead.add(len(block), states)
                 self.count += len(block)
                 yield block
         finally:
@@ -55,21 +55,21 @@ class Tap(Stage):
 
 
 @tagged("operators.reach.ReachingShuffle", f"_seed {STAGE} _by_bytes _capacity")
-class ReachingShuffle(BufferShuffle):
+class HighWaterShuffle(BufferShuffle):
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """The hint is that of any buffered shuffle, and then the input's place."""
-        own, tap = cursor.upstream(cursor.count, cursor.hint and cursor.hint[0]), Tap(self.parent)
+        """The state is that of any buffered shuffle, and then the input's place."""
+        own, tap = cursor.upstream(cursor.count, cursor.state and cursor.state[0]), Tap(self.parent)
         if not cursor.kept:
             return super().stream(run, own)
 
-        def hints(counts: Positions) -> Hints:
-            reach = np.minimum(counts + (self.demand(1) or 1) - 1, tap.count)
-            return own.hints(counts), reach, tap.ahead.hints(reach)
+        def states(counts: Positions) -> States:
+            high_water = np.minimum(counts + (self.demand(1) or 1) - 1, tap.count)
+            return own.states(counts), high_water, tap.ahead.states(high_water)
 
-        cursor.follow(hints)
+        cursor.follow(states)
         return BufferShuffle.stream(self.with_inputs(tap), run, own)
 
 
 def buffered_shuffle(parent: Node, seed: int, buffer: int | str) -> Node:
     tells = may_change(parent) and not isinstance(buffer, str)
-    return (ReachingShuffle if tells else BufferShuffle)(parent, seed, buffer)
+    return (HighWaterShuffle if tells else BufferShuffle)(parent, seed, buffer)

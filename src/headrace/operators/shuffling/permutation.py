@@ -128,7 +128,7 @@ def _whole(node: Node) -> Iterator[Node]:
 
 def _with_fixed_order(node: Node) -> Node:
     """A shuffle upstream would move elements between the parts from one epoch to the next."""
-    if not node.unpinned:
+    if not node.epoch_dependent:
         return node
     node = node.with_inputs(*map(_with_fixed_order, node.inputs))
     if isinstance(node, Shuffle):

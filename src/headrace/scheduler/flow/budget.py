@@ -9,7 +9,7 @@ from headrace.scheduler.planning.planner import Segment
 STEP_BYTES = 32_000_000
 SERIAL_STEP_BYTES = 4 * STEP_BYTES
 
-# A `size` up to this is refilled after every parcel.
+# A `size` up to this is refilled after every block.
 SMALL_SIZE = 4096
 
 
@@ -48,8 +48,8 @@ class Budget:
         self.delivered = Taken(job, before[0] + elements, before[1] + nbytes, before[2] + 1)
 
     @property
-    def buffered_parcels(self) -> int:
-        return self.delivered.parcels - self.taken.parcels
+    def buffered_blocks(self) -> int:
+        return self.delivered.blocks - self.taken.blocks
 
     @property
     def buffered_bytes(self) -> int:
@@ -65,7 +65,7 @@ class Budget:
         """A receipt costs the consumer a system call, so a deep buffer may run a little short."""
         if self.size is not None and self.size <= SMALL_SIZE:
             return True
-        return self.delivered.parcels % min(16, 1 + self.buffered_parcels // 16) == 0
+        return self.delivered.blocks % min(16, 1 + self.buffered_blocks // 16) == 0
 
     @property
     def earlier_are_within_share(self) -> bool:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from headrace.protocol.messages import DATA, Parcel
-from headrace.scheduler.flow.task_sizer import LARGEST_UNIT
+from headrace.protocol.messages import DATA, PackedBlock
+from headrace.scheduler.flow.task_sizer import LARGEST_SPLIT
 from headrace.scheduler.planning.planner import Segment
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ class Credit:
         self.nbytes = nbytes
 
 
-class Ledger:
+class CreditWindow:
     """One feed's account of what it has made, holds and has allowed."""
 
     def __init__(self, job: Job, segment: Segment, *, final: bool) -> None:
@@ -35,14 +35,14 @@ class Ledger:
         self._committed = 0  # elements made or allowed
         self._slack = 0
         self._read = self._read_by_then = self._last_delivered = 0
-        self._load = 0  # parcels unread or expected
+        self._load = 0  # blocks unread or expected
         self.step_bytes = 0
         """What the latest step gave, which is the guess for the next."""
 
         self.unread_elements = self.unread_bytes = 0
 
     def least_depth(self) -> int:
-        """The parcels that keep every worker busy."""
+        """The blocks that keep every worker busy."""
         steps = self._job.steps_per_worker(self._segment)
         makers = len(self._job.pool.workers) if self._segment.serial is None else 1
         return max(steps * makers + 2, 2 * self._segment.cycle)
@@ -92,9 +92,9 @@ class Ledger:
         """Few enough that each worker gets a part of the `window` that `size` allows."""
         segment = self._segment
         if window is None:
-            return LARGEST_UNIT
+            return LARGEST_SPLIT
         sharers = segment.cycle or (2 if segment.is_one_task else len(self._job.pool.workers))
-        return min(LARGEST_UNIT, window // (self._job.steps_per_worker(segment) * sharers))
+        return min(LARGEST_SPLIT, window // (self._job.steps_per_worker(segment) * sharers))
 
     def _has_bytes(self, reader_waits: bool) -> bool:
         # An earlier segment needs more than its share only to go on past an element that is late.
@@ -104,14 +104,14 @@ class Ledger:
         return self._budget.free_bytes(final=self._final) > 0
 
     def _has_depth(self, reader_waits: bool) -> bool:
-        load = self._load + (self._budget.buffered_parcels if self._final else 0)
+        load = self._load + (self._budget.buffered_blocks if self._final else 0)
         least = self.least_depth()
         if load < least:
             return True
         if not (self._final or reader_waits):
             return False
         depth, held = self._job.depth, self._budget.held_bytes
-        if load >= depth.parcels(least) or (self._final and held >= depth.nbytes):
+        if load >= depth.blocks(least) or (self._final and held >= depth.nbytes):
             self._job.depth_was_reached()
             return False
         return True
@@ -126,31 +126,31 @@ class Ledger:
     def settle(self, credit: Credit) -> None:
         self._account(-credit.elements, -credit.nbytes, -1)
 
-    def made(self, parcel: Parcel, credit: Credit | None) -> None:
-        elements = elements_in(parcel)
+    def made(self, packed: PackedBlock, credit: Credit | None) -> None:
+        elements = elements_in(packed)
         self.unread_elements += elements
-        self.unread_bytes += parcel.nbytes
-        self._account(elements, parcel.nbytes, 1)
+        self.unread_bytes += packed.nbytes
+        self._account(elements, packed.nbytes, 1)
         if credit is not None:
-            elements, nbytes = min(credit.elements, elements), min(credit.nbytes, parcel.nbytes)
+            elements, nbytes = min(credit.elements, elements), min(credit.nbytes, packed.nbytes)
             credit.elements -= elements
             credit.nbytes -= nbytes
             self._account(-elements, -nbytes, 0)
 
-    def read(self, parcel: Parcel) -> None:
-        self._read += elements_in(parcel)
-        self.unread_elements -= elements_in(parcel)
-        self.unread_bytes -= parcel.nbytes
-        self._account(0, -parcel.nbytes, -1)
+    def read(self, packed: PackedBlock) -> None:
+        self._read += elements_in(packed)
+        self.unread_elements -= elements_in(packed)
+        self.unread_bytes -= packed.nbytes
+        self._account(0, -packed.nbytes, -1)
 
-    def _account(self, elements: int, nbytes: int, parcels: int) -> None:
+    def _account(self, elements: int, nbytes: int, blocks: int) -> None:
         self._committed += elements
-        self._load += parcels
+        self._load += blocks
         if self._final:
             self._budget.final_bytes += nbytes
         else:
             self._budget.earlier_bytes += nbytes
 
 
-def elements_in(parcel: Parcel) -> int:
-    return parcel.length if parcel.kind == DATA else 0
+def elements_in(packed: PackedBlock) -> int:
+    return packed.length if packed.kind == DATA else 0

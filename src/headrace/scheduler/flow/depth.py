@@ -51,10 +51,10 @@ class _Trial:
 
 
 class Depth:
-    """The parcels and the bytes that may be ahead. It outlives a job.
+    """The blocks and the bytes that may be ahead. It outlives a job.
 
     More depth helps only if it was the depth that held the workers back, so it grows only after
-    it has been `reached`. It counts bytes too, as parcels grow many times larger during an epoch.
+    it has been `reached`. It counts bytes too, as blocks grow many times larger during an epoch.
     """
 
     def __init__(self, adaptive: bool, clock: Callable[[], float] = time.monotonic) -> None:
@@ -78,7 +78,7 @@ class Depth:
         self._last_spell_ended = self._reviewed_at = self._clock()
         self._lowest: int | None = None  # since the last review, once the buffer has been full
 
-    def parcels(self, least: int) -> float:
+    def blocks(self, least: int) -> float:
         return least * self._factor
 
     def reached(self, nbytes: int, earlier_bytes: int, ready_bytes: int) -> None:

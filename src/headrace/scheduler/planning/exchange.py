@@ -10,7 +10,7 @@ from headrace.executors.hosting import hosting
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
 from headrace.graph.node import Node
-from headrace.graph.round_robin import Lane, weave
+from headrace.graph.round_robin import OpenStream, round_robin
 from headrace.graph.state.cursor import START, Cursor, Log
 from headrace.protocol.messages import FATAL
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from headrace.scheduler.runners.runner import Feed, Task
 
 
-class Remote(Node):
+class Exchange(Node):
     """The output of another segment."""
 
     def __init__(self, segment: Segment, run_length: int = 1) -> None:
@@ -29,10 +29,12 @@ class Remote(Node):
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         segment = self._segment
-        with hosting.job.open(segment, run.epoch, cursor.count, cursor.hint) as feed:
+        with hosting.job.open(segment, run.epoch, cursor.count, cursor.state) as feed:
             if segment.cycle and segment.ordered:
-                lanes = _lanes(feed, cursor)
-                woven = weave(lanes, feed.rest, segment.cycle, self._run_length, run, cursor)
+                streams = _open_streams(feed, cursor)
+                woven = round_robin(
+                    streams, feed.rest, segment.cycle, self._run_length, run, cursor
+                )
                 yield from _within(run.block_bytes, woven)
             else:
                 yield from _blocks(feed, cursor)
@@ -51,24 +53,24 @@ def _within(nbytes: int, blocks: Iterator[Block]) -> Iterator[Block]:
         close_iterator(blocks)
 
 
-def _lanes(feed: Feed, cursor: Cursor) -> Iterator[Lane]:
+def _open_streams(feed: Feed, cursor: Cursor) -> Iterator[OpenStream]:
     while (task := feed.next_stream()) is not None:
-        inner = cursor.upstream(*task.unit.span[2:])
-        yield Lane(task.unit.span.start, task.before, _blocks(feed, inner, task), inner)
+        inner = cursor.upstream(*task.split.span[2:])
+        yield OpenStream(task.split.span.start, task.before, _blocks(feed, inner, task), inner)
 
 
 def _blocks(feed: Feed, cursor: Cursor, task: Task | None = None) -> Iterator[Block]:
     """Of the feed as a whole, or of the one inner stream that is `task`."""
-    log = Log(cursor.count, cursor.hint)
-    while (parcel := feed.next_parcel(task)) is not None:
-        block = feed.job.codec.receive(parcel)
-        if parcel.kind == FATAL and isinstance(block, Failure):
+    log = Log(cursor.count, cursor.state)
+    while (packed := feed.next_block(task)) is not None:
+        block = feed.job.codec.receive(packed)
+        if packed.kind == FATAL and isinstance(block, Failure):
             raise block.error
         if cursor.kept:
-            hints = parcel.hints if task is None else parcel.hints[2][0][3]
-            log.add(parcel.length, hints)
-            if cursor.trail is None and hints is None:
-                cursor.hint = None  # the usual case, which needs no log
+            states = packed.states if task is None else packed.states[2][0][3]
+            log.add(packed.length, states)
+            if cursor.trail is None and states is None:
+                cursor.state = None  # the usual case, which needs no log
             else:
-                cursor.follow(log.hints)
+                cursor.follow(log.states)
         yield block

@@ -1,9 +1,9 @@
 """The planner: cuts a pipeline into segments.
 
-A *parallel* segment takes units of work through element-wise stages, on any worker. Its units come
+A *parallel* segment takes splits of work through element-wise stages, on any worker. Its splits come
 from a splitter (ranges of positions or of a file) or are blocks of the segment before it. A
 generator is one long task on one worker. A *serial* segment holds what depends on order, and is one
-long task in the coordinator. Each segment shows to the next as a `Remote` node. A parallel segment
+long task in the coordinator. Each segment shows to the next as a `Exchange` node. A parallel segment
 with too few batches for the workers is cut further, as `spreading.py` describes.
 """
 
@@ -17,12 +17,12 @@ from headrace.data.blocks import Block
 from headrace.graph.context.run import Run
 from headrace.graph.node import ENDLESS, ElementWise, Node, Splitter
 from headrace.graph.reordering import Reordered, on_top, remainder_at, split_chain
-from headrace.graph.state.columns import Hint
+from headrace.graph.state.columns import State
 from headrace.graph.state.remainder import Remainder, Span
 from headrace.operators.batching import Batch
 from headrace.operators.expand import Expand
 from headrace.operators.sources import Generate, Items
-from headrace.scheduler.planning.exchange import Remote
+from headrace.scheduler.planning.exchange import Exchange
 from headrace.scheduler.planning.spreading import Assemble, Gather, Spread
 from headrace.worker.metering import metered
 
@@ -39,7 +39,7 @@ class Segment:
     splitter: Splitter | None = None
     upstream: Segment | None = None
     exact: bool = False
-    """Whether a unit gives as many elements as it has."""
+    """Whether a split gives as many elements as it has."""
 
     expands: bool = False
     """Whether tasks run generators, which may be long, may block, and may share a simulator."""
@@ -48,23 +48,23 @@ class Segment:
     """How many tasks are read side by side; 0 where they are read one after the other."""
 
     layers: int = 0
-    """How many stages wrap the hint of the segment's input in their own."""
+    """How many stages wrap the state of the segment's input in their own."""
 
     reordered: bool = False
-    """Whether its hints tell what is left of each unit, so that it need not be `ordered`."""
+    """Whether its states tell what is left of each split, so that it need not be `ordered`."""
 
     ordered: bool = True
     concurrency: int = 0
     calls_per_element: int = 1
     has_fixed_cost: bool = False
-    """Whether a unit of one element may take about as long as a unit of many."""
+    """Whether a split of one element may take about as long as a split of many."""
 
     takes_calls: bool = False
-    """Whether the trainer hands in its units, each for one worker."""
+    """Whether the trainer hands in its splits, each for one worker."""
 
     holds_back: range = range(0)
     """The segments before it. Their generators take no step on a worker that is halfway through a
-    unit of this one, since they may then block until the consumer has had the rest of that unit."""
+    split of this one, since they may then block until the consumer has had the rest of that split."""
 
     downstream: tuple[Node, ...] | None = ()
     """The stages from the consumer back to here, if each can tell how much input it needs."""
@@ -78,18 +78,18 @@ class Segment:
         """Whether tasks are long, and all needed at once."""
         return self.is_one_task or self.cycle > 0
 
-    def input_at(self, count: int, hint: Hint) -> tuple[Remainder, Hint]:
-        """What is left of the input at a place of the output, and the hint for the first unit."""
+    def input_at(self, count: int, state: State) -> tuple[Remainder, State]:
+        """What is left of the input at a place of the output, and the state for the first split."""
         if self.is_one_task:
-            return Remainder(), hint
+            return Remainder(), state
         if self.reordered and not self.expands:
-            return remainder_at(count, hint, self.layers), None
+            return remainder_at(count, state, self.layers), None
         if self.expands and self.layers == 1:
-            return Remainder.at(count, hint), None
-        place = count, hint
+            return Remainder.at(count, state), None
+        place = count, state
         for _ in range(self.layers):
             place = place[1][:2] if place[1] else (0, None)
-        return Remainder(*place, (Span(place[0]),)), hint if self.layers else None
+        return Remainder(*place, (Span(place[0]),)), state if self.layers else None
 
     def demand(self, final_elements: int) -> int | None:
         count = final_elements
@@ -98,7 +98,7 @@ class Segment:
         return None if self.downstream is None else count
 
 
-class Post(NamedTuple):
+class Assignment(NamedTuple):
     """Where a stage runs."""
 
     segment: int
@@ -115,15 +115,15 @@ class Plan(NamedTuple):
 
     useful_workers: int
     concurrent: bool
-    posts: dict[int, Post]
+    assignments: dict[int, Assignment]
     """By the stage's number."""
 
 
 class _Inlet(Node):
     """Where a block from the segment before enters."""
 
-    def read_unit(self, unit: Any, run: Run) -> Iterator[Block]:
-        return iter([unit])
+    def read_split(self, split: Any, run: Run) -> Iterator[Block]:
+        return iter([split])
 
 
 def make_plan(node: Node, workers: int, *, ordered: bool) -> Plan:
@@ -131,13 +131,13 @@ def make_plan(node: Node, workers: int, *, ordered: bool) -> Plan:
     planner = _Planner(workers, ordered)
     root = planner.segment(node, ())
     programs, useful = list(map(metered, planner.programs)), min(workers, planner.useful_workers)
-    return Plan(root, programs, useful, planner.concurrent, planner.posts)
+    return Plan(root, programs, useful, planner.concurrent, planner.assignments)
 
 
 def plan_for_calls(node: Node, workers: int, *, ordered: bool) -> Plan:
     root = Segment(node.name, 0, exact=True, ordered=ordered, takes_calls=True)
-    posts = {stage.number: Post(0, ENDLESS, in_pool=True) for stage in node.walk()}
-    return Plan(root, [metered(node)], workers, concurrent=False, posts=posts)
+    assignments = {stage.number: Assignment(0, ENDLESS, in_pool=True) for stage in node.walk()}
+    return Plan(root, [metered(node)], workers, concurrent=False, assignments=assignments)
 
 
 _Downstream = tuple[Node, ...] | None
@@ -154,7 +154,7 @@ class _Planner:
         self._workers = workers
         self._ordered = ordered
         self.programs: list[Node] = []
-        self.posts: dict[int, Post] = {}
+        self.assignments: dict[int, Assignment] = {}
         self.useful_workers = 0
         self.concurrent = False
 
@@ -175,17 +175,17 @@ class _Planner:
 
     def _serial(self, node: Node, downstream: _Downstream) -> Node:
         if isinstance(node, Expand):
-            return Remote(self._expansion(node, downstream), node.run_length)
+            return Exchange(self._expansion(node, downstream), node.run_length)
         inputs = []
-        self.posts[node.number] = Post(-1, 1, in_pool=False)
+        self.assignments[node.number] = Assignment(-1, 1, in_pool=False)
         for parent in node.inputs:
             segment = self.segment(parent, _with_stage(downstream, node))
-            inputs.append(segment.serial or Remote(segment))
+            inputs.append(segment.serial or Exchange(segment))
         return node.with_inputs(*inputs)
 
     def _parallel(self, node: Node, downstream: _Downstream) -> Segment | None:
         segment = Segment(node.name, reordered=isinstance(node, Reordered))
-        if isinstance(node, Reordered):  # its hints count in `base`, so no other cut will do
+        if isinstance(node, Reordered):  # its states count in `base`, so no other cut will do
             node = node.parent
             chain, base = split_chain(node)
             segment.splitter = node.splitter() if base.indexed else None
@@ -215,8 +215,8 @@ class _Planner:
         if spread is None:
             return node
         segment.splitter, segment.upstream = None, self.segment(Gather(spread), downstream)
-        post = Post(len(self.programs), ENDLESS, in_pool=True)
-        self.posts |= {stage.number: post for stage in spread.stages}
+        assignment = Assignment(len(self.programs), ENDLESS, in_pool=True)
+        self.assignments |= {stage.number: assignment for stage in spread.stages}
         return on_top(chain, Assemble(spread))
 
     def _chain(self, node: Node) -> list[ElementWise]:
@@ -231,7 +231,7 @@ class _Planner:
         cycle, parent = node.cycle(), node.parent
         segment = Segment(node.name, expands=True, cycle=cycle if cycle > 1 else 0)
         segment.reordered = node.reordered and (cycle == 1 or not self._ordered)
-        # Side by side, a task is exactly one inner stream, so units must be single elements.
+        # Side by side, a task is exactly one inner stream, so splits must be single elements.
         if cycle > 1:
             fits = parent.indexed and not parent.sequential
         else:
@@ -249,7 +249,7 @@ class _Planner:
         self, program: Node, segment: Segment, downstream: _Downstream, tasks: int = 0
     ) -> Segment:
         segment.number = len(self.programs)
-        segment.layers = 0 if segment.is_one_task else program.hint_layers
+        segment.layers = 0 if segment.is_one_task else program.state_layers
         segment.ordered = self._ordered or not segment.reordered
         # Rows that a filter has passed on to a batch or a window are not yet final elements.
         unbounded = not (segment.exact or segment.expands) and bool(downstream)
@@ -260,8 +260,10 @@ class _Planner:
             if isinstance(node, Batch) and _concurrency(node):
                 segment.calls_per_element *= node.demand(1) or 1
         self.programs.append(program)
-        post = Post(segment.number, tasks or segment.concurrency or ENDLESS, in_pool=True)
-        self.posts |= {node.number: post for node in program.walk()}
+        assignment = Assignment(
+            segment.number, tasks or segment.concurrency or ENDLESS, in_pool=True
+        )
+        self.assignments |= {node.number: assignment for node in program.walk()}
         self.useful_workers += tasks or segment.concurrency or self._workers
         self.concurrent |= segment.concurrency > 0
         return segment

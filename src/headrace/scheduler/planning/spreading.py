@@ -1,13 +1,13 @@
 """Spreads the members of a few batches or windows over many workers.
 
-A unit of work is at least one element, so an epoch of one batch would keep one worker busy. Such a
+A split of work is at least one element, so an epoch of one batch would keep one worker busy. Such a
 pipeline runs in three segments:
 
     Shares (any worker)  -->  Gather (the coordinator)  -->  Assemble (any worker)
 
 `Shares` makes the members, a few at a time. `Gather` puts those of one element together without
 looking into them. `Assemble` reads that element by position, as a worker otherwise would, but finds
-its members already made. So the output and the hints are those of the usual plan.
+its members already made. So the output and the states are those of the usual plan.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from headrace.operators.selecting import Enumerate, Pick, Slice
 from headrace.operators.shuffling.permutation import Part
 from headrace.worker.metering import metered
 
-# Members that travel cost copies, so whole elements stay the units if they keep the workers busy
+# Members that travel cost copies, so whole elements stay the splits if they keep the workers busy
 # for this much of an epoch.
 BUSY_ENOUGH = 0.7
 
@@ -165,7 +165,7 @@ class Gather(Stage):
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         if cursor.kept:
-            cursor.hint = None
+            cursor.state = None
         element, held = cursor.count, []
         for block in raising(self.parent.stream(run, Cursor(element * self._shares))):
             held += block.rows()
@@ -182,8 +182,8 @@ class Assemble(Node):
         super().__init__(spread.stages[0].name)
         self._stages = spread.stages
 
-    def read_unit(self, unit: Any, run: Run) -> Iterator[Block]:
-        for element, shares in zip(unit.keys.tolist(), unit.rows(), strict=True):
+    def read_split(self, split: Any, run: Run) -> Iterator[Block]:
+        for element, shares in zip(split.keys.tolist(), split.rows(), strict=True):
             members = _Members(self._stages[-1].parent, shares)
             yield from metered(on_top(self._stages, members)).read(np.array([element]), run)
 

@@ -18,10 +18,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from headrace.executors.task_source import Unit, supply_units
 from headrace.graph.node import ENDLESS
-from headrace.graph.state.columns import Hint, row
+from headrace.graph.state.columns import State, row
 from headrace.graph.state.remainder import Span
-from headrace.protocol.messages import FATAL, Call, Cancel, Output, Parcel, Pull, Start
-from headrace.scheduler.flow.credit_window import Credit, Ledger, elements_in
+from headrace.protocol.messages import FATAL, Call, Cancel, Output, PackedBlock, Pull, Start
+from headrace.scheduler.flow.credit_window import Credit, CreditWindow, elements_in
 from headrace.scheduler.flow.task_sizer import LONGEST_TASK_SECONDS, TASK_SECONDS
 from headrace.scheduler.planning.planner import Segment
 from headrace.scheduler.pool import Handle
@@ -41,20 +41,20 @@ _TURN = attrgetter("turn")
 
 
 class Task:
-    def __init__(self, feed: Feed, unit: Unit) -> None:
+    def __init__(self, feed: Feed, split: Unit) -> None:
         self.number = -1  # given anew each time that it is sent to a worker
         self.feed = feed
         self.turn = next(feed.turns)  # its place in the line for workers and credit
-        self.unit = unit
-        self.left = unit.span
-        self.before = row(unit.hints, 0)
-        """What the reader has not got of the unit, and the input's hint where that starts."""
+        self.split = split
+        self.left = split.span
+        self.before = row(split.states, 0)
+        """What the reader has not got of the split, and the input's state where that starts."""
 
         self.calling: tuple[str, int] | None = None
-        self.caution = feed.job.cautions.get((feed.segment.number, unit.span.start))
+        self.bisect_range = feed.job.bisect_ranges.get((feed.segment.number, split.span.start))
         self.worker: Handle | None = None
         self.credits: deque[Credit] = deque()
-        self.parcels: deque[Parcel] = deque()
+        self.blocks: deque[PackedBlock] = deque()
         self.done = self.half_done = False
         self.made = self.nbytes = 0
         self.seconds = 0.0
@@ -62,14 +62,21 @@ class Task:
 
 class Feed:
     def __init__(
-        self, job: Job, segment: Segment, epoch: int, count: int, hint: Hint, *, final: bool = False
+        self,
+        job: Job,
+        segment: Segment,
+        epoch: int,
+        count: int,
+        state: State,
+        *,
+        final: bool = False,
     ) -> None:
         self.job = job
         self.segment = segment
         self.epoch = epoch
         self.final = final
         self.closed = False
-        self.rest, self.resume = segment.input_at(count, hint)
+        self.rest, self.resume = segment.input_at(count, state)
         self._unsupplied = self.rest.count
         self._order: deque[Task] = deque()  # those that the reader has not got past
         self._running: dict[Task, None] = {}
@@ -77,8 +84,8 @@ class Feed:
         self.turns = itertools.count()
         self._opened: list[Task] = []  # those that it reads side by side
         self._supplied = self._all_opened = False
-        self._pace = job.pace_of(segment)
-        self.ledger = Ledger(job, segment, final=final)
+        self._sizer = job.pace_of(segment)
+        self.ledger = CreditWindow(job, segment, final=final)
         self._reader_waits = self._feeder_waits = False
         self._awaited: Task | None = None
         self._readable = threading.Condition(job.lock)
@@ -86,7 +93,7 @@ class Feed:
         job.feeds.append(self)
         job.count_streams()
         if segment.is_one_task:
-            self.add(Unit(None, 1, Span(0, 1, count), resume=hint), 0)
+            self.add(Unit(None, 1, Span(0, 1, count), resume=state), 0)
             self.end_supply()
         elif not segment.takes_calls:
             threading.Thread(
@@ -96,7 +103,7 @@ class Feed:
     # The feeder's side.
 
     def wait_for_room(self) -> tuple[int, int]:
-        """The size of the next unit, and the credit that it will start with."""
+        """The size of the next split, and the credit that it will start with."""
         with self.job.lock:
             while not (self.closed or (room := self._room_for_unit())):
                 self._feeder_waits = True
@@ -105,19 +112,19 @@ class Feed:
                 raise Interrupted
             return room
 
-    def add(self, unit: Unit, credit: int) -> None:
+    def add(self, split: Unit, credit: int) -> None:
         with self.job.lock:
-            task = Task(self, unit)
+            task = Task(self, split)
             self._order.append(task)
-            if unit.outcome is not None:
+            if split.outcome is not None:
                 task.done = True
-                self._store(task, unit.outcome)
+                self._store(task, split.outcome)
             else:
-                self._unsupplied = unit.span.end
+                self._unsupplied = split.span.end
                 self._running[task] = None
                 self._wanting.add(task)
                 if credit:
-                    self._grant(task, unit.length if self.segment.exact else credit)
+                    self._grant(task, split.length if self.segment.exact else credit)
             if self.closed:
                 self._discard()
 
@@ -133,14 +140,14 @@ class Feed:
         if self._supplied or any(task.worker is None for task in self._wanting):
             return None
         if self.resume is not None and running:
-            return None  # a filter may drop all of the unit, and leave the hint to the next
+            return None  # a filter may drop all of the split, and leave the state to the next
         if segment.cycle:
             ahead = len(self._order) <= segment.cycle + self.ledger.least_depth()
             return (1, 0) if len(running) < segment.cycle and ahead else None
         # A task that waits for more credit keeps what it has read, which no account shows.
         if len(running) > self.job.steps_per_worker(segment) * len(self.job.pool.workers):
             return None
-        if segment.concurrency and not self._pace.is_known and self._has_first_calls():
+        if segment.concurrency and not self._sizer.is_known and self._has_first_calls():
             return None
         allowed = self.ledger.allowance(
             due=not self._order and self._starved(),
@@ -150,35 +157,37 @@ class Feed:
         if not allowed:
             return None
         budget = self.job.budget
-        # The next segment pays for each unit too, and a serial one cannot share that cost.
+        # The next segment pays for each split too, and a serial one cannot share that cost.
         block_bytes = budget.block_bytes(segment) * (1 if self.final else 2)
-        size = self._pace.unit_size(block_bytes, budget.step_bytes(segment))
+        size = self._sizer.split_size(block_bytes, budget.step_bytes(segment))
         if segment.concurrency:
-            # A worker's units must keep all its calls going. Larger ones save messages.
+            # A worker's splits must keep all its calls going. Larger ones save messages.
             in_flight = segment.concurrency // self.job.pool.sharers // segment.calls_per_element
-            size = max(size, in_flight // 4, min(in_flight // 2, self._pace.inputs_in(block_bytes)))
-        size = min(size, allowed if segment.exact else self._pace.inputs_for(allowed))
+            size = max(
+                size, in_flight // 4, min(in_flight // 2, self._sizer.inputs_in(block_bytes))
+            )
+        size = min(size, allowed if segment.exact else self._sizer.inputs_for(allowed))
         # An expansion may wait long for a worker, and would keep credit from the others.
         return size, 0 if segment.expands else allowed
 
     def _has_first_calls(self) -> bool:
         """Results of unknown size cannot count against `memory`, so only a few are asked for."""
-        calls = sum(task.unit.length for task in self._running) * self.segment.calls_per_element
+        calls = sum(task.split.length for task in self._running) * self.segment.calls_per_element
         return len(self._running) >= self.job.pool.sharers and calls >= 2 * self.segment.concurrency
 
     # Handing out work.
 
     def _starved(self) -> bool:
-        return not self.job.budget.buffered_parcels if self.final else self._reader_waits
+        return not self.job.budget.buffered_blocks if self.final else self._reader_waits
 
     def _grant(self, task: Task, elements: int) -> None:
         allowed = task.made + sum(credit.elements for credit in task.credits)
         if self.segment.has_streams:  # the reader may need only a few, and needs those soon
             elements = min(elements, FIRST_STREAM_STEP + 2 * allowed)
-        if task.caution is not None:
-            elements = task.caution.limit(task.unit.span.given + allowed, elements)
+        if task.bisect_range is not None:
+            elements = task.bisect_range.limit(task.split.span.given + allowed, elements)
         # Calls that are under way all finish, whatever the size of a step.
-        certain = self._pace.bytes_of(task.unit.length) if self.segment.concurrency else 0
+        certain = self._sizer.bytes_of(task.split.length) if self.segment.concurrency else 0
         task.credits.append(self.ledger.grant(elements, certain))
         if task.worker is not None:
             task.worker.steps += 1
@@ -188,12 +197,12 @@ class Feed:
         budget, segment = self.job.budget, self.segment
         # A call that was declined would be overtaken by the next one for its worker.
         share = ENDLESS if segment.takes_calls else max(1, self._share_of(worker))
-        seconds = max(3 * TASK_SECONDS, 1.4 * self._pace.seconds)
+        seconds = max(3 * TASK_SECONDS, 1.4 * self._sizer.seconds)
         # With a buffer to live on, fewer messages count for more than haste.
         if segment.has_streams:
             longest = LONGEST_TASK_SECONDS if self.final else seconds
-            seconds = min(longest, STREAM_STEP_SECONDS * (1 + 2 * budget.buffered_parcels))
-        until, traced = worker.received_bytes + share, is_traced(task, self.job.cautions)
+            seconds = min(longest, STREAM_STEP_SECONDS * (1 + 2 * budget.buffered_blocks))
+        until, traced = worker.received_bytes + share, is_traced(task, self.job.bisect_ranges)
         return Pull(task.number, elements, budget.step_bytes(segment), seconds, until, traced)
 
     def _share_of(self, worker: Handle) -> int:
@@ -228,7 +237,7 @@ class Feed:
 
     def _is_content(self, task: Task) -> bool:
         segment, credits = self.segment, len(task.credits)
-        if segment.cycle and credits + len(task.parcels) >= MOST_PARCELS_PER_STREAM:
+        if segment.cycle and credits + len(task.blocks) >= MOST_PARCELS_PER_STREAM:
             return True
         return credits >= (2 if segment.has_streams or (segment.expands and task.made) else 1)
 
@@ -242,7 +251,7 @@ class Feed:
         else:
             next_up = task is self._order[0]
             behind = segment.ordered and not next_up
-        due = next_up and self._starved() and not (task.credits or task.parcels)
+        due = next_up and self._starved() and not (task.credits or task.blocks)
         self._all_opened |= self._supplied or len(self._running) >= segment.cycle
         if not (due or self._all_opened or self.job.budget.size is None):
             return False  # the first streams would use up the share of those yet to open
@@ -259,21 +268,21 @@ class Feed:
         start = Start(
             task.number,
             max(0, segment.number),
-            task.unit.contents,
+            task.split.contents,
             self.epoch,
             budget.block_bytes(segment),
-            length=task.unit.length if segment.exact else None,
+            length=task.split.length if segment.exact else None,
             final=self.final,
             movable=not (segment.has_streams or segment.concurrency or segment.takes_calls),
             concurrent=segment.concurrency > 0,
             sharers=self.job.pool.sharers,
-            first=task.unit.span.given if segment.is_one_task else task.unit.span.start,
-            hints=task.unit.hints,
-            resume=task.unit.resume,
+            first=task.split.span.given if segment.is_one_task else task.split.span.start,
+            states=task.split.states,
+            resume=task.split.resume,
             may_block=segment.expands,
             holds_back=(segment.holds_back.start, segment.holds_back.stop),
         )
-        task.unit = task.unit._replace(contents=None)
+        task.split = task.split._replace(contents=None)
         worker.steps += len(task.credits)
         worker.send(start, *(self._pull(task, worker, credit.elements) for credit in task.credits))
         return True
@@ -282,17 +291,17 @@ class Feed:
 
     def on_output(self, task: Task, output: Output) -> None:
         self._wanting.add(task)
-        for parcel in output.parcels:
-            self._store(task, parcel)
-        if output.parcels:
-            self.ledger.step_bytes = sum(parcel.nbytes for parcel in output.parcels)
+        for packed in output.blocks:
+            self._store(task, packed)
+        if output.blocks:
+            self.ledger.step_bytes = sum(packed.nbytes for packed in output.blocks)
         task.seconds += output.seconds
         if self.resume is not None and (task.made or output.ends_task):
             unused = 0 if task.made else self.segment.layers - output.fed
             self.resume = _outer_layers(self.resume, unused)
         if output.ends_task:
             self._finish(task)
-            self._pace.record(task.unit.length, task.made, task.seconds, task.nbytes)
+            self._sizer.record(task.split.length, task.made, task.seconds, task.nbytes)
         elif output.ends_step:
             task.half_done = True
             self._settle(task)
@@ -302,17 +311,17 @@ class Feed:
             task.worker.steps -= len(task.credits)
         self.job.unassign(task)
         self._wanting.add(task)
-        task.unit, task.half_done = task.unit._replace(contents=contents), False
+        task.split, task.half_done = task.split._replace(contents=contents), False
 
-    def on_lost(self, task: Task, error: Parcel) -> None:
+    def on_lost(self, task: Task, error: PackedBlock) -> None:
         self._store(task, error)
         self._finish(task)
 
-    def _store(self, task: Task, parcel: Parcel) -> None:
-        task.parcels.append(parcel)
-        task.made += elements_in(parcel)
-        task.nbytes += parcel.nbytes
-        self.ledger.made(parcel, task.credits[0] if task.credits else None)
+    def _store(self, task: Task, packed: PackedBlock) -> None:
+        task.blocks.append(packed)
+        task.made += elements_in(packed)
+        task.nbytes += packed.nbytes
+        self.ledger.made(packed, task.credits[0] if task.credits else None)
 
     def _settle(self, task: Task) -> None:
         self.ledger.settle(task.credits.popleft())
@@ -326,7 +335,7 @@ class Feed:
         del self._running[task]
         self._wanting.discard(task)
         self.job.unassign(task)
-        if not (task.parcels or (self.segment.cycle and self.segment.ordered)):
+        if not (task.blocks or (self.segment.cycle and self.segment.ordered)):
             self._order.remove(task)
 
     # The reader's side.
@@ -341,43 +350,43 @@ class Feed:
         busy = any(task.credits for task in self._running)
         return not busy and (self._supplied or self._feeder_waits or self.segment.takes_calls)
 
-    def pop(self) -> Parcel | None:
-        """The next parcel, if it is here."""
+    def pop(self) -> PackedBlock | None:
+        """The next block, if it is here."""
         task = self._next_with_parcels()
         if task is None:
             return None
-        parcel = self._pop_from(task)
-        if self.segment.reordered and parcel.kind != FATAL:
-            hints = out_of_order.hints_of(parcel, task, self._order, self._unsupplied)
-            parcel = parcel._replace(hints=hints)
-        if task.done and not task.parcels:
+        packed = self._pop_from(task)
+        if self.segment.reordered and packed.kind != FATAL:
+            states = out_of_order.states_of(packed, task, self._order, self._unsupplied)
+            packed = packed._replace(states=states)
+        if task.done and not task.blocks:
             self._order.remove(task)
-        return parcel
+        return packed
 
     def _next_with_parcels(self) -> Task | None:
         if self.segment.ordered:
-            return self._order[0] if self._order and self._order[0].parcels else None
-        return next((task for task in self._order if task.parcels), None)
+            return self._order[0] if self._order and self._order[0].blocks else None
+        return next((task for task in self._order if task.blocks), None)
 
-    def _pop_from(self, task: Task) -> Parcel:
-        parcel = task.parcels.popleft()
-        self.ledger.read(parcel)
+    def _pop_from(self, task: Task) -> PackedBlock:
+        packed = task.blocks.popleft()
+        self.ledger.read(packed)
         if self.segment.cycle and not task.done:  # it is now the last in line for credit
             task.turn = next(self.turns)
             self._wanting.add(task)
-        return parcel
+        return packed
 
     def _has_news(self) -> bool:
         if self.closed:
             return True
         if self._awaited is not None:
-            return self._awaited.done or bool(self._awaited.parcels)
+            return self._awaited.done or bool(self._awaited.blocks)
         if self.segment.cycle and self.segment.ordered:
             return self._supplied or bool(self._order)
         return self.ended or self._next_with_parcels() is not None
 
     def _wait(self, task: Task | None) -> None:
-        """Returns once `task`, or the feed as a whole, has a parcel or has ended."""
+        """Returns once `task`, or the feed as a whole, has a packed block or has ended."""
         with self.job.lock:
             self._awaited = task
             ready = self._has_news()
@@ -392,23 +401,23 @@ class Feed:
         if self.closed:
             raise Interrupted
 
-    def next_parcel(self, task: Task | None = None) -> Parcel | None:
+    def next_block(self, task: Task | None = None) -> PackedBlock | None:
         self._wait(task)
         with self.job.lock:
             if self.closed:
                 raise Interrupted
-            parcel = self.pop() if task is None else self._pop_from(task) if task.parcels else None
+            packed = self.pop() if task is None else self._pop_from(task) if task.blocks else None
             self.job.schedule()
-            return parcel
+            return packed
 
     def next_stream(self) -> Task | None:
-        """For a reader that takes parcels from several tasks in turn."""
+        """For a reader that takes blocks from several tasks in turn."""
         self._wait(None)
         with self.job.lock:
             if not self._order:
                 return None
             task = self._order.popleft()
-            self._opened = [t for t in (*self._opened, task) if t.parcels or not t.done]
+            self._opened = [t for t in (*self._opened, task) if t.blocks or not t.done]
             self.job.schedule()
             return task
 
@@ -426,11 +435,11 @@ class Feed:
         for task in list(self._running):
             if task.worker is not None:
                 task.worker.send(Cancel(task.number))
-            elif isinstance(task.unit.contents, Parcel):
-                self.job.codec.receive(task.unit.contents)
+            elif isinstance(task.split.contents, PackedBlock):
+                self.job.codec.receive(task.split.contents)
             self._finish(task)
         for task in (*self._order, *self._opened):
-            while task.parcels:
+            while task.blocks:
                 self.job.codec.receive(self._pop_from(task))
         self._order.clear()
 
@@ -441,5 +450,5 @@ class Feed:
         self.close()
 
 
-def _outer_layers(hint: Hint, count: int) -> Hint:
-    return (hint[0], _outer_layers(hint[1], count - 1), *hint[2:]) if hint and count else None
+def _outer_layers(state: State, count: int) -> State:
+    return (state[0], _outer_layers(state[1], count - 1), *state[2:]) if state and count else None

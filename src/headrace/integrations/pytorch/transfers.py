@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.api.loading.device_transfer import Placement
+from headrace.api.loading.device_transfer import DeviceTransfer
 from headrace.data import tensors
 from headrace.data.trees import describe_path
 from headrace.integrations.arrays import map_arrays
@@ -29,7 +29,7 @@ def device_named(name: str) -> Any:
         raise ValueError(f"prefetch got to={name!r}, which torch does not know: {error}") from None
 
 
-def torch_placement(device: Any) -> Placement:
+def torch_transfer(device: Any) -> DeviceTransfer:
     if device is None:
         return AsTensors()
     if device.type not in ("cpu", "meta"):
@@ -78,12 +78,12 @@ def as_tensor(array: Any, path: str) -> Any:
     return tensors.from_array(array, name)
 
 
-class AsTensors(Placement):
+class AsTensors(DeviceTransfer):
     def start(self, element: Any) -> Any:
         return map_arrays(as_tensor, element)
 
 
-class ToDevice(Placement):
+class ToDevice(DeviceTransfer):
     def __init__(self, device: Any) -> None:
         self._device = device
 
@@ -91,7 +91,7 @@ class ToDevice(Placement):
         return map_arrays(lambda array, path: as_tensor(array, path).to(self._device), element)
 
 
-class Pinning(Placement):
+class Pinning(DeviceTransfer):
     """The base of those that copy to pinned memory, on a thread beside the step."""
 
     starts_on_a_thread = True

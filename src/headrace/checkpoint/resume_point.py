@@ -3,15 +3,15 @@
 from typing import NamedTuple
 
 from headrace.graph.context.skips import Skip
-from headrace.graph.state.columns import Hint
+from headrace.graph.state.columns import State
 
 
-class Place(NamedTuple):
+class ResumePoint(NamedTuple):
     """Where a job begins."""
 
     epoch: int = 0
     taken: int = 0
-    hint: Hint = None
+    state: State = None
     offset: int = 0
     """For the pipeline's `shard`, in an epoch that began on another number of ranks."""
 
@@ -19,12 +19,12 @@ class Place(NamedTuple):
     """Whether elements may have overtaken each other in this epoch."""
 
     mixed: str = ""
-    """The eras of the pipeline's named mix, as JSON, in an epoch in which that has changed."""
+    """The phases of the pipeline's named mix, as JSON, in an epoch in which that has changed."""
 
     skips: tuple[Skip, ...] = ()
     """The elements ahead that `skip_errors` has dropped before."""
 
-    before: "Place | None" = None
+    before: "ResumePoint | None" = None
     """Where the pass before this one was left, if a source has a state of its own. It may change
     that as a pass ends, so a worker that has not run that pass must finish it first."""
 
