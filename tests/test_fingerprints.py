@@ -16,7 +16,8 @@ from headrace.operators.calls import concurrent
 from headrace.support.tags import tag_of, tagged
 
 NOT_IN_THE_OUTPUT = {
-    "concurrency",
+    "traits",
+    "output",
     "default_seed",
     "same_lengths",
     "_fixed_cost",
@@ -24,8 +25,6 @@ NOT_IN_THE_OUTPUT = {
     "_iterable",
     "_held_length",
     "_as_tuple",
-    "recount",
-    "recounts",
 }
 """The attributes that no tag lists, because the same elements come whatever they hold."""
 

@@ -129,7 +129,8 @@ def test_a_cut_that_nothing_crosses_is_allowed(make):
 
 
 def test_repeated_data_is_not_split():
-    for repeated in (data().repeat(2), hr.concat([data(), shuffled().repeat(3).map(abs)])):
+    joined = hr.concat([data(), shuffled().repeat(3).map(abs)])
+    for repeated in (data().repeat(2), data().repeat(2).enumerate(), joined):
         with pytest.raises(hr.PipelineError, match="Split first, then repeat"):
             repeated.split([0.8, 0.2])
 

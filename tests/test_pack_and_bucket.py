@@ -11,7 +11,7 @@ from resuming import check_every_step, saved, states_and_elements
 from support import assert_same, full_text, until_error
 
 import headrace as hr
-from headrace.graph.state.cursor import Log, Marks
+from headrace.graph.state.logs import Marks, StateLog
 
 
 def documents(lengths):
@@ -176,12 +176,12 @@ def test_logs_stay_bounded_while_a_bucket_waits(grouper, monkeypatch):
         hr.mix({"a": hr.range(10**9).filter(np.isreal)}).filter(np.isreal).map(document)
     )
     logs = []
-    for kind in (Log, Marks):
+    for kind in (StateLog, Marks):
         monkeypatch.setattr(kind, "__init__", noting(kind.__init__, logs))
     with dataset.prefetch(workers=0) as loader:
         for _ in itertools.islice(loader, 8000):
             pass
-        entries = [len(log._pieces if isinstance(log, Log) else log._counts) for log in logs]
+        entries = [len(log._pieces if isinstance(log, StateLog) else log._counts) for log in logs]
     assert 0 < max(entries) < 600
     assert sum(count > 6 for count in entries) <= 1  # only the stage's own, for one block
 

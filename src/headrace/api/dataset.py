@@ -14,7 +14,9 @@ from headrace.api.checks.held_out import kept_apart, taken_apart
 from headrace.api.loading.loader import Loader
 from headrace.cache import memory
 from headrace.cache.disk import DiskCache
+from headrace.graph.access import RandomAccess
 from headrace.graph.node import Node, Recipe
+from headrace.graph.traits import look_at_sources
 from headrace.operators import (
     batching,
     expand,
@@ -27,7 +29,6 @@ from headrace.operators import (
     transform,
     windowing,
 )
-from headrace.operators.checks.recounting import recount
 from headrace.operators.packing import bucket, pack
 from headrace.operators.shuffling import high_water, permutation
 from headrace.support.arguments import type_name, whole_number
@@ -39,7 +40,7 @@ U = TypeVar("U")
 
 def wrap(node: Node) -> Dataset[Any]:
     """The dataset over `node`: an `Indexed` if the node allows."""
-    return Indexed(node) if node.indexed else Dataset(node)
+    return Indexed(node) if node.output.indexed else Dataset(node)
 
 
 def _expansion(
@@ -267,7 +268,7 @@ class Dataset(Recipe, Generic[T_co]):
         >>> list(hr.range(10).take(2))
         [0, 1]
         """
-        first = selecting.Span("take", self._node, 0, whole_number(n, "take's n", 0))
+        first = selecting.TakeOrSkip("take", self._node, 0, whole_number(n, "take's n", 0))
         return type(self)(taken_apart(first))
 
     def skip(self, n: int) -> Self:
@@ -276,7 +277,7 @@ class Dataset(Recipe, Generic[T_co]):
         >>> list(hr.range(10).skip(8))
         [8, 9]
         """
-        rest = selecting.Span("skip", self._node, whole_number(n, "skip's n", 0), None)
+        rest = selecting.TakeOrSkip("skip", self._node, whole_number(n, "skip's n", 0), None)
         return type(self)(kept_apart(rest, "skip"))
 
     def shard(
@@ -478,9 +479,10 @@ class Indexed(Dataset[T_co]):
     """
 
     __slots__ = ()
+    _node: RandomAccess
 
     def __len__(self) -> int:
-        recount(self._node)
+        look_at_sources(self._node.output)
         return plain.length(self._node)
 
     def __bool__(self) -> bool:

@@ -9,17 +9,19 @@ from typing import Any
 import numpy as np
 
 from headrace.api import unfinished
+from headrace.graph.access import RandomAccess
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import Scope, active_scope, close_iterator, current_scope
 from headrace.graph.node import ENDLESS, Node
-from headrace.operators.checks.recounting import recount
+from headrace.graph.prepass import has_prepass
+from headrace.graph.traits import look_at_sources
 from headrace.operators.selecting import position_of
 from headrace.support.wording import printable
 
 
 def elements(node: Node) -> Iterator[Any]:
-    if node.recounts:
-        recount(node)
+    if node.output.watches:
+        look_at_sources(node.output)
     iterator = _elements(node)
     unfinished.iterators.add(iterator)
     return iterator
@@ -42,7 +44,7 @@ def _elements(node: Node) -> Generator[Any, None, None]:
 
 
 def _only_chooses(node: Node) -> bool:
-    return node.in_memory and not node.has_prepass
+    return node.output.in_memory and not has_prepass(node)
 
 
 def length(node: Node) -> int:
@@ -52,7 +54,7 @@ def length(node: Node) -> int:
     return count
 
 
-def element_at(node: Node, index: int) -> Any:
+def element_at(node: RandomAccess, index: int) -> Any:
     positions = np.array([position_of(index, node.length())])
     [block] = node.read(positions, Run(current_scope(), lends=_only_chooses(node)))
     return block.rows()[0]

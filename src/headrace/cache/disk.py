@@ -13,18 +13,18 @@ from typing import Any
 from headrace.cache import disk_store
 from headrace.cache.disk_file import MappedFile, drafting
 from headrace.cache.fingerprints import fingerprint
-from headrace.cache.memory import Cache
+from headrace.cache.memory import CACHE_FIELDS, Cache
 from headrace.data.blocks import Block
+from headrace.graph.interfaces import Sharding
 from headrace.graph.node import Node
-from headrace.graph.prepass import PrePass
-from headrace.operators.sharding import Shard
+from headrace.graph.prepass import PrePass, origins_of
 from headrace.support.arguments import type_name
-from headrace.support.tags import NODE, tagged
+from headrace.support.tags import tagged
 
 _OUT_OF_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
-@tagged("operators.disk_cache.node.DiskCache", f"{NODE} _stages hidden=prepass")
+@tagged("operators.disk_cache.node.DiskCache", CACHE_FIELDS)
 class DiskCache(Cache):
     def __init__(self, parent: Node, folder: Any) -> None:
         super().__init__(parent)
@@ -50,9 +50,8 @@ def _folder(given: Any) -> Path:
 
 def _file_name(node: Node) -> str:
     """Ranks that cache their own parts can share a folder."""
-    while not isinstance(node, Shard):
-        inputs = (node.prepass.origin,) if isinstance(node, Cache) else node.inputs
-        sharded = [each for each in inputs if each is not None and each.sharded]
+    while not isinstance(node, Sharding):
+        sharded = [each for each in origins_of(node) if each.output.sharded]
         if not sharded:
             return "data.cache"
         node = sharded[0]

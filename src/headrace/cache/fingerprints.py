@@ -29,6 +29,7 @@ import numpy as np
 from headrace.cache.named_files import data_files_among, files_named_in, is_collection
 from headrace.cache.revisions import revised
 from headrace.graph.context.shared import Shared
+from headrace.graph.interfaces import UserSource
 from headrace.graph.node import Node
 from headrace.support.modules import is_installed, is_library_file, usual_name
 from headrace.support.system.file_version import FileVersion, mapped_at
@@ -66,7 +67,7 @@ class _NamedFiles:
         if self._within is not None and height >= self._within:
             return
         self._within = None
-        if isinstance(value, Node) and type(items := getattr(value, "elements", None)) is tuple:
+        if isinstance(value, UserSource) and type(items := value.dataset) is tuple:
             self._found.update(files_named_in(items))  # however few, a source's are a collection
         elif is_collection(value):
             self._found.update(files_named_in(value))

@@ -15,34 +15,39 @@ from headrace.cache.tables import Layout, as_records, read_table_or_rest
 from headrace.data import tensors
 from headrace.data.blocks import Block, Rows, raising
 from headrace.data.keys import Keys, Positions
+from headrace.graph.access import RandomAccess
 from headrace.graph.context.run import Run
 from headrace.graph.describing import describe
 from headrace.graph.node import Node
-from headrace.graph.prepass import PrePass, refuse_epoch_dependent
+from headrace.graph.prepass import NeedsPrePass, PrePass, refuse_epoch_dependent
+from headrace.graph.traits import Role, Traits
 from headrace.operators.calls.calling import call_rows
 from headrace.operators.sources import read_only
 from headrace.support.system.memory_file import MemoryFile
-from headrace.support.tags import NODE, tagged
+from headrace.support.tags import SOURCE, tagged
 
 Array = np.ndarray[Any, Any]
 
+CACHE_FIELDS = (
+    f"{SOURCE} random_stages=output.random_stages repeats=output.repeats sharded=output.sharded "
+    "padded=output.padded hides_filler=output.hides_filler _stages hidden=prepass"
+)
 
-@tagged("operators.caching.Cache", f"{NODE} _stages hidden=prepass")
-class Cache(Node):
+
+@tagged("operators.caching.Cache", CACHE_FIELDS)
+class Cache(NeedsPrePass, RandomAccess):
     """Its input is read only by the pre-pass, so it is not among `inputs`."""
 
-    indexed = True
-    in_memory = True
-    prepass: PrePass[Any]
+    traits = Traits(Role.CACHE, in_memory=True)
 
     def __init__(self, parent: Node) -> None:
         super().__init__("cache")
-        if parent.endless:
+        if parent.output.endless:
             raise ValueError("cache expected data with an end. Write .cache().repeat().")
         refuse_epoch_dependent(parent, "cache")
-        self.random_stages, self.repeats = parent.random_stages, parent.repeats
-        self.sharded, self.padded = parent.sharded, parent.padded
-        self.hides_filler = parent.hides_filler
+        self.output = parent.output._replace(
+            indexed=True, has_length=True, in_memory=True, depth=1, watches=()
+        )
         self._stages = [describe(node) for node in parent.walk()]
         self.prepass = PrePass(f"Caching {parent.name}", parent, _Store)
 

@@ -1,4 +1,4 @@
-"""Saved states: a loader's place as JSON, and the checks that it fits the loader it is given to.
+"""Saved states: a loader's position as JSON, and the checks that it fits the loader it is given to.
 
 Every field is a scalar or a list of text, and the same fields are always there, so that checkpoint
 libraries which flatten or retype nested values leave a state whole.
@@ -10,20 +10,20 @@ import re
 import zlib
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 from headrace.checkpoint import changed_mix
+from headrace.checkpoint.elastic_sharding import ElasticShard
 from headrace.checkpoint.resume_point import ResumePoint
 from headrace.checkpoint.source_checks import Sources
 from headrace.graph.context import skips
 from headrace.graph.context.skips import Skip
 from headrace.graph.describing import describe
-from headrace.graph.node import ElementWise, Node
-from headrace.graph.reordering import on_top, reordered
-from headrace.graph.state import columns
-from headrace.operators.batching import Batch
-from headrace.operators.filtering import SkipErrors
-from headrace.operators.sharding import Shard
+from headrace.graph.interfaces import Sharding, named_mix
+from headrace.graph.node import Node
+from headrace.graph.reordering import reordered
+from headrace.graph.state.records import as_record, as_text, from_text
+from headrace.graph.traits import Role
 from headrace.support.arguments import type_name
 from headrace.support.errors import StateError
 from headrace.support.system.ranks import in_step
@@ -52,31 +52,6 @@ _SINCE_VERSION_2: dict[str, type] = {
 _RANK_ARGUMENTS = re.compile(r"^shard\(.*|^batch\(n=\d+")
 
 
-class ElasticShard(NamedTuple):
-    """A `shard` of an `Indexed` with only maps and one batch after it. Then all ranks take from
-    one sequence at one pace, and how far they have got says all, on any number of ranks."""
-
-    shard: Shard
-    after: list[Node]
-    """Last first."""
-
-    per_step: int
-
-    @classmethod
-    def of(cls, node: Node) -> ElasticShard | None:
-        after: list[Node] = []
-        while node.indexed and isinstance(node, ElementWise | Batch):
-            after.append(node)
-            node = node.parent
-        sizes = [stage.demand(1) or 1 for stage in after if isinstance(stage, Batch)]
-        if not (isinstance(node, Shard) and node.indexed) or len(sizes) > 1:
-            return None
-        return cls(node, after, node.count * max(sizes, default=1))
-
-    def from_offset(self, offset: int) -> Node:
-        return on_top(self.after, self.shard.after(offset))
-
-
 def resumed(node: Node, start: ResumePoint) -> Node:
     """The pipeline as it runs in the rest of the epoch of `start`."""
     node = changed_mix.in_phases(node, start.mixed)
@@ -87,10 +62,10 @@ def resumed(node: Node, start: ResumePoint) -> Node:
 
 def skipping_stages(node: Node, *, is_read_again: bool = False) -> Iterator[int]:
     """The number of each `skip_errors` whose input a resume may read again."""
-    if is_read_again and isinstance(node, SkipErrors):
+    if is_read_again and node.traits.role is Role.SKIP_ERRORS:
         yield node.number
     for each in node.inputs:
-        yield from skipping_stages(each, is_read_again=is_read_again or node.reads_again)
+        yield from skipping_stages(each, is_read_again=is_read_again or node.traits.reads_again)
 
 
 class StateFormat:
@@ -136,7 +111,7 @@ class StateFormat:
         self._sources.load_own_states(state.get("datasets", ""))
         before = state.get("before")
         return start._replace(
-            before=ResumePoint(*columns.parse(before)) if before else None, is_loaded=True
+            before=as_record(ResumePoint, from_text(before)) if before else None, is_loaded=True
         )
 
     def _check_rank(self, state: Mapping[str, Any], start: ResumePoint) -> None:
@@ -144,8 +119,10 @@ class StateFormat:
         node, own = self._node, self._rank
         if own is None or state.get("rank", own.number) == own.number:
             return
-        is_one_count = node.indexed and not start.reordered  # which ranks in step have in common
-        is_told_apart = any(type(each) is Shard and each.count > 1 for each in node.walk())
+        is_one_count = (
+            node.output.indexed and not start.reordered
+        )  # which ranks in step have in common
+        is_told_apart = any(isinstance(each, Sharding) and each.count > 1 for each in node.walk())
         has_own = state["datasets"] or state["before"]
         if (has_own or (start.is_within_epoch and not is_one_count)) and not is_told_apart:
             raise StateError(
@@ -154,27 +131,37 @@ class StateFormat:
             )
 
     def _start_of(self, state: Mapping[str, Any]) -> ResumePoint:
-        pipeline, mixed = _pinned_alike(state, self._pipeline), state["mixed"]
-        found = None if pipeline == self._pipeline else changed_mix.named_mix(self._node)
-        if found is not None:
-            at = len(pipeline) - len(found[1]) - 1
-            own_at = len(self._pipeline) - len(found[1]) - 1
-            before = changed_mix.inputs_in(pipeline, at, found[0].seed)
-            if before is not None and pipeline[at] != self._pipeline[own_at]:
-                now = changed_mix.inputs_in(self._pipeline, own_at, found[0].seed) or {}
-                for name in sorted(before.keys() & now.keys()):
-                    advice = f" For new data, give the mix's input {name!r} a new name."
-                    _compare(before[name].lines, now[name].lines, advice, first=before[name].first)
-                start = self._place(state, self._pipeline[: own_at + 1] + pipeline[at + 1 :])
-                if not (start.taken or start.offset):
-                    return start
-                node = resumed(self._node, start)
-                mixed = changed_mix.changed(node, (start.taken, start.state), mixed, before)
-                renumbered = changed_mix.renumbered(start.skips, before, now, own_at - at)
-                return start._replace(mixed=mixed, skips=renumbered)
-        return self._place(state, pipeline)._replace(mixed=mixed)
+        pipeline = _pinned_alike(state, self._pipeline)
+        start = None if pipeline == self._pipeline else self._in_changed_mix(state, pipeline)
+        return start or self._resume_point(state, pipeline)._replace(mixed=state["mixed"])
 
-    def _place(self, state: Mapping[str, Any], pipeline: list[str]) -> ResumePoint:
+    def _in_changed_mix(self, state: Mapping[str, Any], saved: list[str]) -> ResumePoint | None:
+        """None unless the `saved` pipeline had another form of this one's named mix."""
+        found, own = named_mix(self._node), self._pipeline
+        if found is None or len(saved) <= len(found[1]):
+            return None
+        mix, after = found
+        at, own_at = len(saved) - len(after) - 1, len(own) - len(after) - 1
+        before = mix.inputs_in(saved[at])
+        if before is None or saved[at] == own[own_at]:
+            return None
+        then, now = map(changed_mix.lines_of, (before, mix.inputs_in(own[own_at]) or {}))
+        for name in sorted(then.keys() & now.keys()):
+            advice = f" For new data, give the mix's input {name!r} a new name."
+            old, new = then[name], now[name]
+            _compare(
+                saved[old.start : old.stop], own[new.start : new.stop], advice, first=old.start
+            )
+        start = self._resume_point(state, own[: own_at + 1] + saved[at + 1 :])
+        if not start.is_within_epoch:
+            return start
+        node = resumed(self._node, start)
+        return start._replace(
+            mixed=changed_mix.phases_from(node, start.position, state["mixed"], before),
+            skips=changed_mix.renumbered(start.skips, then, now, own_at - at),
+        )
+
+    def _resume_point(self, state: Mapping[str, Any], pipeline: list[str]) -> ResumePoint:
         epoch, dealt = state["epoch"], state["dealt"]
         elastic = self._elastic
         is_of_one_rank = state["reordered"] or (state["taken"] and not dealt)
@@ -182,7 +169,7 @@ class StateFormat:
             _compare(pipeline, self._pipeline, self._advice(state))
             offset = dealt % elastic.per_step if elastic else 0
             operator_state, skipped = (
-                columns.parse(state["hint"]),
+                from_text(state["hint"]),
                 skips.parse(state.get("skips", "")),
             )
             return ResumePoint(
@@ -190,7 +177,7 @@ class StateFormat:
             )
         kept = len(self._pipeline) - len(elastic.after) - 1
         _compare(pipeline, self._pipeline, "", lenient_from=kept)
-        return _resharded(elastic, epoch, dealt)
+        return elastic.resume_point(epoch, dealt)
 
     def _advice(self, state: Mapping[str, Any]) -> str:
         if not any(line.startswith("shard(") for line in state["pipeline"]):
@@ -203,8 +190,8 @@ class StateFormat:
         )
 
 
-def _as_text(place: ResumePoint) -> str:
-    return columns.as_text(place[:3])
+def _as_text(point: ResumePoint) -> str:
+    return as_text(point[:3])
 
 
 def _pinned_alike(state: Mapping[str, Any], own: list[str]) -> list[str]:
@@ -219,21 +206,6 @@ def _pinned_alike(state: Mapping[str, Any], own: list[str]) -> list[str]:
         if line == f"epoch(k={state['epoch']})" and saved[number : number + 1] != [line]:
             saved.insert(number, line)
     return saved if len(saved) == len(own) else state["pipeline"]
-
-
-def _resharded(elastic: ElasticShard, epoch: int, dealt: int) -> ResumePoint:
-    taken, offset = divmod(dealt, elastic.per_step)
-    if dealt >= elastic.shard.parent.length():
-        return ResumePoint(epoch, taken + 1)
-    try:
-        elastic.from_offset(offset).length()
-    except ValueError:
-        left = elastic.shard.parent.length() - dealt
-        raise StateError(
-            f"The state leaves {left:,} elements of its epoch, which do not divide evenly among "
-            f'{elastic.shard.count} ranks. Give shard a remainder: "drop", "pad" or "keep".'
-        ) from None
-    return ResumePoint(epoch, taken, None, offset)
 
 
 def _check_whole(state: Any) -> None:

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from headrace.graph.context.skips import Skip
-from headrace.graph.state.columns import State
+from headrace.graph.state.records import State, StreamPosition
 
 
 class ResumePoint(NamedTuple):
-    """Where a job begins."""
+    """Where a pass over the data begins."""
 
     epoch: int = 0
     taken: int = 0
@@ -30,6 +30,10 @@ class ResumePoint(NamedTuple):
 
     is_loaded: bool = False
     """Whether it comes from a saved state, and the workers know nothing of it."""
+
+    @property
+    def position(self) -> StreamPosition:
+        return StreamPosition(self.taken, self.state)
 
     @property
     def is_within_epoch(self) -> bool:

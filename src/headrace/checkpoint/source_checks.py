@@ -10,11 +10,12 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 
+from headrace.graph.interfaces import UserSource, user_sources
 from headrace.graph.node import Node
+from headrace.graph.prepass import origins_of
 from headrace.graph.state import own_state
-from headrace.graph.state.columns import Unsavable
+from headrace.graph.state.records import Unsavable
 from headrace.operators.checks.orders import is_reordered, orders_of
-from headrace.operators.sources import Arrays, Items
 from headrace.support.errors import StateError
 
 
@@ -23,7 +24,7 @@ class Sources:
         nodes = list(_sources_of(pipeline))
         self._orders = [(node, orders_of(node)) for node in nodes]
         self.orders = " ".join(dict.fromkeys(pair for _, pairs in self._orders for pair in pairs))
-        held = (node.elements for node in pipeline.walk() if isinstance(node, Items))
+        held = (node.dataset for node in user_sources(pipeline) if node.output.indexed)
         self._stateful = list(filter(own_state.has_own_state, held))
 
     def check_orders(self, saved: str) -> None:
@@ -54,8 +55,8 @@ class Sources:
 
 
 def _sources_of(node: Node) -> Iterator[Node]:
-    for stage in node.walk():
-        if isinstance(stage, Items | Arrays):
-            yield stage
-        elif not stage.inputs and stage.prepass is not None and stage.prepass.origin is not None:
-            yield from _sources_of(stage.prepass.origin)  # A cache keeps the order of its input.
+    """A cache keeps the order of its input, so the sources behind one count too."""
+    for origin in origins_of(node):
+        yield from _sources_of(origin)
+    if isinstance(node, UserSource):
+        yield node

@@ -6,11 +6,9 @@ import math
 from collections.abc import Iterator
 
 from headrace.diagnosis.facts import Facts, Work
-from headrace.operators.calls.calling import RowWise
-from headrace.operators.expand import ExpandByFunction
-from headrace.operators.filtering import Filter
-from headrace.operators.mapping import Map
-from headrace.operators.sources import Generate
+from headrace.graph.access import is_generator
+from headrace.graph.node import Node
+from headrace.graph.traits import Role
 
 MOSTLY_WAITING = 0.7
 QUICK_CALL_SECONDS = 50e-6
@@ -28,14 +26,14 @@ def advice_for(stage: Work, facts: Facts, factor: float) -> tuple[str, ...]:
 def _widening(stage: Work, facts: Facts, factor: float) -> Iterator[str]:
     node, wanted = stage.node, math.ceil(1.2 * factor * stage.width)
     waits = stage.blocked > MOSTLY_WAITING * stage.seconds
-    if node.concurrency > 1 and waits:
-        yield f"Raise the concurrency of {stage.label} from {node.concurrency} to about {wanted}."
-    elif isinstance(node, Map) and waits:
+    if node.traits.concurrency > 1 and waits:
+        yield f"Raise the concurrency of {stage.label} from {node.traits.concurrency} to about {wanted}."
+    elif node.traits.role is Role.MAP and waits:
         calls = min(MOST_SUGGESTED_CALLS, 2 * wanted)
         yield f"{stage.label} mostly waits, so let its calls overlap: map(fn, concurrency={calls})."
     elif not facts.workers:
         return
-    elif isinstance(node, Generate) or (stage.assignment.most == 1 and stage.assignment.in_pool):
+    elif is_generator(node) or (stage.assignment.most == 1 and stage.assignment.in_pool):
         yield (
             "A generator runs on one worker, so more workers would not help. Move its work into a "
             "map after it, or run several: hr.range(n).interleave(fn)."
@@ -45,7 +43,7 @@ def _widening(stage: Work, facts: Facts, factor: float) -> Iterator[str]:
             f"{stage.label} depends on order and runs on one thread, so more workers would not "
             "help. Move its work into a map, or cache() before it so that it works by position."
         )
-    elif isinstance(node, ExpandByFunction) and stage.assignment.most <= facts.workers:
+    elif node.traits.role is Role.GENERATE and stage.assignment.most <= facts.workers:
         yield f"Only {stage.assignment.most} of its iterators are open at once. Raise interleave's cycle."
     elif facts.mode == "thread" and not waits:
         yield 'Threads share one GIL with the consumer. Use mode="process".'
@@ -60,8 +58,7 @@ def _widening(stage: Work, facts: Facts, factor: float) -> Iterator[str]:
 
 def _batching(stage: Work, facts: Facts) -> Iterator[str]:
     def is_quick(work: Work) -> bool:
-        per_row = isinstance(work.node, RowWise) and work.node.step is not None
-        return per_row and 0 < work.seconds_each < QUICK_CALL_SECONDS
+        return work.node.traits.calls_by_row and 0 < work.seconds_each < QUICK_CALL_SECONDS
 
     quick = [
         work for work in facts.stages if is_quick(work) and work.assignment == stage.assignment
@@ -75,10 +72,10 @@ def _batching(stage: Work, facts: Facts) -> Iterator[str]:
 
 
 def _filtering(stage: Work, facts: Facts) -> Iterator[str]:
-    if isinstance(stage.node, Filter) or not stage.node.inputs:
+    if _filters_a_stream(stage.node) or not stage.node.inputs:
         return
     for later in facts.stages:
-        drops = isinstance(later.node, Filter) and 2 * later.elements_out < later.elements_in
+        drops = _filters_a_stream(later.node) and 2 * later.elements_out < later.elements_in
         if drops and stage.node in later.node.walk():
             share = 1 - later.elements_out / later.elements_in
             yield (
@@ -88,20 +85,30 @@ def _filtering(stage: Work, facts: Facts) -> Iterator[str]:
             return
 
 
+def _filters_a_stream(node: Node) -> bool:
+    return node.traits.role is Role.FILTER and not node.output.indexed
+
+
+def _is_map_or_filter(node: Node) -> bool:
+    return node.traits.role is Role.MAP or (
+        _filters_a_stream(node) and not node.traits.seeds_globals
+    )
+
+
 def _caching(stage: Work, facts: Facts) -> Iterator[str]:
-    if stage.once or stage.node.endless or stage.node.in_memory or isinstance(stage.node, Generate):
+    if stage.once or stage.node.output.endless or stage.node.output.in_memory:
         return
-    if any(isinstance(node, Generate | ExpandByFunction) for node in stage.node.walk()):
+    if any(node.traits.role is Role.GENERATE for node in stage.node.walk()):
         return  # nobody can tell whether those end, or give the same again
-    if stage.node.epoch_dependent is None:
+    if stage.node.output.epoch_dependent is None:
         last = stage
         for later in facts.stages[facts.stages.index(stage) + 1 :]:
-            if not isinstance(later.node, RowWise) or later.node.inputs != (last.node,):
+            if not _is_map_or_filter(later.node) or later.node.inputs != (last.node,):
                 break
             last = later
         yield (
             f"Its output is the same in every epoch, so cache() after {last.label} would compute "
             "it once; cache(path) if it is too large for memory."
         )
-    elif stage.node.epoch_dependent == "shuffle" and isinstance(stage.node, RowWise):
+    elif stage.node.output.epoch_dependent == "shuffle" and _is_map_or_filter(stage.node):
         yield f"Move the shuffle after {stage.label}, and cache() between them to compute it once."

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from headrace.cache.memory import Cache
 from headrace.diagnosis.consumption import Consumption
 from headrace.diagnosis.facts import Facts, Work
 from headrace.diagnosis.stats import StageStats, Stats
 from headrace.diagnosis.verdict import judge
+from headrace.graph.access import is_read_by_position
 from headrace.graph.context.scope import IDLE
 from headrace.graph.node import Node
+from headrace.graph.traits import Role
 from headrace.protocol.messages import Report, Settings, Taken
 from headrace.scheduler.planning.planner import Assignment
 from headrace.scheduler.planning.prepasses import Pass
@@ -47,7 +48,7 @@ class Observation(NamedTuple):
     def fill_level(self) -> tuple[float, str]:
         """The share of the nearest bound that the buffer has reached, and its contents in words."""
         (elements, nbytes), bounds = self.buffered, [self.settings.size]
-        if self.node.indexed and not self.node.sequential:
+        if is_read_by_position(self.node):
             bounds.append(self.node.length() - self.taken_in_epoch)
         shares = [nbytes / self.settings.memory, *(elements / bound for bound in bounds if bound)]
         return max(shares), f"{elements:,} elements, {format_bytes(nbytes)}"
@@ -116,7 +117,7 @@ class Observation(NamedTuple):
         rows = metering.by_stage(self.report.meter, last + 1)
         stages, once = [], rows[:, metering.SECONDS] * 0
         for owner, node, assignments in self.passes:
-            if isinstance(owner, Cache):
+            if owner.traits.role is Role.CACHE:
                 stages += [self._of_stage(each, rows, assignments, 1.0) for each in node.walk()]
             elif owner.number != IDLE:
                 numbers = [each.number for each in node.walk()]
@@ -134,7 +135,9 @@ class Observation(NamedTuple):
         made, seconds, blocked = rows[node.number, : metering.BLOCKED + 1].tolist()
         taken = sum(int(rows[parent.number, metering.ELEMENTS]) for parent in node.inputs)
         width = (
-            node.concurrency if node.concurrency > 1 else min(assignment.most, self.report.workers)
+            node.traits.concurrency
+            if node.traits.concurrency > 1
+            else min(assignment.most, self.report.workers)
         )
         return Work(
             node, assignment, taken, int(made), seconds, blocked, max(1, width), float(once)

@@ -112,7 +112,7 @@ def _scarcest(facts: Facts) -> tuple[float, Work]:
             again = 1 - stage.once
             stage = stage._replace(seconds=stage.seconds * again, blocked=stage.blocked * again)
         needs["cores"][number] = (stage.seconds - stage.blocked) / facts.cores
-        if stage.node.concurrency > 1:
+        if stage.node.traits.concurrency > 1:
             needs[stage.node][number] = stage.seconds / stage.width
             continue
         needs[stage.assignment.segment][number] = stage.seconds / stage.width
@@ -128,7 +128,7 @@ def _short_epochs(facts: Facts, slowest: Work) -> Verdict:
         f"so a larger buffer would not help. {_blame(slowest, facts)}"
     )
     loop = "call batches = iter(loader) once, and take each epoch as itertools.islice(batches, n)"
-    if facts.stages[-1].node.endless:
+    if facts.stages[-1].node.output.endless:
         one_iterator = f"Keep one iterator, so that the buffer stays full: {loop}."
     else:
         one_iterator = (

@@ -32,9 +32,10 @@ from headrace.formats.tfds.shards import Record, Shard
 from headrace.formats.tfds.source import SplitNode, checked_features
 from headrace.formats.tfds.values import Images
 from headrace.graph.node import Node
+from headrace.graph.traits import Traits
 from headrace.storage import Span, StorageOptions
 from headrace.support.errors import DataError
-from headrace.support.tags import NODE, tagged
+from headrace.support.tags import SOURCE, tagged
 
 STEPS = "steps"
 
@@ -116,10 +117,10 @@ class _Described:
 
 
 @tagged(
-    "episodes.rlds.Rlds", f"{NODE} _shards _firsts _pieces _indexes hidden=prepass _split _form"
+    "episodes.rlds.Rlds", f"{SOURCE} _shards _firsts _pieces _indexes hidden=prepass _split _form"
 )
 class Rlds(SplitNode):
-    in_memory = True
+    traits = Traits(in_memory=True)
 
     def __init__(self, directory: Directory, split: str, form: _Form) -> None:
         super().__init__("rlds", "episode", directory, split, form)

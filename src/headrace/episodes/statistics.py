@@ -273,7 +273,7 @@ def statistics(
     """
     wanted = [paths] if isinstance(paths, str) else list(paths)
     data = source([dataset] if isinstance(dataset, Episode) else dataset)
-    if data._node.endless:
+    if data._node.output.endless:
         raise ValueError("statistics expected data with an end. Compute them before repeat().")
     summaries: dict[str, Summary] = {}
     with data.map(functools.partial(_observations, wanted)).prefetch(workers=workers) as loader:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from headrace.data.blocks import Block
-from headrace.graph.node import Splitter
-from headrace.graph.state.columns import State, States
-from headrace.graph.state.cursor import Log
-from headrace.graph.state.remainder import Remainder, Span
+from headrace.graph.access import Splitter
+from headrace.graph.state.logs import StateLog
+from headrace.graph.state.records import State, States
+from headrace.graph.state.remainder import InputSpan, Remainder
 from headrace.protocol.messages import DATA, FATAL, PackedBlock, pack_fatal
 from headrace.scheduler.flow.task_sizer import LARGEST_SPLIT
 from headrace.worker.loop import Interrupted
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class Unit(NamedTuple):
     contents: Any
     length: int
-    span: Span = Span(0)
+    span: InputSpan = InputSpan(0)
     """Where it lies in the segment's input."""
 
     states: States = None
@@ -74,7 +74,9 @@ def _units(feed: Feed, source: _FromFeed | _FromSplitter) -> Iterator[tuple[Unit
             split = source.take(count, size)
             if split is None:
                 return
-            part = Span(count, count + split.length, *(span[2:] if count == span.start else ()))
+            part = InputSpan(
+                count, count + split.length, *(span[2:] if count == span.start else ())
+            )
             resume = (count, None, (tuple(part),), None) if part.given else feed.resume
             yield split._replace(span=part, resume=resume), credit
             count += split.length
@@ -83,8 +85,8 @@ def _units(feed: Feed, source: _FromFeed | _FromSplitter) -> Iterator[tuple[Unit
 class _FromSplitter:
     def __init__(self, splitter: Splitter, rest: Remainder) -> None:
         self._splitter = splitter
-        self._count = rest.count
-        splitter.seek(rest.count, rest.state)
+        self._count = rest.input_count
+        splitter.seek(rest.input_count, rest.input_state)
 
     def take(self, count: int, size: int) -> Unit | None:
         if count > self._count:
@@ -93,15 +95,15 @@ class _FromSplitter:
         if cut is None:
             return None
         self._count = count + cut.length
-        return Unit(cut.split, cut.length, states=cut.state)
+        return Unit(cut.contents, cut.length, states=cut.state)
 
 
 class _FromFeed:
     def __init__(self, upstream: Feed, rest: Remainder) -> None:
         self._upstream = upstream
         self._codec = upstream.job.codec
-        self._count = rest.count
-        self._log = Log(rest.count, rest.state)
+        self._count = rest.input_count
+        self._log = StateLog(rest.input_count, rest.input_state)
         self._held: Block | None = None
 
     def take(self, count: int, size: int) -> Unit | None:

@@ -118,7 +118,7 @@ class InlineExecutor:
             close_iterator(self._blocks)
             self._job = message.job
             self._count = message.taken
-            self._cursor = Cursor(message.taken, message.state, kept=True)
+            self._cursor = Cursor(message.taken, message.state, tracked=True)
             self._blocks = self._scope.entering(self._stream(message.epoch))
             self._scope.replay, self._scope.skips = Replay(), message.skips
             self._delivery = None

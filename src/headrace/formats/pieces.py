@@ -9,23 +9,23 @@ import numpy as np
 
 from headrace.data.blocks import Block, Failure, Rows, raising
 from headrace.data.keys import Keys, Positions, counted_keys
+from headrace.graph.access import RandomAccess
 from headrace.graph.context.run import Run
+from headrace.graph.interfaces import ReadsFiles
 from headrace.graph.node import Node
-from headrace.graph.prepass import PrePass
+from headrace.graph.prepass import NeedsPrePass, PrePass
 from headrace.graph.state.cursor import START, Cursor
-from headrace.graph.state.remainder import Remainder, Span
+from headrace.graph.state.remainder import InputSpan, Remainder
 from headrace.operators.combining import read_routed
 from headrace.operators.expand import Expand
 from headrace.storage import FileRef, file_sizes
 from headrace.support.errors import DataError
-from headrace.support.tags import NODE, STAGE, tagged
+from headrace.support.tags import NODE, SOURCE, STAGE, tagged
 
 
-@tagged("formats.pieces.EachFile", f"{NODE} _count _survey")
-class EachFile(Node):
+@tagged("formats.pieces.EachFile", f"{SOURCE} _count _survey")
+class EachFile(RandomAccess):
     """What `survey` gives for each file's number, as the work of a pre-pass."""
-
-    indexed = True
 
     def __init__(self, name: str, count: int, survey: Callable[[int], Any]) -> None:
         super().__init__(name)
@@ -66,9 +66,8 @@ def cutting(name: str, count: int, cuts: Callable[[int], Any]) -> PrePass[Pieces
     return PrePass(f"Indexing {count:,} {name} files", EachFile(name, count, cuts), Pieces.build)
 
 
-@tagged("formats.pieces.PieceNumbers", f"{NODE} hidden=prepass")
-class PieceNumbers(Node):
-    indexed = True
+@tagged("formats.pieces.PieceNumbers", f"{SOURCE} hidden=prepass")
+class PieceNumbers(NeedsPrePass, RandomAccess):
     prepass: PrePass[Pieces]
 
     def __init__(self, pieces: PrePass[Pieces]) -> None:
@@ -82,8 +81,41 @@ class PieceNumbers(Node):
         yield Rows(positions.tolist(), positions.astype(np.uint64))
 
 
+class FileSource(ReadsFiles):
+    """A source whose saved states hold the sizes of its files."""
+
+    def file_paths(self) -> list[FileRef]:
+        raise NotImplementedError
+
+    def size(self) -> dict[str, Any]:
+        return file_sizes(self.file_paths())
+
+
+class IndexedFiles(FileSource, NeedsPrePass, RandomAccess):
+    """Files whose pre-pass counts their records. Its result has `firsts`, which end in the total."""
+
+    def length(self) -> int:
+        return int(self.prepass.result().firsts.item(-1))
+
+
+class ScanState(NamedTuple):
+    """The state of a scan: a record at or before its count."""
+
+    file: int = 0
+    offset: int = 0
+    key: int = 0
+
+
+class ScannedFiles(IndexedFiles):
+    """Files that can be read in order with no index, which only random access needs."""
+
+    @property
+    def sequential(self) -> bool:
+        return self.prepass.node is not None
+
+
 @tagged("formats.pieces.PieceByPiece", f"{STAGE} _open_inner _refs _arguments")
-class PieceByPiece(Expand):
+class PieceByPiece(FileSource, Expand):
     """The elements of `source` as an expansion of its pieces, whose order can then be changed."""
 
     def __init__(
@@ -101,17 +133,13 @@ class PieceByPiece(Expand):
     def arguments(self) -> dict[str, Any]:
         return self._arguments
 
-    def size(self) -> dict[str, Any]:
-        return file_sizes(self._refs)
-
     def file_paths(self) -> list[FileRef]:
         return self._refs
 
 
-class CountedFiles(Node):
+class CountedFiles(IndexedFiles):
     """Files that tell how many rows each of their pieces has. A row's key is its position."""
 
-    indexed = True
     prepass: PrePass[Pieces]
 
     def __init__(self, name: str, refs: list[FileRef], cuts: Callable[[int], Any]) -> None:
@@ -124,12 +152,6 @@ class CountedFiles(Node):
     ) -> Iterator[Block]:
         """`rows` count within the piece. If `scattered`, other reads will come back to it."""
         raise NotImplementedError
-
-    def length(self) -> int:
-        return self.prepass.result().firsts.item(-1)
-
-    def size(self) -> dict[str, Any]:
-        return file_sizes(self.refs)
 
     def file_paths(self) -> list[FileRef]:
         return self.refs
@@ -174,19 +196,18 @@ class CountedFiles(Node):
 
 
 @tagged("formats.pieces._InPieces", f"{NODE} _files")
-class _InPieces(Node):
+class _InPieces(FileSource, RandomAccess):
     """Splits of positions would have all workers decode a large piece, each for a part of it."""
-
-    indexed = True
 
     def __init__(self, files: CountedFiles, expansion: Node) -> None:
         super().__init__(files.name, expansion)
+        self.output = self.output._replace(indexed=True, has_length=True)
         self._files = files
 
     def with_inputs(self, *inputs: Node) -> Self:
         """Positions go to the files, and not to the input, which is a stream."""
         clone = super().with_inputs(*inputs)
-        clone.indexed = True
+        clone.output = self.output
         return clone
 
     @property
@@ -199,9 +220,6 @@ class _InPieces(Node):
 
     def arguments(self) -> dict[str, Any]:
         return self._files.arguments()
-
-    def size(self) -> dict[str, Any]:
-        return self._files.size()
 
     def file_paths(self) -> list[FileRef]:
         return self._files.refs
@@ -216,11 +234,10 @@ class _InPieces(Node):
         return self._files.read(positions, run)
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """It needs no state, as the count tells the place among the pieces."""
-        if cursor.kept:
-            cursor.state = None
+        """It needs no state, as the count tells the position among the pieces."""
+        cursor.track_nothing()
         firsts = self._files.prepass.result().firsts
         piece = int(firsts.searchsorted(cursor.count, "right")) - 1
-        span = Span(piece, given=cursor.count - firsts.item(piece))
+        span = InputSpan(piece, given=cursor.count - firsts.item(piece))
         rest = Remainder(piece, spans=(span,))
-        return self.inputs[0].stream(run, Cursor(cursor.count, rest.plain()))
+        return self.inputs[0].stream(run, Cursor(cursor.count, rest.as_state()))

@@ -1,4 +1,12 @@
-"""A user's iterator, read into blocks."""
+"""A user's iterator, read into blocks.
+
+An iterator may block at any call, even until the consumer has seen what it gave before. So a stage
+reads no more of it at once than the next stage needs. A worker can do better when it is the reader
+itself: it reads on for a whole step, and its watchdog cuts a block if the iterator blocks.
+
+The state of an iterator is its own `state_dict` if it has one. Otherwise it is a digest of its
+elements so far, and a resume replays the iterator and checks that the digest is the same.
+"""
 
 from __future__ import annotations
 
@@ -17,22 +25,20 @@ from headrace.data.keys import counted_keys, extend
 from headrace.graph.context.run import BLOCK_BYTES, Run
 from headrace.graph.context.scope import Scope, close_iterator
 from headrace.graph.state import own_state
-from headrace.graph.state.cursor import START, Cursor, Log
+from headrace.graph.state.cursor import START, Cursor
+from headrace.graph.state.logs import StateLog
+from headrace.graph.state.records import as_record
 from headrace.support.errors import Diverged, StateError
 
 REPLAY_STEP_SECONDS = 0.05
 
 
-class Live:
-    """An iterator may block at any call, and must not hold back what it gave before.
-
-    So a stage reads no more at once than the next one needs. A worker can do better when it is the
-    reader itself, since its watchdog can `cut` a block while the iterator blocks.
-    """
+class LiveIterator:
+    """One thread may `cut` while another is in `pull`."""
 
     def __init__(self, iterator: Iterator[Any], outer_key: int | None = None) -> None:
         self.iterator = self._source = iterator
-        self._log: Log | None = None
+        self._log: StateLog | None = None
         self._digest = 0
         self._outer_key = outer_key
         self._items: list[Any] = []
@@ -44,17 +50,17 @@ class Live:
     def resume(
         self, cursor: Cursor, stage: str, scope: Scope, inputs: Callable[[], int] = int
     ) -> None:
-        """Goes to the cursor's place, and keeps its states from there on.
+        """Goes to the cursor's position, and tracks the states from there on.
 
-        The state is the iterator's own state if it has one, and else a digest of its elements.
+        `inputs` tells how many elements the iterator has read, if it is that of a `transform`.
         """
         if cursor is START:
             return
         state, stateful = cursor.state, own_state.has_own_state(self.iterator)
         if stateful and isinstance(state, tuple):
-            own_state.restore(self.iterator, state[1])
-            # In a state of version 1, the count stands alone.
-            self.made, state = state[0] if isinstance(state[0], tuple) else (state[0], None)
+            saved = as_record(own_state.IteratorState, state)
+            own_state.restore(self.iterator, saved.own)
+            self.made, state = saved.count_and_digest()
             if hasattr(self.iterator, "resumed_after"):  # One with a seed counts its steps.
                 self.iterator.resumed_after(self.made)
         before = (
@@ -71,15 +77,15 @@ class Live:
                 )
             if type(state) is int and state != self._digest:
                 raise Diverged(stage) from self.error
-        if cursor.kept and stateful:
+        if cursor.tracked and stateful:
             snapshots = self._source = own_state.Snapshots(self.iterator, self.made, inputs)
             if before is not None:
                 snapshots.since(before, self._digest)
-            cursor.follow(snapshots.states)
-        elif cursor.kept:
-            log = self._log = Log(self.made, self._digest if self.made else None)
+            cursor.track(snapshots.states)
+        elif cursor.tracked:
+            log = self._log = StateLog(self.made, self._digest if self.made else None)
             # The error that ends an inner iterator counts as one more element.
-            cursor.follow(lambda counts: log.states(np.minimum(counts, log.last)))
+            cursor.track(lambda counts: log.states(np.minimum(counts, log.last)))
 
     def _replay(self, count: int, scope: Scope) -> None:
         scope.replay.expect(count - self.made)
@@ -116,8 +122,8 @@ class Live:
         return Rows(items, keys if self._outer_key is None else extend(self._outer_key, keys))
 
 
-def read_lives(stream: Iterator[Block | Live], run: Run) -> Iterator[Block]:
-    """`stream`, with each `Live` in it replaced by its blocks."""
+def read_live(stream: Iterator[Block | LiveIterator], run: Run) -> Iterator[Block]:
+    """`stream`, with each `LiveIterator` in it replaced by its blocks."""
     try:
         for part in stream:
             if isinstance(part, Block):

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
 
 from headrace.data.blocks import Block
+from headrace.graph.access import is_read_by_position
 from headrace.graph.context.run import PREPASS_EPOCH, Run
 from headrace.graph.context.scope import Scope
+from headrace.graph.node import Node
+from headrace.graph.traits import Role
 from headrace.support.errors import PipelineError
 from headrace.support.progress import Progress
 from headrace.support.tags import tagged
-
-if TYPE_CHECKING:
-    from headrace.graph.node import Node
 
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ class PrePass(Generic[T]):
             if self._work is None:
                 return
             node, build = self._work
-            total = node.length() if node.indexed and not node.sequential else None
+            total = node.length() if is_read_by_position(node) else None
             with Progress(self.title, total) as progress:
                 self._result = build(_counted(blocks, progress))
             self._work = None
@@ -84,9 +84,30 @@ def _counted(blocks: Iterator[Block], progress: Progress) -> Iterator[Block]:
         yield block.opened()
 
 
+class NeedsPrePass(Node):
+    prepass: PrePass[Any]
+    """It is needed always, or if the node is `sequential` only for random access."""
+
+
+def prepass_of(node: Node) -> PrePass[Any] | None:
+    return node.prepass if isinstance(node, NeedsPrePass) else None
+
+
+def has_prepass(node: Node) -> bool:
+    """Here or upstream. If not, `length` reads nothing, and a stage can check it at once."""
+    return isinstance(node, NeedsPrePass) or any(map(has_prepass, node.inputs))
+
+
+def origins_of(node: Node) -> Sequence[Node]:
+    """Its inputs, or for a cache the pipeline that fills it."""
+    if node.traits.role is Role.CACHE and (prepass := prepass_of(node)) and prepass.origin:
+        return [prepass.origin]
+    return node.inputs
+
+
 def refuse_epoch_dependent(node: Node, what: str) -> None:
-    if node.epoch_dependent:
+    if stage := node.output.epoch_dependent:
         raise PipelineError(
-            f"{what} is computed once, but {node.epoch_dependent} before it differs in each epoch. "
+            f"{what} is computed once, but {stage} before it differs in each epoch. "
             f"Move that stage after {what}, or keep one epoch's draws: put .epoch(0) before {what}."
         )

@@ -11,23 +11,26 @@ from headrace.data.blocks import Block, as_rows, separate_failures
 from headrace.data.keys import Positions
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
-from headrace.graph.state.columns import State, States
-from headrace.graph.state.cursor import Cursor, Marks
-from headrace.graph.state.remainder import CycleState, Remainder, from_input, plain_spans
+from headrace.graph.state.cursor import Cursor
+from headrace.graph.state.logs import Marks
+from headrace.graph.state.records import State, States
+from headrace.graph.state.remainder import CycleState, InputSpan, Remainder, remainders
 from headrace.support.errors import Breakdown
 
 
 class OpenStream:
     """The inner stream of input `number`, with its next elements in reverse.
 
-    `before` is the input's state before that element.
+    `input_state` is the input's state before that element.
     """
 
-    __slots__ = ("before", "blocks", "cursor", "items", "keys", "number", "read")
+    __slots__ = ("blocks", "cursor", "input_state", "items", "keys", "number", "read")
 
-    def __init__(self, number: int, before: State, blocks: Iterator[Block], cursor: Cursor) -> None:
+    def __init__(
+        self, number: int, input_state: State, blocks: Iterator[Block], cursor: Cursor
+    ) -> None:
         self.number = number
-        self.before = before
+        self.input_state = input_state
         self.blocks = blocks
         self.cursor = cursor
         self.read = cursor.count
@@ -46,14 +49,15 @@ class OpenStream:
 
 
 class _Standing(NamedTuple):
-    """It holds until a opened opens or closes, as the turns in between can be worked out."""
+    """It holds until a stream opens or closes, as the turns in between can be worked out."""
 
-    cycle_state: CycleState
+    cycle: CycleState
     streams: list[tuple[int, int, Cursor]]
     """Each open one's number, what it had given, and its cursor."""
 
-    before: State
+    input_state: State
     unopened: int
+    """The number of the next input."""
 
 
 def round_robin(
@@ -72,17 +76,15 @@ def round_robin(
     marks: Marks[_Standing | None] = Marks(cursor.count, None)
 
     def states(standing: _Standing | None, counts: Positions) -> States:
-        return rest.plain() if standing is None else _states(standing, rest, counts)
+        return rest.as_state() if standing is None else _states(standing, rest, counts)
 
     def note(turn: int, needed: int) -> None:
         count = cursor.count + given + len(keys)
         numbers = tuple([slot.number if slot else None for slot in slots])
-        opened = sorted(filter(None, slots), key=lambda opened: opened.number)
-        counts = [
-            (opened.number, opened.read - len(opened.items), opened.cursor) for opened in opened
-        ]
-        cycle_state = CycleState(count, numbers, turn, needed, run_length)
-        marks.note(count + 1, _Standing(cycle_state, counts, opened[0].before, unopened))
+        opened = sorted(filter(None, slots), key=lambda each: each.number)
+        counts = [(each.number, each.read - len(each.items), each.cursor) for each in opened]
+        turns = CycleState(count, numbers, turn, needed, run_length)
+        marks.note(count + 1, _Standing(turns, counts, opened[0].input_state, unopened))
 
     def flush() -> Iterator[Block]:
         nonlocal items, keys, given
@@ -90,17 +92,14 @@ def round_robin(
         given, items, keys = given + len(keys), [], []
         return blocks
 
-    cursor.follow(lambda counts: marks.states(counts, states))
+    cursor.track(lambda counts: marks.states(counts, states))
     try:
         turn, needed = 0, run_length
-        if rest.cycle_state is not None:
-            turn, needed = rest.cycle_state.turn, rest.cycle_state.needed
-            for _ in rest.cycle_state.in_line():
+        if rest.cycle is not None:
+            turn, needed = rest.cycle.turn, rest.cycle.needed
+            for _ in rest.cycle.in_line():
                 if (slot := next(streams, None)) is not None:
-                    slots[rest.cycle_state.slots.index(slot.number)], unopened = (
-                        slot,
-                        slot.number + 1,
-                    )
+                    slots[rest.cycle.slots.index(slot.number)], unopened = slot, slot.number + 1
         while more or any(slots):
             for i in range(turn, cycle):
                 slot = slots[i]
@@ -113,7 +112,7 @@ def round_robin(
                         more, changed = slot is not None, True
                         unopened = slot.number + 1 if slot else unopened
                     elif slot.items:
-                        if changed and cursor.kept:
+                        if changed and cursor.tracked:
                             note(i, needed)
                             changed = False
                         items.append(slot.items.pop())
@@ -134,14 +133,12 @@ def round_robin(
 
 
 def _states(standing: _Standing, rest: Remainder, counts: Positions) -> States:
-    cycle_state, spans = standing.cycle_state, []
+    cycle, spans = standing.cycle, []
     for number, given, inner in standing.streams:
         states = inner.state
-        if inner.trail is not None:
-            line = [cycle_state.slots[slot] for slot in cycle_state.in_line()]
-            states = inner.trail(
-                given + cycle_state.given_since(counts, line.index(number), len(line))
-            )
-        spans.append((number, number + 1, given, states))
-    later = plain_spans(from_input(rest.spans, standing.unopened))
-    return spans[0][0], standing.before, (*spans, *later), tuple(cycle_state)
+        if inner.tracker is not None:
+            line = [cycle.slots[slot] for slot in cycle.in_line()]
+            states = inner.tracker(given + cycle.given_since(counts, line.index(number), len(line)))
+        spans.append(InputSpan(number, number + 1, given, states))
+    spans += rest.spans_from(standing.unopened)
+    return remainders(spans[0].start, standing.input_state, spans, cycle)

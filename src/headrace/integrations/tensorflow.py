@@ -13,8 +13,7 @@ from headrace.data import tensors, trees
 from headrace.data.exact_arrays import has_mask
 from headrace.data.trees import describe_path
 from headrace.graph.node import Node, Recipe
-from headrace.operators.batching import Batch
-from headrace.operators.packing.bucket import Bucket
+from headrace.graph.traits import Role
 from headrace.support.arguments import type_name
 from headrace.support.errors import DataError
 from headrace.support.extras import require
@@ -43,7 +42,9 @@ def as_tf_dataset(loader: Loader[Any], *, signature: Any = None) -> Any:
 
 
 def _pads(node: Node) -> bool:
-    return isinstance(node, Bucket) or (isinstance(node, Batch) and node._pad is not None)
+    return node.traits.role is Role.BATCH and (
+        node.traits.regroups or node.arguments()["pad"] is not None
+    )
 
 
 def tf_dataset(

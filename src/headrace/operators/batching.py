@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,10 +12,31 @@ from headrace.data.blocks import Block, Column, Columns, Failure, Rows, join
 from headrace.data.keys import FILLER, Keys, Positions, counted_keys, extend
 from headrace.data.results import detach
 from headrace.data.stacking import collate, stack_block
+from headrace.graph.access import (
+    POSITIONS_PER_READ,
+    ElementWise,
+    Stateful,
+    Streaming,
+    is_read_by_position,
+    open_input,
+)
 from headrace.graph.context.run import Run
-from headrace.graph.node import ENDLESS, POSITIONS_PER_READ, ElementWise, Node, Streaming
-from headrace.graph.state.columns import States
-from headrace.graph.state.cursor import START, Cursor, Marks, Tally, replaying
+from headrace.graph.interfaces import Grouping
+from headrace.graph.node import ENDLESS, Node
+from headrace.graph.state.cursor import START, Cursor
+from headrace.graph.state.logs import Marks, Tally
+from headrace.graph.state.records import (
+    UNKNOWN,
+    InputState,
+    State,
+    States,
+    StreamPosition,
+    as_record,
+    by_column,
+    input_of,
+)
+from headrace.graph.state.rereading import replaying
+from headrace.graph.traits import Role, Traits
 from headrace.operators.calls.calling import call_rows
 from headrace.operators.calls.seeding import Seeded, refuse_idle_seed
 from headrace.operators.mapping import as_column, has_rows
@@ -24,7 +45,7 @@ from headrace.support.errors import DataError
 from headrace.support.tags import STAGE, tagged
 
 
-class Grouping(Seeded, Streaming):
+class Stacking(Seeded, Grouping, Stateful, Streaming):
     """A stage whose element `i` stacks `size` inputs, `stride` apart, from input `i * shift` on."""
 
     def __init__(
@@ -175,7 +196,9 @@ def _filled_up(block: Block, size: int) -> Block:
     f"{STAGE} _size _shift _stride _span _drop_remainder _pad _collate _mask "
     "_seed _upstream_stages",
 )
-class Batch(Grouping):
+class Batch(Stacking):
+    traits = Traits(Role.BATCH, keeps_length=True)
+
     def __init__(
         self,
         parent: Node,
@@ -197,9 +220,9 @@ class Batch(Grouping):
                 f"Expected a field's name as batch's mask, such as \"valid\", but got "
                 f"{type_name(mask)}."
             )
-        if mask is not None and self.hides_filler:
+        if mask is not None and self.output.hides_filler:
             raise ValueError(
-                f"batch cannot mask shard's filler, since {self.hides_filler} comes between and "
+                f"batch cannot mask shard's filler, since {self.output.hides_filler} comes between and "
                 "gives elements of its own. Shard after that stage."
             )
         self._pad = pad
@@ -213,42 +236,54 @@ class Batch(Grouping):
         return {"n": self._size, **options, **super().arguments()}
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """The state is the input's place, which lies within the last batch if that has failed."""
-        if self._drop_remainder and self.indexed and not self.sequential:
+        """The state is the input's position. It lies within the last batch if that has failed."""
+        if self._drop_remainder and is_read_by_position(self):
             return super().stream(run, cursor)  # the remainder is then never read, as in workers
         size, wanted = self._size, run.wanting(self._size * run.want)
         start = cursor.count * size
-        blocks, source = self.parent.input_for(None, wanted, cursor, cursor.state or (start, None))
+        blocks, source = self.open_input(wanted, cursor, self.input_position(cursor.position))
         read = Tally(source)
 
         def states(counts: Positions) -> States:
-            if self.indexed and source.trail is None and source.state is None:
+            if self.output.indexed and source.is_stateless:
                 return None
-            return source.places(np.minimum(counts * size, read.count))
+            return by_column(InputState, **source.as_input(np.minimum(counts * size, read.count)))
 
-        cursor.follow(states)
+        cursor.track(states)
         blocks = replaying(read.of(blocks), start - source.count, run.scope)
         return self._groups(blocks, size, run)
 
 
+class UnbatchState(NamedTuple):
+    input_count: int = 0
+    """The batches before the current one."""
+
+    input_state: State = None
+    rows_given: int = 0
+    """Of the current batch."""
+
+
 @tagged("operators.batching.Unbatch", STAGE)
-class Unbatch(ElementWise):
-    one_to_one = keeps_length = False
-    reads_again = True
+class Unbatch(Stateful, ElementWise):
+    traits = Traits(order_free=True, streams_only=True, reads_again=True)
 
     def __init__(self, parent: Node) -> None:
         super().__init__("unbatch", parent)
-        self.indexed = False
 
-    def task(self, split: Any, run: Run, cursor: Cursor) -> Iterator[Block]:
-        """The state is the input's place before the current batch, and the rows given of that."""
-        blocks, source = self.parent.input_for(split, run.wanting(1), cursor, cursor.state)
-        before = cursor.state[2] if cursor.state else 0
+    def furthest_read(self, position: StreamPosition) -> StreamPosition | None:
+        saved = as_record(UnbatchState, position.state)
+        if saved.rows_given:
+            return StreamPosition(saved.input_count + 1, UNKNOWN)
+        return self.input_position(position)
+
+    def read_split(self, split: Any, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        position, before = input_of(cursor.state), as_record(UnbatchState, cursor.state).rows_given
+        blocks, source = open_input(self.parent, split, run.wanting(1), cursor, position)
         marks = Marks(cursor.count, (source.count, cursor.count - before))
 
         def states(counts: Positions) -> States:
             numbers, starts = marks.numbers(counts)
-            return *source.places(numbers), counts - starts
+            return by_column(UnbatchState, **source.as_input(numbers), rows_given=counts - starts)
 
         def rows() -> Iterator[Block]:
             given, number = cursor.count - before, source.count
@@ -257,7 +292,7 @@ class Unbatch(ElementWise):
                 parts = self._blocks_of(block.opened())[::-1]
                 while parts:
                     if length := len(parts[-1]):
-                        if cursor.kept and given >= cursor.count:
+                        if cursor.tracked and given >= cursor.count:
                             marks.note(given + 1, (number, given))
                         given += length
                         yield parts.pop()
@@ -265,7 +300,7 @@ class Unbatch(ElementWise):
                         parts.pop()
                     number += 1
 
-        cursor.follow(states)
+        cursor.track(states)
         return replaying(rows(), before, run.scope)
 
     def _blocks_of(self, block: Block) -> list[Block]:

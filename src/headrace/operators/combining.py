@@ -12,30 +12,37 @@ import numpy as np
 from headrace import _native
 from headrace.data.blocks import Block, Columns, Failure, Rows, as_rows, join, separate_failures
 from headrace.data.keys import FILLER, Positions, extend
+from headrace.graph.access import RandomAccess, is_read_by_position, is_sequential
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
 from headrace.graph.node import ENDLESS, Node
-from headrace.graph.state.cursor import START, Cursor, Succession
+from headrace.graph.prepass import has_prepass
+from headrace.graph.state.cursor import START, Cursor
+from headrace.graph.state.logs import Succession, SuccessionState
+from headrace.graph.state.records import as_record
+from headrace.graph.traits import Role, Traits
 from headrace.operators.calls.calling import ReadSizer
 from headrace.operators.selecting import describe_length
 from headrace.support.errors import DataError
-from headrace.support.tags import NODE, tagged
+from headrace.support.tags import IN_MEMORY, NODE, tagged
 
 # Reading and joining the rows of a wide table has a cost for each column, however few they are.
 WIDE_PART_SECONDS = 0.25
 
 
-class _Combination(Node):
-    keeps_length = True
+class Combination(RandomAccess):
+    """A stage with several inputs, which has random access if all of them have."""
+
+    traits = Traits(keeps_length=True)
+    inputs: tuple[RandomAccess, ...]
 
     def __init__(self, name: str, inputs: Sequence[Node]) -> None:
         super().__init__(name, *inputs)
-        self.indexed = all(node.indexed for node in inputs)
-        self.in_memory = all(node.in_memory for node in inputs)
+        self.output = self.output._replace(in_memory=all(n.output.in_memory for n in inputs))
 
     @property
     def sequential(self) -> bool:
-        return any(node.sequential for node in self.inputs)
+        return any(map(is_sequential, self.inputs))
 
     def demand(self, count: int) -> int:
         return count
@@ -44,31 +51,34 @@ class _Combination(Node):
         return {"inputs": len(self.inputs)}
 
 
-@tagged("operators.combining.Concat", f"{NODE} indexed in_memory endless")
-class Concat(_Combination):
-    order_free = True
+@tagged(
+    "operators.combining.Concat",
+    f"{NODE} indexed=output.indexed {IN_MEMORY} endless=output.endless",
+)
+class Concat(Combination):
+    traits = Traits(Role.CONCAT, order_free=True, keeps_length=True)
 
     def __init__(self, inputs: Sequence[Node]) -> None:
         super().__init__("concat", inputs)
         for number, node in enumerate(inputs[:-1]):
-            if node.endless:
+            if node.output.endless:
                 raise ValueError(
                     f"concat would never get past its input {number}, which is endless. "
                     "Repeat after concat, or end that input with take."
                 )
-        self.endless = inputs[-1].endless
+        self.output = self.output._replace(endless=inputs[-1].output.endless)
 
     def length(self) -> int:
         return min(ENDLESS, sum(node.length() for node in self.inputs))
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        state = cursor.state
-        if cursor.count and state is None:
+        saved = as_record(SuccessionState, cursor.state)
+        if cursor.count and cursor.state is None:
             starts = self._starts()
             number = int(starts.searchsorted(cursor.count)) - 1
-            state = number, starts.item(number), None
-        parts = Succession(cursor, state)
-        for number in range(parts.first, len(self.inputs)):
+            saved = SuccessionState(number, starts.item(number))
+        parts = Succession(cursor, saved)
+        for number in range(saved.part, len(self.inputs)):
             blocks = parts.stream(number, partial(self.inputs[number].stream, run.wanting(1)))
             yield from _from_input(number, blocks)
 
@@ -127,16 +137,18 @@ def _read_runs(
         yield from read(int(routes[start]), positions[start:stop])
 
 
-@tagged("operators.combining.Zip", f"{NODE} indexed in_memory _names _strict endless")
-class Zip(_Combination):
+@tagged(
+    "operators.combining.Zip",
+    f"{NODE} indexed=output.indexed {IN_MEMORY} _names _strict endless=output.endless",
+)
+class Zip(Combination):
     """`names` makes each element a dict; without, it is a tuple."""
 
     def __init__(self, inputs: Sequence[Node], names: tuple[Any, ...] | None, strict: bool) -> None:
         super().__init__("zip", inputs)
         self._names = names
         self._strict = strict
-        self.endless = all(node.endless for node in inputs)
-        if self.indexed and not self.has_prepass:
+        if self.output.indexed and not has_prepass(self):
             self.length()
 
     def length(self) -> int:
@@ -152,11 +164,12 @@ class Zip(_Combination):
         return {**super().arguments(), "names": self._names, "strict": self._strict}
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        if self.indexed and not self.sequential:
+        if is_read_by_position(self):
             return super().stream(run, cursor)
-        states = cursor.state or [None] * len(self.inputs)
+        # Its state is that of each input, whose counts are all its own.
+        states = cursor.state if isinstance(cursor.state, tuple) else [None] * len(self.inputs)
         sources = [cursor.upstream(cursor.count, state) for state in states]
-        cursor.follow(lambda counts: tuple([source.states(counts) for source in sources]))
+        cursor.track(lambda counts: tuple([source.states(counts) for source in sources]))
         streams = [node.stream(run, c) for node, c in zip(self.inputs, sources, strict=True)]
         return self._zip(streams, cursor.count)
 
@@ -187,7 +200,7 @@ class Zip(_Combination):
 
     def _side_by_side(self, parts: list[Block]) -> Block:
         keys = parts[0].keys
-        for part in parts[1:] if self.sharded else ():
+        for part in parts[1:] if self.output.sharded else ():
             keys = np.where(part.keys == FILLER, part.keys, keys)
         for part in parts:
             if isinstance(part, Failure):

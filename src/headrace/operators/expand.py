@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -14,54 +13,44 @@ from headrace.data.blocks import Block, Failure, Rows
 from headrace.data.digests import running_digests
 from headrace.data.keys import Positions, counted_keys, extend, hash_ints
 from headrace.data.results import detach
+from headrace.graph.access import POSITIONS_PER_READ, open_input
 from headrace.graph.context.run import PREPASS_EPOCH, Run
 from headrace.graph.context.scope import close_iterator
-from headrace.graph.live import Live, read_lives
-from headrace.graph.node import POSITIONS_PER_READ, Node, Recipe, Stage
-from headrace.graph.prepass import refuse_epoch_dependent
+from headrace.graph.interfaces import Expanding
+from headrace.graph.live import LiveIterator, read_live
+from headrace.graph.node import Node, Recipe
+from headrace.graph.prepass import has_prepass, refuse_epoch_dependent
+from headrace.graph.reordering import read_remainder
 from headrace.graph.round_robin import OpenStream, round_robin
-from headrace.graph.state.columns import States
-from headrace.graph.state.cursor import START, Cursor, Log, Marks, by_value, replaying
-from headrace.graph.state.remainder import Remainder, Span
-from headrace.operators.sources import Generate, iterator_of
+from headrace.graph.state.cursor import START, Cursor
+from headrace.graph.state.logs import Marks, StateLog, by_value
+from headrace.graph.state.records import States
+from headrace.graph.state.remainder import InputSpan, Remainder, remainders
+from headrace.graph.state.rereading import replaying
+from headrace.graph.traits import Role, Traits
+from headrace.operators.calls.iterating import iterator_of
 from headrace.support.arguments import stage_name, whole_number
 from headrace.support.errors import Diverged
 from headrace.support.tags import STAGE, tagged
 
 MOST_OPEN_UNASKED = 256
 
-Parts = Generator[Block | Live, None, None]
+Parts = Generator[Block | LiveIterator, None, None]
 
 
-class Expand(Stage):
+class Expand(Expanding):
     """`open_inner(element, run)` gives the blocks that an element stands for, with their keys."""
 
-    order_free = True
-    reads_again = True
-
-    run_length = 1
-    _cycle: int | None = 1
-
-    reordered = False
-    """Whether the planner may let the inner streams overtake each other."""
+    traits = Traits(order_free=True, reads_again=True)
 
     def __init__(self, name: str, parent: Node, open_inner: Callable[..., Any]) -> None:
         super().__init__(name, parent)
-        self.indexed = False
         self._open_inner = open_inner
-
-    @property
-    def opens_all(self) -> bool:
-        return self._cycle is None
-
-    @property
-    def interleaves(self) -> bool:
-        return self._cycle != 1
 
     def cycle(self) -> int:
         if self._cycle is not None:
             return self._cycle
-        known = self.parent.indexed and not self.parent.endless
+        known = self.parent.output.indexed and not self.parent.output.endless
         if not known or self.parent.length() > MOST_OPEN_UNASKED:
             got = f"{self.parent.length():,}" if known else "an unknown number"
             raise ValueError(
@@ -71,55 +60,50 @@ class Expand(Stage):
         return max(1, self.parent.length())
 
     def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
-        if self.parent.indexed and not self.parent.endless:
+        if self.parent.output.indexed and not self.parent.output.endless:
             return self.with_inputs(permute(self.parent))
         return super().with_pieces_permuted(permute)
 
-    def in_any_order(self) -> Self:
-        clone = copy.copy(self)
-        clone.reordered = True
-        return clone
-
-    @property
-    def state_layers(self) -> int:
-        return self.parent.state_layers + 1
-
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """The state is a `Remainder` of the input."""
-        rest, each = Remainder.at(cursor.count, cursor.state), run.wanting(1)
+        rest, each = Remainder.at(cursor.position), run.wanting(1)
         if self.cycle() == 1 and len(rest.spans) == 1:
-            return read_lives(self.task(None, each, cursor), each)
+            return super().stream(each, cursor)
         streams = self._open_streams(rest, each, cursor)
         return round_robin(streams, rest, self.cycle(), self.run_length, run, cursor)
 
     def _open_streams(self, rest: Remainder, run: Run, cursor: Cursor) -> Iterator[OpenStream]:
-        source = cursor.upstream(rest.count, rest.state)
+        source = cursor.upstream(*rest.input_position)
         begun = {span.start: span for span in rest.spans}
-        for first, block in rest.read(self.parent, run, source):
+        for first, block in read_remainder(rest, self.parent, run, source):
             for number, opener in enumerate(self._openers(block, run), first):
-                inner = cursor.upstream(*begun.get(number, Span(number))[2:])
-                blocks = read_lives(opener(inner), run)
+                span = begun.get(number, InputSpan(number))
+                inner = cursor.upstream(span.given, span.inner)
+                blocks = read_live(opener(inner), run)
                 yield OpenStream(number, source.state_at(number), blocks, inner)
 
-    def task(self, split: Any, run: Run, cursor: Cursor) -> Iterator[Block | Live]:
+    def iterate(self, split: Any, run: Run, cursor: Cursor) -> Iterator[Block | LiveIterator]:
         """The inner streams of one split of the input, or of all of it, end to end."""
-        rest = Remainder.at(cursor.count, cursor.state)
-        blocks, source = self.parent.input_for(split, run, cursor, rest)
-        inner, given = cursor.upstream(*rest.spans[0][2:]), cursor.count
+        rest = Remainder.at(cursor.position)
+        blocks, source = open_input(self.parent, split, run, cursor, rest.input_position)
+        inner, given = cursor.upstream(rest.spans[0].given, rest.spans[0].inner), cursor.count
         # The input that is being expanded, the count before its first element, and its cursor.
         marks = Marks(given, (source.count, given - inner.count, inner))
-        cursor.follow(functools.partial(_states, marks, source))
+        cursor.track(functools.partial(_states, marks, source))
         openers = (opener for block in blocks for opener in self._openers(block, run))
         try:
             for number, opener in enumerate(openers, source.count):
-                if cursor.kept:
+                if cursor.tracked:
                     marks.note(given + 1, (number, given - inner.count, inner))
                 start = given - inner.count
                 with contextlib.closing(opener(inner)) as parts:
                     for part in parts:
                         given += len(part) if isinstance(part, Block) else 0
                         yield part
-                        given = start + max(part.made, inner.count) if type(part) is Live else given
+                        given = (
+                            start + max(part.made, inner.count)
+                            if type(part) is LiveIterator
+                            else given
+                        )
                 inner = cursor.upstream()
         finally:
             close_iterator(blocks)
@@ -139,16 +123,18 @@ class Expand(Stage):
 def _states(marks: Marks[tuple[int, int, Cursor]], source: Cursor, counts: Positions) -> States:
     values, which = marks.spread(counts)
     numbers, starts, inners = zip(*values, strict=True)
-    number, state = source.places(np.array(numbers)[which])
+    number, state = source.as_input(np.array(numbers)[which]).values()
     inner = None
-    if any(each.trail or each.state is not None for each in inners):
+    if not all(each.is_stateless for each in inners):
         inner = by_value(values, which, counts, lambda mark, part: mark[2].states(part - mark[1]))
-    return number, state, ((number, None, counts - np.array(starts)[which], inner),), None
+    return remainders(number, state, [(number, None, counts - np.array(starts)[which], inner)])
 
 
 @tagged("operators.expand.ExpandByFunction", f"{STAGE} _open_inner _cycle run_length")
 class ExpandByFunction(Expand):
     """A user's `fn(element)` gives any iterable, or a dataset."""
+
+    traits = Expand.traits._replace(role=Role.GENERATE)
 
     def __init__(
         self, operator: str, parent: Node, fn: Callable[[Any], Any], cycle: int | None, run: int
@@ -156,7 +142,7 @@ class ExpandByFunction(Expand):
         super().__init__(stage_name(operator, fn), parent, fn)
         self._cycle = None if cycle is None else whole_number(cycle, "interleave's cycle", 1)
         self.run_length = whole_number(run, "interleave's run", 1)
-        if cycle is None and not parent.has_prepass:
+        if cycle is None and not has_prepass(parent):
             self.cycle()
 
     def arguments(self) -> dict[str, Any]:
@@ -177,7 +163,7 @@ class ExpandByFunction(Expand):
                     part = list(inner[start : start + POSITIONS_PER_READ])
                     yield Rows(part, extend(key, counted_keys(start, len(part))))
             else:
-                live = Live(iterator_of(inner, run, f"The function of {self.name}"), key)
+                live = LiveIterator(iterator_of(inner, run, f"The function of {self.name}"), key)
                 try:
                     live.resume(cursor, self.name, run.scope)
                     yield live
@@ -192,7 +178,7 @@ class ExpandByFunction(Expand):
 
     def _check_or_note(self, elements: Any, cursor: Cursor) -> None:
         """The state within a sequence is a digest of it."""
-        if cursor.kept or cursor.count:
+        if cursor.tracked or cursor.count:
             digest = running_digests([elements], 0).item()
             if cursor.count and type(cursor.state) is int and cursor.state != digest:
                 raise Diverged(self.name)
@@ -205,7 +191,7 @@ class ExpandByFunction(Expand):
         if run.epoch < 0:
             refuse_epoch_dependent(node, "cache")
         run = run.at_epoch(PREPASS_EPOCH if run.epoch < 0 else hash_ints(run.epoch, key))
-        if node.indexed:
+        if node.output.indexed:
             blocks = node.stream(run, START.upstream(made))
         else:
             blocks = self._digested(_ending_in_failure(node, run), node, cursor)
@@ -221,19 +207,19 @@ class ExpandByFunction(Expand):
 
     def _digested(self, blocks: Iterator[Block], node: Node, cursor: Cursor) -> Iterator[Block]:
         """By the elements' keys; and by their values where a generator makes up the keys."""
-        if not (cursor.kept or cursor.count):
+        if not (cursor.tracked or cursor.count):
             yield from blocks
             return
-        saved, log, count, digest = cursor.state, Log(0, None), 0, 0
-        by_value = any(isinstance(each, Generate | ExpandByFunction) for each in node.walk())
-        cursor.follow(lambda counts: log.states(np.minimum(counts, log.last)))
+        saved, log, count, digest = cursor.state, StateLog(0, None), 0, 0
+        by_value = any(each.traits.role is Role.GENERATE for each in node.walk())
+        cursor.track(lambda counts: log.states(np.minimum(counts, log.last)))
         for block in blocks:
             has_values = by_value and not isinstance(block, Failure)
             digests = running_digests(block.rows() if has_values else block.keys.tolist(), digest)
             at, count, digest = cursor.count - count, count + len(block), digests.item(-1)
             if type(saved) is int and 0 < at <= len(block) and digests.item(at - 1) != saved:
                 raise Diverged(self.name)
-            if cursor.kept:
+            if cursor.tracked:
                 log.add(len(block), digests)
             yield block
         if type(saved) is int and count < cursor.count:

@@ -4,37 +4,42 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace.data.blocks import Block, Failure
 from headrace.data.keys import Positions
+from headrace.graph.access import IndexedStage, Stateful
 from headrace.graph.context import skips
 from headrace.graph.context.run import Run
-from headrace.graph.node import Node, Stage
-from headrace.graph.prepass import PrePass, refuse_epoch_dependent
-from headrace.graph.state.columns import States, uniform
-from headrace.graph.state.cursor import START, Cursor, Marks
+from headrace.graph.node import Node, watch
+from headrace.graph.prepass import NeedsPrePass, PrePass, refuse_epoch_dependent
+from headrace.graph.state.columns import uniform
+from headrace.graph.state.cursor import START, Cursor
+from headrace.graph.state.logs import Marks
+from headrace.graph.state.records import State, States, as_record, by_column
 from headrace.graph.state.rereading import FailedBefore, failing_again
+from headrace.graph.traits import Role, Traits
 from headrace.operators.calls.calling import Note, RowWise, Step, call_stacked
 from headrace.operators.checks.recounting import Recount
 from headrace.operators.mapping import Map
 from headrace.operators.selecting import Enumerate
 from headrace.support.arguments import stage_name, type_name, whole_number
 from headrace.support.errors import PipelineError
-from headrace.support.tags import STAGE, tagged
+from headrace.support.tags import IN_MEMORY, STAGE, tagged
 
 
 @tagged("operators.filtering.Filter", f"{STAGE} _fn step")
-class Filter(RowWise):
-    one_to_one = keeps_length = False
+class Filter(Stateful, RowWise):
+    traits = Traits(Role.FILTER, order_free=True, streams_only=True, calls_by_row=True)
 
     def __init__(self, parent: Node, fn: Callable[[Any], Any], *, batched: bool) -> None:
         super().__init__(stage_name("filter", fn), parent)
-        self.indexed = False
         self._fn = fn
         self.step = None if batched else Step(self.name, fn, is_filter=True)
+        if batched:
+            self.traits = self.traits._replace(calls_by_row=False)
 
     def apply_block(self, block: Block, run: Run) -> Iterator[Block]:
         return self.apply_steps(block, run) if self.step else self._by_mask(block, lambda _: None)
@@ -63,28 +68,28 @@ class Filter(RowWise):
                 yield part if len(kept) == len(part) else part.select(kept)
 
 
-@tagged("operators.filtering.IndexedFilter", f"{STAGE} in_memory hidden=prepass")
-class IndexedFilter(Stage):
+@tagged("operators.filtering.IndexedFilter", f"{STAGE} {IN_MEMORY} hidden=prepass")
+class IndexedFilter(NeedsPrePass, IndexedStage):
     """A filter that a pre-pass evaluates once, leaving the positions that passed."""
 
+    traits = Traits(Role.FILTER, only_chooses=True)
     prepass: PrePass[Positions]
 
     def __init__(self, parent: Node, fn: Callable[[Any], Any], *, batched: bool) -> None:
         super().__init__(stage_name("filter", fn), parent)
-        if not parent.indexed or parent.endless:
+        if not parent.output.indexed or parent.output.endless:
             raise ValueError(
                 f"filter(indexed=True) expected an Indexed with an end, but {parent.name} gives "
-                f"{'endless data' if parent.endless else 'a stream'}. Filter before that stage, or "
+                f"{'endless data' if parent.output.endless else 'a stream'}. Filter before that stage, or "
                 "write .filter(fn).cache()."
             )
         refuse_epoch_dependent(parent, "filter(indexed=True)")
-        self.in_memory = parent.in_memory
         of_pair = tagged("IndexedFilter.__init__.<locals>.<lambda>")(lambda pair: fn(pair[1]))
         passed = Filter(Enumerate(parent), of_pair, batched=batched)
         passed.rename(self.name)
         positions = Map(passed, operator.itemgetter(0), batched=batched)
         self.prepass = PrePass(f"Evaluating {self.name}", positions, _collect_positions)
-        self.recount, self.recounts = Recount(parent, [self.prepass.forget]), True
+        watch(self, Recount(self.name, parent, [self.prepass.forget]))
 
     def arguments(self) -> dict[str, Any]:
         return {"indexed": True}
@@ -101,14 +106,21 @@ def _collect_positions(blocks: Iterator[Block]) -> Positions:
     return np.concatenate([np.empty(0, np.int64), *parts])
 
 
+class SkipErrorsState(NamedTuple):
+    input_count: int = 0
+    input_state: State = None
+    skipped: int = 0
+    labelled_count: int = 0
+    label: str = ""
+    """Where a later stage may read the input again, these two tell `skips.still_ahead` its count."""
+
+
 @tagged("operators.filtering.SkipErrors", f"{STAGE} _limit _types")
-class SkipErrors(Stage):
-    only_chooses = True
-    order_free = True
+class SkipErrors(Stateful):
+    traits = Traits(Role.SKIP_ERRORS, only_chooses=True, order_free=True)
 
     def __init__(self, parent: Node, limit: int, types: Any) -> None:
         super().__init__("skip_errors", parent)
-        self.indexed = False
         self._limit = whole_number(limit, "skip_errors' limit", 0)
         self._types = tuple(types) if isinstance(types, tuple | list) else (types,)
         for kind in self._types:
@@ -121,35 +133,39 @@ class SkipErrors(Stage):
     def demand(self, count: int) -> int:
         return count
 
+    def most_read(self, count: int) -> None:
+        return None
+
     def arguments(self) -> dict[str, Any]:
         return {"limit": self._limit, "types": [kind.__name__ for kind in self._types]}
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """The state is the input's place, and how many were skipped. Where a later stage may read
-        them again, the input's count and a label follow."""
-        blocks, source = self.parent.input_for(None, run.wanting(1), cursor, cursor.state)
-        skipped = cursor.state[2] if cursor.state else 0
+        blocks, source = self.open_input(run.wanting(1), cursor)
+        skipped = as_record(SkipErrorsState, cursor.state).skipped
         marks, given = Marks(cursor.count, (skipped,)), cursor.count
-        ledger = run.scope.skips
-        label = skips.label(self.number, run.epoch) if self.number in ledger.stages else None
+        of_job = run.scope.skips
+        label = skips.label(self.number, run.epoch) if self.number in of_job.stages else None
 
         def states(counts: Positions) -> States:
             [before] = marks.numbers(counts)
-            place = source.places(counts + before)
-            return *place, uniform(before), *((place[0], label) if label else ())
+            fields = source.as_input(counts + before) | {"skipped": uniform(before)}
+            if label:
+                fields |= {"labelled_count": fields["input_count"], "label": label}
+            return by_column(SkipErrorsState, **fields)
 
-        cursor.follow(states)
-        known = [each[2:] for each in ledger.known if each[:2] == (self.number, run.epoch)]
+        cursor.track(states)
+        own = (self.number, run.epoch)
+        known = [(s.position, s.key) for s in of_job.known if (s.stage, s.epoch) == own]
         types = *self._types, FailedBefore
         for block in failing_again(blocks, source.count, known):
             if isinstance(block, Failure) and issubclass(block.kind, types):
                 if skipped < self._limit:
                     if label:
                         where = self.number, run.epoch, given + skipped, int(block.keys[0])
-                        ledger.new.append(skips.Skip(*where))
+                        of_job.new.append(skips.Skip(*where))
                     skipped += 1
                     run.scope.skipped += 1
-                    if cursor.kept:
+                    if cursor.tracked:
                         marks.note(given + 1, (skipped,))
                     continue
                 block.error.add_note(f"skip_errors had reached its limit of {self._limit}.")

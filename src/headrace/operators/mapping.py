@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,11 @@ from headrace.data.blocks import Block, Column, Columns, Failure
 from headrace.data.keyed_generator import KeyedGenerator
 from headrace.data.keys import hash_ints
 from headrace.data.results import detach
+from headrace.graph.access import ElementWise
 from headrace.graph.context.run import Run
-from headrace.graph.node import ElementWise, Node
+from headrace.graph.interfaces import Drawing
+from headrace.graph.node import Node, draw_random_numbers
+from headrace.graph.traits import Role
 from headrace.operators.calls import concurrent
 from headrace.operators.calls.calling import RowWise, Step, call_rows, call_stacked, with_seeds
 from headrace.support.arguments import is_async, seconds, stage_name, type_name, whole_number
@@ -25,6 +28,8 @@ from headrace.support.tags import STAGE, tagged
 
 @tagged("operators.mapping.Map", f"{STAGE} _batched _is_async _fn step")
 class Map(RowWise):
+    traits = RowWise.traits._replace(role=Role.MAP, calls_by_row=True)
+
     def __init__(
         self,
         parent: Node,
@@ -36,7 +41,7 @@ class Map(RowWise):
         timeout: float | None = None,
     ) -> None:
         super().__init__(stage_name("map", fn, allow_async=True), parent)
-        self.concurrency = whole_number(concurrency, "map's concurrency", 1)
+        concurrency = whole_number(concurrency, "map's concurrency", 1)
         self._batched = batched
         self._is_async = is_async(fn)
         if timeout is not None:
@@ -49,11 +54,13 @@ class Map(RowWise):
         if whole_number(retries, "map's retries", 0):
             fn = (concurrent.AsyncRetrying if self._is_async else concurrent.Retrying)(fn, retries)
         self._fn = fn
-        if not (batched or self._is_async or self.concurrency > 1):
+        if batched or self._is_async or concurrency > 1:
+            self.traits = self.traits._replace(calls_by_row=False, concurrency=concurrency)
+        else:
             self.step = Step(self.name, fn)
 
     def apply(self, blocks: Iterator[Block], run: Run) -> Iterator[Block]:
-        if self.concurrency == 1 and (self._batched or not self._is_async):
+        if self.traits.concurrency == 1 and (self._batched or not self._is_async):
             return super().apply(blocks, run)
         if self._batched:
             return concurrent.map_blocks(
@@ -105,16 +112,19 @@ def as_column(leaf: Any) -> Column:
 
 
 @tagged("operators.mapping.RandomMap", f"{STAGE} _fn _seed _upstream_stages")
-class RandomMap(ElementWise):
+class RandomMap(Drawing, ElementWise):
     def __init__(self, parent: Node, fn: Callable[[Any, Any], Any], seed: int) -> None:
         super().__init__(stage_name("random_map", fn), parent)
         self._fn = fn
         self._seed = whole_number(seed, "random_map's seed")
-        self._upstream_stages = self.random_stages
-        self.draws_random_numbers()
+        self._upstream_stages = self.output.random_stages
+        draw_random_numbers(self)
 
     def arguments(self) -> dict[str, Any]:
         return {"seed": self._seed}
+
+    def draws(self) -> Hashable:
+        return "random_map", self._seed, self.output.random_stages
 
     def apply_block(self, block: Block, run: Run) -> Iterator[Block]:
         salt = hash_ints(self._seed, run.epoch, self._upstream_stages)

@@ -9,72 +9,65 @@ from typing import Any
 
 from headrace.data.blocks import Block
 from headrace.data.keys import Positions, extend, hash_ints
+from headrace.graph.access import Split, Splitter, Streaming, splitter_of, state_layers_of
 from headrace.graph.context.run import Run
-from headrace.graph.live import Live
-from headrace.graph.node import ENDLESS, Node, Split, Splitter, Streaming
-from headrace.graph.state.columns import State
-from headrace.graph.state.cursor import START, Cursor, Succession
+from headrace.graph.node import ENDLESS, Node
+from headrace.graph.state.cursor import START, Cursor
+from headrace.graph.state.logs import Succession, SuccessionState
+from headrace.graph.state.records import State, as_record, by_column
+from headrace.graph.traits import Role, Traits
 from headrace.operators.combining import read_routed
 from headrace.support.arguments import whole_number
 from headrace.support.errors import PipelineError
-from headrace.support.tags import STAGE, tagged
+from headrace.support.tags import IN_MEMORY, STAGE, tagged
 
 MOST_EMPTY_EPOCHS = 100
 
 
-@tagged("operators.repeating.Epoch", f"{STAGE} _epoch in_memory")
+@tagged("operators.repeating.Epoch", f"{STAGE} _epoch {IN_MEMORY}")
 class Epoch(Streaming):
-    only_chooses = True
-    order_free = True
+    traits = Traits(one_to_one=True, only_chooses=True, order_free=True, keeps_length=True)
 
     def __init__(self, parent: Node, epoch: int) -> None:
         super().__init__("epoch", parent)
         self._epoch = whole_number(epoch, "the epoch", 0)
-        self.epoch_dependent = None
-        self.in_memory = parent.in_memory
+        self.traits = self.traits._replace(pinned_epoch=self._epoch)
+        self.output = self.output._replace(epoch_dependent=None)
 
     def with_pieces_permuted(self, permute: Any) -> Node:
         return self  # the permutation would be pinned with the rest
-
-    def demand(self, count: int) -> int:
-        return count
 
     def arguments(self) -> dict[str, Any]:
         return {"k": self._epoch}
 
     @property
     def state_layers(self) -> int:
-        return self.parent.state_layers
+        return state_layers_of(self.parent)
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         return self.parent.stream(run.at_epoch(self._epoch), cursor)
-
-    def task(self, split: Any, run: Run, cursor: Cursor) -> Iterator[Block | Live]:
-        if split is None:
-            return self.stream(run, cursor)
-        return self.parent.task(split, run.at_epoch(self._epoch), cursor)
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         return self.parent.read(positions, run.at_epoch(self._epoch))
 
     def splitter(self) -> Splitter | None:
-        return self.parent.splitter()
+        return splitter_of(self.parent)
 
-    def read_split(self, split: Any, run: Run) -> Iterator[Block]:
-        return self.parent.read_split(split, run.at_epoch(self._epoch))
+    def read_split(self, split: Any, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        return self.parent.read_split(split, run.at_epoch(self._epoch), cursor)
 
 
-@tagged("operators.repeating.Repeat", f"{STAGE} _times in_memory")
+@tagged("operators.repeating.Repeat", f"{STAGE} _times {IN_MEMORY}")
 class Repeat(Streaming):
-    only_chooses = True
-    order_free = True
+    traits = Traits(Role.REPEAT, only_chooses=True, order_free=True, keeps_length=True)
 
     def __init__(self, parent: Node, times: int | None) -> None:
         super().__init__("repeat", parent)
         self._times = None if times is None else whole_number(times, "repeat's epochs", 0)
-        self.repeats += 1
-        self.endless = times is None or (parent.endless and times > 0)
-        self.in_memory = parent.in_memory
+        if times == 1:
+            self.traits = self.traits._replace(role=Role.OTHER)
+        endless = times is None or (parent.output.endless and times > 0)
+        self.output = self.output._replace(repeats=self.output.repeats + 1, endless=endless)
 
     def demand(self, count: int) -> int:
         return count
@@ -88,13 +81,13 @@ class Repeat(Streaming):
         return {"epochs": self._times}
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        state = cursor.state
-        if cursor.count and state is None:
+        saved = as_record(SuccessionState, cursor.state)
+        if cursor.count and cursor.state is None:
             turn = (cursor.count - 1) // self.parent.length()
-            state = turn, turn * self.parent.length(), None
-        turns = Succession(cursor, state)
-        last_with_data = turns.first if cursor.count else -1
-        for turn in range(turns.first, ENDLESS if self._times is None else self._times):
+            saved = SuccessionState(turn, turn * self.parent.length())
+        turns = Succession(cursor, saved)
+        last_with_data = saved.part if cursor.count else -1
+        for turn in range(saved.part, ENDLESS if self._times is None else self._times):
             blocks = turns.stream(turn, partial(self.parent.stream, self._run_of(turn, run)))
             for block in self._in_turn(turn, blocks):
                 last_with_data = turn
@@ -102,7 +95,9 @@ class Repeat(Streaming):
             if self._times is not None or last_with_data == turn:
                 continue
             # Chance may empty one epoch, but going on for ever would be a hang.
-            if last_with_data < 0 and (turn == MOST_EMPTY_EPOCHS or not self.epoch_dependent):
+            if last_with_data < 0 and (
+                turn == MOST_EMPTY_EPOCHS or not self.output.epoch_dependent
+            ):
                 return
             if turn - last_with_data > MOST_EMPTY_EPOCHS:
                 raise PipelineError(
@@ -118,10 +113,10 @@ class Repeat(Streaming):
         return read_routed(*divmod(positions, self.parent.length()), read_turn, run)
 
     def splitter(self) -> Splitter | None:
-        inner = self.parent.splitter() if self.indexed and self.sequential else None
+        inner = self.parent.splitter() if self.output.indexed and self.sequential else None
         return super().splitter() if inner is None else _RepeatSplitter(inner, self._times)
 
-    def read_split(self, split: Any, run: Run) -> Iterator[Block]:
+    def read_split(self, split: Any, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         if isinstance(split, range):
             return super().read_split(split, run)
         turn, inner = split
@@ -136,7 +131,7 @@ class Repeat(Streaming):
         """New keys, so that stages downstream draw other numbers for each repetition."""
         if not turn:
             return blocks
-        part = hash_ints(turn, self.repeats)
+        part = hash_ints(turn, self.output.repeats)
         return (block.with_keys(extend(block.keys, part)) for block in blocks)
 
 
@@ -152,20 +147,24 @@ class _RepeatSplitter:
 
     def seek(self, count: int, state: State) -> None:
         if state is not None:
-            self._begin(*state[:2])
-            self._current.seek(count - self._start, state[2])
+            saved = as_record(SuccessionState, state)
+            self._begin(saved.part, saved.start)
+            self._current.seek(count - saved.start, saved.part_state)
             self._count = count
         while self._count < count and self.take(count - self._count):
             if self._turn:  # now the length of a turn is known
                 turn, within = divmod(count, self._start // self._turn)
-                self.seek(count, (turn, count - within, None))
+                self.seek(count, SuccessionState(turn, count - within))
 
     def take(self, count: int) -> Split | None:
-        cut = self._current.take(count) if self._turn < self._times else None
-        if cut is None and self._turn + 1 < self._times:
+        split = self._current.take(count) if self._turn < self._times else None
+        if split is None and self._turn + 1 < self._times:
             self._begin(self._turn + 1, self._count)
-            cut = self._current.take(count)
-        if cut is None:
+            split = self._current.take(count)
+        if split is None:
             return None
-        self._count += cut.length
-        return Split((self._turn, cut.split), cut.length, (self._turn, self._start, cut.state))
+        self._count += split.length
+        state = by_column(
+            SuccessionState, part=self._turn, start=self._start, part_state=split.state
+        )
+        return Split((self._turn, split.contents), split.length, state)

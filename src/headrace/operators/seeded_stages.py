@@ -16,10 +16,11 @@ import numpy as np
 
 from headrace.data.blocks import Block, Failure, Rows
 from headrace.data.keys import Positions, source_keys
+from headrace.graph.access import ElementWise
 from headrace.graph.context.global_generators import no_threads
 from headrace.graph.context.run import Run
-from headrace.graph.live import Live
-from headrace.graph.node import ElementWise, Node, Recipe
+from headrace.graph.live import LiveIterator
+from headrace.graph.node import Node, Recipe
 from headrace.graph.prepass import PrePass
 from headrace.graph.state.cursor import Cursor
 from headrace.operators.calls.calling import Note
@@ -28,7 +29,7 @@ from headrace.operators.expand import ExpandByFunction, Parts
 from headrace.operators.filtering import Filter, IndexedFilter
 from headrace.operators.sources import Generate, Items
 from headrace.support.arguments import is_async, stage_name, whole_number
-from headrace.support.tags import STAGE, tagged
+from headrace.support.tags import IN_MEMORY, STAGE, tagged
 
 
 @tagged("operators.seeding.SeededMap", f"{STAGE} _fn _retries _seed _upstream_stages")
@@ -67,7 +68,7 @@ class SeededFilter(Seeded, Filter):
     def __init__(self, parent: Node, fn: Callable[[Any], Any], seed: int, *, batched: bool) -> None:
         super().__init__(parent, fn, batched=False)
         _refuse_batched(self.name, batched, "Leave out batched=True.")
-        self.step = None
+        self.step, self.traits = None, self.traits._replace(calls_by_row=False)
         self._take_seed(seed, "filter")
 
     def apply_block(self, block: Block, run: Run) -> Iterator[Block]:
@@ -88,7 +89,7 @@ class SeededFilter(Seeded, Filter):
                 yield Rows([row for row, passed in pairs if passed], part.keys[kept])
 
 
-@tagged("operators.seeding.SeededIndexedFilter", f"{STAGE} in_memory hidden=prepass _seed")
+@tagged("operators.seeding.SeededIndexedFilter", f"{STAGE} {IN_MEMORY} hidden=prepass _seed")
 class SeededIndexedFilter(IndexedFilter):
     """It is evaluated once, so its choice is the same in every epoch, as that of `split` is."""
 
@@ -117,7 +118,7 @@ def _positions_passed(blocks: Iterator[Block]) -> Positions:
 class SeededItems(Seeded, Items):
     def __init__(self, name: str, items: Any, seed: int) -> None:
         super().__init__(name, items)
-        self.in_memory = False
+        self.output = self.output._replace(in_memory=False)
         self._take_seed(seed, "hr.source")
 
     def made_from(self) -> object:
@@ -135,7 +136,8 @@ class SeededItems(Seeded, Items):
 
 @tagged(
     "operators.seeding.SeededStream",
-    "name inputs _make _seed _upstream_stages random_stages unpinned=epoch_dependent",
+    "name inputs _make _seed _upstream_stages random_stages=output.random_stages "
+    "unpinned=output.epoch_dependent",
 )
 class SeededStream(Seeded, Generate):
     def __init__(self, name: str, make: Callable[[], Any], seed: int, operator: str) -> None:
@@ -149,10 +151,10 @@ class SeededStream(Seeded, Generate):
         make = tagged("SeededStream.__init__.<locals>.<lambda>")(lambda: iterable)
         return cls(name, make, seed, "hr.source").of(iterable)
 
-    def task(self, split: None, run: Run, cursor: Cursor) -> Iterator[Live]:
+    def iterate(self, split: None, run: Run, cursor: Cursor) -> Iterator[LiveIterator]:
         plain = copy.copy(self)
         plain._make = lambda: self._draws(run).iterator(self._make, run)
-        return Generate.task(plain, split, run, cursor)
+        return Generate.iterate(plain, split, run, cursor)
 
 
 @tagged(

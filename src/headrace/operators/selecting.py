@@ -10,19 +10,36 @@ import numpy as np
 
 from headrace.data.blocks import Block, Columns, Failure, Rows
 from headrace.data.keys import Positions, extend, source_keys
+from headrace.graph.access import (
+    IndexedStage,
+    Stateful,
+    Streaming,
+    is_read_by_position,
+    is_sequential,
+)
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
-from headrace.graph.node import ENDLESS, Node, Stage, Streaming
-from headrace.graph.state.columns import State, States
-from headrace.graph.state.cursor import START, Cursor, Marks
+from headrace.graph.node import ENDLESS, Node
+from headrace.graph.prepass import has_prepass
+from headrace.graph.state.cursor import START, Cursor
+from headrace.graph.state.logs import Marks
+from headrace.graph.state.records import (
+    InputState,
+    States,
+    StreamPosition,
+    by_column,
+    input_of,
+)
+from headrace.graph.traits import Traits
 from headrace.operators.checks.same_lengths import SameLengths
 from headrace.support.arguments import refuse_numbers_as_mask, type_name, whole_number
-from headrace.support.tags import STAGE, tagged
+from headrace.support.tags import IN_MEMORY, STAGE, tagged
 
 
-class Selection(Stage):
+class Selection(IndexedStage):
     """A stage that keeps the elements at some positions of its input."""
 
+    traits = Traits(only_chooses=True)
     same_lengths: SameLengths | None = None
 
     @property
@@ -40,27 +57,27 @@ class Selection(Stage):
 
     def _length_or_guess(self) -> int:
         """That of the input if it takes no reading, and else more than any data has."""
-        known = self.parent.indexed and not self.parent.has_prepass
+        known = self.parent.output.indexed and not has_prepass(self.parent)
         return self.parent.length() if known else ENDLESS
 
 
-@tagged("operators.selecting.Span", f"{STAGE} _start _stop in_memory")
-class Span(Selection, Streaming):
+@tagged("operators.selecting.Span", f"{STAGE} _start _stop {IN_MEMORY}")
+class TakeOrSkip(Stateful, Selection):
     """The elements from `start` up to `stop`. This is both `take` and `skip`."""
 
-    only_chooses = True
+    traits = Traits(only_chooses=True, keeps_length=True)
 
     def __init__(self, name: str, parent: Node, start: int, stop: int | None) -> None:
         super().__init__(name, parent)
         self._start = min(start, ENDLESS)
         self._stop = ENDLESS if stop is None else min(stop, ENDLESS - 1)
-        self.endless = parent.endless and stop is None
-        self.in_memory = parent.in_memory
+        if stop is not None:
+            self.output = self.output._replace(endless=False)
 
     @property
     def sequential(self) -> bool:
         # Skipping by position reads nothing, which a stream cannot match.
-        return not self._start and self.parent.sequential
+        return not self._start and is_sequential(self.parent)
 
     def demand(self, count: int) -> int:
         return min(self._start + count, self._stop)
@@ -79,27 +96,34 @@ class Span(Selection, Streaming):
     def arguments(self) -> dict[str, Any]:
         return {"n": self._start if self._stop == ENDLESS else self._stop}
 
-    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """The state is the input's place."""
-        if self.indexed and not self.sequential:
-            return super().stream(run, cursor)
-        state = cursor.state or (cursor.count, None)
-        return self._cut(state, run, cursor) if state[0] < self._stop else iter(())
+    def input_position(self, position: StreamPosition) -> StreamPosition | None:
+        if position.count and position.state is None and self._start and not self.output.indexed:
+            return None  # Failures among the skipped elements count as its own.
+        return super().input_position(position)
 
-    def _cut(self, state: State, run: Run, cursor: Cursor) -> Iterator[Block]:
-        blocks, source = self.parent.input_for(None, run.wanting(1), cursor, state)
+    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        """The state is the input's position."""
+        if is_read_by_position(self):
+            return super().stream(run, cursor)
+        start = input_of(cursor.state) if cursor.state else StreamPosition(cursor.count)
+        return self._cut(start, run, cursor) if start.count < self._stop else iter(())
+
+    def _cut(self, start: StreamPosition, run: Run, cursor: Cursor) -> Iterator[Block]:
+        blocks, source = self.open_input(run.wanting(1), cursor, start)
         seen, given = source.count, cursor.count
-        leads: Marks[int | None] = Marks(given, None)  # how far the input's count is ahead
+        leads: Marks[int | None] = Marks(given, None)  # How far the input's count is ahead.
 
         def states(lead: int | None, counts: Positions) -> States:
-            return state if lead is None else source.places(counts + lead)
+            if lead is None:
+                return tuple(start)
+            return by_column(InputState, **source.as_input(counts + lead))
 
-        cursor.follow(lambda counts: leads.states(counts, states))
+        cursor.track(lambda counts: leads.states(counts, states))
         leads.note(given + 1, seen - given)
         try:
             for block in blocks:
                 first, seen = seen, seen + len(block)
-                if first <= self._start and cursor.kept:
+                if first <= self._start and cursor.tracked:
                     failed = seen <= self._start and isinstance(block, Failure)
                     leads.note(given + 1, (first if failed else self._start) - given)
                     if given == cursor.count:
@@ -117,7 +141,7 @@ class Span(Selection, Streaming):
             close_iterator(blocks)
 
 
-@tagged("operators.selecting.Slice", f"{STAGE} _slice in_memory")
+@tagged("operators.selecting.Slice", f"{STAGE} _slice {IN_MEMORY}")
 class Slice(Selection):
     def __init__(self, parent: Node, which: slice) -> None:
         super().__init__("slice", parent)
@@ -127,13 +151,13 @@ class Slice(Selection):
         )
         if step == 0:
             raise ValueError("Expected a slice with a step other than 0.")
-        if parent.endless and (
+        if parent.output.endless and (
             min(start or 0, stop or 0) < 0 or ((step or 1) < 0 and start is None)
         ):
             raise IndexError("Endless data has no end to count from. Use indices of 0 or more.")
         self._slice = slice(start, stop, step)
-        self.endless = parent.endless and stop is None and (step or 1) > 0
-        self.in_memory = parent.in_memory
+        if stop is not None or (step or 1) < 0:
+            self.output = self.output._replace(endless=False)
 
     def arguments(self) -> dict[str, Any]:
         return {"start": self._slice.start, "stop": self._slice.stop, "step": self._slice.step}
@@ -153,14 +177,14 @@ class Slice(Selection):
 
     def length(self) -> int:
         chosen = self._range()
-        return ENDLESS if self.endless and chosen else len(chosen)
+        return ENDLESS if self.output.endless and chosen else len(chosen)
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         chosen = self._range()
         return self.parent.read(chosen.start + positions * min(chosen.step, ENDLESS), run)
 
 
-@tagged("operators.selecting.Pick", f"{STAGE} _mask_length _indices _extremes in_memory")
+@tagged("operators.selecting.Pick", f"{STAGE} _mask_length _indices _extremes {IN_MEMORY}")
 class Pick(Selection):
     """The elements at a list of indices, or where a mask is true."""
 
@@ -178,9 +202,8 @@ class Pick(Selection):
         self._extremes = (
             (int(given.min()), int(given.max())) if self._mask_length is None and given.size else ()
         )
-        self.endless = False
-        self.in_memory = parent.in_memory
-        if not parent.has_prepass:
+        self.output = self.output._replace(endless=False)
+        if not has_prepass(parent):
             refuse_numbers_as_mask(given, parent.length())
             self.length()
 
@@ -238,11 +261,10 @@ def with_positions(
 
 @tagged("operators.selecting.Enumerate", STAGE)
 class Enumerate(Streaming):
+    traits = Traits(one_to_one=True, keeps_length=True)
+
     def __init__(self, parent: Node) -> None:
         super().__init__("enumerate", parent)
-
-    def demand(self, count: int) -> int:
-        return count
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         for block, part in with_positions(self.parent.read(positions, run), positions):

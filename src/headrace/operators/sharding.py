@@ -10,25 +10,27 @@ import numpy as np
 
 from headrace.data.blocks import Block
 from headrace.data.keys import FILLER, Positions
+from headrace.graph.access import IndexedStage, Stateful, is_read_by_position, is_sequential
 from headrace.graph.context.run import Run
-from headrace.graph.node import ENDLESS, Node, Stage
-from headrace.graph.state.columns import States
+from headrace.graph.interfaces import Grouping, Sharding
+from headrace.graph.node import ENDLESS, Node
+from headrace.graph.prepass import has_prepass
 from headrace.graph.state.cursor import START, Cursor
+from headrace.graph.state.records import InputState, States, StreamPosition, by_column, input_of
+from headrace.graph.traits import Traits
 from headrace.operators.selecting import with_positions
-from headrace.operators.windowing import Window
 from headrace.support.arguments import whole_number
 from headrace.support.system.ranks import rank_and_count
-from headrace.support.tags import STAGE, tagged
+from headrace.support.tags import IN_MEMORY, STAGE, tagged
 
 REMAINDERS = "drop", "pad", "keep"
 
 
-@tagged("operators.sharding.Shard", f"{STAGE} count index remainder in_memory")
-class Shard(Stage):
+@tagged("operators.sharding.Shard", f"{STAGE} count index remainder {IN_MEMORY}")
+class Shard(Sharding, Stateful, IndexedStage):
     """Every `count`-th element from `index` on. A filler is a copy of the data's last element."""
 
-    only_chooses = True
-    keeps_length = True
+    traits = Traits(only_chooses=True, keeps_length=True)
 
     offset = 0
     """How many elements all ranks had taken when their number changed within an epoch."""
@@ -56,17 +58,16 @@ class Shard(Stage):
                 f'Expected "drop", "pad" or "keep" as shard\'s remainder, but got {remainder!r}.'
             )
         self.remainder = remainder
-        self.sharded = True
-        self.padded |= remainder == "pad"
-        self.in_memory = parent.in_memory
-        if self.indexed and not parent.has_prepass:
+        padded = self.output.padded or remainder == "pad"
+        self.output = self.output._replace(sharded=True, padded=padded)
+        if self.output.indexed and not has_prepass(parent):
             self.length()
 
     @property
     def sequential(self) -> bool:
         """Reading by position skips the other ranks' records, but makes overlaps many times."""
-        return self.parent.sequential and any(
-            isinstance(node, Window) and node.rereads for node in self.parent.walk()
+        return is_sequential(self.parent) and any(
+            isinstance(node, Grouping) and node.rereads for node in self.parent.walk()
         )
 
     def after(self, offset: int) -> Self:
@@ -79,6 +80,11 @@ class Shard(Stage):
 
     def demand(self, count: int) -> int:
         return self.offset + count * self.count
+
+    def input_position(self, position: StreamPosition) -> StreamPosition:
+        if position.state is None:
+            return StreamPosition(self.demand(position.count))
+        return input_of(position.state)
 
     def length(self) -> int:
         total = self.parent.length()
@@ -108,20 +114,21 @@ class Shard(Stage):
         return (b.with_keys(np.where(at > last, np.uint64(FILLER), b.keys)) for b, at in blocks)
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        if self.indexed and not self.sequential:
+        if is_read_by_position(self):
             return super().stream(run, cursor)
         return self._picked(run, cursor)
 
     def _picked(self, run: Run, cursor: Cursor) -> Iterator[Block]:
         """An element waits until its round is complete, as the last one may be dropped."""
-        state = cursor.state or (self.demand(cursor.count), None)
-        blocks, source = self.parent.input_for(None, run.wanting(self.count), cursor, state)
+        start = self.input_position(cursor.position)
+        blocks, source = self.open_input(run.wanting(self.count), cursor, start)
         seen = source.count
 
         def states(counts: Positions) -> States:
-            return source.places(np.minimum(counts * self.count + self.offset, seen))
+            inputs = np.minimum(counts * self.count + self.offset, seen)
+            return by_column(InputState, **source.as_input(inputs))
 
-        cursor.follow(states)
+        cursor.track(states)
         waiting: Block | None = None
         last: Block | None = None
         for block in blocks:

@@ -2,32 +2,33 @@
 
 from __future__ import annotations
 
-import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from headrace import _native
 from headrace.data import trees
-from headrace.data.blocks import Block, Column, Columns, Failure, Rows, select_column
+from headrace.data.blocks import Block, Column, Columns, Rows, select_column
 from headrace.data.exact_arrays import exact_array, has_mask
 from headrace.data.keys import Positions, source_keys
 from headrace.data.results import detach, detached_object
+from headrace.graph.access import Generating, RandomAccess
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
-from headrace.graph.live import Live, read_lives
-from headrace.graph.node import Node
-from headrace.graph.state import own_state
-from headrace.graph.state.cursor import START, Cursor
+from headrace.graph.interfaces import ReadsFiles, UserSource
+from headrace.graph.live import LiveIterator
+from headrace.graph.state.cursor import Cursor
+from headrace.graph.traits import Role, Traits
 from headrace.operators.calls.calling import ReadSizer, call_rows
+from headrace.operators.calls.iterating import generated
+from headrace.operators.checks.orders import sequences_in
 from headrace.support.arguments import type_name
 from headrace.support.errors import DataError, PipelineError
 from headrace.support.fixed_cost import FixedCost
 from headrace.support.system.file_version import FileVersion
-from headrace.support.system.threads import EventLoop
-from headrace.support.tags import NODE, tagged
+from headrace.support.tags import SOURCE, tagged
 
 # A batch that has a block to itself needs no second copy, which from this size on is worth a block.
 BATCH_ALONE_BYTES = 500_000
@@ -35,24 +36,29 @@ BATCH_ALONE_BYTES = 500_000
 # Few enough that the objects which the next stages make of them stay in the processor's cache.
 ROWS_PER_BLOCK = 256
 
+_IN_MEMORY = Traits(in_memory=True)
+
 
 @tagged("operators.sources.Items")
-class Items(Node):
+class Items(UserSource, ReadsFiles, RandomAccess):
     """Anything with `len` and `[]`."""
 
-    indexed = True
     _held_length: int | None = None
     _as_tuple = False
 
     def __init__(self, name: str, items: Any) -> None:
+        if type(items) in (list, tuple, range):
+            self.traits = _IN_MEMORY
         super().__init__(name)
         self._items = items
         self._fixed_cost = FixedCost()
-        self.in_memory = type(items) in (list, tuple, range)
 
     @property
-    def elements(self) -> Any:
+    def dataset(self) -> Any:
         return self._items
+
+    def sequences(self) -> list[Any]:
+        return list(sequences_in(self._items))
 
     def file_paths(self) -> Sequence[object]:
         items: Any = self._items if type(self._items) in (list, tuple) else ()
@@ -80,13 +86,12 @@ class Items(Node):
         return len(self._items) if self._held_length is None else self._held_length
 
     def hold_length(self) -> int:
-        """Keeps the length as it is now, so that a list which grows does not upset an epoch."""
         self._held_length = len(self._items)
         return self._held_length
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         items = self._items
-        if self.in_memory:
+        if self.output.in_memory:
             step = run.whole_wants(ROWS_PER_BLOCK)
             parts = (positions[start : start + step] for start in range(0, len(positions), step))
             return (block for part in parts for block in self._copies(part, run))
@@ -137,12 +142,11 @@ class Items(Node):
             yield sizer.measured(Rows(rows, source_keys(part)))
 
 
-@tagged("operators.sources.Arrays", f"{NODE} _structure _arrays")
-class Arrays(Node):
+@tagged("operators.sources.Arrays", f"{SOURCE} _structure _arrays")
+class Arrays(UserSource, RandomAccess):
     """The first axis of a tree of arrays."""
 
-    indexed = True
-    in_memory = True
+    traits = _IN_MEMORY
 
     def __init__(self, tree: Any) -> None:
         super().__init__("arrays")
@@ -158,8 +162,7 @@ class Arrays(Node):
                     f"{len(self._arrays[0])} in {paths[0]!r} and {len(array)} in {path!r}."
                 )
 
-    @property
-    def arrays(self) -> list[np.ndarray[Any, Any]]:
+    def sequences(self) -> list[np.ndarray[Any, Any]]:
         return self._arrays
 
     def length(self) -> int:
@@ -219,10 +222,11 @@ def _array_at(path: str, leaf: Any) -> np.ndarray[Any, Any]:
     return array
 
 
-@tagged("operators.sources.Generate", f"{NODE} _make")
-class Generate(Node):
+@tagged("operators.sources.Generate", f"{SOURCE} _make")
+class Generate(UserSource, Generating):
     """What `make()` gives, which is called once a pass."""
 
+    traits = Traits(Role.GENERATE)
     _iterable: Any = None
 
     def __init__(self, name: str, make: Callable[[], Any]) -> None:
@@ -232,31 +236,24 @@ class Generate(Node):
     def of(self, iterable: Any) -> Self:
         """For a `make` that returns this very object, whose length can then be asked."""
         self._iterable = iterable
+        self.output = self.output._replace(has_length=hasattr(type(iterable), "__len__"))
         self._passes_with_data = [0]  # in a list, which copies of this stage share
         return self
 
     @property
-    def has_state(self) -> bool:
-        """Whether it reads one object in every pass, and that has a `state_dict`."""
-        return hasattr(self._iterable, "state_dict")
-
-    @property
-    def has_length(self) -> bool:
-        return hasattr(type(self._iterable), "__len__")
+    def dataset(self) -> Any:
+        return self._iterable
 
     def length(self) -> int:
         return len(self._iterable)
 
-    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        return read_lives(self.task(None, run, cursor), run)
-
-    def task(self, split: None, run: Run, cursor: Cursor) -> Iterator[Live]:
+    def iterate(self, split: None, run: Run, cursor: Cursor) -> Iterator[LiveIterator]:
         lives = generated(
             self.name, self._make, run, lambda live: live.resume(cursor, self.name, run.scope)
         )
         return self._unless_spent(lives) if isinstance(self._iterable, Iterator) else lives
 
-    def _unless_spent(self, lives: Iterator[Live]) -> Iterator[Live]:
+    def _unless_spent(self, lives: Iterator[LiveIterator]) -> Iterator[LiveIterator]:
         """A dataset that is its own iterator has to start over by itself."""
         try:
             for live in lives:
@@ -270,43 +267,3 @@ class Generate(Node):
                 self._passes_with_data[0] += bool(live.made)
         finally:
             close_iterator(lives)
-
-
-def generated(
-    stage: str, make: Callable[[], Any], run: Run, resume: Callable[[Live], None]
-) -> Iterator[Live]:
-    """A generator that has raised is over, so its error cannot be skipped."""
-    try:
-        live = Live(iterator_of(make(), run, f"The function of {stage}"))
-    except Exception as error:
-        failure = Failure.at(stage, 0, error)
-    else:
-        try:
-            resume(live)
-            yield live
-        finally:
-            close_iterator(live.iterator)
-        if live.error is None:
-            return
-        failure = Failure.at(stage, live.made, live.error)
-    raise failure.error
-
-
-def iterator_of(iterable: Any, run: Run, giver: str) -> Iterator[Any]:
-    if inspect.isgenerator(iterable):
-        return iterable
-    if hasattr(iterable, "__aiter__"):
-        return EventLoop.of(run.scope).iterate(
-            aiter(iterable), lambda box: _native.own(box, trees.copy_other)
-        )
-    if not isinstance(iterable, str | bytes | Mapping) and (
-        hasattr(iterable, "__iter__") or hasattr(iterable, "__getitem__")
-    ):
-        if own_state.has_own_state(iterable) and not isinstance(iterable, Iterator):
-            return own_state.DatasetPass(iterable)
-        iterator: Iterator[Any] = iter(iterable)
-        return iterator
-    raise TypeError(
-        f"{giver} should yield elements or return an iterable of them, but it returned "
-        f"{type_name(iterable)}. Use yield in place of return, or return a list."
-    )

@@ -4,43 +4,41 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from headrace.data.blocks import Block
+from headrace.data.keys import Positions
+from headrace.graph.access import Generating
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
-from headrace.graph.live import Live, read_lives
+from headrace.graph.live import LiveIterator
 from headrace.graph.node import Node, Stage
-from headrace.graph.state.columns import States
 from headrace.graph.state.cursor import START, Cursor
-from headrace.graph.state.own_state import has_own_state
+from headrace.graph.state.own_state import IteratorState, has_own_state
+from headrace.graph.state.records import States, as_record, by_column
+from headrace.graph.traits import Traits
+from headrace.operators.calls.iterating import generated
 from headrace.operators.calls.seeding import Seeded
-from headrace.operators.sources import generated
 from headrace.support.arguments import stage_name
 from headrace.support.tags import STAGE, tagged
 
 
 @tagged("operators.transform.Transform", f"{STAGE} _fn _seed _upstream_stages")
-class Transform(Seeded, Stage):
+class Transform(Seeded, Generating, Stage):
     """Like a generator, it is a source of keys, and is over once it has raised."""
 
-    reads_again = True
+    traits = Traits(reads_again=True)
 
     def __init__(
         self, parent: Node, fn: Callable[[Iterator[Any]], Any], seed: int | None = None
     ) -> None:
         super().__init__(stage_name("transform", fn), parent)
-        self.indexed = False
-        self.endless = False
-        self.hides_filler = self.name if self.padded else None
+        hides_filler = self.name if self.output.padded else None
+        self.output = self.output._replace(endless=False, hides_filler=hides_filler)
         self._fn = fn
         self._take_seed(seed, "transform")
 
-    def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        return read_lives(self.task(None, run, cursor), run)
-
-    def task(self, split: None, run: Run, cursor: Cursor) -> Iterator[Live]:
-        """If the iterator has its own state, the state is that and then the input's state."""
+    def iterate(self, split: None, run: Run, cursor: Cursor) -> Iterator[LiveIterator]:
         elements = _Elements(self.parent, run.wanting(1), cursor.upstream())
 
         def start() -> Any:
@@ -50,15 +48,16 @@ class Transform(Seeded, Stage):
             elements.while_reading = draws.seeder.paused
             return draws.iterator(lambda: self._fn(elements), run)
 
-        def resume(live: Live) -> None:
+        def resume(live: LiveIterator) -> None:
             stateful = has_own_state(live.iterator)
             if stateful and isinstance(cursor.state, tuple):
-                elements.restart(cursor.upstream(*cursor.state[2:]))
+                saved = as_record(IteratorState, cursor.state)
+                elements.restart(cursor.upstream(saved.input_count, saved.input_state))
             elif not stateful:
                 elements.keep_no_log()
             live.resume(cursor, self.name, run.scope, lambda: elements.count)
-            if stateful and (snapshots := cursor.trail) is not None:
-                cursor.follow(lambda counts: _with_input(snapshots(counts), elements.cursor))
+            if stateful and (snapshots := cursor.tracker) is not None:
+                cursor.track(lambda counts: _with_input(snapshots(counts), elements.cursor))
 
         try:
             yield from generated(self.name, start, run, resume)
@@ -67,7 +66,9 @@ class Transform(Seeded, Stage):
 
 
 def _with_input(snapshots: States, source: Cursor) -> States:
-    return *snapshots[:2], *source.places(snapshots[2])
+    saved = as_record(IteratorState, snapshots)
+    inputs = source.as_input(cast(Positions, saved.input_count))
+    return by_column(IteratorState, taken_at=saved.taken_at, own=saved.own, **inputs)
 
 
 class _Elements:
@@ -91,7 +92,7 @@ class _Elements:
     def keep_no_log(self) -> None:
         if self.blocks is None:
             self.cursor = START
-        self._forgets = self.cursor.kept
+        self._forgets = self.cursor.tracked
 
     @property
     def count(self) -> int:

@@ -5,22 +5,47 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace.data.blocks import Block, Column, Columns, Failure, as_rows, join
 from headrace.data.keys import Positions
 from headrace.data.stacking import stack_block
+from headrace.graph.access import is_read_by_position, is_sequential
 from headrace.graph.context.run import Run
 from headrace.graph.node import ENDLESS, Node
-from headrace.graph.state.columns import States, uniform
-from headrace.graph.state.cursor import START, Cursor, Marks, replaying
-from headrace.operators.batching import Grouping
+from headrace.graph.state.columns import uniform
+from headrace.graph.state.cursor import START, Cursor
+from headrace.graph.state.logs import Marks
+from headrace.graph.state.records import (
+    UNKNOWN,
+    State,
+    States,
+    StreamPosition,
+    as_record,
+    by_column,
+    input_of,
+)
+from headrace.graph.state.rereading import replaying
+from headrace.graph.traits import Traits
+from headrace.operators.batching import Stacking
 from headrace.operators.calls.seeding import refuse_idle_seed
 from headrace.operators.checks.file_order import refuse_unpadded_numbers
 from headrace.support.arguments import stage_name, whole_number
 from headrace.support.tags import STAGE, tagged
+
+
+class WindowState(NamedTuple):
+    """A point from which the input can be slid over afresh."""
+
+    input_count: int = 0
+    input_state: State = None
+    gap: int = 0
+    """The inputs from there to the start of the next window."""
+
+    given: int = 0
+    """The elements that have been given since that point."""
 
 
 @tagged(
@@ -28,8 +53,8 @@ from headrace.support.tags import STAGE, tagged
     f"{STAGE} _size _shift _stride _span _drop_remainder _pad _collate _mask _key "
     "_seed _upstream_stages",
 )
-class Window(Grouping):
-    reads_again = True
+class Window(Stacking):
+    traits = Traits(keeps_length=True, reads_again=True)
 
     def __init__(
         self,
@@ -42,6 +67,8 @@ class Window(Grouping):
         seed: int | None = None,
     ) -> None:
         size = whole_number(size, "the window size", 1)
+        if key is not None:
+            self.traits = Traits(streams_only=True, reads_again=True)
         super().__init__(
             "window" if key is None else stage_name("window", key),
             parent,
@@ -51,24 +78,18 @@ class Window(Grouping):
             drop_remainder,
         )
         self._key = key
-        self.indexed = parent.indexed and key is None
         refuse_idle_seed(seed, key, "window", "key")
         self._take_seed(seed, "window")
         if key is None and size > 1:
             refuse_unpadded_numbers(parent)
 
     @property
-    def has_length(self) -> bool:
-        return self._key is None and super().has_length
-
-    @property
     def sequential(self) -> bool:
-        return self.parent.sequential or self.rereads
+        return is_sequential(self.parent) or self.rereads
 
     @property
     def rereads(self) -> bool:
-        """Whether reading by position makes an element again for each window that it is in."""
-        return self._shift < self._span and not self.parent.in_memory
+        return self._shift < self._span and not self.parent.output.in_memory
 
     def arguments(self) -> dict[str, Any]:
         names = "size", "shift", "stride", "drop_remainder"
@@ -78,17 +99,26 @@ class Window(Grouping):
     def demand(self, count: int) -> int | None:
         return super().demand(count) if self._key is None else None
 
+    def input_position(self, position: StreamPosition) -> StreamPosition:
+        if position.state is None:
+            return StreamPosition(position.count * self._shift)
+        return input_of(position.state)
+
+    def furthest_read(self, position: StreamPosition) -> StreamPosition | None:
+        if position.state is None and not position.count:
+            return position
+        needed = self.demand(position.count)
+        return None if needed is None else StreamPosition(needed, UNKNOWN)
+
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """The state is the input's place, the inputs from there to the next window, and the outputs
-        from there that were given."""
-        if self.indexed and not self.sequential and self._shift >= self._span and not cursor.state:
+        if is_read_by_position(self) and self._shift >= self._span and not cursor.state:
             return super().stream(run, cursor)
-        state = cursor.state or (cursor.count * self._shift, None, 0, 0)
+        saved, start = as_record(WindowState, cursor.state), self.input_position(cursor.position)
         want = math.gcd(self._span, self._shift) if self._key is None else 1
-        blocks, source = self.parent.input_for(None, run.wanting(want), cursor, state)
-        restarts = _Restarts(cursor, source, *state[2:], lookback=self._key is not None)
-        cursor.follow(restarts.states)
-        return replaying(self._slid(blocks, restarts, state[2], run), state[3], run.scope)
+        blocks, source = self.open_input(run.wanting(want), cursor, start)
+        restarts = _Restarts(cursor, source, saved.gap, saved.given, lookback=self._key is not None)
+        cursor.track(restarts.states)
+        return replaying(self._slid(blocks, restarts, saved.gap, run), saved.given, run.scope)
 
     def _slid(
         self, blocks: Iterator[Block], restarts: _Restarts, gap: int, run: Run
@@ -148,7 +178,7 @@ class _Restarts:
         self._marks = Marks(0, (self.given, self.given, self.read + gap, 0, gap, ENDLESS))
 
     def after_windows(self, windows: int, start: int, shift: int, span: int) -> None:
-        if self._cursor.kept:
+        if self._cursor.tracked:
             first, last, back = self.given + 1, self.given + windows, max(0, shift - span)
             mark = (
                 first,
@@ -165,7 +195,8 @@ class _Restarts:
         restart = np.minimum(counts, last)
         start = start + (restart - first) * shift
         inputs = np.minimum(start - back, end)
-        return *self._source.places(inputs), uniform(start - inputs), uniform(counts - restart)
+        gap, given = uniform(start - inputs), uniform(counts - restart)
+        return by_column(WindowState, **self._source.as_input(inputs), gap=gap, given=given)
 
 
 class _Slide:

@@ -6,7 +6,7 @@ from headrace.data.blocks import Block, Failure
 from headrace.data.keys import counted_keys
 from headrace.diagnosis.consumption import History
 from headrace.graph.context.skips import Skip, Skips
-from headrace.graph.state.columns import State, States
+from headrace.graph.state.records import State, States
 from headrace.scheduler.recovery import BisectRanges, Lost
 from headrace.support.system.machine import Sharing
 

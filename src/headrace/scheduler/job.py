@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from headrace.executors.hosting import hosting
 from headrace.executors.share import Usage
-from headrace.graph.state.columns import State
+from headrace.graph.state.records import State
 from headrace.protocol.messages import DATA, Begin, Delivery
 from headrace.scheduler.flow.budget import Budget
 from headrace.scheduler.flow.task_sizer import TaskSizer

@@ -9,17 +9,23 @@ when the class moves or is renamed.
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
-NODE = (
-    "name inputs random_stages repeats unpinned=epoch_dependent sharded padded hides_filler depth"
-)
-"""The fields that `Node.__init__` sets."""
+SOURCE = "name inputs"
+"""The fields of every node with no input."""
 
-STAGE = f"{NODE} indexed endless"
-"""The fields that `Stage.__init__` sets."""
+NODE = (
+    f"{SOURCE} random_stages=output.random_stages repeats=output.repeats "
+    "unpinned=output.epoch_dependent sharded=output.sharded padded=output.padded "
+    "hides_filler=output.hides_filler depth=output.depth"
+)
+"""The fields of every other node."""
+
+STAGE = f"{NODE} indexed=output.indexed endless=output.endless"
+IN_MEMORY = "in_memory=output.in_memory"
 
 
 class Tag(NamedTuple):
@@ -36,7 +42,7 @@ def tagged(name: str, fields: str | None = None, *, reader: str = "") -> Callabl
     `fields` lists the attributes that an instance's output depends on, with spaces between them.
     Their names and order are part of the fingerprint, so they never change either:
 
-    - When `_fn` is renamed to `_call`, write `_fn=_call`. A property may stand in for an attribute.
+    - When `_fn` is renamed to `_call`, write `_fn=_call`. A property or a dotted path may stand in.
     - A field that is left at its class's default does not count. So a new option keeps the caches
       that are there if it is listed last, and is set on the instance only when it is used.
 
@@ -67,8 +73,8 @@ def fields_of(instance: object) -> dict[str, Any] | None:
         return None
     values = {}
     for field, attribute in tag.fields.items():
-        value = getattr(instance, attribute)  # a field that has gone must not drop out in silence
-        is_own = attribute in getattr(instance, "__dict__", ())
+        value = attrgetter(attribute)(instance)  # A field that has gone must raise, not drop out.
+        is_own = "." in attribute or attribute in getattr(instance, "__dict__", ())
         if is_own or hasattr(type(getattr(kind, attribute)), "__get__"):
             values[field] = value
     return values

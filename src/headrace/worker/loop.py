@@ -24,10 +24,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from headrace.data.blocks import Block, Columns
+from headrace.graph.access import open_task, state_layers_of
 from headrace.graph.context.room import Line, Room
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import IDLE, Scope, close_iterator, taking_turn
-from headrace.graph.live import Live
+from headrace.graph.live import LiveIterator
 from headrace.graph.node import Node
 from headrace.graph.state.columns import Runs, pick
 from headrace.graph.state.cursor import START, Cursor
@@ -88,8 +89,8 @@ class _Task:
         self.start = start
         self.programs = programs
         self.name = "the pipeline"
-        self.blocks: Iterator[Block | Live] | None = None
-        self.live: Live | None = None
+        self.blocks: Iterator[Block | LiveIterator] | None = None
+        self.live: LiveIterator | None = None
         self.leftover: Block | None = None
         self.outbox: deque[Block] = deque()
         self.made = self.unsent_bytes = 0
@@ -299,7 +300,7 @@ class Worker:
                 block, task.leftover = task.leftover or next(blocks, None), None
                 if block is None:
                     return True
-                if isinstance(block, Live):
+                if isinstance(block, LiveIterator):
                     task.live = block
                     continue
                 block, task.leftover = block.split(min(most, _fitting(block, room)))
@@ -317,7 +318,7 @@ class Worker:
             if not most or room <= 0 or task.over or time.perf_counter() > deadline:
                 return False
 
-    def _open(self, task: _Task) -> Iterator[Block | Live]:
+    def _open(self, task: _Task) -> Iterator[Block | LiveIterator]:
         start, task.start = task.start, task.start._replace(split=None)
         split = (
             self._codec.receive(start.split)
@@ -330,7 +331,7 @@ class Worker:
         task.name, task.stage = program.name, maker_of(program)
         task.cursor = _cursor_for(start, program)
         run = Run(self._scope, start.epoch, 1, start.block_bytes)
-        task.blocks = program.task(split, run, task.cursor)
+        task.blocks = open_task(program, split, run, task.cursor)
         return task.blocks
 
     def _report(
@@ -363,7 +364,7 @@ class Worker:
             task.unsent_bytes = 0
             counts = (
                 self._scope.skipped,
-                getattr(task.cursor, "inlet", START).fed,
+                getattr(task.cursor, "inlet", START).layers_used,
                 self._meter.table(),
             )
             self._report_replay()
@@ -446,12 +447,12 @@ def _fitting(block: Block, room: int) -> int:
 
 def _cursor_for(start: Start, program: Node) -> Cursor:
     if start.split is None:
-        return Cursor(start.first, start.resume, kept=True)
-    inlet = Cursor(start.first, start.states, kept=True)
+        return Cursor(start.first, start.resume, tracked=True)
+    inlet = Cursor(start.first, start.states, tracked=True)
     if isinstance(start.states, tuple | Runs | np.ndarray):
-        inlet.follow(lambda counts: pick(start.states, counts - start.first))
-    if not program.state_layers:
+        inlet.track(lambda counts: pick(start.states, counts - start.first))
+    if not state_layers_of(program):
         return inlet
-    cursor = Cursor(0, start.resume, kept=True)
+    cursor = Cursor(0, start.resume, tracked=True)
     cursor.inlet = inlet
     return cursor

@@ -9,11 +9,23 @@ import numpy as np
 
 from headrace.data.blocks import Block
 from headrace.data.keys import Positions
+from headrace.graph.access import (
+    ElementWise,
+    Generating,
+    RandomAccess,
+    Splitter,
+    is_sequential,
+    open_task,
+    splitter_of,
+    state_layers_of,
+)
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import IDLE
-from headrace.graph.node import ElementWise, Node, Splitter
-from headrace.graph.reordering import Reordered, on_top, split_chain
+from headrace.graph.live import LiveIterator
+from headrace.graph.node import Node, on_top
+from headrace.graph.reordering import Reordered, split_chain
 from headrace.graph.state.cursor import START, Cursor
+from headrace.graph.traits import Traits
 
 # The columns of a meter's table, as in meter.h.
 ELEMENTS, SECONDS, BLOCKED, TICKS, FUSED = range(5)
@@ -22,6 +34,7 @@ Table = np.ndarray[Any, np.dtype[np.float64]]
 
 
 def metered(node: Node) -> Node:
+    """The pipeline with a `Metered` after each stage, or after each run of fused stages."""
     if isinstance(node, Reordered):  # it looks at the stages of its chain
         chain, base = split_chain(node.parent)
         return node.with_inputs(on_top(chain, metered(base)))
@@ -36,34 +49,35 @@ def metered(node: Node) -> Node:
 def maker_of(node: Node) -> int:
     """The stage that is charged for handing on `node`'s elements: the last that changes them."""
     number = node.number
-    while node.only_chooses:
+    while node.traits.only_chooses:
         node = node.inputs[0]
         number = number if node.number == IDLE else node.number
     return number
 
 
-class Metered(Node):
-    only_chooses = True
+class Metered(RandomAccess, Generating):
+    """It can be read in whichever ways its node can."""
 
-    def __init__(self, node: Node) -> None:
-        for name in ("name", "number", "indexed", "endless", "in_memory", "epoch_dependent"):
-            setattr(self, name, getattr(node, name))
+    traits = Traits(only_chooses=True)
+
+    def __init__(self, node: Any) -> None:
+        self.name, self.number, self.output = node.name, node.number, node.output
         self.inputs = (node,)
-        self._node = node
+        self._node: RandomAccess = node
 
     @property
     def sequential(self) -> bool:
-        return self._node.sequential
+        return is_sequential(self._node)
 
     @property
     def state_layers(self) -> int:
-        return self._node.state_layers
+        return state_layers_of(self._node)
 
     def length(self) -> int:
         return self._node.length()
 
     def splitter(self) -> Splitter | None:
-        return self._node.splitter()
+        return splitter_of(self._node)
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         return run.scope.meter.count(self.number, self._node.stream, (run, cursor))
@@ -71,12 +85,12 @@ class Metered(Node):
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         return run.scope.meter.count(self.number, self._node.read, (positions, run))
 
-    def read_split(self, split: Any, run: Run) -> Iterator[Block]:
-        return run.scope.meter.count(self.number, self._node.read_split, (split, run))
+    def read_split(self, split: Any, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        return run.scope.meter.count(self.number, self._node.read_split, (split, run, cursor))
 
-    def task(self, split: Any, run: Run, cursor: Cursor) -> Iterator[Block]:
-        """A `Live` is read, and so counted, by the worker."""
-        return run.scope.meter.count(self.number, self._node.task, (split, run, cursor))
+    def iterate(self, split: Any, run: Run, cursor: Cursor) -> Iterator[Block | LiveIterator]:
+        """A `LiveIterator` is read, and so counted, by the worker."""
+        return run.scope.meter.count(self.number, open_task, (self._node, split, run, cursor))
 
 
 def summed(tables: list[bytes]) -> bytes:

@@ -10,13 +10,13 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from headrace.graph.node import ElementWise, Node
-from headrace.operators.mapping import RandomMap
-from headrace.operators.repeating import Epoch, Repeat
-from headrace.operators.shuffling.permutation import has_fixed_order, is_shuffle
+from headrace.graph.access import ElementWise
+from headrace.graph.interfaces import Drawing
+from headrace.graph.node import Node
+from headrace.graph.prepass import origins_of
 from headrace.support.errors import PipelineError
 
-N = TypeVar("N", bound=Node)
+N = TypeVar("N", bound=Drawing)
 
 
 class _DefaultSeed(int):
@@ -39,7 +39,7 @@ class _Draw(NamedTuple):
     label: Any
     """The number or the name of the input that it is in."""
 
-    stage: Node
+    stage: Drawing
     epoch: int | None
     """The one that it is pinned to."""
 
@@ -56,9 +56,10 @@ def refuse_same_draws_side_by_side(inputs: Mapping[Any, Node]) -> None:
     _refuse_same(
         "hr.zip",
         [
-            (_kind(stage), _Draw(label, stage, epoch))
+            (stage.draws(), _Draw(label, stage, epoch))
             for label, node in inputs.items()
             for stage, epoch in _stages(node, None, lambda _: True)
+            if isinstance(stage, Drawing)
         ],
         "To keep the inputs aligned",
     )
@@ -72,7 +73,9 @@ def refuse_same_draws_in_turn(operator: str, inputs: Mapping[Any, Node]) -> None
         stages = list(_stages(node, None, _keeps_elements))
         first = first_with.setdefault(node, label)
         for stage, epoch in stages:
-            draws_anew = isinstance(stage, RandomMap) and epoch is None
+            if not isinstance(stage, Drawing):
+                continue
+            draws_anew = stage.traits.one_to_one and epoch is None
             if first != label and draws_anew and stage.default_seed:
                 raise PipelineError(
                     f"{operator} got one dataset as its inputs {first!r} and {label!r}, so "
@@ -81,7 +84,7 @@ def refuse_same_draws_in_turn(operator: str, inputs: Mapping[Any, Node]) -> None
                     "input. For exact copies, write the seed out: seed=0."
                 )
             if _keeps_elements(stage):
-                draws.append(((_kind(stage), stages[-1][0]), _Draw(label, stage, epoch)))
+                draws.append(((stage.draws(), stages[-1][0]), _Draw(label, stage, epoch)))
     _refuse_same(operator, draws, "To give the same elements the same draws")
 
 
@@ -107,28 +110,15 @@ def _stages(
     node: Node, epoch: int | None, goes_past: Callable[[Node], bool]
 ) -> Iterator[tuple[Node, int | None]]:
     """`node` and the stages before it, last first, each with the epoch that it is pinned to."""
-    if isinstance(node, Epoch):
-        epoch = node.arguments()["k"]
-    yield node, 0 if has_fixed_order(node) else epoch
+    pinned = node.traits.pinned_epoch
+    yield node, epoch if pinned is None else pinned
+    if pinned is not None and not isinstance(node, Drawing):  # A fixed shuffle pins only itself.
+        epoch = pinned
     if goes_past(node):
-        cached = node.prepass.origin if node.prepass and not node.inputs else None
-        for each in (cached,) if cached else node.inputs:
+        for each in origins_of(node):
             yield from _stages(each, epoch, goes_past)
-
-
-def _kind(stage: Node) -> Hashable:
-    """Stages of one kind draw the same in one epoch. Shuffles of unequal lengths come close."""
-    operator = stage.name.partition("(")[0]
-    if operator not in ("shuffle", "random_map", "mix"):
-        return None  # it has no default seed
-    arguments = stage.arguments()
-    if operator == "mix":
-        return operator, arguments["seed"], len(stage.inputs)
-    is_buffered = "buffer" in arguments or "bytes" in arguments
-    return operator, arguments["seed"], stage.random_stages, is_buffered
 
 
 def _keeps_elements(node: Node) -> bool:
     """Whether it gives something for each element of its input, under that element's key."""
-    one_to_one = isinstance(node, ElementWise) and node.one_to_one
-    return one_to_one or is_shuffle(node) or isinstance(node, Epoch | Repeat)
+    return (isinstance(node, ElementWise) and node.traits.one_to_one) or node.traits.gives_all

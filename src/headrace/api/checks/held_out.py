@@ -10,12 +10,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TypeVar
 
-from headrace.graph.node import ElementWise, Node
+from headrace.graph.node import Node, watch
+from headrace.graph.prepass import has_prepass
+from headrace.graph.traits import Role
 from headrace.operators.checks.same_lengths import SameLengths, SameOrder
-from headrace.operators.combining import Concat
-from headrace.operators.repeating import Epoch, Repeat
-from headrace.operators.selecting import Enumerate, Selection
-from headrace.operators.shuffling.permutation import has_fixed_order, is_shuffle
+from headrace.operators.selecting import Selection
 from headrace.support.errors import PipelineError
 
 S = TypeVar("S", bound=Selection)
@@ -23,7 +22,7 @@ S = TypeVar("S", bound=Selection)
 
 def kept_apart(selection: S, call: str) -> S:
     """`selection`, if no element can move between it and the rest. `call` names it in errors."""
-    if not any(map(is_shuffle, selection.walk())):
+    if not any(node.traits.role is Role.SHUFFLE for node in selection.walk()):
         return selection
     start, is_run = selection.first_position()
     if start == 0 and _is_from_elsewhere(selection):
@@ -37,9 +36,9 @@ def kept_apart(selection: S, call: str) -> S:
             "shuffle each. Or pin the order, and take every part from the pinned data: "
             "fixed = data.shuffle().epoch(0), then fixed.take(n) and fixed.skip(n)."
         )
-    if shuffles and selection.indexed:
+    if shuffles and selection.output.indexed:
         selection.same_lengths = SameLengths(selection.parent, call)
-        selection.recount, selection.recounts = SameOrder(selection.parent, call), True
+        watch(selection, SameOrder(selection.parent, call))
     return selection
 
 
@@ -50,33 +49,32 @@ def taken_apart(first: S) -> S:
 
 def _is_from_elsewhere(selection: Selection) -> bool:
     """Whether it takes a part of a reversed or reordered input, as `s[::-1].take(n)` does."""
-    node = selection.parent
-    while isinstance(node, Selection | Enumerate) or _is_map(node):
+    node: Node = selection.parent
+    while isinstance(node, Selection) or (node.traits.one_to_one and not node.traits.only_chooses):
         if isinstance(node, Selection) and not node.keeps_order:
-            return selection.has_prepass or selection.length() < selection.parent.length()
+            return has_prepass(selection) or selection.length() < selection.parent.length()
         node = node.inputs[0]
     return False
-
-
-def _is_map(node: Node) -> bool:
-    return isinstance(node, ElementWise) and node.one_to_one
 
 
 def _shuffles_across(node: Node, cut: int | None) -> Iterator[bool]:
     """For each shuffle that moves elements across the position `cut`, whether it does so anew in
     each epoch. `cut` is None where it is not known."""
+    role = node.traits.role
     # Data that repeats has each element on both sides anyway. Skipping it is a resume by hand.
-    if cut == 0 or node.endless or (isinstance(node, Repeat) and node.arguments()["epochs"] != 1):
+    if cut == 0 or node.output.endless or role is Role.REPEAT:
         return
-    if is_shuffle(node):
-        yield not has_fixed_order(node)
-    elif isinstance(node, Concat) and cut and node.indexed and not node.has_prepass:
+    if role is Role.SHUFFLE:
+        yield node.traits.pinned_epoch is None
+    elif role is Role.CONCAT and cut and node.output.indexed and not has_prepass(node):
         for part in node.inputs:
             if cut < part.length():
                 yield from _shuffles_across(part, cut)
                 return
             cut -= part.length()
     else:
-        cut = cut if _is_map(node) or isinstance(node, Enumerate | Epoch) else None
+        cut = cut if node.traits.one_to_one else None
         for each in node.inputs:
-            yield from (anew and bool(node.epoch_dependent) for anew in _shuffles_across(each, cut))
+            yield from (
+                anew and bool(node.output.epoch_dependent) for anew in _shuffles_across(each, cut)
+            )

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+from headrace.graph.interfaces import Sharding
 from headrace.graph.node import Node
-from headrace.operators.expand import ExpandByFunction
-from headrace.operators.filtering import Filter, IndexedFilter, SkipErrors
-from headrace.operators.packing.bucket import Bucket
-from headrace.operators.packing.pack import Pack
-from headrace.operators.sharding import Shard
+from headrace.graph.traits import Role
 from headrace.support.system.ranks import in_step
+
+_UNEVEN = Role.FILTER, Role.SKIP_ERRORS, Role.GENERATE
 
 
 def rank_risk(node: Node) -> str | None:
-    if not node.sharded:
+    if not node.output.sharded:
         rank = in_step()
         if rank is None or rank.ranks == 1:
             return None
@@ -22,10 +21,9 @@ def rank_risk(node: Node) -> str | None:
             ".shard(0, 1), if this rank should read all of it."
         )
     if stage := _drops_after_shard(node):
-        fix = "Filter before shard, with filter(fn, indexed=True) to keep an Indexed"
-        fix = (
-            "Shard after that stage" if isinstance(stage, Pack | Bucket | ExpandByFunction) else fix
-        )
+        fix = "Shard after that stage"
+        if stage.traits.role in (Role.FILTER, Role.SKIP_ERRORS):
+            fix = "Filter before shard, with filter(fn, indexed=True) to keep an Indexed"
         return (
             f"{stage.name} comes after shard, so ranks may get unequal numbers of batches, and "
             f"those with more would wait for the others for ever. {fix}; or .repeat() and train "
@@ -35,10 +33,9 @@ def rank_risk(node: Node) -> str | None:
 
 
 def _drops_after_shard(node: Node) -> Node | None:
-    if node.endless:
+    if node.output.endless:
         return None
-    if isinstance(
-        node, Filter | IndexedFilter | SkipErrors | Pack | Bucket | ExpandByFunction
-    ) and any(isinstance(stage, Shard) and stage.count > 1 for stage in node.walk()):
+    is_uneven = node.traits.regroups or node.traits.role in _UNEVEN
+    if is_uneven and any(isinstance(each, Sharding) and each.count > 1 for each in node.walk()):
         return node
     return next(filter(None, map(_drops_after_shard, node.inputs)), None)

@@ -22,6 +22,7 @@ from headrace.data.blocks import Block, Rows
 from headrace.data.keys import counted_keys
 from headrace.executors.process.forked import ContextExecutor
 from headrace.executors.threads import Executor, InlineExecutor
+from headrace.graph.access import Splittable
 from headrace.graph.context.run import Run
 from headrace.graph.node import Node
 from headrace.graph.state.cursor import START, Cursor
@@ -35,14 +36,16 @@ Stages = dict[str, Callable[[Any], Any]]
 """By name. The first is given a call's argument, and each other one the result before it."""
 
 
-class _Stage(Node):
+class _CallStage(Splittable):
+    inputs: tuple[_CallStage, ...]
+
     def __init__(self, name: str, function: Callable[[Any], Any], *inputs: Node) -> None:
         super().__init__(name, *inputs)
         self._function = function
         self.waiting: deque[Call] = deque()
         """The calls of a loader that has no workers."""
 
-    def read_split(self, split: Any, run: Run) -> Iterator[Block]:
+    def read_split(self, split: Any, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         if self.inputs:
             [split] = (block.rows().pop() for block in self.inputs[0].read_split(split, run))
         # Only the block may hold the result, or its arrays would have to be copied.
@@ -84,9 +87,9 @@ class CallLoader(Loader[Any]):
         context: BaseContext,
         holders: Iterable[Any],
     ) -> None:
-        inputs: list[_Stage] = []
+        inputs: list[_CallStage] = []
         for name, function in stages.items():
-            inputs = [_Stage(name, function, *inputs)]
+            inputs = [_CallStage(name, function, *inputs)]
         options = {"memory": None, "mode": "process", "ordered": True, "to": None}
         super().__init__(inputs[0], window, workers=workers, timeout=timeout, **options)  # type: ignore[arg-type]
         self._waiting, self._in_order = inputs[0].waiting, ordered

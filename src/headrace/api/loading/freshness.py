@@ -13,7 +13,7 @@ from headrace.executors.program.bytecode import names
 from headrace.executors.program.objects import reducing
 from headrace.graph.context import shared
 from headrace.graph.node import Node
-from headrace.operators.batching import Batch
+from headrace.graph.traits import Role
 from headrace.support.modules import is_installed
 
 LEAST_SIZE = 2
@@ -31,10 +31,10 @@ class Freshness:
 
     def __init__(self, pipeline: Node, workers: int) -> None:
         stages = list(pipeline.walk())
-        rows = math.prod(node.demand(1) or 1 for node in stages if isinstance(node, Batch))
-        calls = max(workers, *(node.concurrency for node in stages))
-        self._least = max(LEAST_SIZE, math.ceil(calls / rows), workers * pipeline.indexed)
-        self.size = self._least
+        rows = math.prod(node.demand(1) or 1 for node in stages if node.traits.role is Role.BATCH)
+        calls = max(workers, *(node.traits.concurrency for node in stages))
+        self._least = max(LEAST_SIZE, math.ceil(calls / rows), workers * pipeline.output.indexed)
+        self.size: int = self._least
         self._updates = shared.updates
         self._since = time.monotonic()
         self._taken = self._taken_before = 0

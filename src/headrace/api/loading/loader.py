@@ -31,12 +31,14 @@ from headrace.executors.ray import cluster
 from headrace.executors.ray.cluster import connected_ray
 from headrace.executors.ray.observer import ClusterObservation
 from headrace.executors.threads import InlineExecutor, ThreadExecutor
+from headrace.graph.access import is_generator
+from headrace.graph.context import global_generators
 from headrace.graph.context.run import PREPASS_EPOCH
+from headrace.graph.interfaces import user_sources
 from headrace.graph.node import Node, Recipe, numbered
-from headrace.graph.state.columns import as_text, row
-from headrace.operators.calls.seeding import prepare_for_threads
-from headrace.operators.checks.recounting import recount
-from headrace.operators.sources import Generate, Items
+from headrace.graph.state.columns import row
+from headrace.graph.state.records import as_text
+from headrace.graph.traits import look_at_sources
 from headrace.protocol.messages import Report, Settings, Taken
 from headrace.scheduler.planning.prepasses import Passes
 from headrace.support import modules, plugins
@@ -126,7 +128,7 @@ class Loader(Generic[T_co]):
         if modules.imports.depth:
             self._workers = 0  # Its own workers would import this module too, and so on for ever.
         if mode == "thread" and self._workers != 0:
-            prepare_for_threads(node)
+            _prepare_for_threads(node)
         self._mode = mode
         self._on_ray = mode == "ray" and self._workers != 0
         self._ordered = ordered
@@ -238,14 +240,14 @@ class Loader(Generic[T_co]):
         return self._reading if has_thread else contextlib.nullcontext()
 
     def __len__(self) -> int:
-        if not self._recipe.has_length:
+        if not self._recipe.output.has_length:
             raise TypeError(
                 "This loader reads a stream, whose length is not known ahead. "
                 "A .cache() before prefetch would give it one."
             )
         receiver = self._turns.receiver
-        if not self._node.endless and (receiver is None or receiver.ended):
-            recount(self._node)
+        if not self._node.output.endless and (receiver is None or receiver.ended):
+            look_at_sources(self._node.output)
             self._run_prepasses(self._node, by_position=True)
         return plain.length(self._recipe)
 
@@ -375,8 +377,8 @@ class Loader(Generic[T_co]):
         with self._aside():  # The thread finds its turn over afterwards.
             turns.interrupt(refusal=refusal, follows=follows)
         if not (origin.is_loaded or origin.before) and origin is not turns.origin:
-            stages = (node for node in self._node.walk() if isinstance(node, Generate))
-            if any(node.has_state for node in stages):
+            streams = filter(is_generator, user_sources(self._node))
+            if any(hasattr(source.dataset, "state_dict") for source in streams):
                 origin = turns.following(origin)
         if (old := turns.receiver) is not None:
             self._consumption.earlier_elements += old.place()[0] - old.start.taken
@@ -428,14 +430,20 @@ class Loader(Generic[T_co]):
             self._timeout,
             skipping=format.skipping_stages(self._node),
             freshness=self._freshness,
-            keeps_first=any(isinstance(node, Generate) for node in self._node.walk()),
+            keeps_first=any(map(is_generator, self._node.walk())),
         )
         return turns.receiver
 
     def _plan_for(self, start: ResumePoint) -> tuple[Any, ...]:
         """All that a plan depends on. From now on, the sources keep their present lengths."""
-        lengths = [node.hold_length() for node in self._node.walk() if isinstance(node, Items)]
-        return start.offset, start.reordered, start.mixed, lengths, recount(self._node)
+        lengths = [source.hold_length() for source in user_sources(self._node)]
+        return (
+            start.offset,
+            start.reordered,
+            start.mixed,
+            lengths,
+            look_at_sources(self._node.output),
+        )
 
     def _give_back(self, turn: Turn) -> Receiver:
         """To an iterator that is read again after the loader has moved."""
@@ -532,6 +540,13 @@ class Loader(Generic[T_co]):
             taken_in_all=self._taken_in_all(),
             phase=phase,
         )
+
+
+def _prepare_for_threads(pipeline: Node) -> None:
+    for node in pipeline.walk():
+        if node.traits.seeds_globals:
+            raise ValueError(global_generators.no_threads(node.name, 'prefetch has mode="thread"'))
+    global_generators.thread_mode_is_used = True
 
 
 def _executor_for(settings: Settings, mode: str) -> Executor:

@@ -12,7 +12,8 @@ from headrace.api.loading.deadline import Deadline
 from headrace.data import trees
 from headrace.data.blocks import Block, Failure
 from headrace.graph.context import skips
-from headrace.graph.state.columns import States, row
+from headrace.graph.state.columns import row
+from headrace.graph.state.records import States
 from headrace.protocol.messages import DATA, Begin, Delivery, PackedBlock, Resize, Stalled, Taken
 from headrace.scheduler.recovery import BisectRanges, Deaths, Lost, not_replayable
 from headrace.support.errors import Breakdown, PipelineError

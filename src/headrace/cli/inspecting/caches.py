@@ -23,8 +23,8 @@ from headrace.cli.inspecting.summary import Summary
 from headrace.data.blocks import Block, Failure
 from headrace.data.keys import Positions
 from headrace.episodes.episode import Episode
+from headrace.graph.access import RandomAccess
 from headrace.graph.context.run import Run
-from headrace.graph.node import Node
 from headrace.support.errors import DataError
 
 _REBUILD = "Its pipeline will build it again."
@@ -43,10 +43,8 @@ def describe_cache(found: Found, summary: Summary, *, verify: bool) -> None:
         read_fields(dataset, summary, verify=verify, knows_length=True)
 
 
-class _Stored(Node):
+class _Stored(RandomAccess):
     """What a file names is never imported, so each class has a stand-in."""
-
-    indexed = True
 
     def __init__(self, path: str) -> None:
         super().__init__("cache")

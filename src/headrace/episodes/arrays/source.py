@@ -17,9 +17,11 @@ from headrace.episodes.columns import Array, Column, Joined, LazyMeta, Selected
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import Names, schema_of
 from headrace.formats.pieces import EachFile
+from headrace.graph.access import RandomAccess
 from headrace.graph.context.run import Run
 from headrace.graph.node import Node
-from headrace.graph.prepass import PrePass
+from headrace.graph.prepass import NeedsPrePass, PrePass
+from headrace.graph.traits import Traits
 from headrace.operators.calls.calling import call_rows
 from headrace.support.arguments import type_name, whole_number
 
@@ -80,11 +82,10 @@ class _Index(NamedTuple):
         return cls(tables, np.cumsum([0, *(len(table.bounds) - 1 for _, table in tables)]))
 
 
-class ArrayEpisodes(Node, Generic[File]):
+class ArrayEpisodes(NeedsPrePass, RandomAccess, Generic[File]):
     """`survey` gives, for the number of a file, the file and its tables."""
 
-    indexed = True
-    in_memory = True
+    traits = Traits(in_memory=True)
     prepass: PrePass[_Index]
 
     def __init__(

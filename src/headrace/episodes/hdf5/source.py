@@ -16,7 +16,7 @@ from headrace.episodes.hdf5.rows import Meta, Rows
 from headrace.episodes.hdf5.tree import Hdf5Tree
 from headrace.storage import FileRef, Paths, StorageOptions, resolve
 from headrace.support.errors import DataError
-from headrace.support.tags import NODE, tagged
+from headrace.support.tags import SOURCE, tagged
 
 
 def hdf5_episodes(
@@ -74,7 +74,7 @@ def _tables(
         raise file.error(error) from error.__cause__
 
 
-@tagged("episodes.hdf5.source.Hdf5Episodes", f"{NODE} hidden=prepass _arguments")
+@tagged("episodes.hdf5.source.Hdf5Episodes", f"{SOURCE} hidden=prepass _arguments")
 class Hdf5Episodes(ArrayEpisodes[File]):
     def __init__(self, paths: list[FileRef], arguments: dict[str, Any]) -> None:
         survey = functools.partial(_tables, paths, arguments)

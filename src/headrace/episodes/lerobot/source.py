@@ -28,13 +28,15 @@ from headrace.episodes.lerobot.probing import fields_of
 from headrace.episodes.lerobot.rows import Rows as StoredRows
 from headrace.episodes.lerobot.rows import located
 from headrace.episodes.lerobot.video import Clip, Matching, Timing, Video
+from headrace.graph.access import RandomAccess
 from headrace.graph.context.run import Run
 from headrace.graph.node import Node
+from headrace.graph.traits import Traits
 from headrace.operators.calls.calling import call_rows
 from headrace.storage import FileRef, Stamp, StorageOptions, locate
 from headrace.support.arguments import seconds, type_name
 from headrace.support.errors import DataError
-from headrace.support.tags import NODE, tagged
+from headrace.support.tags import SOURCE, tagged
 
 
 def lerobot(
@@ -98,12 +100,11 @@ def _root(given: object, storage_options: StorageOptions) -> FileRef:
 
 @tagged(
     "episodes.lerobot.source.LeRobot",
-    f"{NODE} _root _entries _timing _meta _fields _task_table _adds_task _schema _starts _stops "
+    f"{SOURCE} _root _entries _timing _meta _fields _task_table _adds_task _schema _starts _stops "
     "_video_rows _video_stops _template _splits _statistics _is_part",
 )
-class LeRobot(Node):
-    indexed = True
-    in_memory = True
+class LeRobot(RandomAccess):
+    traits = Traits(in_memory=True)
 
     def __init__(
         self, metadata: Metadata, entries: list[Entry], frames: Matching, tolerance: float | None

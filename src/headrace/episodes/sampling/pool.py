@@ -8,23 +8,22 @@ data is read once an epoch, and a sample is decoded only when its turn is near.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import numpy as np
 
 from headrace.data.blocks import Block, Rows
 from headrace.data.keys import Positions, hash_ints, source_keys
 from headrace.episodes.columns import Column, spans_of
+from headrace.graph.access import IndexedStage, RandomAccess
 from headrace.graph.context.run import Run
-from headrace.graph.node import Node, Stage
+from headrace.graph.node import Node
+from headrace.graph.prepass import NeedsPrePass
 from headrace.graph.state.cursor import Cursor
 from headrace.operators.expand import Expand, Parts
 from headrace.operators.sources import Items
 from headrace.storage import Span, holding
 from headrace.support.tags import STAGE, tagged
-
-if TYPE_CHECKING:
-    from headrace.episodes.sampling.steps import Anchors
 
 POOLED_EPISODES = 32
 """The order depends on it, so it is fixed."""
@@ -33,11 +32,22 @@ HELD_BYTES = 128 << 20
 """For each episode. The columns that do not fit are read as samples need them."""
 
 
+class StepSource(NeedsPrePass, IndexedStage):
+    """A stage that gives the steps of its input's episodes. Its pre-pass has each one's `firsts`."""
+
+    def columns_read(self, number: int, run: Run) -> Iterable[Column]:
+        """Those of an episode that its samples are made from."""
+        return ()
+
+    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
+        return Pool(self, permute)
+
+
 @tagged("episodes.pool.Pool", f"{STAGE} _open_inner _anchors _permute")
 class Pool(Expand):
     _cycle = POOLED_EPISODES
 
-    def __init__(self, anchors: Anchors, permute: Callable[[Node], Node]) -> None:
+    def __init__(self, anchors: StepSource, permute: Callable[[Node], Node]) -> None:
         super().__init__(anchors.name, permute(_Numbers(anchors)), permute)
         self._anchors = anchors
         self._permute = permute
@@ -50,7 +60,7 @@ class Pool(Expand):
         first, stop = anchors.prepass.result().firsts[element : element + 2].tolist()
         if cursor.count >= stop - first:
             return
-        shuffled = self._permute(Items("steps", range(first, stop)))
+        shuffled = cast(RandomAccess, self._permute(Items("steps", range(first, stop))))
         blocks = shuffled.read(
             np.arange(cursor.count, stop - first), run.at_epoch(hash_ints(run.epoch, key))
         )
@@ -60,10 +70,10 @@ class Pool(Expand):
 
 
 @tagged("episodes.pool._Numbers", f"{STAGE} hidden=prepass")
-class _Numbers(Stage):
+class _Numbers(NeedsPrePass, IndexedStage):
     """The number of each episode."""
 
-    def __init__(self, anchors: Anchors) -> None:
+    def __init__(self, anchors: StepSource) -> None:
         super().__init__("episodes", anchors.inputs[0])
         self.prepass = anchors.prepass
 

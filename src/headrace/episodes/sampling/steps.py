@@ -17,9 +17,9 @@ from headrace.episodes import columns as lazy
 from headrace.episodes.columns import Array
 from headrace.episodes.episode import Episode, whole_numbers
 from headrace.episodes.media import steps_at
-from headrace.episodes.sampling.pool import Pool
+from headrace.episodes.sampling.pool import StepSource
 from headrace.graph.context.run import Run
-from headrace.graph.node import Node
+from headrace.graph.node import Node, watch
 from headrace.graph.prepass import PrePass, refuse_epoch_dependent
 from headrace.operators.calls.calling import ReadSizer, call_rows
 from headrace.operators.calls.seeding import refuse_idle_seed, seed_argument
@@ -121,8 +121,7 @@ def _choose(where: Where | None, paths: list[str], episode: Any) -> int | Array:
 
 
 @tagged("episodes.sampling.Anchors", f"{NODE} hidden=prepass _open _chooses _seed")
-class Anchors(Node):
-    indexed = True
+class Anchors(StepSource):
     prepass: PrePass[_Index]
     _seed: int | None = None
 
@@ -135,11 +134,11 @@ class Anchors(Node):
         paths: Iterable[str] = (),
     ) -> None:
         parent = _node_of(name, episodes)
-        if parent.endless:
+        if parent.output.endless:
             raise ValueError(f"{name} expected episodes with an end. Repeat after {name}.")
         refuse_epoch_dependent(parent, name)
         counted, forget = parent, []
-        if not parent.in_memory:
+        if not parent.output.in_memory:
             parent = Cache(parent)
             forget.append(parent.prepass.forget)
         super().__init__(name, parent)
@@ -152,18 +151,11 @@ class Anchors(Node):
         self.prepass = PrePass("Counting steps", chooser, _Index.build)
         self._open: BoundedCache[Episode] = BoundedCache(OPEN_EPISODES)
         forget += self.prepass.forget, self._open.clear
-        self.recount, self.recounts = Recount(counted, forget), True
+        watch(self, Recount(name, counted, forget))
         self._chooses = where is not None
 
     def arguments(self) -> dict[str, Any]:
         return {"where": True, **seed_argument(self._seed)} if self._chooses else {}
-
-    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
-        return Pool(self, permute)
-
-    def columns_read(self, number: int, run: Run) -> Iterable[lazy.Column]:
-        """Those of an episode that its samples are made from."""
-        return ()
 
     def length(self) -> int:
         return int(self.prepass.result().firsts[-1])
@@ -185,7 +177,7 @@ class Anchors(Node):
     def _episodes(self, numbers: list[int], run: Run) -> list[Episode]:
         found: dict[int, Any] = {number: self._open.find(number) for number in numbers}
         if missing := [number for number, episode in found.items() if episode is None]:
-            blocks = self.inputs[0].read(np.array(missing), run.wanting(1))
+            blocks = self.parent.read(np.array(missing), run.wanting(1))
             read = [episode for block in blocks for episode in block.rows()]
             found |= {n: self._open.put(n, each) for n, each in zip(missing, read, strict=True)}
         return [found[number] for number in numbers]

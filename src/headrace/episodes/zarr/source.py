@@ -21,7 +21,7 @@ from headrace.episodes.zarr.stores import Store
 from headrace.episodes.zarr.tree import ZarrTree
 from headrace.storage import Paths, StorageOptions
 from headrace.support.errors import DataError
-from headrace.support.tags import NODE, tagged
+from headrace.support.tags import SOURCE, tagged
 
 
 def zarr_episodes(
@@ -83,7 +83,7 @@ def _survey(
     return _Contents(store, tree.arrays, attributes), tables
 
 
-@tagged("episodes.zarr.source.ZarrEpisodes", f"{NODE} hidden=prepass _arguments")
+@tagged("episodes.zarr.source.ZarrEpisodes", f"{SOURCE} hidden=prepass _arguments")
 class ZarrEpisodes(ArrayEpisodes[_Contents]):
     def __init__(
         self, locations: list[Location], arguments: dict[str, Any], fill_missing: bool

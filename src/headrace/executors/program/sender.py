@@ -31,9 +31,9 @@ from headrace.executors.program.objects import classes, generators, memos, reduc
 from headrace.executors.program.records.packing import Knowledge, Packer
 from headrace.executors.program.rest import Rest
 from headrace.executors.program.survey import Survey, Variable
+from headrace.graph.access import is_generator
+from headrace.graph.interfaces import Sharding, user_sources
 from headrace.graph.node import Node
-from headrace.operators.sharding import Shard
-from headrace.operators.sources import Generate, Items
 from headrace.scheduler.planning.planner import Plan
 from headrace.support import pickling
 from headrace.support.errors import PipelineError
@@ -140,10 +140,12 @@ class Sender:
         objects = {key: value for key, value in packer.objects.items() if key in used}
         # Each rank makes all of a stream that it shards, and must find it as the others do.
         stages = pipeline.walk()
-        rank = None if any(type(n) is Shard and not n.indexed for n in stages) else in_step()
-        run_once = [
-            plan.assignments[n.number].segment for n in pipeline.walk() if isinstance(n, Generate)
-        ]
+        rank = (
+            None
+            if any(isinstance(n, Sharding) and not n.output.indexed for n in stages)
+            else in_step()
+        )
+        run_once = [plan.assignments[n.number].segment for n in pipeline.walk() if is_generator(n)]
         manifest = Manifest(
             records={key: record for key, record in packer.records.items() if key in used},
             blobs=self._known.blobs.keep(used),
@@ -176,7 +178,7 @@ class Sender:
     def _pack(
         self, roots: dict[Key, Any], pipeline: Node, modules: libraries.Modules
     ) -> tuple[Packer, Survey]:
-        lists = [node.elements for node in pipeline.walk() if isinstance(node, Items)]
+        lists = [source.dataset for source in user_sources(pipeline)]
         elements = {id(each): each for each in lists if type(each) in (list, tuple) and each}
         while True:
             packer = Packer(self._known, elements)

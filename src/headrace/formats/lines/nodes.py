@@ -12,17 +12,26 @@ from headrace.data.blocks import Block, Failure, raising
 from headrace.data.keys import Positions, counted_keys, first_key_of, source_keys
 from headrace.formats.lines.files import LineFiles, Records
 from headrace.formats.lines.scanning import WINDOW_BYTES, Window
-from headrace.formats.pieces import EachFile, PieceByPiece, PieceNumbers, cutting
+from headrace.formats.pieces import (
+    EachFile,
+    PieceByPiece,
+    PieceNumbers,
+    ScannedFiles,
+    ScanState,
+    cutting,
+)
+from headrace.graph.access import Split, Splitter
 from headrace.graph.context.run import Run
-from headrace.graph.node import Node, Split, Splitter
+from headrace.graph.node import Node
 from headrace.graph.prepass import PrePass
-from headrace.graph.state.columns import State
-from headrace.graph.state.cursor import START, Cursor, Marks
+from headrace.graph.state.cursor import START, Cursor
+from headrace.graph.state.logs import Marks
+from headrace.graph.state.records import State, as_record
 from headrace.operators.combining import read_routed
 from headrace.operators.sources import Items, is_consecutive
-from headrace.storage import FileRef, file_sizes
+from headrace.storage import FileRef
 from headrace.support.errors import DataError
-from headrace.support.tags import NODE, tagged
+from headrace.support.tags import SOURCE, tagged
 
 PIECE_BYTES = 4 << 20
 """The order of `shuffle(buffer=)` depends on this and the next, so they are fixed."""
@@ -142,13 +151,13 @@ class _Scanner:
         self._size = WINDOW_BYTES // 4
 
     @property
-    def place(self) -> tuple[int, int, int]:
-        return self._file, self._offset, self._key
+    def state(self) -> ScanState:
+        return ScanState(self._file, self._offset, self._key)
 
     def seek(self, count: int, state: State) -> None:
-        """The state is a record at or before `count`: its file, offset and key."""
-        if state is not None and state[2] > self._key:
-            self._go_to(*state)
+        saved = as_record(ScanState, state)
+        if saved.key > self._key:
+            self._go_to(*saved)
         while self._key < count and self.take(count - self._key):
             pass
 
@@ -161,11 +170,11 @@ class _Scanner:
             else:
                 self._starts = window.starts + window.offset
                 self._stops = window.stops + window.offset
-        place, count = self.place, min(max(count, 1), len(self._starts))
+        state, count = tuple(self.state), min(max(count, 1), len(self._starts))
         stretch = _Stretch(self._file, self._starts.item(0), self._stops.item(count - 1), self._key)
         self._starts, self._stops = self._starts[count:], self._stops[count:]
         self._offset, self._key = stretch.stop, self._key + count
-        return Split(stretch, count, place)
+        return Split(stretch, count, state)
 
     def _next_window(self) -> Window | None:
         files, self._size = self._files, min(2 * self._size, PIECE_BYTES)
@@ -174,11 +183,10 @@ class _Scanner:
         return next((window for window in windows if len(window.starts)), None)
 
 
-@tagged("formats.lines.nodes.Lines", f"{NODE} _files hidden=prepass")
-class Lines(Node):
+@tagged("formats.lines.nodes.Lines", f"{SOURCE} _files hidden=prepass")
+class Lines(ScannedFiles):
     """The records of uncompressed files. A record's key is its position among them all."""
 
-    indexed = True
     prepass: PrePass[_Index]
 
     def __init__(self, files: LineFiles) -> None:
@@ -188,21 +196,11 @@ class Lines(Node):
         self.prepass = PrePass(f"Indexing {len(files.refs):,} text files", each, _Index.build)
 
     @property
-    def sequential(self) -> bool:
-        return self.prepass.node is not None
-
-    @property
     def has_fixed_cost(self) -> bool:
         return self._files.grammar.is_wide
 
-    def length(self) -> int:
-        return self.prepass.result().firsts.item(-1)
-
     def arguments(self) -> dict[str, Any]:
         return _arguments(self._files)
-
-    def size(self) -> dict[str, Any]:
-        return file_sizes(self._files.refs)
 
     def file_paths(self) -> list[FileRef]:
         return self._files.refs
@@ -217,14 +215,14 @@ class Lines(Node):
     def _scan(self, cursor: Cursor) -> Iterator[Block]:
         scanner, files = _Scanner(self._files), self._files
         scanner.seek(cursor.count, cursor.state)
-        first, offset, key = scanner.place
-        marks = Marks(cursor.count, scanner.place)
-        cursor.follow(marks.as_states)
+        first, offset, key = scanner.state
+        marks = Marks(cursor.count, scanner.state)
+        cursor.track(marks.as_states)
         for number in range(first, len(files.refs)):
             layout = files.layout(number)
             for window in files.windows(number, layout, offset, size=layout.window_bytes):
-                if cursor.kept:
-                    marks.note(key + 1, (number, window.offset, key))
+                if cursor.tracked:
+                    marks.note(key + 1, ScanState(number, window.offset, key))
                 keys = counted_keys(key, len(window.starts))
                 key += len(keys)
                 yield from files.blocks(number, Records.of(window), keys)
@@ -233,7 +231,9 @@ class Lines(Node):
     def splitter(self) -> Splitter | None:
         return _Scanner(self._files) if self.sequential else super().splitter()
 
-    def read_split(self, split: _Stretch | range, run: Run) -> Iterator[Block]:
+    def read_split(
+        self, split: _Stretch | range, run: Run, cursor: Cursor = START
+    ) -> Iterator[Block]:
         if isinstance(split, range):
             return super().read_split(split, run)
         return self._files.stream(split.file, split.key, split.start, split.stop)

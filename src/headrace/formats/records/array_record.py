@@ -22,7 +22,7 @@ from headrace.storage import FileRef, Handle, Paths, Stamp, StorageOptions, advi
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.errors import DataError
 from headrace.support.extras import require
-from headrace.support.tags import NODE, tagged
+from headrace.support.tags import SOURCE, tagged
 
 MAX_CHUNK_BYTES = 2 << 30
 PIECE_BYTES = 8 << 20
@@ -163,7 +163,7 @@ def _cuts(files: list[ArrayRecordFile], number: int) -> list[int]:
     return files[number].cuts()
 
 
-@tagged("formats.array_record.ArrayRecords", f"_files {NODE} refs hidden=prepass")
+@tagged("formats.array_record.ArrayRecords", f"_files {SOURCE} refs hidden=prepass")
 class ArrayRecords(CountedFiles):
     def __init__(self, refs: list[FileRef]) -> None:
         self._files = [ArrayRecordFile(ref, ref.stamp()) for ref in refs]

@@ -19,9 +19,9 @@ from headrace.data.keys import Positions
 from headrace.formats._records import Reader
 from headrace.formats.pieces import EachFile
 from headrace.formats.records.reader import RECORDS_PER_SCAN, Stretch, offsets_in
-from headrace.graph.node import Split
+from headrace.graph.access import Split
 from headrace.graph.prepass import PrePass
-from headrace.graph.state.columns import State
+from headrace.graph.state.records import State, as_record
 from headrace.storage import FileRef, Stamp
 
 _BYTES_PER_LANDMARK = 1 << 16
@@ -69,6 +69,17 @@ def _offsets_of(files: list[FileRef], number: int) -> tuple[Stamp, Positions]:
         return file.stamp, offsets_in(file)
 
 
+class RecordScanState(NamedTuple):
+    """A record at or before the stream's count."""
+
+    file: int = 0
+    number: int = 0
+    """Within that file."""
+
+    offset: int = 0
+    key: int = 0
+
+
 class ScanningSplitter:
     """Cuts files into `Stretch`es. It holds no file open between calls."""
 
@@ -84,16 +95,16 @@ class ScanningSplitter:
         self._start_file(0)
 
     def seek(self, count: int, state: State) -> None:
-        """The state is a record at or before `count`: its file, number there, offset and key."""
-        if state is not None and state[3] > self._key:
-            self._start_file(state[0])
-            _, self._number, self._offset, self._key = state
+        saved = as_record(RecordScanState, state)
+        if saved.key > self._key:
+            self._start_file(saved.file)
+            self._number, self._offset, self._key = saved.number, saved.offset, saved.key
         while self._key < count and self.take(count - self._key):
             pass
 
     @property
-    def place(self) -> tuple[int, int, int, int]:
-        return self._file, self._number, self._offset, self._key
+    def state(self) -> RecordScanState:
+        return RecordScanState(self._file, self._number, self._offset, self._key)
 
     def take(self, count: int) -> Split | None:
         while self._file < len(self._files):
@@ -102,9 +113,9 @@ class ScanningSplitter:
                     self._stamp = file.stamp
                 self._passed = [np.zeros((2, 1), np.int64)]
             if self._offset < self._stamp.size:
-                place = self.place
+                state = tuple(self.state)
                 stretch = self._next_stretch(self._stamp, min(max(count, 1), RECORDS_PER_SCAN))
-                return Split(stretch, stretch.records, place)
+                return Split(stretch, stretch.records, state)
             self._start_file(self._file + 1)
         return None
 

@@ -12,15 +12,17 @@ from headrace.api.dataset import Dataset, wrap
 from headrace.data.blocks import Block
 from headrace.data.keys import Positions, first_key_of, source_keys
 from headrace.formats import _records
-from headrace.formats.pieces import PieceByPiece
+from headrace.formats.pieces import PieceByPiece, ScannedFiles
 from headrace.formats.records.examples import Selected, Whole
 from headrace.formats.records.features import Feature
-from headrace.formats.records.index import Index, ScanningSplitter, indexing
+from headrace.formats.records.index import Index, RecordScanState, ScanningSplitter, indexing
 from headrace.formats.records.reader import RecordReader, Stretch, sniff
+from headrace.graph.access import Splitter
 from headrace.graph.context.run import Run
-from headrace.graph.node import Node, Splitter
+from headrace.graph.node import Node
 from headrace.graph.prepass import PrePass
-from headrace.graph.state.cursor import START, Cursor, Marks
+from headrace.graph.state.cursor import START, Cursor
+from headrace.graph.state.logs import Marks
 from headrace.operators.sources import Items, is_consecutive
 from headrace.storage import (
     FileRef,
@@ -31,7 +33,7 @@ from headrace.storage import (
     holding,
     resolve,
 )
-from headrace.support.tags import NODE, tagged
+from headrace.support.tags import SOURCE, tagged
 
 _NAME = "tfrecord"
 
@@ -96,11 +98,10 @@ class _FileOpener:
                 yield from self._reader.plain(file, first_key_of(number), run)
 
 
-@tagged("formats.tfrecord.PlainFiles", f"{NODE} _paths _remote _reader pieces hidden=prepass")
-class PlainFiles(Node):
+@tagged("formats.tfrecord.PlainFiles", f"{SOURCE} _paths _remote _reader pieces hidden=prepass")
+class PlainFiles(ScannedFiles):
     """The records of uncompressed files. A record's key is its position among them all."""
 
-    indexed = True
     prepass: PrePass[Index]
 
     def __init__(self, paths: list[FileRef], reader: RecordReader, pieces: Node) -> None:
@@ -112,21 +113,11 @@ class PlainFiles(Node):
         """The same records as an expansion of the files, whose order can then be changed."""
         self.prepass = indexing(_NAME, paths)
 
-    @property
-    def sequential(self) -> bool:
-        return self.prepass.node is not None
-
     def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
         return self.pieces.with_pieces_permuted(permute)
 
-    def length(self) -> int:
-        return self.prepass.result().firsts.item(-1)
-
     def arguments(self) -> dict[str, Any]:
         return self.pieces.arguments()
-
-    def size(self) -> dict[str, Any]:
-        return self.pieces.size()
 
     def file_paths(self) -> list[FileRef]:
         return self._paths
@@ -139,11 +130,11 @@ class PlainFiles(Node):
     def _scan(self, run: Run, cursor: Cursor) -> Iterator[Block]:
         splitter = ScanningSplitter(self._paths)
         splitter.seek(cursor.count, cursor.state)
-        first, number, offset, key = splitter.place
-        marks = Marks(cursor.count, splitter.place)
-        cursor.follow(marks.as_states)
+        first, number, offset, key = splitter.state
+        marks = Marks(cursor.count, splitter.state)
+        cursor.track(marks.as_states)
         for i in range(first, len(self._paths)):
-            marks.note(key + 1, (i, number, offset, key))
+            marks.note(key + 1, RecordScanState(i, number, offset, key))
             with self._paths[i].open() as file:
                 for block in self._reader.plain(file, key, run, number, offset):
                     key += len(block)
@@ -156,7 +147,9 @@ class PlainFiles(Node):
         # To cut up remote files would be to fetch them twice, so one process reads them ahead.
         return None if self._remote else ScanningSplitter(self._paths)
 
-    def read_split(self, split: Stretch | range, run: Run) -> Iterator[Block]:
+    def read_split(
+        self, split: Stretch | range, run: Run, cursor: Cursor = START
+    ) -> Iterator[Block]:
         if isinstance(split, range):
             return self._read_range(split.start, split.stop, run)
         return self._read_stretch(split, run)

@@ -50,7 +50,7 @@ def write_tfrecord(
             f"write_tfrecord expected a dataset and then a path, but got {type_name(dataset)} "
             "first. For a dict of arrays, pass hr.arrays(columns)."
         )
-    if isinstance(dataset, Dataset) and dataset._node.endless:
+    if isinstance(dataset, Dataset) and dataset._node.output.endless:
         raise ValueError("write_tfrecord expected data with an end. Add take(n) after repeat().")
     targets = _targets(path, shards)
     drafts = [each.with_name(f".{os.urandom(8).hex()}.unfinished") for each in targets]

@@ -20,7 +20,7 @@ from headrace.graph.context.run import Run
 from headrace.storage import FileRef, Paths, StorageOptions
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.errors import DataError
-from headrace.support.tags import NODE, tagged
+from headrace.support.tags import SOURCE, tagged
 
 LARGE_GROUP_BYTES = 2 << 20
 """A worker's unit of work is about this large at most. Saved states depend on it."""
@@ -157,7 +157,7 @@ def _kind(kind: Any) -> str:
 
 @tagged(
     "formats.parquet.Parquet",
-    f"{NODE} refs hidden=prepass _files _recent _scattered _scattered_sizes",
+    f"{SOURCE} refs hidden=prepass _files _recent _scattered _scattered_sizes",
 )
 class Parquet(CountedFiles):
     def __init__(self, files: _Files) -> None:

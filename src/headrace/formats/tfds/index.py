@@ -20,8 +20,8 @@ from headrace.data.keys import Positions, source_keys
 from headrace.formats._records import crc32c
 from headrace.formats.tfds.fields import Features
 from headrace.formats.tfds.shards import Record, Shard, Table
+from headrace.graph.access import RandomAccess
 from headrace.graph.context.run import Run
-from headrace.graph.node import Node
 from headrace.graph.prepass import PrePass
 from headrace.storage import cache_folder
 from headrace.support.errors import DataError
@@ -130,10 +130,8 @@ def _built_in_one_pass(shard: Shard, survey: Survey) -> ShardIndex | None:
 
 
 @tagged("formats.tfds.index._EachShard")
-class _EachShard(Node):
+class _EachShard(RandomAccess):
     """The index of each shard, worked out at first need."""
-
-    indexed = True
 
     def __init__(self, name: str, shards: list[Shard], survey: Survey | None) -> None:
         super().__init__(name)
@@ -176,7 +174,7 @@ class _AllShards:
         return ShardIndex._make(array[at[number] : at[number + 1]] for array, at in pairs)
 
 
-@tagged("formats.tfds.index.Indexes")
+@tagged("formats.tfds.index.Indexes", "_each hidden=prepass")
 class Indexes:
     """A loader makes them all in a pre-pass. Without one, each is made when it is first needed,
     so that a look at one episode of a terabyte does not wait for the rest."""

@@ -19,14 +19,16 @@ from headrace.formats.tfds.index import Indexes, ShardIndex, Survey
 from headrace.formats.tfds.packed import SHARD_TYPES
 from headrace.formats.tfds.shards import Misfit, Shard, located
 from headrace.formats.tfds.splits import Piece, pieces_of
+from headrace.graph.access import RandomAccess
 from headrace.graph.context.run import Run
 from headrace.graph.node import Node
+from headrace.graph.prepass import NeedsPrePass
 from headrace.operators.calls.calling import call_rows
 from headrace.operators.expand import Expand
 from headrace.operators.sources import Items
 from headrace.storage import Span, StorageOptions, holding, stamp_all
 from headrace.support.errors import DataError
-from headrace.support.tags import NODE, STAGE, tagged
+from headrace.support.tags import SOURCE, STAGE, tagged
 
 _REMOTE_READ_BYTES = 32 << 20
 
@@ -62,10 +64,8 @@ def checked_features(directory: Directory, *, decode: bool = True) -> Features:
         raise DataError(f"{directory.folder}: {error} Rename one in features.json.") from None
 
 
-class SplitNode(Node):
+class SplitNode(NeedsPrePass, RandomAccess):
     """An element for each record of a split."""
-
-    indexed = True
 
     def __init__(
         self, name: str, noun: str, directory: Directory, split: str, survey: Survey | None
@@ -115,7 +115,7 @@ class SplitNode(Node):
 
 @tagged(
     "formats.tfds.source.Tfds",
-    f"{NODE} _shards _firsts _pieces _indexes hidden=prepass _split _features _remote",
+    f"{SOURCE} _shards _firsts _pieces _indexes hidden=prepass _split _features _remote",
 )
 class Tfds(SplitNode):
     def __init__(self, directory: Directory, split: str, features: Features) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from headrace.api.dataset import Dataset, wrap
 from headrace.data.blocks import Block, Failure, Rows
 from headrace.data.keys import Positions, first_key_of
-from headrace.formats.pieces import EachFile, PieceByPiece
+from headrace.formats.pieces import EachFile, PieceByPiece, ScannedFiles, ScanState
 from headrace.formats.records.index import Index
 from headrace.formats.records.reader import Stretch
 from headrace.formats.webdataset.samples import (
@@ -21,10 +21,13 @@ from headrace.formats.webdataset.samples import (
     is_compressed,
     samples_between,
 )
+from headrace.graph.access import Splitter
 from headrace.graph.context.run import Run
-from headrace.graph.node import Node, Splitter
+from headrace.graph.node import Node
 from headrace.graph.prepass import PrePass
-from headrace.graph.state.cursor import START, Cursor, Marks
+from headrace.graph.state.cursor import START, Cursor
+from headrace.graph.state.logs import Marks
+from headrace.graph.state.records import as_record
 from headrace.operators.sources import Items
 from headrace.storage import (
     FileRef,
@@ -33,13 +36,12 @@ from headrace.storage import (
     Span,
     Stamp,
     StorageOptions,
-    file_sizes,
     for_each,
     holding,
     resolve,
 )
 from headrace.support.errors import DataError
-from headrace.support.tags import NODE, tagged
+from headrace.support.tags import SOURCE, tagged
 
 _NAME = "webdataset"
 _SAMPLES_PER_BLOCK = 256
@@ -112,11 +114,10 @@ class _Shards:
                 raise file.changed()
 
 
-@tagged("formats.webdataset.source._Plain", f"{NODE} _shards _pieces hidden=prepass")
-class _Plain(Node):
+@tagged("formats.webdataset.source._Plain", f"{SOURCE} _shards _pieces hidden=prepass")
+class _Plain(ScannedFiles):
     """The samples of uncompressed shards. A sample's key is its position among them all."""
 
-    indexed = True
     prepass: PrePass[Index]
 
     def __init__(self, shards: _Shards, pieces: Node) -> None:
@@ -126,21 +127,11 @@ class _Plain(Node):
         each = EachFile(_NAME, len(shards.refs), shards.offsets)
         self.prepass = PrePass("Indexing tar shards", each, Index.build)
 
-    @property
-    def sequential(self) -> bool:
-        return self.prepass.node is not None
-
     def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
         return self._pieces.with_pieces_permuted(permute)
 
-    def length(self) -> int:
-        return self.prepass.result().firsts.item(-1)
-
     def arguments(self) -> dict[str, Any]:
         return self._pieces.arguments()
-
-    def size(self) -> dict[str, Any]:
-        return file_sizes(self._shards.refs)
 
     def file_paths(self) -> list[FileRef]:
         return self._shards.refs
@@ -153,17 +144,16 @@ class _Plain(Node):
         return self._scan(run, cursor) if self.sequential else super().stream(run, cursor)
 
     def _scan(self, run: Run, cursor: Cursor) -> Iterator[Block]:
-        """The state is a sample at or before the count: its shard, offset and key."""
-        first, start, key = place = cursor.state or (0, 0, 0)
-        count, marks = cursor.count, Marks(cursor.count, place)
-        cursor.follow(marks.as_states)
+        first, start, key = saved = as_record(ScanState, cursor.state)
+        count, marks = cursor.count, Marks(cursor.count, saved)
+        cursor.track(marks.as_states)
 
         def numbered(number: int, found: Iterator[Found]) -> Iterator[tuple[int, Found]]:
             nonlocal key
             for i, each in enumerate(found):
                 if key >= count:
-                    if cursor.kept and not i % _SAMPLES_PER_BLOCK:
-                        marks.note(key + 1, (number, each[0], key))
+                    if cursor.tracked and not i % _SAMPLES_PER_BLOCK:
+                        marks.note(key + 1, ScanState(number, each[0], key))
                     yield key, each
                 key += 1
 

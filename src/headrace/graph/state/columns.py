@@ -1,27 +1,23 @@
-"""States: what a stream needs, besides the count of its elements so far, to go on from there.
+"""The states for a run of counts, held by column.
 
-A state is None, an int, a str or a tuple of states. The states for several counts are held by column,
-in the same shape: a leaf that differs between the rows is an array, and rows of unlike shapes are
-`Runs`. So a block's states cost a few array operations, however many elements it has.
+They have the shape of one state. A leaf that differs between the counts is an array, and counts
+whose states have unlike shapes are `Runs`. So the states of a block cost a few array operations,
+however many elements it has.
 """
 
-from __future__ import annotations
-
-import json
 from bisect import bisect_right
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from headrace.data.keys import Positions
-from headrace.support.errors import StateError
-
-State = Any
-States = Any
+from headrace.graph.state.records import State, States
 
 
 class Runs:
+    """Several `States` end to end. Part `i` ends before row `ends[i]`."""
+
     __slots__ = ("ends", "parts")
 
     def __init__(self, ends: list[int], parts: list[States]) -> None:
@@ -34,15 +30,11 @@ class Runs:
         return self.parts[number], self.ends[number - 1] if number else 0, self.ends[number]
 
 
-class Unsavable(str):
-    """In place of a state: why there is none."""
-
-
 def end_to_end(lengths: list[int], parts: list[States]) -> States:
     if all(part is parts[0] for part in parts) and (len(parts) == 1 or parts[0] is None):
         return parts[0]
     if all(type(part) is np.ndarray for part in parts):
-        return np.concatenate(parts)
+        return np.concatenate(cast(Any, parts))
     return Runs(list(accumulate(lengths)), parts)
 
 
@@ -52,13 +44,12 @@ def uniform(column: Positions) -> States:
 
 
 def pick(states: States, rows: Positions) -> States:
-    """`rows` are in ascending order."""
-    kind = type(states)
-    if kind is tuple:
+    """The states at `rows`, which are in ascending order."""
+    if isinstance(states, tuple):
         return tuple([pick(each, rows) for each in states])
-    if kind is np.ndarray:
+    if isinstance(states, np.ndarray):
         return states[rows]
-    if kind is not Runs:
+    if not isinstance(states, Runs):
         return states
     lengths, parts, done = [], [], 0
     while done < len(rows):
@@ -71,28 +62,11 @@ def pick(states: States, rows: Positions) -> States:
 
 
 def row(states: States, index: int) -> State:
-    kind = type(states)
-    if kind is tuple:
+    if isinstance(states, tuple):
         return tuple([row(each, index) for each in states])
-    if kind is np.ndarray:
+    if isinstance(states, np.ndarray):
         return states.item(index)
-    if kind is Runs:
+    if isinstance(states, Runs):
         part, first, _ = states.find(index)
         return row(part, index - first)
     return states
-
-
-def parse(text: str) -> State:
-    def frozen(value: Any) -> State:
-        return tuple(map(frozen, value)) if isinstance(value, list) else value
-
-    return frozen(json.loads(text))
-
-
-def as_text(state: State) -> str:
-    """One state as JSON. It raises if a part of it is `Unsavable`."""
-    if isinstance(state, tuple):
-        return f"[{','.join(map(as_text, state))}]"
-    if isinstance(state, Unsavable):
-        raise StateError(str(state))
-    return str(state) if type(state) is int else json.dumps(state)

@@ -8,7 +8,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from headrace.data import tensors
 from headrace.data.digests import running_digests
 from headrace.data.keys import Positions
 from headrace.graph.context.scope import close_iterator
-from headrace.graph.state.columns import States, Unsavable
-from headrace.graph.state.cursor import Marks
+from headrace.graph.state.logs import Marks
+from headrace.graph.state.records import State, States, Unsavable, by_column
 
 # A state this cheap is taken after every element. A dearer one gets a share of the time, and the
 # elements since the last one are replayed.
@@ -83,9 +83,23 @@ class DatasetPass:
             getattr(self.dataset, "__dict__", {}).update(self._stashed)
 
 
+class IteratorState(NamedTuple):
+    """The latest `state_dict` that was taken. A resume replays the elements since."""
+
+    taken_at: tuple[int, int] | int
+    """The count then, and a digest of the elements since. Version 1 has the count alone."""
+
+    own: str
+    input_count: int = 0
+    input_state: State = None
+    """These two are for a `transform`."""
+
+    def count_and_digest(self) -> tuple[int, int | None]:
+        return self.taken_at if isinstance(self.taken_at, tuple) else (self.taken_at, None)
+
+
 class Snapshots:
-    """The iterator's elements. The state is a count with a digest of the elements since, and the
-    iterator's state and `inputs()` at that count."""
+    """The iterator's elements. It takes the iterator's state as often as that is cheap."""
 
     def __init__(self, iterator: Any, count: int, inputs: Callable[[], int]) -> None:
         self._iterator = iterator
@@ -131,10 +145,11 @@ class Snapshots:
     def states(self, counts: Positions) -> States:
         snapshots, which = self._marks.spread(counts)
         taken_at, texts, inputs, digests = zip(*snapshots, strict=True)
-        return (
-            (np.array(taken_at)[which], np.array(digests)[which]),
-            np.fromiter(texts, object, len(texts))[which],
-            np.array(inputs)[which],
+        return by_column(
+            IteratorState,
+            taken_at=(np.array(taken_at)[which], np.array(digests)[which]),
+            own=np.fromiter(texts, object, len(texts))[which],
+            input_count=np.array(inputs)[which],
         )
 
 

@@ -1,21 +1,24 @@
-"""What is left of a stage's input, when its elements are not finished in order."""
+"""What is left of a stage's input, when its elements are not finished in order.
+
+It is the state of `flat_map` and `interleave`, and of a stream whose elements may overtake each
+other. The scheduler runs those on many workers, so it reads and writes this record too.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.data.blocks import Block
-from headrace.graph.context.run import Run
-from headrace.graph.context.scope import close_iterator
-from headrace.graph.node import ENDLESS, Node
-from headrace.graph.state.columns import State
-from headrace.graph.state.cursor import Cursor
+from headrace.graph.state.records import UNKNOWN, State, States, StreamPosition, as_record
+
+NO_END = 2**62
+
+ANY_ORDER = "any order"
+"""In place of a cycle's state, it tells a remainder from the state of an ordered stream."""
 
 
-class Span(NamedTuple):
+class InputSpan(NamedTuple):
     """The inputs from `start` up to `stop`, or for None to the end."""
 
     start: int
@@ -28,7 +31,7 @@ class Span(NamedTuple):
 
     @property
     def end(self) -> int:
-        return ENDLESS if self.stop is None else self.stop
+        return NO_END if self.stop is None else self.stop
 
 
 class CycleState(NamedTuple):
@@ -58,80 +61,67 @@ class CycleState(NamedTuple):
 
 
 class Remainder(NamedTuple):
-    """As a state: the input's place at or before the first span, the spans, and the cycle_state."""
+    input_count: int = 0
+    """It lies at or before the first span."""
 
-    count: int = 0  # type: ignore[assignment]
-    state: State = None
-    spans: tuple[Span, ...] = (Span(0),)
-    cycle_state: CycleState | None = None
+    input_state: State = None
+    spans: tuple[InputSpan, ...] = (InputSpan(0),)
+    cycle: CycleState | None = None
 
     @classmethod
-    def at(cls, count: int, state: State) -> Remainder:
-        """From the place of the stage itself."""
-        if state is None:
-            return cls()
-        spans = [Span(*span) for span in state[2] if span[0] != span[1]]
-        cycle_state = CycleState(*state[3]) if isinstance(state[3], tuple) else None
-        if cycle_state is not None and count > cycle_state.count:
-            line = cycle_state.in_line()
-            ranks = {cycle_state.slots[slot]: rank for rank, slot in enumerate(line)}
+    def at(cls, position: StreamPosition) -> Remainder:
+        """From the position of the stage itself, whose state may have been noted a while before."""
+        saved = as_record(cls, position.state)
+        spans = [as_record(InputSpan, span) for span in saved.spans]
+        spans = [span for span in spans if span.start != span.stop]
+        cycle = as_record(CycleState, saved.cycle) if isinstance(saved.cycle, tuple) else None
+        if cycle is not None and position.count > cycle.count:
+            count, line = position.count, cycle.in_line()
+            ranks = {cycle.slots[slot]: rank for rank, slot in enumerate(line)}
             for i, span in enumerate(spans[: len(line)]):
-                since = int(cycle_state.given_since(count, ranks[span.start], len(line)))
+                since = int(cycle.given_since(count, ranks[span.start], len(line)))
                 spans[i] = span._replace(given=span.given + since)
-            last = count - cycle_state.count + cycle_state.run_length - cycle_state.needed - 1
-            rank, done = divmod(last % (len(line) * cycle_state.run_length), cycle_state.run_length)
-            cycle_state = cycle_state._replace(
-                count=count, turn=line[rank], needed=cycle_state.run_length - 1 - done
-            )
-        return cls(state[0], state[1], tuple(spans), cycle_state)
+            last = count - cycle.count + cycle.run_length - cycle.needed - 1
+            rank, done = divmod(last % (len(line) * cycle.run_length), cycle.run_length)
+            cycle = cycle._replace(count=count, turn=line[rank], needed=cycle.run_length - 1 - done)
+        return saved._replace(spans=tuple(spans), cycle=cycle)
 
-    def plain(self) -> State:
-        return (
-            self.count,
-            self.state,
-            plain_spans(self.spans),
-            self.cycle_state and tuple(self.cycle_state),
-        )
+    @classmethod
+    def all_from(cls, position: StreamPosition) -> Remainder:
+        """All of the input from that position of it on."""
+        return cls(*position, (InputSpan(position.count),))
 
-    def read(self, node: Node, run: Run, source: Cursor) -> Iterator[tuple[int, Block]]:
-        """The blocks of `node` that are in the spans, each with the count before it."""
-        if len(self.spans) > 1 and node.indexed and not node.sequential:
-            if source.kept:
-                source.state = None
-            for span in self.spans:
-                yield from numbered(node.read_range(span.start, span.end, run), span.start)
-            return
-        blocks, spans = node.stream(run, source), list(self.spans[::-1])
-        try:
-            for first, block in numbered(blocks, source.count):
-                end = first + len(block)
-                while spans and spans[-1].start < end:
-                    start, stop = max(first, spans[-1].start), min(end, spans[-1].end)
-                    part = slice(start - first, stop - first)
-                    yield start, block if stop - start == end - first else block.select(part)
-                    if spans[-1].end > end:
-                        break
-                    spans.pop()
-                if not spans:
-                    return
-        finally:
-            close_iterator(blocks)
+    @property
+    def input_position(self) -> StreamPosition:
+        return StreamPosition(self.input_count, self.input_state)
+
+    @property
+    def furthest_read(self) -> StreamPosition:
+        count = self.spans[-1].start + bool(self.spans[-1].given)
+        return StreamPosition(count, self.input_state if count == self.input_count else UNKNOWN)
+
+    def spans_from(self, count: int) -> list[InputSpan]:
+        """The part of its spans from input `count` on."""
+        return [
+            span if span.start >= count else InputSpan(count, span.stop)
+            for span in self.spans
+            if span.end > count
+        ]
+
+    def as_state(self) -> State:
+        return remainders(self.input_count, self.input_state, self.spans, self.cycle)
 
 
-def plain_spans(spans: tuple[Span, ...]) -> State:
-    return tuple(map(tuple, spans))
+def remainders(input_count: States, input_state: States, spans: Any, cycle: Any = None) -> States:
+    """A `Remainder` for each of some counts. The fields of `spans` may be columns too."""
+    plain_cycle = tuple(cycle) if isinstance(cycle, tuple) else cycle
+    return input_count, input_state, tuple(map(tuple, spans)), plain_cycle
 
 
-def from_input(spans: tuple[Span, ...], count: int) -> tuple[Span, ...]:
-    """The part of `spans` from input `count` on."""
-    return tuple(
-        span if span.start >= count else Span(count, span.stop)
-        for span in spans
-        if span.end > count
-    )
+def first_span(states: States) -> InputSpan:
+    """Of the states of a stream that expands one input at a time. Its fields may be columns."""
+    return as_record(InputSpan, as_record(Remainder, states).spans[0])
 
 
-def numbered(blocks: Iterator[Block], count: int) -> Iterator[tuple[int, Block]]:
-    for block in blocks:
-        count += len(block)
-        yield count - len(block), block
+def is_any_order(state: State) -> bool:
+    return isinstance(state, tuple) and state[-1] == ANY_ORDER

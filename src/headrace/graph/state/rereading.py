@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from headrace.data.blocks import Block, Failure
-from headrace.graph.context.scope import close_iterator
+from headrace.graph.context.scope import Scope, close_iterator
 from headrace.support.errors import DataError, Diverged
 
 _DIGEST_MASK = 2**40 - 1
@@ -15,6 +15,10 @@ _DIGEST_MASK = 2**40 - 1
 
 class FailedBefore(DataError):
     """Stands for the error of an element that failed before a resume, and may work now."""
+
+
+class Removed(DataError):
+    """Stands for an element of an input that has been removed from its mix since."""
 
 
 def failing_again(
@@ -42,6 +46,28 @@ def _failing_again(
                     done = at + 1
             if done < len(block):
                 yield block.select(slice(done, None)) if done else block
+    finally:
+        close_iterator(blocks)
+
+
+def replaying(blocks: Iterator[Block], count: int, scope: Scope) -> Iterator[Block]:
+    """`blocks` less their first `count` elements, which were given before."""
+    return _replaying(blocks, count, scope) if count > 0 else blocks
+
+
+def _replaying(blocks: Iterator[Block], count: int, scope: Scope) -> Iterator[Block]:
+    try:
+        scope.replay.expect(count)
+        for block in blocks:
+            scope.replay.advance(min(count, len(block)))
+            if len(block) >= count:
+                if len(block) > count:
+                    yield block.select(slice(count, None))
+                del block
+                yield from blocks
+                return
+            count -= len(block)
+        scope.replay.advance(count)
     finally:
         close_iterator(blocks)
 

@@ -43,7 +43,7 @@ class Prepared(wrapping.Wrapper):
     def _with_ends(self, batches: Any) -> Iterator[Any]:
         loader, length = self._loader, wrapping.known_length(self._loader)
         # A stream that waits for the trainer could not give its next batch before this one's step.
-        may_look = not (loader._recipe.endless or reads_shared(loader._recipe))
+        may_look = not (loader._recipe.output.endless or reads_shared(loader._recipe))
         for self._batch in batches:
             if length is not None:
                 self.end_of_dataloader = loader._taken_in_epoch() >= length
@@ -113,7 +113,9 @@ def patch(package: str) -> None:
     ) -> Any:
         if isinstance(data_loader, Loader | Prepared):
             loader = data_loader if isinstance(data_loader, Loader) else data_loader._loader
-            self._has_a_sharded_loader = loader._recipe.sharded or _has_a_sharded_loader(self)
+            self._has_a_sharded_loader = loader._recipe.output.sharded or _has_a_sharded_loader(
+                self
+            )
             return Prepared(loader, self)
         prepared = original(self, data_loader, *others, **options)
         if (

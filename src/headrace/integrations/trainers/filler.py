@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 from headrace.api import plain
 from headrace.api.loading.loader import Loader
 from headrace.data import trees
+from headrace.graph.interfaces import Sharding
 from headrace.graph.node import Node
-from headrace.operators.batching import Batch
-from headrace.operators.packing.bucket import Bucket
-from headrace.operators.sharding import Shard
+from headrace.graph.traits import Role
 from headrace.support.errors import PipelineError
 
 
@@ -33,10 +32,10 @@ class Filler:
         while len(chain[-1].inputs) == 1:
             chain.append(chain[-1].inputs[0])
         self._root = chain[0]
-        self._batch = next((n for n in chain if isinstance(n, Batch | Bucket)), None)
-        self._shard = next((n for n in chain if isinstance(n, Shard) and n.count > 1), None)
-        self._mask: str | None = getattr(self._batch, "_mask", None)
-        self.batch_size = self._batch.demand(1) if isinstance(self._batch, Batch) else None
+        self._batch = next((n for n in chain if n.traits.role is Role.BATCH), None)
+        self._shard = next((n for n in chain if isinstance(n, Sharding) and n.count > 1), None)
+        self._mask: str | None = self._batch.arguments().get("mask") if self._batch else None
+        self.batch_size = self._batch.demand(1) if self._batch else None
         self.rows_alternate = bool(self._shard and self._batch) and (
             chain.index(self._shard) > chain.index(self._batch)  # type: ignore[arg-type]
         )
@@ -53,7 +52,7 @@ class Filler:
         shard = self._shard
         if shard is None or shard.remainder != "pad":
             return real
-        if not (self._root.has_length and shard.parent.has_length):
+        if not (self._root.output.has_length and shard.parent.output.has_length):
             raise PipelineError(
                 'An evaluation expected to know which rows shard(remainder="pad") has added, but '
                 'the stream has no length. Write batch(n, mask="valid") after the shard.'
@@ -93,7 +92,9 @@ class Filler:
     def examples(self) -> int | None:
         """Of all ranks together, if that is known."""
         first: Node | None = self._shard if self.rows_alternate else self._batch
-        is_known = first is not None and self._root.has_length and not self._root.endless
+        is_known = (
+            first is not None and self._root.output.has_length and not self._root.output.endless
+        )
         return plain.length(first.inputs[0]) if first and is_known else None
 
 

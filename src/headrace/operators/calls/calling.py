@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -15,11 +15,12 @@ from headrace.data.blocks import Block, Columns, Failure, Rows
 from headrace.data.keys import Positions
 from headrace.data.results import detach, detached_object
 from headrace.data.stacking import collate, stack_block
+from headrace.graph.access import ElementWise, open_input
 from headrace.graph.context.run import BLOCK_SECONDS, Run
 from headrace.graph.context.scope import IDLE
-from headrace.graph.node import ElementWise
-from headrace.graph.state.columns import States
-from headrace.graph.state.cursor import Cursor, Log
+from headrace.graph.state.cursor import START, Cursor
+from headrace.graph.state.logs import StateLog
+from headrace.graph.state.records import InputState, States, by_column, input_of
 from headrace.support.errors import PipelineError
 from headrace.support.fixed_cost import FixedCost
 from headrace.support.tags import tagged
@@ -60,30 +61,33 @@ class RowWise(ElementWise):
         ]
         return call_steps(steps, block, run, note)
 
-    def task(self, split: Any, run: Run, cursor: Cursor) -> Iterator[Block]:
-        """A filter's state is the place of its input. Those fused after it add a layer with 0."""
+    def read_split(self, split: Any, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        """A filter's state is its input's position. Those fused after it have read 0 inputs."""
         stages = self.fused()
-        filters = sum(not stage.one_to_one for stage in stages)
+        filters = sum(not stage.traits.one_to_one for stage in stages)
         if not filters:
-            return super().task(split, run, cursor)
-        state = cursor.state
-        for _ in range(filters - 1):
-            state = state and state[1]
-        blocks, source = stages[0].parent.input_for(split, run.wanting(1), cursor, state)
-        if not cursor.kept:
+            return super().read_split(split, run, cursor)
+        position = cursor.position
+        for _ in range(filters):
+            position = input_of(position.state)
+        blocks, source = open_input(stages[0].parent, split, run.wanting(1), cursor, position)
+        if not cursor.tracked:
             return self.apply(blocks, run)
-        log = Log(cursor.count, np.array([source.count]))
+        inputs_read = StateLog(cursor.count, np.array([source.count]))
 
         def states(counts: Positions) -> States:
-            layers: States = source.places(log.states(counts))
+            inputs = cast(Positions, inputs_read.states(counts))
+            layers = by_column(InputState, **source.as_input(inputs))
             for _ in range(filters - 1):
-                layers = 0, layers
+                layers = by_column(InputState, input_count=0, input_state=layers)
             return layers
 
-        cursor.follow(states)
-        return self._logging(blocks, run, source.count, log)
+        cursor.track(states)
+        return self._logging(blocks, run, source.count, inputs_read)
 
-    def _logging(self, blocks: Iterator[Block], run: Run, read: int, log: Log) -> Iterator[Block]:
+    def _logging(
+        self, blocks: Iterator[Block], run: Run, read: int, log: StateLog
+    ) -> Iterator[Block]:
         def note(rows: Positions) -> None:
             log.add(len(rows), rows + (read + 1))
 
@@ -228,13 +232,16 @@ class ReadSizer:
     With a `fixed_cost`, which outlives one read, parts stay large enough to be worth that cost.
     """
 
+    GROWTH = 8
+    """The length of the first part, and the most times longer that a part is than the last."""
+
     def __init__(
         self, run: Run, fixed_cost: FixedCost | None = None, seconds: float = BLOCK_SECONDS
     ) -> None:
         self._run = run
         self._seconds = seconds
         self._fixed_cost = fixed_cost
-        self._count = 8
+        self._count = self.GROWTH
 
     def parts(self, positions: Positions) -> Iterator[Positions]:
         start = 0
@@ -252,7 +259,9 @@ class ReadSizer:
     def measure(self, blocks: list[Block]) -> None:
         nbytes = sum(block.nbytes() for block in blocks)
         seconds = time.perf_counter() - self._started
-        room = min(8.0, self._seconds / max(seconds, 1e-9), self._run.block_bytes / (nbytes + 1))
+        room = min(
+            self.GROWTH, self._seconds / max(seconds, 1e-9), self._run.block_bytes / (nbytes + 1)
+        )
         self._count = max(1, int(self._length * room))
         if self._fixed_cost is not None:
             self._fixed_cost.record(self._length, seconds, nbytes)

@@ -44,7 +44,7 @@ _Submit = Callable[[Any, bool], "Future[Any]"]
 def map_rows(
     stage: Node, fn: Callable[[Any], Any], is_async: bool, blocks: Iterator[Block], run: Run
 ) -> Iterator[Block]:
-    gate = CallGate(run.scope, stage.concurrency, lambda row: _native.size_of([row]))
+    gate = CallGate(run.scope, stage.traits.concurrency, lambda row: _native.size_of([row]))
     submit = (_async_submitter if is_async else _thread_submitter)(stage, fn, run.scope, gate)
 
     def calls() -> Iterator[_Call]:
@@ -63,7 +63,9 @@ def map_rows(
 def map_blocks(
     stage: Node, fn: Callable[[Block], list[Block]], blocks: Iterator[Block], run: Run
 ) -> Iterator[Block]:
-    gate = CallGate(run.scope, stage.concurrency, lambda parts: sum(p.nbytes() for p in parts))
+    gate = CallGate(
+        run.scope, stage.traits.concurrency, lambda parts: sum(p.nbytes() for p in parts)
+    )
     submit = _thread_submitter(stage, fn, run.scope, gate)
     opened = (block.opened() for block in blocks)
     calls = ((0, b if isinstance(b, Failure) else submit(b, False)) for b in opened)
@@ -82,7 +84,7 @@ def _in_order(
     skippable: bool = True,
 ) -> Iterator[tuple[list[int], list[Any]]]:
     """Keeps `calls` under way, and gives the keys and results of each finished run at the front."""
-    ahead = QUEUED_PER_CALL * run.scope.calls_allowed(stage.concurrency)
+    ahead = QUEUED_PER_CALL * run.scope.calls_allowed(stage.traits.concurrency)
     pending: deque[_Call] = deque()
     ended_by: Exception | None = None
     try:
@@ -189,7 +191,7 @@ def _for_stage(stage: Node, scope: Scope, make: Callable[[int], Any]) -> Any:
 
     limiters: weakref.WeakKeyDictionary[Node, Any]
     limiters = scope.once(_for_stage, weakref.WeakKeyDictionary, close)
-    return limiters.setdefault(stage, make(scope.calls_allowed(stage.concurrency)))
+    return limiters.setdefault(stage, make(scope.calls_allowed(stage.traits.concurrency)))
 
 
 def _thread_submitter(

@@ -13,15 +13,14 @@ from typing import Any, TypeVar
 from headrace import _native
 from headrace.data.blocks import Block
 from headrace.data.keys import hash_ints
-from headrace.graph.context import global_generators
 from headrace.graph.context.global_generators import Seeder, no_threads
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import IDLE, close_iterator
-from headrace.graph.node import Node
+from headrace.graph.node import Node, draw_random_numbers
 from headrace.graph.state.own_state import has_own_state
 from headrace.operators.calls import concurrent
 from headrace.operators.calls.calling import call_rows, with_seeds
-from headrace.operators.sources import iterator_of
+from headrace.operators.calls.iterating import iterator_of
 from headrace.support.arguments import whole_number
 
 T = TypeVar("T")
@@ -36,16 +35,19 @@ class Seeded(Node):
     def _take_seed(self, seed: int | None, operator: str) -> None:
         if seed is not None:
             self._seed = whole_number(seed, f"{operator}'s seed")
-            self._upstream_stages = self.random_stages
-            self.draws_random_numbers()
+            self._upstream_stages = self.output.random_stages
+            self.traits = self.traits._replace(seeds_globals=True)
+            draw_random_numbers(self)
 
     def arguments(self) -> dict[str, Any]:
         return super().arguments() | seed_argument(self._seed)
 
-    def _draws(self, run: Run) -> Draws:
+    def _draws(self, run: Run) -> SeededDraws:
         assert self._seed is not None
         seeder = Seeder(self.name, nested=self.number == IDLE)
-        return Draws(self.name, seeder, hash_ints(self._seed, run.epoch, self._upstream_stages))
+        return SeededDraws(
+            self.name, seeder, hash_ints(self._seed, run.epoch, self._upstream_stages)
+        )
 
     def _call_rows(
         self, fn: Callable[[Any], Any], block: Block, run: Run, retries: int = 0
@@ -76,14 +78,7 @@ def refuse_idle_seed(seed: int | None, fn: object, operator: str, parameter: str
         )
 
 
-def prepare_for_threads(pipeline: Node) -> None:
-    for node in pipeline.walk():
-        if isinstance(node, Seeded) and node._seed is not None:
-            raise ValueError(no_threads(node.name, 'prefetch has mode="thread"'))
-    global_generators.thread_mode_is_used = True
-
-
-class Draws:
+class SeededDraws:
     """The random numbers of one stage in one epoch, or of one element there."""
 
     def __init__(self, stage: str, seeder: Seeder, salt: int) -> None:
@@ -91,8 +86,8 @@ class Draws:
         self.seeder = seeder
         self._salt = salt
 
-    def of_key(self, key: int) -> Draws:
-        return Draws(self._stage, self.seeder, _native.mix(self._salt, key))
+    def of_key(self, key: int) -> SeededDraws:
+        return SeededDraws(self._stage, self.seeder, _native.mix(self._salt, key))
 
     def start(self, call: Callable[[], T]) -> T:
         """Makes the call that comes before any step."""
@@ -115,7 +110,7 @@ class Draws:
         return iterator_of(iterable, run, f"The function of {self._stage}")
 
     def steps(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        return (_Resumable if has_own_state(iterator) else _Steps)(iterator, self)
+        return (_Resumable if has_own_state(iterator) else _SeededSteps)(iterator, self)
 
     def call_rows(
         self, fn: Callable[[Any], Any], block: Block, run: Run, retries: int
@@ -140,8 +135,8 @@ class Draws:
             yield ready.pop()
 
 
-class _Steps:
-    def __init__(self, iterator: Any, draws: Draws) -> None:
+class _SeededSteps:
+    def __init__(self, iterator: Any, draws: SeededDraws) -> None:
         self._iterator = iterator
         self._draws = draws
         self._count = 0
@@ -157,7 +152,7 @@ class _Steps:
         close_iterator(self._iterator)
 
 
-class _Resumable(_Steps):
+class _Resumable(_SeededSteps):
     def state_dict(self) -> dict[str, Any]:
         return {"own": self._iterator.state_dict()}
 

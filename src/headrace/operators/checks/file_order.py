@@ -7,7 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
+from headrace.graph.interfaces import ReadsFiles
 from headrace.graph.node import Node
+from headrace.graph.prepass import origins_of
 from headrace.support.errors import PipelineError
 
 _NUMBER = re.compile(r"([0-9]+)")
@@ -24,11 +26,10 @@ def refuse_unpadded_numbers(node: Node) -> None:
 
 
 def _paths_upstream(node: Node) -> Iterator[Sequence[object]]:
-    if paths := node.file_paths():
+    if isinstance(node, ReadsFiles) and (paths := node.file_paths()):
         yield paths
     elif node.name not in _CHOOSE_THE_ORDER:
-        cached = node.prepass.origin if node.prepass and not node.inputs else None
-        for parent in [cached] if cached else node.inputs:
+        for parent in origins_of(node):
             yield from _paths_upstream(parent)
 
 

@@ -6,7 +6,7 @@ hold them, so they never change.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ import numpy as np
 from headrace import _native
 from headrace.data.digests import digests
 from headrace.data.keys import Keys
+from headrace.graph.interfaces import UserSource
 from headrace.graph.node import Node
-from headrace.operators.sources import Arrays, Items
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.system.file_version import mapped_at
 
@@ -38,10 +38,7 @@ def orders_of(source: Node, *, whole: bool = False) -> list[str]:
 
 
 def sequences_of(source: Node, *, whole: bool) -> list[Any]:
-    if isinstance(source, Arrays):
-        sequences: Iterable[Any] = source.arrays
-    else:
-        sequences = _sequences_in(source.elements, 0) if isinstance(source, Items) else ()
+    sequences = source.sequences() if isinstance(source, UserSource) else ()
     chosen = (each for each in sequences if getattr(each, "ndim", 1))
     return [each for each in chosen if not whole or len(each) == source.length()]
 
@@ -85,17 +82,18 @@ def is_reordered(before: list[str], now: list[str]) -> bool:
     return any(pair not in before and pair.partition(":")[0] in gone for pair in now)
 
 
-def _sequences_in(value: Any, level: int) -> Iterator[Any]:
+def sequences_in(value: Any, level: int = 0) -> Iterator[Any]:
+    """The lists and arrays that `value` is, or holds if it is a dataset."""
     kind = type(value)
     if kind in (list, tuple, np.ndarray):
         yield value
         if level and kind is not np.ndarray and len(value) < MOST_PARTS:  # as a ConcatDataset has
             for part in filter(_is_a_dataset, value):
-                yield from _sequences_in(part, level + 1)
+                yield from sequences_in(part, level + 1)
     elif level < MOST_LEVELS and _is_a_dataset(value):
         for name, part in list(vars(value).items())[:MOST_PARTS]:
             if not name.startswith("__"):
-                yield from _sequences_in(part, level + 1)
+                yield from sequences_in(part, level + 1)
 
 
 def _is_a_dataset(value: Any) -> bool:

@@ -9,37 +9,31 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from headrace import _native
+from headrace.graph.interfaces import user_sources
 from headrace.graph.node import Node
-from headrace.operators.sources import Items
 
 
 class Recount:
     """`forget` has a function for each thing that the stage has worked out from `counted`."""
 
-    def __init__(self, counted: Node, forget: Sequence[Callable[[], object]]) -> None:
-        self._sources = [node.elements for node in counted.walk() if isinstance(node, Items)]
+    def __init__(self, stage: str, counted: Node, forget: Sequence[Callable[[], object]]) -> None:
+        self.stage = stage
+        held = (node.dataset for node in user_sources(counted) if node.output.indexed)
+        self._sources = [dataset for dataset in held if dataset is not None]
         self._forget = forget
-        self._versions = self._look()
-        self.number = 0
+        self._versions = self._present_versions()
+        self.changes = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # Workers are given the result, and never count.
 
-    def _look(self) -> list[int]:
+    def _present_versions(self) -> list[int]:
         return [
             _native.identities(each) if type(each) is list else len(each) for each in self._sources
         ]
 
-    def if_changed(self) -> None:
-        if (versions := self._look()) != self._versions:
-            self._versions, self.number = versions, self.number + 1
+    def look(self) -> None:
+        if (versions := self._present_versions()) != self._versions:
+            self._versions, self.changes = versions, self.changes + 1
             for forget in self._forget:
                 forget()
-
-
-def recount(pipeline: Node) -> int:
-    """For the start of a pass. Gives a number that rises whenever anything is counted anew."""
-    found = [node.recount for node in pipeline.walk() if node.recount] if pipeline.recounts else []
-    for each in found:
-        each.if_changed()
-    return sum(each.number for each in found)

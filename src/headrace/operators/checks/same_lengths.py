@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from headrace.graph.node import ENDLESS, Node
+from headrace.graph.prepass import NeedsPrePass
 from headrace.operators.checks.orders import (
     have_moved,
     is_reordered,
@@ -50,38 +51,38 @@ class SameLengths:
 
 
 class SameOrder:
-    """It stands where a `Recount` would, to be asked at the start of each pass."""
+    """A `SourceWatch` that raises when the order has changed."""
 
-    number = 0
+    changes = 0
 
     def __init__(self, node: Node, call: str) -> None:
         self._call = call
         self._sources = [stage for stage in node.walk() if not stage.inputs]
-        self._orders, self._rows = self._look(), self._copy_rows()
-        self._counting = [stage for stage in node.walk() if type(stage.recount) is Recount]
+        self._orders, self._rows = self._present_orders(), self._copy_rows()
+        self._counting = [each for each in node.output.watches if isinstance(each, Recount)]
         self._counts = self._count()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
-    def _look(self) -> list[list[str]]:
+    def _present_orders(self) -> list[list[str]]:
         return [orders_of(source, whole=True) for source in self._sources]
 
     def _copy_rows(self) -> list[list[Any]]:
         return [list(map(rows_of, sequences_of(each, whole=True))) for each in self._sources]
 
     def _count(self) -> list[int]:
-        for stage in self._counting:
-            stage.recount.if_changed()
-        return [stage.recount.number for stage in self._counting]
+        for each in self._counting:
+            each.look()
+        return [each.changes for each in self._counting]
 
-    def if_changed(self) -> None:
+    def look(self) -> None:
         if self._count() != self._counts:
             raise PipelineError(
-                f"{self._call} expected the list that {self._counting[0].name} reads to stay as it "
+                f"{self._call} expected the list that {self._counting[0].stage} reads to stay as it "
                 f"was when it was divided, but it has changed. {_CHANGING_SIDES}"
             )
-        if (orders := self._look()) == self._orders:
+        if (orders := self._present_orders()) == self._orders:
             return
         rows = self._copy_rows()
         for i, source in enumerate(self._sources):
@@ -97,7 +98,7 @@ class SameOrder:
 
 def _limits(node: Node, count: int) -> Iterator[int]:
     """For each source, how many of its elements decide the first `count` of `node`."""
-    if node.prepass is not None:
+    if isinstance(node, NeedsPrePass):
         count = 0  # Its length takes a pass. `SameOrder` notices if that is made again.
     if not node.inputs:
         yield count

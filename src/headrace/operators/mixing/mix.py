@@ -3,56 +3,48 @@
 from __future__ import annotations
 
 import copy
+import json
 import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+import re
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, Self, cast
 
 import numpy as np
 
 from headrace.data.blocks import Block, Failure
 from headrace.data.keys import Positions, extend, hash_ints, source_keys
+from headrace.graph.access import is_read_by_position
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
+from headrace.graph.interfaces import Drawing, Mixing, MixInput
 from headrace.graph.node import ENDLESS, Node
-from headrace.graph.state.columns import States
 from headrace.graph.state.cursor import START, Cursor
-from headrace.operators.combining import join_in_order, read_routed
-from headrace.operators.mixing.order import LEAST_SHARE, Order
+from headrace.graph.state.records import States
+from headrace.graph.state.rereading import Removed
+from headrace.graph.traits import Traits
+from headrace.operators.combining import Combination, join_in_order, read_routed
+from headrace.operators.mixing.order import LEAST_SHARE
+from headrace.operators.mixing.phases import NO_INPUT, MixPhase, Name, Schedule, changed, parse
 from headrace.operators.repeating import Repeat
 from headrace.support.arguments import type_name, whole_number
 from headrace.support.errors import DataError
-from headrace.support.tags import NODE, tagged
-
-Name = str | int
+from headrace.support.tags import IN_MEMORY, NODE, tagged
 
 _ROUTES_AT_ONCE = 1024
-_NO_INPUT = -1
 
-
-class MixPhase(NamedTuple):
-    """A stretch of a mix with one set of weights. A restore with others begins the next."""
-
-    start: int
-    names: tuple[Name | None, ...]
-    """None for an input that has been removed since."""
-
-    weights: tuple[float, ...]
-    given: tuple[int, ...]
-    """By each input before `start`."""
-
-
-class Removed(DataError):
-    """Holds the place of a removed input's element, for a stage that is re-reading what it held."""
+_DESCRIPTION = re.compile(r"mix\(seed=(-?\d+), inputs=(\{.*\})\)")
+"""What `describe` gives for a named mix."""
 
 
 @tagged(
-    "operators.mixing.Mix", f"named names weights seed {NODE} indexed in_memory _parts _schedule"
+    "operators.mixing.Mix",
+    f"named names weights seed {NODE} indexed=output.indexed {IN_MEMORY} _parts _schedule",
 )
-class Mix(Node):
+class Mix(Mixing, Drawing, Combination):
     """Inputs are known by their names, which in a list are their numbers."""
 
-    endless = True
+    traits = Traits()
 
     def __init__(self, inputs: Mapping[Any, Node], weights: Any, seed: int, *, named: bool) -> None:
         if named and (odd := [name for name in inputs if not isinstance(name, str)]):
@@ -63,31 +55,39 @@ class Mix(Node):
         self.weights = tuple(by_name[name] for name in self.names)
         self.seed = whole_number(seed, "mix's seed")
         nodes = [inputs[name] for name in self.names]
-        super().__init__("mix", *(node if node.endless else Repeat(node, None) for node in nodes))
-        self.indexed = all(node.indexed for node in nodes)
-        self.in_memory = all(node.in_memory for node in nodes)
+        super().__init__("mix", [n if n.output.endless else Repeat(n, None) for n in nodes])
         # What later stages draw must not change with the inputs. Their keys keep the draws apart.
-        self.random_stages = self.repeats = 0
+        self.output = self.output._replace(random_stages=0, repeats=0)
         self._parts = [_key_part(name) for name in self.names]
-        self._set_phases([MixPhase(0, self.names, self.weights, (0,) * len(nodes))])
+        self._schedule = Schedule([self._first_phase()], self.seed, self.names)
 
-    def _set_phases(self, phases: Sequence[MixPhase]) -> None:
-        self._schedule = Schedule(phases, self.seed, self.names)
+    def _first_phase(self) -> MixPhase:
+        return MixPhase(0, self.names, self.weights, (0,) * len(self.names))
 
-    def in_phases(self, phases: Sequence[MixPhase]) -> Self:
+    def inputs_in(self, description: str) -> dict[str, MixInput] | None:
+        found = _DESCRIPTION.fullmatch(description)
+        if found is None or int(found[1]) != self.seed:
+            return None
+        return {name: MixInput(*each) for name, each in json.loads(found[2]).items()}
+
+    def in_phases(self, phases: str) -> Self:
         clone = copy.copy(self)
-        clone._set_phases(phases)
+        clone._schedule = Schedule(parse(phases), self.seed, self.names)
         return clone
 
-    @property
-    def sequential(self) -> bool:
-        return any(node.sequential for node in self.inputs)
+    def phases_after(
+        self, phases: str, before: dict[str, MixInput], held: range, *, can_drop: bool
+    ) -> str:
+        names, weights = tuple(before), tuple(each.weight for each in before.values())
+        earlier = parse(phases) if phases else [MixPhase(0, names, weights, (0,) * len(names))]
+        later = changed(earlier, self._first_phase(), names, held, self.seed, can_drop=can_drop)
+        return json.dumps(later, separators=(",", ":")) if held.stop else ""
+
+    def draws(self) -> Hashable:
+        return "mix", self.seed, len(self.inputs)
 
     def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
         return self.with_inputs(*(node.with_pieces_permuted(permute) for node in self.inputs))
-
-    def demand(self, count: int) -> int:
-        return count
 
     def arguments(self) -> dict[str, Any]:
         if not self.named:
@@ -104,7 +104,7 @@ class Mix(Node):
         each = run.wanting(1)
 
         def read_input(number: int, within: Positions) -> Iterator[Block]:
-            if number == _NO_INPUT:
+            if number == NO_INPUT:
                 return _placeholders(within)
             if not self.inputs[number].length():
                 raise self._empty(number)
@@ -127,9 +127,9 @@ class Mix(Node):
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         """The state is a name and a state for each input. Their counts follow from the mix's."""
-        if self.indexed and not self.sequential:
+        if is_read_by_position(self):
             return super().stream(run, cursor)
-        saved = dict(cursor.state or ())
+        saved = dict(cast(Any, cursor.state or ()))
         given = self._schedule.counts(np.array([cursor.count]))[:, 0].tolist()
         sources = [
             cursor.upstream(count, saved.get(name) if count else None)
@@ -137,12 +137,14 @@ class Mix(Node):
         ]
 
         def states(counts: Positions) -> States:
-            if all(source.trail is None and source.state is None for source in sources):
+            if all(source.is_stateless for source in sources):
                 return None
             each = zip(self.names, sources, self._schedule.counts(counts), strict=True)
-            return tuple([(name, source.places(own)[1]) for name, source, own in each])
+            return tuple(
+                [(name, source.as_input(own)["input_state"]) for name, source, own in each]
+            )
 
-        cursor.follow(states)
+        cursor.track(states)
         return self._merged(sources, cursor.count, run.wanting(1))
 
     def _merged(self, sources: list[Cursor], done: int, run: Run) -> Iterator[Block]:
@@ -154,7 +156,7 @@ class Mix(Node):
                 routes = self._schedule.route(np.arange(done, done + _ROUTES_AT_ONCE))[0].tolist()
                 done, start = done + len(routes), 0
                 while start < len(routes):
-                    if (due := routes[start]) == _NO_INPUT:
+                    if (due := routes[start]) == NO_INPUT:
                         heads[due] = next(_placeholders(np.array([start])))
                     elif due not in heads:
                         if due not in streams:
@@ -196,51 +198,6 @@ def _dealt(routes: list[int], heads: dict[int, Block]) -> Iterator[Block]:
 def _placeholders(positions: Positions) -> Iterator[Block]:
     error = Removed("This element is of an input that was removed from the mix.")
     return (Failure(error, key) for key in source_keys(positions)[:, None])
-
-
-def is_placeholder(failure: Failure) -> bool:
-    return failure.kind is Removed
-
-
-@tagged("operators.mixing.Schedule")
-class Schedule:
-    """The orders of some phases end to end, with inputs numbered as in `names`."""
-
-    def __init__(self, phases: Sequence[MixPhase], seed: int, names: Sequence[Name]) -> None:
-        numbers: dict[Name | None, int] = {name: number for number, name in enumerate(names)}
-        self._inputs = len(names)
-        self._starts = np.array([phase.start for phase in phases])
-        self._orders = [Order(phase.weights, seed) for phase in phases]
-        self._numbers = [
-            np.array([numbers.get(n, _NO_INPUT) for n in phase.names]) for phase in phases
-        ]
-        self._given = [np.array(phase.given) for phase in phases]
-
-    def _by_phase(self, positions: Positions) -> Iterator[tuple[int, Any, Positions]]:
-        if len(self._starts) == 1:
-            yield 0, slice(None), positions - self._starts[0]
-            return
-        phases = self._starts[1:].searchsorted(positions, "right")
-        for phase in np.unique(phases).tolist():
-            yield phase, phases == phase, positions[phases == phase] - self._starts[phase]
-
-    def route(self, positions: Positions) -> tuple[Positions, Positions]:
-        inputs, within = np.empty((2, len(positions)), np.int64)
-        for phase, which, own in self._by_phase(positions):
-            chosen, before = self._orders[phase].route(own)
-            inputs[which] = self._numbers[phase][chosen]
-            within[which] = self._given[phase][chosen] + before
-        return inputs, within
-
-    def counts(self, totals: Positions) -> Positions:
-        counts = np.zeros((self._inputs + 1, len(totals)), np.int64)  # the last row is _NO_INPUT's
-        for phase, which, own in self._by_phase(totals):
-            part = counts[:, which]
-            part[self._numbers[phase]] = (
-                self._orders[phase].counts(own) + self._given[phase][:, None]
-            )
-            counts[:, which] = part
-        return counts[:-1]
 
 
 def _key_part(name: Name) -> int:

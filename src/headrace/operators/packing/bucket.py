@@ -7,7 +7,7 @@ import itertools
 import operator
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,16 +15,18 @@ from headrace import _native
 from headrace.data.blocks import Block, Failure, Rows
 from headrace.data.keys import FILLER
 from headrace.data.stacking import collate
+from headrace.graph.access import Stateful
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
-from headrace.graph.node import Node, Stage
-from headrace.graph.state.columns import State
-from headrace.graph.state.cursor import START, Cursor, Marks
-from headrace.graph.state.rereading import check_held, trimmed
+from headrace.graph.interfaces import named_mix
+from headrace.graph.node import Node
+from headrace.graph.state.cursor import START, Cursor
+from headrace.graph.state.logs import Marks
+from headrace.graph.state.records import State, StreamPosition, as_record
+from headrace.graph.state.rereading import Removed, check_held, trimmed
+from headrace.graph.traits import Role, Traits
 from headrace.operators.calls.calling import call_rows
 from headrace.operators.calls.seeding import Seeded
-from headrace.operators.mixing.mix import is_placeholder
-from headrace.operators.shuffling.high_water import may_change
 from headrace.support.arguments import stage_name, type_name, whole_number
 from headrace.support.tags import STAGE, tagged
 
@@ -32,12 +34,28 @@ from headrace.support.tags import STAGE, tagged
 _Entry = tuple[int, int, Any]
 
 
+class BucketState(NamedTuple):
+    input_count: int = 0
+    """The inputs before the oldest element that is held."""
+
+    input_state: State = None
+    high_water: int = 0
+    """The inputs that have been read."""
+
+    high_water_state: State = None
+    firsts: tuple[int, ...] = ()
+    """For each bucket, the inputs before its first element."""
+
+    digest: int | None = None
+    """Of the keys that are held. A state of version 1 has none."""
+
+
 @tagged(
     "operators.bucketing.Bucket",
     f"{STAGE} _length _boundaries _sizes _pad _tells_reach=_notes_high_water _seed _upstream_stages",
 )
-class Bucket(Seeded, Stage):
-    reads_again = True
+class Bucket(Seeded, Stateful):
+    traits = Traits(Role.BATCH, reads_again=True, regroups=True)
 
     def __init__(
         self,
@@ -49,12 +67,11 @@ class Bucket(Seeded, Stage):
         seed: int | None = None,
     ) -> None:
         super().__init__(stage_name("bucket", length), parent)
-        self.indexed = False
         self._length = length
         self._boundaries = _numbers(boundaries, "bucket's boundaries", 0)
         self._sizes = _numbers(sizes, "bucket's batch_sizes", 1)
         self._pad = pad
-        self._notes_high_water = may_change(parent)
+        self._notes_high_water = named_mix(parent) is not None
         self._take_seed(seed, "bucket")
         if any(a >= b for a, b in itertools.pairwise(self._boundaries)):
             raise ValueError(f"bucket expected rising boundaries, but got {self._boundaries}.")
@@ -68,10 +85,12 @@ class Bucket(Seeded, Stage):
         own = {"boundaries": self._boundaries, "batch_sizes": self._sizes, "pad": self._pad}
         return own | super().arguments()
 
+    def furthest_read(self, position: StreamPosition) -> StreamPosition:
+        saved = as_record(BucketState, position.state)
+        return StreamPosition(saved.high_water, saved.high_water_state)
+
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """The state is the input's place before the oldest held element, its place after the last
-        one read, for each bucket the count before its first element, and a digest of the held."""
-        blocks, source = self.parent.input_for(None, run.wanting(1), cursor, cursor.state)
+        blocks, source = self.open_input(run.wanting(1), cursor)
         buckets = _Buckets(self, self._keyed(self._length, run), cursor, source)
         run.scope.replay.expect(buckets.to_reread())
         try:
@@ -111,20 +130,18 @@ class _Buckets:
         self, stage: Bucket, length_of: Callable[[Any, int], Any], cursor: Cursor, source: Cursor
     ) -> None:
         self._length_of = length_of
-        self._stage, self._source, self._kept = stage, source, cursor.kept
+        self._stage, self._source, self._tracked = stage, source, cursor.tracked
         self._held: list[list[_Entry]] = [[] for _ in stage._sizes]
-        self._places: dict[int, tuple[int, State]] = {}
+        self._oldest: dict[int, tuple[int, State]] = {}
         self._read, self._given = source.count, cursor.count
-        self._resumed_at: int = cursor.state[2] if cursor.state else 0
-        self._firsts = cursor.state[4] if cursor.state else ()
-        self._saved_digest: int | None = (
-            cursor.state[5] if cursor.state and cursor.state[5:] else None
-        )
+        saved = as_record(BucketState, cursor.state)
+        self._resumed_at, self._firsts = saved.high_water, saved.firsts
+        self._saved_digest = saved.digest
         self._squares = 0
         """The sum of the squares of the keys that are held."""
 
         self._marks = Marks(cursor.count, cursor.state)
-        cursor.follow(self._marks.as_states)
+        cursor.track(self._marks.as_states)
 
     def to_reread(self) -> int:
         return max(0, self._resumed_at - self._read)
@@ -134,7 +151,7 @@ class _Buckets:
         if isinstance(block, Failure):
             self._check_once_caught_up()
             self._read += 1
-            if is_placeholder(block):
+            if block.kind is Removed:
                 self._saved_digest = None  # What a removed input gave is held no more.
             else:
                 self._give(block, made)
@@ -154,8 +171,8 @@ class _Buckets:
                 self._give([(count, key, row)], made)
             elif count >= self._resumed_at or count >= self._firsts[number]:
                 held = self._held[number]
-                if not held and self._kept:
-                    self._places[number] = count, self._source.state_at(count)
+                if not held and self._tracked:
+                    self._oldest[number] = count, self._source.state_at(count)
                 held.append((count, key, row))
                 self._squares += key * key
                 if len(held) >= stage._sizes[number] and count >= self._resumed_at:
@@ -183,7 +200,7 @@ class _Buckets:
         del held[: len(batch)]
         self._squares -= sum([entry[1] * entry[1] for entry in batch])
         if not held:
-            self._places.pop(number, None)
+            self._oldest.pop(number, None)
         return batch
 
     def _give(self, output: list[_Entry] | Failure, made: list[list[_Entry] | Failure]) -> None:
@@ -192,12 +209,13 @@ class _Buckets:
             return
         made.append(output)
         self._given += 1
-        if self._kept:
+        if self._tracked:
             state = self._source.state_at(read)
-            oldest = min(self._places.values(), key=operator.itemgetter(0), default=(read, state))
+            oldest = min(self._oldest.values(), key=operator.itemgetter(0), default=(read, state))
             firsts = tuple([held[0][0] if held else read for held in self._held])
-            high_water = read, state if self._stage._notes_high_water else None
-            self._marks.note(self._given, (*oldest, *high_water, firsts, trimmed(self._squares)))
+            ahead = state if self._stage._notes_high_water else None
+            digest = trimmed(self._squares)
+            self._marks.note(self._given, BucketState(*oldest, read, ahead, firsts, digest))
 
 
 def _numbers(values: Any, what: str, least: int) -> list[int]:

@@ -11,21 +11,24 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Generator, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from headrace.data.blocks import Block, Failure
 from headrace.data.keys import FILLER, Positions, hash_ints
+from headrace.graph.access import Stateful
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
-from headrace.graph.node import Node, Stage
-from headrace.graph.state.columns import States
-from headrace.graph.state.cursor import START, Cursor, Marks
-from headrace.graph.state.rereading import check_held, digest_of_keys
-from headrace.operators.mixing.mix import is_placeholder
+from headrace.graph.interfaces import named_mix
+from headrace.graph.node import Node
+from headrace.graph.state.cursor import START, Cursor
+from headrace.graph.state.logs import Marks
+from headrace.graph.state.records import State, States, StreamPosition, as_record, by_column
+from headrace.graph.state.rereading import Removed, check_held, digest_of_keys
+from headrace.graph.traits import Traits
 from headrace.operators.packing.rows import Piece, packed, pieces_of
-from headrace.operators.shuffling.high_water import Tap, may_change
+from headrace.operators.shuffling.high_water import Tap
 from headrace.support.arguments import whole_number
 from headrace.support.tags import STAGE, tagged
 
@@ -43,44 +46,67 @@ _Waits = Generator[None, None, T]
 _Output = list[Piece] | Failure
 
 
+class PackState(NamedTuple):
+    input_count: int = 0
+    """The inputs before the oldest sequence that is held."""
+
+    input_state: State = None
+    high_water: int = 0
+    """The inputs up to the last one that has been used."""
+
+    high_water_state: State = None
+    left: str = "0"
+    """In hexadecimal, a bit for each input from the oldest on that has already left."""
+
+    cut: int = 0
+    """The items that have been cut off the oldest."""
+
+    digest: int | None = None
+    """Of the keys that are held. A state of version 1 has none."""
+
+
 @tagged("operators.packing.Pack", f"{STAGE} _length _split _tells_reach=_notes_high_water")
-class Pack(Stage):
-    reads_again = True
+class Pack(Stateful):
+    traits = Traits(reads_again=True, regroups=True)
 
     def __init__(self, parent: Node, length: int, split: bool) -> None:
         super().__init__("pack", parent)
-        self.indexed = False
         self._length = whole_number(length, "pack's length", 1)
         if self._length > LONGEST_ROW:
             raise ValueError(
                 f"Expected at most {LONGEST_ROW:,} as pack's length, but got {length}."
             )
         self._split = bool(split)
-        self._notes_high_water = may_change(parent)
+        self._notes_high_water = named_mix(parent) is not None
 
     def arguments(self) -> dict[str, Any]:
         return {"length": self._length, "split": self._split}
 
+    def furthest_read(self, position: StreamPosition) -> StreamPosition:
+        saved = as_record(PackState, position.state)
+        return StreamPosition(saved.high_water, saved.high_water_state)
+
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """The state is the input's place before the oldest held element, and after the last one
-        used; in hexadecimal, a bit for each that has left; the items cut off the oldest; and a
-        digest of what is held."""
-        tap = Tap(self.parent) if self._notes_high_water and cursor.kept else None
-        blocks, source = (tap or self.parent).input_for(None, run.wanting(1), cursor, cursor.state)
+        tap = Tap(self.parent) if self._notes_high_water and cursor.tracked else None
+        stage = self if tap is None else self.with_inputs(tap)
+        blocks, source = stage.open_input(run.wanting(1), cursor)
         packer = _Packer(self._length, self._split, cursor, source.count)
 
         def states(counts: Positions) -> States:
             marks, which = packer.marks.spread(counts)
             *numbers, left, digests = zip(*marks, strict=True)
             oldest, high_water, cut = np.array(numbers)[:, which]
-            places = (
-                *source.places(oldest),
-                high_water,
-                tap.ahead.states(high_water) if tap else None,
+            return by_column(
+                PackState,
+                **source.as_input(oldest),
+                high_water=high_water,
+                high_water_state=tap.ahead.states(high_water) if tap else None,
+                left=np.array(left, object)[which],
+                cut=cut,
+                digest=np.array(digests, object)[which],
             )
-            return *places, np.array(left, object)[which], cut, np.array(digests, object)[which]
 
-        cursor.follow(states)
+        cursor.track(states)
         run.scope.replay.expect(packer.to_reread())
         try:
             for block in blocks:
@@ -112,14 +138,13 @@ class _Packer:
         self._apart: deque[tuple[int, _Output]] = deque()
         """Failures and filler, by count. Each leaves as soon as the search has passed it."""
 
-        _, _, high_water, _, left, cut, *digest = cursor.state or (0, None, 0, None, "0", 0, None)
-        self._saved_digest: int | None = digest[0] if digest else None
-        self._oldest: int = read
-        self._high_water: int = high_water
-        self._left = int(left, 16)
-        self._cut: int = cut
-        self._given, self._kept = cursor.count, cursor.kept
-        self.marks = Marks(cursor.count, (read, high_water, cut, left, self._saved_digest))
+        saved = as_record(PackState, cursor.state)
+        self._oldest, self._high_water = read, saved.high_water
+        self._left, self._cut = int(saved.left, 16), saved.cut
+        self._saved_digest = saved.digest
+        self._given, self._tracked = cursor.count, cursor.tracked
+        mark = read, saved.high_water, saved.cut, saved.left, saved.digest
+        self.marks = Marks(cursor.count, mark)
         self._seen = 0
         """The last of `_waiting` that the search for this row has looked at."""
 
@@ -132,7 +157,7 @@ class _Packer:
         apart: list[tuple[int, _Output]] = []
         if isinstance(block, Failure):
             pieces: list[Piece] = []
-            if not is_placeholder(block):
+            if block.kind is not Removed:
                 apart.append((self.read, block))
             else:
                 self._saved_digest = None  # What a removed input gave is held no more.
@@ -266,7 +291,7 @@ class _Packer:
     def _note(self, gone: list[int], last: int) -> None:
         """Of an output, with which the inputs `gone` have left and `last` was the last used."""
         self._given += 1
-        if not self._kept:
+        if not self._tracked:
             return
         self._high_water = oldest = max(self._high_water, last + 1)
         if self._waiting:

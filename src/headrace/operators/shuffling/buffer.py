@@ -12,25 +12,41 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator
-from typing import Any, cast
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace import _native
 from headrace.data.blocks import Block, Failure, Rows
 from headrace.data.keys import Positions, counted_keys, hash_ints
+from headrace.graph.access import POSITIONS_PER_READ, Stateful
 from headrace.graph.context.run import Run
-from headrace.graph.node import ENDLESS, POSITIONS_PER_READ, Node, Stage
-from headrace.graph.state.columns import States
-from headrace.graph.state.cursor import START, Cursor, Log, Marks, replaying
-from headrace.graph.state.rereading import check_held, failing_again, trimmed
+from headrace.graph.interfaces import Drawing
+from headrace.graph.node import ENDLESS, Node, draw_random_numbers
+from headrace.graph.state.cursor import START, Cursor
+from headrace.graph.state.logs import Marks, StateLog
+from headrace.graph.state.records import (
+    UNKNOWN,
+    State,
+    States,
+    StreamPosition,
+    as_record,
+    by_column,
+)
+from headrace.graph.state.rereading import check_held, failing_again, replaying, trimmed
+from headrace.graph.traits import Role, Traits
 from headrace.operators.shuffling.compacting import compacted
 from headrace.operators.shuffling.permutation import BUFFER_TAG, Shuffle
 from headrace.operators.shuffling.weighing import weight
 from headrace.support.arguments import byte_count, whole_number
 from headrace.support.errors import Diverged
 from headrace.support.tags import STAGE, tagged
+
+# A bound in bytes gives up one slot in so many when it is full, and takes more slots again once it
+# is less than so many eighths full. The order depends on both, so they are fixed.
+_SHRINK_BY_ONE_IN = 16
+_GROW_BELOW_EIGHTHS = 7
 
 # An element, its key, its weight, the count of inputs before it, and how many were held then.
 _Entry = tuple[Any, int, int, int, int]
@@ -43,24 +59,36 @@ _Changes = tuple[tuple[int, int], ...]
 _Failed = tuple[tuple[int, int], ...]
 
 
+class ShuffleState(NamedTuple):
+    input_count: int
+    """The inputs before the oldest element that is held."""
+
+    input_state: State
+    blanks: int
+    """How many elements were held when that one came."""
+
+    changes: _Changes
+    failed: _Failed = ()
+    digest: int | None = None
+    """Of the keys that are held now. A state of version 1 has neither this nor `failed`."""
+
+
 @tagged("operators.buffer_shuffle.BufferShuffle", f"_seed {STAGE} _by_bytes _capacity")
-class BufferShuffle(Stage):
-    order_free = True
-    keeps_length = True
-    reads_again = True
+class BufferShuffle(Drawing, Stateful):
+    traits = Traits(Role.SHUFFLE, order_free=True, keeps_length=True, reads_again=True)
 
     def __init__(self, parent: Node, seed: int, buffer: int | str) -> None:
         self._seed = whole_number(seed, "shuffle's seed")
         permute = tagged("BufferShuffle.__init__.<locals>.<lambda>")(lambda n: Shuffle(n, seed))
         super().__init__("shuffle", parent.with_pieces_permuted(permute))
-        self.indexed = False
         self._by_bytes = isinstance(buffer, str)
         what = "shuffle's buffer"
         self._capacity = (
             byte_count(buffer, what) if self._by_bytes else whole_number(buffer, what, 1)
         )
-        self.random_stages = parent.random_stages
-        self.draws_random_numbers()
+        # The permutation of the pieces is part of this stage, and does not count as another.
+        self.output = self.output._replace(random_stages=parent.output.random_stages)
+        draw_random_numbers(self)
 
     def arguments(self) -> dict[str, Any]:
         return {"seed": self._seed, "bytes" if self._by_bytes else "buffer": self._capacity}
@@ -68,38 +96,49 @@ class BufferShuffle(Stage):
     def demand(self, count: int) -> int | None:
         return None if self._by_bytes else count + self._capacity - 1
 
+    def draws(self) -> Hashable:
+        return "buffer", self._seed, self.output.random_stages
+
+    def furthest_read(self, position: StreamPosition) -> StreamPosition:
+        if position.state is None and not position.count:
+            return position
+        needed = self.demand(position.count)
+        if needed is None:
+            _, slots = as_record(ShuffleState, position.state).changes[-1]
+            # Right after the slots were cut, it holds more than there are.
+            needed = position.count + slots + slots // (_SHRINK_BY_ONE_IN - 1) + 1
+        return StreamPosition(needed, UNKNOWN)
+
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """The state is the input's place before the oldest element, the number held then, the
-        changes of the slots, the failures since, and a digest of what is held now."""
-        blocks, source = self.parent.input_for(None, run.wanting(1), cursor, cursor.state)
+        blocks, source = self.open_input(run.wanting(1), cursor)
         slots = ENDLESS if self._by_bytes else self._capacity
-        blanks, changes, *checks = cursor.state[2:] if cursor.state else (0, ((0, slots),), (), 0)
-        failed, digest = cast(Any, checks) or ((), None)  # A state of version 1 has neither.
-        key = hash_ints(self._seed, run.epoch, self.random_stages, BUFFER_TAG)
-        most_bytes = self._capacity if self._by_bytes else None
-        buffer = _Buffer(key, most_bytes, source.count, blanks, changes, failed, digest, cursor)
+        saved = as_record(ShuffleState, cursor.state or (0, None, 0, ((0, slots),), (), 0))
+        key = hash_ints(self._seed, run.epoch, self.output.random_stages, BUFFER_TAG)
+        buffer = _Buffer(key, self._capacity if self._by_bytes else None, saved, cursor)
 
         def states(mark: tuple[int, int, _Changes, _Failed], counts: Positions) -> States:
-            return mark[0], source.state_at(mark[0]), *mark[1:], buffer.digests.states(counts)
+            inputs, blanks, changes, failed = mark
+            return by_column(
+                ShuffleState,
+                input_count=inputs,
+                input_state=source.state_at(inputs),
+                blanks=blanks,
+                changes=changes,
+                failed=failed,
+                digest=buffer.digests.states(counts),
+            )
 
-        cursor.follow(lambda counts: buffer.marks.states(counts, states))
-        replayed = cursor.count - (source.count - blanks)
-        blocks = failing_again(blocks, source.count, failed)
+        cursor.track(lambda counts: buffer.marks.states(counts, states))
+        replayed = cursor.count - (source.count - saved.blanks)
+        blocks = failing_again(blocks, source.count, saved.failed)
         return replaying(buffer.shuffled(blocks, run), replayed, run.scope)
 
 
 class _Buffer:
     def __init__(
-        self,
-        key: int,
-        most_bytes: int | None,
-        inputs: int,
-        blanks: int,
-        changes: _Changes,
-        failed: _Failed,
-        digest: int | None,
-        cursor: Cursor,
+        self, key: int, most_bytes: int | None, saved: ShuffleState, cursor: Cursor
     ) -> None:
+        inputs, _, blanks, changes, failed, digest = saved
         self._most_bytes = most_bytes
         self._held = [_BLANK] * blanks
         self._weight = 0
@@ -109,10 +148,10 @@ class _Buffer:
         self._changes = changes
         self._slots = changes[0][1]
         self._to_replay = list(changes[:0:-1])
-        self._resumed_at, self._kept = cursor.count, cursor.kept
+        self._resumed_at, self._tracked = cursor.count, cursor.tracked
         self._failed, self._saved_digest = failed, digest
         self.marks = Marks(cursor.count, (inputs, blanks, changes, failed))
-        self.digests = Log(cursor.count, digest)
+        self.digests = StateLog(cursor.count, digest)
         self._squares = 0
         """The sum of the squares of the keys that are held."""
 
@@ -157,7 +196,7 @@ class _Buffer:
         replayed = self._resumed_at - (self._given - len(sums))
         if 0 < replayed <= len(sums):
             check_held("shuffle", self._saved_digest, trimmed(sums[replayed - 1]))
-        if self._kept and (new := sums[max(0, replayed) :]):
+        if self._tracked and (new := sums[max(0, replayed) :]):
             self.digests.add(len(new), np.array(list(map(trimmed, new))))
 
     def _exchange(self, rows: list[Any], keys: list[int], weights: Iterable[int]) -> list[_Entry]:
@@ -195,8 +234,8 @@ class _Buffer:
                 self._slots = self._to_replay.pop()[1]
             return count >= self._slots
         if self._weight >= most_bytes:
-            self._slots = count if self._slots == ENDLESS else count - count // 16
-        elif self._slots != ENDLESS and 8 * self._weight < 7 * most_bytes:
+            self._slots = count if self._slots == ENDLESS else count - count // _SHRINK_BY_ONE_IN
+        elif self._slots != ENDLESS and 8 * self._weight < _GROW_BELOW_EIGHTHS * most_bytes:
             self._slots = ENDLESS
         else:
             return False
@@ -215,7 +254,7 @@ class _Buffer:
         self._note(self._given)
 
     def _note(self, count: int) -> None:
-        if self._kept and count > self._resumed_at:
+        if self._tracked and count > self._resumed_at:
             self.marks.note(count, (*self._oldest, self._changes, self._failed))
 
 

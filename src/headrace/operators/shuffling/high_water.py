@@ -1,12 +1,14 @@
-"""How far a stage that holds elements has read, for a restore into a changed mix.
+"""The high-water mark of a stage that holds elements: how far it has read its input.
 
-Such a stage resumes from its input's place before the oldest element. After a named mix its state
-also has the place after the newest, up to which the mix has to stay as it was.
+Such a stage resumes from its input's position before the oldest element that it holds. After a
+named mix its state also has the position after the newest. A restore may change that mix, but only
+from there on.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,19 +16,13 @@ from headrace.data.blocks import Block
 from headrace.data.keys import Positions
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
+from headrace.graph.interfaces import named_mix
 from headrace.graph.node import Node, Stage
-from headrace.graph.state.columns import States
-from headrace.graph.state.cursor import START, Cursor, Log
-from headrace.operators.mixing.mix import Mix
+from headrace.graph.state.cursor import START, Cursor
+from headrace.graph.state.logs import StateLog
+from headrace.graph.state.records import State, States, StreamPosition, as_record, by_column
 from headrace.operators.shuffling.buffer import BufferShuffle
 from headrace.support.tags import STAGE, tagged
-
-
-def may_change(node: Node) -> bool:
-    """Whether a restore may find other data here, beyond the last element that was used."""
-    while len(node.inputs) == 1 and not isinstance(node, Mix):
-        node = node.inputs[0]
-    return isinstance(node, Mix) and node.named
 
 
 class Tap(Stage):
@@ -39,9 +35,12 @@ class Tap(Stage):
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         source = cursor.upstream(cursor.count, cursor.state)
-        behind, self.ahead = Log(cursor.count, cursor.state), Log(cursor.count, cursor.state)
+        behind, self.ahead = (
+            StateLog(cursor.count, cursor.state),
+            StateLog(cursor.count, cursor.state),
+        )
         self.count = cursor.count
-        cursor.follow(behind.states)
+        cursor.track(behind.states)
         blocks = self.parent.stream(run, source)
         try:
             for block in blocks:
@@ -54,22 +53,39 @@ class Tap(Stage):
             close_iterator(blocks)
 
 
+class HighWaterState(NamedTuple):
+    shuffle: State = None
+    high_water: int = 0
+    high_water_state: State = None
+
+
 @tagged("operators.reach.ReachingShuffle", f"_seed {STAGE} _by_bytes _capacity")
 class HighWaterShuffle(BufferShuffle):
+    def input_position(self, position: StreamPosition) -> StreamPosition | None:
+        saved = as_record(HighWaterState, position.state)
+        return super().input_position(position._replace(state=saved.shuffle))
+
+    def furthest_read(self, position: StreamPosition) -> StreamPosition:
+        saved = as_record(HighWaterState, position.state)
+        return StreamPosition(saved.high_water, saved.high_water_state)
+
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        """The state is that of any buffered shuffle, and then the input's place."""
-        own, tap = cursor.upstream(cursor.count, cursor.state and cursor.state[0]), Tap(self.parent)
-        if not cursor.kept:
+        own = cursor.upstream(cursor.count, as_record(HighWaterState, cursor.state).shuffle)
+        if not cursor.tracked:
             return super().stream(run, own)
+        tap = Tap(self.parent)
 
         def states(counts: Positions) -> States:
-            high_water = np.minimum(counts + (self.demand(1) or 1) - 1, tap.count)
-            return own.states(counts), high_water, tap.ahead.states(high_water)
+            read = np.minimum(counts + (self.demand(1) or 1) - 1, tap.count)
+            shuffle, ahead = own.states(counts), tap.ahead.states(read)
+            return by_column(
+                HighWaterState, shuffle=shuffle, high_water=read, high_water_state=ahead
+            )
 
-        cursor.follow(states)
+        cursor.track(states)
         return BufferShuffle.stream(self.with_inputs(tap), run, own)
 
 
-def buffered_shuffle(parent: Node, seed: int, buffer: int | str) -> Node:
-    tells = may_change(parent) and not isinstance(buffer, str)
-    return (HighWaterShuffle if tells else BufferShuffle)(parent, seed, buffer)
+def buffered_shuffle(parent: Node, seed: int, buffer: int | str) -> BufferShuffle:
+    notes_high_water = named_mix(parent) is not None and not isinstance(buffer, str)
+    return (HighWaterShuffle if notes_high_water else BufferShuffle)(parent, seed, buffer)

@@ -4,59 +4,67 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from headrace import _native
 from headrace.data.blocks import Block
 from headrace.data.keys import Positions, hash_ints
+from headrace.graph.access import IndexedStage
 from headrace.graph.context.run import Run
-from headrace.graph.node import Node, Stage
+from headrace.graph.interfaces import Drawing
+from headrace.graph.node import Node, draw_random_numbers, watch
+from headrace.graph.traits import Role, Traits
 from headrace.operators.checks.same_lengths import SameLengths, SameOrder
 from headrace.support.arguments import whole_number
 from headrace.support.errors import PipelineError
-from headrace.support.tags import STAGE, tagged
+from headrace.support.tags import IN_MEMORY, STAGE, tagged
 
 # Tags that keep apart the hashes of stages with one seed.
 _PERMUTATION, BUFFER_TAG, _SPLIT = 1, 2, 3
 
 
-@tagged("operators.shuffling.Shuffle", f"{STAGE} seed in_memory _fixed")
-class Shuffle(Stage):
+@tagged("operators.shuffling.Shuffle", f"{STAGE} seed {IN_MEMORY} _fixed")
+class Shuffle(Drawing, IndexedStage):
     """A permutation of positions, computed as needed."""
 
-    only_chooses = True
+    traits = Traits(Role.SHUFFLE, only_chooses=True)
 
     def __init__(self, parent: Node, seed: int) -> None:
         super().__init__("shuffle", parent)
-        if parent.endless:
+        if parent.output.endless:
             raise ValueError(
                 "shuffle expected data with an end, but it comes after repeat() or a mix. Shuffle "
                 "before those, as in .shuffle().repeat(), which gives each epoch a new order."
             )
-        if not parent.indexed:
+        if not parent.output.indexed:
             raise ValueError(
                 f"shuffle needs random access, but {parent.name} gives a stream. Shuffle within a "
                 'buffer, as in .shuffle(buffer=10_000) or .shuffle(buffer="1GB"); or shuffle '
                 "earlier; or .cache() first."
             )
         self.seed = whole_number(seed, "shuffle's seed")
-        self.in_memory = parent.in_memory
         self._fixed = False
-        self.draws_random_numbers()
+        draw_random_numbers(self)
 
     def arguments(self) -> dict[str, Any]:
         return {"seed": self.seed}
 
+    def draws(self) -> Hashable:
+        """Shuffles of unequal lengths come close to each other too."""
+        return "permutation", self.seed, self.output.random_stages
+
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         epoch = 0 if self._fixed else run.epoch
-        key = hash_ints(self.seed, epoch, self.random_stages, _PERMUTATION)
+        key = hash_ints(self.seed, epoch, self.output.random_stages, _PERMUTATION)
         return self.parent.read(_native.permute(positions, self.parent.length(), key), run)
 
 
-@tagged("operators.shuffling.Part", f"{STAGE} _fractions _seed _key in_memory")
-class Part(Stage):
+@tagged("operators.shuffling.Part", f"{STAGE} _fractions _seed _key {IN_MEMORY}")
+class Part(IndexedStage):
     """The elements between two fractions of a permutation that no epoch changes."""
+
+    traits = Traits(only_chooses=True)
 
     def __init__(
         self, parent: Node, start: float, stop: float, seed: int, order: SameOrder
@@ -65,9 +73,8 @@ class Part(Stage):
         self._fractions = start, stop
         self._seed = seed
         self._key = hash_ints(seed, _SPLIT)
-        self.in_memory = parent.in_memory
         self.same_lengths = SameLengths(parent, "split")
-        self.recount, self.recounts = order, True
+        watch(self, order)
 
     def arguments(self) -> dict[str, Any]:
         return {"part": [float(edge) for edge in self._fractions], "seed": self._seed}
@@ -86,20 +93,10 @@ class Part(Stage):
         return self.parent.read(chosen, run)
 
 
-def is_shuffle(node: Node) -> bool:
-    """Whether it is a full or a buffered one."""
-    return node.name == "shuffle"
-
-
-def has_fixed_order(node: Node) -> bool:
-    """Whether it is a shuffle that `split` has fixed at the order of epoch 0."""
-    return isinstance(node, Shuffle) and node._fixed
-
-
 def split(parent: Node, fractions: Sequence[float], seed: int) -> list[Node]:
-    if parent.endless:
+    if parent.output.endless:
         raise ValueError("split expected data with an end. Split first, then repeat each part.")
-    if any(node.name == "repeat" and node.arguments()["epochs"] != 1 for node in _whole(parent)):
+    if any(node.traits.role is Role.REPEAT for node in _whole(parent)):
         raise PipelineError(
             "split expected each element once, but got data that repeats, so held-out elements "
             "would be trained on. Split first, then repeat each part."
@@ -121,16 +118,17 @@ def split(parent: Node, fractions: Sequence[float], seed: int) -> list[Node]:
 def _whole(node: Node) -> Iterator[Node]:
     """The stages of which it gives every element, with no new draws."""
     yield node
-    if node.name.partition("(")[0] in ("repeat", "shuffle", "concat", "epoch", "cache", "map"):
+    passes_all = node.traits.gives_all or node.traits.role is Role.CONCAT
+    if passes_all or (node.traits.one_to_one and not isinstance(node, Drawing)):
         for each in node.inputs:
             yield from _whole(each)
 
 
 def _with_fixed_order(node: Node) -> Node:
     """A shuffle upstream would move elements between the parts from one epoch to the next."""
-    if not node.epoch_dependent:
+    if not node.output.epoch_dependent:
         return node
     node = node.with_inputs(*map(_with_fixed_order, node.inputs))
     if isinstance(node, Shuffle):
-        node._fixed = True
+        node._fixed, node.traits = True, node.traits._replace(pinned_epoch=0)
     return node

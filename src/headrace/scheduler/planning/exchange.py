@@ -11,7 +11,9 @@ from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
 from headrace.graph.node import Node
 from headrace.graph.round_robin import OpenStream, round_robin
-from headrace.graph.state.cursor import START, Cursor, Log
+from headrace.graph.state.cursor import START, Cursor
+from headrace.graph.state.logs import StateLog
+from headrace.graph.state.remainder import first_span
 from headrace.protocol.messages import FATAL
 
 if TYPE_CHECKING:
@@ -55,22 +57,22 @@ def _within(nbytes: int, blocks: Iterator[Block]) -> Iterator[Block]:
 
 def _open_streams(feed: Feed, cursor: Cursor) -> Iterator[OpenStream]:
     while (task := feed.next_stream()) is not None:
-        inner = cursor.upstream(*task.split.span[2:])
+        inner = cursor.upstream(task.split.span.given, task.split.span.inner)
         yield OpenStream(task.split.span.start, task.before, _blocks(feed, inner, task), inner)
 
 
 def _blocks(feed: Feed, cursor: Cursor, task: Task | None = None) -> Iterator[Block]:
     """Of the feed as a whole, or of the one inner stream that is `task`."""
-    log = Log(cursor.count, cursor.state)
+    log = StateLog(cursor.count, cursor.state)
     while (packed := feed.next_block(task)) is not None:
         block = feed.job.codec.receive(packed)
         if packed.kind == FATAL and isinstance(block, Failure):
             raise block.error
-        if cursor.kept:
-            states = packed.states if task is None else packed.states[2][0][3]
+        if cursor.tracked:
+            states = packed.states if task is None else first_span(packed.states).inner
             log.add(packed.length, states)
-            if cursor.trail is None and states is None:
+            if cursor.tracker is None and states is None:
                 cursor.state = None  # the usual case, which needs no log
             else:
-                cursor.follow(log.states)
+                cursor.track(log.states)
         yield block

@@ -14,11 +14,21 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from headrace.data.blocks import Block
+from headrace.graph.access import (
+    ElementWise,
+    RandomAccess,
+    Splittable,
+    Splitter,
+    is_read_by_position,
+    splitter_of,
+    state_layers_of,
+)
 from headrace.graph.context.run import Run
-from headrace.graph.node import ENDLESS, ElementWise, Node, Splitter
-from headrace.graph.reordering import Reordered, on_top, remainder_at, split_chain
-from headrace.graph.state.columns import State
-from headrace.graph.state.remainder import Remainder, Span
+from headrace.graph.node import ENDLESS, Node, on_top
+from headrace.graph.reordering import Reordered, remainder_at, split_chain
+from headrace.graph.state.cursor import START, Cursor
+from headrace.graph.state.records import State, StreamPosition, input_of
+from headrace.graph.state.remainder import Remainder
 from headrace.operators.batching import Batch
 from headrace.operators.expand import Expand
 from headrace.operators.sources import Generate, Items
@@ -82,14 +92,14 @@ class Segment:
         """What is left of the input at a place of the output, and the state for the first split."""
         if self.is_one_task:
             return Remainder(), state
+        position = StreamPosition(count, state)
         if self.reordered and not self.expands:
-            return remainder_at(count, state, self.layers), None
+            return remainder_at(position, self.layers), None
         if self.expands and self.layers == 1:
-            return Remainder.at(count, state), None
-        place = count, state
+            return Remainder.at(position), None
         for _ in range(self.layers):
-            place = place[1][:2] if place[1] else (0, None)
-        return Remainder(*place, (Span(place[0]),)), state if self.layers else None
+            position = input_of(position.state)
+        return Remainder.all_from(position), state if self.layers else None
 
     def demand(self, final_elements: int) -> int | None:
         count = final_elements
@@ -119,10 +129,10 @@ class Plan(NamedTuple):
     """By the stage's number."""
 
 
-class _Inlet(Node):
+class _Inlet(Splittable):
     """Where a block from the segment before enters."""
 
-    def read_split(self, split: Any, run: Run) -> Iterator[Block]:
+    def read_split(self, split: Any, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         return iter([split])
 
 
@@ -188,12 +198,12 @@ class _Planner:
         if isinstance(node, Reordered):  # its states count in `base`, so no other cut will do
             node = node.parent
             chain, base = split_chain(node)
-            segment.splitter = node.splitter() if base.indexed else None
+            segment.splitter = splitter_of(node) if base.output.indexed else None
         else:
             chain = self._chain(node)
-            segment.splitter = None if self._held_back(node) else node.splitter()
+            segment.splitter = None if self._held_back(node) else splitter_of(node)
         if segment.splitter is not None:
-            segment.exact = node.indexed
+            segment.exact = node.output.indexed
             return self._add(self._spread(node, segment, downstream), segment, downstream)
         if not chain:
             return None
@@ -201,7 +211,7 @@ class _Planner:
         for stage in chain:
             before = _with_stage(before, stage)
         segment.upstream = self.segment(chain[-1].parent, before)
-        segment.exact = all(stage.one_to_one for stage in chain)
+        segment.exact = all(stage.traits.one_to_one for stage in chain)
         return self._add(on_top(chain, _Inlet("inlet")), segment, downstream)
 
     def _spread(self, node: Node, segment: Segment, downstream: _Downstream) -> Node:
@@ -233,11 +243,11 @@ class _Planner:
         segment.reordered = node.reordered and (cycle == 1 or not self._ordered)
         # Side by side, a task is exactly one inner stream, so splits must be single elements.
         if cycle > 1:
-            fits = parent.indexed and not parent.sequential
+            fits = is_read_by_position(parent)
         else:
-            fits = parent.indexed or not node.reordered
+            fits = parent.output.indexed or not node.reordered
         if fits and not _concurrency(parent):
-            segment.splitter = parent.splitter()
+            segment.splitter = splitter_of(parent)
         if segment.splitter is None:
             segment.upstream = self.segment(parent, None)
             node = node.with_inputs(_Inlet("inlet"))
@@ -249,7 +259,7 @@ class _Planner:
         self, program: Node, segment: Segment, downstream: _Downstream, tasks: int = 0
     ) -> Segment:
         segment.number = len(self.programs)
-        segment.layers = 0 if segment.is_one_task else program.state_layers
+        segment.layers = 0 if segment.is_one_task else state_layers_of(program)
         segment.ordered = self._ordered or not segment.reordered
         # Rows that a filter has passed on to a batch or a window are not yet final elements.
         unbounded = not (segment.exact or segment.expands) and bool(downstream)
@@ -270,7 +280,7 @@ class _Planner:
 
     def _is_narrow(self, node: Node) -> bool:
         """Whether only some of the workers may run this stage."""
-        return 1 < node.concurrency < self._workers
+        return 1 < node.traits.concurrency < self._workers
 
     def _held_back(self, node: Node) -> bool:
         """Whether a narrow stage would keep the element-wise ones after it from other workers."""
@@ -284,7 +294,10 @@ class _Planner:
 
 
 def _concurrency(node: Node) -> int:
-    return min((stage.concurrency for stage in node.walk() if stage.concurrency > 1), default=0)
+    return min(
+        (stage.traits.concurrency for stage in node.walk() if stage.traits.concurrency > 1),
+        default=0,
+    )
 
 
 def _has_fixed_cost(node: Node) -> bool:
@@ -292,7 +305,12 @@ def _has_fixed_cost(node: Node) -> bool:
     slow, and then a trial with several batches would leave other workers idle."""
     stages = list(node.walk())
     batched = any(isinstance(stage, Batch) for stage in stages)
-    return any(each.has_fixed_cost and not (batched and isinstance(each, Items)) for each in stages)
+    return any(
+        isinstance(each, RandomAccess)
+        and each.has_fixed_cost
+        and not (batched and isinstance(each, Items))
+        for each in stages
+    )
 
 
 def _is_generator(node: Node) -> bool:

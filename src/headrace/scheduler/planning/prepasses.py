@@ -6,9 +6,10 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from headrace.graph.access import is_sequential
+from headrace.graph.interfaces import Expanding
 from headrace.graph.node import Node, numbered
-from headrace.graph.prepass import PrePass
-from headrace.operators.expand import Expand
+from headrace.graph.prepass import NeedsPrePass, PrePass
 
 if TYPE_CHECKING:
     from headrace.scheduler.planning.planner import Assignment
@@ -30,18 +31,18 @@ class Passes:
     def needed_by(self, root: Node, *, by_position: bool) -> Iterator[tuple[PrePass[Any], Pass]]:
         """Each in turn, once the caller has completed the one before."""
         while owner := _next_owner(root, by_position):
-            if owner.prepass is not None and (node := owner.prepass.node) is not None:
+            if (node := owner.prepass.node) is not None:
                 self.made.append(Pass(owner, numbered(node, self._numbers), {}))
                 yield owner.prepass, self.made[-1]
 
 
-def _next_owner(node: Node, by_position: bool) -> Node | None:
+def _next_owner(node: Node, by_position: bool) -> NeedsPrePass | None:
     """A node whose pass must be made before `node` is read, and needs no other first."""
-    prepass = node.prepass
-    if prepass and (source := prepass.node) and (by_position or not node.sequential):
+    by_position = by_position or not is_sequential(node)
+    if isinstance(node, NeedsPrePass) and (source := node.prepass.node) and by_position:
         return _next_owner(source, False) or node
-    if isinstance(node, Expand):
+    if isinstance(node, Expanding):
         by_position = node.opens_all
     else:
-        by_position = node.indexed and (by_position or not node.sequential)
+        by_position = node.output.indexed and by_position
     return next(filter(None, (_next_owner(each, by_position) for each in node.inputs)), None)

@@ -14,20 +14,17 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from headrace.data.blocks import Block, Rows, raising
 from headrace.data.keys import Positions, counted_keys
+from headrace.graph.access import ElementWise, IndexedStage, RandomAccess, Splittable
 from headrace.graph.context.run import Run
-from headrace.graph.node import ElementWise, Node, Stage
-from headrace.graph.reordering import on_top
+from headrace.graph.interfaces import Grouping
+from headrace.graph.node import Node, Stage, on_top
 from headrace.graph.state.cursor import START, Cursor
-from headrace.operators.batching import Grouping
-from headrace.operators.filtering import IndexedFilter
-from headrace.operators.selecting import Enumerate, Pick, Slice
-from headrace.operators.shuffling.permutation import Part
 from headrace.worker.metering import metered
 
 # Members that travel cost copies, so whole elements stay the splits if they keep the workers busy
@@ -41,7 +38,7 @@ SHARES_PER_WORKER = 4
 class Spread(NamedTuple):
     """How the elements of a node are divided."""
 
-    stages: list[Stage]
+    stages: list[IndexedStage]
     """From that node down to the batch or window whose members are shared out."""
 
     shares: int
@@ -51,7 +48,7 @@ class Spread(NamedTuple):
     def of(cls, node: Node, workers: int) -> Spread | None:
         """None if `node` has enough elements, or no members that are worth sharing out."""
         stages = _down_to_grouping(node)
-        if not stages or stages[-1].parent.in_memory or _is_enough(node.length(), workers):
+        if not stages or stages[-1].parent.output.in_memory or _is_enough(node.length(), workers):
             return None
         members = 1
         for stage in stages:
@@ -79,11 +76,11 @@ def _is_enough(elements: int, workers: int) -> bool:
     return elements >= BUSY_ENOUGH * rounds * workers
 
 
-def _down_to_grouping(node: Node) -> list[Stage]:
+def _down_to_grouping(node: Node) -> list[IndexedStage]:
     """The stages from `node` to the first batch or window, and on to any that those stack."""
-    stages: list[Stage] = []
+    stages: list[IndexedStage] = []
     kept = 0
-    while isinstance(node, Stage) and node.indexed and node.concurrency == 1:
+    while isinstance(node, IndexedStage) and node.output.indexed and node.traits.concurrency == 1:
         if isinstance(node, Grouping):
             kept = len(stages) + 1
         elif not isinstance(node, ElementWise) and (kept or not _passes_on_positions(node)):
@@ -95,13 +92,11 @@ def _down_to_grouping(node: Node) -> list[Stage]:
 
 def _passes_on_positions(node: Node) -> bool:
     """Whether it reads one element of its input for each of its own, and runs no user code."""
-    return node.only_chooses or isinstance(node, Slice | Pick | Part | Enumerate | IndexedFilter)
+    return node.traits.only_chooses or node.traits.one_to_one
 
 
-class _StandIn(Node):
+class _StandIn(RandomAccess):
     """Takes the place of a node, and has its length."""
-
-    indexed = True
 
     def __init__(self, original: Node) -> None:
         super().__init__(original.name)
@@ -131,7 +126,7 @@ class Share:
         return self._blocks
 
 
-class Shares(Stage):
+class Shares(IndexedStage):
     """Each element of a spread becomes a fixed number of these. Some may be empty."""
 
     def __init__(self, spread: Spread) -> None:
@@ -157,15 +152,13 @@ class Gather(Stage):
 
     def __init__(self, spread: Spread) -> None:
         super().__init__(spread.stages[-1].name, Shares(spread))
-        self.indexed = False
         self._shares = spread.shares
 
     def demand(self, count: int) -> int:
         return count * self._shares
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        if cursor.kept:
-            cursor.state = None
+        cursor.track_nothing()
         element, held = cursor.count, []
         for block in raising(self.parent.stream(run, Cursor(element * self._shares))):
             held += block.rows()
@@ -175,17 +168,21 @@ class Gather(Stage):
                 element += 1
 
 
-class Assemble(Node):
+class Assemble(Splittable):
     """Where gathered shares enter a worker. It gives the elements of the spread."""
 
     def __init__(self, spread: Spread) -> None:
         super().__init__(spread.stages[0].name)
         self._stages = spread.stages
 
-    def read_split(self, split: Any, run: Run) -> Iterator[Block]:
+    def read_split(self, split: Any, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         for element, shares in zip(split.keys.tolist(), split.rows(), strict=True):
             members = _Members(self._stages[-1].parent, shares)
-            yield from metered(on_top(self._stages, members)).read(np.array([element]), run)
+            yield from _read_metered(on_top(self._stages, members), np.array([element]), run)
+
+
+def _read_metered(node: Node, positions: Positions, run: Run) -> Iterator[Block]:
+    return cast(RandomAccess, metered(node)).read(positions, run)
 
 
 class _Members(_StandIn):
@@ -206,7 +203,7 @@ class _Members(_StandIn):
             if isinstance(part, int):
                 # These could not travel, though what a later stage makes of them perhaps can.
                 count = min(part, len(positions))
-                rest, blocks = part - count, metered(self._original).read(positions[:count], run)
+                rest, blocks = part - count, _read_metered(self._original, positions[:count], run)
             else:
                 block, rest = part.split(len(positions))
                 count, blocks = len(block), iter([block])

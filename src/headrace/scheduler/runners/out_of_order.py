@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from headrace.graph.reordering import ANY_ORDER
-from headrace.graph.state.columns import States, row
-from headrace.graph.state.remainder import Span, from_input, plain_spans
+from headrace.graph.state.columns import row
+from headrace.graph.state.records import States
+from headrace.graph.state.remainder import ANY_ORDER, InputSpan
 from headrace.protocol.messages import PackedBlock
 
 if TYPE_CHECKING:
@@ -21,13 +21,13 @@ def states_of(packed: PackedBlock, task: Task, unread: Iterable[Task], unsupplie
     feed = task.feed
     count, state, given, inner = _input_places(packed, task)
     last = packed.length - 1
-    task.left = Span(row(count, last), task.left.stop, row(given, last), row(inner, last))
+    task.left = InputSpan(*cast(Any, row((count, task.left.stop, given, inner), last)))
     task.before = row(state, last)
     tasks = [each for each in unread if each.split.outcome is None]
-    spans: list[States] = []
+    spans: list[Any] = []
     for span in (
         *((count, task.left.stop, given, inner) if t is task else tuple(t.left) for t in tasks),
-        *plain_spans(from_input(feed.rest.spans, unsupplied)),
+        *map(tuple, feed.rest.spans_from(unsupplied)),
     ):
         untouched = type(span[0]) is type(span[2]) is int and not span[2]
         if spans and untouched and spans[-1][1] == span[0]:
@@ -38,8 +38,9 @@ def states_of(packed: PackedBlock, task: Task, unread: Iterable[Task], unsupplie
     return spans[0][0], before, tuple(spans), None if feed.segment.expands else ANY_ORDER
 
 
-def _input_places(packed: PackedBlock, task: Task) -> tuple[States, States, States, States]:
+def _input_places(packed: PackedBlock, task: Task) -> Any:
     """After each element: the input's count and state, and the place within that input."""
+    states: Any
     segment, states = task.feed.segment, packed.states
     if segment.expands:
         return states[0], states[1], *states[2][0][2:]

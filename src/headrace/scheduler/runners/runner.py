@@ -18,8 +18,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from headrace.executors.task_source import Unit, supply_units
 from headrace.graph.node import ENDLESS
-from headrace.graph.state.columns import State, row
-from headrace.graph.state.remainder import Span
+from headrace.graph.state.columns import row
+from headrace.graph.state.records import State, outer_layers
+from headrace.graph.state.remainder import InputSpan
 from headrace.protocol.messages import FATAL, Call, Cancel, Output, PackedBlock, Pull, Start
 from headrace.scheduler.flow.credit_window import Credit, CreditWindow, elements_in
 from headrace.scheduler.flow.task_sizer import LONGEST_TASK_SECONDS, TASK_SECONDS
@@ -77,7 +78,7 @@ class Feed:
         self.final = final
         self.closed = False
         self.rest, self.resume = segment.input_at(count, state)
-        self._unsupplied = self.rest.count
+        self._unsupplied = self.rest.input_count
         self._order: deque[Task] = deque()  # those that the reader has not got past
         self._running: dict[Task, None] = {}
         self._wanting: set[Task] = set()  # those of them that may lack a worker or credit
@@ -93,7 +94,7 @@ class Feed:
         job.feeds.append(self)
         job.count_streams()
         if segment.is_one_task:
-            self.add(Unit(None, 1, Span(0, 1, count), resume=state), 0)
+            self.add(Unit(None, 1, InputSpan(0, 1, count), resume=state), 0)
             self.end_supply()
         elif not segment.takes_calls:
             threading.Thread(
@@ -130,7 +131,9 @@ class Feed:
 
     def add_call(self, call: Call) -> None:
         """The trainer bounds how many there are, so each has its credit."""
-        self.add(Unit(call.argument, 1, Span(call.number, call.number + 1), worker=call.worker), 1)
+        self.add(
+            Unit(call.argument, 1, InputSpan(call.number, call.number + 1), worker=call.worker), 1
+        )
 
     def end_supply(self) -> None:
         self._supplied = True
@@ -298,7 +301,7 @@ class Feed:
         task.seconds += output.seconds
         if self.resume is not None and (task.made or output.ends_task):
             unused = 0 if task.made else self.segment.layers - output.fed
-            self.resume = _outer_layers(self.resume, unused)
+            self.resume = outer_layers(self.resume, unused)
         if output.ends_task:
             self._finish(task)
             self._sizer.record(task.split.length, task.made, task.seconds, task.nbytes)
@@ -448,7 +451,3 @@ class Feed:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _outer_layers(state: State, count: int) -> State:
-    return (state[0], _outer_layers(state[1], count - 1), *state[2:]) if state and count else None
