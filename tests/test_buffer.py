@@ -265,11 +265,11 @@ def test_the_depth_starts_shallow_and_grows_after_stalls(mode):
 
 @pytest.mark.parametrize(("final", "earlier", "growth"), [(9, 9, 8), (MB, 0, 2), (9, MB, 2)])
 def test_only_a_slight_buffer_deepens_fast(final, earlier, growth):
-    depth = Depth(adaptive=True)
+    depth = Depth(adaptive=True, clock=time.monotonic)
     depth.reached(final, earlier, final)
     depth.stalled(0)
     depth.stalled(0)
-    assert (depth.parcels(4), depth.nbytes) == (4 * growth, final * growth)
+    assert (depth.blocks(4), depth.nbytes) == (4 * growth, final * growth)
 
 
 class Training:
@@ -341,11 +341,11 @@ def test_a_late_element_deepens_a_large_buffer_once():
 
 
 def test_the_first_stalls_of_an_epoch_do_not_deepen_the_buffer():
-    depth = Depth(adaptive=True)
+    depth = Depth(adaptive=True, clock=time.monotonic)
     depth.reached(MB, 0, MB)
     depth.restart()
     depth.stalled(0)
-    assert depth.parcels(4) == 4
+    assert depth.blocks(4) == 4
 
 
 def test_a_depth_that_was_learnt_on_small_parcels_is_not_kept_for_large_ones(mode):

@@ -10,7 +10,8 @@ import pytest
 from support import MB, start_script, wait_until
 
 import headrace as hr
-from headrace.executors.share import CLAIM_BYTES, Usage, memory_share
+from headrace.executors.coordination.share import CLAIM_BYTES, memory_share
+from headrace.scheduler.scheduler import Usage
 from headrace.support.system import machine
 from headrace.support.system.claims import Claim
 from headrace.support.system.memory_file import MemoryFile

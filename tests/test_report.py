@@ -14,8 +14,10 @@ from browser import evaluate, needs_chromium
 import headrace as hr
 from headrace.diagnosis import consumption as history
 from headrace.diagnosis import page, trace
-from headrace.diagnosis.consumption import Consumption, History, Recorder
+from headrace.diagnosis.consumption import Consumption
 from headrace.diagnosis.timeline import Span, coverage
+from headrace.protocol.reports import MOST_LEVELS, MOST_STEPS, History
+from headrace.scheduler.recorder import Recorder
 
 MARKUP = '</code></svg><img src=x onerror="document.title=1"><script>alert(1)</script>&amp;\x1b[31m'
 
@@ -157,21 +159,21 @@ def test_history_stays_bounded_over_days(monkeypatch):
     consumption.begin()
     for step in range(100_000):
         clock.now += 2
-        recorder.level(step % 97, step)
+        recorder.level(clock.now, step % 97, step)
         recorder.steps.append((clock.now - 1, 1, step % 40, "map(f)"))
         consumption.waited(clock.now - 0.5, opening=False)
     levels, steps = recorder.history()
-    assert history.MOST_LEVELS / 4 < len(levels) <= history.MOST_LEVELS + 2
+    assert MOST_LEVELS / 4 < len(levels) <= MOST_LEVELS + 2
     assert (levels[0][0], levels[-1][0]) == (3, clock.now)
     assert max(b[0] - a[0] for a, b in itertools.pairwise(levels)) < clock.now / 200
     assert (len(steps), len(consumption.stalls)) == (
-        history.MOST_STEPS,
+        MOST_STEPS,
         history.MOST_STALLS,
     )
     for _ in range(20):  # as when the coordinator is replaced
         whole = whole.then(recorder.history())
-        assert len(whole.levels) <= 2 * history.MOST_LEVELS
-        assert len(whole.steps) == history.MOST_STEPS
+        assert len(whole.levels) <= 2 * MOST_LEVELS
+        assert len(whole.steps) == MOST_STEPS
 
     observation = observed(consumption, levels=levels, steps=steps)
     text = page.page_of(observation)
@@ -182,7 +184,7 @@ def test_history_stays_bounded_over_days(monkeypatch):
 
 
 def test_a_real_loader_forgets_its_old_steps(monkeypatch):
-    monkeypatch.setattr(history, "MOST_STEPS", 20)
+    monkeypatch.setattr("headrace.scheduler.recorder.MOST_STEPS", 20)
     monkeypatch.setattr(history, "MOST_STALLS", 10)
     with hr.range(200).map(lambda _: time.sleep(0.001)).prefetch(1, mode="thread") as loader:
         assert len(list(loader)) == 200

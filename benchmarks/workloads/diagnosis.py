@@ -42,7 +42,7 @@ def measure_cost(pipeline: Pipeline, data: Series, seconds: float) -> float:
     """Two loaders take turns at the same elements, in the caller, as the difference is small."""
     with mock.patch("headrace.api.loading.loader.numbered", lambda node: node):
         plain = pipeline(data).prefetch(workers=0)
-    with mock.patch("headrace.executors.threads.metered", lambda node: node):
+    with mock.patch("headrace.executors.inline.metered", lambda node: node):
         unmetered = iter(plain)
     pair = unmetered, iter(pipeline(data).prefetch(workers=0))
     start, count = time.perf_counter(), 0

@@ -1,4 +1,4 @@
-"""What happened when. All of it is bounded, and times are those of `time.monotonic`."""
+"""The consumer's own time: how long it has worked and waited, by `time.monotonic`."""
 
 from __future__ import annotations
 
@@ -8,54 +8,15 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterator
-from typing import NamedTuple
 
-MOST_LEVELS = 2000
-MOST_STEPS = 10_000
 MOST_STALLS = 4000
-FIRST_INTERVAL_SECONDS = 0.002
+
+# A consumer that takes this many times its usual time for a block has left its loop.
 OVERDUE = 3
 
 
-class History(NamedTuple):
-    levels: tuple[tuple[float, int, int], ...] = ()
-    """Over the loader's whole life: a time, and the buffer's elements and bytes then."""
-
-    steps: tuple[tuple[float, float, int, str], ...] = ()
-    """The latest: when one began, its seconds, its worker or -1 for a serial stage, its segment."""
-
-    def then(self, later: History) -> History:
-        levels = self.levels + later.levels
-        steps = self.steps + later.steps
-        return History(levels[:: 1 + len(levels) // (2 * MOST_LEVELS)], steps[-MOST_STEPS:])
-
-
-class Recorder:
-    """The coordinator's side. When it has too many levels, it keeps every other one."""
-
-    def __init__(self) -> None:
-        self._levels: list[tuple[float, int, int]] = []
-        self._interval = FIRST_INTERVAL_SECONDS
-        self._due = 0.0
-        self.steps: deque[tuple[float, float, int, str]] = deque(maxlen=MOST_STEPS)
-
-    def level(self, elements: int, nbytes: int) -> None:
-        now = time.monotonic()
-        if now < self._due:
-            self._levels[-1] = now, elements, nbytes  # it may stay at this level for long
-            return
-        if len(self._levels) >= MOST_LEVELS:
-            del self._levels[1::2]
-            self._interval = max(2 * self._interval, 2 * (now - self._levels[0][0]) / MOST_LEVELS)
-        self._levels += [(now, elements, nbytes)] * 2
-        self._due = now + self._interval
-
-    def history(self) -> History:
-        return History(tuple(self._levels), tuple(self.steps))
-
-
 class Consumption:
-    """The consumer's side. Its time runs from each epoch's first `next` to that epoch's end."""
+    """Its time runs from each epoch's first `next` to that epoch's end."""
 
     def __init__(self) -> None:
         self.stalls: deque[tuple[float, float, bool]] = deque(maxlen=MOST_STALLS)

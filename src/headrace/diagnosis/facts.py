@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from headrace.graph.node import Node
-from headrace.scheduler.planning.planner import Assignment
+from headrace.protocol.executor import Assignment
 from headrace.support.wording import printable
 
 

@@ -12,10 +12,10 @@ from headrace.graph.access import is_read_by_position
 from headrace.graph.context.scope import IDLE
 from headrace.graph.node import Node
 from headrace.graph.traits import Role
-from headrace.protocol.messages import Report, Settings, Taken
-from headrace.scheduler.planning.planner import Assignment
+from headrace.protocol.executor import Assignment
+from headrace.protocol.messages import Limits, Settings, Taken
+from headrace.protocol.reports import Report
 from headrace.scheduler.planning.prepasses import Pass
-from headrace.support.system import machine
 from headrace.support.wording import format_bytes
 from headrace.worker import metering
 
@@ -30,6 +30,7 @@ class Observation(NamedTuple):
     passes: list[Pass]
     settings: Settings
     mode: str
+    limits: Limits
     report: Report
     consumption: Consumption
     taken: Taken
@@ -96,8 +97,8 @@ class Observation(NamedTuple):
             mode=self.mode,
             workers=0 if self.settings.workers == 0 else max(1, report.workers),
             workers_are_fixed=self.settings.workers is not None,
-            cores=machine.usable_cores(),
-            available_memory=machine.default_memory() + self.buffered[1],
+            cores=self.limits.cores,
+            available_memory=self.limits.memory + self.buffered[1],
             element_bytes=report.element_bytes,
             buffer_elements=report.most_buffered,
             taken=self.taken_in_all,

@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from headrace.diagnosis.consumption import MOST_STALLS, MOST_STEPS, History
+from headrace.diagnosis.consumption import MOST_STALLS
 from headrace.diagnosis.observer import Observation
+from headrace.protocol.reports import MOST_STEPS, History
 from headrace.support.wording import printable
 
 MOST_LATENCY_SECONDS = 0.02

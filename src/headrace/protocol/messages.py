@@ -1,49 +1,27 @@
-"""What the loader, the coordinator and the workers say to each other, in every mode."""
+"""What the loader, the scheduler and the workers say to each other, in every mode.
 
-from typing import Any, NamedTuple, Protocol
+    loader --(Begin, Resize, Submit, Taken, Stalled)--> scheduler --(Start, Pull, Cancel)--> worker
+           <-----------------(Delivery)----------------           <--(Output, Stuck, ...)---
 
-from headrace.data.blocks import Block, Failure
-from headrace.data.keys import counted_keys
-from headrace.diagnosis.consumption import History
+A job is one pass over the latest plan. A task is one split of a segment, and gives a stream of
+blocks. It does so in steps: each `Pull` allows one, and an `Output` ends it. Messages between two
+parties arrive in the order in which they were sent.
+"""
+
+from typing import Any, NamedTuple
+
 from headrace.graph.context.skips import Skip, Skips
 from headrace.graph.state.records import State, States
-from headrace.scheduler.recovery import BisectRanges, Lost
+from headrace.protocol.losses import BisectRanges
+from headrace.protocol.packed_blocks import PackedBlock
 from headrace.support.system.machine import Sharing
 
-DATA, FAILURE, FATAL = range(3)
 
+class Limits(NamedTuple):
+    """The most that one rank's loader uses by default, of a machine or of a cluster."""
 
-class PackedBlock(NamedTuple):
-    """A block on its way. Whoever holds a packed block must pass it on or `receive` it, once."""
-
-    length: int
-    nbytes: int
-    kind: int
-    """`DATA`, a `FAILURE` that can be skipped, or the `FATAL` error that ended a stream."""
-
-    contents: Any
-    states: States = None
-    """For the count after each of its elements."""
-
-
-class Codec(Protocol):
-    """How blocks get from one worker to the next."""
-
-    def pack(self, block: Block, *, final: bool) -> PackedBlock:
-        """Uses up `block`. A `final` one is for the consumer. May raise `CannotTravel`."""
-
-    def receive(self, packed: PackedBlock) -> Block:
-        """Dropping the block unread frees the block."""
-
-    def deliver(self, packed: PackedBlock) -> list[Any]:
-        """The elements of a final block, which belong to the caller."""
-
-    def prepare_thread(self) -> None:
-        """Called by each thread that will make and pack blocks."""
-
-
-def pack_fatal(codec: Codec, error: BaseException) -> PackedBlock:
-    return codec.pack(Failure(error, counted_keys(0, 1)), final=False)._replace(kind=FATAL)
+    cores: int
+    memory: int
 
 
 class Settings(NamedTuple):
@@ -57,7 +35,7 @@ class Settings(NamedTuple):
     sharing: Sharing = Sharing()
 
 
-# From the loader to the coordinator. A job is one pass over the latest plan.
+# From the loader to the scheduler.
 
 
 class Begin(NamedTuple):
@@ -103,7 +81,7 @@ class Call(NamedTuple):
 
 
 class Submit(NamedTuple):
-    """More work for a job whose segment `takes_calls`."""
+    """More work for a job whose tasks are calls that the trainer hands in."""
 
     job: int
     calls: list[Call]
@@ -112,15 +90,7 @@ class Submit(NamedTuple):
 Request = Begin | Resize | Submit | Taken | Stalled
 
 
-class Ask(NamedTuple):
-    """Asks for a `Report`."""
-
-    number: int
-    filling: bool
-    history: bool = False
-
-
-# From the coordinator to the loader.
+# From the scheduler to the loader.
 
 
 class Delivery(NamedTuple):
@@ -128,42 +98,14 @@ class Delivery(NamedTuple):
     packed: PackedBlock | None
     """None at the end of the data."""
 
-    wants_receipt: bool = True
+    wants_acknowledgement: bool = True
     """Whether to send `Taken` after it. A deep buffer can do with a few."""
 
     skips: tuple[Skip, ...] = ()
     """Those since the last delivery."""
 
 
-class Report(NamedTuple):
-    number: int = 0
-    elements: int = 0
-    nbytes: int = 0
-    full: bool = True
-    ended: bool = False
-    skipped: int = 0
-    workers: int = 0
-    worker_pids: tuple[int, ...] = ()
-    replay: tuple[int, int] = (0, 0)
-    """The elements that this job has replayed, and those that it is known to have to."""
-
-    lost: Lost | None = None
-    meter: bytes = b""
-    depth: int | None = None
-    most_buffered: int = 0
-    element_bytes: float = 0.0
-    ready_at: float = 0.0
-    """When the first worker process had loaded the pipeline."""
-
-    history: History | None = None
-    starting: bool = False
-    """Whether no worker has loaded the latest plan yet."""
-
-    memory: int | None = None
-    """The buffer's bound at present."""
-
-
-# From the coordinator to a worker. A task is one split of a segment, and gives a stream of blocks.
+# From the scheduler to a worker.
 
 
 class Start(NamedTuple):
@@ -217,7 +159,7 @@ class Cancel(NamedTuple):
     task: int
 
 
-# From a worker to the coordinator.
+# From a worker to the scheduler.
 
 
 class Output(NamedTuple):
@@ -229,7 +171,7 @@ class Output(NamedTuple):
     skipped: int
     """The worker's total."""
 
-    fed: int
+    layers_used: int
     """How many layers of `Start.resume` have been used."""
 
     meter: bytes
@@ -269,3 +211,6 @@ class Logged(NamedTuple):
 
 class Ready(NamedTuple):
     """The worker has loaded the plan."""
+
+
+FromWorker = Output | Stuck | Calling | Replayed | Returned | Ready

@@ -35,16 +35,14 @@ from headrace.graph.state.cursor import START, Cursor
 from headrace.protocol.messages import (
     Calling,
     Cancel,
-    Codec,
     Output,
-    PackedBlock,
     Pull,
     Replayed,
     Returned,
     Start,
     Stuck,
-    pack_fatal,
 )
+from headrace.protocol.packed_blocks import CannotTravel, Codec, PackedBlock, pack_fatal
 from headrace.support.errors import PipelineError
 from headrace.support.system.threads import ThreadPool
 from headrace.support.system.watchdog import Watchdog
@@ -64,14 +62,6 @@ MOST_HELPERS = 256
 
 class Interrupted(BaseException):
     """Ends the step that user code or a serial stage is in, because nobody waits for it."""
-
-
-class CannotTravel(Exception):
-    """The element at `index` of a block cannot be pickled. The block is still whole."""
-
-    def __init__(self, index: int, reason: str) -> None:
-        self.index = index
-        self.reason = reason
 
 
 class Mailbox(Protocol):

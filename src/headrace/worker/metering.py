@@ -93,14 +93,6 @@ class Metered(RandomAccess, Generating):
         return run.scope.meter.count(self.number, open_task, (self._node, split, run, cursor))
 
 
-def summed(tables: list[bytes]) -> bytes:
-    """The sum of some meters' tables, which may have unequal numbers of rows."""
-    sums = np.zeros(max(map(len, tables), default=0) // 8)
-    for table in tables:
-        sums[: len(table) // 8] += np.frombuffer(table)
-    return sums.tobytes()
-
-
 def by_stage(table: bytes, stages: int) -> Table:
     """With the time of each run of fused stages divided among them."""
     rows = np.zeros((stages, FUSED + 1))

@@ -20,13 +20,15 @@ from headrace.api.loading.receiver import Receiver
 from headrace.checkpoint.resume_point import ResumePoint
 from headrace.data.blocks import Block, Rows
 from headrace.data.keys import counted_keys
+from headrace.executors.inline import InlineExecutor
 from headrace.executors.process.forked import ContextExecutor
-from headrace.executors.threads import Executor, InlineExecutor
 from headrace.graph.access import Splittable
 from headrace.graph.context.run import Run
 from headrace.graph.node import Node
 from headrace.graph.state.cursor import START, Cursor
-from headrace.protocol.messages import Call, Report, Submit
+from headrace.protocol.executor import Executor
+from headrace.protocol.messages import Call, Submit
+from headrace.protocol.reports import Report
 from headrace.scheduler.planning.planner import plan_for_calls
 
 if TYPE_CHECKING:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from headrace.executors.threads import Executor
+from headrace.protocol.executor import Executor
 
 PATIENCE_SECONDS = 0.1
 LONGEST_START_SECONDS = 15.0

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
-from headrace.api.loading.receiver import Receiver, closed_early
+from headrace.api.loading.receiver import Receiver
+from headrace.protocol.executor import closed_early
 
 if TYPE_CHECKING:
     from headrace.api.loading.loader import Loader

@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 from headrace.api import plain
 from headrace.api.checks.rank_risks import rank_risk
 from headrace.api.loading import freshness
-from headrace.api.loading.device_transfer import TransferringIterator
+from headrace.api.loading.device_transfer import DeviceTransfer, TransferringIterator
+from headrace.api.loading.freshness import Freshness
 from headrace.api.loading.iterator import LoaderIterator
 from headrace.api.loading.receiver import Receiver
 from headrace.api.loading.turns import LOST_TO_A_STATE, LOST_TO_AN_OLDER, Turn, Turns
@@ -26,11 +27,12 @@ from headrace.checkpoint.resume_point import ResumePoint
 from headrace.diagnosis import page, saving, trace
 from headrace.diagnosis.consumption import Consumption
 from headrace.diagnosis.observer import Observation
+from headrace.diagnosis.stats import Stats
+from headrace.executors.inline import InlineExecutor
 from headrace.executors.process.executor import ProcessExecutor
 from headrace.executors.ray import cluster
 from headrace.executors.ray.cluster import connected_ray
-from headrace.executors.ray.observer import ClusterObservation
-from headrace.executors.threads import InlineExecutor, ThreadExecutor
+from headrace.executors.threads import ThreadExecutor
 from headrace.graph.access import is_generator
 from headrace.graph.context import global_generators
 from headrace.graph.context.run import PREPASS_EPOCH
@@ -39,22 +41,15 @@ from headrace.graph.node import Node, Recipe, numbered
 from headrace.graph.state.columns import row
 from headrace.graph.state.records import as_text
 from headrace.graph.traits import look_at_sources
-from headrace.protocol.messages import Report, Settings, Taken
+from headrace.protocol.executor import Assignment, Executor
+from headrace.protocol.messages import Limits, Settings, Taken
+from headrace.protocol.reports import Report
 from headrace.scheduler.planning.prepasses import Passes
 from headrace.support import modules, plugins
 from headrace.support.arguments import byte_count, seconds, type_name, whole_number
 from headrace.support.errors import PipelineError
 from headrace.support.progress import Progress
 from headrace.support.system import machine
-
-if TYPE_CHECKING:
-    from headrace.api.loading.device_transfer import DeviceTransfer
-    from headrace.api.loading.freshness import Freshness
-    from headrace.checkpoint.format import StateFormat
-    from headrace.diagnosis.observer import Observation
-    from headrace.diagnosis.stats import Stats
-    from headrace.executors.threads import Executor
-    from headrace.scheduler.planning.planner import Assignment
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -484,15 +479,19 @@ class Loader(Generic[T_co]):
     def _start_executor(self) -> Executor:
         return _executor_for(self._resolved_settings(), self._mode)
 
+    def _limits(self) -> Limits:
+        host = cluster if self._on_ray else machine
+        return Limits(host.usable_cores(), host.default_memory())
+
     def _resolved_settings(self) -> Settings:
         if self._settings is None:
-            host = cluster if self._on_ray else machine
+            limits = self._limits()
             self._settings = Settings(
                 self._size,
-                self._memory or host.default_memory(),
+                self._memory or limits.memory,
                 adaptive=self._size is None and self._memory is None,
                 workers=self._workers,
-                most_workers=self._workers or host.usable_cores(),
+                most_workers=self._workers or limits.cores,
                 sharing=machine.sharing(memory=self._memory is None, cores=not self._on_ray),
             )
         return self._settings
@@ -527,12 +526,18 @@ class Loader(Generic[T_co]):
                 f"The buffer is kept to {self._freshness.size:,} elements, since functions read a "
                 "Shared, whose updates a deeper one would delay. For more, pass a size."
             )
-        return (ClusterObservation if self._on_ray else Observation)(
+        settings = self._resolved_settings()
+        try:
+            limits = self._limits()
+        except PipelineError:  # The connection to Ray has ended since.
+            limits = Limits(settings.most_workers, settings.memory)
+        return Observation(
             self._node,
             self._assignments,
             self._passes.made,
-            self._resolved_settings(),
+            settings,
             self._mode,
+            limits,
             report,
             self._consumption,
             receiver.taken() if receiver else Taken(0, report.elements, report.nbytes, 0),

@@ -5,31 +5,25 @@ from __future__ import annotations
 import contextlib
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from headrace.api.loading.deadline import Deadline
+from headrace.api.loading.freshness import Freshness
+from headrace.api.loading.recovery import Deaths, not_replayable
+from headrace.checkpoint.resume_point import ResumePoint
 from headrace.data import trees
 from headrace.data.blocks import Block, Failure
+from headrace.diagnosis.consumption import Consumption
 from headrace.graph.context import skips
 from headrace.graph.state.columns import row
 from headrace.graph.state.records import States
-from headrace.protocol.messages import DATA, Begin, Delivery, PackedBlock, Resize, Stalled, Taken
-from headrace.scheduler.recovery import BisectRanges, Deaths, Lost, not_replayable
-from headrace.support.errors import Breakdown, PipelineError
+from headrace.protocol.executor import INTERRUPTED, TICK_SECONDS, Executor, Tick
+from headrace.protocol.losses import BisectRanges, Lost
+from headrace.protocol.messages import Begin, Delivery, Resize, Stalled, Taken
+from headrace.protocol.packed_blocks import DATA, PackedBlock
+from headrace.support.errors import Breakdown
 from headrace.support.progress import Progress
-
-if TYPE_CHECKING:
-    from headrace.api.loading.freshness import Freshness
-    from headrace.checkpoint.resume_point import ResumePoint
-    from headrace.diagnosis.consumption import Consumption
-    from headrace.executors.threads import Executor
-
-
-Tick = Callable[[], None]
-"""Is called now and then during a wait."""
-
-TICK_SECONDS = 0.1
 
 
 class _Reading(NamedTuple):
@@ -93,7 +87,7 @@ class Receiver:
         self._finished = Taken(next(self._jobs), 0, 0, 0)
         self._packed: PackedBlock | None = None
         self._early: list[Delivery | Exception] = []
-        self._wants_receipt = True
+        self._wants_acknowledgement = True
         self._opening = True
         here, size = self.here(), self._freshness.size if self._freshness else None
         known = skips.Skips(self._skipping, here.skips)
@@ -144,7 +138,7 @@ class Receiver:
 
     def finish_block(self) -> None:
         before, self._finished, self._packed = self._finished, self.taken(), None
-        if self._wants_receipt:
+        if self._wants_acknowledgement:
             self._executor.request(self._finished)
         if self._freshness and self._freshness.after(self._finished.elements - before.elements):
             self._executor.request(Resize(self._finished.job, self._freshness.size))
@@ -312,7 +306,7 @@ class Receiver:
                     self.ended, self.error = True, None
                     self._consumption.end()
                 else:
-                    self._wants_receipt = delivery.wants_receipt
+                    self._wants_acknowledgement = delivery.wants_acknowledgement
                     self.skips += delivery.skips
                     return delivery.packed
             return None
@@ -335,13 +329,3 @@ def _both(first: Tick | None, second: Tick | None) -> Tick | None:
         second()
 
     return tick
-
-
-def closed_early() -> PipelineError:
-    return PipelineError("This iterator's loader was closed before the data ended.")
-
-
-INTERRUPTED = PipelineError(
-    "This iterator was interrupted while it received elements, and may have lost some. To go on "
-    "from here, call loader.load_state_dict(loader.state_dict()) and iterate the loader anew."
-)

@@ -16,7 +16,7 @@ import numpy as np
 from headrace import _native
 from headrace.data.blocks import Failure
 from headrace.executors.packing import exceptions
-from headrace.protocol.messages import FAILURE, PackedBlock
+from headrace.protocol.packed_blocks import FAILURE, PackedBlock
 
 Array = np.ndarray[Any, Any]
 

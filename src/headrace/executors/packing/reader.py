@@ -23,11 +23,11 @@ from headrace.executors.packing.format import (
     Bundle,
     Slots,
 )
-from headrace.protocol.messages import PackedBlock
+from headrace.protocol.packed_blocks import PackedBlock
 from headrace.support.errors import PipelineError
 
 
-class Reader:
+class BlockReader:
     def __init__(self, memory: Slots, packed: PackedBlock, *, for_consumer: bool) -> None:
         body, size, self._layout_size, self._addresses = packed.contents
         self._memory = memory

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from headrace.protocol.messages import Delivery, Output, PackedBlock, Pull, Stalled, Start, Taken
+from headrace.protocol.messages import Delivery, Output, Pull, Stalled, Start, Taken
+from headrace.protocol.packed_blocks import PackedBlock
 
 _FREQUENT: tuple[Any, ...] = (Output, Delivery, Pull, Start, Taken, Stalled)
 _CODES = {kind: code for code, kind in enumerate(_FREQUENT)}

@@ -34,12 +34,11 @@ from headrace.executors.packing.format import (
     unpack_failure,
 )
 from headrace.executors.program.objects.classes import ReturningPickler
-from headrace.protocol.messages import DATA, PackedBlock
-from headrace.scheduler.planning.spreading import Share
+from headrace.protocol.packed_blocks import DATA, CannotTravel, PackedBlock
+from headrace.scheduler.planning.spreading import MemberShare
 from headrace.support.arguments import type_name
 from headrace.support.errors import DataError
 from headrace.support.system.memory_file import aligned
-from headrace.worker.loop import CannotTravel
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes})
 
@@ -48,7 +47,7 @@ def _is_plain(value: Any) -> bool:
     return _native.is_plain_array(value) and value.dtype.itemsize > 0
 
 
-class Writer:
+class BlockWriter:
     def __init__(self, memory: Slots, *, final: bool = False) -> None:
         self._memory = memory
         self._final = final
@@ -229,12 +228,12 @@ class _ObjectPickler(ReturningPickler):
             return (value if value.flags.writeable else value.copy()).__reduce_ex__(5)
         if tensors.is_plain(value):
             return tensors.reduced(value)
-        if type(value) is Share:
+        if type(value) is MemberShare:
             return _PickledShare.of(value).__reduce__()
         return super().reducer_override(value)
 
 
-class _PickledShare(Share):
+class _PickledShare(MemberShare):
     """The coordinator passes it on unopened, and so imports nothing that the members need."""
 
     def __init__(self, length: int, data: bytes, buffers: list[Array]) -> None:
@@ -243,7 +242,7 @@ class _PickledShare(Share):
         self._buffers = buffers
 
     @classmethod
-    def of(cls, share: Share) -> _PickledShare:
+    def of(cls, share: MemberShare) -> _PickledShare:
         parts = list(map(_quick_to_pickle, share.blocks() or ()))
         stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
         try:

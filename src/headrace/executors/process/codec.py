@@ -12,14 +12,14 @@ from headrace.executors.packing.format import (
     pack_failure,
     unpack_failure,
 )
-from headrace.executors.packing.reader import Reader
-from headrace.executors.packing.writer import Writer
-from headrace.executors.process.portability import Layout, out_of_memory
-from headrace.protocol.messages import DATA, PackedBlock
+from headrace.executors.packing.reader import BlockReader
+from headrace.executors.packing.writer import BlockWriter
+from headrace.executors.process.portability import MemoryLayout, out_of_memory
+from headrace.protocol.packed_blocks import DATA, PackedBlock
 
 
 class SharedCodec:
-    def __init__(self, memory: _native.Memory, layout: Layout) -> None:
+    def __init__(self, memory: _native.Memory, layout: MemoryLayout) -> None:
         self.memory = memory
         self._layout = layout
 
@@ -33,7 +33,7 @@ class SharedCodec:
         if isinstance(block, Failure):
             return pack_failure(block)
         try:
-            return Writer(self.memory, final=final).pack(block)
+            return BlockWriter(self.memory, final=final).pack(block)
         except OSError as error:
             raise out_of_memory(error, self._layout) from None
 
@@ -43,7 +43,7 @@ class SharedCodec:
     def deliver(self, packed: PackedBlock) -> list[Any]:
         if packed.kind != DATA:
             return self.receive(packed).rows()
-        return Reader(self.memory, packed, for_consumer=True).block().rows()
+        return BlockReader(self.memory, packed, for_consumer=True).block().rows()
 
 
 class UnopenedBlock(Block):
@@ -74,7 +74,7 @@ class UnopenedBlock(Block):
 
     def opened(self) -> Block:
         if packed := self.pass_on():
-            self._block = Reader(self._memory, packed, for_consumer=False).block()
+            self._block = BlockReader(self._memory, packed, for_consumer=False).block()
         return self._block
 
     def pass_on(self) -> PackedBlock | None:

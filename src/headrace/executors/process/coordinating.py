@@ -1,4 +1,9 @@
-"""The coordinator's process: a loop that brings it the messages of all its sockets."""
+"""The coordinator's process: a loop that brings it the messages of all its sockets.
+
+Nothing here waits for a peer. A message that a socket cannot take joins that channel's backlog,
+which the loop sends when there is room. Other threads leave the selector alone, and hand the loop
+a chore instead. The process ends when the trainer or the launcher hangs up.
+"""
 
 import _socket as socket
 import contextlib
@@ -13,14 +18,14 @@ from collections.abc import Callable
 from typing import Any
 
 from headrace import _native
-from headrace.executors.coordinator import Coordinator
+from headrace.executors.coordination.coordinator import Coordinator
+from headrace.executors.coordination.links import WorkerLink
 from headrace.executors.process import shipping, working
 from headrace.executors.process.channel import Channel
 from headrace.executors.process.launch_messages import GRACE_SECONDS, Exited, Setup, Spawn, Spawned
 from headrace.executors.program.modules import logs
 from headrace.executors.program.replica import Replica, Unopened
-from headrace.protocol.messages import Ask
-from headrace.scheduler.pool import Handle
+from headrace.protocol.reports import Ask
 from headrace.support.system.memory_file import MemoryFile
 
 # A serial stage must not keep the loop from handing out work for long.
@@ -44,9 +49,7 @@ def main(setup: Setup, launcher: socket.socket) -> None:
     server.coordinator.close(GRACE_SECONDS / 2)
 
 
-class _ProcessHandle(Handle):
-    ready_at_once = False
-
+class _ProcessLink(WorkerLink):
     def __init__(self, index: int, channel: Channel, post: Callable[..., None]) -> None:
         super().__init__(index)
         self.channel = channel
@@ -66,7 +69,7 @@ class _Server:
         self._deliveries = Channel(socket.socket(fileno=setup.deliveries))
         self._launcher = Channel(launcher)
         self._regions = itertools.count(COORDINATOR_REGION + 1)
-        self._unborn: dict[int, _ProcessHandle] = {}
+        self._unborn: dict[int, _ProcessLink] = {}
         self._asks: list[Ask] = []
         self._load: shipping.Load | None = None
         self._files: dict[bytes, MemoryFile] = {}
@@ -160,16 +163,16 @@ class _Server:
     def _on_load(self, load: shipping.Load) -> None:
         with self.coordinator.lock:
             self._load, self._files = load, self._incoming.files_of(load)
-            for worker in self.coordinator.pool.workers:
-                if isinstance(worker, _ProcessHandle):
+            for worker in self.coordinator.workers:
+                if isinstance(worker, _ProcessLink):
                     worker.outgoing.send(load, self._files)
             unopened = Unopened(self._replica, load.shipment, self._files.copy)
             self.coordinator.load(unopened.plan, is_new=load.is_new_plan)
 
-    def _spawn(self, index: int) -> Handle:
+    def _spawn(self, index: int) -> WorkerLink:
         own, theirs = socket.socketpair()
         region = next(self._regions)
-        worker = self._unborn[region] = _ProcessHandle(index, Channel(own), self._post)
+        worker = self._unborn[region] = _ProcessLink(index, Channel(own), self._post)
         self._in_loop(
             lambda: self._listen(worker.channel, lambda m: self.coordinator.on_message(worker, m))
         )
@@ -184,11 +187,11 @@ class _Server:
                 self._unborn.pop(message.region).pid = message.pid
                 self._answer()
                 return
-            for worker in list(self.coordinator.pool.workers):
-                if worker.pid == message.pid and isinstance(worker, _ProcessHandle):
+            for worker in self.coordinator.workers:
+                if worker.pid == message.pid and isinstance(worker, _ProcessLink):
                     self._bury(worker, message.how)
 
-    def _bury(self, worker: _ProcessHandle, how: str) -> None:
+    def _bury(self, worker: _ProcessLink, how: str) -> None:
         with contextlib.suppress(EOFError):
             while (message := worker.channel.poll()) is not None:
                 self.coordinator.on_message(worker, message)

@@ -1,10 +1,16 @@
-"""The trainer's end of process mode. It starts no thread, and only reads what is ready."""
+"""The trainer's end of process mode.
+
+It has three sockets. Requests and reports go over `control`, and blocks come over `deliveries`;
+both lead to the coordinator. The `lifeline` leads to the launcher, which ends every process of the
+loader once that socket closes, however the trainer has ended.
+
+It starts no thread, and only reads what is ready, so it never competes for the trainer's GIL.
+"""
 
 from __future__ import annotations
 
 import _socket as socket
 import contextlib
-import functools
 import itertools
 import os
 import signal
@@ -12,11 +18,9 @@ import subprocess
 import sys
 import threading
 import weakref
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from headrace import _native
-from headrace.api.loading.receiver import TICK_SECONDS, Tick, closed_early
-from headrace.diagnosis.consumption import History
 from headrace.executors.process import portability
 from headrace.executors.process.channel import Channel
 from headrace.executors.process.codec import SharedCodec
@@ -29,27 +33,15 @@ from headrace.executors.process.launch_messages import (
 )
 from headrace.executors.process.shipping import Load, Outgoing
 from headrace.executors.program.modules import logs
-from headrace.executors.program.sender import Sender
+from headrace.executors.remote import RemoteExecutor
 from headrace.executors.stacks import of_processes
 from headrace.graph.node import Node
-from headrace.protocol.messages import (
-    Ask,
-    Codec,
-    Delivery,
-    Logged,
-    Report,
-    Request,
-    Settings,
-)
-from headrace.scheduler.planning.planner import make_plan
-from headrace.scheduler.recovery import Lost
+from headrace.protocol.executor import TICK_SECONDS, Assignment, Tick, closed_early
+from headrace.protocol.losses import Lost
+from headrace.protocol.messages import Delivery, Logged, Request, Settings
+from headrace.protocol.packed_blocks import Codec
+from headrace.protocol.reports import Ask, Report
 from headrace.support.errors import PipelineError
-from headrace.worker.metering import summed
-
-if TYPE_CHECKING:
-    from headrace.executors.process.shipping import Outgoing
-    from headrace.executors.program.sender import Sender
-    from headrace.scheduler.planning.planner import Assignment
 
 _BOOT = """\
 import gc, sys
@@ -68,22 +60,23 @@ _THREAD_COUNTS = (
 STACKS_SECONDS = 5.0
 LOCK_SECONDS = 0.5
 
+# How long the launcher may take to say how the coordinator died.
+CAUSE_SECONDS = 1.0
+
 # A worker may be given time to clean up twice: for its step, and for what its tasks have open.
 CLOSING_SECONDS = 2 * (GRACE_SECONDS + CLEAN_UP_SECONDS)
 
 _running: weakref.WeakSet[ProcessExecutor] = weakref.WeakSet()
 
 
-class ProcessExecutor:
+class ProcessExecutor(RemoteExecutor):
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        super().__init__(settings, on_other_machines=False)
         self._environment = _worker_environment()
         self._ask_numbers = itertools.count(1)
         self._ask_lock = threading.Lock()
-        self._last_report = Report(full=False, starting=True)
-        self._before = Report()  # of the processes before the last restart
         self._serial_stages = ""
-        self._closed = self._forked = False
+        self._forked = False
         self._start()
 
     def _start(self) -> None:
@@ -128,53 +121,29 @@ class ProcessExecutor:
         except (OSError, TypeError) as error:
             raise portability.cannot_run(f"starting {sys.executable!r} failed: {error}") from error
 
-    def _map_memory(self) -> portability.Layout:
+    def _map_memory(self) -> portability.MemoryLayout:
         layout = portability.lay_out(self._file, self._settings)
         self._memory = _native.Memory(self._file.descriptor, 0, *layout)
         self.codec: Codec = SharedCodec(self._memory, layout)
         return layout
 
     def load(self, node: Node, *, ordered: bool) -> dict[int, Assignment]:
-        plan = make_plan(node, self._settings.most_workers, ordered=ordered)
-        serial = [
-            n.name for n in node.walk() if (p := plan.assignments.get(n.number)) and not p.in_pool
-        ]
-        self._serial_stages = ", ".join(dict.fromkeys(serial))
-        self._sender.choose(plan, node)
-        self._sender.update()
-        self._send_program(is_new_plan=True)
-        return plan.assignments
-
-    def refresh(self, *, is_under_way: bool) -> bool:
-        self._refuse_if_forked()
-        if changed := self._sender.update(only_essentials=is_under_way):
-            self._send_program(is_new_plan=False)
-        return changed
-
-    @functools.cached_property
-    def _sender(self) -> Sender:
-        return Sender(remote=False, most_workers=self._settings.most_workers)
+        assignments = super().load(node, ordered=ordered)
+        where = ((stage.name, assignments.get(stage.number)) for stage in node.walk())
+        self._serial_stages = ", ".join({name: None for name, at in where if at and not at.in_pool})
+        return assignments
 
     def _send_program(self, *, is_new_plan: bool) -> None:
         if (shipment := self._sender.shipment) is not None:
             self._outgoing = self._outgoing or Outgoing(self._control.send)
             self._outgoing.send(Load(shipment, is_new_plan), self._sender.files)
 
-    def restart(self) -> None:
-        self._before = self.report(history=True, patience=1.0)
-        self._last_report = self._before._replace(
-            number=0, elements=0, nbytes=0, full=False, lost=None, starting=True
-        )
-        self._stop()
-        self._start()
-        self._send_program(is_new_plan=True)
-
     def request(self, message: Request) -> None:
-        self._refuse_if_forked()
+        self._check()
         self._control.send(message)
 
     def poll(self) -> Delivery | None:
-        self._refuse_if_forked()
+        self._check()
         try:
             while type(message := self._deliveries.poll()) is Logged:
                 logs.handle(message)
@@ -189,7 +158,7 @@ class ProcessExecutor:
     def report(
         self, *, filling: bool = False, history: bool = False, patience: float | None = None
     ) -> Report:
-        self._refuse_if_forked()
+        self._check()
         # A signal handler may ask while the code that it has interrupted holds either lock.
         if not (
             self._control.is_free(LOCK_SECONDS) and self._ask_lock.acquire(timeout=LOCK_SECONDS)
@@ -200,7 +169,7 @@ class ProcessExecutor:
             self._control.send(Ask(number, filling, history))
             while self._control.wait(patience):
                 report: Report = self._control.receive()
-                self._last_report = continued(self._before, report)
+                self._last_report = self._before.then(report)
                 if report.number == number:  # or else it is an answer that nobody waited for
                     break
         except EOFError:
@@ -222,9 +191,7 @@ class ProcessExecutor:
             while (message := self._deliveries.poll()) is not None:
                 if type(message) is Logged:
                     logs.handle(message)
-        self._closed = True
-        vars(self).pop("_sender", None)
-        self._stop()
+        super().close()
 
     def _stop(self) -> None:
         _running.discard(self)
@@ -260,29 +227,18 @@ class ProcessExecutor:
         if self._lost is None:
             how = "ended"
             with contextlib.suppress(EOFError, OSError, ValueError):
-                how = self._lifeline.receive().how if self._lifeline.wait(1.0) else how
+                how = self._lifeline.receive().how if self._lifeline.wait(CAUSE_SECONDS) else how
             stages = self._serial_stages
             where = f"with work of stage {stages}" if stages else "before its work was done"
             self._lost = Lost("The process that coordinates the workers", how, where, None)
         return self._lost
 
-    def _refuse_if_forked(self) -> None:
+    def _check(self) -> None:
         if self._forked:
             raise PipelineError(
                 "This loader was started before the process forked, and belongs to the parent. "
                 "Call prefetch() in the process that reads the data."
             )
-
-
-def continued(before: Report, report: Report) -> Report:
-    if not before.meter:
-        return report
-    return report._replace(
-        skipped=before.skipped + report.skipped,
-        meter=summed([before.meter, report.meter]),
-        ready_at=before.ready_at,
-        history=report.history and (before.history or History()).then(report.history),
-    )
 
 
 def _end_session(leader: int) -> None:

@@ -24,8 +24,10 @@ from headrace.executors.process import launcher, offsets
 from headrace.executors.process.channel import Channel
 from headrace.executors.process.executor import ProcessExecutor
 from headrace.graph.node import Node
-from headrace.protocol.messages import Report, Settings
-from headrace.scheduler.planning.planner import Assignment, Plan
+from headrace.protocol.executor import Assignment
+from headrace.protocol.messages import Settings
+from headrace.protocol.reports import Report
+from headrace.scheduler.planning.planner import Plan
 
 # At exit, `multiprocessing` waits for its children after it has run the finalizers from 0 up.
 _BEFORE_THE_WAIT = 20

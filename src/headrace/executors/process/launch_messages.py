@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from headrace.executors.process.portability import Layout
+from headrace.executors.process.portability import MemoryLayout
 from headrace.protocol.messages import Settings
 
 GRACE_SECONDS = 1.0
@@ -14,7 +14,7 @@ CLEAN_UP_SECONDS = 10.0
 class Setup(NamedTuple):
     settings: Settings
     memory: int
-    layout: Layout
+    layout: MemoryLayout
     control: int
     deliveries: int
     given: tuple[Any, Any] | None = None

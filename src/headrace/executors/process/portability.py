@@ -15,7 +15,7 @@ LEAST_REGION_BITS = 30
 EXTRA_REGIONS = 64
 
 
-class Layout(NamedTuple):
+class MemoryLayout(NamedTuple):
     budget: int
     region_bits: int
     portable: bool
@@ -36,7 +36,7 @@ def create_memory() -> MemoryFile:
         raise cannot_run(f"making shared memory failed ({error})") from error
 
 
-def lay_out(file: MemoryFile, settings: Settings) -> Layout:
+def lay_out(file: MemoryFile, settings: Settings) -> MemoryLayout:
     """Makes it as large as its file system allows. Only the pages in use take any room."""
     for bits in range(_native.MOST_REGION_BITS, LEAST_REGION_BITS - 1, -1):
         try:
@@ -44,11 +44,11 @@ def lay_out(file: MemoryFile, settings: Settings) -> Layout:
         except OSError as error:
             refusal = error
         else:
-            return Layout(settings.memory, bits, portable=not has_memfd())
+            return MemoryLayout(settings.memory, bits, portable=not has_memfd())
     raise cannot_run(f"shared memory needs a large sparse file ({refusal}); see ulimit -f")
 
 
-def out_of_memory(error: OSError, layout: Layout) -> PipelineError:
+def out_of_memory(error: OSError, layout: MemoryLayout) -> PipelineError:
     where = ", or set TMPDIR to a folder with more room" if layout.portable else ""
     return PipelineError(
         f"A worker could not get shared memory for its elements ({error}). Lower the buffer's "

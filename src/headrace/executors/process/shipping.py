@@ -20,7 +20,7 @@ class Attach(NamedTuple):
 class Load(NamedTuple):
     shipment: Shipment
     is_new_plan: bool
-    """If not, only what its stages hold has changed, and what was learnt of their pace stays."""
+    """If not, only what its stages hold has changed, and what was learnt of their speed stays."""
 
 
 class Outgoing:

@@ -18,13 +18,13 @@ from ray.exceptions import RayError
 
 from headrace.data.blocks import Block, Failure
 from headrace.executors.packing.format import Array, pack_failure, unpack_failure
-from headrace.executors.packing.reader import Reader
+from headrace.executors.packing.reader import BlockReader
 from headrace.executors.packing.wire import from_wire, to_wire
-from headrace.executors.packing.writer import Writer
+from headrace.executors.packing.writer import BlockWriter
 from headrace.executors.process.codec import UnopenedBlock
 from headrace.executors.ray.words import in_rays_words
-from headrace.protocol.messages import DATA, PackedBlock
-from headrace.scheduler.recovery import Lost
+from headrace.protocol.losses import Lost
+from headrace.protocol.packed_blocks import DATA, PackedBlock
 
 # Up to here an object of its own would cost more than the copies that it saves.
 LARGEST_CARGO_IN_MESSAGE = 64_000
@@ -81,13 +81,13 @@ class StoreCodec:
         pass
 
     def pack(self, block: Block, *, final: bool) -> PackedBlock:
-        if isinstance(block, _Stored) and (packed := block.pass_on()):
+        if isinstance(block, _StoredBlock) and (packed := block.pass_on()):
             return packed._replace(contents=(packed.contents, block.cargo))
         block = block.opened()
         if isinstance(block, Failure):
             return pack_failure(block)
         cargo = Cargo()
-        packed = Writer(cargo).pack(block)
+        packed = BlockWriter(cargo).pack(block)
         if cargo.is_small:
             cargo.parts = [part.tobytes() for part in cargo.parts]
         elif self._puts:
@@ -95,14 +95,18 @@ class StoreCodec:
         return packed._replace(contents=(packed.contents, cargo))
 
     def receive(self, packed: PackedBlock) -> Block:
-        return _Stored(packed, self._on_lost) if packed.kind == DATA else unpack_failure(packed)
+        return (
+            _StoredBlock(packed, self._on_lost) if packed.kind == DATA else unpack_failure(packed)
+        )
 
     def deliver(self, packed: PackedBlock) -> list[Any]:
         if packed.kind != DATA:
             return self.receive(packed).rows()
         contents, cargo = packed.contents
         cargo.fetch()
-        rows = Reader(cargo, packed._replace(contents=contents), for_consumer=True).block().rows()
+        rows = (
+            BlockReader(cargo, packed._replace(contents=contents), for_consumer=True).block().rows()
+        )
         cargo.ref, cargo.parts = None, []  # the consumer keeps the block until its rows are gone
         return rows
 
@@ -111,7 +115,7 @@ def cargo_of(packed: PackedBlock | None) -> Cargo | None:
     return packed.contents[1] if packed is not None and packed.kind == DATA else None
 
 
-class _Stored(UnopenedBlock):
+class _StoredBlock(UnopenedBlock):
     __slots__ = ("_on_lost", "cargo")
 
     def __init__(self, packed: PackedBlock, on_lost: Callable[[Lost], NoReturn]) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import ray
 from ray.exceptions import RayError
 
-from headrace.executors.coordinator import Coordinator
+from headrace.executors.coordination.coordinator import Coordinator
 from headrace.executors.process.coordinating import SWITCH_SECONDS
 from headrace.executors.process.launch_messages import CLEAN_UP_SECONDS, GRACE_SECONDS
 from headrace.executors.process.working import GC_THRESHOLD
@@ -20,11 +20,12 @@ from headrace.executors.program.modules import logs
 from headrace.executors.program.replica import Replica, Unopened
 from headrace.executors.ray import shipping
 from headrace.executors.ray.codec import StoreCodec, sealed, unseal
-from headrace.executors.ray.handle import ActorHandle
-from headrace.executors.ray.pace import STEP_BYTES, StretchedPace
+from headrace.executors.ray.handle import ActorLink
 from headrace.executors.ray.working import dump_stacks
-from headrace.protocol.messages import Ask, Delivery, Logged, Report, Settings
-from headrace.scheduler.recovery import Lost
+from headrace.protocol.losses import Lost
+from headrace.protocol.messages import Delivery, Logged, Settings
+from headrace.protocol.reports import Ask, Report
+from headrace.scheduler.flow.tuning import Tuning
 from headrace.worker.loop import Interrupted
 
 STACKS_SECONDS = 3.0
@@ -32,6 +33,17 @@ CLOSING_SECONDS = 2 * GRACE_SECONDS + CLEAN_UP_SECONDS
 
 # The trainer unpickles a reply at once, between two of its steps.
 MOST_DELIVERIES_A_REPLY = 64
+
+
+# A message through Ray costs many times one through a socket, so tasks are longer and larger.
+TUNING = Tuning(
+    least_stretch=5,
+    most_stretch=20,
+    workers_per_stretch=2,
+    step_bytes=96_000_000,
+    fills_steps=True,
+    always_has_room=False,
+)
 
 
 class CoordinatorActor:
@@ -43,22 +55,17 @@ class CoordinatorActor:
         self._deliveries: queue.SimpleQueue[Delivery | Logged | Lost] = queue.SimpleQueue()
         self._last_reply: dict[int, tuple[bytes, list[Any]]] = {}
         self._values: dict[bytes, list[Any]] = {}
-        self._load: shipping.Load
-        self._replica, self._files = Replica(in_pool=False), shipping.Files()
+        self._load: shipping.StoredLoad
+        self._replica, self._files = Replica(in_pool=False), shipping.ActorFiles()
         self._lost: Lost | None = None
         codec = StoreCodec(puts=True, on_lost=self._give_up)
         self._coordinator = Coordinator(
-            settings,
-            codec,
-            self._spawn,
-            self._deliveries.put,
-            lambda: StretchedPace(settings),
-            STEP_BYTES,
+            settings, codec, self._spawn, self._deliveries.put, tuning=TUNING
         )
         self._coordinator.before_task = self._replica.draws.before_task
         logs.send_through(self._deliveries.put)
 
-    def load(self, load: shipping.Load) -> None:
+    def load(self, load: shipping.StoredLoad) -> None:
         with self._coordinator.lock:
             self._load = load
             for worker in self._workers():
@@ -118,11 +125,11 @@ class CoordinatorActor:
         for worker in workers:
             worker.kill()
 
-    def _workers(self) -> list[ActorHandle]:
-        return [w for w in list(self._coordinator.pool.workers) if isinstance(w, ActorHandle)]
+    def _workers(self) -> list[ActorLink]:
+        return [w for w in self._coordinator.workers if isinstance(w, ActorLink)]
 
-    def _spawn(self, index: int) -> ActorHandle:
-        worker = ActorHandle(index, self._coordinator, self._surroundings)
+    def _spawn(self, index: int) -> ActorLink:
+        worker = ActorLink(index, self._coordinator, self._surroundings)
         for token, contents in self._values.items():
             worker.call("mirror", token, contents)
         worker.call("load", self._load)

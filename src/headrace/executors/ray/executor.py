@@ -16,31 +16,21 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from headrace.api.loading.receiver import TICK_SECONDS, Tick, closed_early
-from headrace.executors.process.executor import continued
 from headrace.executors.program.modules import logs
-from headrace.executors.program.sender import Sender
 from headrace.executors.ray import shipping
 from headrace.executors.ray.codec import StoreCodec, cargo_of, sealed, unseal
 from headrace.executors.ray.coordinating import CLOSING_SECONDS, STACKS_SECONDS, CoordinatorActor
 from headrace.executors.ray.shipping import runtime_environment
 from headrace.executors.ray.words import in_rays_words
 from headrace.executors.ray.working import GROUPS
+from headrace.executors.remote import RemoteExecutor
 from headrace.executors.stacks import of_processes
 from headrace.graph.context import shared
-from headrace.graph.node import Node
-from headrace.protocol.messages import (
-    Ask,
-    Begin,
-    Codec,
-    Delivery,
-    Logged,
-    Report,
-    Request,
-    Settings,
-)
-from headrace.scheduler.planning.planner import Assignment, make_plan
-from headrace.scheduler.recovery import Lost
+from headrace.protocol.executor import TICK_SECONDS, Tick, closed_early
+from headrace.protocol.losses import Lost
+from headrace.protocol.messages import Begin, Delivery, Logged, Request, Settings
+from headrace.protocol.packed_blocks import Codec
+from headrace.protocol.reports import Ask, Report
 from headrace.support.errors import PipelineError
 
 _Actor: Any = ray.remote(num_cpus=0, concurrency_groups=GROUPS, enable_task_events=False)(  # type: ignore[call-overload]
@@ -48,54 +38,40 @@ _Actor: Any = ray.remote(num_cpus=0, concurrency_groups=GROUPS, enable_task_even
 )
 
 
-class RayExecutor:
+class RayExecutor(RemoteExecutor):
     def __init__(self, settings: Settings) -> None:
+        super().__init__(settings, on_other_machines=True)
         self.codec: Codec = StoreCodec(puts=False)
-        self._settings = settings
         self._surroundings = shipping.Surroundings.of_this_process()
         self._owner = os.getpid()
         self._connection = _connection()
-        self._loaded: shipping.Load | None = None
-        self._sender = Sender(remote=True, most_workers=settings.most_workers)
+        self._loaded: shipping.StoredLoad | None = None
         self._values: dict[bytes, list[Any]] = {}
-        self._last_report = Report(full=False, starting=True)
-        self._before = Report()  # of the actors before the last restart
         self._job = -1
-        self._closed = False
         self._start()
         atexit.register(self.close)  # which so comes before Ray's own shutdown
 
     def _start(self) -> None:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         actor = _Actor.options(scheduling_strategy=here, runtime_env=runtime_environment())
-        self._actor = actor.remote(self._settings, self._surroundings)
+        with shared.held_still():
+            self._actor = actor.remote(self._settings, self._surroundings)
+            for token, boxed in self._values.items():
+                self._actor.mirror.remote(token, boxed)
         self._arrived: deque[Delivery | Lost] = deque()
         self._replies, self._reply = 0, self._actor.deliveries.remote(0)
         self._answered = False
 
-    def load(self, node: Node, *, ordered: bool) -> dict[int, Assignment]:
-        self._check()
-        plan = make_plan(node, self._settings.most_workers, ordered=ordered)
-        self._sender.choose(plan, node)
-        self._sender.update()
-        self._send_program(is_new_plan=True)
-        return plan.assignments
-
-    def refresh(self, *, is_under_way: bool) -> bool:
-        self._check()
-        if changed := self._sender.update(only_essentials=is_under_way):
-            self._send_program(is_new_plan=False)
-        return changed
-
     def _send_program(self, *, is_new_plan: bool) -> None:
+        if self._sender.shipment is None:
+            return
         stored, before = {}, self._loaded.files if self._loaded else {}
         for token, file in self._sender.files.items():
             if not shared.holds_a_value(file):
                 stored[token] = before.get(token) or shipping.store(file)
             elif token not in self._values:
                 shared.follow(file, self._on_set)
-        assert self._sender.shipment is not None
-        self._loaded = shipping.Load(self._sender.shipment, stored, is_new_plan)
+        self._loaded = shipping.StoredLoad(self._sender.shipment, stored, is_new_plan)
         self._actor.load.remote(self._loaded)
 
     def _on_set(self, token: bytes, contents: bytes) -> None:
@@ -103,19 +79,6 @@ class RayExecutor:
         if self._is_connected():
             self._values[token] = boxed = [ray.put(contents)]
             self._actor.mirror.remote(token, boxed)
-
-    def restart(self) -> None:
-        self._before = self.report(history=True, patience=1.0)
-        self._last_report = self._before._replace(
-            elements=0, nbytes=0, full=False, lost=None, starting=True
-        )
-        self._stop()
-        with shared.held_still():
-            self._start()
-            for token, boxed in self._values.items():
-                self._actor.mirror.remote(token, boxed)
-        if self._loaded is not None:
-            self._actor.load.remote(self._loaded)
 
     def request(self, message: Request) -> None:
         self._check()
@@ -175,7 +138,7 @@ class RayExecutor:
         try:
             asked = self._actor.report.remote(Ask(0, filling, history)).future()
             if futures.wait([asked], patience).done:
-                self._last_report = continued(self._before, asked.result())
+                self._last_report = self._before.then(asked.result())
         except RayError as error:
             return self._last_report._replace(full=True, worker_pids=(), lost=self._loss(error))
         return self._last_report
@@ -188,15 +151,16 @@ class RayExecutor:
     def close(self) -> None:
         if self._closed:
             return
-        self._closed, self._loaded, self._sender = True, None, Sender(remote=True, most_workers=0)
         atexit.unregister(self.close)
         shared.unfollow(self._on_set)
-        if self._is_connected():
-            self._stop()
+        super().close()
+        self._loaded = None
         self._values.clear()
         self._arrived.clear()
 
     def _stop(self) -> None:
+        if not self._is_connected():
+            return
         with contextlib.suppress(Exception):  # it may be dead, or of a cluster that is gone
             try:
                 ray.get(self._actor.close.remote(), timeout=CLOSING_SECONDS + 1)

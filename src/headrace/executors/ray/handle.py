@@ -9,14 +9,13 @@ from typing import Any, NoReturn
 
 import ray
 
-from headrace.executors.coordinator import Coordinator
+from headrace.executors.coordination.coordinator import Coordinator
+from headrace.executors.coordination.links import WorkerLink
 from headrace.executors.ray.codec import sealed, unseal
-from headrace.executors.ray.pace import stretched
 from headrace.executors.ray.shipping import Surroundings, runtime_environment
 from headrace.executors.ray.words import in_rays_words
 from headrace.executors.ray.working import GROUPS, MESSAGES_A_STREAM, Identity, WorkerActor
 from headrace.protocol.messages import Calling
-from headrace.scheduler.pool import Handle
 
 CPU_PATIENCE_SECONDS = 3.0
 LOOK_SECONDS = 0.25
@@ -24,12 +23,9 @@ LOOK_SECONDS = 0.25
 _Actor: Any = ray.remote(concurrency_groups=GROUPS, enable_task_events=False)(WorkerActor)  # type: ignore[call-overload]
 
 
-class ActorHandle(Handle):
-    ready_at_once = False
-
+class ActorLink(WorkerLink):
     def __init__(self, index: int, coordinator: Coordinator, surroundings: Surroundings) -> None:
         super().__init__(index)
-        self.ready = False  # the cluster may have no room for it
         self.actor: Any = None
         self.identity: Identity | None = None
         self.stopping: Any = None
@@ -48,8 +44,7 @@ class ActorHandle(Handle):
             getattr(self.actor, method).remote(*arguments)
 
     def send(self, *messages: Any) -> None:
-        settings = self._coordinator.settings
-        self.call("tell", *sealed([stretched(message, settings) for message in messages]))
+        self.call("tell", *sealed(messages))
 
     def stop(self) -> None:
         self._stopped = True
@@ -100,8 +95,8 @@ class ActorHandle(Handle):
 
     def _is_needed(self) -> bool:
         with self._coordinator.lock:
-            started = any(worker.pid for worker in self._coordinator.pool.workers)
-            return not self._stopped and (bool(self.tasks) or not (started or self.index))
+            started = any(worker.pid for worker in self._coordinator.workers)
+            return not self._stopped and (bool(self.state.tasks) or not (started or self.index))
 
     def _listen(self) -> NoReturn:
         here = ray.get_runtime_context().get_node_id()

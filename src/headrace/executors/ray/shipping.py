@@ -48,7 +48,7 @@ class Surroundings(NamedTuple):
                 os.chdir(self.folder)
 
 
-class Load(NamedTuple):
+class StoredLoad(NamedTuple):
     shipment: Shipment
     files: dict[bytes, Any]
     """For each but a `Shared` value's: a reference to its contents, or a pickle of its path."""
@@ -56,14 +56,14 @@ class Load(NamedTuple):
     is_new_plan: bool
 
 
-class Files:
+class ActorFiles:
     """One actor's copies of the trainer's memory files."""
 
     def __init__(self) -> None:
         self._stored: dict[bytes, MemoryFile] = {}
         self._mirrors: dict[bytes, MemoryFile] = {}
 
-    def of(self, load: Load) -> dict[bytes, MemoryFile]:
+    def of(self, load: StoredLoad) -> dict[bytes, MemoryFile]:
         self._stored = {
             token: self._stored.get(token) or _file(token, stored)
             for token, stored in load.files.items()

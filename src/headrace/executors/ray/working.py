@@ -52,7 +52,7 @@ class WorkerActor:
         self._worker = Worker(self._scope, StoreCodec(puts=False), self._say)
         self._said: queue.SimpleQueue[tuple[bytes, list[Cargo], threading.Event | None]]
         self._said = queue.SimpleQueue()
-        self._replica, self._files = Replica(in_pool=True), shipping.Files()
+        self._replica, self._files = Replica(in_pool=True), shipping.ActorFiles()
         self._worker.before_task = self._replica.draws.before_task
         logs.send_through(self._say)
         self._heard = threading.Semaphore(0)
@@ -65,7 +65,7 @@ class WorkerActor:
         address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         return Identity(os.getpid(), node, address)
 
-    def load(self, load: shipping.Load) -> None:
+    def load(self, load: shipping.StoredLoad) -> None:
         unopened = Unopened(self._replica, load.shipment, lambda: self._files.of(load))
         self._worker.load(unopened.programs, lambda: self._say(Ready()))
 

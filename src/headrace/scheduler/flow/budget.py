@@ -1,16 +1,29 @@
-"""The bounds on what a job may have made and not yet given away."""
+"""The bounds on what a job may have made and not yet given away, and its totals so far.
+
+    earlier segments --> last segment --> the buffer --> taken by the consumer
+    earlier_bytes        final_bytes      buffered_bytes
+
+`memory` bounds the last two together. The earlier segments have a small share on top of that.
+"""
 
 from __future__ import annotations
 
 from headrace.graph.context.run import BLOCK_BYTES
 from headrace.protocol.messages import Settings, Taken
-from headrace.scheduler.planning.planner import Segment
 
-STEP_BYTES = 32_000_000
-SERIAL_STEP_BYTES = 4 * STEP_BYTES
+# No worker can share a serial segment's cost for each step, so its steps are fewer and larger.
+SERIAL_STEP_BYTES = 128_000_000
+
+# These are parts of `memory`: one in so many.
+SERIAL_STEP_PART = 16
+ALL_STEPS_PART = 8
+EARLIER_PART = 8
 
 # A `size` up to this is refilled after every block.
 SMALL_SIZE = 4096
+
+# A deep buffer is acknowledged once in this part of its blocks, and at least once in so many.
+ACKNOWLEDGED_PART = 16
 
 
 class Budget:
@@ -26,26 +39,31 @@ class Budget:
 
         self.delivered = self.taken = Taken(job, 0, 0, 0)
         self.final_bytes = 0
-        """Of finished elements that wait for their turn, and of those expected from open pulls."""
+        """The finished elements that wait for their turn, and those that open pulls will give."""
 
         self.earlier_bytes = 0
         """The same for the segments before the last."""
 
-    def step_bytes(self, segment: Segment) -> int:
-        if segment.serial is not None:  # no worker can share its cost per step, so it has fewer
-            return max(1, min(SERIAL_STEP_BYTES, self.memory // 16))
-        together = min(SERIAL_STEP_BYTES, self.memory // 8)
-        # All workers' steps together are a small part of `memory`.
-        each = min(self._most_step_bytes, self.memory // (8 * self._most_workers))
+    @property
+    def step_bytes(self) -> int:
+        """The most that one step of a worker may give."""
+        together = min(SERIAL_STEP_BYTES, self.memory // ALL_STEPS_PART)
+        each = min(self._most_step_bytes, self.memory // (ALL_STEPS_PART * self._most_workers))
         return max(1, min(each, together // max(1, self.streams)))
 
-    def block_bytes(self, segment: Segment) -> int:
-        step_bytes = self.step_bytes(segment)
-        return min(BLOCK_BYTES, step_bytes) if segment.serial is None else step_bytes
+    @property
+    def block_bytes(self) -> int:
+        return min(BLOCK_BYTES, self.step_bytes)
+
+    @property
+    def serial_step_bytes(self) -> int:
+        return max(1, min(SERIAL_STEP_BYTES, self.memory // SERIAL_STEP_PART))
 
     def deliver(self, elements: int, nbytes: int) -> None:
-        job, *before = self.delivered
-        self.delivered = Taken(job, before[0] + elements, before[1] + nbytes, before[2] + 1)
+        was = self.delivered
+        self.delivered = Taken(
+            was.job, was.elements + elements, was.nbytes + nbytes, was.blocks + 1
+        )
 
     @property
     def buffered_blocks(self) -> int:
@@ -57,21 +75,27 @@ class Budget:
 
     @property
     def held_bytes(self) -> int:
-        """Of final elements, in the buffer or on their way to it."""
+        """The final elements that are in the buffer, or on their way to it."""
         return self.buffered_bytes + self.final_bytes
 
     @property
-    def wants_receipt(self) -> bool:
-        """A receipt costs the consumer a system call, so a deep buffer may run a little short."""
+    def wants_acknowledgement(self) -> bool:
+        """Whether the consumer must acknowledge the block that was delivered last.
+
+        Each acknowledgement costs it a system call. A nearly empty buffer needs every one to refill
+        in time. A deep one can wait, so we ask less often.
+        """
         if self.size is not None and self.size <= SMALL_SIZE:
             return True
-        return self.delivered.blocks % min(16, 1 + self.buffered_blocks // 16) == 0
+        every = min(ACKNOWLEDGED_PART, 1 + self.buffered_blocks // ACKNOWLEDGED_PART)
+        return self.delivered.blocks % every == 0
 
     @property
-    def earlier_are_within_share(self) -> bool:
-        return self.earlier_bytes <= self.memory // 8
+    def earlier_excess(self) -> int:
+        """What the earlier segments hold beyond their share. Only that keeps the buffer short."""
+        return max(0, self.earlier_bytes - self.memory // EARLIER_PART)
 
     def free_bytes(self, *, final: bool) -> int:
-        """What earlier segments hold within their share does not keep the buffer from filling."""
-        earlier = max(0, self.earlier_bytes - self.memory // 8) if final else self.earlier_bytes
-        return self.memory - self.held_bytes - earlier
+        return (
+            self.memory - self.held_bytes - (self.earlier_excess if final else self.earlier_bytes)
+        )

@@ -1,16 +1,27 @@
-"""How much a feed may have under way, given the job's `size`, `memory` and depth."""
+"""How much one segment may have under way, given the job's `size`, `memory` and depth.
+
+Work happens only on credit. Each `Pull` allows a task a number of elements, and is expected to give
+about as many bytes as the last one did. A window counts both from the moment that they are allowed
+until the segment's reader has got them, and allows more only while every bound has room.
+
+There is one exception. A pull that is `due`, because nothing can go on without it, is always
+allowed at least one element. So no bound can stop a pipeline for good, and each is exceeded by at
+most the steps that are in flight.
+"""
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import NamedTuple
 
-from headrace.protocol.messages import DATA, PackedBlock
+from headrace.protocol.packed_blocks import PackedBlock
+from headrace.scheduler.flow.budget import Budget
+from headrace.scheduler.flow.depth import Depth
 from headrace.scheduler.flow.task_sizer import LARGEST_SPLIT
-from headrace.scheduler.planning.planner import Segment
 
-if TYPE_CHECKING:
-    from headrace.scheduler.job import Job
+# So many final elements' worth of input may give nothing, before that counts as a dry spell.
+USUAL_GAP = 2
 
 
 class Credit:
@@ -23,55 +34,83 @@ class Credit:
         self.nbytes = nbytes
 
 
-class CreditWindow:
-    """One feed's account of what it has made, holds and has allowed."""
+class Need(NamedTuple):
+    """Why a runner asks for credit, and how its segment stands."""
 
-    def __init__(self, job: Job, segment: Segment, *, final: bool) -> None:
-        self._job = job
-        self._budget = job.budget
-        self._segment = segment
+    due: bool
+    """Whether nothing can go on without this pull."""
+
+    reader_waits: bool
+    min_in_flight: int
+    """The blocks that keep all of the segment's workers busy."""
+
+    steps: int
+    """Among how many steps the elements that `size` allows should be divided."""
+
+    behind: bool = False
+    """Whether it is for a task that the reader has not come to. Those get only half of `memory`,
+    so that the one before them has room too."""
+
+    open_ended: bool = False
+    """Whether nobody knows how much that task gives. It then gets only half of `size` too."""
+
+    side_by_side: bool = False
+    """Whether the reader takes from several tasks in turn, so that none can overtake a late one."""
+
+
+class CreditWindow:
+    """`demand` tells how many of the segment's elements make a number of final ones.
+
+    `on_depth_reached` is called whenever the depth alone has kept credit back.
+    """
+
+    def __init__(
+        self,
+        budget: Budget,
+        depth: Depth,
+        demand: Callable[[int], int | None],
+        on_depth_reached: Callable[[], None],
+        *,
+        final: bool,
+    ) -> None:
+        self._budget = budget
+        self._depth = depth
+        self._demand = demand
+        self._on_depth_reached = on_depth_reached
         self._final = final
-        self._delivered_before = job.budget.delivered.elements
-        self._committed = 0  # elements made or allowed
+        self._delivered_before = budget.delivered.elements
+        self._committed = 0  # The elements that are made or allowed.
         self._slack = 0
         self._read = self._read_by_then = self._last_delivered = 0
-        self._load = 0  # blocks unread or expected
+        self._in_flight = 0  # The blocks that are unread or expected.
         self.step_bytes = 0
         """What the latest step gave, which is the guess for the next."""
 
         self.unread_elements = self.unread_bytes = 0
 
-    def least_depth(self) -> int:
-        """The blocks that keep every worker busy."""
-        steps = self._job.steps_per_worker(self._segment)
-        makers = len(self._job.pool.workers) if self._segment.serial is None else 1
-        return max(steps * makers + 2, 2 * self._segment.cycle)
-
-    def allowance(self, *, due: bool, behind: bool, reader_waits: bool) -> int:
-        """How many elements one more pull may make.
-
-        `due`: nothing can go on without it. `behind`: it is for a task of no known end that the
-        reader has not come to. Those get half of each bound, so that the one before has room too.
-        """
+    def allowance(self, need: Need) -> int:
+        """How many elements one more pull may make."""
         budget, room = self._budget, self._room()
-        window = None if budget.size is None else self._segment.demand(budget.size)
+        window = None if budget.size is None else self._demand(budget.size)
         if window is None and budget.size is not None:
             window = self._guess(budget.size)
-        if not due:
-            if room <= 0 or not self._has_bytes(reader_waits) or not self._has_depth(reader_waits):
+        if not need.due:
+            if room <= 0 or not self._has_bytes(need) or not self._has_depth(need):
                 return 0
-            if behind and self.unread_bytes >= budget.memory / 2:
+            if need.behind and self.unread_bytes >= budget.memory / 2:
                 return 0
-            if behind and window and self._segment.expands and self.unread_elements >= window / 2:
+            if need.behind and need.open_ended and window and self.unread_elements >= window / 2:
                 return 0
-        return int(max(1, min(room, self._step_elements(window))))
+        each = LARGEST_SPLIT if window is None else min(LARGEST_SPLIT, window // need.steps)
+        return int(max(1, min(room, each)))
 
     def _room(self) -> float:
+        """How many more elements `size` allows."""
         budget = self._budget
         if budget.size is None:
             return math.inf
         most = budget.taken.elements + budget.size
-        wanted = self._segment.demand(most - self._delivered_before)
+        wanted = self._demand(most - self._delivered_before)
         if wanted is None:
             return self._guess(most - budget.delivered.elements) + self._read - self._committed
         return wanted + self._slack - self._committed
@@ -85,49 +124,41 @@ class CreditWindow:
         if delivered != self._last_delivered:
             self._last_delivered, self._read_by_then = delivered, self._read
         each = self._read_by_then / delivered if delivered else 1
-        dry = max(0.0, self._read - self._read_by_then - 2 * each)
+        dry = max(0.0, self._read - self._read_by_then - USUAL_GAP * each)
         return math.ceil(final_elements * each + dry)
 
-    def _step_elements(self, window: int | None) -> int:
-        """Few enough that each worker gets a part of the `window` that `size` allows."""
-        segment = self._segment
-        if window is None:
-            return LARGEST_SPLIT
-        sharers = segment.cycle or (2 if segment.is_one_task else len(self._job.pool.workers))
-        return min(LARGEST_SPLIT, window // (self._job.steps_per_worker(segment) * sharers))
-
-    def _has_bytes(self, reader_waits: bool) -> bool:
+    def _has_bytes(self, need: Need) -> bool:
         # An earlier segment needs more than its share only to go on past an element that is late.
-        overtaking = reader_waits and not self._segment.cycle
-        if not (self._final or overtaking or self._budget.earlier_are_within_share):
+        overtaking = need.reader_waits and not need.side_by_side
+        if self._budget.earlier_excess and not (self._final or overtaking):
             return False
         return self._budget.free_bytes(final=self._final) > 0
 
-    def _has_depth(self, reader_waits: bool) -> bool:
-        load = self._load + (self._budget.buffered_blocks if self._final else 0)
-        least = self.least_depth()
-        if load < least:
+    def _has_depth(self, need: Need) -> bool:
+        ahead = self._in_flight + (self._budget.buffered_blocks if self._final else 0)
+        if ahead < need.min_in_flight:
             return True
-        if not (self._final or reader_waits):
+        if not (self._final or need.reader_waits):
             return False
-        depth, held = self._job.depth, self._budget.held_bytes
-        if load >= depth.blocks(least) or (self._final and held >= depth.nbytes):
-            self._job.depth_was_reached()
+        is_deep = self._final and self._budget.held_bytes >= self._depth.nbytes
+        if is_deep or ahead >= self._depth.blocks(need.min_in_flight):
+            self._on_depth_reached()
             return False
         return True
 
     def grant(self, elements: int, least_bytes: int) -> Credit:
         if not self._final and self._room() <= 0:
-            self._slack += elements  # a stage downstream needs more than it said
+            self._slack += elements  # A stage downstream needs more than it said.
         nbytes = max(least_bytes, self.step_bytes)
         self._account(elements, nbytes, 1)
         return Credit(elements, nbytes)
 
     def settle(self, credit: Credit) -> None:
+        """The pull has been answered, so what is left of its credit is free again."""
         self._account(-credit.elements, -credit.nbytes, -1)
 
     def made(self, packed: PackedBlock, credit: Credit | None) -> None:
-        elements = elements_in(packed)
+        elements = packed.elements
         self.unread_elements += elements
         self.unread_bytes += packed.nbytes
         self._account(elements, packed.nbytes, 1)
@@ -138,19 +169,15 @@ class CreditWindow:
             self._account(-elements, -nbytes, 0)
 
     def read(self, packed: PackedBlock) -> None:
-        self._read += elements_in(packed)
-        self.unread_elements -= elements_in(packed)
+        self._read += packed.elements
+        self.unread_elements -= packed.elements
         self.unread_bytes -= packed.nbytes
         self._account(0, -packed.nbytes, -1)
 
     def _account(self, elements: int, nbytes: int, blocks: int) -> None:
         self._committed += elements
-        self._load += blocks
+        self._in_flight += blocks
         if self._final:
             self._budget.final_bytes += nbytes
         else:
             self._budget.earlier_bytes += nbytes
-
-
-def elements_in(packed: PackedBlock) -> int:
-    return packed.length if packed.kind == DATA else 0

@@ -1,9 +1,18 @@
-"""How far ahead a loader with neither `size` nor `memory` works."""
+"""How far ahead a loader with neither `size` nor `memory` works.
+
+The buffer starts just deep enough to keep the workers busy, and deepens only where that helps:
+
+- It grows only if the consumer has stalled after the depth had held workers back.
+- Up to a modest size, each such stall doubles it.
+- Beyond that, a growth is a trial. It is taken back if the next dry spells are no shorter.
+- The part of the buffer that has not been needed for a while is halved.
+
+The scheduler tells it what happens, and asks it for `blocks` and `nbytes`.
+"""
 
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -57,7 +66,7 @@ class Depth:
     it has been `reached`. It counts bytes too, as blocks grow many times larger during an epoch.
     """
 
-    def __init__(self, adaptive: bool, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, adaptive: bool, clock: Callable[[], float]) -> None:
         self._factor = 1.0 if adaptive else math.inf
         self.nbytes: float = 0 if adaptive else math.inf
         self._clock = clock

@@ -1,86 +1,133 @@
-"""How large a segment's splits of work should be, going by those that have finished."""
+"""How large a segment's tasks should be, going by those that have finished.
+
+A task should take long enough to dwarf the cost of its messages, and be short enough that all
+workers finish an epoch together. So tasks start with one input, and grow until they take about
+`TASK_SECONDS`. In the middle of a long epoch they grow further. Where bytes are the limit, they
+stay small enough for the processor's cache, or for one step.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
+from headrace.scheduler.flow.tuning import Tuning
 from headrace.support.fixed_cost import FixedCost
 
-# Long enough to dwarf the cost of a message, and short enough to keep all workers busy.
 TASK_SECONDS = 0.02
+LONGEST_TASK_SECONDS = 0.1
 LARGEST_SPLIT = 65_536
 
-# Once an epoch has had this much work, a longer wait for its last split no longer shows.
+# Once an epoch has had this much work, a longer wait for its last task no longer shows. A task may
+# then take this share of the work so far.
 LONG_EPOCH_SECONDS = 1.0
 LONG_TASK_SHARE = 0.045
-LONGEST_TASK_SECONDS = 0.1
 
-# Where the last epoch tells how much is left, they grow sooner, and shrink towards the end.
-_SHARE_OF_REST = 0.5
+# Where the last epoch tells how much is left, tasks grow sooner, and shrink towards the end.
+SHARE_OF_REST = 0.5
 
-# Larger splits need fresh pages, which are slow, so they grow with the bytes made so far.
-_FRESH_SHARE = 1 / 20
+# A step has time for a task that turns out slower than was thought.
+LEAST_STEP_SECONDS = 3 * TASK_SECONDS
+STEP_SLACK = 1.4
 
-_MEMORY = 0.7
-_FAR_SLOWER = 4
+# A stream's step takes this long, and twice as much more for each block that is in the buffer.
+STREAM_STEP_SECONDS = 0.01
+
+# A task may have so many times the inputs of the last. A new epoch starts at a part of that.
+GROWTH = 4
+RESTART_PART = 8
+
+# An element is large if a block holds fewer than this many. Its task may fill this much of a step.
+FEW_ELEMENTS = 8
+STEP_FILL = 0.75
+
+# Larger tasks need fresh pages, which are slow, so they grow with the bytes made so far.
+FRESH_SHARE = 1 / 20
+
+# Each task that finishes leaves this much weight to those before it.
+FADE = 0.7
+
+FAR_SLOWER = 4
 
 
 class TaskSizer:
-    """Sums that fade, so that a large split counts for more than a small one."""
+    """It keeps sums that fade, so that a large task counts for more than a small one.
 
-    def __init__(self) -> None:
+    `workers` tells how many there are now. Its own seconds are divided by the tuning's stretch.
+    """
+
+    def __init__(self, tuning: Tuning, workers: Callable[[], int]) -> None:
+        self._tuning = tuning
+        self._workers = workers
         self._inputs = self._outputs = self._seconds = self._bytes = 0.0
         self._ceiling = 1
         self._all_bytes = 0
         self._epoch_seconds = self._last_epoch_seconds = 0.0
-        self._workers = 1
         self._slow_in_a_row = 0
         self._fixed_cost: FixedCost | None = None
 
-    def restart(self, workers: int, *, has_fixed_cost: bool = False) -> None:
-        """An epoch's first elements should not wait for a full split."""
-        self._ceiling = max(1, self._ceiling // 8)
+    def restart(self, *, has_fixed_cost: bool = False) -> None:
+        """An epoch's first elements should not wait for a full task."""
+        self._ceiling = max(1, self._ceiling // RESTART_PART)
         self._epoch_seconds, self._last_epoch_seconds = 0.0, self._epoch_seconds
-        self._workers = workers
         if has_fixed_cost:
             self._fixed_cost = self._fixed_cost or FixedCost()
 
     def record(self, inputs: int, outputs: int, seconds: float, nbytes: int) -> None:
+        seconds /= self._stretch
         if self._fixed_cost is not None:
             self._fixed_cost.record(inputs, seconds, nbytes)
         seconds = self._believed(inputs, seconds)
-        self._inputs = self._inputs * _MEMORY + inputs
-        self._outputs = self._outputs * _MEMORY + outputs
-        self._seconds = self._seconds * _MEMORY + seconds
-        self._bytes = self._bytes * _MEMORY + nbytes
-        self._ceiling = min(LARGEST_SPLIT, max(self._ceiling // 2, 4 * inputs))
+        self._inputs = self._inputs * FADE + inputs
+        self._outputs = self._outputs * FADE + outputs
+        self._seconds = self._seconds * FADE + seconds
+        self._bytes = self._bytes * FADE + nbytes
+        self._ceiling = min(LARGEST_SPLIT, max(self._ceiling // 2, GROWTH * inputs))
         self._epoch_seconds += seconds
         self._all_bytes += nbytes
 
     def _believed(self, inputs: int, seconds: float) -> float:
-        """One pause, as of a throttled container, slows a split in each worker and tells nothing."""
+        """One pause, as of a throttled container, slows a task in each worker and tells nothing."""
         if not self._inputs:
             return seconds
-        usual = max(self.seconds, inputs * self._seconds / self._inputs)
-        self._slow_in_a_row = self._slow_in_a_row + 1 if seconds > _FAR_SLOWER * usual else 0
-        return usual if 0 < self._slow_in_a_row <= self._workers else seconds
+        usual = max(self._task_seconds, inputs * self._seconds / self._inputs)
+        self._slow_in_a_row = self._slow_in_a_row + 1 if seconds > FAR_SLOWER * usual else 0
+        return usual if 0 < self._slow_in_a_row <= self._workers() else seconds
 
     @property
-    def seconds(self) -> float:
-        """How long a split should take now."""
+    def _stretch(self) -> float:
+        return self._tuning.stretch(self._workers())
+
+    @property
+    def _task_seconds(self) -> float:
+        """How long a task should take now."""
         done, rest = self._epoch_seconds, self._last_epoch_seconds - self._epoch_seconds
-        seconds = min(done, _SHARE_OF_REST * rest / self._workers)
+        seconds = min(done, SHARE_OF_REST * rest / self._workers())
         if done > LONG_EPOCH_SECONDS:
             seconds = max(seconds, LONG_TASK_SHARE * done)
         return min(LONGEST_TASK_SECONDS, max(TASK_SECONDS, seconds))
 
+    @property
+    def step_seconds(self) -> float:
+        return max(LEAST_STEP_SECONDS, STEP_SLACK * self._task_seconds) * self._stretch
+
+    def stream_seconds(self, buffered_blocks: int, *, final: bool) -> float:
+        """How long a stream's step may take. With a buffer to live on, the consumer gains more from
+        fewer messages than from haste. Without one, the step is never stretched."""
+        if not buffered_blocks:
+            return STREAM_STEP_SECONDS
+        longest = LONGEST_TASK_SECONDS * self._stretch if final else self.step_seconds
+        return min(longest, STREAM_STEP_SECONDS * (1 + 2 * buffered_blocks) * self._stretch)
+
     def split_size(self, block_bytes: int, step_bytes: int) -> int:
         """Small elements are joined, and should stay in the cache. Large ones travel as they are.
 
-        Each bound leaves room for a split that turns out larger, which would need a second step.
+        Each bound leaves room for a task that turns out larger, which would need a second step.
         """
+        block_bytes = step_bytes if self._tuning.fills_steps else block_bytes
         nbytes = block_bytes / 2
-        if self._bytes > self._outputs * block_bytes / 8:
-            nbytes = max(nbytes, min(0.75 * step_bytes, _FRESH_SHARE * self._all_bytes))
-        room = min(self.seconds / (self._seconds + 1e-9), nbytes / (self._bytes + 1))
+        if self._bytes > self._outputs * block_bytes / FEW_ELEMENTS:
+            nbytes = max(nbytes, min(STEP_FILL * step_bytes, FRESH_SHARE * self._all_bytes))
+        room = min(self._task_seconds / (self._seconds + 1e-9), nbytes / (self._bytes + 1))
         least = self._fixed_cost.least_rows(nbytes) if self._fixed_cost else 1
         return max(1, min(self._ceiling, max(least, int(self._inputs * room))))
 
@@ -89,7 +136,7 @@ class TaskSizer:
         return self._inputs > 0
 
     def inputs_in(self, nbytes: int) -> int:
-        """How many give about `nbytes`; none until a split has finished."""
+        """How many inputs give about `nbytes`. It is 0 until a task has finished."""
         return int(nbytes * self._inputs / (self._bytes + 1))
 
     def bytes_of(self, inputs: int) -> int:

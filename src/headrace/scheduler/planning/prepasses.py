@@ -12,7 +12,7 @@ from headrace.graph.node import Node, numbered
 from headrace.graph.prepass import NeedsPrePass, PrePass
 
 if TYPE_CHECKING:
-    from headrace.scheduler.planning.planner import Assignment
+    from headrace.protocol.executor import Assignment
 
 
 class Pass(NamedTuple):

@@ -114,7 +114,7 @@ class _Probe(_StandIn):
         yield Rows([None] * len(positions), counted_keys(0, len(positions)))
 
 
-class Share:
+class MemberShare:
     """Some members of one element. Between processes, the codec keeps them pickled on their way."""
 
     def __init__(self, length: int, blocks: list[Block] | None) -> None:
@@ -144,7 +144,7 @@ class Shares(IndexedStage):
             members, inner = self._spread.members(element, run)
             own = members[len(members) * number // count : len(members) * (number + 1) // count]
             blocks = list(self.parent.read(own, inner.wanting(len(own)))) if len(own) else []
-            yield Rows([Share(len(own), blocks)], counted_keys(position, 1))
+            yield Rows([MemberShare(len(own), blocks)], counted_keys(position, 1))
 
 
 class Gather(Stage):
@@ -188,7 +188,7 @@ def _read_metered(node: Node, positions: Positions, run: Run) -> Iterator[Block]
 class _Members(_StandIn):
     """Those of one element, which are asked for once each, in their order."""
 
-    def __init__(self, original: Node, shares: list[Share]) -> None:
+    def __init__(self, original: Node, shares: list[MemberShare]) -> None:
         super().__init__(original)
         self._left: deque[Block | int] = deque()
         for share in shares:

@@ -1,50 +1,67 @@
-"""The states of a feed whose splits may overtake each other: what is left of each of them."""
+"""The states of a segment whose tasks may overtake each other.
+
+Each is a `Remainder`: a span for what the reader has not got of each task, and then the spans that
+have no task yet. Neighbouring spans that nobody has touched are joined, so it stays short.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from headrace.graph.state.columns import row
-from headrace.graph.state.records import States
-from headrace.graph.state.remainder import ANY_ORDER, InputSpan
-from headrace.protocol.messages import PackedBlock
+from headrace.graph.state.records import State, States, as_record, input_of
+from headrace.graph.state.remainder import ANY_ORDER, InputSpan, Remainder, first_span, remainders
+from headrace.protocol.packed_blocks import PackedBlock
+from headrace.scheduler.planning.segments import Segment
+from headrace.scheduler.tasks import Task
 
-if TYPE_CHECKING:
-    from headrace.scheduler.runners.runner import Task
+
+class OutOfOrder:
+    def __init__(self, segment: Segment, rest: Remainder) -> None:
+        self._segment = segment
+        self._rest = rest
+        self._without_task = rest.input_count
+        self._left: WeakKeyDictionary[Task, tuple[InputSpan, State]] = WeakKeyDictionary()
+        """What the reader has not got of each task, and the input's state where that starts."""
+
+    def add(self, task: Task) -> None:
+        self._left[task] = task.span, row(task.input_states, 0)
+        self._without_task = task.span.end
+
+    def states_of(self, packed: PackedBlock, task: Task, unread: Iterable[Task]) -> States:
+        """For a block that is about to be read. The task is then left with what follows it."""
+        own, input_states = self._left_after_each(packed, self._left[task][0])
+        last = packed.length - 1
+        self._left[task] = as_record(InputSpan, row(own, last)), row(input_states, last)
+        # A task that holds the input's error has no span.
+        others = ((each, self._left.get(each)) for each in unread)
+        left = [(own, input_states) if each is task else rest for each, rest in others if rest]
+        spans = _joined([*(span for span, _ in left), *self._rest.spans_from(self._without_task)])
+        cycle = None if self._segment.may_block else ANY_ORDER
+        return remainders(spans[0].start, left[0][1], spans, cycle)
+
+    def _left_after_each(self, packed: PackedBlock, before: InputSpan) -> tuple[InputSpan, States]:
+        """The task's span and the input's state after each of the block's elements, by column."""
+        if self._segment.may_block:
+            span = first_span(packed.states)._replace(stop=before.stop)
+            return span, input_of(packed.states).state
+        counts: Any = before.start + 1 + np.arange(packed.length)
+        states = packed.states
+        for _ in range(self._segment.layers):
+            counts, states = input_of(states)
+        return InputSpan(counts, before.stop), states
 
 
-def states_of(packed: PackedBlock, task: Task, unread: Iterable[Task], unsupplied: int) -> States:
-    """For a packed block that is about to be read. The task is then left with what follows it."""
-    feed = task.feed
-    count, state, given, inner = _input_places(packed, task)
-    last = packed.length - 1
-    task.left = InputSpan(*cast(Any, row((count, task.left.stop, given, inner), last)))
-    task.before = row(state, last)
-    tasks = [each for each in unread if each.split.outcome is None]
-    spans: list[Any] = []
-    for span in (
-        *((count, task.left.stop, given, inner) if t is task else tuple(t.left) for t in tasks),
-        *map(tuple, feed.rest.spans_from(unsupplied)),
-    ):
-        untouched = type(span[0]) is type(span[2]) is int and not span[2]
-        if spans and untouched and spans[-1][1] == span[0]:
-            spans[-1] = spans[-1][0], span[1], *spans[-1][2:]
+def _joined(spans: list[InputSpan]) -> list[InputSpan]:
+    joined: list[InputSpan] = []
+    for span in spans:
+        untouched = type(span.start) is type(span.given) is int and not span.given
+        if joined and untouched and joined[-1].stop == span.start:
+            joined[-1] = joined[-1]._replace(stop=span.stop)
         else:
-            spans.append(span)
-    before = state if tasks[0] is task else tasks[0].before
-    return spans[0][0], before, tuple(spans), None if feed.segment.expands else ANY_ORDER
-
-
-def _input_places(packed: PackedBlock, task: Task) -> Any:
-    """After each element: the input's count and state, and the place within that input."""
-    states: Any
-    segment, states = task.feed.segment, packed.states
-    if segment.expands:
-        return states[0], states[1], *states[2][0][2:]
-    count = task.left.start + 1 + np.arange(packed.length)
-    for _ in range(segment.layers):
-        count, states = states
-    return count, states, 0, None
+            joined.append(span)
+    return joined

@@ -6,22 +6,12 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from headrace.scheduler.scheduler import Usage
 from headrace.support.system import machine
 from headrace.support.system.claims import Claim
 
 # Memory is claimed in these splits, so that a claim's amount has room for any machine.
 CLAIM_BYTES = 1 << 16
-
-
-class Usage(NamedTuple):
-    nbytes: int
-    """What the loader's buffer holds."""
-
-    least_bytes: int
-    """What it would have to hold to keep its workers busy."""
-
-    workers: int
-    """How many it has, or none while it is idle."""
 
 
 class Allowance(NamedTuple):
@@ -31,7 +21,7 @@ class Allowance(NamedTuple):
     workers: int | None
 
 
-class Share:
+class MachineShare:
     """Claims what a loader uses, and works out what the other loaders leave it."""
 
     def __init__(self, sharing: machine.Sharing) -> None:
