@@ -51,7 +51,7 @@ class Job:
 
     def open(self, work: SegmentPass) -> SegmentRunner:
         segment, sizer = work.segment, self._sizers[work.segment.number]
-        sizer.restart(has_fixed_cost=segment.has_fixed_cost)
+        sizer.restart(final=work.final, has_fixed_cost=segment.has_fixed_cost)
         takes_turns = segment.kind is Kind.INTERLEAVE and segment.ordered
         kind = RoundRobinRunner if takes_turns else _RUNNERS[segment.kind]
         runner = self.runners[work.key] = kind(work, self.resources, sizer)

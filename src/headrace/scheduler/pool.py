@@ -6,14 +6,13 @@ limit if every worker is stuck in a generator.
 """
 
 import itertools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from operator import attrgetter
 
 from headrace.scheduler.events import Command, StartWorker
 from headrace.scheduler.tasks import Task, WorkerState
 
 _STEPS = attrgetter("steps")
-_LEAST_BUSY = attrgetter("steps", "last_task")
 
 
 class Pool:
@@ -54,21 +53,6 @@ class Pool:
     @property
     def has_idle(self) -> bool:
         return not all(map(_STEPS, self.workers))
-
-    def available(self) -> list[WorkerState]:
-        return [worker for worker in self.workers if worker.ready and worker.stuck_in is None]
-
-    @staticmethod
-    def least_busy(
-        able: Iterable[WorkerState], runner: Hashable, most: int, *, counts_idle: bool = False
-    ) -> WorkerState | None:
-        """Of those with fewer than `most` tasks of this runner. Unless it `counts_idle`, a task
-        that waits for credit does not count."""
-        for worker in sorted(able, key=_LEAST_BUSY):
-            own = [task for task in worker.tasks.values() if task.runner == runner]
-            if sum(counts_idle or bool(task.credits) for task in own) < most:
-                return worker
-        return None
 
     def for_generator(self, segment: int) -> WorkerState:
         """A generator runs where it did in the last epoch, since its objects' state is there."""

@@ -19,6 +19,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from headrace.graph.access import Split
@@ -93,7 +94,8 @@ class Scheduler:
             self._commands, settings.most_workers, always_has_room=tuning.always_has_room
         )
         self._allowed = events.Allowed(settings.memory, settings.most_workers)
-        self._depth = Depth(settings.adaptive, clock)
+        self._new_depth = partial(Depth, settings.adaptive, clock, pool.workers.__len__)
+        self._depth = self._new_depth()
         self._sizers = defaultdict[int, TaskSizer](lambda: TaskSizer(tuning, pool.workers.__len__))
         self._plan: Plan | Exception
         self._job: Job | None = None
@@ -126,7 +128,7 @@ class Scheduler:
         self._is_starting = True
         if event.is_new:
             self._sizers.clear()
-            self._depth, self._most_buffered = Depth(self._settings.adaptive, self._clock), 0
+            self._depth, self._most_buffered = self._new_depth(), 0
         # The parts of a concurrency cannot be dealt out again while calls are in flight.
         wanted = plan.useful_workers if plan.concurrent else min(plan.useful_workers, FIRST_WORKERS)
         self._pool.least = max(self._settings.workers or wanted, len(self._pool.workers))

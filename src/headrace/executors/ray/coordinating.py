@@ -37,9 +37,8 @@ MOST_DELIVERIES_A_REPLY = 64
 
 # A message through Ray costs many times one through a socket, so tasks are longer and larger.
 TUNING = Tuning(
-    least_stretch=5,
-    most_stretch=20,
-    workers_per_stretch=2,
+    task_seconds=0.1,
+    seconds_per_worker=0.01,
     step_bytes=96_000_000,
     fills_steps=True,
     always_has_room=False,

@@ -20,8 +20,10 @@ from dataclasses import dataclass
 SLIGHT_BYTES = 1_000_000
 SLIGHT_GROWTH = 8
 
-# Up to this size a stall is reason enough to double. Beyond it, growth must prove its worth.
+# Up to this size a stall is reason enough to double. Beyond it, growth must prove its worth. More
+# workers make more while one of them is late, so they have a part each.
 MODEST_BYTES = 96_000_000
+MODEST_BYTES_PER_WORKER = 48_000_000
 TRIAL_GROWTH = 1.5
 SPELLS_PER_TRIAL = 2  # one may be short by chance
 LEAST_SAVED_SHARE = 0.005
@@ -66,10 +68,13 @@ class Depth:
     it has been `reached`. It counts bytes too, as blocks grow many times larger during an epoch.
     """
 
-    def __init__(self, adaptive: bool, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, adaptive: bool, clock: Callable[[], float], workers: Callable[[], int] = int
+    ) -> None:
         self._factor = 1.0 if adaptive else math.inf
         self.nbytes: float = 0 if adaptive else math.inf
         self._clock = clock
+        self._workers = workers
         self._slight = True
         self._trial: _Trial | None = None
         self._failed_trials = self._spells_to_skip = 0
@@ -142,18 +147,22 @@ class Depth:
             return
         self._lowest = min(self._lowest, nbytes)
         if self._clock() - self._reviewed_at >= self._review_seconds:
-            wanted = max(MODEST_BYTES, self.nbytes - self._lowest / 2)
+            wanted = max(self._modest_bytes, self.nbytes - self._lowest / 2)
             if wanted < self.nbytes:
                 self._resize(wanted / self.nbytes, self.nbytes)
                 self._reached, self._trial, self._has_shrunk = None, None, True
             self._lowest = None
 
+    @property
+    def _modest_bytes(self) -> int:
+        return max(MODEST_BYTES, MODEST_BYTES_PER_WORKER * self._workers())
+
     def _grow_if_modest(self, nbytes: int, earlier_bytes: int) -> bool:
-        if max(self.nbytes, nbytes + earlier_bytes) >= MODEST_BYTES:
+        if max(self.nbytes, nbytes + earlier_bytes) >= self._modest_bytes:
             return False
         growth = SLIGHT_GROWTH if self._slight else 2
         self._factor *= growth
-        self.nbytes = max(self.nbytes, min(MODEST_BYTES, growth * nbytes))
+        self.nbytes = max(self.nbytes, min(self._modest_bytes, growth * nbytes))
         return True
 
     def _judge(self, spell: _DrySpell, nbytes: int) -> None:
@@ -183,7 +192,7 @@ class Depth:
             if saved >= LEAST_SAVED_SHARE * (now - since):
                 self._trial = _Trial(added, spell.shortfall)
                 # Steps in flight overshoot the depth, which must not compound.
-                is_at_depth = MODEST_BYTES <= self.nbytes < nbytes
+                is_at_depth = self._modest_bytes <= self.nbytes < nbytes
                 self._resize(TRIAL_GROWTH, self.nbytes if is_at_depth else nbytes)
                 self._reached = None
 

@@ -1,8 +1,8 @@
 """How large a segment's tasks should be, going by those that have finished.
 
 A task should take long enough to dwarf the cost of its messages, and be short enough that all
-workers finish an epoch together. So tasks start with one input, and grow until they take about
-`TASK_SECONDS`. In the middle of a long epoch they grow further. Where bytes are the limit, they
+workers finish an epoch together. So tasks start with one input, and grow until they take as long
+as the `Tuning` asks. In the middle of a long epoch they grow further. Where bytes are the limit, they
 stay small enough for the processor's cache, or for one step.
 """
 
@@ -13,23 +13,28 @@ from collections.abc import Callable
 from headrace.scheduler.flow.tuning import Tuning
 from headrace.support.fixed_cost import FixedCost
 
-TASK_SECONDS = 0.02
-LONGEST_TASK_SECONDS = 0.1
 LARGEST_SPLIT = 65_536
 
-# Once an epoch has had this much work, a longer wait for its last task no longer shows. A task may
-# then take this share of the work so far.
-LONG_EPOCH_SECONDS = 1.0
-LONG_TASK_SHARE = 0.045
+# The later segments pay for each task of an earlier one too, and a serial one cannot share that.
+EARLIER_COST_FACTOR = 2
+
+# However many workers there are, a task aims at no more than this.
+MOST_TASK_SECONDS = 2.0
+
+# Once each worker has had this much work in an epoch, a longer wait for its last task no longer
+# shows. A task may then take this share of that work, up to so many times its usual seconds.
+LONG_EPOCH_SECONDS = 0.5
+LONG_TASK_SHARE = 0.09
+LONG_TASK_FACTOR = 5
 
 # Where the last epoch tells how much is left, tasks grow sooner, and shrink towards the end.
 SHARE_OF_REST = 0.5
 
 # A step has time for a task that turns out slower than was thought.
-LEAST_STEP_SECONDS = 3 * TASK_SECONDS
+LEAST_STEP_FACTOR = 3
 STEP_SLACK = 1.4
 
-# A stream's step takes this long, and twice as much more for each block that is in the buffer.
+# A stream's step takes this long while the buffer is empty.
 STREAM_STEP_SECONDS = 0.01
 
 # A task may have so many times the inputs of the last. A new epoch starts at a part of that.
@@ -52,28 +57,28 @@ FAR_SLOWER = 4
 class TaskSizer:
     """It keeps sums that fade, so that a large task counts for more than a small one.
 
-    `workers` tells how many there are now. Its own seconds are divided by the tuning's stretch.
+    `workers` tells how many there are now.
     """
 
     def __init__(self, tuning: Tuning, workers: Callable[[], int]) -> None:
         self._tuning = tuning
         self._workers = workers
         self._inputs = self._outputs = self._seconds = self._bytes = 0.0
-        self._ceiling = 1
+        self._ceiling = self._dearness = 1
         self._all_bytes = 0
         self._epoch_seconds = self._last_epoch_seconds = 0.0
         self._slow_in_a_row = 0
         self._fixed_cost: FixedCost | None = None
 
-    def restart(self, *, has_fixed_cost: bool = False) -> None:
+    def restart(self, *, final: bool, has_fixed_cost: bool) -> None:
         """An epoch's first elements should not wait for a full task."""
         self._ceiling = max(1, self._ceiling // RESTART_PART)
         self._epoch_seconds, self._last_epoch_seconds = 0.0, self._epoch_seconds
+        self._dearness = 1 if final else EARLIER_COST_FACTOR
         if has_fixed_cost:
             self._fixed_cost = self._fixed_cost or FixedCost()
 
     def record(self, inputs: int, outputs: int, seconds: float, nbytes: int) -> None:
-        seconds /= self._stretch
         if self._fixed_cost is not None:
             self._fixed_cost.record(inputs, seconds, nbytes)
         seconds = self._believed(inputs, seconds)
@@ -94,29 +99,35 @@ class TaskSizer:
         return usual if 0 < self._slow_in_a_row <= self._workers() else seconds
 
     @property
-    def _stretch(self) -> float:
-        return self._tuning.stretch(self._workers())
+    def _least_seconds(self) -> float:
+        for_all = self._dearness * self._tuning.seconds_per_worker * self._workers()
+        return max(self._tuning.task_seconds, min(MOST_TASK_SECONDS, for_all))
 
     @property
     def _task_seconds(self) -> float:
         """How long a task should take now."""
         done, rest = self._epoch_seconds, self._last_epoch_seconds - self._epoch_seconds
-        seconds = min(done, SHARE_OF_REST * rest / self._workers())
-        if done > LONG_EPOCH_SECONDS:
-            seconds = max(seconds, LONG_TASK_SHARE * done)
-        return min(LONGEST_TASK_SECONDS, max(TASK_SECONDS, seconds))
+        workers = self._workers()
+        seconds = min(done, SHARE_OF_REST * rest / workers)
+        if done / workers > LONG_EPOCH_SECONDS:
+            seconds = max(seconds, LONG_TASK_SHARE * done / workers)
+        return max(self._least_seconds, min(seconds, LONG_TASK_FACTOR * self._tuning.task_seconds))
 
     @property
     def step_seconds(self) -> float:
-        return max(LEAST_STEP_SECONDS, STEP_SLACK * self._task_seconds) * self._stretch
+        least = LEAST_STEP_FACTOR * self._tuning.task_seconds
+        return max(least, STEP_SLACK * self._task_seconds)
 
-    def stream_seconds(self, buffered_blocks: int, *, final: bool) -> float:
-        """How long a stream's step may take. With a buffer to live on, the consumer gains more from
-        fewer messages than from haste. Without one, the step is never stretched."""
-        if not buffered_blocks:
-            return STREAM_STEP_SECONDS
-        longest = LONGEST_TASK_SECONDS * self._stretch if final else self.step_seconds
-        return min(longest, STREAM_STEP_SECONDS * (1 + 2 * buffered_blocks) * self._stretch)
+    def stream_seconds(self, streams: int, buffered_blocks: int, *, final: bool) -> float:
+        """How long a step of one of so many streams may take.
+
+        With a buffer to live on, the consumer gains more from fewer messages than from haste. So
+        each block in it adds the seconds of a task.
+        """
+        tuning = self._tuning
+        longest = LONG_TASK_FACTOR * tuning.task_seconds if final else self.step_seconds
+        seconds = min(longest, STREAM_STEP_SECONDS + buffered_blocks * tuning.task_seconds)
+        return max(seconds, tuning.seconds_per_worker * min(streams, self._workers()))
 
     def split_size(self, block_bytes: int, step_bytes: int) -> int:
         """Small elements are joined, and should stay in the cache. Large ones travel as they are.

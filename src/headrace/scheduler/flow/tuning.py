@@ -6,11 +6,12 @@ from typing import NamedTuple
 class Tuning(NamedTuple):
     """The defaults suit threads and processes on one machine."""
 
-    least_stretch: float = 1
-    most_stretch: float = 4
-    workers_per_stretch: int = 64
-    """Tasks and steps are stretched in time as workers grow in number, since one coordinator
-    hears from them all. Where a message is dear, they are stretched from the start."""
+    task_seconds: float = 0.02
+    """How long a task must take to dwarf the cost of its messages."""
+
+    seconds_per_worker: float = 0.001
+    """One coordinator hears from all workers, so a task takes at least this long for each of them.
+    It is about twice what a task costs the coordinator, which so stays half idle."""
 
     step_bytes: int = 32_000_000
     """The most that one step of a worker gives."""
@@ -20,6 +21,3 @@ class Tuning(NamedTuple):
 
     always_has_room: bool = True
     """Whether a worker that is asked for is sure to start, so that work can queue for it."""
-
-    def stretch(self, workers: int) -> float:
-        return min(self.most_stretch, max(self.least_stretch, workers / self.workers_per_stretch))

@@ -158,12 +158,17 @@ class SegmentRunner:
     # Handing out work.
 
     def schedule(self) -> None:
-        """Does whatever has become possible."""
+        """Does whatever has become possible.
+
+        Once one task has found no worker or no credit, those after it would not either. Only the
+        task that the reader comes to next may still be due.
+        """
+        has_workers = has_credit = True
         for task in sorted(self._wanting, key=_TURN):
-            if task.worker is None and not self._start(task):
+            if task.worker is None and not (has_workers := has_workers and self._start(task)):
                 continue
-            while not self._is_content(task) and self._extend_credit(task):
-                pass
+            if (has_credit or self._is_next(task)) and not self._must_wait(task):
+                has_credit &= self._top_up(task)
             if self._is_content(task):
                 self._wanting.discard(task)
 
@@ -202,15 +207,22 @@ class SegmentRunner:
         self._commands.append(Send(worker, (start, *pulls)))
         return True
 
+    def _top_up(self, task: Task) -> bool:
+        """Gives the task credit until it is content. False if a bound has stopped that."""
+        while not self._is_content(task):
+            if not self._extend_credit(task):
+                return False
+        return True
+
     def _extend_credit(self, task: Task) -> bool:
-        """Whether the task has got more, and may ask again at once."""
-        if self._must_wait(task):
-            return False
-        is_next = task is self._order[0]
+        is_next = self._is_next(task)
         need = self._need(is_next and self._is_dry(task), self.segment.ordered and not is_next)
         if elements := self.window.allowance(need):
             self._grant(task, elements)
         return bool(elements)
+
+    def _is_next(self, task: Task) -> bool:
+        return task is self._order[0]
 
     def _must_wait(self, task: Task) -> bool:
         """An iterator may block its worker until the consumer has had a later segment's task."""

@@ -8,6 +8,7 @@ saved state has left, and the first of them carries what its stages had saved.
 from __future__ import annotations
 
 from collections import deque
+from operator import attrgetter
 
 from headrace.graph.access import Split
 from headrace.graph.reordering import remainder_at
@@ -16,12 +17,10 @@ from headrace.graph.state.remainder import InputSpan, Remainder
 from headrace.protocol.messages import Output
 from headrace.protocol.packed_blocks import FATAL, PackedBlock
 from headrace.scheduler.events import CutSplit, StartSource, StopSource
+from headrace.scheduler.flow.task_sizer import EARLIER_COST_FACTOR
 from headrace.scheduler.runners.base import SegmentRunner
 from headrace.scheduler.runners.out_of_order import OutOfOrder
 from headrace.scheduler.tasks import Task, WorkerState
-
-# The next segment pays for each split too, and a serial one cannot share that cost among workers.
-EARLIER_SPLITS_ARE_LARGER = 2
 
 # A concurrent split has between these parts of a worker's calls: one in so many.
 LEAST_CALLS_PART = 4
@@ -29,6 +28,8 @@ MOST_CALLS_PART = 2
 
 # Before the size of a result is known, so many times the concurrency are asked for.
 FIRST_CALLS_PER_PLACE = 2
+
+LEAST_BUSY = attrgetter("steps", "last_task")
 
 
 class ParallelRunner(SegmentRunner):
@@ -78,7 +79,7 @@ class ParallelRunner(SegmentRunner):
         allowed = self.window.allowance(self._need(not self._order and self._is_starved, behind))
         if not allowed:
             return None
-        block_bytes = self._block_bytes * (1 if self._final else EARLIER_SPLITS_ARE_LARGER)
+        block_bytes = self._block_bytes * (1 if self._final else EARLIER_COST_FACTOR)
         most = allowed if self.segment.exact else self._sizer.inputs_for(allowed)
         return min(self._split_size(block_bytes), most), allowed
 
@@ -110,23 +111,24 @@ class ParallelRunner(SegmentRunner):
             self._commands.append(StopSource(self.key))
 
     def _worker_for(self, task: Task) -> WorkerState | None:
-        # With many workers, most calls end at this test.
-        content = len(self._running) - len(self._wanting)
-        if content < self._tasks_per_worker * len(self._pool.workers) or self._pool.has_idle:
-            able, most, idle = self._able_workers(), self._tasks_per_worker, self.segment.may_block
-            if worker := self._pool.least_busy(able, self.key, most, counts_idle=idle):
-                return worker
-        if spare := self._pool.spare_for(self.key):
-            return spare
+        if worker := self._free_worker() or self._pool.spare_for(self.key):
+            return worker
         self._resources.lacks_workers = self._resources.is_held_back = True
         return None
 
-    @property
-    def _tasks_per_worker(self) -> int:
-        return self.steps_per_worker
+    def _free_worker(self) -> WorkerState | None:
+        """The least busy that lacks a step of this runner. A task with no credit does not count."""
+        most, content = self.steps_per_worker, len(self._running) - len(self._wanting)
+        if content >= most * len(self._pool.workers) and not self._pool.has_idle:
+            return None  # With many workers, this saves most searches.
+        for worker in sorted(self._able_workers(), key=LEAST_BUSY):
+            tasks = worker.tasks.values()
+            if sum(task.runner == self.key and bool(task.credits) for task in tasks) < most:
+                return worker
+        return None
 
     def _able_workers(self) -> list[WorkerState]:
-        return self._pool.available()
+        return [each for each in self._pool.workers if each.ready and each.stuck_in is None]
 
     def on_output(self, task: Task, output: Output) -> None:
         super().on_output(task, output)
@@ -198,10 +200,11 @@ class ExpansionRunner(ParallelRunner):
         wanted = super()._next_split()
         return wanted and (wanted[0], 0)
 
-    @property
-    def _tasks_per_worker(self) -> int:
+    def _free_worker(self) -> WorkerState | None:
         """Iterators may share their worker's simulator, so each worker has one open."""
-        return 1
+        taken = {task.worker for task in self._running}
+        free = (worker for worker in self._able_workers() if worker not in taken)
+        return min(free, key=LEAST_BUSY, default=None)
 
     def _is_content(self, task: Task) -> bool:
         return len(task.credits) >= (self.steps_per_worker if task.made else 1)

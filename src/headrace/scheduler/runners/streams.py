@@ -35,7 +35,9 @@ class _StreamRunner(SegmentRunner):
 
     @property
     def _step_seconds(self) -> float:
-        return self._sizer.stream_seconds(self._budget.buffered_blocks, final=self._final)
+        return self._sizer.stream_seconds(
+            self.streams, self._budget.buffered_blocks, final=self._final
+        )
 
     def _start(self, task: Task) -> bool:
         is_started = super()._start(task)
@@ -131,23 +133,16 @@ class InterleaveRunner(_StreamRunner, ExpansionRunner):
         is_far_ahead = len(task.credits) + len(task.blocks) >= MOST_BLOCKS_PER_STREAM
         return is_far_ahead or super()._is_content(task)
 
-    def _is_next(self, task: Task) -> bool:
-        return task is self._order[0]
-
-    def _extend_credit(self, task: Task) -> bool:
+    def _top_up(self, task: Task) -> bool:
         """One pull at a time, so that each stream gets its turn."""
-        due = self._is_next(task) and self._is_dry(task)
         self._has_opened_all |= self._has_all_tasks or len(self._running) >= self.segment.cycle
         # Under a `size`, the first streams would use up the share of those that are yet to open.
-        may_ask = due or self._has_opened_all or self._budget.size is None
-        if may_ask and not self._must_wait(task):
-            need = self._need(due, behind=False)
-            if elements := self.window.allowance(need):
-                self._grant(task, elements)
-        return False
+        is_fair = self._has_opened_all or self._budget.size is None
+        is_due = self._is_next(task) and self._is_dry(task)
+        return self._is_content(task) or ((is_fair or is_due) and self._extend_credit(task))
 
     def _need(self, due: bool, behind: bool) -> Need:
-        return super()._need(due, behind)._replace(side_by_side=True)
+        return super()._need(due, behind=False)._replace(side_by_side=True)
 
     def _take(self, task: Task) -> PackedBlock:
         if not task.done:  # It is now the last in line for credit.
