@@ -49,7 +49,7 @@ _LATE = {
     "TrainerMixin": "integrations.trainers.transformers",
     "DataLoader": "integrations.pytorch.data_loader",
 }
-_plugins.modules["targets"] = "headrace.integrations.targets"
+_plugins.modules["targets"] = "headrace.integrations.transfers.targets"
 _disk_cache.extensions.append("headrace.episodes.on_disk")
 
 if _typing.TYPE_CHECKING:

@@ -147,7 +147,7 @@ def test_bad_targets(monkeypatch):
         list(torch.utils.data.DataLoader(data.prefetch()))
     with pytest.raises(hr.DataError, match="field 'x', but got float128"):
         load(hr.source([{"x": np.ones(1, np.longdouble)}]), workers=0, to="torch")
-    for name, module in {"torch": "pytorch.transfers", "jax": "jax"}.items():
+    for name, module in {"torch": "transfers.torch_tensors", "jax": "transfers.jax"}.items():
         monkeypatch.setitem(sys.modules, name, None)
         monkeypatch.delitem(sys.modules, f"headrace.integrations.{module}", raising=False)
         monkeypatch.delattr(f"headrace.integrations.{module}", raising=False)

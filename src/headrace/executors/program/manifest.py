@@ -19,7 +19,7 @@ SUBCLASSES = "subclasses"
 """The key of the classes that the pipeline's code finds only by `__subclasses__()`, if it does."""
 
 
-class Record(NamedTuple):
+class PickleRecord(NamedTuple):
     data: bytes
     """Two pickles: how to make the object, and how to fill it. So records may form cycles."""
 
@@ -30,7 +30,7 @@ class Record(NamedTuple):
     """The blob with its long containers, in one pickle, so that they may share elements."""
 
 
-class Extent(NamedTuple):
+class BlobExtent(NamedTuple):
     """Where a blob lies. A blob is a large buffer, of which all workers map one copy."""
 
     file: bytes
@@ -45,7 +45,7 @@ class Constant(NamedTuple):
     """As bytes, 1, 1.0 and True differ, and NaN equals itself."""
 
 
-class Pickled(NamedTuple):
+class InRecord(NamedTuple):
     """A variable whose value is a record."""
 
     key: Key
@@ -72,16 +72,16 @@ class Missing(NamedTuple):
     """Whether the trainer's is known to differ from the one that a worker's import makes."""
 
 
-Value: TypeAlias = Constant | Pickled | Parts | Missing
+Value: TypeAlias = Constant | InRecord | Parts | Missing
 
 
-class Origin(NamedTuple):
+class ModuleOrigin(NamedTuple):
     file: str
     folders: list[str] | None
     """Of a package's modules."""
 
 
-class Sharing(enum.Enum):
+class DrawnBy(enum.Enum):
     """Who draws from a random generator that the program keeps."""
 
     WORKERS = enum.auto()
@@ -89,8 +89,8 @@ class Sharing(enum.Enum):
 
 
 class Manifest(NamedTuple):
-    records: dict[Key, Record]
-    blobs: dict[Key, Extent]
+    records: dict[Key, PickleRecord]
+    blobs: dict[Key, BlobExtent]
     variables: dict[str, dict[Slot, Value]]
     """By module. A script's, which no worker imports, are those that its functions name."""
 
@@ -98,7 +98,7 @@ class Manifest(NamedTuple):
     """By module, marshalled, since a worker imports few of them."""
 
     settings: dict[str, bytes]
-    origins: dict[str, Origin]
+    origins: dict[str, ModuleOrigin]
     plugins: list[str]
     """Modules that the program imports only for what that registers."""
 
@@ -111,7 +111,7 @@ class Manifest(NamedTuple):
     counters: frozenset[Slot]
     """The attributes in which only workers count, each with the name of its class."""
 
-    generators: dict[Key, tuple[Sharing, int]]
+    generators: dict[Key, tuple[DrawnBy, int]]
     """Those that need a stream of their own in each worker, each with a salt."""
 
     keeps_global_draws: int | None
@@ -130,7 +130,7 @@ class Shipment(NamedTuple):
     """All that must be at hand before it is opened."""
 
     segments: int
-    changes: dict[Key, Record]
+    changes: dict[Key, PickleRecord]
     """Records to take in place of the manifest's. Between most epochs, only a few differ."""
 
 

@@ -20,19 +20,19 @@ from typing import Any
 
 import numpy as np
 
-from headrace.executors.program.draws import Draws
+from headrace.executors.program.counters import WorkerCounters
+from headrace.executors.program.draws.branching import GeneratorStreams
 from headrace.executors.program.manifest import (
     PLAN,
     SUBCLASSES,
     Constant,
+    InRecord,
     Key,
     Manifest,
-    Pickled,
     Shipment,
     Slot,
 )
 from headrace.executors.program.modules import imports, libraries, variables
-from headrace.executors.program.modules.counters import Counters
 from headrace.executors.program.modules.settings import SETTINGS
 from headrace.executors.program.objects import classes, rebuilding
 from headrace.support import pickling
@@ -45,16 +45,16 @@ class Replica:
     """`in_pool` is false for the coordinator's."""
 
     def __init__(self, *, in_pool: bool) -> None:
-        self.draws = Draws(in_pool=in_pool)
-        self._counters = Counters()
+        self.draws = GeneratorStreams(in_pool=in_pool)
+        self._counters = WorkerCounters()
         self._manifest: Manifest | None = None
         self._written: dict[bytes, Manifest] = {}
         self._files: dict[bytes, MemoryFile] = {}
         self._views: dict[bytes, np.ndarray[Any, Any]] = {}
         self._objects: dict[Key, Any] = {}
         self._cells: dict[Key, CellType] = {}
-        self._modules: dict[str, variables.Variables] = {}
-        self._private: dict[str, variables.Variables] = {}
+        self._modules: dict[str, variables.ModuleVariables] = {}
+        self._private: dict[str, variables.ModuleVariables] = {}
         """The globals of functions whose module is a script, or is not imported."""
 
         self._constants: dict[str, bytes] = {}
@@ -109,7 +109,9 @@ class Replica:
         for name in modules:
             if (name in manifest.variables or name in self._modules) and name in sys.modules:
                 if name not in self._modules:
-                    self._modules[name] = variables.Variables(vars(sys.modules[name]), self.value)
+                    self._modules[name] = variables.ModuleVariables(
+                        vars(sys.modules[name]), self.value
+                    )
                 self._modules[name].set_all(manifest.variables.get(name, {}))
 
     def _class_of(self, token: int) -> type:
@@ -122,7 +124,7 @@ class Replica:
         made = self._objects.get(key, _UNSET)
         if made is not _UNSET:
             return made
-        unpickler = _Unpickler(self, key)
+        unpickler = _RecordUnpickler(self, key)
         create, arguments = unpickler.load()
         if key in self._objects:  # An import that this has set off needed it too.
             return self._objects[key]
@@ -163,7 +165,7 @@ class Replica:
             name = module.partition(" ")[0]
             package = name.rpartition(".")[0]
             known = {"__name__": name, "__package__": package, "__builtins__": vars(builtins)}
-            self._private[module] = variables.Variables(known, self.value)
+            self._private[module] = variables.ModuleVariables(known, self.value)
         return self._private[module].namespace
 
     def provide(self, namespace: dict[str, Any], module: str, names: tuple[str, ...]) -> None:
@@ -174,11 +176,11 @@ class Replica:
                 slots.append(("", "hash"))
             self._provide(private, module, slots)
 
-    def _provide(self, private: variables.Variables, module: str, slots: list[Slot]) -> None:
+    def _provide(self, private: variables.ModuleVariables, module: str, slots: list[Slot]) -> None:
         values = self.manifest.variables.get(module, {})
         for slot in slots:
             value = values.get(slot)
-            if isinstance(value, Constant | Pickled) or (value is not None and " " in module):
+            if isinstance(value, Constant | InRecord) or (value is not None and " " in module):
                 private.set(slot, value, strict=" " in module)
             elif " " not in module:  # Only the import can make it.
                 private.borrow(slot, importlib.import_module(module))
@@ -215,7 +217,7 @@ class Unopened:
         return values
 
 
-class _Unpickler(pickle.Unpickler):
+class _RecordUnpickler(pickle.Unpickler):
     def __init__(self, replica: Replica, key: Key) -> None:
         self._record = replica.manifest.records[key]
         super().__init__(io.BytesIO(self._record.data))

@@ -11,26 +11,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.executors.program import lazy_draws
-from headrace.executors.program.bytecode import numbering, resets, writes
+from headrace.executors.program.bytecode import resets, writes
+from headrace.executors.program.checks import lazy_draws, numbering
 from headrace.executors.program.manifest import (
     PLAN,
     SUBCLASSES,
     Constant,
+    DrawnBy,
+    InRecord,
     Key,
     Manifest,
     Parts,
-    Pickled,
-    Record,
-    Sharing,
+    PickleRecord,
     Shipment,
     Value,
 )
 from headrace.executors.program.modules import imports, libraries, settings
 from headrace.executors.program.objects import classes, generators, memos, reducing
-from headrace.executors.program.records.packing import Knowledge, Packer
-from headrace.executors.program.rest import Rest
-from headrace.executors.program.survey import Survey, Variable
+from headrace.executors.program.records.recorder import RecordCache, Recording
+from headrace.executors.program.survey.code import CodeSurvey, Variable
+from headrace.executors.program.survey.unnamed import UnnamedVariables
 from headrace.graph.access import is_generator
 from headrace.graph.interfaces import Sharding, user_sources
 from headrace.graph.node import Node
@@ -65,9 +65,9 @@ class Sender:
     def __init__(self, *, remote: bool, most_workers: int) -> None:
         self._remote, self._most_workers = remote, most_workers
         self._number = next(_loaders)
-        self._known = Knowledge()
+        self._known = RecordCache()
         self._written: tuple[Manifest, MemoryFile] | None = None
-        self._rest: Rest | None = None
+        self._rest: UnnamedVariables | None = None
         self._sent: _Snapshot | None = None
         self._unpicklable: dict[Variable, tuple[Any, bool]] = {}
         self._salts: dict[Key, int] = {}
@@ -91,7 +91,7 @@ class Sender:
         try:
             snapshot = self._snapshot(plan, pipeline)
         except BaseException:
-            self._known, self._rest = Knowledge(), None  # They may name unwritten blobs.
+            self._known, self._rest = RecordCache(), None  # They may name unwritten blobs.
             raise
         del kept
         if self._sent is None:
@@ -106,7 +106,7 @@ class Sender:
             self.shipment = Shipment(file.token, list(self.files), len(plan.programs), changes)
         return changed
 
-    def _write(self, manifest: Manifest) -> tuple[MemoryFile, dict[Key, Record]]:
+    def _write(self, manifest: Manifest) -> tuple[MemoryFile, dict[Key, PickleRecord]]:
         if self._written is not None:
             old, file = self._written
             changes = {
@@ -125,19 +125,19 @@ class Sender:
         roots[PLAN] = plan._replace(programs=[])
         modules = libraries.scan_modules()
         writes.scan(modules.own)
-        packer, survey = self._pack(roots, pipeline, modules)
+        recording, survey = self._pack(roots, pipeline, modules)
         run_by_workers = survey.run_by_workers()
-        self._mark_resets(packer, survey, run_by_workers)
+        self._mark_resets(recording, survey, run_by_workers)
         self._unpicklable = survey.unpicklable
         variables = (each for values in survey.variables.values() for each in values.values())
-        holds = {key: record.holds for key, record in packer.records.items()}
+        holds = {key: record.holds for key, record in recording.records.items()}
         used = _reached([*roots, SUBCLASSES, *_keys_in(variables)], holds)
-        self._forget_all_but(used, packer)
+        self._forget_all_but(used, recording)
         graph = {
             key: {*holds.get(key, ()), *survey.reads.get(key, ())}
             for key in {*holds, *survey.reads}
         }
-        objects = {key: value for key, value in packer.objects.items() if key in used}
+        objects = {key: value for key, value in recording.objects.items() if key in used}
         # Each rank makes all of a stream that it shards, and must find it as the others do.
         stages = pipeline.walk()
         rank = (
@@ -147,7 +147,7 @@ class Sender:
         )
         run_once = [plan.assignments[n.number].segment for n in pipeline.walk() if is_generator(n)]
         manifest = Manifest(
-            records={key: record for key, record in packer.records.items() if key in used},
+            records={key: record for key, record in recording.records.items() if key in used},
             blobs=self._known.blobs.keep(used),
             variables=dict(survey.variables),
             library_constants=modules.constants,
@@ -162,33 +162,33 @@ class Sender:
                 if type(value) is memos.Memoised and reducing.is_own(value)
             },
             counters=frozenset(survey.counters),
-            generators=self._generators(objects, graph, packer, list(roots), run_once),
+            generators=self._generators(objects, graph, recording, list(roots), run_once),
             keeps_global_draws=min(run_once, default=None),
             rank=0 if rank is None else rank.number,
             loader=self._number,
         )
-        if self._most_workers > 1 and (blanks := {*packer.blanks, *survey.blanks}):
+        if self._most_workers > 1 and (blanks := {*recording.blanks, *survey.blanks}):
             spread = _reached(roots.keys() - _run_alone(run_once), graph)
             numbering.refuse([f for f in run_by_workers if ("code", id(f)) in spread], blanks)
         if manifest.generators:
-            lazy_draws.refuse(packer.generator_holders, run_by_workers, set(manifest.generators))
-        files = {file.token: file for key, file in packer.files.items() if key in used}
+            lazy_draws.refuse(recording.generator_holders, run_by_workers, set(manifest.generators))
+        files = {file.token: file for key, file in recording.files.items() if key in used}
         return _Snapshot(manifest, files, _reached(roots, graph), objects)
 
     def _pack(
-        self, roots: dict[Key, Any], pipeline: Node, modules: libraries.Modules
-    ) -> tuple[Packer, Survey]:
+        self, roots: dict[Key, Any], pipeline: Node, modules: libraries.LoadedModules
+    ) -> tuple[Recording, CodeSurvey]:
         lists = [source.dataset for source in user_sources(pipeline)]
         elements = {id(each): each for each in lists if type(each) in (list, tuple) and each}
         while True:
-            packer = Packer(self._known, elements)
-            survey = Survey(packer, self._unpicklable)
+            recording = Recording(self._known, elements)
+            survey = CodeSurvey(recording, self._unpicklable)
             try:
                 for key, root in roots.items():
-                    packer.add_omitting(key, root, engine=True)
+                    recording.add_omitting(key, root, engine=True)
                 survey.follow_code()
                 if subclasses := survey.subclasses():
-                    packer.add(SUBCLASSES, subclasses)
+                    recording.add(SUBCLASSES, subclasses)
                     survey.follow_code()
                 survey.refuse_omissions_in_use()
             except Exception as error:
@@ -197,43 +197,45 @@ class Sender:
                 if module in sys.modules:
                     survey.add(None, module, ("", name), getattr(sys.modules[module], name, None))
             survey.add_patches()
-            if packer.found_sharing:
+            if recording.found_sharing:
                 self._rest = None
                 continue
             survey.judge_the_missing()
-            if self._rest is None or not self._rest.add_if_unchanged(packer, survey, modules):
-                self._rest = Rest(packer, survey, modules)
-            if not packer.found_sharing:
-                return packer, survey
+            if self._rest is None or not self._rest.add_if_unchanged(recording, survey, modules):
+                self._rest = UnnamedVariables(recording, survey, modules)
+            if not recording.found_sharing:
+                return recording, survey
             self._rest = None
 
-    def _mark_resets(self, packer: Packer, survey: Survey, functions: list[Any]) -> None:
+    def _mark_resets(self, recording: Recording, survey: CodeSurvey, functions: list[Any]) -> None:
         """Makes their records differ from the last. Neither pickle nor marshal reads the mark."""
         mark = str(next(self._snapshots)).encode()
-        for name in resets.names_reset({*packer.blanks, *survey.blanks}, functions):
-            for key in packer.blanks[name] | survey.blanks[name]:
-                if (record := packer.records.get(key)) is not None:
-                    packer.records[key] = record._replace(data=record.data + mark)
+        for name in resets.names_reset({*recording.blanks, *survey.blanks}, functions):
+            for key in recording.blanks[name] | survey.blanks[name]:
+                if (record := recording.records.get(key)) is not None:
+                    recording.records[key] = record._replace(data=record.data + mark)
             for module, slot, _ in survey.blanks[name]:
                 if isinstance(value := survey.variables[module].get(slot), Constant):
                     survey.variables[module][slot] = Constant(value.marshalled + mark)
 
-    def _forget_all_but(self, used: set[Key], packer: Packer) -> None:
+    def _forget_all_but(self, used: set[Key], recording: Recording) -> None:
         known = self._known
-        known.shared = {key: each for key, each in known.shared.items() if key in packer.objects}
+        known.shared = {key: each for key, each in known.shared.items() if key in recording.objects}
         known.contents = {key: each for key, each in known.contents.items() if key in used}
-        known.lists = {key: each for key, each in known.lists.items() if key in packer.digested}
-        known.arrays = {key: each for key, each in known.arrays.items() if key in packer.digested}
-        packer.owners.clear()
+        known.lists = {key: each for key, each in known.lists.items() if key in recording.digested}
+        known.arrays = {
+            key: each for key, each in known.arrays.items() if key in recording.digested
+        }
+        recording.owners.clear()
 
     def _generators(
         self,
         objects: dict[Key, Any],
         graph: dict[Key, set[Key]],
-        packer: Packer,
+        recording: Recording,
         roots: list[Key],
         run_once: list[int],
-    ) -> dict[Key, tuple[Sharing, int]]:
+    ) -> dict[Key, tuple[DrawnBy, int]]:
         """One that only one generator function or serial stage uses draws as in the plain loop."""
         keys = [key for key, value in objects.items() if generators.is_generator(value)]
         self._salts = {key: self._salts[key] for key in keys if key in self._salts}
@@ -241,8 +243,8 @@ class Sender:
             return {}
         alone = _run_alone(run_once)
         reached = {root: _reached([root], graph) for root in roots}
-        beside_elements = _reached(roots, graph | {key: set() for key in packer.elements})
-        holders = Counter(key for record in packer.records.values() for key in record.holds)
+        beside_elements = _reached(roots, graph | {key: set() for key in recording.elements})
+        holders = Counter(key for record in recording.records.values() for key in record.holds)
         found = {}
         for key in keys:
             if key not in self._salts:
@@ -250,7 +252,7 @@ class Sender:
             users = [root for root in roots if key in reached[root]]
             if len(users) != 1 or users[0] not in alone:
                 of_one = bool(users) and key not in beside_elements and holders[key] == 1
-                found[key] = Sharing.ONE_ELEMENT if of_one else Sharing.WORKERS, self._salts[key]
+                found[key] = DrawnBy.ONE_ELEMENT if of_one else DrawnBy.WORKERS, self._salts[key]
         return found
 
 
@@ -299,7 +301,7 @@ def _reached(starts: Iterable[Key], edges: dict[Key, Any]) -> set[Key]:
 
 def _keys_in(values: Iterable[Value]) -> Iterable[Key]:
     for value in values:
-        if isinstance(value, Pickled):
+        if isinstance(value, InRecord):
             yield value.key
         elif isinstance(value, Parts):
             yield from _keys_in(value.parts.values())
@@ -326,10 +328,10 @@ def _pickled(values: dict[str, Any]) -> dict[str, bytes]:
 
 def _culprit(pipeline: Node) -> str:
     for node in pipeline.walk():
-        packer = Packer(Knowledge(), {})
+        recording = Recording(RecordCache(), {})
         try:
-            packer.add_omitting(PLAN, node.with_inputs(), engine=True)
-            survey = Survey(packer, {})
+            recording.add_omitting(PLAN, node.with_inputs(), engine=True)
+            survey = CodeSurvey(recording, {})
             survey.follow_code()
             survey.refuse_omissions_in_use()
         except Exception:

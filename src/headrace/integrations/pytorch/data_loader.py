@@ -15,10 +15,10 @@ else:
 
 from headrace.diagnosis.stats import Stats
 from headrace.integrations.pytorch import changes, draws, own_states, states
-from headrace.integrations.pytorch.epoch import Epoch, Seeds
-from headrace.integrations.pytorch.fetching import Place
+from headrace.integrations.pytorch.epoch import EpochProgress, EpochSeeds
+from headrace.integrations.pytorch.fetching import WorkerPosition
 from headrace.integrations.pytorch.iterator import BatchIterator
-from headrace.integrations.pytorch.pool import Pool
+from headrace.integrations.pytorch.pool import WorkerGroup
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -45,7 +45,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     """
 
     # Lightning sets this to None to end the persistent workers of any DataLoader.
-    _iterator: Pool | None  # type: ignore[assignment]
+    _iterator: WorkerGroup | None  # type: ignore[assignment]
 
     _takes_looks = True
     """Whether a loaded state holds on after an iterator that gave one batch and was dropped."""
@@ -87,13 +87,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         )
         self.num_workers = whole_number(num_workers, "num_workers", 0)
         self.in_order = in_order  # which older versions of torch do not take
-        self._latest_epoch: Epoch | None = None
+        self._latest_epoch: EpochProgress | None = None
         """That of the latest iterator."""
 
         self._loaded_state: dict[str, Any] | None = None
         self._used_state: dict[str, Any] | None = None
         self._digest_at_load: int | None = None
-        self._latest_pool: Pool | None = None
+        self._latest_pool: WorkerGroup | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "_iterator" and vars(self).get(name) not in (None, value):
@@ -121,7 +121,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def _batches_from_the_first_next(self) -> Iterator[Any]:
         yield from self._get_iterator()
 
-    def _next_epoch(self) -> Epoch:
+    def _next_epoch(self) -> EpochProgress:
         before, used, self._used_state = self._latest_epoch, self._used_state, None
         was_a_look = before is not None and before.was_a_look
         if self._loaded_state is not None:
@@ -131,7 +131,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if self._loaded_state is not None:
             epoch = self._resumed(self._loaded_state)
         else:
-            epoch = Epoch(self, 0 if before is None else before.number + (not was_a_look))
+            epoch = EpochProgress(self, 0 if before is None else before.number + (not was_a_look))
             is_kept = self.persistent_workers and before is not None
             epoch.begin(self, before.seeds if before and is_kept else None)
             if before is not None and (is_kept or not self.num_workers):
@@ -185,7 +185,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """
         if state_dict == {}:  # as in torchdata
             return
-        blank = Epoch(self, 0)
+        blank = EpochProgress(self, 0)
         state = states.checked(self, state_dict, blank)
         is_own_rank = states.is_of_this_rank(state)
         if state["phase"] != states.WITHIN:
@@ -206,7 +206,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         >>> [(stage.name, stage.elements_out) for stage in loader.stats().stages]
         [('dataset', 3), ('collate_fn', 3)]
         """
-        return (self._latest_pool or Pool(self, lasts=False)).stats()
+        return (self._latest_pool or WorkerGroup(self, lasts=False)).stats()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no workers, and is at the start."""
@@ -223,13 +223,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if self._loaded_state is not None:
             return dict(self._loaded_state)
         if (epoch := self._latest_epoch) is None:
-            epoch = Epoch(self, -1)
+            epoch = EpochProgress(self, -1)
             epoch.has_ended = True
         return states.write(self, epoch, **options)
 
-    def _resumed(self, state: dict[str, Any]) -> Epoch:
-        epoch = Epoch(self, state["epoch"])
-        epoch.seeds = Seeds(*state["seeds"])
+    def _resumed(self, state: dict[str, Any]) -> EpochProgress:
+        epoch = EpochProgress(self, state["epoch"])
+        epoch.seeds = EpochSeeds(*state["seeds"])
         if state["phase"] == states.SPENT or state["progress"].get("taken"):
             self._restore_the_dataset(state)  # again, since `set_epoch` may have reseeded it
         if state["phase"] == states.WITHIN:
@@ -250,9 +250,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         for snapshot in filter(None, state["snapshots"]):
             if state["phase"] != states.WITHIN or not snapshot["batches"]:
                 own_states.load(self.dataset, snapshot["own"])
-            draws.Held(self.dataset).restore(snapshot["held"])
+            draws.OrderState(self.dataset).restore(snapshot["held"])
 
-    def _pool_for(self, epoch: Epoch) -> Pool:
+    def _pool_for(self, epoch: EpochProgress) -> WorkerGroup:
         """The persistent workers, if they are for `epoch` and still have the dataset as it is."""
         lasts = self.persistent_workers and epoch is self._latest_epoch
         digest = changes.digest_of(self.dataset, self.collate_fn) if lasts else None
@@ -260,13 +260,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if lasts and not epoch.taken:
             self._digest_at_load = None
             if at_load not in (None, digest):  # An unbroken run has replaced its workers here.
-                epoch.places = [Place()] * len(epoch.places)
+                epoch.positions = [WorkerPosition()] * len(epoch.positions)
         if kept is not None and kept.is_usable:
             if digest is not None and digest == kept.digest:
                 return kept
             self._iterator = None
-            epoch.places = [Place()] * len(epoch.places)
-        pool = Pool(self, lasts=lasts)
+            epoch.positions = [WorkerPosition()] * len(epoch.positions)
+        pool = WorkerGroup(self, lasts=lasts)
         pool.digest = digest
         if self._latest_pool is not None:
             pool.calls.go_on_from(self._latest_pool.calls)

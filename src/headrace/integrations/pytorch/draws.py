@@ -32,7 +32,7 @@ _COUNTS = re.compile(r"\bself (?:COPY |\w+ <1> BINARY_OP self (?=\w+=))(\w+)(?:=
 _SHUFFLES = re.compile(r"\bshuffle self (\w+) CALL")
 
 
-class Held:
+class OrderState:
     """What `root` holds that decides its next epoch's order, other than through `beside`.
 
     That is generators, attributes named `epoch`, and what an iterable counts or shuffles in place.
@@ -110,13 +110,13 @@ def _set_indices(owner: Any, name: str, indices: list[Any]) -> None:
 
 
 def save_globals() -> Saved:
-    return {place: _state_of(each) for place, each in _globals().items()}
+    return {library: _state_of(each) for library, each in _globals().items()}
 
 
 def restore_globals(saved: Saved) -> None:
-    for place, generator in _globals().items():
-        if place in saved:
-            _set_state(generator, saved[place])
+    for library, generator in _globals().items():
+        if library in saved:
+            _set_state(generator, saved[library])
 
 
 @contextlib.contextmanager

@@ -12,16 +12,16 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, IterDataPipe
 
-from headrace.integrations.pytorch.fetching import END, Place, Result
-from headrace.integrations.pytorch.sampling import Sampling
+from headrace.integrations.pytorch.fetching import END, BatchResult, WorkerPosition
+from headrace.integrations.pytorch.sampling import SamplerPass
 
 
-class Wanted(NamedTuple):
+class PendingBatch(NamedTuple):
     worker: int
     indices: Any
 
 
-class Seeds(NamedTuple):
+class EpochSeeds(NamedTuple):
     base: int
     passes: int
     """How many epochs persistent workers have had since `base` was drawn."""
@@ -29,33 +29,33 @@ class Seeds(NamedTuple):
     pipe: int | None = None
 
 
-class Epoch:
+class EpochProgress:
     def __init__(self, loader: Any, number: int) -> None:
         self.number = number
-        self.sampling = Sampling(loader)
+        self.sampling = SamplerPass(loader)
         self.is_stream = isinstance(loader.dataset, IterableDataset)
-        self.places = [Place()] * max(1, loader.num_workers)
-        self.seeds = Seeds(0, 0)
+        self.positions = [WorkerPosition()] * max(1, loader.num_workers)
+        self.seeds = EpochSeeds(0, 0)
         self.taken = self._taken_before = 0
         self.is_spent = self.has_ended = False
         """Whether nothing is left, and whether the caller has been told so."""
 
-        self.wanted: dict[int, Wanted] = {}
+        self.wanted: dict[int, PendingBatch] = {}
         """The requests that workers have, by number."""
 
         self._to_redo: dict[int, Any] = {}
         self._in_order = getattr(loader, "in_order", True)
         self._turn = self._requests = 0
-        self._last: tuple[int, Wanted, Place] | None = None
+        self._last: tuple[int, PendingBatch, WorkerPosition] | None = None
 
-    def begin(self, loader: Any, persistent: Seeds | None) -> None:
+    def begin(self, loader: Any, persistent: EpochSeeds | None) -> None:
         """It draws from the generators in torch's order, which starts some samplers twice."""
         pipe = _pipe_seed(loader) if isinstance(loader.dataset, IterDataPipe) else None
         if persistent is None:
             self.sampling.start()
-            self.seeds = Seeds(_draw(loader), 0, pipe)
+            self.seeds = EpochSeeds(_draw(loader), 0, pipe)
         else:
-            self.seeds = Seeds(persistent.base, persistent.passes + 1, pipe)
+            self.seeds = EpochSeeds(persistent.base, persistent.passes + 1, pipe)
         if loader.num_workers:
             self.sampling.start()
             if pipe is not None and persistent is None:
@@ -71,14 +71,16 @@ class Epoch:
         """One from a stream's start would only make the next epoch repeat this one's draws."""
         return [
             snapshot if snapshot and (has_ended or snapshot["batches"] == batches) else None
-            for batches, _, has_ended, snapshot in self.places
+            for batches, _, has_ended, snapshot in self.positions
         ]
 
     def go_on_from(self, snapshots: list[Any]) -> None:
         """Gives workers what others had at the end of an epoch, in case they have to be new."""
-        if len(snapshots) == len(self.places):
+        if len(snapshots) == len(self.positions):
             at_start = {"batches": 0, "digest": 0, "is_spent": False}
-            self.places = [Place(snapshot=each and each | at_start) for each in snapshots]
+            self.positions = [
+                WorkerPosition(snapshot=each and each | at_start) for each in snapshots
+            ]
 
     def more(self, window: int) -> list[int]:
         """Adds requests until `window` of them are wanted, and gives their numbers."""
@@ -93,51 +95,51 @@ class Epoch:
             else:
                 break
             if self._in_order and not self.is_stream:
-                worker = number % len(self.places)
-            self.wanted[number] = Wanted(worker, indices)
+                worker = number % len(self.positions)
+            self.wanted[number] = PendingBatch(worker, indices)
             self._turn, self._requests = worker + 1, self._requests + 1
             added.append(number)
         self.is_spent = not self.wanted
         return added
 
     def _next_worker(self, window: int) -> int | None:
-        count = len(self.places)
+        count = len(self.positions)
         in_turn = (each % count for each in range(self._turn, self._turn + count))
-        able = [worker for worker in in_turn if not self.places[worker].has_ended]
+        able = [worker for worker in in_turn if not self.positions[worker].has_ended]
         if not self._in_order:
             busy = [each.worker for each in self.wanted.values()]
             able = [worker for worker in able if busy.count(worker) < window // len(able)]
         return able[0] if able else None
 
-    def take(self, result: Result) -> None:
+    def take(self, result: BatchResult) -> None:
         wanted = self.wanted.pop(result.number)
-        before = self.places[wanted.worker]
+        before = self.positions[wanted.worker]
         if not before.has_ended:
-            snapshot = result.place.snapshot or before.snapshot
-            self.places[wanted.worker] = result.place._replace(snapshot=snapshot)
+            snapshot = result.position.snapshot or before.snapshot
+            self.positions[wanted.worker] = result.position._replace(snapshot=snapshot)
         if result.kind != END:
             self.taken += 1
             self._last = result.number, wanted, before
 
     def save(self, *, without_the_last: bool) -> dict[str, Any]:
         """`without_the_last` is for a caller that holds a batch which it has not used."""
-        wanted, places, taken = dict(self.wanted), list(self.places), self.taken
+        wanted, positions, taken = dict(self.wanted), list(self.positions), self.taken
         if without_the_last and self._last is not None:
-            number, wanted[number], places[self._last[1].worker] = self._last
+            number, wanted[number], positions[self._last[1].worker] = self._last
             taken -= 1
         pending = self._to_redo | {number: each.indices for number, each in wanted.items()}
         return {
             "taken": taken,
             "turn": wanted[min(wanted)].worker if wanted else self._turn,
-            "places": list(map(list, places)),
+            "places": list(map(list, positions)),
             "sampler": None if self.is_stream else self.sampling.save(pending),
         }
 
     def resume(self, saved: dict[str, Any]) -> None:
         self.taken = self._taken_before = saved["taken"]
         self._turn = saved["turn"]
-        if len(saved["places"]) == len(self.places):
-            self.places = [Place(*each) for each in saved["places"]]
+        if len(saved["places"]) == len(self.positions):
+            self.positions = [WorkerPosition(*each) for each in saved["places"]]
         if not self.is_stream:
             self._to_redo = self.sampling.resume(saved["sampler"])
 

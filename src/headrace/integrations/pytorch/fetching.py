@@ -38,7 +38,7 @@ NOT_REPLAYABLE = (
 )
 
 
-class Place(NamedTuple):
+class WorkerPosition(NamedTuple):
     """Of one worker."""
 
     batches: int = 0
@@ -48,9 +48,9 @@ class Place(NamedTuple):
     """Its generators, and its dataset's own state, after the number of batches that it names."""
 
 
-class Start(NamedTuple):
+class WorkerStart(NamedTuple):
     worker: int
-    place: Place
+    position: WorkerPosition
     base_seed: int
     passes: int
     """How many epochs persistent workers have had since that seed was drawn."""
@@ -60,17 +60,17 @@ class Start(NamedTuple):
     ranks: int
 
 
-class Request(NamedTuple):
+class BatchRequest(NamedTuple):
     number: int
     indices: Any
-    start: Start | None
+    start: WorkerStart | None
 
 
-class Result(NamedTuple):
+class BatchResult(NamedTuple):
     number: int
     kind: int
     value: Any
-    place: Place
+    position: WorkerPosition
     """It has a snapshot only if that is new."""
 
 
@@ -85,19 +85,19 @@ class Fetcher:
         self._batch_size, self._drop_last = loader.batch_size, loader.drop_last
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         self._snapshot_every = loader.snapshot_every_n_steps
-        self._start: Start | None = None
+        self._start: WorkerStart | None = None
         self._failure: BaseException | None = None
-        self._place = Place()
+        self._position = WorkerPosition()
         self._iterator: Iterator[Any] | None = None
         self._is_spent = False
-        self.at_hand: list[Result] = []
+        self.at_hand: list[BatchResult] = []
         """With no workers, results stay here, so that nothing copies them."""
 
-    def read(self, argument: Any) -> Result:
-        request: Request = pickle.loads(argument) if self._workers else argument
+    def read(self, argument: Any) -> BatchResult:
+        request: BatchRequest = pickle.loads(argument) if self._workers else argument
         try:
             if request.start is not None and not self._open(request.start):
-                return Result(request.number, DIVERGED, None, self._place)
+                return BatchResult(request.number, DIVERGED, None, self._position)
             if self._start is None:  # It stands in for a dead worker, and will not be heard.
                 raise PipelineError("A worker got a request before its start.")
             if not self._is_stream and self._workers:
@@ -108,65 +108,67 @@ class Fetcher:
             raise
         except BaseException as error:
             return self._failed(request.number, error)
-        return Result(request.number, BATCH if found else END, found, self._place)
+        return BatchResult(request.number, BATCH if found else END, found, self._position)
 
-    def collate(self, read: Result) -> Any:
+    def collate(self, read: BatchResult) -> Any:
         result = read
         try:
             if read.kind == BATCH:
                 result = read._replace(value=self._collate(read.value.pop()))
-            result = result._replace(place=self._advance(result))
+            result = result._replace(position=self._advance(result))
             return self._sent(result)
         except Interrupted:
             raise
         except BaseException as error:
-            place = self._advance(read._replace(kind=ERROR)) if result is read else result.place
-            return self._sent(self._failed(read.number, error)._replace(place=place))
+            position = (
+                self._advance(read._replace(kind=ERROR)) if result is read else result.position
+            )
+            return self._sent(self._failed(read.number, error)._replace(position=position))
 
-    def _failed(self, number: int, error: BaseException) -> Result:
+    def _failed(self, number: int, error: BaseException) -> BatchResult:
         if self._workers:
             if not isinstance(error, Exception):  # as from sys.exit
                 error = _caused(RuntimeError(f"A DataLoader worker got {error!r}."), error)
             worker = self._start.worker if self._start else "that stands in"
             error.add_note(f"Raised in DataLoader worker process {worker}, for batch {number}.")
         value = exceptions.pack(error, type(error)) if self._workers else error
-        return Result(number, ERROR, value, self._place)
+        return BatchResult(number, ERROR, value, self._position)
 
-    def _sent(self, result: Result) -> Any:
+    def _sent(self, result: BatchResult) -> Any:
         if not self._workers:
             return self.at_hand.append(result)
         data, arrays = transport.pack(result)
         return result.number, data, *arrays
 
-    def _open(self, start: Start) -> bool:
+    def _open(self, start: WorkerStart) -> bool:
         """Whether it has found its way to the place."""
         is_new, self._start = self._start is None, start
-        self._place, self._iterator, self._is_spent = Place(), None, False
+        self._position, self._iterator, self._is_spent = WorkerPosition(), None, False
         if start.pipe_seed is not None:
             generator = torch.Generator().manual_seed(start.pipe_seed)
             graph_settings.apply_random_seed(self._dataset, generator)
-        self._held = draws.Held(None)  # in case the next line raises
+        self._held = draws.OrderState(None)  # in case the next line raises
         if is_new:
             self._become_worker(start)
-        place, snapshot = start.place, start.place.snapshot
-        self._held = draws.Held(self._dataset)
-        if not (place.batches or (is_new and self._workers)):
+        position, snapshot = start.position, start.position.snapshot
+        self._held = draws.OrderState(self._dataset)
+        if not (position.batches or (is_new and self._workers)):
             snapshot = None
         with contextlib.nullcontext() if self._workers or not snapshot else draws.globals_kept():
             if snapshot is not None:
-                self._restore(snapshot, is_within=bool(place.batches))
+                self._restore(snapshot, is_within=bool(position.batches))
             else:
                 # A dataset may have no state before its `__iter__`, where torchdata never asks.
-                own = place.snapshot["own"] if place.snapshot else {}
-                self._place = Place(snapshot=self._snapshot(0, 0, own))
-            self._is_spent |= place.has_ended
-            if self._is_stream and place.batches and not place.has_ended:
-                self._replay(place.batches)
-                return self._place.digest == place.digest
-        self._place = self._place._replace(batches=place.batches)
+                own = position.snapshot["own"] if position.snapshot else {}
+                self._position = WorkerPosition(snapshot=self._snapshot(0, 0, own))
+            self._is_spent |= position.has_ended
+            if self._is_stream and position.batches and not position.has_ended:
+                self._replay(position.batches)
+                return self._position.digest == position.digest
+        self._position = self._position._replace(batches=position.batches)
         return True
 
-    def _become_worker(self, start: Start) -> None:
+    def _become_worker(self, start: WorkerStart) -> None:
         if isinstance(self._dataset, IterDataPipe | MapDataPipe):
             shards = start.ranks * max(1, self._workers)
             own = start.worker * start.ranks + start.rank
@@ -217,8 +219,8 @@ class Fetcher:
             return rows
         return [] if self._is_spent and self._drop_last else [rows]
 
-    def _advance(self, result: Result) -> Place:
-        batches, digest, _, snapshot = self._place
+    def _advance(self, result: BatchResult) -> WorkerPosition:
+        batches, digest, _, snapshot = self._position
         if result.kind == END:  # A persistent worker starts its next epoch from here.
             self._iterator, self._is_spent = None, False
             own = own_states.save(self._dataset) if self._failure is None else {}
@@ -231,8 +233,8 @@ class Fetcher:
                 snapshot = self._snapshot(
                     batches, digest, own_states.save(self._dataset, self._iterator)
                 )
-        self._place = Place(batches, digest)
-        return Place(batches, digest, result.kind == END, snapshot)
+        self._position = WorkerPosition(batches, digest)
+        return WorkerPosition(batches, digest, result.kind == END, snapshot)
 
     def _changes(self) -> bool:
         """Whether a snapshot after a batch tells more than the one at the start."""
@@ -253,7 +255,7 @@ class Fetcher:
 
     def _restore(self, snapshot: dict[str, Any], *, is_within: bool) -> None:
         """At an epoch's start, the dataset has the trainer's `set_epoch`, which must stand."""
-        self._place = Place(snapshot["batches"], snapshot["digest"])
+        self._position = WorkerPosition(snapshot["batches"], snapshot["digest"])
         self._is_spent = snapshot["is_spent"]
         if self._is_stream and snapshot["batches"]:
             self._iterator = own_states.resumed(self._dataset, snapshot["own"])
@@ -263,13 +265,13 @@ class Fetcher:
         draws.restore_globals(snapshot["globals"])
 
     def _replay(self, batches: int) -> None:
-        while self._place.batches < batches:
-            digest = self._place.digest
+        while self._position.batches < batches:
+            digest = self._position.digest
             with contextlib.suppress(Exception):  # The caller has gone on after this error before.
                 if not (found := self._rows(None)):
                     return
                 digest = int(running_digests([self._collate(found[0])], digest)[0])
-            self._place = Place(self._place.batches + 1, digest)
+            self._position = WorkerPosition(self._position.batches + 1, digest)
 
 
 def _caused(error: Exception, cause: BaseException) -> Exception:
@@ -277,7 +279,7 @@ def _caused(error: Exception, cause: BaseException) -> Exception:
     return error
 
 
-def error_of(result: Result) -> BaseException:
+def error_of(result: BatchResult) -> BaseException:
     if result.kind == DIVERGED:
         return StateError(NOT_REPLAYABLE)
     if isinstance(result.value, BaseException):

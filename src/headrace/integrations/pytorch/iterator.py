@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from headrace.integrations.pytorch import fetching
-from headrace.integrations.pytorch.epoch import Epoch
-from headrace.integrations.pytorch.fetching import Request, Result, Start
-from headrace.integrations.pytorch.pool import Pool
+from headrace.integrations.pytorch.epoch import EpochProgress
+from headrace.integrations.pytorch.fetching import BatchRequest, BatchResult, WorkerStart
+from headrace.integrations.pytorch.pool import WorkerGroup
 from headrace.protocol.messages import Call
 from headrace.support.errors import WorkerDied
 
@@ -28,15 +28,15 @@ class TimedOut(TimeoutError, RuntimeError):
 class BatchIterator(_BaseDataLoaderIter):
     """It shares only its type with torch's, by which trainers know what they must not pickle."""
 
-    def __init__(self, loader: Any, epoch: Epoch) -> None:
+    def __init__(self, loader: Any, epoch: EpochProgress) -> None:
         self._loader, self._lock = loader, threading.RLock()
         self._window = loader.num_workers * (loader.prefetch_factor or 0) or 1
         self._begin(epoch)
 
-    def _begin(self, epoch: Epoch) -> None:
+    def _begin(self, epoch: EpochProgress) -> None:
         self._epoch = epoch
-        self._pool: Pool | None = None
-        self._results: Iterator[Result] = iter(())
+        self._pool: WorkerGroup | None = None
+        self._results: Iterator[BatchResult] = iter(())
         self._started: set[int] = set()
         self._failure: BaseException | None = None
         if self._loader.num_workers and not epoch.is_spent:
@@ -105,15 +105,17 @@ class BatchIterator(_BaseDataLoaderIter):
             start = None
             if worker not in self._started:
                 self._started.add(worker)
-                start = Start(worker, epoch.places[worker], *epoch.seeds, *_rank_and_count())
-            request = Request(number, indices, start)
+                start = WorkerStart(
+                    worker, epoch.positions[worker], *epoch.seeds, *_rank_and_count()
+                )
+            request = BatchRequest(number, indices, start)
             # The process in between should not have to import what the indices are made of.
             argument = pickle.dumps(request, 5) if self._loader.num_workers else request
             calls.append(Call(number, worker, argument))
         assert self._pool is not None
         self._pool.calls.submit(calls)
 
-    def _receive(self) -> Result:
+    def _receive(self) -> BatchResult:
         if not self._has_pool():
             self._take_a_pool()
         try:

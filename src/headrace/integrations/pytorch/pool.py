@@ -17,12 +17,18 @@ from headrace.api.loading.calls import CallLoader
 from headrace.api.loading.device_transfer import DeviceTransfer
 from headrace.diagnosis.stats import Stats
 from headrace.integrations.pytorch import transport
-from headrace.integrations.pytorch.fetching import BATCH, ERROR, Fetcher, Place, Result
-from headrace.integrations.pytorch.transfers import Pinning
+from headrace.integrations.pytorch.fetching import (
+    BATCH,
+    ERROR,
+    BatchResult,
+    Fetcher,
+    WorkerPosition,
+)
+from headrace.integrations.transfers.torch_tensors import Pinning
 from headrace.support.system import machine
 
 
-class Pool:
+class WorkerGroup:
     """Unless it `lasts`, it ends with its iterator. Its statistics remain."""
 
     def __init__(self, loader: Any, *, lasts: bool) -> None:
@@ -43,7 +49,7 @@ class Pool:
             holders=[loader.dataset, loader.collate_fn],
         )
 
-    def begin(self, epoch: int, on_restart: Callable[[], None]) -> Iterator[Result]:
+    def begin(self, epoch: int, on_restart: Callable[[], None]) -> Iterator[BatchResult]:
         return self.calls.begin(epoch, on_restart)
 
     @property
@@ -91,22 +97,22 @@ class Pool:
 
 
 class _Unpacking(DeviceTransfer):
-    def __init__(self, at_hand: list[Result], pin: Callable[[Any], Any] | None = None) -> None:
+    def __init__(self, at_hand: list[BatchResult], pin: Callable[[Any], Any] | None = None) -> None:
         self._at_hand, self._pin = at_hand, pin
 
-    def start(self, element: Any) -> Result:
+    def start(self, element: Any) -> BatchResult:
         try:
             result = self._at_hand.pop() if element is None else _unpacked(*element)
             number = result.number
             if self._pin is not None and result.kind == BATCH:
                 result = result._replace(value=self._pin(result.value))
         except Exception as error:
-            return Result(element[0] if element else number, ERROR, error, Place())
+            return BatchResult(element[0] if element else number, ERROR, error, WorkerPosition())
         return result
 
 
-def _unpacked(number: int, data: bytes, *arrays: Any) -> Result:
-    result: Result = transport.unpack(data, list(arrays))
+def _unpacked(number: int, data: bytes, *arrays: Any) -> BatchResult:
+    result: BatchResult = transport.unpack(data, list(arrays))
     return result
 
 
@@ -115,12 +121,12 @@ class _UnpackingOnAThread(Pinning):
         super().__init__()
         self._unpacking = unpacking
 
-    def start(self, element: Any) -> Result:
+    def start(self, element: Any) -> BatchResult:
         self._choose_device()
         return self._unpacking.start(element)
 
 
-def _transfer(loader: Any, at_hand: list[Result]) -> DeviceTransfer:
+def _transfer(loader: Any, at_hand: list[BatchResult]) -> DeviceTransfer:
     if not loader.pin_memory:
         return _Unpacking(at_hand)
     if torch.cuda.is_available():

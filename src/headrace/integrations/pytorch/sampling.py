@@ -29,7 +29,7 @@ def up_to(count: int, iterator: Iterator[Any]) -> list[Any]:
     return list(map(next, itertools.repeat(iterator, count)))
 
 
-class Sampling:
+class SamplerPass:
     def __init__(self, loader: Any) -> None:
         sampler = loader._index_sampler
         self._roots = {"generator": loader.generator, "sampler": sampler}
@@ -45,8 +45,8 @@ class Sampling:
         self.drawn = 0
         self.is_over = False
 
-    def held(self) -> draws.Held:
-        return draws.Held(self._roots, self._dataset)
+    def held(self) -> draws.OrderState:
+        return draws.OrderState(self._roots, self._dataset)
 
     def start(self) -> None:
         """Torch calls a sampler at the same moments, so both leave the generators alike."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sized
 from typing import Any
 
 from headrace.integrations.pytorch import draws
-from headrace.integrations.pytorch.epoch import Epoch
+from headrace.integrations.pytorch.epoch import EpochProgress
 from headrace.support.arguments import type_name
 from headrace.support.errors import StateError
 from headrace.support.system.ranks import in_step
@@ -34,7 +34,7 @@ _FIELDS = {
 
 
 def write(
-    loader: Any, epoch: Epoch, *, without_the_last: bool = False, is_spent: bool = False
+    loader: Any, epoch: EpochProgress, *, without_the_last: bool = False, is_spent: bool = False
 ) -> dict[str, Any]:
     """With `is_spent`, the first iterator after a load is empty, even if the epoch has ended."""
     if epoch.has_ended and not is_spent:
@@ -62,7 +62,7 @@ def is_of_this_rank(state: Mapping[str, Any]) -> bool:
     return bool(state["rank"] == _rank())
 
 
-def checked(loader: Any, given: Any, blank: Epoch) -> dict[str, Any]:
+def checked(loader: Any, given: Any, blank: EpochProgress) -> dict[str, Any]:
     """A copy of the state, if `loader` can go on from it."""
     _check_whole(given)
     state: dict[str, Any] = dict(given)
@@ -107,7 +107,7 @@ def _check_whole(state: Any) -> None:
             )
 
 
-def _setup(loader: Any, epoch: Epoch) -> dict[str, Any]:
+def _setup(loader: Any, epoch: EpochProgress) -> dict[str, Any]:
     is_sized = isinstance(loader.dataset, Sized) and not epoch.is_stream
     return {
         "kind of dataset": "iterable" if epoch.is_stream else "map-style",

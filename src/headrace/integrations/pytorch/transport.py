@@ -37,19 +37,19 @@ def _stacked(batch: Any, *, collate_fn_map: Any = None) -> Any:
 
 def pack(value: Any) -> tuple[bytes, list[Array]]:
     """Its pickle, and the large arrays that were left out of that."""
-    pickler = _Pickler(stream := io.BytesIO(), 5)
+    pickler = _BatchPickler(stream := io.BytesIO(), 5)
     pickler.arrays = []
     pickler.dump(value)
     return stream.getvalue(), pickler.arrays
 
 
 def unpack(data: bytes, arrays: list[Array]) -> Any:
-    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler = _BatchUnpickler(io.BytesIO(data))
     unpickler.arrays = arrays
     return unpickler.load()
 
 
-class _Pickler(ForkingPickler):
+class _BatchPickler(ForkingPickler):
     """All else goes as in torch, which has taught its base class to send any tensor."""
 
     arrays: list[Array]
@@ -76,7 +76,7 @@ def _array_beside(number: int) -> Array:
     raise pickle.UnpicklingError(f"array {number} of a batch was not sent with it")
 
 
-class _Unpickler(pickle.Unpickler):
+class _BatchUnpickler(pickle.Unpickler):
     arrays: list[Array]
 
     def find_class(self, module: str, name: str) -> Any:

@@ -16,11 +16,11 @@ from typing import Any
 from headrace.api.loading.freshness import reads_shared
 from headrace.api.loading.loader import Loader
 from headrace.integrations.trainers import wrapping
-from headrace.integrations.trainers.filler import Filler, Rows
+from headrace.integrations.trainers.filler import Filler, RowCounts
 from headrace.integrations.trainers.hooks import around
 
 
-class Prepared(wrapping.Wrapper):
+class PreparedLoader(wrapping.LoaderWrapper):
     """While it is read, it is Accelerate's active loader."""
 
     end_of_dataloader = False
@@ -32,7 +32,7 @@ class Prepared(wrapping.Wrapper):
         self._filler = Filler(loader)
         self._batch: Any = None
 
-    def rows(self) -> Rows:
+    def rows(self) -> RowCounts:
         """Of the latest batch."""
         return self._filler.rows_of(self._batch, is_last=self.end_of_dataloader)
 
@@ -111,12 +111,12 @@ def patch(package: str) -> None:
     def prepare_loader(
         original: Callable[..., Any], self: Any, data_loader: Any, *others: Any, **options: Any
     ) -> Any:
-        if isinstance(data_loader, Loader | Prepared):
+        if isinstance(data_loader, Loader | PreparedLoader):
             loader = data_loader if isinstance(data_loader, Loader) else data_loader._loader
             self._has_a_sharded_loader = loader._recipe.output.sharded or _has_a_sharded_loader(
                 self
             )
-            return Prepared(loader, self)
+            return PreparedLoader(loader, self)
         prepared = original(self, data_loader, *others, **options)
         if (
             self.use_stateful_dataloader
@@ -138,7 +138,7 @@ def patch(package: str) -> None:
         original: Callable[..., Any], self: Any, input_data: Any, use_gather_object: bool = False
     ) -> Any:
         active = self.gradient_state.active_dataloader
-        if not isinstance(active, Prepared):
+        if not isinstance(active, PreparedLoader):
             return original(self, input_data, use_gather_object)
         from headrace.integrations.trainers.gathering import gather
 

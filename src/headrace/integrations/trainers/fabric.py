@@ -13,7 +13,7 @@ from headrace.integrations.trainers.hooks import around
 _ALL_RANKS = "states of all ranks"
 
 
-class _OnDevice(wrapping.Wrapper):
+class _OnDevice(wrapping.LoaderWrapper):
     def __init__(self, loader: Loader[Any], move: Callable[[Any], Any]) -> None:
         super().__init__(loader)
         self._move = move

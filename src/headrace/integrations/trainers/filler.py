@@ -19,7 +19,7 @@ from headrace.graph.traits import Role
 from headrace.support.errors import PipelineError
 
 
-class Rows(NamedTuple):
+class RowCounts(NamedTuple):
     """Of one batch."""
 
     total: int
@@ -41,12 +41,12 @@ class Filler:
         )
         """Whether ranks take rows in turns. Otherwise they take whole batches."""
 
-    def rows_of(self, batch: Any, *, is_last: bool) -> Rows:
+    def rows_of(self, batch: Any, *, is_last: bool) -> RowCounts:
         total, mask = _length_of(batch), self._mask_of(batch)
         real = total if mask is None else int(mask.sum())
         if is_last and (mask is None or not self.rows_alternate):
             real = self._less_the_shards(real)
-        return Rows(total, real)
+        return RowCounts(total, real)
 
     def _less_the_shards(self, real: int) -> int:
         shard = self._shard
@@ -73,7 +73,7 @@ class Filler:
         is_mask = type(batch) is tuple and "bool" in str(getattr(batch[-1], "dtype", ""))
         return batch[-1] if is_mask and batch[-1].ndim == 1 else None
 
-    def without_mask(self, batch: Any, rows: Rows) -> Any:
+    def without_mask(self, batch: Any, rows: RowCounts) -> Any:
         """Only its real rows, or one row if it has none, since every rank must take a step."""
         if self._mask_of(batch) is not None:
             if isinstance(batch, MutableMapping):

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from accelerate import utils
 
-from headrace.integrations.trainers.filler import Filler, Rows
+from headrace.integrations.trainers.filler import Filler, RowCounts
 
 
-def gather(accelerator: Any, data: Any, own: Rows, filler: Filler, *, as_objects: bool) -> Any:
+def gather(accelerator: Any, data: Any, own: RowCounts, filler: Filler, *, as_objects: bool) -> Any:
     """Ranks may have unequal numbers of rows."""
-    rows = [Rows(*each) for each in _from_each_rank(accelerator, own)]
+    rows = [RowCounts(*each) for each in _from_each_rank(accelerator, own)]
 
     def of_tensor(tensor: Any) -> Any:
         tensor = tensor if tensor.ndim else tensor[None]
@@ -43,7 +43,7 @@ def _has_only_tensors(data: Any) -> bool:
     return True
 
 
-def _order(lengths: list[int], rows: list[Rows], filler: Filler) -> list[tuple[int, int]]:
+def _order(lengths: list[int], rows: list[RowCounts], filler: Filler) -> list[tuple[int, int]]:
     """The rank and the row of each value to keep."""
     pairs = list(zip(lengths, rows, strict=True))
     # A batch's loss is often repeated as many times as a full batch has rows.

@@ -60,7 +60,7 @@ def _patch(package: str) -> None:
         )
 
 
-class _Finder:
+class _PatchingFinder:
     def __init__(self) -> None:
         self._asking: set[str] = set()
 
@@ -84,4 +84,4 @@ class _Finder:
         return spec
 
 
-_finder = _Finder()
+_finder = _PatchingFinder()

@@ -26,7 +26,7 @@ def patch(package: str) -> None:
     if keras.__version__.startswith("2."):  # It takes `hr.as_tf_dataset` only.
         return
     base = sys.modules[f"{_ADAPTERS}.data_adapter"].DataAdapter
-    adapter_class = type("LoaderAdapter", (_Adapter, base), {})
+    adapter_class = type("LoaderAdapter", (_KerasAdapter, base), {})
     callback_class = type("FirstEpoch", (_FirstEpoch, keras.callbacks.Callback), {})
 
     @around(sys.modules["keras.src.trainers.epoch_iterator"].EpochIterator, "__init__")
@@ -71,7 +71,7 @@ class _FirstEpoch:
             loader.set_epoch(epoch)
 
 
-class _Adapter:
+class _KerasAdapter:
     batch_size = has_partial_batch = partial_batch_size = None
 
     def __init__(self, loader: Loader[Any], reader: Any) -> None:

@@ -48,10 +48,10 @@ def _callback() -> Any:
 @functools.cache
 def _callback_class(*bases: type) -> type:
     """Lightning comes as two packages, each with a base class of its own."""
-    return type("HeadraceLoaders", (_Hooks, *bases), {})
+    return type("HeadraceLoaders", (_CallbackHooks, *bases), {})
 
 
-class _Hooks:
+class _CallbackHooks:
     _holds_a_batch = False
     _loaded: Sequence[Any] = ()
 
@@ -147,7 +147,7 @@ class _Adopter:
         self._trainer, self._process = trainer, process
 
     def __call__(self, loader: Any) -> Any:
-        if isinstance(loader, wrapping.Wrapper):
+        if isinstance(loader, wrapping.LoaderWrapper):
             loader = loader._loader
         if (
             isinstance(loader, Loader)
@@ -155,11 +155,11 @@ class _Adopter:
             and not self._trainer.sanity_checking
         ):
             _check_version(self._trainer)
-            loader = _Batches(loader, self._trainer)
+            loader = _LightningBatches(loader, self._trainer)
         return self._process(loader)
 
 
-class _Batches(wrapping.Wrapper):
+class _LightningBatches(wrapping.LoaderWrapper):
     def __init__(self, loader: Loader[Any], trainer: Any) -> None:
         super().__init__(loader)
         self._loop, self._overfits = trainer.fit_loop, trainer.overfit_batches > 0

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headrace.api.loading.loader import Loader
-from headrace.integrations.targets import transfer_for
 from headrace.integrations.trainers import wrapping
-from headrace.integrations.trainers.accelerate import Prepared
-from headrace.integrations.trainers.filler import Filler, Rows
+from headrace.integrations.trainers.accelerate import PreparedLoader
+from headrace.integrations.trainers.filler import Filler, RowCounts
+from headrace.integrations.transfers.targets import transfer_for
 from headrace.support.errors import PipelineError, StateError
 
 if TYPE_CHECKING:
@@ -62,7 +62,9 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         if not wrapping.is_ours(data):
             return super().get_train_dataloader()
         is_loader = isinstance(data, Loader)
-        self._headrace_batches = _Training(data) if is_loader else self.accelerator.prepare(data)
+        self._headrace_batches = (
+            _TrainingBatches(data) if is_loader else self.accelerator.prepare(data)
+        )
         return self._headrace_batches
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -80,7 +82,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
 
     def _for_evaluation(self, data: Any) -> Any:
         if isinstance(data, Loader):
-            return _Evaluation(data, self.accelerator)
+            return _EvaluationBatches(data, self.accelerator)
         # Once, so that persistent workers last from one evaluation to the next.
         prepared = self.__dict__.setdefault("_headrace_prepared", {})
         if data not in prepared:
@@ -88,7 +90,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         return prepared[data]
 
     def evaluation_loop(self, dataloader: Any, *others: Any, **options: Any) -> Any:
-        if not isinstance(dataloader, _Evaluation):
+        if not isinstance(dataloader, _EvaluationBatches):
             return super().evaluation_loop(dataloader, *others, **options)
         gather: Callable[[Any], Any] = vars(self)["gather_function"]
         repeats = self.args.eval_batch_size
@@ -99,7 +101,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
             self.gather_function = gather
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if isinstance(dataloader, _Training):
+        if isinstance(dataloader, _TrainingBatches):
             dataloader.skipped = num_batches
         if dataloader is self._headrace_batches:
             return dataloader  # Its state has put it there already.
@@ -144,7 +146,7 @@ def _examples(filler: Filler) -> range:
     return range(count)
 
 
-class _Training(wrapping.Wrapper):
+class _TrainingBatches(wrapping.LoaderWrapper):
     skipped = 0
     """How many batches of the resumed epoch the `Trainer` takes for done."""
 
@@ -183,18 +185,18 @@ class _Training(wrapping.Wrapper):
         loader.set_epoch(epoch)
 
 
-class _Evaluation(Prepared):
+class _EvaluationBatches(PreparedLoader):
     """The model sees no filler. A rank that has run out repeats a row, which counts for nothing."""
 
     def __init__(self, loader: Loader[Any], accelerator: Any) -> None:
         super().__init__(loader, accelerator)
-        self._as_tensors, self._rows = transfer_for("torch"), Rows(0, 0)
+        self._as_tensors, self._rows = transfer_for("torch"), RowCounts(0, 0)
 
     @property
     def dataset(self) -> range:
         return _examples(self._filler)
 
-    def rows(self) -> Rows:
+    def rows(self) -> RowCounts:
         return self._rows
 
     def by_example(self, data: Any, repeats: int) -> Any:
@@ -226,6 +228,6 @@ class _Evaluation(Prepared):
             else:
                 rows = super().rows()
                 latest = self._as_tensors.start(self._filler.without_mask(batch, rows))
-                self._rows = Rows(max(1, rows.real), rows.real)
+                self._rows = RowCounts(max(1, rows.real), rows.real)
             self.end_of_dataloader = all(are_last)
             yield latest

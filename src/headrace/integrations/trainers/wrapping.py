@@ -13,7 +13,7 @@ from headrace.support.errors import PipelineError
 _DATA_LOADER = "headrace.integrations.pytorch.data_loader"
 
 
-class Wrapper:
+class LoaderWrapper:
     """Passes for its loader. A subclass gives a trainer the iterator that it needs."""
 
     def __init__(self, loader: Loader[Any]) -> None:
@@ -49,7 +49,7 @@ def is_data_loader(value: object) -> bool:
 
 
 def is_ours(value: object) -> bool:
-    return isinstance(value, Loader | Wrapper) or is_data_loader(value)
+    return isinstance(value, Loader | LoaderWrapper) or is_data_loader(value)
 
 
 def known_length(loader: Any) -> int | None:

@@ -21,7 +21,7 @@ _READS_VARIABLE = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOB
 _READS_ATTRIBUTE = frozenset({"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"})
 
 
-class Names(NamedTuple):
+class CodeNames(NamedTuple):
     """Of one piece of code and the functions that it defines, each in order of appearance."""
 
     variables: tuple[str, ...]
@@ -43,7 +43,7 @@ class Names(NamedTuple):
 
 
 @functools.lru_cache(MOST_REMEMBERED)
-def names_in(code: CodeType) -> Names:
+def names_in(code: CodeType) -> CodeNames:
     steps = list(_instructions(code))
 
     def named_by(*operations: str) -> tuple[str, ...]:
@@ -52,7 +52,7 @@ def names_in(code: CodeType) -> Names:
     texts = [s.argval for s in steps if s.opcode in dis.hasconst and type(s.argval) is str]
     attributes = (*named_by(*_READS_ATTRIBUTE), *filter(str.isidentifier, texts))
     triples = list(zip(steps, steps[1:], steps[2:], strict=False))
-    return Names(
+    return CodeNames(
         named_by(*_READS_VARIABLE),
         attributes,
         named_by("IMPORT_NAME"),

@@ -27,7 +27,9 @@ def names_reset(blank: Iterable[str], run_by_workers: list[FunctionType]) -> set
         name
         for name in filled.intersection(blank)
         for write in writes.to(name)
-        if write.how is not writes.How.EDIT and write.code not in codes and _may_reset(write.code)
+        if write.kind is not writes.WriteKind.EDIT
+        and write.code not in codes
+        and _may_reset(write.code)
     }
 
 

@@ -32,7 +32,7 @@ _SETATTR = re.compile(r"\bsetattr ((?:\w+ )+)<'(\w+)'>")
 _UNLOCKS = re.compile(r"<(True|1)> (\S+ ){1,6}writeable=|\bsetflags <(True|1)>")
 
 
-class How(enum.Enum):
+class WriteKind(enum.Enum):
     ASSIGN = enum.auto()
     CLEAR = enum.auto()
     EDIT = enum.auto()
@@ -42,7 +42,7 @@ class Write(NamedTuple):
     path: tuple[str, ...]
     """The parts of a dotted name. The first is empty where that starts with an expression."""
 
-    how: How
+    kind: WriteKind
     code: CodeType
     item: str | None = None
     """The key, of an edit such as `options["size"] = 1`."""
@@ -52,13 +52,13 @@ class Write(NamedTuple):
         return len(self.path) == 2 and self.path[0] == "self"
 
 
-class _Scan(NamedTuple):
+class _CodeScan(NamedTuple):
     module: ModuleType
     codes: list[CodeType]
     through_globals: list[Write]
 
 
-_scans: dict[str, _Scan] = {}
+_scans: dict[str, _CodeScan] = {}
 
 
 def scan(own: dict[str, ModuleType]) -> None:
@@ -82,7 +82,7 @@ def scan(own: dict[str, ModuleType]) -> None:
                 if "setattr" in code.co_names or _WRITES_THROUGH_GLOBAL.search(code.co_code[::2])
             )
             found = [each for code in likely for each in writes_in(code)]
-            _scans[name] = _Scan(module, codes, found)
+            _scans[name] = _CodeScan(module, codes, found)
     for each in _naming, words, beside_setattr:
         each.cache_clear()
 
@@ -212,28 +212,30 @@ def writes_in(code: CodeType) -> tuple[Write, ...]:
             continue
         if operation in ("LOAD_ATTR", "LOAD_METHOD"):
             if before.opname == "COPY":  # as in `a.b += 1`
-                found.append(Write((*path, name), How.ASSIGN, code))
+                found.append(Write((*path, name), WriteKind.ASSIGN, code))
             elif name == "clear" or name in _EDITING_METHODS:
-                found.append(Write(tuple(path), How.CLEAR if name == "clear" else How.EDIT, code))
+                found.append(
+                    Write(tuple(path), WriteKind.CLEAR if name == "clear" else WriteKind.EDIT, code)
+                )
             path.append(name)
             continue
         if operation == "STORE_ATTR" and before.opname != "SWAP":
-            found.append(Write((*path, name), How.ASSIGN, code))
+            found.append(Write((*path, name), WriteKind.ASSIGN, code))
         elif operation in ("STORE_SUBSCR", "STORE_SLICE"):
             key = before.argval if before.opname == "LOAD_CONST" else None
             item = key if type(key) is str else None
             # A name with no position is the container's, unless it is within the brackets.
             outside = (each for other, each in reversed(unplaced) if not _is_within(other, step))
             if container := starting_at.get(start) or next(outside, None):
-                found.append(Write(tuple(container), How.EDIT, code, item))
+                found.append(Write(tuple(container), WriteKind.EDIT, code, item))
         elif operation in ("STORE_GLOBAL", "STORE_NAME"):
             if name in defined or (operation == "STORE_GLOBAL" and code.co_name != "<module>"):
-                found.append(Write((name,), How.ASSIGN, code))
+                found.append(Write((name,), WriteKind.ASSIGN, code))
             defined.add(name)
         if operation != "COPY":
             path = [""]
     for owner, name in _SETATTR.findall(spelled(code)) if "setattr" in code.co_names else ():
-        found.append(Write((*owner.split(), name), How.ASSIGN, code))
+        found.append(Write((*owner.split(), name), WriteKind.ASSIGN, code))
     return tuple(found)
 
 

@@ -16,16 +16,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from headrace.executors.program.manifest import Origin
+from headrace.executors.program.manifest import ModuleOrigin
 from headrace.executors.program.modules import overwrites
 from headrace.support import modules
 
 
-def origins(own: dict[str, ModuleType]) -> dict[str, Origin]:
+def origins(own: dict[str, ModuleType]) -> dict[str, ModuleOrigin]:
     found = {}
     for name, module in own.items():
         folders = vars(module).get("__path__")
-        found[name] = Origin(str(module.__file__), None if folders is None else list(folders))
+        found[name] = ModuleOrigin(str(module.__file__), None if folders is None else list(folders))
     return found
 
 
@@ -34,9 +34,9 @@ class _Finished(threading.local):
         self.names: list[str] = []
 
 
-class _Finder:
+class _OriginFinder:
     def __init__(self) -> None:
-        self.origins: dict[str, Origin] = {}
+        self.origins: dict[str, ModuleOrigin] = {}
         self.after: Callable[[list[str]], None]
         self.around: Callable[[], AbstractContextManager[Any]]
         self._finished = _Finished()
@@ -99,11 +99,11 @@ class _LastResort:
         return None
 
 
-_finder = _Finder()
+_finder = _OriginFinder()
 
 
 def watch(
-    known: dict[str, Origin],
+    known: dict[str, ModuleOrigin],
     after: Callable[[list[str]], None],
     around: Callable[[], AbstractContextManager[Any]],
 ) -> None:

@@ -26,7 +26,7 @@ _OF_THE_PROCESS = frozenset({"headrace", "ray"})
 _CONSTANTS = frozenset({type(None), bool, int, float, str})
 
 
-class _Scan(NamedTuple):
+class _LibraryScan(NamedTuple):
     module: ModuleType
     addresses: int
     constants: dict[str, Any]
@@ -37,19 +37,19 @@ class _Scan(NamedTuple):
     marshalled: bytes
 
 
-class Modules(NamedTuple):
+class LoadedModules(NamedTuple):
     own: dict[str, ModuleType]
     constants: dict[str, bytes]
     patches: dict[str, dict[str, FunctionType]]
     """The user's functions that stand in a library's module."""
 
 
-_scans: dict[str, _Scan] = {}
+_scans: dict[str, _LibraryScan] = {}
 _kinds: dict[str, tuple[Any, str]] = {}
 
 
-def scan_modules() -> Modules:
-    found = Modules({}, {}, {})
+def scan_modules() -> LoadedModules:
+    found = LoadedModules({}, {}, {})
     for name, module in sys.modules.copy().items():
         known = _kinds.get(name)
         if known is None or known[0] is not module:
@@ -79,7 +79,7 @@ def _kind_of(name: str, module: Any) -> str:
     return "other" if is_passed_over else "library"
 
 
-def _scan(module: ModuleType) -> _Scan:
+def _scan(module: ModuleType) -> _LibraryScan:
     variables = vars(module)
     addresses, constants, configs, patches = _native.identities(variables), {}, {}, {}
     for name, value in list(variables.items()):
@@ -94,7 +94,7 @@ def _scan(module: ModuleType) -> _Scan:
         elif kind is FunctionType and _is_users(value):
             patches[name] = value
     marshalled = marshal.dumps(constants, 2) if constants else b""
-    return _Scan(module, addresses, constants, configs, patches, marshalled)
+    return _LibraryScan(module, addresses, constants, configs, patches, marshalled)
 
 
 def _is_users(function: FunctionType) -> bool:
@@ -124,10 +124,10 @@ def _is_plain(value: Any, levels: int = 6) -> bool:
     return kind in _CONSTANTS
 
 
-_configs: dict[int, tuple[_Scan, int | None, bytes]] = {}
+_configs: dict[int, tuple[_LibraryScan, int | None, bytes]] = {}
 
 
-def _with_configs(scan: _Scan) -> bytes:
+def _with_configs(scan: _LibraryScan) -> bytes:
     """A dict may change in place, which the addresses of the module's values do not show."""
     digest = None
     with contextlib.suppress(ValueError):

@@ -18,7 +18,7 @@ from headrace.protocol.messages import Logged
 _sender: tuple[int, Callable[[Logged], object]] | None = None
 
 
-class _Logger(NamedTuple):
+class _LoggerSetup(NamedTuple):
     level: int
     propagate: bool
     disabled: bool
@@ -36,23 +36,23 @@ def send_through(send: Callable[[Logged], object] | None) -> None:
     _sender = None if send is None else (os.getpid(), send)
 
 
-def configuration(logging: Any) -> tuple[dict[str, _Logger], int, bool]:
+def configuration(logging: Any) -> tuple[dict[str, _LoggerSetup], int, bool]:
     loggers = {}
     for name, logger in {"": logging.root, **logging.root.manager.loggerDict}.items():
         if isinstance(logger, logging.Logger) and name.partition(".")[0] != "ray":
             handled = any(type(each) is not logging.NullHandler for each in logger.handlers)
             state = logger.level, logger.propagate, logger.disabled, handled
             if state != _UNTOUCHED or not name:
-                loggers[name] = _Logger(*state, not name or type(logger) is logging.Logger)
+                loggers[name] = _LoggerSetup(*state, not name or type(logger) is logging.Logger)
     return loggers, logging.root.manager.disable, logging._warnings_showwarning is not None
 
 
 _configured: set[str] = set()
 
 
-def configure(logging: Any, given: tuple[dict[str, _Logger], int, bool]) -> None:
+def configure(logging: Any, given: tuple[dict[str, _LoggerSetup], int, bool]) -> None:
     loggers, disabled_below, captures_warnings = given
-    reset = dict.fromkeys(_configured, _Logger(*_UNTOUCHED, True))
+    reset = dict.fromkeys(_configured, _LoggerSetup(*_UNTOUCHED, True))
     forwarder = _forwarder(logging)
     for name, wanted in (reset | loggers).items():
         if wanted.is_plain or isinstance(logging.root.manager.loggerDict.get(name), logging.Logger):

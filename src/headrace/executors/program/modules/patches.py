@@ -87,7 +87,7 @@ def _by_dotted_names() -> Iterator[tuple[str, Slot, Any]]:
     for variables, write in writes.through_globals():
         if write.item is not None:
             path = *write.path, item_named(write.item)
-        elif write.how is writes.How.ASSIGN and len(write.path) > 1:
+        elif write.kind is writes.WriteKind.ASSIGN and len(write.path) > 1:
             path = write.path
         else:
             continue

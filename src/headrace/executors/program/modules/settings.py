@@ -30,7 +30,7 @@ VARIABLES = (
 """Those of the standard library that programs set. Its others describe the process."""
 
 
-class Setting(NamedTuple):
+class ProcessSetting(NamedTuple):
     module: str
     get: Callable[[Any], Any]
     set: Callable[[Any, Any], object]
@@ -46,12 +46,12 @@ class Setting(NamedTuple):
     """Whether a worker's imports would undo it, so that it is set again after each."""
 
 
-def _by_functions(module: str, getter: str, setter: str) -> Setting:
+def _by_functions(module: str, getter: str, setter: str) -> ProcessSetting:
     def set_(loaded: Any, value: Any) -> None:
         call = getattr(loaded, setter)
         call(**value) if isinstance(value, dict) else call(value)
 
-    return Setting(module, lambda loaded: getattr(loaded, getter)(), set_)
+    return ProcessSetting(module, lambda loaded: getattr(loaded, getter)(), set_)
 
 
 _environment_before: dict[str, str] = {}
@@ -149,58 +149,62 @@ def _set_autocast(torch: Any, dtype: Any) -> None:
 
 
 SETTINGS = {
-    "the environment": Setting(
+    "the environment": ProcessSetting(
         "os", _environment, _set_environment, is_local=True, is_incidental=True
     ),
-    "the environment's changes": Setting(
+    "the environment's changes": ProcessSetting(
         "os", _changed_environment, _set_environment, is_incidental=True
     ),
-    "the working folder": Setting("os", _folder, lambda _, to: os.chdir(to or "."), is_local=True),
-    "sys.path": Setting(
+    "the working folder": ProcessSetting(
+        "os", _folder, lambda _, to: os.chdir(to or "."), is_local=True
+    ),
+    "sys.path": ProcessSetting(
         "sys",
         lambda _: list(map(str, sys.path)),
         lambda _, path: sys.path.__setitem__(slice(None), path),
         is_local=True,
         is_incidental=True,
     ),
-    "sys.argv": Setting("sys", lambda _: sys.argv, lambda _, argv: setattr(sys, "argv", argv)),
+    "sys.argv": ProcessSetting(
+        "sys", lambda _: sys.argv, lambda _, argv: setattr(sys, "argv", argv)
+    ),
     "the recursion limit": _by_functions("sys", "getrecursionlimit", "setrecursionlimit"),
     "the longest integer": _by_functions("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
     "the sockets' timeout": _by_functions("socket", "getdefaulttimeout", "setdefaulttimeout"),
     "the longest CSV field": _by_functions("csv", "field_size_limit", "field_size_limit"),
-    "the decimal context": Setting(
+    "the decimal context": ProcessSetting(
         "decimal",
         lambda d: {name: getattr(d.getcontext(), name) for name in ("prec", "rounding")},
         lambda d, values: d.setcontext(d.Context(**values)),
     ),
-    "the locale": Setting(
+    "the locale": ProcessSetting(
         "locale",
         lambda locale: locale.setlocale(locale.LC_ALL),
         lambda locale, name: locale.setlocale(locale.LC_ALL, name),
         is_local=True,
     ),
-    "the warning filters": Setting(
+    "the warning filters": ProcessSetting(
         "warnings", _warning_filters, _set_warning_filters, is_incidental=True
     ),
-    "logging": Setting(
+    "logging": ProcessSetting(
         "logging", logs.configuration, logs.configure, is_incidental=True, after_imports=True
     ),
     "NumPy's error handling": _by_functions("numpy", "geterr", "seterr"),
     "NumPy's print options": _by_functions("numpy", "get_printoptions", "set_printoptions"),
     "torch's default dtype": _by_functions("torch", "get_default_dtype", "set_default_dtype"),
     "torch's gradient mode": _by_functions("torch", "is_grad_enabled", "set_grad_enabled"),
-    "torch's autocast": Setting("torch", _autocast, _set_autocast),
-    "JAX's options": Setting(
+    "torch's autocast": ProcessSetting("torch", _autocast, _set_autocast),
+    "JAX's options": ProcessSetting(
         "jax",
         lambda jax: {name: getattr(jax.config, name) for name in _JAX_OPTIONS},
         lambda jax, options: [jax.config.update(*each) for each in options.items()],
     ),
-    "pandas' options": Setting(
+    "pandas' options": ProcessSetting(
         "pandas",
         lambda _: sys.modules["pandas._config.config"]._global_config,
         _set_pandas_options,
     ),
-    "absl's flags": Setting(
+    "absl's flags": ProcessSetting(
         "absl.flags", _flags, _set_flags, is_incidental=True, after_imports=True
     ),
 }

@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 from headrace.executors.program.manifest import (
     Constant,
+    InRecord,
     Key,
     Parts,
-    Pickled,
     Slot,
     Value,
     kind_of,
@@ -55,7 +55,7 @@ class NotCarried:
     __iter__ = __len__ = __bool__ = __enter__ = __exit__ = __str__ = __array__ = _refuse
 
 
-class Variables:
+class ModuleVariables:
     """It sets a variable only when the trainer's has changed, so the worker's edits last."""
 
     def __init__(self, namespace: dict[str, Any], load: Callable[[Key], Any]) -> None:
@@ -111,7 +111,7 @@ class Variables:
         if isinstance(value, Constant):
             loaded = marshal.loads(value.marshalled)
             return own if type(own) is type(loaded) and repr(own) == repr(loaded) else loaded
-        if isinstance(value, Pickled):
+        if isinstance(value, InRecord):
             try:
                 loaded = self._load(value.key)
             except Exception as error:
@@ -156,7 +156,7 @@ class Variables:
 def _holds_any(value: Value | None, keys: set[Key]) -> bool:
     if isinstance(value, Parts):
         return any(_holds_any(part, keys) for part in value.parts.values())
-    return isinstance(value, Pickled) and value.key in keys
+    return isinstance(value, InRecord) and value.key in keys
 
 
 def _merged(own: Any, registry: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 _copies: set[int] = set()
 
 
-class Guard:
+class FinalizerGuard:
     """Stands for a class's `__del__` in a worker. Objects that the worker makes are cleaned up."""
 
     def __init__(self, finalizer: Callable[[Any], object]) -> None:
@@ -36,6 +36,6 @@ def make_copy(create: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     made = create(*arguments)
     kind = type(made)
     if has_finalizer(kind):
-        kind.__del__ = Guard(kind.__del__)
+        kind.__del__ = FinalizerGuard(kind.__del__)
     _copies.add(id(made))
     return made

@@ -27,7 +27,7 @@ _FILE_TYPES = io.TextIOWrapper, io.BufferedReader, io.BufferedRandom, io.Buffere
 _NEWLINES = "\n", "\r", "\r\n"
 
 
-class File(NamedTuple):
+class FileIdentity(NamedTuple):
     path: str
     host: str
     inode: int
@@ -51,7 +51,7 @@ class File(NamedTuple):
         )
 
 
-def _identify(path: str, descriptor: int | None = None, *, grows: bool = False) -> File:
+def _identify(path: str, descriptor: int | None = None, *, grows: bool = False) -> FileIdentity:
     status = Path(path).stat() if descriptor is None else os.fstat(descriptor)
     if not stat.S_ISREG(status.st_mode):
         raise pickle.PicklingError(f"{path} is a pipe or a device, which only one process can read")
@@ -59,7 +59,7 @@ def _identify(path: str, descriptor: int | None = None, *, grows: bool = False) 
     if link is not None and Path(link).exists():
         path = os.path.realpath(link).removesuffix(" (deleted)")
     size = None if grows else status.st_size
-    return File(str(Path(path).absolute()), os.uname().nodename, status.st_ino, size, link)
+    return FileIdentity(str(Path(path).absolute()), os.uname().nodename, status.st_ino, size, link)
 
 
 def reduce_handle(value: Any) -> Reduced | None:
@@ -114,7 +114,9 @@ def _newline_of(file: io.TextIOWrapper) -> str | None:
     return next((each for each in held if type(each) is str and each in _NEWLINES), None)
 
 
-def _open_file(where: File, mode: str, options: dict[str, Any], position: int | None) -> Any:
+def _open_file(
+    where: FileIdentity, mode: str, options: dict[str, Any], position: int | None
+) -> Any:
     file = Path(where.locate()).open(mode, **options)  # noqa: SIM115
     if position is not None:
         file.seek(position)
@@ -138,7 +140,7 @@ def _reduce_hdf5(value: Any, *, is_file: bool) -> Reduced:
     return _open_hdf5, (_identify(file.filename, descriptor), name, file.swmr_mode, changed)
 
 
-def _open_hdf5(where: File, name: str | None, swmr: bool, changed: int | None) -> Any:
+def _open_hdf5(where: FileIdentity, name: str | None, swmr: bool, changed: int | None) -> Any:
     import h5py
 
     path = where.locate()
@@ -176,6 +178,6 @@ def _is_still_at_its_path(whole: Any) -> bool:
     return bool(whole.base.size() == status.st_size)
 
 
-def _map_again(where: File, mode: Any, layout: tuple[Any, ...]) -> Any:
+def _map_again(where: FileIdentity, mode: Any, layout: tuple[Any, ...]) -> Any:
     shape, dtype, offset, strides = layout
     return np.ndarray(shape, dtype, np.memmap(where.locate(), np.uint8, mode), offset, strides)

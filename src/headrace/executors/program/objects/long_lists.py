@@ -22,7 +22,7 @@ PICKLE_OVERHEAD_BYTES = 2000
 _versions = itertools.count()
 
 
-class Version(NamedTuple):
+class ListVersion(NamedTuple):
     """Of a list whose elements cannot change, so that it is enough to compare their addresses."""
 
     elements: tuple[Any, ...]
@@ -36,13 +36,13 @@ def never_changes(kind: type) -> bool:
     return kind.__module__ == "headrace.episodes.episode" and kind.__name__ == "Episode"
 
 
-def version_of(items: Any, known: dict[int, Version]) -> int | None:
+def version_of(items: Any, known: dict[int, ListVersion]) -> int | None:
     """A number that changes when `items` does. None if only their contents could tell."""
     addresses, before = _native.identities(items), known.get(id(items))
     if before is None or before.addresses != addresses:
         if not all(kind in CANNOT_CHANGE or _is_value(kind) for kind in _kinds_in(items)):
             return None
-        before = known[id(items)] = Version(tuple(items), addresses, next(_versions))
+        before = known[id(items)] = ListVersion(tuple(items), addresses, next(_versions))
     return before.number
 
 

@@ -17,7 +17,7 @@ from headrace.executors.program.objects.shared_list import SharedList
 from headrace.support.system.memory_file import MemoryFile
 
 
-class Source(Protocol):
+class RecordSource(Protocol):
     """What records are read from."""
 
     def value(self, key: Key) -> Any: ...
@@ -28,7 +28,7 @@ class Source(Protocol):
     def provide(self, variables: dict[str, Any], module: str, names: tuple[str, ...]) -> None: ...
 
 
-source: Source = cast(Source, None)
+source: RecordSource = cast(RecordSource, None)
 """A process is a worker of one loader only."""
 
 

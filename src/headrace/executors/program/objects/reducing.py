@@ -168,7 +168,7 @@ def reduce_class(cls: type) -> Reduced:
     create, arguments, (members, slots), *rest = _cloudpickler.reducer_override(cls)
     members.pop("__slotnames__", None)  # Pickle caches this, which is no change of the program.
     if type(members.get("__del__")) is FunctionType:  # Old copies may outlive this filling.
-        members["__del__"] = finalizers.Guard(members["__del__"])
+        members["__del__"] = finalizers.FinalizerGuard(members["__del__"])
     if issubclass(cls, enum.Enum):  # Cloudpickle gives each member its name and value only.
         of_members = {name: attributes_of(each) for name, each in cls.__members__.items()}
         state = rest[-1], (members, slots), of_members

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from headrace.executors.program.manifest import Extent, Key
+from headrace.executors.program.manifest import BlobExtent, Key
 from headrace.support.system.memory_file import MemoryFile
 
 # Each file costs every process a descriptor.
 MOST_FILES = 4
 
 
-class Blobs:
+class BlobStore:
     def __init__(self) -> None:
         self.files: dict[bytes, MemoryFile] = {}
-        self._extents: dict[Key, Extent] = {}
+        self._extents: dict[Key, BlobExtent] = {}
         self._sizes: Counter[bytes] = Counter()
         self._offered: dict[Key, Any] = {}
 
@@ -28,7 +28,7 @@ class Blobs:
             self._offered[key] = data
         return key
 
-    def keep(self, keys: Iterable[Key]) -> dict[Key, Extent]:
+    def keep(self, keys: Iterable[Key]) -> dict[Key, BlobExtent]:
         """Writes those among `keys` that are new, and forgets all other blobs."""
         offered, self._offered = self._offered, {}
         keys = list(keys)
@@ -40,7 +40,7 @@ class Blobs:
             self.files[file.token] = file
             for key, data in new.items():
                 plain = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-                extents[key] = Extent(file.token, file.append(plain), len(plain))
+                extents[key] = BlobExtent(file.token, file.append(plain), len(plain))
                 self._sizes[file.token] += len(plain)
         used = {extent.file for extent in extents.values()}
         self.files = {token: file for token, file in self.files.items() if token in used}
@@ -48,7 +48,7 @@ class Blobs:
         self._extents = extents
         return extents
 
-    def _to_move(self, extents: dict[Key, Extent]) -> dict[Key, Any]:
+    def _to_move(self, extents: dict[Key, BlobExtent]) -> dict[Key, Any]:
         """The blobs of files that are mostly unused, and of the smallest if there are too many."""
         used: Counter[bytes] = Counter()
         for extent in extents.values():

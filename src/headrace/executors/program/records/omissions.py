@@ -18,7 +18,7 @@ from headrace.executors.program.objects import reducing
 _NOT_FOR_WORKERS = "__init__", "__post_init__", "__del__", "__repr__", "__getstate__", "__exit__"
 
 
-class Attribute(NamedTuple):
+class OmittedAttribute(NamedTuple):
     owner: type
     name: str
     kind: type
@@ -35,7 +35,9 @@ def may_have_omissions(kind: type) -> bool:
     )
 
 
-def without(omitted: dict[Attribute, str], owner: type, state: dict[str, Any]) -> dict[str, Any]:
+def without(
+    omitted: dict[OmittedAttribute, str], owner: type, state: dict[str, Any]
+) -> dict[str, Any]:
     """`omitted` gives each attribute's reason."""
     state = dict(state)
     for attribute, reason in omitted.items():
@@ -59,7 +61,7 @@ class _Omitted:
         return NotCarried, self._arguments
 
 
-def is_made_on_demand(attribute: Attribute) -> bool:
+def is_made_on_demand(attribute: OmittedAttribute) -> bool:
     """Whether its class asks if it is there, and makes it elsewhere than in its constructor."""
     name, methods = attribute.name, list(_methods_of(attribute.owner))
     return any(name in each.filled_attributes for each in methods) and any(
@@ -67,7 +69,7 @@ def is_made_on_demand(attribute: Attribute) -> bool:
     )
 
 
-def _methods_of(cls: type) -> Iterator[names.Names]:
+def _methods_of(cls: type) -> Iterator[names.CodeNames]:
     for name, method in names.methods_of(cls):
         if name not in _NOT_FOR_WORKERS:
             yield names.names_in(method.__code__)

@@ -15,7 +15,7 @@ import numpy as np
 from headrace import _native
 from headrace.data import tensors
 from headrace.executors.program.bytecode import names, resets
-from headrace.executors.program.manifest import Key, Record
+from headrace.executors.program.manifest import Key, PickleRecord
 from headrace.executors.program.objects import (
     generators,
     handles,
@@ -26,11 +26,11 @@ from headrace.executors.program.objects import (
 )
 from headrace.executors.program.objects.reducing import Reduced, is_class
 from headrace.executors.program.records import omissions
-from headrace.executors.program.records.omissions import Attribute
+from headrace.executors.program.records.omissions import OmittedAttribute
 from headrace.support.system.memory_file import MemoryFile
 
 if TYPE_CHECKING:
-    from headrace.executors.program.records.packing import Packer
+    from headrace.executors.program.records.recorder import Recording
 
 SHARED_ARRAY_BYTES = 64_000
 LONG_CONTAINER = 1000
@@ -44,22 +44,22 @@ _WITHOUT_IDENTITY = np.dtype, np.generic, enum.Enum, BuiltinFunctionType, Method
 _CONTAINERS = dict, list, set, tuple, frozenset
 
 
-class Contents(NamedTuple):
+class BlobReferences(NamedTuple):
     """What a long container's pickle refers to."""
 
     objects: list[Any]
     blobs: list[Key]
 
 
-class _Pickler(pickle.Pickler):
+class _ReferencePickler(pickle.Pickler):
     """Collects what it refers to. Pickle asks it about all but the built-in values."""
 
-    def __init__(self, packer: Packer, key: Key) -> None:
+    def __init__(self, recording: Recording, key: Key) -> None:
         self.stream = io.BytesIO()
         super().__init__(self.stream, 5)
-        self.packer, self.key = packer, key
+        self.recording, self.key = recording, key
         self.holds: set[Key] = set()
-        self.contents = Contents([], [])
+        self.contents = BlobReferences([], [])
         self._equal_arrays: Counter[int] = Counter()
         # A long list brings the same few classes and functions again with each element.
         self._definitions: dict[int, Any] = {}
@@ -67,20 +67,20 @@ class _Pickler(pickle.Pickler):
 
     def refer_to(self, value: Any) -> Reduced | None:
         """For what is not pickled here. None for a definition that pickle can name."""
-        packer = self.packer
+        recording = self.recording
         if issubclass(type(value), MemoryFile):
-            packer.files[value.token] = value
+            recording.files[value.token] = value
             self.holds.add(value.token)
             return rebuilding.file, (value.token,)
-        if packer.stands_alone(value):
-            self.holds.add(packer.key_of(value))
+        if recording.stands_alone(value):
+            self.holds.add(recording.key_of(value))
             return rebuilding.value, (id(value),)
-        packer.definitions.append((self.key, value))
+        recording.definitions.append((self.key, value))
         return None
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind in self._plain_classes and id(value) not in self.packer.known.shared:
+        if kind in self._plain_classes and id(value) not in self.recording.known.shared:
             return NotImplemented
         if id(value) in self._definitions:
             return self._definitions[id(value)]
@@ -92,7 +92,7 @@ class _Pickler(pickle.Pickler):
             if (reduced := self.refer_to(value)) is not None:
                 return reduced
         reduced = self.reduce(value)
-        if type(self) is _Pickler and reducing.is_only_attributes(value, reduced):
+        if type(self) is _ReferencePickler and reducing.is_only_attributes(value, reduced):
             self._plain_classes.add(kind)
         return reduced
 
@@ -103,7 +103,7 @@ class _Pickler(pickle.Pickler):
         return self.refer_to(value) or reducing.reduce_named(value)
 
     def _is_elsewhere(self, value: Any) -> bool:
-        return issubclass(type(value), MemoryFile) or self.packer.stands_alone(value)
+        return issubclass(type(value), MemoryFile) or self.recording.stands_alone(value)
 
     def reduce(self, value: Any) -> Reduced | str:
         kind = type(value)
@@ -115,37 +115,37 @@ class _Pickler(pickle.Pickler):
             if _native.is_plain_array(array := np.asarray(value)):
                 return self._reduce_array(array)
         if tensors.is_tensor(value) and not value.is_cpu:
-            self.packer.spend(LIGHT_OBJECTS + 1)
+            self.recording.spend(LIGHT_OBJECTS + 1)
         return reducing.reduce_object(value)
 
     def _reduce_array(self, array: np.ndarray[Any, Any]) -> Reduced:
-        self.packer.spend(array.nbytes // BYTES_PER_OBJECT)
-        digest = self.packer.digest_of_array(array)
+        self.recording.spend(array.nbytes // BYTES_PER_OBJECT)
+        digest = self.recording.digest_of_array(array)
         # Equal arrays must not share their memory, since a worker may write to one.
         self._equal_arrays[digest] += 1
         key = self.key, digest, array.dtype.itemsize, self._equal_arrays[digest]
         order = "F" if array.flags.f_contiguous else "C"
-        self.packer.known.blobs.offer(key, array.T if order == "F" else array)
+        self.recording.known.blobs.offer(key, array.T if order == "F" else array)
         self.holds.add(key)
         self.contents.blobs.append(key)
         return rebuilding.array, (key, array.dtype, array.shape, order, array.flags.writeable)
 
 
-class RecordPickler(_Pickler):
-    def __init__(self, packer: Packer, key: Key, engine: bool) -> None:
-        super().__init__(packer, key)
+class RecordPickler(_ReferencePickler):
+    def __init__(self, recording: Recording, key: Key, engine: bool) -> None:
+        super().__init__(recording, key)
         self._engine = engine
         self._bulk: dict[int, tuple[int, Any, int]] = {}
-        self._attributes: dict[int, Attribute] = {}
+        self._attributes: dict[int, OmittedAttribute] = {}
         self.owned: list[int] = []
 
-    def record(self, what: Any) -> Record:
+    def record(self, what: Any) -> PickleRecord:
         reduced = self._reduce_own(what) if id(what) == self.key else what
         create, arguments, *filling = reducing.with_lists(reduced)
         self.dump((create, arguments))
         self.dump(filling)
         bulk = self._pack_bulk() if self._bulk else None
-        return Record(self.stream.getvalue(), frozenset(self.holds), bulk)
+        return PickleRecord(self.stream.getvalue(), frozenset(self.holds), bulk)
 
     def _reduce_own(self, value: Any) -> Reduced:
         kind = type(value)
@@ -169,33 +169,33 @@ class RecordPickler(_Pickler):
         reduced = super().reduce(value)
         kind = type(value)
         if kind is MethodType:
-            self.packer.bound_methods.add(getattr(value, "__name__", ""))
+            self.recording.bound_methods.add(getattr(value, "__name__", ""))
         if len(reduced) < 3 or type(state := reduced[2]) is not dict or reducing.is_engine(kind):
             return reduced
         if not hasattr(kind, "__setstate__"):
-            self.packer.allow_sharing(state.values())
+            self.recording.allow_sharing(state.values())
         if not omissions.may_have_omissions(kind):
             return reduced
         for name, each in state.items():
             if type(each) not in _VALUES:
-                self._attributes[id(each)] = Attribute(kind, name, type(each))
+                self._attributes[id(each)] = OmittedAttribute(kind, name, type(each))
             if resets.is_blank(each):
-                self.packer.blanks[name].add(self.key)
+                self.recording.blanks[name].add(self.key)
             elif type(each) not in _VALUES and generators.is_generator(each):
-                self.packer.generator_holders.append(value)
-        if self.packer.omitted:
-            state = omissions.without(self.packer.omitted, kind, state)
+                self.recording.generator_holders.append(value)
+        if self.recording.omitted:
+            state = omissions.without(self.recording.omitted, kind, state)
         return *reduced[:2], state, *reduced[3:]
 
     def persistent_id(self, value: Any) -> Any:
-        kind, packer = type(value), self.packer
+        kind, recording = type(value), self.recording
         if kind in _VALUES:
-            packer.spend(1 + (len(value) // BYTES_PER_OBJECT if kind is bytes else 0))
+            recording.spend(1 + (len(value) // BYTES_PER_OBJECT if kind is bytes else 0))
             return None
-        packer.spend(1)
+        recording.spend(1)
         identity = id(value)
         if identity in self._attributes:
-            packer.attributes.append((self._attributes.pop(identity), value))
+            recording.attributes.append((self._attributes.pop(identity), value))
         if kind is _InBulk:
             return [self._bulk[id(value.container)][0]]
         if kind is pickle.PickleBuffer and value.raw().nbytes >= SHARED_ARRAY_BYTES:
@@ -206,37 +206,37 @@ class RecordPickler(_Pickler):
         if is_small and not text_sets.is_text_set(value):
             return None
         if self._has_record(value):
-            self.holds.add(packer.key_of(value))
+            self.holds.add(recording.key_of(value))
             return identity
         if names.is_module(value) or issubclass(kind, MemoryFile):
             return None
-        if identity not in packer.owners:
-            packer.owners[identity] = self.key, value
+        if identity not in recording.owners:
+            recording.owners[identity] = self.key, value
             self.owned.append(identity)
-        elif packer.owners[identity][0] != self.key:
-            packer.known.shared[identity], packer.found_sharing = value, True
+        elif recording.owners[identity][0] != self.key:
+            recording.known.shared[identity], recording.found_sharing = value, True
             return identity  # This pass is void, so it need go no further here.
         return [self._bulk[identity][0]] if _is_long(value) and self._add_to_bulk(value) else None
 
     def _has_record(self, value: Any) -> bool:
-        packer, identity, kind = self.packer, id(value), type(value)
-        if identity in packer.objects or identity in packer.known.shared:
+        recording, identity, kind = self.recording, id(value), type(value)
+        if identity in recording.objects or identity in recording.known.shared:
             return True
-        if identity in packer.elements or identity in packer.long_lists:
+        if identity in recording.elements or identity in recording.long_lists:
             return True
         if text_sets.is_text_set(value):
             return True
         if self._engine and kind.__dictoffset__ and not reducing.is_engine(kind):
-            if identity in packer.owners:  # Another record has a copy of it.
-                packer.known.shared[identity], packer.found_sharing = value, True
+            if identity in recording.owners:  # Another record has a copy of it.
+                recording.known.shared[identity], recording.found_sharing = value, True
             return not names.is_module(value)
-        return kind not in _CONTAINERS and packer.stands_alone(value)
+        return kind not in _CONTAINERS and recording.stands_alone(value)
 
     def _add_to_bulk(self, container: Any) -> bool:
         if id(container) not in self._bulk:
-            self.packer.spend(len(container))
+            self.recording.spend(len(container))
             try:
-                digest = self.packer.digest_of(container)
+                digest = self.recording.digest_of(container)
             except ValueError:  # It is nested too deeply for that.
                 return False
             self._bulk[id(container)] = len(self._bulk), container, digest
@@ -246,43 +246,43 @@ class RecordPickler(_Pickler):
         _, containers, digests = zip(*self._bulk.values(), strict=True)
         key = "bulk", digests, self.key
         if not self._reuse(key):
-            pickler = _Pickler(self.packer, key)
+            pickler = _ReferencePickler(self.recording, key)
             pickler.dump(containers)
             self._keep(key, pickler, {key: pickler.stream.getbuffer()})
         return key
 
     def _as_shared_list(self, items: Any) -> Reduced | None:
-        packer = self.packer
-        if id(items) not in packer.elements and id(items) not in packer.long_lists:
+        recording = self.recording
+        if id(items) not in recording.elements and id(items) not in recording.long_lists:
             return None
-        packer.spend(len(items))
+        recording.spend(len(items))
         try:
-            key = "list", packer.digest_of(items), self.key
+            key = "list", recording.digest_of(items), self.key
         except ValueError:
             return None
         ends = key, "ends"
         if not self._reuse(key):
-            pickler = _Pickler(packer, key)
+            pickler = _ReferencePickler(recording, key)
             if (numbers := long_lists.as_numbers(items)) is not None:
                 self._keep(key, pickler, {(key, numbers.dtype.str): numbers})
-            elif long_lists.are_independent(items, _Pickler(packer, key)):
+            elif long_lists.are_independent(items, _ReferencePickler(recording, key)):
                 data, offsets = long_lists.pickle_each(items, pickler)
                 self._keep(key, pickler, {ends: offsets, (key, "|u1"): data})
             else:
                 return None
-        blobs = packer.known.contents[key].blobs
+        blobs = recording.known.contents[key].blobs
         data_key: Any = blobs[-1]
         return rebuilding.shared_list, (data_key, ends if ends in blobs[-2:] else None, data_key[1])
 
-    def _keep(self, key: Key, pickler: _Pickler, blobs: dict[Key, Any]) -> None:
-        known = self.packer.known
+    def _keep(self, key: Key, pickler: _ReferencePickler, blobs: dict[Key, Any]) -> None:
+        known = self.recording.known
         objects = list({id(each): each for each in pickler.contents.objects}.values())
         keys = [*pickler.contents.blobs, *itertools.starmap(known.blobs.offer, blobs.items())]
-        known.contents[key] = Contents(objects, keys)
+        known.contents[key] = BlobReferences(objects, keys)
         self._reuse(key)
 
     def _reuse(self, key: Key) -> bool:
-        contents = self.packer.known.contents.get(key)
+        contents = self.recording.known.contents.get(key)
         if contents is None:
             return False
         self.holds.update([key, *contents.blobs])

@@ -16,14 +16,14 @@ def transfer_for(to: Any) -> DeviceTransfer:
     name = to if isinstance(to, str) else ""
     is_device = name.partition(":")[0] in _TORCH_DEVICES or (torch and isinstance(to, torch.device))
     if name in ("torch", "pinned") or is_device:
-        from headrace.integrations.pytorch import transfers
+        from headrace.integrations.transfers import torch_tensors
 
         if name == "pinned":
-            return transfers.ToPinned()
-        device = transfers.device_named(name) if name and is_device else to
-        return transfers.torch_transfer(device if is_device else None)
+            return torch_tensors.ToPinned()
+        device = torch_tensors.device_named(name) if name and is_device else to
+        return torch_tensors.torch_transfer(device if is_device else None)
     if name == "jax" or (jax and isinstance(to, jax.Device | jax.sharding.Sharding)):
-        from headrace.integrations.jax import JaxTransfer
+        from headrace.integrations.transfers.jax import JaxTransfer
 
         return JaxTransfer(None if name else to)
     expected = (

@@ -10,26 +10,26 @@ import contextlib
 import operator
 from typing import Any
 
-from headrace.executors.program.modules.libraries import Modules
-from headrace.executors.program.records.packing import Packer
-from headrace.executors.program.records.watching import Watch
-from headrace.executors.program.survey import Survey
+from headrace.executors.program.modules.libraries import LoadedModules
+from headrace.executors.program.records.recorder import Recording
+from headrace.executors.program.survey.code import CodeSurvey
+from headrace.executors.program.survey.watching import ChangeWatch
 
 
-class Rest:
-    def __init__(self, packer: Packer, survey: Survey, modules: Modules) -> None:
+class UnnamedVariables:
+    def __init__(self, recording: Recording, survey: CodeSurvey, modules: LoadedModules) -> None:
         """Adds them to a pass that has all that is needed, and notes what that has added."""
         self._conditions = _conditions(survey, modules)
-        needed, owned = {*packer.records, *packer.files}, set(packer.owners)
+        needed, owned = {*recording.records, *recording.files}, set(recording.owners)
         judged = set(survey.unpicklable)
         named = {name: set(values) for name, values in survey.variables.items()}
         survey.namespaces.clear()
         survey.add_the_rest(modules.own, modules.patches)
         survey.judge_the_missing()
-        self._records = _without(needed, packer.records)
-        self._objects = _without(needed, packer.objects)
-        self._files = _without(needed, packer.files)
-        self._owners = _without(owned, packer.owners)
+        self._records = _without(needed, recording.records)
+        self._objects = _without(needed, recording.objects)
+        self._files = _without(needed, recording.files)
+        self._owners = _without(owned, recording.owners)
         self._borrowed = needed & {key for each in self._records.values() for key in each.holds}
         self._variables = {
             name: _without(named.get(name, set()), values)
@@ -39,26 +39,28 @@ class Rest:
         self._script_values = survey.script_values
         self._values_before = self._values()
         objects = *self._objects.values(), *(value for _, value in self._owners.values())
-        self._watch: Watch | None = None
-        if not packer.found_sharing:  # If it has, the pass is made again.
+        self._watch: ChangeWatch | None = None
+        if not recording.found_sharing:  # If it has, the pass is made again.
             with contextlib.suppress(Exception):  # It holds something that cannot be digested.
-                self._watch = Watch(objects, survey.namespaces)
+                self._watch = ChangeWatch(objects, survey.namespaces)
 
-    def add_if_unchanged(self, packer: Packer, survey: Survey, modules: Modules) -> bool:
+    def add_if_unchanged(
+        self, recording: Recording, survey: CodeSurvey, modules: LoadedModules
+    ) -> bool:
         fits = (
             self._conditions == _conditions(survey, modules)
-            and self._borrowed <= {*packer.records, *packer.files}
+            and self._borrowed <= {*recording.records, *recording.files}
             and all(map(operator.is_, self._values_before, self._values()))
-            and self._owners.keys().isdisjoint({*packer.owners, *packer.objects})
+            and self._owners.keys().isdisjoint({*recording.owners, *recording.objects})
         )
         try:
             if not fits or self._watch is None or self._watch.has_changed():
                 return False
         except Exception:
             return False
-        packer.records = self._records | packer.records
-        packer.objects |= self._objects
-        packer.files |= self._files
+        recording.records = self._records | recording.records
+        recording.objects |= self._objects
+        recording.files |= self._files
         for name, values in self._variables.items():
             survey.variables[name] = values | survey.variables[name]
         survey.unpicklable |= self._unpicklable
@@ -69,7 +71,7 @@ class Rest:
         return [variables.get(name) for variables, named in self._script_values for name in named]
 
 
-def _conditions(survey: Survey, modules: Modules) -> tuple[Any, ...]:
+def _conditions(survey: CodeSurvey, modules: LoadedModules) -> tuple[Any, ...]:
     return set(survey.added), set(survey.assigned), modules.own, modules.patches
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from headrace.api.loading.device_transfer import DeviceTransfer
 from headrace.data import tensors
 from headrace.data.trees import describe_path
-from headrace.integrations.arrays import map_arrays
+from headrace.integrations.transfers.arrays import map_arrays
 from headrace.support.errors import DataError
 from headrace.support.extras import require
 

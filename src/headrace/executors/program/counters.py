@@ -32,7 +32,7 @@ def counters_of(cls: type) -> set[Slot]:
     }
 
 
-class Counters:
+class WorkerCounters:
     """In a worker."""
 
     def __init__(self) -> None:

@@ -18,25 +18,27 @@ from collections import defaultdict
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from headrace.executors.program import counters
 from headrace.executors.program.bytecode import names, resets, writes
+from headrace.executors.program.checks import hashing
 from headrace.executors.program.manifest import (
     PLAN,
     Constant,
+    InRecord,
     Key,
     Missing,
     Parts,
-    Pickled,
     Slot,
     Value,
     kind_of,
 )
-from headrace.executors.program.modules import counters, hashing, patches
+from headrace.executors.program.modules import patches
 from headrace.executors.program.objects import handles, reducing
 from headrace.executors.program.objects.memos import Memoised
 from headrace.executors.program.objects.reducing import is_class
 from headrace.executors.program.records import omissions
-from headrace.executors.program.records.packing import Packer, TooLarge
 from headrace.executors.program.records.picklers import LONG_CONTAINER
+from headrace.executors.program.records.recorder import Recording, TooLarge
 from headrace.support.modules import SCRIPT
 
 # How many calls into a library are followed, in search of the registries that it reads.
@@ -55,11 +57,11 @@ class Variable(NamedTuple):
     """Within its value, where that travels in parts."""
 
 
-class Survey:
+class CodeSurvey:
     """`unpicklable` has the values that could not travel before, to tell if one was replaced."""
 
-    def __init__(self, packer: Packer, unpicklable: dict[Variable, tuple[Any, bool]]) -> None:
-        self._packer = packer
+    def __init__(self, recording: Recording, unpicklable: dict[Variable, tuple[Any, bool]]) -> None:
+        self._packer = recording
         self._unpicklable_before = unpicklable
         self.unpicklable: dict[Variable, tuple[Any, bool]] = {}
         self.variables: defaultdict[str, dict[Slot, Value]] = defaultdict(dict)
@@ -118,10 +120,10 @@ class Survey:
 
     def refuse_omissions_in_use(self) -> None:
         """A worker would raise at the use, but the user's code may catch that."""
-        packer = self._packer
-        if packer.omitted:
-            in_use = omissions.attributes_in_use(self._functions, packer.bound_methods)
-            for attribute, reason in packer.omitted.items():
+        recording = self._packer
+        if recording.omitted:
+            in_use = omissions.attributes_in_use(self._functions, recording.bound_methods)
+            for attribute, reason in recording.omitted.items():
                 if attribute.name in in_use and not omissions.is_made_on_demand(attribute):
                     raise pickle.PicklingError(f"{reason.rstrip('.')} (in {attribute})")
 
@@ -319,7 +321,7 @@ class Survey:
                 self._packer.add_omitting(variable, value)
             else:
                 self._packer.add(variable, value, light=self._light)
-            values[place] = Pickled(variable, merged)
+            values[place] = InRecord(variable, merged)
             return
         except Exception as error:
             if is_of_a_script:
@@ -369,7 +371,7 @@ def _is_changed_after_import(module: ModuleType | None, name: str) -> bool:
     return any(
         not writes.is_called_by_import(each.code)
         if each.code.co_filename == file
-        else len(each.path) > 1 or each.how is not writes.How.ASSIGN
+        else len(each.path) > 1 or each.kind is not writes.WriteKind.ASSIGN
         for each in writes.to(name)
         if not each.is_to_self
     )

@@ -13,13 +13,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from headrace.data.keys import hash_ints
-from headrace.executors.program.manifest import Key, Manifest, Sharing
+from headrace.executors.program.manifest import DrawnBy, Key, Manifest
 from headrace.executors.program.objects import generators
 from headrace.graph.context.global_generators import Seeder
 from headrace.protocol.messages import Start
 
 
-class Draws:
+class GeneratorStreams:
     def __init__(self, *, in_pool: bool) -> None:
         self._in_pool = in_pool
         self._manifest: Manifest
@@ -87,7 +87,7 @@ class Draws:
         for key in list(self._waiting) if self._start else ():
             sharing, salt = self._manifest.generators.get(key, (None, 0))
             # An element is read once an epoch, but in the next one maybe by another worker.
-            if sharing is Sharing.ONE_ELEMENT and self._start and self._start.epoch <= 0:
+            if sharing is DrawnBy.ONE_ELEMENT and self._start and self._start.epoch <= 0:
                 continue
             generator = self._waiting.pop(key, None)
             if generator is not None and sharing is not None and (salt or any(self._salt())):

@@ -29,7 +29,7 @@ def refuse(functions: list[FunctionType], empty: Collection[str]) -> None:
         for match in (m for pattern in _NUMBERING for m in pattern.finditer(writes.spelled(code))):
             name = match["table"].split()[-1]
             is_made_anew = any(
-                write.path[-1] == name and write.how is not writes.How.EDIT
+                write.path[-1] == name and write.kind is not writes.WriteKind.EDIT
                 for each in codes
                 for write in writes.writes_in(each)
             )

@@ -20,13 +20,13 @@ import numpy as np
 
 from headrace import _native
 from headrace.executors.program.bytecode import names, resets
-from headrace.executors.program.manifest import Key, Record
+from headrace.executors.program.manifest import Key, PickleRecord
 from headrace.executors.program.objects import generators, long_lists, memos, rebuilding, reducing
 from headrace.executors.program.objects.memos import Memoised
 from headrace.executors.program.objects.reducing import is_class
-from headrace.executors.program.records.blobs import Blobs
-from headrace.executors.program.records.omissions import Attribute
-from headrace.executors.program.records.picklers import LIGHT_OBJECTS, Contents, RecordPickler
+from headrace.executors.program.records.blobs import BlobStore
+from headrace.executors.program.records.omissions import OmittedAttribute
+from headrace.executors.program.records.picklers import LIGHT_OBJECTS, BlobReferences, RecordPickler
 from headrace.support.system.memory_file import MemoryFile
 
 # A list that the user's code holds is no true list once it is shared, so that must be worth it.
@@ -37,27 +37,27 @@ class TooLarge(pickle.PicklingError):
     """For a value that was to be light."""
 
 
-class Knowledge:
+class RecordCache:
     """What a pass leaves for the next. It keeps objects alive, and so their ids unique."""
 
     def __init__(self) -> None:
-        self.blobs = Blobs()
+        self.blobs = BlobStore()
         self.shared: dict[int, Any] = {}
-        self.contents: dict[Key, Contents] = {}
-        self.lists: dict[int, long_lists.Version] = {}
+        self.contents: dict[Key, BlobReferences] = {}
+        self.lists: dict[int, long_lists.ListVersion] = {}
         self.arrays: dict[int, tuple[Any, int]] = {}
         """Digests. Those of writable arrays hold for one snapshot only."""
 
         self.kept: list[Any] = []
 
 
-class Packer:
+class Recording:
     """One pass. `elements` are the lists that sources read, by id."""
 
-    def __init__(self, known: Knowledge, elements: dict[int, Any]) -> None:
+    def __init__(self, known: RecordCache, elements: dict[int, Any]) -> None:
         self.known = known
         self.elements = elements
-        self.records: dict[Key, Record] = {}
+        self.records: dict[Key, PickleRecord] = {}
         self.objects: dict[Key, Any] = {}
         self.files: dict[Key, MemoryFile] = {}
         self.definitions: list[tuple[Key, Any]] = []
@@ -67,10 +67,10 @@ class Packer:
         self.long_lists: set[int] = set()
         self.digested: set[Key] = set()
         self.owners: dict[int, tuple[Key, Any]] = {}
-        self.omitted: dict[Attribute, str] = {}
+        self.omitted: dict[OmittedAttribute, str] = {}
         """The attributes that cannot be pickled, each with the reason."""
 
-        self.attributes: list[tuple[Attribute, Any]] = []
+        self.attributes: list[tuple[OmittedAttribute, Any]] = []
         """Those that could be omitted, with their values, in the order in which they were met."""
 
         self.bound_methods: set[str] = set()
@@ -99,7 +99,7 @@ class Packer:
     def _omit_the_culprit(self) -> bool:
         """Of nested attributes, the innermost was met last."""
         for attribute, value in reversed(self.attributes):
-            trial = Packer(self.known, self.elements)
+            trial = Recording(self.known, self.elements)
             trial.omitted = self.omitted
             try:
                 trial.add(None, value)

@@ -31,7 +31,7 @@ _TRANSPARENT = {
 }
 
 
-class Watch:
+class ChangeWatch:
     """Of `namespaces` it watches only the names and their values' identities."""
 
     def __init__(self, objects: Iterable[Any], namespaces: Iterable[Any]) -> None:

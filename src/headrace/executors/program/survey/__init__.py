@@ -1,0 +1,1 @@
+"""Finds the variables of modules and classes that workers must be given."""
