@@ -8,28 +8,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from headrace.executors.program.bytecode import names, writes
+from headrace.executors.program.bytecode import names
 from headrace.executors.program.manifest import Key, Slot
 
 MOST_LEVELS = 3
+"""How deep within an object's attributes a counter is looked for."""
 
-_RUN_BY_WORKERS = "__iter__", "__next__", "__getitem__", "__getitems__", "__call__"
 
 _Path = tuple[str, ...]
-
-
-def counters_of(cls: type) -> set[Slot]:
-    """In the trainer: attributes that only workers assign, so the trainer cannot reset them."""
-    by_workers, by_others = set[str](), set[str]()
-    for name, method in names.methods_of(cls):
-        if name not in writes.CONSTRUCTORS:
-            assigned = names.names_in(method.__code__).assigned_attributes
-            (by_workers if name in _RUN_BY_WORKERS else by_others).update(assigned)
-    return {
-        (cls.__name__, name)
-        for name in by_workers - by_others
-        if all(each.is_to_self or len(each.path) == 1 for each in writes.to(name))
-    }
 
 
 class WorkerCounters:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 Key: TypeAlias = Hashable
@@ -13,7 +13,7 @@ Slot: TypeAlias = tuple[str, str]
 """A variable of a module: the dotted name of what holds it, or "" for none, and its own name."""
 
 PLAN = "plan"
-"""The key of what the coordinator runs. That of a segment's program is `("program", number)`."""
+"""The key of what the coordinator runs."""
 
 SUBCLASSES = "subclasses"
 """The key of the classes that the pipeline's code finds only by `__subclasses__()`, if it does."""
@@ -78,7 +78,7 @@ Value: TypeAlias = Constant | InRecord | Parts | Missing
 class ModuleOrigin(NamedTuple):
     file: str
     folders: list[str] | None
-    """Of a package's modules."""
+    """The `__path__` of a package, or None for a plain module."""
 
 
 class DrawnBy(enum.Enum):
@@ -92,7 +92,7 @@ class Manifest(NamedTuple):
     records: dict[Key, PickleRecord]
     blobs: dict[Key, BlobExtent]
     variables: dict[str, dict[Slot, Value]]
-    """By module. A script's, which no worker imports, are those that its functions name."""
+    """By module. No worker imports a script, so it has only those that its functions name."""
 
     library_constants: dict[str, bytes]
     """By module, marshalled, since a worker imports few of them."""
@@ -103,7 +103,7 @@ class Manifest(NamedTuple):
     """Modules that the program imports only for what that registers."""
 
     classes: dict[int, Key]
-    """Those that travel by value, by the token with which they come back."""
+    """The classes that travel by value, by the token under which their instances come back."""
 
     memos: dict[Key, int]
     """For each `functools.cache`, how often the trainer has cleared it."""
@@ -112,7 +112,7 @@ class Manifest(NamedTuple):
     """The attributes in which only workers count, each with the name of its class."""
 
     generators: dict[Key, tuple[DrawnBy, int]]
-    """Those that need a stream of their own in each worker, each with a salt."""
+    """The random generators that need a stream of their own in each worker, each with a salt."""
 
     keeps_global_draws: int | None
     """The segment whose generator function goes on with the global generators as they are."""
@@ -127,11 +127,32 @@ class Shipment(NamedTuple):
     """The token of the memory file that holds it."""
 
     files: list[bytes]
-    """All that must be at hand before it is opened."""
+    """The tokens of all memory files that a worker needs before it can open the shipment."""
 
     segments: int
     changes: dict[Key, PickleRecord]
     """Records to take in place of the manifest's. Between most epochs, only a few differ."""
+
+
+def program_key(segment: int) -> Key:
+    """The key of what the workers run for that segment of the plan."""
+    return "program", segment
+
+
+def reachable(starts: Iterable[Key], edges: Mapping[Key, Iterable[Key]]) -> set[Key]:
+    reached, waiting = set(), list(starts)
+    while waiting:
+        if (key := waiting.pop()) not in reached:
+            reached.add(key)
+            waiting += edges.get(key, ())
+    return reached
+
+
+def records_in(value: Value | None) -> list[Key]:
+    """The keys of the records that a variable's value is made of."""
+    if isinstance(value, Parts):
+        return [key for part in value.parts.values() for key in records_in(part)]
+    return [value.key] if isinstance(value, InRecord) else []
 
 
 def kind_of(value: object) -> str:

@@ -31,8 +31,10 @@ from headrace.executors.program.manifest import (
     Manifest,
     Shipment,
     Slot,
+    program_key,
+    reachable,
 )
-from headrace.executors.program.modules import imports, libraries, variables
+from headrace.executors.program.modules import constants, imports, variables
 from headrace.executors.program.modules.settings import SETTINGS
 from headrace.executors.program.objects import classes, rebuilding
 from headrace.support import pickling
@@ -102,10 +104,10 @@ class Replica:
                 self._settings[name] = data
                 setting.set(sys.modules[setting.module], pickle.loads(data))
         for name in modules:
-            constants, before = manifest.library_constants.get(name), self._constants.get(name)
-            if constants is not None and constants != before and name in sys.modules:
-                self._constants[name] = constants
-                libraries.apply_constants(sys.modules[name], constants, before)
+            given, before = manifest.library_constants.get(name), self._constants.get(name)
+            if given is not None and given != before and name in sys.modules:
+                self._constants[name] = given
+                constants.apply(sys.modules[name], given, before)
         for name in modules:
             if (name in manifest.variables or name in self._modules) and name in sys.modules:
                 if name not in self._modules:
@@ -118,7 +120,7 @@ class Replica:
         found: type = self.value(self.manifest.classes[token])
         return found
 
-    # What records call.
+    # Records call the methods below as they are unpickled. See `rebuilding.RecordSource`.
 
     def value(self, key: Key) -> Any:
         made = self._objects.get(key, _UNSET)
@@ -178,11 +180,12 @@ class Replica:
 
     def _provide(self, private: variables.ModuleVariables, module: str, slots: list[Slot]) -> None:
         values = self.manifest.variables.get(module, {})
+        is_importable = " " not in module  # See `reducing.namespace_of`.
         for slot in slots:
             value = values.get(slot)
-            if isinstance(value, Constant | InRecord) or (value is not None and " " in module):
-                private.set(slot, value, strict=" " in module)
-            elif " " not in module:  # Only the import can make it.
+            if isinstance(value, Constant | InRecord) or (value is not None and not is_importable):
+                private.set(slot, value, strict=not is_importable)
+            elif is_importable:  # Only the import can make it.
                 private.borrow(slot, importlib.import_module(module))
 
 
@@ -200,7 +203,7 @@ class Unopened:
         return self._open([PLAN])[0]
 
     def programs(self) -> list[Any]:
-        return self._open([("program", number) for number in range(self._shipment.segments)])
+        return self._open([program_key(number) for number in range(self._shipment.segments)])
 
     def _open(self, keys: list[Any]) -> list[Any]:
         with self._lock:
@@ -242,20 +245,14 @@ def _fill(made: Any, state: Any, items: list[Any], pairs: list[Any], fill: Any) 
     for pair in pairs:
         operator.setitem(made, *pair)
     if state is not None:
-        fill = fill or getattr(type(made), "__setstate__", rebuilding.fill_attributes)
-        fill(made, state)
+        (fill or rebuilding.set_state)(made, state)
 
 
 def _stale(before: Manifest, now: Manifest) -> set[Key]:
     """The keys of the records that have changed or gone, and of all that hold those."""
-    waiting = [key for key, record in before.records.items() if now.records.get(key) != record]
-    holders = defaultdict(list)
+    changed = [key for key, record in before.records.items() if now.records.get(key) != record]
+    holders: defaultdict[Key, list[Key]] = defaultdict(list)
     for key, record in before.records.items():
         for held in record.holds:
             holders[held].append(key)
-    stale: set[Key] = set()
-    while waiting:
-        if (key := waiting.pop()) not in stale:
-            stale.add(key)
-            waiting += holders[key]
-    return stale
+    return reachable(changed, holders)

@@ -44,7 +44,7 @@ class CodeNames(NamedTuple):
 
 @functools.lru_cache(MOST_REMEMBERED)
 def names_in(code: CodeType) -> CodeNames:
-    steps = list(_instructions(code))
+    steps = [step for each in nested(code) for step in steps_of(each)]
 
     def named_by(*operations: str) -> tuple[str, ...]:
         return tuple(dict.fromkeys(step.argval for step in steps if step.opname in operations))
@@ -107,11 +107,17 @@ def steps_of(code: CodeType) -> Iterator[dis.Instruction]:
             yield step
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from steps_of(code)
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """It, and the code of all that it defines."""
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+            yield from nested(constant)
+
+
+def is_class(value: object) -> bool:
+    """Unlike `isinstance`, this runs no code of a proxy."""
+    return issubclass(type(value), type)
 
 
 def is_module(value: object) -> TypeGuard[ModuleType]:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from types import CodeType, FunctionType
 from typing import Any
 
-from headrace.executors.program.bytecode import writes
+from headrace.executors.program.bytecode import names, writes
 
 
 def is_blank(value: Any) -> bool:
@@ -21,7 +21,7 @@ def is_blank(value: Any) -> bool:
 
 def names_reset(blank: Iterable[str], run_by_workers: list[FunctionType]) -> set[str]:
     """Those of the `blank` names that workers fill, and that other code empties."""
-    codes = {code for function in run_by_workers for code in writes.nested(function.__code__)}
+    codes = {code for function in run_by_workers for code in names.nested(function.__code__)}
     filled = {write.path[-1] for code in codes for write in writes.writes_in(code)}
     return {
         name

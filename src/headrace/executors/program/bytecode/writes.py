@@ -75,7 +75,7 @@ def scan(own: dict[str, ModuleType]) -> None:
     for name, module in modules.items():
         if name not in _scans or _scans[name].module is not module:
             top = _compiled(name) if name in cells else names.top_level_code(module)
-            codes = list(nested(top)) if top else []
+            codes = list(names.nested(top)) if top else []
             likely = (
                 code
                 for code in codes
@@ -92,14 +92,6 @@ def _compiled(cell: str) -> CodeType | None:
         code: CodeType = compile(cell, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
         return code
     return None
-
-
-def nested(code: CodeType) -> Iterator[CodeType]:
-    """It, and the code of all that it defines."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested(constant)
 
 
 def through_globals() -> Iterator[tuple[dict[str, Any], Write]]:

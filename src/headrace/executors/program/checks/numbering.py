@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection
 from types import FunctionType
 
-from headrace.executors.program.bytecode import writes
+from headrace.executors.program.bytecode import names, writes
 from headrace.support.errors import PipelineError
 
 # As `writes.spelled` gives them: `table[key] = len(table)`, and the same through `setdefault`.
@@ -24,7 +24,7 @@ _NUMBERING = (
 
 def refuse(functions: list[FunctionType], empty: Collection[str]) -> None:
     """`functions` run on several workers, and `empty` names the program's empty containers."""
-    codes = [code for function in functions for code in writes.nested(function.__code__)]
+    codes = [code for function in functions for code in names.nested(function.__code__)]
     for code in (each for each in codes if "len" in each.co_names):
         for match in (m for pattern in _NUMBERING for m in pattern.finditer(writes.spelled(code))):
             name = match["table"].split()[-1]

@@ -29,7 +29,7 @@ class GeneratorStreams:
         self._drawn_from: dict[Key, Any] = {}
         """The last state of each copy that was used, and is replaced since the trainer drew too."""
 
-        self._globals_seen: set[str] = set()
+        self._globals_seen: set[generators.Home] = set()
         self._keeps_globals: bool | None = None
 
     def update(self, manifest: Manifest, dropped: dict[Key, Any]) -> None:
@@ -61,25 +61,26 @@ class GeneratorStreams:
             is_first = not (self._manifest.loader or any(self._salt()))
             self._keeps_globals = is_keeper or (keeper is None and is_first)
         self._branch_waiting()
-        for place, generator in generators.global_generators().items():
-            if place not in self._globals_seen:
-                self._branch_global(place, generator)
+        for home, generator in generators.global_generators().items():
+            if home not in self._globals_seen:
+                self._branch_global(home, generator)
 
     @contextlib.contextmanager
     def around_import(self) -> Iterator[None]:
         """A module may seed the global generators at its top, and be imported by a function."""
-        before = {p: generators.state_of(g) for p, g in generators.global_generators().items()}
+        loaded = generators.global_generators()
+        before = {home: generators.state_of(each) for home, each in loaded.items()}
         yield
         if any(isinstance(finder, Seeder) for finder in sys.meta_path):
             return  # They are set for the element, and for the next one again.
-        for place, generator in generators.global_generators().items():
-            if generators.state_of(generator) != before.get(place):
-                self._globals_seen.discard(place)
+        for home, generator in generators.global_generators().items():
+            if generators.state_of(generator) != before.get(home):
+                self._globals_seen.discard(home)
                 if self._start is not None:
-                    self._branch_global(place, generator)
+                    self._branch_global(home, generator)
 
-    def _branch_global(self, place: str, generator: Any) -> None:
-        self._globals_seen.add(place)
+    def _branch_global(self, home: generators.Home, generator: Any) -> None:
+        self._globals_seen.add(home)
         if not self._keeps_globals:
             generators.branch(generator, hash_ints(self._manifest.loader, *self._salt()))
 

@@ -69,7 +69,7 @@ class _OriginFinder:
             modules.imports.depth += 1
             try:
                 with ExitStack() as stack:
-                    if is_outermost and _is_own(module):
+                    if is_outermost and not modules.is_installed(module):
                         stack.enter_context(self.around())
                         stack.enter_context(overwrites.prevented())
                     execute(module)
@@ -81,10 +81,6 @@ class _OriginFinder:
                 self.after(finished)
 
         loader.exec_module = execute_and_tell
-
-
-def _is_own(module: ModuleType) -> bool:
-    return not modules.is_installed(module)
 
 
 class _LastResort:

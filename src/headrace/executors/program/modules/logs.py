@@ -6,7 +6,6 @@ of its own, one that sends records there. The trainer handles them as it receive
 
 from __future__ import annotations
 
-import functools
 import logging
 import marshal
 import os
@@ -24,7 +23,7 @@ class _LoggerSetup(NamedTuple):
     disabled: bool
     is_handled: bool
     is_plain: bool
-    """If not, a library makes it of a class of its own, and a worker must leave that to it."""
+    """If not, a library makes the logger with its own class, so a worker must not make it."""
 
 
 _UNTOUCHED = 0, True, False, False
@@ -53,36 +52,34 @@ _configured: set[str] = set()
 def configure(logging: Any, given: tuple[dict[str, _LoggerSetup], int, bool]) -> None:
     loggers, disabled_below, captures_warnings = given
     reset = dict.fromkeys(_configured, _LoggerSetup(*_UNTOUCHED, True))
-    forwarder = _forwarder(logging)
     for name, wanted in (reset | loggers).items():
         if wanted.is_plain or isinstance(logging.root.manager.loggerDict.get(name), logging.Logger):
             logger = logging.getLogger(name)
             logger.level, logger.propagate, logger.disabled = wanted[:3]
-            others = [each for each in logger.handlers if each is not forwarder]
-            logger.handlers = [forwarder] if wanted.is_handled else others
+            others = [each for each in logger.handlers if each is not _forwarder]
+            logger.handlers = [_forwarder] if wanted.is_handled else others
             _configured.add(name)
     logging.disable(disabled_below)  # which also makes each logger look at its level again
     logging.captureWarnings(captures_warnings)
 
 
-@functools.cache
-def _forwarder(logging: Any) -> Any:
-    class Forwarder(logging.Handler):  # type: ignore[misc]
-        def emit(self, record: Any) -> None:
-            if vars(record).get("_forwarded"):  # by a logger below this one
-                return
-            try:
-                self.format(record)  # which sets its `message` and `exc_text`
-                fields = vars(record) | {"msg": record.message, "args": None, "exc_info": None}
-                record._forwarded = True
-                if _sender is not None and _sender[0] == os.getpid():
-                    _sender[1](Logged({name: _plain(each) for name, each in fields.items()}))
-                elif record.levelno >= logging.WARNING:
-                    logging.lastResort.handle(record)
-            except Exception:
-                self.handleError(record)
+class _Forwarder(logging.Handler):
+    def emit(self, record: Any) -> None:
+        if vars(record).get("_forwarded"):  # by a logger below this one
+            return
+        try:
+            self.format(record)  # which sets its `message` and `exc_text`
+            fields = vars(record) | {"msg": record.message, "args": None, "exc_info": None}
+            record._forwarded = True
+            if _sender is not None and _sender[0] == os.getpid():
+                _sender[1](Logged({name: _plain(each) for name, each in fields.items()}))
+            elif record.levelno >= logging.WARNING:
+                logging.lastResort.handle(record)  # type: ignore[union-attr]
+        except Exception:
+            self.handleError(record)
 
-    return Forwarder()
+
+_forwarder = _Forwarder()
 
 
 def _plain(value: Any) -> Any:

@@ -48,7 +48,7 @@ def _classes_named(words: frozenset[str], modules: int) -> list[type]:
         if name.rpartition(".")[2] in words and names.is_module(module) and _is_carried(module):
             variables = names.variables_of(module)
             for value in map(variables.get, sorted(words.intersection(variables))):
-                if reducing.is_class(value) and not reducing.is_own(value) and _home_of(value):
+                if names.is_class(value) and not reducing.is_own(value) and _home_of(value):
                     found[id(value)] = value
     return list(found.values())
 
@@ -79,7 +79,7 @@ def _aliases() -> Iterator[tuple[str, Slot, Any]]:
             if names.is_module(module) and _is_carried(module):
                 own = names.variables_of(module)
                 for name in sorted(texts.intersection(own)):
-                    if reducing.is_class(own[name]) or type(own[name]) is FunctionType:
+                    if names.is_class(own[name]) or type(own[name]) is FunctionType:
                         yield own["__name__"], ("", name), own[name]
 
 
@@ -116,7 +116,7 @@ def _home_of(value: Any) -> tuple[str, ...] | None:
     if names.is_module(value):
         name = names.variables_of(value).get("__name__")
         return (str(name),) if names.importable(name) is value else None
-    is_definition = type(value) is FunctionType or reducing.is_class(value)
+    is_definition = type(value) is FunctionType or names.is_class(value)
     if is_definition and names.is_found_by_name(value):
         return value.__module__, *value.__qualname__.split(".")
     return None

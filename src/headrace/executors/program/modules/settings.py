@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from headrace.executors.program.modules import logs
 
+# Workers keep their own values of these, which hide the trainer's GPUs from them.
 HIDDEN_GPUS = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "JAX_PLATFORMS"
 
 _JAX_OPTIONS = "jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable"
@@ -27,14 +28,14 @@ VARIABLES = (
     ("tempfile", "tempdir"),
     ("urllib.request", "_opener"),
 )
-"""Those of the standard library that programs set. Its others describe the process."""
+"""The standard library's variables that programs set. Its others describe the process."""
 
 
 class ProcessSetting(NamedTuple):
     module: str
     get: Callable[[Any], Any]
     set: Callable[[Any, Any], object]
-    """Both are given the module."""
+    """`get` and `set` take the loaded module as their first argument."""
 
     is_local: bool = False
     """Whether it means something only on the trainer's machine."""
@@ -102,16 +103,16 @@ def _warning_filters(warnings: Any) -> list[Any]:
 
 class _CategoryByName(type):
     def __subclasscheck__(cls, other: type) -> bool:
-        place = cls.__module__, cls.__qualname__
-        return any((base.__module__, base.__qualname__) == place for base in other.__mro__)
+        named = cls.__module__, cls.__qualname__
+        return any((base.__module__, base.__qualname__) == named for base in other.__mro__)
 
 
 def _set_warning_filters(warnings: Any, filters: list[Any]) -> None:
     warnings.resetwarnings()  # which also forgets the warnings that were shown once
     for action, message, module, name, *rest in filters:
         category = getattr(sys.modules["builtins"], name, None) if module == "builtins" else None
-        place = {"__module__": module, "__qualname__": name}
-        category = category or _CategoryByName(name, (Warning,), place)
+        named = {"__module__": module, "__qualname__": name}
+        category = category or _CategoryByName(name, (Warning,), named)
         warnings.filters.append((action, message, category, *rest))
 
 

@@ -16,6 +16,7 @@ from headrace.executors.program.manifest import (
     Slot,
     Value,
     kind_of,
+    records_in,
 )
 from headrace.support.errors import PipelineError
 
@@ -70,7 +71,7 @@ class ModuleVariables:
 
     def forget(self, stale: set[Key]) -> None:
         for slot, value in self._given.items():
-            if _holds_any(value, stale):
+            if not stale.isdisjoint(records_in(value)):
                 self._given[slot] = None
 
     def set_all(self, values: dict[Slot, Value]) -> None:
@@ -121,10 +122,10 @@ class ModuleVariables:
             return _merged(own, loaded) if value.merged else loaded
         if isinstance(value, Parts) and kind_of(own).split()[0] == value.whole.kind.split()[0]:
             parts = own if isinstance(own, dict) else object.__getattribute__(own, "__dict__")
-            for place, part in value.parts.items():
-                new = self._resolved(f"{name}.{place}", part, parts.get(place, ABSENT), strict)
+            for key, part in value.parts.items():
+                new = self._resolved(f"{name}.{key}", part, parts.get(key, ABSENT), strict)
                 if new is not ABSENT:
-                    parts[place] = new
+                    parts[key] = new
             return own
         missing = value.whole if isinstance(value, Parts) else value
         is_like = kind_of(own) == missing.kind and not missing.replaced
@@ -151,12 +152,6 @@ class ModuleVariables:
             owner[slot[1][1:-1]] = value
         else:
             setattr(owner, slot[1], value)
-
-
-def _holds_any(value: Value | None, keys: set[Key]) -> bool:
-    if isinstance(value, Parts):
-        return any(_holds_any(part, keys) for part in value.parts.values())
-    return isinstance(value, InRecord) and value.key in keys
 
 
 def _merged(own: Any, registry: Any) -> Any:

@@ -10,6 +10,11 @@ from headrace.data.keys import hash_ints
 
 _MERSENNE_WORDS = 624
 
+Home = tuple[str, str]
+"""The module and the variable in which a library keeps its global generator."""
+
+_HOMES = ("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator")
+
 
 def is_generator(value: object) -> bool:
     kind = type(value)
@@ -21,15 +26,14 @@ def is_generator(value: object) -> bool:
     )
 
 
-def global_generators() -> dict[str, Any]:
-    """Those of the libraries that are loaded, by where a worker finds its own."""
-    places = "random:_inst", "numpy.random.mtrand:_rand", "torch:default_generator"
-    found = {}
-    for place in places:
-        module, _, name = place.partition(":")
-        if (generator := getattr(sys.modules.get(module), name, None)) is not None:
-            found[place] = generator
-    return found
+def global_generators() -> dict[Home, Any]:
+    """The global generators of those libraries that are loaded."""
+    found = {home: getattr(sys.modules.get(home[0]), home[1], None) for home in _HOMES}
+    return {home: generator for home, generator in found.items() if generator is not None}
+
+
+def _bits_of(generator: Any) -> Any:
+    return getattr(generator, "bit_generator", None) or generator._bit_generator
 
 
 def state_of(generator: Any) -> Any:
@@ -38,15 +42,9 @@ def state_of(generator: Any) -> Any:
         return generator.getstate()
     if hasattr(generator, "manual_seed"):
         return generator.get_state().numpy().tobytes()
-    bits = _bits_of(generator)
+    bits = _bits_of(generator).state["state"]
     inner = {name: getattr(each, "tolist", lambda each=each: each)() for name, each in bits.items()}
     return sorted(inner.items())
-
-
-def _bits_of(generator: Any) -> dict[str, Any]:
-    holder = getattr(generator, "bit_generator", None) or generator._bit_generator
-    bits: dict[str, Any] = holder.state["state"]
-    return bits
 
 
 def was_just_seeded(generator: Any) -> bool:
@@ -56,7 +54,7 @@ def was_just_seeded(generator: Any) -> bool:
     if hasattr(generator, "manual_seed"):
         fresh = type(generator)().manual_seed(generator.initial_seed())
         return bool(state_of(fresh) == state_of(generator))
-    return bool(_bits_of(generator).get("pos") == _MERSENNE_WORDS)
+    return bool(_bits_of(generator).state["state"].get("pos") == _MERSENNE_WORDS)
 
 
 def branch(generator: Any, salt: int) -> None:
@@ -68,6 +66,6 @@ def branch(generator: Any, salt: int) -> None:
         draw = torch.randint(2**62, (), generator=generator, device=generator.device)
         generator.manual_seed(hash_ints(int(draw), salt))
     else:
-        bits = getattr(generator, "bit_generator", None) or generator._bit_generator
+        bits = _bits_of(generator)
         fresh = type(bits)(hash_ints(int(bits.random_raw()), salt))
         bits.__setstate__(fresh.__getstate__())  # with the seed sequence, from which it spawns

@@ -18,10 +18,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.executors.program.objects.rebuilding import Reduced
 from headrace.support.errors import PipelineError
 from headrace.support.system.file_version import mapped_at
-
-Reduced = tuple[Any, ...]
 
 _FILE_TYPES = io.TextIOWrapper, io.BufferedReader, io.BufferedRandom, io.BufferedWriter, io.FileIO
 _NEWLINES = "\n", "\r", "\r\n"

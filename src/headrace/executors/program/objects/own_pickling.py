@@ -55,5 +55,5 @@ def _is_set_from_outside(name: str, kind: type) -> bool:
 def fill(made: Any, state: tuple[Any, dict[str, Any]]) -> None:
     own, settings = state
     if own is not None:
-        getattr(type(made), "__setstate__", rebuilding.fill_attributes)(made, own)
+        rebuilding.set_state(made, own)
     vars(made).update(settings)

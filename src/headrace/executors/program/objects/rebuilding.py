@@ -16,6 +16,9 @@ from headrace.executors.program.manifest import Key
 from headrace.executors.program.objects.shared_list import SharedList
 from headrace.support.system.memory_file import MemoryFile
 
+Reduced = tuple[Any, ...]
+"""What `__reduce__` returns: a function, its arguments, and up to four parts that fill it."""
+
 
 class RecordSource(Protocol):
     """What records are read from."""
@@ -89,6 +92,10 @@ def fill_dispatcher(made: Any, registry: dict[type, Callable[..., Any]]) -> None
 def context_variable(name: str, current: Any) -> ContextVar[Any]:
     """As its default, the value holds on every thread."""
     return ContextVar(name, default=current)
+
+
+def set_state(made: Any, state: Any) -> None:
+    getattr(type(made), "__setstate__", fill_attributes)(made, state)
 
 
 def fill_attributes(made: Any, state: Any) -> None:

@@ -13,7 +13,7 @@ import threading
 import weakref
 from contextvars import ContextVar
 from pathlib import Path, PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, cast
 
 import cloudpickle
@@ -21,6 +21,7 @@ import numpy as np
 
 from headrace.data import tensors
 from headrace.executors.program.bytecode import names
+from headrace.executors.program.bytecode.names import is_class
 from headrace.executors.program.objects import (
     finalizers,
     generators,
@@ -29,9 +30,8 @@ from headrace.executors.program.objects import (
     rebuilding,
     thread_locals,
 )
+from headrace.executors.program.objects.rebuilding import Reduced
 from headrace.support import modules, pickling
-
-Reduced = tuple[Any, ...]
 
 _FUNCTION_ATTRIBUTES = (
     "__name__",
@@ -43,7 +43,7 @@ _FUNCTION_ATTRIBUTES = (
 )
 _PICKLE_METHODS = "__reduce__", "__reduce_ex__", "__getstate__"
 _GIVEN_TO_ALL = "__name__", "__builtins__"
-_CONSTANTS = frozenset({type(None), bool, int, float, complex, str, bytes})
+CONSTANTS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 _IS_HEAP_TYPE = 1 << 9
 _DISPATCHER = cast(FunctionType, functools.singledispatch(len)).__code__
@@ -53,11 +53,12 @@ _cloudpickler = cloudpickle.Pickler(io.BytesIO(), 5)
 
 def is_constant(value: Any) -> bool:
     kind = type(value)
-    return kind in _CONSTANTS or (kind is tuple and all(map(is_constant, value)))
+    return kind in CONSTANTS or (kind is tuple and all(map(is_constant, value)))
 
 
-def is_class(value: object) -> bool:
-    return issubclass(type(value), type)
+def is_namespace(kind: type) -> bool:
+    """Whether it is one of the standard library's plain holders of attributes."""
+    return kind in (SimpleNamespace, getattr(sys.modules.get("argparse"), "Namespace", None))
 
 
 def is_engine(kind: type) -> bool:
@@ -137,14 +138,8 @@ def variables_read_by(function: FunctionType) -> tuple[str, ...]:
 def reduce_function(function: FunctionType) -> Reduced:
     if is_dispatcher(function):
         wrapped, registry = vars(function)["__wrapped__"], dict(vars(function)["registry"])
-        return (
-            functools.singledispatch,
-            (wrapped,),
-            registry,
-            None,
-            None,
-            rebuilding.fill_dispatcher,
-        )
+        create = functools.singledispatch, (wrapped,)
+        return *create, registry, None, None, rebuilding.fill_dispatcher
     attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
     cells = function.__closure__ or ()
     module, home = namespace_of(function), names.module_of(function)
@@ -152,8 +147,8 @@ def reduce_function(function: FunctionType) -> Reduced:
     imported = home is not None and (names.is_library(home) or "<" not in function.__qualname__)
     arguments = _marshalled(function.__code__, function.__code__.co_filename), module, imported
     state = attributes, closure_of(function), module, variables_read_by(function)
-    create = rebuilding.function, (*arguments, tuple(map(id, cells)))
-    return *create, state, None, None, rebuilding.fill_function
+    keys = tuple(map(id, cells))
+    return rebuilding.function, (*arguments, keys), state, None, None, rebuilding.fill_function
 
 
 @functools.lru_cache(names.MOST_REMEMBERED)
@@ -205,9 +200,9 @@ def reduce_object(value: Any) -> Reduced | str:
     if tensors.is_plain(value):
         return tensors.reduced(value)
     if generators.is_generator(value):
-        for place, generator in generators.global_generators().items():
+        for home, generator in generators.global_generators().items():
             if value is generator:  # as through `from random import choice`
-                return rebuilding.by_name, tuple(place.split(":"))
+                return rebuilding.by_name, home
     if kind is MethodType and _is_found_on_its_class(value):
         return getattr, (value.__self__, value.__name__)
     if kind is functools.cached_property:  # which holds a lock
@@ -217,9 +212,9 @@ def reduce_object(value: Any) -> Reduced | str:
     try:
         return handles.reduce_handle(value) or _as_pickle_would(value)
     except Exception:
-        if (home := _place_in_library(value)) is None:
+        if (found := _home_in_library(value)) is None:
             raise
-        return rebuilding.by_name, tuple(home.split(":"))
+        return rebuilding.by_name, found
 
 
 def _is_found_on_its_class(method: Any) -> bool:
@@ -299,7 +294,7 @@ def is_only_attributes(value: Any, reduced: Reduced | str) -> bool:
     )
 
 
-def _place_in_library(value: Any) -> str | None:
+def _home_in_library(value: Any) -> tuple[str, str] | None:
     """Where a library keeps its one such object, as absl does its flags. A worker has its own."""
     package = str(type(value).__module__).partition(".")[0]
     if package in sys.stdlib_module_names or is_own(type(value)) or is_engine(type(value)):
@@ -308,7 +303,7 @@ def _place_in_library(value: Any) -> str | None:
         if name.partition(".")[0] == package and names.is_module(module):
             for attribute, each in names.variables_of(module).items():
                 if each is value and not attribute.startswith("_"):
-                    return f"{name}:{attribute}"
+                    return name, attribute
     return None
 
 

@@ -6,23 +6,19 @@ the pipeline never uses. And a handle that is opened at first use can be opened 
 
 from __future__ import annotations
 
-import argparse
 from collections.abc import Iterator
-from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from headrace.executors.program.bytecode import names
+from headrace.executors.program.bytecode import names, usage
 from headrace.executors.program.modules.variables import NotCarried
 from headrace.executors.program.objects import reducing
-
-_NOT_FOR_WORKERS = "__init__", "__post_init__", "__del__", "__repr__", "__getstate__", "__exit__"
 
 
 class OmittedAttribute(NamedTuple):
     owner: type
     name: str
     kind: type
-    """Of its value. All objects of a class go without it, so that many cost only one try."""
+    """The type of its value. All objects of `owner` go without it, so many cost only one try."""
 
     def __str__(self) -> str:
         return f"{self.owner.__name__}.{self.name}, which is a {self.kind.__name__}"
@@ -30,9 +26,7 @@ class OmittedAttribute(NamedTuple):
 
 def may_have_omissions(kind: type) -> bool:
     """Half of a library's object would be of no use."""
-    return kind in (SimpleNamespace, argparse.Namespace) or (
-        bool(kind.__dictoffset__) and reducing.is_own(kind)
-    )
+    return reducing.is_namespace(kind) or (bool(kind.__dictoffset__) and reducing.is_own(kind))
 
 
 def without(
@@ -71,28 +65,5 @@ def is_made_on_demand(attribute: OmittedAttribute) -> bool:
 
 def _methods_of(cls: type) -> Iterator[names.CodeNames]:
     for name, method in names.methods_of(cls):
-        if name not in _NOT_FOR_WORKERS:
+        if name not in usage.NOT_FOR_WORKERS:
             yield names.names_in(method.__code__)
-
-
-def attributes_in_use(functions: list[FunctionType], bound: set[str]) -> set[str]:
-    """Those that a worker may come to read. `bound` names the methods that the pipeline holds."""
-    found, waiting = set(bound), functions
-    while True:
-        reached = [each for each in waiting if _is_called(each, found)]
-        if not reached:
-            return found
-        waiting = [each for each in waiting if not _is_called(each, found)]
-        found.update(*(names.names_in(each.__code__).attributes for each in reached))
-
-
-def run_by_workers(functions: list[FunctionType], bound: set[str]) -> list[FunctionType]:
-    """Without the methods that only the trainer calls."""
-    in_use = attributes_in_use(functions, bound)
-    return [each for each in functions if _is_called(each, in_use)]
-
-
-def _is_called(function: FunctionType, attributes: set[str]) -> bool:
-    name = function.__code__.co_name
-    is_implicit = name.startswith("__") and name not in _NOT_FOR_WORKERS
-    return not names.is_method(function.__code__) or is_implicit or name in attributes

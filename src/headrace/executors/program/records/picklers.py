@@ -7,14 +7,16 @@ import io
 import itertools
 import pickle
 from collections import Counter
+from collections.abc import Callable
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace import _native
 from headrace.data import tensors
 from headrace.executors.program.bytecode import names, resets
+from headrace.executors.program.bytecode.names import is_class
 from headrace.executors.program.manifest import Key, PickleRecord
 from headrace.executors.program.objects import (
     generators,
@@ -24,40 +26,38 @@ from headrace.executors.program.objects import (
     reducing,
     text_sets,
 )
-from headrace.executors.program.objects.reducing import Reduced, is_class
+from headrace.executors.program.objects.rebuilding import Reduced
 from headrace.executors.program.records import omissions
 from headrace.executors.program.records.omissions import OmittedAttribute
+from headrace.executors.program.records.recording import (
+    LIGHT_OBJECTS,
+    LONG_CONTAINER,
+    BlobReferences,
+    Recording,
+)
 from headrace.support.system.memory_file import MemoryFile
 
-if TYPE_CHECKING:
-    from headrace.executors.program.records.recorder import Recording
-
 SHARED_ARRAY_BYTES = 64_000
-LONG_CONTAINER = 1000
+"""From this size on, an array becomes a blob, of which all workers map one copy."""
 
-# What a value may weigh that is sent only in case it is needed.
-LIGHT_OBJECTS = 10_000
 BYTES_PER_OBJECT = 100
+"""In the weight of a light value, so many bytes count as one object."""
 
-_VALUES = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice})
+KeyOf = Callable[[Recording, Any], Key]
+"""Gives the key of an object's own record, which it first makes if there is none."""
+
+_VALUES = reducing.CONSTANTS | {range, slice}
 _WITHOUT_IDENTITY = np.dtype, np.generic, enum.Enum, BuiltinFunctionType, MethodType, CodeType
 _CONTAINERS = dict, list, set, tuple, frozenset
-
-
-class BlobReferences(NamedTuple):
-    """What a long container's pickle refers to."""
-
-    objects: list[Any]
-    blobs: list[Key]
 
 
 class _ReferencePickler(pickle.Pickler):
     """Collects what it refers to. Pickle asks it about all but the built-in values."""
 
-    def __init__(self, recording: Recording, key: Key) -> None:
+    def __init__(self, recording: Recording, key: Key, key_of: KeyOf) -> None:
         self.stream = io.BytesIO()
         super().__init__(self.stream, 5)
-        self.recording, self.key = recording, key
+        self.recording, self.key, self._key_of = recording, key, key_of
         self.holds: set[Key] = set()
         self.contents = BlobReferences([], [])
         self._equal_arrays: Counter[int] = Counter()
@@ -73,7 +73,7 @@ class _ReferencePickler(pickle.Pickler):
             self.holds.add(value.token)
             return rebuilding.file, (value.token,)
         if recording.stands_alone(value):
-            self.holds.add(recording.key_of(value))
+            self.holds.add(self._key_of(recording, value))
             return rebuilding.value, (id(value),)
         recording.definitions.append((self.key, value))
         return None
@@ -87,7 +87,11 @@ class _ReferencePickler(pickle.Pickler):
         if kind is FunctionType or is_class(value):
             reduced = self._definitions[id(value)] = self._reduce_definition(value)
             return reduced
-        if names.is_module(value) or self._is_elsewhere(value):
+        if (
+            names.is_module(value)
+            or issubclass(kind, MemoryFile)
+            or self.recording.stands_alone(value)
+        ):
             self.contents.objects.append(value)
             if (reduced := self.refer_to(value)) is not None:
                 return reduced
@@ -102,20 +106,15 @@ class _ReferencePickler(pickle.Pickler):
         self.contents.objects.append(value)
         return self.refer_to(value) or reducing.reduce_named(value)
 
-    def _is_elsewhere(self, value: Any) -> bool:
-        return issubclass(type(value), MemoryFile) or self.recording.stands_alone(value)
-
     def reduce(self, value: Any) -> Reduced | str:
         kind = type(value)
-        if kind is np.memmap and (mapped := handles.reduce_mapped(value)):
+        is_large = kind in (np.ndarray, np.memmap) and value.nbytes >= SHARED_ARRAY_BYTES
+        if (is_large or kind is np.memmap) and (mapped := handles.reduce_mapped(value)):
             return mapped
-        if kind in (np.ndarray, np.memmap) and value.nbytes >= SHARED_ARRAY_BYTES:
-            if kind is np.ndarray and (mapped := handles.reduce_mapped(value)):
-                return mapped
-            if _native.is_plain_array(array := np.asarray(value)):
-                return self._reduce_array(array)
+        if is_large and _native.is_plain_array(array := np.asarray(value)):
+            return self._reduce_array(array)
         if tensors.is_tensor(value) and not value.is_cpu:
-            self.recording.spend(LIGHT_OBJECTS + 1)
+            self.recording.spend(LIGHT_OBJECTS + 1)  # A tensor on a device is never light.
         return reducing.reduce_object(value)
 
     def _reduce_array(self, array: np.ndarray[Any, Any]) -> Reduced:
@@ -132,8 +131,8 @@ class _ReferencePickler(pickle.Pickler):
 
 
 class RecordPickler(_ReferencePickler):
-    def __init__(self, recording: Recording, key: Key, engine: bool) -> None:
-        super().__init__(recording, key)
+    def __init__(self, recording: Recording, key: Key, key_of: KeyOf, *, engine: bool) -> None:
+        super().__init__(recording, key, key_of)
         self._engine = engine
         self._bulk: dict[int, tuple[int, Any, int]] = {}
         self._attributes: dict[int, OmittedAttribute] = {}
@@ -206,7 +205,7 @@ class RecordPickler(_ReferencePickler):
         if is_small and not text_sets.is_text_set(value):
             return None
         if self._has_record(value):
-            self.holds.add(recording.key_of(value))
+            self.holds.add(self._key_of(recording, value))
             return identity
         if names.is_module(value) or issubclass(kind, MemoryFile):
             return None
@@ -214,7 +213,7 @@ class RecordPickler(_ReferencePickler):
             recording.owners[identity] = self.key, value
             self.owned.append(identity)
         elif recording.owners[identity][0] != self.key:
-            recording.known.shared[identity], recording.found_sharing = value, True
+            recording.share(value)
             return identity  # This pass is void, so it need go no further here.
         return [self._bulk[identity][0]] if _is_long(value) and self._add_to_bulk(value) else None
 
@@ -228,7 +227,7 @@ class RecordPickler(_ReferencePickler):
             return True
         if self._engine and kind.__dictoffset__ and not reducing.is_engine(kind):
             if identity in recording.owners:  # Another record has a copy of it.
-                recording.known.shared[identity], recording.found_sharing = value, True
+                recording.share(value)
             return not names.is_module(value)
         return kind not in _CONTAINERS and recording.stands_alone(value)
 
@@ -246,7 +245,7 @@ class RecordPickler(_ReferencePickler):
         _, containers, digests = zip(*self._bulk.values(), strict=True)
         key = "bulk", digests, self.key
         if not self._reuse(key):
-            pickler = _ReferencePickler(self.recording, key)
+            pickler = _ReferencePickler(self.recording, key, self._key_of)
             pickler.dump(containers)
             self._keep(key, pickler, {key: pickler.stream.getbuffer()})
         return key
@@ -262,10 +261,10 @@ class RecordPickler(_ReferencePickler):
             return None
         ends = key, "ends"
         if not self._reuse(key):
-            pickler = _ReferencePickler(recording, key)
+            pickler = _ReferencePickler(recording, key, self._key_of)
             if (numbers := long_lists.as_numbers(items)) is not None:
                 self._keep(key, pickler, {(key, numbers.dtype.str): numbers})
-            elif long_lists.are_independent(items, _ReferencePickler(recording, key)):
+            elif long_lists.are_independent(items, _ReferencePickler(recording, key, self._key_of)):
                 data, offsets = long_lists.pickle_each(items, pickler)
                 self._keep(key, pickler, {ends: offsets, (key, "|u1"): data})
             else:

@@ -7,12 +7,17 @@ until anything that went into them has changed.
 from __future__ import annotations
 
 import contextlib
+import enum
+import gc
 import operator
 from typing import Any
 
+from headrace.executors.program.bytecode import names
 from headrace.executors.program.modules.libraries import LoadedModules
-from headrace.executors.program.records.recorder import Recording
+from headrace.executors.program.records.recording import Recording
+from headrace.executors.program.survey import members
 from headrace.executors.program.survey.code import CodeSurvey
+from headrace.executors.program.survey.table import VariableTable
 from headrace.executors.program.survey.watching import ChangeWatch
 
 
@@ -21,11 +26,16 @@ class UnnamedVariables:
         """Adds them to a pass that has all that is needed, and notes what that has added."""
         self._conditions = _conditions(survey, modules)
         needed, owned = {*recording.records, *recording.files}, set(recording.owners)
-        judged = set(survey.unpicklable)
-        named = {name: set(values) for name, values in survey.variables.items()}
-        survey.namespaces.clear()
-        survey.add_the_rest(modules.own, modules.patches)
-        survey.judge_the_missing()
+        judged = set(survey.table.unpicklable)
+        named = {name: set(values) for name, values in survey.table.variables.items()}
+        survey.table.namespaces.clear()
+        for name, functions in modules.patches.items():
+            for attribute, function in functions.items():
+                survey.table.add(None, name, ("", attribute), function, light=True)
+        for name, module in modules.own.items():
+            _add_data(survey.table, name, "", names.variables_of(module))
+        survey.follow_code(light=True)
+        survey.table.judge_the_missing()
         self._records = _without(needed, recording.records)
         self._objects = _without(needed, recording.objects)
         self._files = _without(needed, recording.files)
@@ -33,16 +43,16 @@ class UnnamedVariables:
         self._borrowed = needed & {key for each in self._records.values() for key in each.holds}
         self._variables = {
             name: _without(named.get(name, set()), values)
-            for name, values in survey.variables.items()
+            for name, values in survey.table.variables.items()
         }
-        self._unpicklable = _without(judged, survey.unpicklable)
+        self._unpicklable = _without(judged, survey.table.unpicklable)
         self._script_values = survey.script_values
         self._values_before = self._values()
         objects = *self._objects.values(), *(value for _, value in self._owners.values())
         self._watch: ChangeWatch | None = None
         if not recording.found_sharing:  # If it has, the pass is made again.
             with contextlib.suppress(Exception):  # It holds something that cannot be digested.
-                self._watch = ChangeWatch(objects, survey.namespaces)
+                self._watch = ChangeWatch(objects, survey.table.namespaces)
 
     def add_if_unchanged(
         self, recording: Recording, survey: CodeSurvey, modules: LoadedModules
@@ -62,8 +72,8 @@ class UnnamedVariables:
         recording.objects |= self._objects
         recording.files |= self._files
         for name, values in self._variables.items():
-            survey.variables[name] = values | survey.variables[name]
-        survey.unpicklable |= self._unpicklable
+            survey.table.variables[name] = values | survey.table.variables[name]
+        survey.table.unpicklable |= self._unpicklable
         return True
 
     def _values(self) -> list[Any]:
@@ -72,8 +82,23 @@ class UnnamedVariables:
 
 
 def _conditions(survey: CodeSurvey, modules: LoadedModules) -> tuple[Any, ...]:
-    return set(survey.added), set(survey.assigned), modules.own, modules.patches
+    return set(survey.table.added), set(survey.table.assigned), modules.own, modules.patches
 
 
 def _without(keys: set[Any], items: dict[Any, Any]) -> dict[Any, Any]:
     return {key: value for key, value in items.items() if key not in keys}
+
+
+def _add_data(table: VariableTable, module: str, owner: str, variables: Any) -> None:
+    """Adds the variables of a module, or of its class `owner`, and of the classes defined there."""
+    table.namespaces += gc.get_referents(variables) if owner else [variables]  # past the proxy
+    for name, value in list(variables.items()):
+        if members.is_special(name) or names.is_module(value):
+            continue
+        if names.is_class(value) and members.is_defined_there(value, module, (owner, name)):
+            if issubclass(value, enum.Enum):
+                table.add_enum(None, value, light=True)
+            else:
+                _add_data(table, module, value.__qualname__, vars(value))
+        elif not members.is_made_by_import(value, (owner, name)):
+            table.add(None, module, (owner, name), value, light=True)

@@ -17,7 +17,7 @@ from typing import Any
 from headrace import _native
 from headrace.executors.program.bytecode import names
 from headrace.executors.program.objects import memos, reducing
-from headrace.executors.program.records.picklers import LIGHT_OBJECTS, LONG_CONTAINER
+from headrace.executors.program.records.recording import LIGHT_OBJECTS, LONG_CONTAINER
 
 _PARTS = dict, tuple, types.CellType
 _SIZED = dict, list, set, tuple, collections.deque
@@ -82,5 +82,5 @@ def _is_transparent(kind: type) -> bool:
 
 def _describe(value: Any) -> Any:
     kind = type(value)
-    is_code = kind in (types.FunctionType, types.BuiltinFunctionType) or reducing.is_class(value)
+    is_code = kind in (types.FunctionType, types.BuiltinFunctionType) or names.is_class(value)
     return id(value) if is_code or names.is_module(value) else reducing.contents_of(value)
