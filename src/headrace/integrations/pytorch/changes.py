@@ -14,6 +14,7 @@ from headrace.data import tensors
 from headrace.support.system.file_version import mapped_at
 
 LONG_CONTAINER = 1000
+"""From this length on, a container goes to the native digest with no look from Python."""
 
 _VALUES = type(None), bool, int, float, str, bytes
 # What workers share with the trainer, or what changes with no meaning for the data.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from headrace.support.arguments import whole_number
@@ -47,12 +47,6 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     # Lightning sets this to None to end the persistent workers of any DataLoader.
     _iterator: WorkerGroup | None  # type: ignore[assignment]
 
-    _takes_looks = True
-    """Whether a loaded state holds on after an iterator that gave one batch and was dropped."""
-
-    _starts_late = False
-    """Whether the next iterator waits for its first `next` before it draws anything."""
-
     def __init__(
         self,
         dataset: Any,
@@ -88,10 +82,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.num_workers = whole_number(num_workers, "num_workers", 0)
         self.in_order = in_order  # which older versions of torch do not take
         self._latest_epoch: EpochProgress | None = None
-        """That of the latest iterator."""
-
         self._loaded_state: dict[str, Any] | None = None
+        """The state from which the next iterator will go on."""
+
         self._used_state: dict[str, Any] | None = None
+        """The state from which the latest one went on. It is loaded again if that was a look."""
+
         self._digest_at_load: int | None = None
         self._latest_pool: WorkerGroup | None = None
 
@@ -113,20 +109,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 f"Expected a prefetch_factor of 1 or more for {self.num_workers} workers, but got "
                 f"{self.prefetch_factor}."
             )
-        if self._starts_late:
-            self._starts_late = False
-            return self._batches_from_the_first_next()  # type: ignore[return-value]
         return BatchIterator(self, self._next_epoch())
-
-    def _batches_from_the_first_next(self) -> Iterator[Any]:
-        yield from self._get_iterator()
 
     def _next_epoch(self) -> EpochProgress:
         before, used, self._used_state = self._latest_epoch, self._used_state, None
         was_a_look = before is not None and before.was_a_look
         if self._loaded_state is not None:
             self._used_state = self._loaded_state
-        elif was_a_look and used is not None and self._takes_looks:
+        elif was_a_look and used is not None:
             self.load_state_dict(used)
         if self._loaded_state is not None:
             epoch = self._resumed(self._loaded_state)
@@ -218,6 +208,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             "A DataLoader expected a dataset, but got an hr.DataLoader. For Hugging Face's Trainer "
             "to take it, write: class Trainer(hr.TrainerMixin, transformers.Trainer)."
         )
+
+    def _confirm_resume(self) -> None:
+        """Uses up the state that the latest iterator went on from, even if it gives one batch."""
+        self._used_state = None
 
     def _current_state(self, **options: bool) -> dict[str, Any]:
         if self._loaded_state is not None:

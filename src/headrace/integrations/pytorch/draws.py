@@ -22,9 +22,11 @@ from headrace.executors.program.objects.generators import global_generators, is_
 Saved = dict[str, Any]
 """By path: a count as it is, and a generator's state or a list of indices as text."""
 
+# The search is for a few settings, and not through the data.
 MOST_LEVELS = 5
 MOST_PARTS = 50
 
+_GLOBALS = {"random": random, "numpy": np.random, "torch": torch.default_generator}
 _EPOCHS = "epoch", "_epoch"
 
 # As `writes.spelled` gives `self.passes += 1` and `shuffle(self.indices)`.
@@ -110,11 +112,11 @@ def _set_indices(owner: Any, name: str, indices: list[Any]) -> None:
 
 
 def save_globals() -> Saved:
-    return {library: _state_of(each) for library, each in _globals().items()}
+    return {library: _state_of(each) for library, each in _GLOBALS.items()}
 
 
 def restore_globals(saved: Saved) -> None:
-    for library, generator in _globals().items():
+    for library, generator in _GLOBALS.items():
         if library in saved:
             _set_state(generator, saved[library])
 
@@ -134,10 +136,6 @@ def seed_globals(seed: int) -> None:
     random.seed(first)
     np.random.seed(divmod(second, 1 << 32))
     torch.default_generator.manual_seed(third)
-
-
-def _globals() -> dict[str, Any]:
-    return {"random": random, "numpy": np.random, "torch": torch.default_generator}
 
 
 def _state_of(generator: Any) -> str:

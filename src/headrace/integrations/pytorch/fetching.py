@@ -28,6 +28,7 @@ from headrace.support.errors import PipelineError, StateError
 from headrace.worker.loop import Interrupted
 
 BATCH, ERROR, END, DIVERGED = range(4)
+"""The kinds of result. `DIVERGED` means that a stream gave other batches when it was replayed."""
 
 NOT_REPLAYABLE = (
     "The DataLoader cannot go on from its place: its IterableDataset gave other batches when the "
@@ -71,7 +72,7 @@ class BatchResult(NamedTuple):
     kind: int
     value: Any
     position: WorkerPosition
-    """It has a snapshot only if that is new."""
+    """Where the worker is after this batch. It has a snapshot only if that is new."""
 
 
 class Fetcher:
@@ -128,7 +129,8 @@ class Fetcher:
     def _failed(self, number: int, error: BaseException) -> BatchResult:
         if self._workers:
             if not isinstance(error, Exception):  # as from sys.exit
-                error = _caused(RuntimeError(f"A DataLoader worker got {error!r}."), error)
+                cause, error = error, RuntimeError(f"A DataLoader worker got {error!r}.")
+                error.__cause__ = cause
             worker = self._start.worker if self._start else "that stands in"
             error.add_note(f"Raised in DataLoader worker process {worker}, for batch {number}.")
         value = exceptions.pack(error, type(error)) if self._workers else error
@@ -272,11 +274,6 @@ class Fetcher:
                     return
                 digest = int(running_digests([self._collate(found[0])], digest)[0])
             self._position = WorkerPosition(self._position.batches + 1, digest)
-
-
-def _caused(error: Exception, cause: BaseException) -> Exception:
-    error.__cause__ = cause
-    return error
 
 
 def error_of(result: BatchResult) -> BaseException:

@@ -16,7 +16,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from headrace.integrations.pytorch import fetching
 from headrace.integrations.pytorch.epoch import EpochProgress
 from headrace.integrations.pytorch.fetching import BatchRequest, BatchResult, WorkerStart
-from headrace.integrations.pytorch.pool import WorkerGroup
+from headrace.integrations.pytorch.pool import WorkerGroup, window_of
 from headrace.protocol.messages import Call
 from headrace.support.errors import WorkerDied
 
@@ -30,7 +30,7 @@ class BatchIterator(_BaseDataLoaderIter):
 
     def __init__(self, loader: Any, epoch: EpochProgress) -> None:
         self._loader, self._lock = loader, threading.RLock()
-        self._window = loader.num_workers * (loader.prefetch_factor or 0) or 1
+        self._window = window_of(loader)
         self._begin(epoch)
 
     def _begin(self, epoch: EpochProgress) -> None:
@@ -91,7 +91,7 @@ class BatchIterator(_BaseDataLoaderIter):
         self._pool = pool = self._loader._pool_for(self._epoch)
         pool.user = weakref.ref(self)
         resubmit = weakref.WeakMethod(self._submit_all)
-        self._results = pool.begin(self._epoch.number, lambda: resubmit()())  # type: ignore[misc]
+        self._results = pool.calls.begin(self._epoch.number, lambda: resubmit()())  # type: ignore[misc]
         self._submit_all()
 
     def _submit_all(self) -> None:

@@ -28,6 +28,11 @@ from headrace.integrations.transfers.torch_tensors import Pinning
 from headrace.support.system import machine
 
 
+def window_of(loader: Any) -> int:
+    """How many batches are asked for ahead of the caller."""
+    return int(loader.num_workers * (loader.prefetch_factor or 0)) or 1
+
+
 class WorkerGroup:
     """Unless it `lasts`, it ends with its iterator. Its statistics remain."""
 
@@ -35,22 +40,21 @@ class WorkerGroup:
         fetcher = Fetcher(loader)
         self.lasts = lasts
         self.user: Callable[[], object] = lambda: None
+        """A weak reference to the iterator that reads from these workers now."""
+
         self.digest: int | None = None
         self._owner = os.getpid()
         self._workers, self._factor = loader.num_workers, loader.prefetch_factor
         self.calls = CallLoader(
             {"dataset": fetcher.read, "collate_fn": fetcher.collate},
             workers=loader.num_workers,
-            window=loader.num_workers * (loader.prefetch_factor or 0) or 1,
+            window=window_of(loader),
             ordered=getattr(loader, "in_order", True),
             timeout=float(loader.timeout) or None,
             transfer=_transfer(loader, fetcher.at_hand),
             context=loader.multiprocessing_context or multiprocessing.get_context(),
             holders=[loader.dataset, loader.collate_fn],
         )
-
-    def begin(self, epoch: int, on_restart: Callable[[], None]) -> Iterator[BatchResult]:
-        return self.calls.begin(epoch, on_restart)
 
     @property
     def is_usable(self) -> bool:
@@ -102,18 +106,14 @@ class _Unpacking(DeviceTransfer):
 
     def start(self, element: Any) -> BatchResult:
         try:
-            result = self._at_hand.pop() if element is None else _unpacked(*element)
+            result: BatchResult
+            result = self._at_hand.pop() if element is None else transport.unpack(*element[1:])
             number = result.number
             if self._pin is not None and result.kind == BATCH:
                 result = result._replace(value=self._pin(result.value))
         except Exception as error:
             return BatchResult(element[0] if element else number, ERROR, error, WorkerPosition())
         return result
-
-
-def _unpacked(number: int, data: bytes, *arrays: Any) -> BatchResult:
-    result: BatchResult = transport.unpack(data, list(arrays))
-    return result
 
 
 class _UnpackingOnAThread(Pinning):

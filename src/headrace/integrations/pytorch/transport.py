@@ -43,7 +43,7 @@ def pack(value: Any) -> tuple[bytes, list[Array]]:
     return stream.getvalue(), pickler.arrays
 
 
-def unpack(data: bytes, arrays: list[Array]) -> Any:
+def unpack(data: bytes, *arrays: Array) -> Any:
     unpickler = _BatchUnpickler(io.BytesIO(data))
     unpickler.arrays = arrays
     return unpickler.load()
@@ -77,7 +77,7 @@ def _array_beside(number: int) -> Array:
 
 
 class _BatchUnpickler(pickle.Unpickler):
-    arrays: list[Array]
+    arrays: tuple[Array, ...]
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from headrace.api.loading.freshness import reads_shared
@@ -69,20 +68,14 @@ class _EachRank:
 
     def __init__(self, loader: Any, accelerator: Any, name: str) -> None:
         self._loader = loader
-        self._name, self._rank = name, accelerator.process_index
+        self._files = wrapping.StateFiles(loader, name, accelerator.process_index)
         self._own: Any = None
-        accelerator.register_save_state_pre_hook(self._save)
+        accelerator.register_save_state_pre_hook(lambda _, __, to: self._files.write(to))
         accelerator.register_load_state_pre_hook(self._read)
 
-    def _path(self, folder: str, rank: int) -> Path:
-        return Path(folder, wrapping.state_file(self._loader, f"headrace_{self._name}_{rank}"))
-
-    def _save(self, models: object, weights: object, folder: str) -> None:
-        wrapping.write_state(self._loader.state_dict(), self._path(folder, self._rank))
-
     def _read(self, models: object, folder: str) -> None:
-        paths = self._path(folder, self._rank), self._path(folder, 0)
-        self._own = next((wrapping.read_state(path) for path in paths if path.exists()), None)
+        path = self._files.find(folder)
+        self._own = self._files.read(path) if path.exists() else None
 
     def state_dict(self) -> Any:
         return self._loader.state_dict()
@@ -113,16 +106,12 @@ def patch(package: str) -> None:
     ) -> Any:
         if isinstance(data_loader, Loader | PreparedLoader):
             loader = data_loader if isinstance(data_loader, Loader) else data_loader._loader
-            self._has_a_sharded_loader = loader._recipe.output.sharded or _has_a_sharded_loader(
-                self
-            )
+            if loader._recipe.output.sharded:
+                self._has_a_sharded_loader = True
             return PreparedLoader(loader, self)
         prepared = original(self, data_loader, *others, **options)
-        if (
-            self.use_stateful_dataloader
-            and prepared is not data_loader
-            and wrapping.is_ours(prepared)
-        ):
+        is_new = prepared is not data_loader
+        if self.use_stateful_dataloader and is_new and wrapping.is_ours(prepared):
             states = _EachRank(prepared, self, f"dataloader_{len(self._dataloaders)}")
             self.register_load_state_pre_hook(lambda *_: states.load_state_dict())
         return prepared
@@ -145,13 +134,9 @@ def patch(package: str) -> None:
         return gather(self, input_data, active.rows(), active._filler, as_objects=use_gather_object)
 
 
-def _has_a_sharded_loader(accelerator: Any) -> bool:
-    return bool(vars(accelerator).get("_has_a_sharded_loader"))
-
-
 def _step_schedulers_once(accelerator: Any) -> None:
     """It would step them once for each rank, as if `len(loader)` counted all ranks' batches."""
-    if _has_a_sharded_loader(accelerator):
+    if vars(accelerator).get("_has_a_sharded_loader"):
         for scheduler in accelerator._schedulers:
             scheduler.split_batches = accelerator.split_batches or not accelerator._dataloaders
 
@@ -195,10 +180,8 @@ def _standing_in_for(cls: type, build: Callable[..., Any]) -> type:
 
     class StandIn(type):
         def __call__(self, *arguments: Any, **options: Any) -> Any:
-            is_own = self is stand_in
-            return (
-                build(*arguments, **options) if is_own else super().__call__(*arguments, **options)
-            )
+            make = build if self is stand_in else super().__call__
+            return make(*arguments, **options)
 
         def __instancecheck__(self, value: Any) -> bool:
             return isinstance(value, cls) if self is stand_in else super().__instancecheck__(value)

@@ -42,13 +42,10 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _with_all_ranks(state: Any, rank: int) -> Any:
-    if not isinstance(state, dict) or not any(
-        wrapping.is_ours(_unwrapped(v)) for v in state.values()
-    ):
-        return state
-    return {
-        k: _AllRanks(v, rank) if wrapping.is_ours(_unwrapped(v)) else v for k, v in state.items()
-    }
+    """`state` itself if it has no loader of ours, and else a copy in which those are wrapped."""
+    items = state.items() if isinstance(state, dict) else ()
+    ours = {key: _AllRanks(each, rank) for key, each in items if wrapping.is_ours(_unwrapped(each))}
+    return {**state, **ours} if ours else state
 
 
 def patch(package: str) -> None:

@@ -89,12 +89,14 @@ class Filler:
             structure, [leaf[kept] if _length(leaf) == rows.total else leaf for leaf in leaves]
         )
 
+    def real_rows(self, batch: Any) -> Any:
+        """A training batch without its mask, and without the rows that the mask marks as filler."""
+        return self.without_mask(batch, self.rows_of(batch, is_last=False))
+
     def examples(self) -> int | None:
         """Of all ranks together, if that is known."""
         first: Node | None = self._shard if self.rows_alternate else self._batch
-        is_known = (
-            first is not None and self._root.output.has_length and not self._root.output.endless
-        )
+        is_known = self._root.output.has_length and not self._root.output.endless
         return plain.length(first.inputs[0]) if first and is_known else None
 
 

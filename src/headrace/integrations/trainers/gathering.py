@@ -19,8 +19,8 @@ def gather(accelerator: Any, data: Any, own: RowCounts, filler: Filler, *, as_ob
         lengths = [length for (length,) in _from_each_rank(accelerator, [len(tensor)])]
         padded = tensor.new_zeros((max(lengths), *tensor.shape[1:]))
         padded[: len(tensor)] = tensor
-        places = [rank * len(padded) + row for rank, row in _order(lengths, rows, filler)]
-        return accelerator.gather(padded)[places]
+        indices = [rank * len(padded) + row for rank, row in _order(lengths, rows, filler)]
+        return accelerator.gather(padded)[indices]
 
     if not as_objects and _has_only_tensors(data):
         return utils.recursively_apply(of_tensor, data)

@@ -114,16 +114,13 @@ class _KerasAdapter:
 
     def get_tf_dataset(self) -> Any:
         def prepare(batch: Any) -> Any:
-            return _as_keras_reads_it(self._real(batch))
+            return _as_keras_reads_it(self._filler.real_rows(batch))
 
         return tf_dataset(self._loader, self._whole_batches, prepare)
 
     def _batches(self) -> Iterator[Any]:
         """As a weight, a mask would leave its filler in the count that a loss is divided by."""
-        yield from map(self._real, self._whole_batches())
-
-    def _real(self, batch: Any) -> Any:
-        return self._filler.without_mask(batch, self._filler.rows_of(batch, is_last=False))
+        yield from map(self._filler.real_rows, self._whole_batches())
 
     def _whole_batches(self) -> Iterator[Any]:
         """Keras makes iterators that it never reads, so nothing happens before the first `next`."""

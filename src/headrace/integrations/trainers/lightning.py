@@ -60,11 +60,11 @@ class _CallbackHooks:
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         process = trainer.strategy.process_dataloader
-        if stage == "fit" and not isinstance(process, _Adopter):
-            trainer.strategy.process_dataloader = _Adopter(trainer, process)
+        if stage == "fit" and not isinstance(process, _LoaderProcessor):
+            trainer.strategy.process_dataloader = _LoaderProcessor(trainer, process)
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
-        if isinstance(vars(trainer.strategy).get("process_dataloader"), _Adopter):
+        if isinstance(vars(trainer.strategy).get("process_dataloader"), _LoaderProcessor):
             del trainer.strategy.process_dataloader
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
@@ -73,8 +73,7 @@ class _CallbackHooks:
         if not any(map(wrapping.is_data_loader, loaders)):
             return
         _check_version(trainer)
-        for loader in filter(wrapping.is_data_loader, loaders):
-            loader._takes_looks = False  # Lightning leaves an epoch without reading to its end.
+        _confirm_resumes(trainer)
         inner, states, self._loaded = loop.epoch_loop, self._loaded, ()
         if not (loop.is_resuming and inner.batch_progress.is_last_batch):
             return
@@ -88,10 +87,10 @@ class _CallbackHooks:
             announce = sys.modules[type(loop).__module__]._set_sampler_epoch
             for loader in loaders:
                 announce(loader, loop.epoch_progress.current.processed)
-                if wrapping.is_data_loader(loader):
-                    # Lightning has yet to make the iterator of the validation that it skips.
-                    loader._starts_late = True
-            iter(loop._data_fetcher)
+            _start_lazily(loop)
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        _confirm_resumes(trainer)
 
     def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
         fetcher = getattr(trainer.fit_loop, "_data_fetcher", None)
@@ -126,6 +125,32 @@ def _saved_loaders(trainer: Any) -> list[Any]:
     ]
 
 
+def _confirm_resumes(trainer: Any) -> None:
+    """Lightning may leave an epoch after one batch, which a loader would take for a mere look."""
+    for loader in filter(wrapping.is_data_loader, _saved_loaders(trainer)):
+        loader._confirm_resume()
+
+
+def _start_lazily(loop: Any) -> None:
+    """Gives Lightning new iterators, which draw their seeds only at their first `next`.
+
+    It has yet to make the iterator of the validation that it skips. That one draws from the global
+    generator too, and does so first in an unbroken run.
+    """
+    combined = loop._combined_loader
+    loaders = combined.flattened
+    combined.flattened = [_LazyStart(x) if wrapping.is_data_loader(x) else x for x in loaders]
+    try:
+        iter(loop._data_fetcher)
+    finally:
+        combined.flattened = loaders
+
+
+class _LazyStart(wrapping.LoaderWrapper):
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._loader
+
+
 def _states_in(checkpoint: dict[str, Any]) -> list[Any]:
     states: list[Any] = checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]
     return states
@@ -140,7 +165,7 @@ def _check_version(trainer: Any) -> None:
             raise wrapping.unknown_version(package, name, extra="lightning") from None
 
 
-class _Adopter:
+class _LoaderProcessor:
     """Stands for the strategy's `process_dataloader`, and wraps a `Loader` that is trained on."""
 
     def __init__(self, trainer: Any, process: Any) -> None:
@@ -149,13 +174,10 @@ class _Adopter:
     def __call__(self, loader: Any) -> Any:
         if isinstance(loader, wrapping.LoaderWrapper):
             loader = loader._loader
-        if (
-            isinstance(loader, Loader)
-            and not self._trainer.evaluating
-            and not self._trainer.sanity_checking
-        ):
-            _check_version(self._trainer)
-            loader = _LightningBatches(loader, self._trainer)
+        trainer = self._trainer
+        if isinstance(loader, Loader) and not (trainer.evaluating or trainer.sanity_checking):
+            _check_version(trainer)
+            loader = _LightningBatches(loader, trainer)
         return self._process(loader)
 
 
@@ -171,9 +193,8 @@ class _LightningBatches(wrapping.LoaderWrapper):
 
     def __iter__(self) -> Iterator[Any]:
         if self._has_run_out:
-            self._loader.set_epoch(
-                self._loader.epoch + EPOCHS_BETWEEN_PASSES * (not self._overfits)
-            )
+            step = 0 if self._overfits else EPOCHS_BETWEEN_PASSES
+            self._loader.set_epoch(self._loader.epoch + step)
         self._has_run_out = self._is_cut = False
         return self._read(iter(self._loader))
 
@@ -194,16 +215,16 @@ class _LightningBatches(wrapping.LoaderWrapper):
         loader, loop = self._loader, self._loop
         self._has_run_out = False
         lags = vars(loop).setdefault("_headrace_lags", {})
-        place = loop._combined_loader.flattened.index(self)
+        number = loop._combined_loader.flattened.index(self)
         is_going_on = False
         if loop.restarting:  # Then the loader has its saved state, which knows better.
             resumed, is_going_on = self._epoch_to_resume(epoch)
-            lags[place] = epoch - resumed
+            lags[number] = epoch - resumed
         if is_going_on:
             if loader.epoch >= EPOCHS_BETWEEN_PASSES:
-                getattr(loop._combined_loader._iterator, "_consumed", {})[place] = True
+                getattr(loop._combined_loader._iterator, "_consumed", {})[number] = True
             return
-        epoch = 0 if self._overfits else epoch - lags.get(place, 0)
+        epoch = 0 if self._overfits else epoch - lags.get(number, 0)
         is_first = loop.restarting or loop.is_resuming or loop.trainer.current_epoch == 0
         if epoch != loader.epoch or not is_first or loop.restarting:
             loader.set_epoch(epoch)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headrace.api.loading.loader import Loader
@@ -25,7 +24,7 @@ _HOOKS = ("get_resumed_dataloader", "_save_rng_state", "_load_optimizer_and_sche
 class TrainerMixin(_Trainer):  # type: ignore[misc]
     """Lets a Hugging Face `Trainer` take a `Loader` or an `hr.DataLoader` in place of a dataset.
 
-    Each rank's place in the training data is saved in each checkpoint, and restored from it.
+    Each rank's position in the training data is saved in each checkpoint, and restored from it.
     It comes first among the bases.
 
     >>> import transformers
@@ -111,42 +110,37 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         """Unlike a callback, this runs on each rank before the checkpoint is complete."""
         super()._save_rng_state(output_dir)
         if (batches := self._headrace_batches) is not None:
-            path = _state_path(batches, output_dir, self.args.process_index)
-            wrapping.write_state(batches.state_dict(), path)
+            wrapping.StateFiles(batches, "state", self.args.process_index).write(output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
         batches = self._headrace_batches
-        if checkpoint and batches is not None and not self.args.ignore_data_skip:
-            batches.load_state_dict(_saved_state(batches, checkpoint, self.args.process_index))
+        if not checkpoint or batches is None or self.args.ignore_data_skip:
+            return
+        files = wrapping.StateFiles(batches, "state", self.args.process_index)
+        path = files.find(checkpoint)
+        try:
+            state = files.read(path)
+        except (OSError, ValueError, RuntimeError, pickle.UnpicklingError) as error:
+            raise StateError(
+                f"Expected the loader's state in {path}, but could not read it: {error}. To resume "
+                "without the place in the data, pass ignore_data_skip=True to TrainingArguments."
+            ) from None
+        batches.load_state_dict(state)
 
 
-def _state_path(loader: Any, checkpoint: str, rank: int) -> Path:
-    return Path(checkpoint, wrapping.state_file(loader, f"headrace_state_{rank}"))
+class _WithDataset:
+    _filler: Filler
+
+    @property
+    def dataset(self) -> range:
+        """The `Trainer` counts examples by the length of a loader's `dataset`."""
+        if (count := self._filler.examples()) is None:
+            raise AttributeError("dataset")
+        return range(count)
 
 
-def _saved_state(loader: Any, checkpoint: str, rank: int) -> Any:
-    """A new rank gets the first one's. The loader refuses that where it would not be exact."""
-    path = _state_path(loader, checkpoint, rank)
-    if not path.exists():
-        path = _state_path(loader, checkpoint, 0)
-    try:
-        return wrapping.read_state(path)
-    except (OSError, ValueError, RuntimeError, pickle.UnpicklingError) as error:
-        raise StateError(
-            f"Expected the loader's state in {path}, but could not read it: {error}. To resume "
-            "without the place in the data, pass ignore_data_skip=True to TrainingArguments."
-        ) from None
-
-
-def _examples(filler: Filler) -> range:
-    """The `Trainer` counts examples by the length of a loader's `dataset`."""
-    if (count := filler.examples()) is None:
-        raise AttributeError("dataset")
-    return range(count)
-
-
-class _TrainingBatches(wrapping.LoaderWrapper):
+class _TrainingBatches(_WithDataset, wrapping.LoaderWrapper):
     skipped = 0
     """How many batches of the resumed epoch the `Trainer` takes for done."""
 
@@ -155,16 +149,8 @@ class _TrainingBatches(wrapping.LoaderWrapper):
         self._as_tensors, self._filler = transfer_for("torch"), Filler(loader)
         self._is_restored = False
 
-    @property
-    def dataset(self) -> range:
-        return _examples(self._filler)
-
     def __iter__(self) -> Iterator[Any]:
-        return map(self._for_the_model, self._loader)
-
-    def _for_the_model(self, batch: Any) -> Any:
-        rows = self._filler.rows_of(batch, is_last=False)
-        return self._as_tensors.start(self._filler.without_mask(batch, rows))
+        return map(self._as_tensors.start, map(self._filler.real_rows, self._loader))
 
     def load_state_dict(self, state: Any) -> None:
         super().load_state_dict(state)
@@ -185,16 +171,12 @@ class _TrainingBatches(wrapping.LoaderWrapper):
         loader.set_epoch(epoch)
 
 
-class _EvaluationBatches(PreparedLoader):
+class _EvaluationBatches(_WithDataset, PreparedLoader):
     """The model sees no filler. A rank that has run out repeats a row, which counts for nothing."""
 
     def __init__(self, loader: Loader[Any], accelerator: Any) -> None:
         super().__init__(loader, accelerator)
         self._as_tensors, self._rows = transfer_for("torch"), RowCounts(0, 0)
-
-    @property
-    def dataset(self) -> range:
-        return _examples(self._filler)
 
     def rows(self) -> RowCounts:
         return self._rows

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 from headrace.api.loading.loader import Loader
@@ -81,22 +82,35 @@ def of_this_rank(states: list[Any], rank: int) -> Any:
     return states[rank if rank < len(states) else 0]
 
 
-def write_state(state: dict[str, Any], path: Any) -> None:
-    """As JSON if that keeps it whole. A `DataLoader`'s may hold the user's tensors and tuples."""
-    if "format" in state:
-        sys.modules["torch"].save(state, path)
-    else:
-        path.write_text(json.dumps(state))
+class StateFiles:
+    """A loader's state in a checkpoint's folder, in one file for each rank.
 
+    A `Loader`'s is JSON. Torch saves a `DataLoader`'s, which may hold the user's tensors.
+    """
 
-def read_state(path: Any) -> Any:
-    if path.suffix == ".pt":
-        return sys.modules["torch"].load(path, weights_only=True)
-    return json.loads(path.read_bytes())
+    def __init__(self, loader: Any, name: str, rank: int) -> None:
+        self._loader, self._name, self._rank = loader, name, rank
+        self._suffix = ".pt" if is_data_loader(loader) else ".json"
 
+    def _path(self, folder: str, rank: int) -> Path:
+        return Path(folder, f"headrace_{self._name}_{rank}{self._suffix}")
 
-def state_file(loader: Any, stem: str) -> str:
-    return f"{stem}.pt" if is_data_loader(loader) else f"{stem}.json"
+    def write(self, folder: str) -> None:
+        state, path = self._loader.state_dict(), self._path(folder, self._rank)
+        if self._suffix == ".pt":
+            sys.modules["torch"].save(state, path)
+        else:
+            path.write_text(json.dumps(state))
+
+    def find(self, folder: str) -> Path:
+        """A new rank gets the first one's. A loader refuses that where it would not be exact."""
+        own = self._path(folder, self._rank)
+        return own if own.exists() else self._path(folder, 0)
+
+    def read(self, path: Path) -> Any:
+        if self._suffix == ".pt":
+            return sys.modules["torch"].load(path, weights_only=True)
+        return json.loads(path.read_bytes())
 
 
 def unknown_version(package: str, lacking: str, *, extra: str) -> PipelineError:

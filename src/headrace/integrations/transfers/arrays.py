@@ -53,8 +53,8 @@ def map_arrays(fn: Callable[[Any, str], Any], value: Any, path: str = "", depth:
         named = zip(kind.names, children, strict=True)
         return kind(tuple(map_arrays(fn, each, f"{prefix}{key}", depth) for key, each in named))
     if isinstance(value, MutableMapping):
-        placed = copy.copy(value)
+        converted = copy.copy(value)
         for key, each in list(value.items()):
-            placed[key] = map_arrays(fn, each, f"{prefix}{key}", depth)
-        return placed
+            converted[key] = map_arrays(fn, each, f"{prefix}{key}", depth)
+        return converted
     return value

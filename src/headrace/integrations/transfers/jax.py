@@ -34,9 +34,9 @@ class JaxTransfer(DeviceTransfer):
             )
 
     def start(self, element: Any) -> Any:
-        return map_arrays(self._place, element)
+        return map_arrays(self._put, element)
 
-    def _place(self, array: Any, path: str) -> Any:
+    def _put(self, array: Any, path: str) -> Any:
         array = _as_jax_holds_it(array, path)
         if not isinstance(self._target, jax.sharding.Sharding):
             return jax.device_put(array, self._target)

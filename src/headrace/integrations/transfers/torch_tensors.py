@@ -154,7 +154,7 @@ class ToCuda(Pinning):
             return map_arrays(copy, element), copies, bool(others), stream.record_event()
 
     def finish(self, started: tuple[Any, list[Any], bool, Any]) -> Any:
-        placed, copies, has_others, copied = started
+        converted, copies, has_others, copied = started
         device = self._stream.device
         current = torch.cuda.current_stream(device)
         current.wait_event(copied)
@@ -162,7 +162,9 @@ class ToCuda(Pinning):
             # Or the side stream could reuse its memory while the step still reads it.
             tensor.record_stream(current)
         # These go on the consumer's stream, as a sparse tensor has no record_stream.
-        return map_arrays(lambda tensor, _: tensor.to(device), placed) if has_others else placed
+        return (
+            map_arrays(lambda tensor, _: tensor.to(device), converted) if has_others else converted
+        )
 
 
 def _can_be_pinned(tensor: Any) -> bool:
