@@ -180,7 +180,7 @@ class Replica:
 
     def _provide(self, private: variables.ModuleVariables, module: str, slots: list[Slot]) -> None:
         values = self.manifest.variables.get(module, {})
-        is_importable = " " not in module  # See `reducing.namespace_of`.
+        is_importable = " " not in module  # See `definitions.namespace_of`.
         for slot in slots:
             value = values.get(slot)
             if isinstance(value, Constant | InRecord) or (value is not None and not is_importable):

@@ -6,7 +6,7 @@ import itertools
 import sys
 from typing import Any, NamedTuple
 
-from headrace.executors.program.bytecode import names, resets, writes
+from headrace.executors.program.bytecode import index, names, resets
 from headrace.executors.program.checks import lazy_draws, numbering
 from headrace.executors.program.draws.assigning import StreamAssigner
 from headrace.executors.program.manifest import (
@@ -73,7 +73,7 @@ class SnapshotTaker:
         roots: dict[Key, Any] = {program_key(i): each for i, each in enumerate(plan.programs)}
         roots[PLAN] = plan._replace(programs=[])
         modules = libraries.scan_modules()
-        writes.scan(modules.own)
+        index.scan(modules.own)
         recording, survey = self._record(roots, pipeline, modules)
         run_by_workers = survey.run_by_workers()
         self._mark_resets(recording, survey, run_by_workers)

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from types import CodeType, FunctionType
 from typing import Any
 
-from headrace.executors.program.bytecode import names, writes
+from headrace.executors.program.bytecode import index, names, writes
 
 
 def is_blank(value: Any) -> bool:
@@ -26,7 +26,7 @@ def names_reset(blank: Iterable[str], run_by_workers: list[FunctionType]) -> set
     return {
         name
         for name in filled.intersection(blank)
-        for write in writes.to(name)
+        for write in index.writes_to(name)
         if write.kind is not writes.WriteKind.EDIT
         and write.code not in codes
         and _may_reset(write.code)
@@ -36,5 +36,5 @@ def names_reset(blank: Iterable[str], run_by_workers: list[FunctionType]) -> set
 def _may_reset(code: CodeType) -> bool:
     """Sending a handle anew would only make each worker open it again."""
     return not code.co_name.lstrip("_").startswith("close") and (
-        not code.co_name.startswith("__") and writes.is_called(code)
+        not code.co_name.startswith("__") and index.is_called(code)
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from types import FunctionType, ModuleType
 
-from headrace.executors.program.bytecode import names, writes
+from headrace.executors.program.bytecode import index, names, writes
 from headrace.support.modules import SCRIPT
 
 NOT_FOR_WORKERS = *writes.CONSTRUCTORS, "__del__", "__repr__", "__getstate__", "__exit__"
@@ -46,17 +46,17 @@ def counters_of(cls: type) -> set[tuple[str, str]]:
     return {
         (cls.__name__, name)
         for name in by_workers - by_others
-        if all(each.is_to_self or len(each.path) == 1 for each in writes.to(name))
+        if all(each.is_to_self or len(each.path) == 1 for each in index.writes_to(name))
     }
 
 
 def is_changed_after_import(module: ModuleType | None, name: str) -> bool:
     file = getattr(module, "__file__", None)
     return any(
-        not writes.is_called_by_import(each.code)
+        not index.is_called_by_import(each.code)
         if each.code.co_filename == file
         else len(each.path) > 1 or each.kind is not writes.WriteKind.ASSIGN
-        for each in writes.to(name)
+        for each in index.writes_to(name)
         if not each.is_to_self
     )
 
@@ -73,6 +73,6 @@ def is_rebound(module: ModuleType | None, name: str) -> bool:
         for setter in setters
     ) or (
         name in named.assigned_attributes
-        and any(len(each.path) > 1 and not each.is_to_self for each in writes.to(name))
+        and any(len(each.path) > 1 and not each.is_to_self for each in index.writes_to(name))
         and id(module) in map(id, vars(sys.modules[SCRIPT]).values())
     )

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from headrace.executors.program.bytecode import names, writes
+from headrace.executors.program.bytecode import index, names, writes
 from headrace.executors.program.manifest import Slot
 from headrace.executors.program.modules.variables import ABSENT, item_named, value_in
 from headrace.executors.program.objects import reducing
@@ -28,7 +28,7 @@ def assigned() -> Iterator[tuple[str, Slot, Any]]:
     """Each with its module, its place in that, and its value now."""
     yield from _by_dotted_names()
     yield from _aliases()
-    words = writes.words()
+    words = index.words()
     for cls in _classes_named(words, len(sys.modules)):
         for name in sorted(words.intersection(vars(cls))):
             if _is_the_programs(value := vars(cls)[name], cls.__module__):
@@ -74,7 +74,7 @@ def _is_the_programs(value: Any, home: str) -> bool:
 
 def _aliases() -> Iterator[tuple[str, Slot, Any]]:
     """As a loop of `setattr(numpy, name, kind)` makes them, for a newer library's sake."""
-    for variables, named, texts in writes.beside_setattr():
+    for variables, named, texts in index.beside_setattr():
         for module in map(variables.get, named):
             if names.is_module(module) and _is_carried(module):
                 own = names.variables_of(module)
@@ -84,7 +84,7 @@ def _aliases() -> Iterator[tuple[str, Slot, Any]]:
 
 
 def _by_dotted_names() -> Iterator[tuple[str, Slot, Any]]:
-    for variables, write in writes.through_globals():
+    for variables, write in index.through_globals():
         if write.item is not None:
             path = *write.path, item_named(write.item)
         elif write.kind is writes.WriteKind.ASSIGN and len(write.path) > 1:

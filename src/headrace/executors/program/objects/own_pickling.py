@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from headrace.executors.program.bytecode import names, writes
+from headrace.executors.program.bytecode import index, names, writes
 from headrace.executors.program.objects import rebuilding
 
 PICKLING_METHODS = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"
@@ -48,7 +48,7 @@ def _is_set_from_outside(name: str, kind: type) -> bool:
         write.code in setters and write.code.co_name not in writes.CONSTRUCTORS
         if write.is_to_self
         else len(write.path) > 1
-        for write in writes.to(name)
+        for write in index.writes_to(name)
     )
 
 

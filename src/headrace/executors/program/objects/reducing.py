@@ -12,9 +12,9 @@ import sys
 import threading
 import weakref
 from contextvars import ContextVar
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -31,24 +31,12 @@ from headrace.executors.program.objects import (
     thread_locals,
 )
 from headrace.executors.program.objects.rebuilding import Reduced
-from headrace.support import modules, pickling
 
-_FUNCTION_ATTRIBUTES = (
-    "__name__",
-    "__qualname__",
-    "__module__",
-    "__defaults__",
-    "__kwdefaults__",
-    "__dict__",
-)
 _PICKLE_METHODS = "__reduce__", "__reduce_ex__", "__getstate__"
-_GIVEN_TO_ALL = "__name__", "__builtins__"
 CONSTANTS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
-_IS_HEAP_TYPE = 1 << 9
-_DISPATCHER = cast(FunctionType, functools.singledispatch(len)).__code__
 
-_cloudpickler = cloudpickle.Pickler(io.BytesIO(), 5)
+cloudpickler = cloudpickle.Pickler(io.BytesIO(), 5)
 
 
 def is_constant(value: Any) -> bool:
@@ -76,46 +64,6 @@ def is_own(definition: Any) -> bool:
     return home is None or not names.is_library(home)
 
 
-def travels_by_value(definition: Any) -> bool:
-    """So does a function that holds values, as an import would give it those of the start."""
-    if is_class(definition):
-        return not names.is_found_by_name(definition) and _can_be_copied(definition)
-    if not names.is_found_by_name(definition):
-        return True
-    if is_dispatcher(definition):
-        return is_own(definition.__wrapped__)
-    if type(definition) is not FunctionType or not is_own(definition):
-        return False
-    defaults = *(definition.__defaults__ or ()), *(definition.__kwdefaults__ or {}).values()
-    cells = set(definition.__code__.co_freevars) - {"__class__"}
-    return bool(cells or vars(definition)) or not is_constant(defaults) or _was_edited(definition)
-
-
-def _was_edited(function: FunctionType) -> bool:
-    """Whether a worker's import might find other code in its file than the trainer runs."""
-    try:
-        return Path(function.__code__.co_filename).stat().st_mtime > modules.PROGRAM_START
-    except OSError:
-        return False
-
-
-def is_dispatcher(value: Any) -> bool:
-    """Whether `functools.singledispatch` has made it."""
-    return type(value) is FunctionType and value.__code__ is _DISPATCHER
-
-
-def _can_be_copied(cls: type) -> bool:
-    """Types that are built in have no name to be found by, and cannot be copied either."""
-    return cls.__module__ != "builtins" and bool(cls.__flags__ & _IS_HEAP_TYPE)
-
-
-def namespace_of(function: FunctionType) -> str:
-    """Its module's name, or one for globals that belong to no module that can be imported."""
-    variables = function.__globals__
-    name = str(variables.get("__name__"))
-    return name if names.module_of(function) else f"{name} at {id(variables):x}"
-
-
 def closure_of(function: FunctionType) -> dict[int, Any]:
     """The contents of its cells, by number, but for those that have no value yet."""
     contents = {}
@@ -125,65 +73,10 @@ def closure_of(function: FunctionType) -> dict[int, Any]:
     return contents
 
 
-def variables_read_by(function: FunctionType) -> tuple[str, ...]:
-    """Those that a worker must give it, where it does not import the function's module."""
-    if not is_own(function):
-        return ()
-    named, variables = names.names_in(function.__code__).variables, function.__globals__
-    if "globals" in named or "eval" in named:
-        named = (*named, *(name for name in variables if not name.startswith("_")))
-    return tuple(name for name in named if name in variables and name not in _GIVEN_TO_ALL)
-
-
-def reduce_function(function: FunctionType) -> Reduced:
-    if is_dispatcher(function):
-        wrapped, registry = vars(function)["__wrapped__"], dict(vars(function)["registry"])
-        create = functools.singledispatch, (wrapped,)
-        return *create, registry, None, None, rebuilding.fill_dispatcher
-    attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
-    cells = function.__closure__ or ()
-    module, home = namespace_of(function), names.module_of(function)
-    # A lambda of the user's needs no import of its module, which may be one that starts training.
-    imported = home is not None and (names.is_library(home) or "<" not in function.__qualname__)
-    arguments = _marshalled(function.__code__, function.__code__.co_filename), module, imported
-    state = attributes, closure_of(function), module, variables_read_by(function)
-    keys = tuple(map(id, cells))
-    return rebuilding.function, (*arguments, keys), state, None, None, rebuilding.fill_function
-
-
 @functools.lru_cache(names.MOST_REMEMBERED)
-def _marshalled(code: CodeType, file: str) -> bytes:
+def marshalled(code: CodeType, file: str) -> bytes:
     """Once, since the bytes depend on reference counts. Equal code may be from another `file`."""
     return marshal.dumps(code)
-
-
-def reduce_class(cls: type) -> Reduced:
-    pickling.Pickler(io.BytesIO())  # It makes cloudpickle copy the classes of a spawned script.
-    pickling.keep_as_it_is(cls)
-    create, arguments, (members, slots), *rest = _cloudpickler.reducer_override(cls)
-    members.pop("__slotnames__", None)  # Pickle caches this, which is no change of the program.
-    if type(members.get("__del__")) is FunctionType:  # Old copies may outlive this filling.
-        members["__del__"] = finalizers.FinalizerGuard(members["__del__"])
-    if issubclass(cls, enum.Enum):  # Cloudpickle gives each member its name and value only.
-        of_members = {name: attributes_of(each) for name, each in cls.__members__.items()}
-        state = rest[-1], (members, slots), of_members
-        return create, arguments, state, None, None, rebuilding.fill_enum
-    return create, arguments, (members, slots), *rest
-
-
-def attributes_of(member: enum.Enum) -> dict[str, Any]:
-    """Those that the user has given it."""
-    return {name: each for name, each in vars(member).items() if not name.endswith("_")}
-
-
-def reduce_named(definition: Any) -> Any:
-    """For what does not travel by value. Pickle itself names all but some built-in types."""
-    is_odd = is_class(definition) and not names.is_found_by_name(definition)
-    return _cloudpickler.reducer_override(definition) if is_odd else NotImplemented
-
-
-def reduce_by_name(definition: Any) -> Reduced:
-    return rebuilding.by_name, (definition.__module__, definition.__qualname__)
 
 
 def reduce_object(value: Any) -> Reduced | str:
@@ -208,7 +101,7 @@ def reduce_object(value: Any) -> Reduced | str:
     if kind is functools.cached_property:  # which holds a lock
         return kind, (value.func,), {"attrname": value.attrname}
     if kind is CodeType:
-        return marshal.loads, (_marshalled(value, value.co_filename),)
+        return marshal.loads, (marshalled(value, value.co_filename),)
     try:
         return handles.reduce_handle(value) or _as_pickle_would(value)
     except Exception:
@@ -235,7 +128,7 @@ def _reduce_module(module: ModuleType) -> Reduced:
 
 def _as_pickle_would(value: Any) -> Reduced | str:
     kind = type(value)
-    reducer = _cloudpickler.dispatch_table.get(kind)
+    reducer = cloudpickler.dispatch_table.get(kind)
     reduced: Reduced | str = reducer(value) if reducer else value.__reduce_ex__(5)
     if isinstance(reduced, str):
         return reduced

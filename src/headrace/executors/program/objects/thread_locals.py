@@ -7,7 +7,7 @@ import enum
 import threading
 from typing import Any
 
-from headrace.executors.program.bytecode import names, writes
+from headrace.executors.program.bytecode import index, names
 
 _PLAIN = type(None), bool, int, float, str, bytes, enum.Enum
 
@@ -31,9 +31,9 @@ def reduce_local(local: Any) -> tuple[Any, ...]:
 
 def _is_made_by_each_thread(name: str, kind: type) -> bool:
     """As a session is, by the constructor or by code that first asks whether there is one."""
-    for write in writes.to(name):
+    for write in index.writes_to(name):
         code = write.code
-        if code.co_qualname == f"{kind.__qualname__}.__init__" and len(writes.to(name)) == 1:
+        if code.co_qualname == f"{kind.__qualname__}.__init__" and len(index.writes_to(name)) == 1:
             return True
         if code.co_name != "<module>":
             named = names.names_in(code)

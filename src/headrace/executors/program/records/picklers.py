@@ -19,15 +19,15 @@ from headrace.executors.program.bytecode import names, resets
 from headrace.executors.program.bytecode.names import is_class
 from headrace.executors.program.manifest import Key, PickleRecord
 from headrace.executors.program.objects import (
+    definitions,
     generators,
     handles,
-    long_lists,
     rebuilding,
     reducing,
     text_sets,
 )
 from headrace.executors.program.objects.rebuilding import Reduced
-from headrace.executors.program.records import omissions
+from headrace.executors.program.records import long_lists, omissions
 from headrace.executors.program.records.omissions import OmittedAttribute
 from headrace.executors.program.records.recording import (
     LIGHT_OBJECTS,
@@ -104,7 +104,7 @@ class _ReferencePickler(pickle.Pickler):
         if str(value.__module__).startswith("headrace.") and names.is_found_by_name(value):
             return NotImplemented
         self.contents.objects.append(value)
-        return self.refer_to(value) or reducing.reduce_named(value)
+        return self.refer_to(value) or definitions.reduce_named(value)
 
     def reduce(self, value: Any) -> Reduced | str:
         kind = type(value)

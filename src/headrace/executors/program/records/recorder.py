@@ -11,7 +11,7 @@ import numpy as np
 from headrace.executors.program.bytecode import names, resets
 from headrace.executors.program.bytecode.names import is_class
 from headrace.executors.program.manifest import Key
-from headrace.executors.program.objects import memos, rebuilding, reducing
+from headrace.executors.program.objects import definitions, memos, rebuilding, reducing
 from headrace.executors.program.objects.memos import Memoised
 from headrace.executors.program.records.picklers import RecordPickler
 from headrace.executors.program.records.recording import LIGHT_OBJECTS, Recording
@@ -70,11 +70,11 @@ def _write_object(recording: Recording, key: Key, value: Any) -> None:
     if kind is FunctionType:
         try:
             recording.allow_sharing(reducing.closure_of(value).values())
-            _write(recording, key, reducing.reduce_function(value))
+            _write(recording, key, definitions.reduce_function(value))
         except Exception:
             if not names.is_found_by_name(value):
                 raise
-            _write(recording, key, reducing.reduce_by_name(value))
+            _write(recording, key, definitions.reduce_by_name(value))
     elif kind is Memoised:
         _write_memoised(recording, key, value)
     elif is_class(value):
@@ -82,7 +82,7 @@ def _write_object(recording: Recording, key: Key, value: Any) -> None:
         for name, member in vars(value).items():
             if resets.is_blank(member):
                 recording.blanks[name].add(key)
-        _write(recording, key, reducing.reduce_class(value))
+        _write(recording, key, definitions.reduce_class(value))
     else:
         _write(recording, key, value, engine=reducing.is_engine(kind) or key in recording.elements)
 
@@ -96,7 +96,7 @@ def _write_memoised(recording: Recording, key: Key, function: Any) -> None:
                 return _write(recording, key, memos.reduce_memoised(function, results))
         finally:
             recording.room = room
-    by_value = reducing.travels_by_value(function)
+    by_value = definitions.travels_by_value(function)
     return _write(recording, key, memos.reduce_memoised(function, []) if by_value else function)
 
 

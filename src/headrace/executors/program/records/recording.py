@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace import _native
-from headrace.executors.program.bytecode import names, writes
+from headrace.executors.program.bytecode import index, names
 from headrace.executors.program.bytecode.names import is_class
 from headrace.executors.program.manifest import Key, PickleRecord
-from headrace.executors.program.objects import generators, long_lists, rebuilding, reducing
+from headrace.executors.program.objects import definitions, generators, rebuilding, reducing
 from headrace.executors.program.objects.memos import Memoised
+from headrace.executors.program.records import long_lists
 from headrace.executors.program.records.blobs import BlobStore
 from headrace.executors.program.records.omissions import OmittedAttribute
 from headrace.support.system.memory_file import MemoryFile
@@ -57,7 +58,7 @@ class RecordCache:
         """Objects whose ids have gone into the latest digests."""
 
     def forget_writable_arrays(self) -> None:
-        trusted = {} if self.arrays and writes.unlocks_arrays() else self.arrays
+        trusted = {} if self.arrays and index.unlocks_arrays() else self.arrays
         self.arrays = {key: each for key, each in trusted.items() if _is_frozen(each[0])}
 
     def keep_only(self, used: set[Key], recording: Recording) -> None:
@@ -118,7 +119,7 @@ class Recording:
         """Whether it has its own record, wherever it is met."""
         kind = type(value)
         if kind is FunctionType or is_class(value):
-            return reducing.travels_by_value(value)
+            return definitions.travels_by_value(value)
         is_code = kind is Memoised or (
             names.is_module(value)
             and names.importable(names.variables_of(value).get("__name__")) is None

@@ -18,7 +18,7 @@ from headrace.executors.program.manifest import (
     Slot,
 )
 from headrace.executors.program.modules import patches
-from headrace.executors.program.objects import reducing
+from headrace.executors.program.objects import definitions, reducing
 from headrace.executors.program.objects.memos import Memoised
 from headrace.executors.program.records import omissions
 from headrace.executors.program.records.recording import Recording
@@ -56,10 +56,10 @@ class CodeSurvey:
 
     def follow_code(self, *, light: bool = False) -> None:
         """Adds what the records so far need, and what that needs in turn."""
-        definitions, self._light = self._recording.definitions, light
-        while definitions:
-            while definitions:
-                self._follow(*definitions.pop())
+        waiting, self._light = self._recording.definitions, light
+        while waiting:
+            while waiting:
+                self._follow(*waiting.pop())
             for name, module in list(self._modules.items()):
                 variables = names.variables_of(module)
                 for attribute in sorted(self._attributes.intersection(variables)):
@@ -153,10 +153,10 @@ class CodeSurvey:
                 self.table.add_enum(code, cls, light=False)
 
     def _follow_function(self, code: Key, function: FunctionType) -> None:
-        if self._light and not reducing.travels_by_value(function):
+        if self._light and not definitions.travels_by_value(function):
             return
         named, variables = names.names_in(function.__code__), function.__globals__
-        module = reducing.namespace_of(function)
+        module = definitions.namespace_of(function)
         if not self._light:
             self._functions.append(function)
             self._attributes.update(named.attributes)
@@ -171,7 +171,7 @@ class CodeSurvey:
             self._add(code, module, ("", "hash"), hashing.TRAINERS_HASH)
         if self._light and named.variables and names.module_of(function) is None:
             self.script_values.append((variables, named.variables))
-        for name in reducing.variables_read_by(function):  # It may read `globals()`.
+        for name in definitions.variables_read_by(function):  # It may read `globals()`.
             self.table.add(code, module, ("", name), variables[name], light=True)
         imported = list(names.imported_by(function))
         self._recording.definitions += [(code, each) for each in imported]

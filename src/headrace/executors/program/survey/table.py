@@ -21,7 +21,7 @@ from headrace.executors.program.manifest import (
     Value,
     kind_of,
 )
-from headrace.executors.program.objects import handles, reducing
+from headrace.executors.program.objects import definitions, handles, reducing
 from headrace.executors.program.records import recorder
 from headrace.executors.program.records.recording import LONG_CONTAINER, Recording, TooLarge
 from headrace.executors.program.survey import members
@@ -84,7 +84,7 @@ class VariableTable:
         self.added.add(variable)
         if members.is_defined_there(value, module, slot):
             self._recording.definitions.append((variable, value))
-            if is_class(value) or not reducing.travels_by_value(value):
+            if is_class(value) or not definitions.travels_by_value(value):
                 return
         if not light and not merged and resets.is_blank(value):
             self.blanks[slot[1]].add(variable)
@@ -100,7 +100,7 @@ class VariableTable:
                 self.add(reader, cls.__module__, (cls.__qualname__, name), value, light=light)
         for name, member in cls.__members__.items():
             self.namespaces.append(vars(member))
-            for attribute, value in reducing.attributes_of(member).items():
+            for attribute, value in definitions.attributes_of(member).items():
                 self.add(
                     reader,
                     cls.__module__,
