@@ -1,5 +1,5 @@
 """What Headrace knows of frameworks and trainers. The loader below knows none of them.
 
-`pytorch/` has `hr.DataLoader` and torch's placements. Each other module serves the library of its
-name, and imports it only where that is loaded already, or is asked for.
+`pytorch/` is `hr.DataLoader`, `transfers/` serves `prefetch(to=...)`, `trainers/` lets each trainer
+take a loader, and `tensorflow.py` is `hr.as_tf_dataset`. A library is imported only when asked for.
 """

@@ -1,6 +1,7 @@
-"""Keeps what an object has counted in a worker, when a change in the trainer replaces the object.
+"""In a worker: keeps what an object has counted, when a change in the trainer replaces the object.
 
-A stream that counts its passes, and seeds its order from that, would otherwise repeat one order.
+A stream that counts its passes, and seeds its order from that, would otherwise repeat one order. A
+count is carried over only if the trainer's own value of it is still the same.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ _Path = tuple[str, ...]
 
 
 class WorkerCounters:
-    """In a worker."""
+    """The replica calls `update` with the objects that it drops, and `adopt` with each new one."""
 
     def __init__(self) -> None:
         self._slots: frozenset[Slot] = frozenset()

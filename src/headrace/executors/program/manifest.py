@@ -1,4 +1,4 @@
-"""The user's program at one moment, in the form in which it travels."""
+"""The user's program at one moment, in the form in which it travels. Both sides import this."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ SUBCLASSES = "subclasses"
 
 
 class PickleRecord(NamedTuple):
+    """One object, or one variable's value, without the parts that have records of their own."""
+
     data: bytes
     """Two pickles: how to make the object, and how to fill it. So records may form cycles."""
 
@@ -89,6 +91,8 @@ class DrawnBy(enum.Enum):
 
 
 class Manifest(NamedTuple):
+    """It stands alone, so a worker that starts late needs no earlier one."""
+
     records: dict[Key, PickleRecord]
     blobs: dict[Key, BlobExtent]
     variables: dict[str, dict[Slot, Value]]
@@ -123,6 +127,8 @@ class Manifest(NamedTuple):
 
 
 class Shipment(NamedTuple):
+    """The small message that tells workers where to find a manifest."""
+
     manifest: bytes
     """The token of the memory file that holds it."""
 
@@ -156,7 +162,7 @@ def records_in(value: Value | None) -> list[Key]:
 
 
 def kind_of(value: object) -> str:
-    """Enough to tell whether a worker's import has made something like the trainer's value."""
+    """Describes a value well enough to tell whether a worker's import has made one like it."""
     kind = type(value)
     size = f" of {len(value):,}" if isinstance(value, dict | list | tuple | set) else ""
     return f"{kind.__qualname__}{size}"

@@ -1,7 +1,10 @@
-"""A worker's copy of the program, which it brings up to date with each manifest.
+"""A worker's copy of the program, which it brings up to date with each shipment.
 
-Records are opened at first need. A module gets its variables once its import, and any import around
-that, has finished: until then the module is half made, and may still be registering things.
+An update drops the objects whose records have changed, and all that hold those. Every other object
+stays, with whatever state it has gained in the worker. Records are opened at first need.
+
+A module gets its variables once its import, and any import around that, has finished. Until then
+the module is half made, and may still be registering things.
 """
 
 from __future__ import annotations
@@ -44,7 +47,7 @@ _UNSET = object()
 
 
 class Replica:
-    """`in_pool` is false for the coordinator's."""
+    """A process has one. `in_pool` is true in a worker, and false in the coordinator."""
 
     def __init__(self, *, in_pool: bool) -> None:
         self.draws = GeneratorStreams(in_pool=in_pool)
@@ -123,6 +126,7 @@ class Replica:
     # Records call the methods below as they are unpickled. See `rebuilding.RecordSource`.
 
     def value(self, key: Key) -> Any:
+        """The record's object. It is known before it is filled, so records may form cycles."""
         made = self._objects.get(key, _UNSET)
         if made is not _UNSET:
             return made
@@ -161,6 +165,7 @@ class Replica:
         return self._cells.setdefault(key, CellType())
 
     def globals_of(self, module: str, *, imported: bool) -> dict[str, Any]:
+        """The module's own variables, or a private dict if the worker does not import it."""
         if imported or (module in sys.modules and module not in self._private):
             return vars(importlib.import_module(module))
         if module not in self._private:
@@ -171,6 +176,7 @@ class Replica:
         return self._private[module].namespace
 
     def provide(self, namespace: dict[str, Any], module: str, names: tuple[str, ...]) -> None:
+        """Gives a private dict of globals the variables that a function reads."""
         private = self._private.get(module)
         if private is not None and private.namespace is namespace:
             slots = [("", name) for name in names]
@@ -228,7 +234,7 @@ class _RecordUnpickler(pickle.Unpickler):
         self._bulk: tuple[Any, ...] | None = None
 
     def persistent_load(self, reference: Any) -> Any:
-        """A record's key, a list with a place in the bulk, or a tuple that describes a buffer."""
+        """A tuple describes a buffer, a list has an index into the bulk, and all else is a key."""
         if type(reference) is tuple:
             return rebuilding.array(*reference)
         if type(reference) is not list:
@@ -239,7 +245,7 @@ class _RecordUnpickler(pickle.Unpickler):
 
 
 def _fill(made: Any, state: Any, items: list[Any], pairs: list[Any], fill: Any) -> None:
-    """In the order in which pickle would."""
+    """Fills an object in the order in which pickle would."""
     for item in items:
         made.append(item)
     for pair in pairs:

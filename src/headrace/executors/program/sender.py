@@ -1,4 +1,9 @@
-"""x"""
+"""The trainer's side: decides whether the program has changed, and lays it out for the workers.
+
+An executor calls `choose` with a plan and `update` before each epoch. If that returns true, it
+sends `shipment` and `files` to each worker's `Replica`. The test for a change is to pickle again
+and compare, which is exact and asks nothing of the user's objects.
+"""
 
 from __future__ import annotations
 
@@ -56,6 +61,7 @@ class Sender:
         return changed
 
     def _write(self, manifest: Manifest) -> tuple[MemoryFile, dict[Key, PickleRecord]]:
+        """The file of this manifest or of an earlier one, and the records that differ from it."""
         if self._written is not None:
             old, file = self._written
             changes = {

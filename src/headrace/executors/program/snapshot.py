@@ -1,4 +1,9 @@
-"""x"""
+"""Takes a snapshot of the trainer's program, by the steps that this package's docstring lists.
+
+What a snapshot has learned, such as digests and blobs, is kept so that the next one is cheap. That
+never changes the result: two manifests are equal only if the workers' program is the same. If the
+pipeline needs something that cannot travel, the error names the stage that holds it.
+"""
 
 from __future__ import annotations
 
@@ -123,6 +128,7 @@ class SnapshotTaker:
     def _record(
         self, roots: dict[Key, Any], pipeline: Node, modules: libraries.LoadedModules
     ) -> tuple[Recording, CodeSurvey]:
+        """Makes passes until one finds no more objects that two records share."""
         lists = [source.dataset for source in user_sources(pipeline)]
         elements = {id(each): each for each in lists if type(each) in (list, tuple) and each}
         while True:
@@ -148,7 +154,10 @@ class SnapshotTaker:
             self._rest = None
 
     def _mark_resets(self, recording: Recording, survey: CodeSurvey, functions: list[Any]) -> None:
-        """Makes their records differ from the last. Neither pickle nor marshal reads the mark."""
+        """Makes each cache that the trainer resets differ from the last snapshot's.
+
+        The mark comes after the end of the data, where neither pickle nor marshal reads.
+        """
         mark = str(next(self._snapshots)).encode()
         for name in resets.names_reset({*recording.blanks, *survey.table.blanks}, functions):
             for key in recording.blanks[name] | survey.table.blanks[name]:

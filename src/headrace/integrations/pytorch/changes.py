@@ -22,7 +22,7 @@ _NOT_COPIED = "multiprocessing", "logging", "threading", "headrace"
 
 
 def digest_of(*values: Any) -> int | None:
-    """None if it cannot be told."""
+    """A number that changes when any of `values` does, or None if that cannot be told."""
     stand_ins = _StandIns()
     try:
         return _native.digest(stand_ins.of(values), stand_ins.of)

@@ -112,6 +112,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return BatchIterator(self, self._next_epoch())
 
     def _next_epoch(self) -> EpochProgress:
+        """Begins a pass. After a look, as by `next(iter(loader))`, it is the same epoch again."""
         before, used, self._used_state = self._latest_epoch, self._used_state, None
         was_a_look = before is not None and before.was_a_look
         if self._loaded_state is not None:
@@ -238,7 +239,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return epoch
 
     def _restore_the_dataset(self, state: dict[str, Any]) -> None:
-        """With no workers, it is the caller's own that has moved on."""
+        """With no workers, it is the caller's own dataset that has to be restored."""
         if self.num_workers or state["setup"]["num_workers"] or not states.is_of_this_rank(state):
             return
         for snapshot in filter(None, state["snapshots"]):
@@ -247,7 +248,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             draws.OrderState(self.dataset).restore(snapshot["held"])
 
     def _pool_for(self, epoch: EpochProgress) -> WorkerGroup:
-        """The persistent workers, if they are for `epoch` and still have the dataset as it is."""
+        """The persistent workers if they may serve `epoch` with their dataset, or new ones."""
         lasts = self.persistent_workers and epoch is self._latest_epoch
         digest = changes.digest_of(self.dataset, self.collate_fn) if lasts else None
         kept, at_load = self._iterator if lasts else None, self._digest_at_load

@@ -49,7 +49,7 @@ class EpochProgress:
         self._last: tuple[int, PendingBatch, WorkerPosition] | None = None
 
     def begin(self, loader: Any, persistent: EpochSeeds | None) -> None:
-        """It draws from the generators in torch's order, which starts some samplers twice."""
+        """Draws the epoch's seeds in torch's order, which starts some samplers twice."""
         pipe = _pipe_seed(loader) if isinstance(loader.dataset, IterDataPipe) else None
         if persistent is None:
             self.sampling.start()
@@ -63,12 +63,12 @@ class EpochProgress:
 
     @property
     def was_a_look(self) -> bool:
-        """As `next(iter(loader))` is, if nothing more is read."""
+        """Whether exactly one batch was taken and more are left, as after `next(iter(loader))`."""
         is_over = self.is_spent or self.has_ended or (self.sampling.is_over and not self.wanted)
         return self.taken == self._taken_before + 1 and not is_over
 
     def last_snapshots(self) -> list[Any]:
-        """One from a stream's start would only make the next epoch repeat this one's draws."""
+        """Each worker's snapshot, if it is current. An older one would repeat draws."""
         return [
             snapshot if snapshot and (has_ended or snapshot["batches"] == batches) else None
             for batches, _, has_ended, snapshot in self.positions
@@ -112,6 +112,7 @@ class EpochProgress:
         return able[0] if able else None
 
     def take(self, result: BatchResult) -> None:
+        """Notes that the caller has got `result`, and where its worker is after it."""
         wanted = self.wanted.pop(result.number)
         before = self.positions[wanted.worker]
         if not before.has_ended:

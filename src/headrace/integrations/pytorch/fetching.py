@@ -40,7 +40,7 @@ NOT_REPLAYABLE = (
 
 
 class WorkerPosition(NamedTuple):
-    """Of one worker."""
+    """How far one worker has got in an epoch. A saved state has these fields, in this order."""
 
     batches: int = 0
     digest: int = 0
@@ -76,7 +76,7 @@ class BatchResult(NamedTuple):
 
 
 class Fetcher:
-    """Its two methods are the stages of the loader's calls."""
+    """`read` and `collate` are the two stages that each request goes through."""
 
     def __init__(self, loader: Any) -> None:
         self._dataset, self._collate = loader.dataset, loader.collate_fn
@@ -143,7 +143,7 @@ class Fetcher:
         return result.number, data, *arrays
 
     def _open(self, start: WorkerStart) -> bool:
-        """Whether it has found its way to the place."""
+        """Goes to the start's position, and returns false if a replay has given other batches."""
         is_new, self._start = self._start is None, start
         self._position, self._iterator, self._is_spent = WorkerPosition(), None, False
         if start.pipe_seed is not None:
@@ -195,7 +195,7 @@ class Fetcher:
             self._failure = error
 
     def _rows(self, indices: Any) -> list[Any]:
-        """A list of what goes into the next batch, which is empty at the end."""
+        """A list with the argument of the next `collate_fn` call, or an empty one at the end."""
         if self._is_spent:
             return []
         if self._failure is not None:
@@ -222,6 +222,7 @@ class Fetcher:
         return [] if self._is_spent and self._drop_last else [rows]
 
     def _advance(self, result: BatchResult) -> WorkerPosition:
+        """Moves the worker's position past `result`, and takes a snapshot if one is due."""
         batches, digest, _, snapshot = self._position
         if result.kind == END:  # A persistent worker starts its next epoch from here.
             self._iterator, self._is_spent = None, False

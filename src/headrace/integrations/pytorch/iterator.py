@@ -1,4 +1,9 @@
-"""What `iter(DataLoader)` gives: it keeps its workers supplied, and hands their results on."""
+"""What `iter(DataLoader)` gives: it keeps its workers supplied, and hands their results on.
+
+Only a batch that the caller takes moves the epoch's progress on. After a worker's death, or when
+another iterator has taken the workers, all pending requests are sent again from that progress. So
+no batch is lost or repeated. A lock lets several threads read from one iterator.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +27,7 @@ from headrace.support.errors import WorkerDied
 
 
 class TimedOut(TimeoutError, RuntimeError):
-    """Torch raises the second, and a `Loader` the first."""
+    """It is both the `RuntimeError` that torch raises and the `TimeoutError` of a `Loader`."""
 
 
 class BatchIterator(_BaseDataLoaderIter):

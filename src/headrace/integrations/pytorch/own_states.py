@@ -10,7 +10,7 @@ from headrace.graph.state.own_state import has_own_state
 
 
 def save(iterable: Any, iterator: Any = None) -> dict[str, Any]:
-    """Empty if neither has a state. They are copies, since the originals may change in place."""
+    """Copies of the states of both, by role, since the originals may change in place."""
     parts = {"iterable": iterable, "iterator": None if iterator is iterable else iterator}
     return {
         name: copy.deepcopy(each.state_dict())

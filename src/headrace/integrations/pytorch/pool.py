@@ -34,7 +34,7 @@ def window_of(loader: Any) -> int:
 
 
 class WorkerGroup:
-    """Unless it `lasts`, it ends with its iterator. Its statistics remain."""
+    """Unless the group `lasts`, its workers end with their iterator. Its statistics remain."""
 
     def __init__(self, loader: Any, *, lasts: bool) -> None:
         fetcher = Fetcher(loader)
@@ -67,7 +67,7 @@ class WorkerGroup:
                 self.calls.close()
 
     def end(self) -> None:
-        """It lasts no longer than its iterator from now on."""
+        """Ends the workers now, or with their iterator if one still reads from them."""
         self.lasts = False
         if self.user() is None:
             self.release()
@@ -81,7 +81,7 @@ class WorkerGroup:
         return dataclasses.replace(stats, advice=tuple(self._advice(stats)), buffer_state=state)
 
     def _advice(self, stats: Stats) -> Iterator[str]:
-        """In a `DataLoader`'s terms."""
+        """The verdict's advice, in the terms of a `DataLoader`'s arguments."""
         cores = machine.usable_cores()
         if not self._workers:
             if stats.advice:
@@ -101,6 +101,8 @@ class WorkerGroup:
 
 
 class _Unpacking(DeviceTransfer):
+    """Turns what a worker has sent into a result. With no workers, the result is `at_hand`."""
+
     def __init__(self, at_hand: list[BatchResult], pin: Callable[[Any], Any] | None = None) -> None:
         self._at_hand, self._pin = at_hand, pin
 

@@ -55,7 +55,7 @@ class SamplerPass:
             self._iterator = iter(self._sampler)
 
     def draw(self) -> list[Any]:
-        """A list of the next batch's indices, which is empty at the end."""
+        """A list with the next batch's indices as its one item, or an empty list at the end."""
         if self.is_over:
             return []
         if not self.drawn:
@@ -99,7 +99,7 @@ class SamplerPass:
         }
 
     def resume(self, saved: dict[str, Any]) -> dict[int, Any]:
-        """Gives what was `pending`."""
+        """Goes back to where `save` was called, and returns what was `pending` then."""
         with draws.globals_kept():
             if not saved["own"]:
                 pending = self._replay(saved)

@@ -36,7 +36,7 @@ def _stacked(batch: Any, *, collate_fn_map: Any = None) -> Any:
 
 
 def pack(value: Any) -> tuple[bytes, list[Array]]:
-    """Its pickle, and the large arrays that were left out of that."""
+    """The pickle of `value`, and the large arrays that were left out of it."""
     pickler = _BatchPickler(stream := io.BytesIO(), 5)
     pickler.arrays = []
     pickler.dump(value)

@@ -20,7 +20,7 @@ from headrace.integrations.trainers.hooks import around
 
 
 class PreparedLoader(wrapping.LoaderWrapper):
-    """While it is read, it is Accelerate's active loader."""
+    """What `prepare` gives for a `Loader`. While it is read, it is Accelerate's active loader."""
 
     end_of_dataloader = False
     remainder = -1
@@ -32,7 +32,7 @@ class PreparedLoader(wrapping.LoaderWrapper):
         self._batch: Any = None
 
     def rows(self) -> RowCounts:
-        """Of the latest batch."""
+        """The counts of the latest batch."""
         return self._filler.rows_of(self._batch, is_last=self.end_of_dataloader)
 
     def __iter__(self) -> Iterator[Any]:

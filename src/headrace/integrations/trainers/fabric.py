@@ -23,6 +23,8 @@ class _OnDevice(wrapping.LoaderWrapper):
 
 
 class _AllRanks:
+    """Stands for a loader in Fabric's checkpoint, and saves the states of all ranks there."""
+
     def __init__(self, given: Any, rank: int) -> None:
         self._given, self._rank = given, rank
         self._loader = _unwrapped(given)

@@ -20,7 +20,7 @@ from headrace.support.errors import PipelineError
 
 
 class RowCounts(NamedTuple):
-    """Of one batch."""
+    """How many rows a batch has, and how many of those are not filler."""
 
     total: int
     real: int
@@ -49,6 +49,7 @@ class Filler:
         return RowCounts(total, real)
 
     def _less_the_shards(self, real: int) -> int:
+        """The real rows of a last batch, without those that `shard(remainder="pad")` has added."""
         shard = self._shard
         if shard is None or shard.remainder != "pad":
             return real
@@ -74,7 +75,7 @@ class Filler:
         return batch[-1] if is_mask and batch[-1].ndim == 1 else None
 
     def without_mask(self, batch: Any, rows: RowCounts) -> Any:
-        """Only its real rows, or one row if it has none, since every rank must take a step."""
+        """The batch's real rows, or one row if it has none, since every rank must take a step."""
         if self._mask_of(batch) is not None:
             if isinstance(batch, MutableMapping):
                 batch = copy.copy(batch)
@@ -94,7 +95,7 @@ class Filler:
         return self.without_mask(batch, self.rows_of(batch, is_last=False))
 
     def examples(self) -> int | None:
-        """Of all ranks together, if that is known."""
+        """How many examples all ranks have together, if that is known."""
         first: Node | None = self._shard if self.rows_alternate else self._batch
         is_known = self._root.output.has_length and not self._root.output.endless
         return plain.length(first.inputs[0]) if first and is_known else None

@@ -182,6 +182,8 @@ class _LoaderProcessor:
 
 
 class _LightningBatches(wrapping.LoaderWrapper):
+    """A `Loader` as Lightning trains on it. Lightning announces epochs through its `sampler`."""
+
     def __init__(self, loader: Loader[Any], trainer: Any) -> None:
         super().__init__(loader)
         self._loop, self._overfits = trainer.fit_loop, trainer.overfit_batches > 0
@@ -232,7 +234,7 @@ class _LightningBatches(wrapping.LoaderWrapper):
                 iter(loop._data_fetcher)  # It would go on with the iterator that it has.
 
     def _epoch_to_resume(self, announced: int) -> tuple[int, bool]:
-        """That, and whether the iterator that Lightning has already is the right one."""
+        """The epoch to go on with, and whether the iterator that Lightning has is the right one."""
         loader, inner = self._loader, self._loop.epoch_loop
         state, at_end = loader.state_dict(), inner.batch_progress.is_last_batch
         epoch = loader.epoch % EPOCHS_BETWEEN_PASSES

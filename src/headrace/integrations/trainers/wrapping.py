@@ -61,14 +61,14 @@ def known_length(loader: Any) -> int | None:
 
 
 def to_the_next_epoch(loader: Loader[Any], batches: Iterator[Any]) -> Iterator[Any]:
-    """A state from after the loop then starts the next epoch, as a trainer's own count expects."""
+    """Gives `batches`, and moves on, so that a state from after the loop starts the next epoch."""
     epoch = loader.epoch
     yield from batches
     loader.set_epoch(epoch + 1)
 
 
 def of_all_ranks(own: Any) -> list[Any]:
-    """Every rank must call this."""
+    """Gathers `own` from each rank, in their order. Every rank must call this."""
     dist = sys.modules.get("torch.distributed")
     if dist is None or not (dist.is_available() and dist.is_initialized()):
         return [own]

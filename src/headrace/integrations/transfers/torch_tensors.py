@@ -92,7 +92,7 @@ class ToDevice(DeviceTransfer):
 
 
 class Pinning(DeviceTransfer):
-    """The base of those that copy to pinned memory, on a thread beside the step."""
+    """The base of the transfers that copy to pinned memory, on a thread beside the step."""
 
     starts_on_a_thread = True
 
@@ -100,7 +100,7 @@ class Pinning(DeviceTransfer):
         self._index: int | None = None
 
     def _choose_device(self) -> None:
-        """At the first element and no sooner, since a trainer sets the current device late."""
+        """This waits for the first element, since a trainer sets the current device late."""
         if self._index is None:
             self._index = torch.cuda.current_device()
 
@@ -128,7 +128,7 @@ class ToPinned(Pinning):
 
 
 class ToCuda(Pinning):
-    """Shared memory, to pinned memory, to the device, on a stream of its own.
+    """Copies from shared memory to pinned memory, and on to the device on a stream of its own.
 
     Torch's host allocator reuses pinned blocks, each only after the copy out of it has ended.
     """

@@ -1,1 +1,1 @@
-"""What the user's compiled code names, assigns and resets."""
+"""Reads the user's compiled code, without running it, for what it names, assigns and resets."""

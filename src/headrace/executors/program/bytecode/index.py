@@ -1,4 +1,8 @@
-"""x"""
+"""An index of all the user's code, which answers questions such as "who assigns this name?".
+
+`scan` brings it up to date at each snapshot. It covers the script, a notebook's cells and the
+user's loaded modules. It disassembles only code that mentions a name which it is asked about.
+"""
 
 from __future__ import annotations
 
@@ -108,13 +112,13 @@ def writes_to(name: str) -> list[Write]:
 
 
 def is_called(code: CodeType) -> bool:
-    """Whether it is a module's top level, or some code reads its name."""
+    """Whether `code` is a module's top level, or some code reads its name."""
     name = code.co_name
     return name == "<module>" or any(name in _read_by(each) for each in _naming(name))
 
 
 def is_called_by_import(code: CodeType) -> bool:
-    """Whether it is a module's top level, or that of its file reads its name."""
+    """Whether `code` is a module's top level, or the top level of its file reads its name."""
     return code.co_name == "<module>" or any(
         (each.co_name, each.co_filename) == ("<module>", code.co_filename)
         and code.co_name in _read_by(each)
@@ -139,7 +143,7 @@ def _read_by(code: CodeType) -> frozenset[str]:
 
 
 def _any_of(*operations: str) -> bytes:
-    """Of those that this version of Python has."""
+    """A pattern for any of these opcodes that this version of Python has."""
     return b"[" + re.escape(bytes(dis.opmap[o] for o in operations if o in dis.opmap)) + b"]"
 
 

@@ -22,7 +22,7 @@ _READS_ATTRIBUTE = frozenset({"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IM
 
 
 class CodeNames(NamedTuple):
-    """Of one piece of code and the functions that it defines, each in order of appearance."""
+    """What a piece of code, and the functions that it defines, name. Tuples are in source order."""
 
     variables: tuple[str, ...]
     attributes: tuple[str, ...]
@@ -84,7 +84,7 @@ def is_method(code: CodeType) -> bool:
 
 
 def methods_of(cls: type) -> Iterator[tuple[str, FunctionType]]:
-    """With those of its bases, and the functions of its properties."""
+    """The functions of a class and of its bases, including those of properties."""
     for base in cls.__mro__[:-1]:
         for name, member in list(vars(base).items()):
             for each in (member.fget, member.fset) if type(member) is property else (member,):
@@ -93,10 +93,10 @@ def methods_of(cls: type) -> Iterator[tuple[str, FunctionType]]:
 
 
 def steps_of(code: CodeType) -> Iterator[dis.Instruction]:
-    """Its instructions, in about the same form on every version of Python.
+    """The instructions of `code`, in about the same form on every version of Python.
 
-    From 3.13 on, one instruction may handle two local variables. It comes as two here, of which
-    the second has no position in the source.
+    From 3.13 on, one instruction may handle two local variables. It comes as two here, of which the
+    second has no position in the source.
     """
     for step in dis.get_instructions(code):
         if step.opcode in dis.haslocal and type(step.argval) is tuple:
@@ -108,7 +108,7 @@ def steps_of(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
-    """It, and the code of all that it defines."""
+    """`code`, and the code of all that it defines."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

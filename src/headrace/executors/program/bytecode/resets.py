@@ -20,7 +20,7 @@ def is_blank(value: Any) -> bool:
 
 
 def names_reset(blank: Iterable[str], run_by_workers: list[FunctionType]) -> set[str]:
-    """Those of the `blank` names that workers fill, and that other code empties."""
+    """The `blank` names that workers fill, and that other code empties."""
     codes = {code for function in run_by_workers for code in names.nested(function.__code__)}
     filled = {write.path[-1] for code in codes for write in writes.writes_in(code)}
     return {
@@ -34,7 +34,7 @@ def names_reset(blank: Iterable[str], run_by_workers: list[FunctionType]) -> set
 
 
 def _may_reset(code: CodeType) -> bool:
-    """Sending a handle anew would only make each worker open it again."""
+    """A `close` method does not count, as each worker would only open its handle again."""
     return not code.co_name.lstrip("_").startswith("close") and (
         not code.co_name.startswith("__") and index.is_called(code)
     )

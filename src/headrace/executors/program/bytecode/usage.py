@@ -1,4 +1,4 @@
-"""x"""
+"""Estimates which of the user's code runs in workers, which in the trainer, and which at import."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _RUN_BY_WORKERS = "__iter__", "__next__", "__getitem__", "__getitems__", "__call
 
 
 def attributes_in_use(functions: list[FunctionType], bound: set[str]) -> set[str]:
-    """Those that a worker may come to read. `bound` names the methods that the pipeline holds."""
+    """The attributes that a worker may read. `bound` names the methods that the pipeline holds."""
     found, waiting = set(bound), functions
     while True:
         reached = [each for each in waiting if _is_called(each, found)]
@@ -25,7 +25,7 @@ def attributes_in_use(functions: list[FunctionType], bound: set[str]) -> set[str
 
 
 def run_by_workers(functions: list[FunctionType], bound: set[str]) -> list[FunctionType]:
-    """Without the methods that only the trainer calls."""
+    """`functions` without the methods that only the trainer calls."""
     in_use = attributes_in_use(functions, bound)
     return [each for each in functions if _is_called(each, in_use)]
 
@@ -37,7 +37,7 @@ def _is_called(function: FunctionType, attributes: set[str]) -> bool:
 
 
 def counters_of(cls: type) -> set[tuple[str, str]]:
-    """In the trainer: attributes that only workers assign, so the trainer cannot reset them."""
+    """The attributes that only workers assign, so that the trainer cannot have reset them."""
     by_workers, by_others = set[str](), set[str]()
     for name, method in names.methods_of(cls):
         if name not in writes.CONSTRUCTORS:

@@ -62,7 +62,7 @@ def spelled(code: CodeType) -> str:
 
 @functools.lru_cache(names.MOST_REMEMBERED)
 def writes_in(code: CodeType) -> tuple[Write, ...]:
-    """Without those of the functions that it defines, and the first binding of each global."""
+    """The writes in `code` itself. A module's first binding of a global does not count."""
     found: list[Write] = []
     defined: set[str] = set()
     path: list[str] = [""]  # the dotted name whose value is on top of the stack

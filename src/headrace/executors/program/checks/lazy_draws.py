@@ -61,7 +61,7 @@ def _refuse_among(
 
 @functools.lru_cache(names.MOST_REMEMBERED)
 def _made_once(code: CodeType, store: str = "STORE_ATTR") -> list[tuple[str, set[str]]]:
-    """What it assigns under a condition that reads the same name, and the names that go into it."""
+    """The names that `code` assigns after testing them, each with those that its value reads."""
     return [] if code.co_name in writes.CONSTRUCTORS else list(_conditional_stores(code, store))
 
 

@@ -1,4 +1,8 @@
-"""x"""
+"""In the trainer: finds the random generators that several workers would draw from.
+
+One that only a single generator function or the serial stages use is left alone, and so draws as in
+the plain loop. Each other gets a salt, from which `branching.py` derives the workers' streams.
+"""
 
 from __future__ import annotations
 

@@ -33,6 +33,7 @@ class GeneratorStreams:
         self._keeps_globals: bool | None = None
 
     def update(self, manifest: Manifest, dropped: dict[Key, Any]) -> None:
+        """Notes which of the `dropped` generators were drawn from, so that no draw is repeated."""
         self._manifest, self._start = manifest, None
         for key, old in dropped.items():
             self._waiting.pop(key, None)
@@ -42,7 +43,7 @@ class GeneratorStreams:
                     self._drawn_from[key] = state
 
     def adopt(self, key: Key, value: Any) -> None:
-        """For each object that has been made from a record of its own."""
+        """Looks at each object that is made from a record, and keeps the generators."""
         if type(key) is not int or not generators.is_generator(value):
             return
         self._first_states[key] = generators.state_of(value)
@@ -95,7 +96,7 @@ class GeneratorStreams:
                 generators.branch(generator, hash_ints(salt, *self._salt()))
 
     def _salt(self) -> tuple[int, ...]:
-        """All zero for the first task of a first run, so that one worker equals the plain loop."""
+        """All zeros for a first run's first task, so that one worker equals the plain loop."""
         start = self._start
         assert start is not None
         return start.task, start.epoch, start.first, self._manifest.rank

@@ -1,4 +1,4 @@
-"""x"""
+"""Compares and applies libraries' constants, which `libraries.py` has marshalled by module."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _SETTERS = "set", "enable", "disable", "use_", "config"
 
 
 def public_ones_differ(before: dict[str, bytes], now: dict[str, bytes]) -> bool:
-    """Among the modules that both have."""
+    """Whether a public constant has changed, in a module that both snapshots have."""
     for name, old in before.items():
         if (new := now.get(name, old)) != old:
             then, current = marshal.loads(old), marshal.loads(new)
@@ -25,7 +25,7 @@ def public_ones_differ(before: dict[str, bytes], now: dict[str, bytes]) -> bool:
 
 
 def apply(module: ModuleType, marshalled: bytes, before: bytes | None) -> None:
-    """In a worker. `before` is what was applied last, whose values the worker may have changed."""
+    """Sets in a worker what differs from `before`, so the worker's other changes last."""
     variables = names.variables_of(module)
     earlier = {} if before is None else marshal.loads(before)
     for name, value in marshal.loads(marshalled).items():

@@ -1,4 +1,4 @@
-"""A worker's imports: each of your modules from the trainer's file, and a call after each import.
+"""In a worker: imports the user's modules from the trainer's files, and reports each import.
 
 `sys.path` alone does not tell the file: a module may have been loaded by its path, or through an
 entry that is gone or relative. The worker would then find nothing, or a namesake.
@@ -84,7 +84,7 @@ class _OriginFinder:
 
 
 class _LastResort:
-    """Makes up the packages above such a module, where they are only folders."""
+    """Makes up the packages above a module of the user's, where they are only folders."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -103,8 +103,10 @@ def watch(
     after: Callable[[list[str]], None],
     around: Callable[[], AbstractContextManager[Any]],
 ) -> None:
-    """`after` is told of the modules that an import has loaded, once no other is under way.
-    Each such import of a module of the user's runs within `around()`."""
+    """Installs the hooks. Each outermost import ends by giving `after` the modules it has loaded.
+
+    If it imports a module of the user's, it runs within `around()`.
+    """
     _finder.origins |= known
     _finder.after, _finder.around = after, around
     if _finder not in sys.meta_path:

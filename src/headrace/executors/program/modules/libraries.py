@@ -1,4 +1,5 @@
-"""What the user has changed in installed libraries: constants, patched functions and plug-ins.
+"""In the trainer: sorts the loaded modules, and collects libraries' constants and patched
+functions.
 
 The trainer cannot tell a changed constant from one that is as the import left it. So it sends all,
 and a worker compares them with its own as it imports each module.

@@ -30,7 +30,7 @@ _UNTOUCHED = 0, True, False, False
 
 
 def send_through(send: Callable[[Logged], object] | None) -> None:
-    """In a worker. With None, as once the trainer has hung up, warnings go to stderr."""
+    """Sets where a worker's records go. With None, as after a hang-up, warnings go to stderr."""
     global _sender
     _sender = None if send is None else (os.getpid(), send)
 
@@ -91,6 +91,6 @@ def _plain(value: Any) -> Any:
 
 
 def handle(message: Logged) -> None:
-    """In the trainer."""
+    """Gives a worker's record to the trainer's handlers."""
     record = logging.makeLogRecord(message.fields)
     logging.getLogger(record.name).handle(record)

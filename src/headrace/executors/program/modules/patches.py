@@ -25,7 +25,7 @@ _DEFAULTS = "__defaults__", "__kwdefaults__"
 
 
 def assigned() -> Iterator[tuple[str, Slot, Any]]:
-    """Each with its module, its place in that, and its value now."""
+    """Each assigned value as it is now, after its module and its slot."""
     yield from _by_dotted_names()
     yield from _aliases()
     words = index.words()
@@ -73,7 +73,7 @@ def _is_the_programs(value: Any, home: str) -> bool:
 
 
 def _aliases() -> Iterator[tuple[str, Slot, Any]]:
-    """As a loop of `setattr(numpy, name, kind)` makes them, for a newer library's sake."""
+    """Finds the aliases that a loop of `setattr(numpy, name, kind)` makes for an older library."""
     for variables, named, texts in index.beside_setattr():
         for module in map(variables.get, named):
             if names.is_module(module) and _is_carried(module):
@@ -123,7 +123,7 @@ def _home_of(value: Any) -> tuple[str, ...] | None:
 
 
 def _where_imported(value: Any, name: str) -> tuple[str, ...] | None:
-    """For a library's object, as after `from library import config`."""
+    """Where a worker finds a library's object, as after `from library import config`."""
     module = str(type(value).__module__)
     while module and value is not ABSENT:
         found = names.importable(module)

@@ -1,4 +1,7 @@
-"""x"""
+"""Finds the script's imports that only register something, such as an environment or a codec.
+
+Only the script's count, since a worker runs the imports of each other module that it uses.
+"""
 
 from __future__ import annotations
 

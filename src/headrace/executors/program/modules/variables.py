@@ -57,7 +57,7 @@ class NotCarried:
 
 
 class ModuleVariables:
-    """It sets a variable only when the trainer's has changed, so the worker's edits last."""
+    """Sets a variable only when the trainer's has changed, so the worker's own edits last."""
 
     def __init__(self, namespace: dict[str, Any], load: Callable[[Key], Any]) -> None:
         self.namespace = namespace

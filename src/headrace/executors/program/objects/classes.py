@@ -1,6 +1,6 @@
 """Classes that the trainer sent by value, such as those of its script, go back by a token.
 
-By value again, every parcel would carry their code and all the globals that it uses.
+By value again, every packed block would carry their code and all the globals that it uses.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ class ReturningPickler(pickling.Pickler):
 
 
 def dumps(value: Any) -> bytes | None:
-    """None if it cannot be pickled."""
+    """The pickle of `value`, or None if it cannot be pickled."""
     stream = io.BytesIO()
     try:
         ReturningPickler(stream, 5).dump(value)

@@ -1,4 +1,4 @@
-"""x"""
+"""Decides whether a function or class travels by name or by value, and takes it apart."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _DISPATCHER = cast(FunctionType, functools.singledispatch(len)).__code__
 
 
 def travels_by_value(definition: Any) -> bool:
-    """So does a function that holds values, as an import would give it those of the start."""
+    """True for what no import gives, and for a function with values that may have changed since."""
     if is_class(definition):
         return not names.is_found_by_name(definition) and _can_be_copied(definition)
     if not names.is_found_by_name(definition):
@@ -70,14 +70,14 @@ def _can_be_copied(cls: type) -> bool:
 
 
 def namespace_of(function: FunctionType) -> str:
-    """Its module's name, or one for globals that belong to no module that can be imported."""
+    """The name of a function's module. It has a space in it if no import gives those globals."""
     variables = function.__globals__
     name = str(variables.get("__name__"))
     return name if names.module_of(function) else f"{name} at {id(variables):x}"
 
 
 def variables_read_by(function: FunctionType) -> tuple[str, ...]:
-    """Those that a worker must give it, where it does not import the function's module."""
+    """The globals that a worker must give a function whose module it does not import."""
     if not reducing.is_own(function):
         return ()
     named, variables = names.names_in(function.__code__).variables, function.__globals__
@@ -121,12 +121,12 @@ def reduce_class(cls: type) -> Reduced:
 
 
 def attributes_of(member: enum.Enum) -> dict[str, Any]:
-    """Those that the user has given it."""
+    """The attributes that the user has given a member."""
     return {name: each for name, each in vars(member).items() if not name.endswith("_")}
 
 
 def reduce_named(definition: Any) -> Any:
-    """For what does not travel by value. Pickle itself names all but some built-in types."""
+    """Reduces what travels by name. Pickle itself can name all but some built-in types."""
     is_odd = is_class(definition) and not names.is_found_by_name(definition)
     return reducing.cloudpickler.reducer_override(definition) if is_odd else NotImplemented
 

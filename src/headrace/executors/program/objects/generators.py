@@ -37,7 +37,7 @@ def _bits_of(generator: Any) -> Any:
 
 
 def state_of(generator: Any) -> Any:
-    """As plain values, which can be compared."""
+    """The generator's state as plain values, which can be compared."""
     if isinstance(generator, random.Random):
         return generator.getstate()
     if hasattr(generator, "manual_seed"):
@@ -58,7 +58,7 @@ def was_just_seeded(generator: Any) -> bool:
 
 
 def branch(generator: Any, salt: int) -> None:
-    """Moves it, in place, to a stream that depends on its state and on `salt`."""
+    """Moves a generator, in place, to a stream that depends on its state and on `salt`."""
     if isinstance(generator, random.Random):
         generator.seed(hash_ints(generator.getrandbits(64), salt))
     elif hasattr(generator, "manual_seed"):

@@ -25,7 +25,7 @@ class _CountingClear:
 
 
 def times_cleared(function: Any) -> int:
-    """Since this was first asked. Only workers may have filled the cache, so nothing else tells."""
+    """Counts from the first call of this. If only workers fill a cache, nothing else tells."""
     if type(function.cache_clear) is not _CountingClear:
         function.cache_clear = _CountingClear(function)
     return function.cache_clear.count

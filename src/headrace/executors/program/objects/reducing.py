@@ -1,4 +1,4 @@
-"""How each kind of object is taken apart, in the terms of pickle's `__reduce__`."""
+"""Takes objects apart as pickle's `__reduce__` does, and tells which are the user's."""
 
 from __future__ import annotations
 
@@ -50,6 +50,7 @@ def is_namespace(kind: type) -> bool:
 
 
 def is_engine(kind: type) -> bool:
+    """Whether it is one of Headrace's own classes."""
     return str(kind.__module__).partition(".")[0] == "headrace"
 
 
@@ -80,7 +81,7 @@ def marshalled(code: CodeType, file: str) -> bytes:
 
 
 def reduce_object(value: Any) -> Reduced | str:
-    """For anything but a function, a class and the built-in containers."""
+    """Reduces anything but a function, a class and the built-in containers."""
     kind = type(value)
     if names.is_module(value):
         return _reduce_module(value)
@@ -134,7 +135,7 @@ def _as_pickle_would(value: Any) -> Reduced | str:
         return reduced
     if finalizers.has_finalizer(kind):
         reduced = finalizers.make_copy, reduced[:2], *reduced[2:]
-    if len(reduced) > 5:
+    if len(reduced) > 5:  # It has its own function that sets the state.
         return reduced
     state, *items = [*reduced[2:], None, None, None][:3]
     if settings := _settings_beside(value, state):
@@ -158,7 +159,7 @@ def _settings_beside(value: Any, state: Any) -> dict[str, Any]:
 
 
 def contents_of(value: Any) -> Any:
-    """For a native digest: all that its pickle would hold."""
+    """All that a pickle of `value` would hold, in a form that the native digest can read."""
     kind = type(value)
     if kind is set or kind is frozenset:
         return list(value)
@@ -201,6 +202,6 @@ def _home_in_library(value: Any) -> tuple[str, str] | None:
 
 
 def with_lists(reduced: Reduced) -> Reduced:
-    """With lists in place of the iterators of items, and all six parts."""
+    """`reduced` with all six parts, and with lists in place of its iterators."""
     create, arguments, state, items, pairs, fill = [*reduced, None, None, None, None][:6]
     return create, arguments, state, list(items or ()), list(pairs or ()), fill

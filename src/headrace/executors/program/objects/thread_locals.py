@@ -30,7 +30,7 @@ def reduce_local(local: Any) -> tuple[Any, ...]:
 
 
 def _is_made_by_each_thread(name: str, kind: type) -> bool:
-    """As a session is, by the constructor or by code that first asks whether there is one."""
+    """Whether the constructor makes it, or code that first asks if it is there."""
     for write in index.writes_to(name):
         code = write.code
         if code.co_qualname == f"{kind.__qualname__}.__init__" and len(index.writes_to(name)) == 1:

@@ -1,4 +1,8 @@
-"""The trainer's store of large buffers. Each is written once, and stays while it is in use."""
+"""The trainer's store of large buffers, in memory files that all workers map.
+
+A pass offers each buffer under a key that holds its digest, and `keep` then writes the new ones. No
+file is changed once it is written, so a worker can still read an earlier snapshot's blobs.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,9 @@ from headrace.support.system.memory_file import MemoryFile
 
 # Each file costs every process a descriptor.
 MOST_FILES = 4
+
+# A file of which less is still in use is given up, and its blobs move to the next one.
+LEAST_USED_SHARE = 0.5
 
 
 class BlobStore:
@@ -57,7 +64,7 @@ class BlobStore:
         views = {
             token: self.files[token].view()
             for token, size in used.items()
-            if token not in largest or 2 * size < self._sizes[token]
+            if token not in largest or size < LEAST_USED_SHARE * self._sizes[token]
         }
         return {
             key: views[file][offset : offset + size]

@@ -23,7 +23,7 @@ _versions = itertools.count()
 
 
 class ListVersion(NamedTuple):
-    """Of a list whose elements cannot change, so that it is enough to compare their addresses."""
+    """Identifies a list whose elements cannot change, by the addresses of those elements."""
 
     elements: tuple[Any, ...]
     """They are kept alive, so that no other object can take an address."""
@@ -51,7 +51,7 @@ def _is_value(kind: type) -> bool:
 
 
 def _kinds_in(items: Any) -> set[type]:
-    """Of the elements, or of their fields if they are tuples."""
+    """The types of the elements, or of their fields if they are tuples."""
     if items and type(items[0]) in (dict, list):
         return {dict}
     kinds = set(map(type, items))

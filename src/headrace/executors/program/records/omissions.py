@@ -25,14 +25,14 @@ class OmittedAttribute(NamedTuple):
 
 
 def may_have_omissions(kind: type) -> bool:
-    """Half of a library's object would be of no use."""
+    """Only the user's own objects may, as half of a library's object would be of no use."""
     return reducing.is_namespace(kind) or (bool(kind.__dictoffset__) and reducing.is_own(kind))
 
 
 def without(
     omitted: dict[OmittedAttribute, str], owner: type, state: dict[str, Any]
 ) -> dict[str, Any]:
-    """`omitted` gives each attribute's reason."""
+    """An object's `state` without its `omitted` attributes, which come with their reasons."""
     state = dict(state)
     for attribute, reason in omitted.items():
         name = attribute.name

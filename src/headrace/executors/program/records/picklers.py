@@ -1,4 +1,9 @@
-"""Pickles one record, and notes the other records, the blobs and the files that it refers to."""
+"""Pickles one record, and notes the other records, the blobs and the files that it refers to.
+
+`RecordPickler` sees every object, so it can tell when two records hold the same one. That is slow,
+so it sets long containers aside as the record's *bulk*. A `_ReferencePickler` pickles the bulk into
+a blob, at nearly pickle's own speed, and only when the bulk's digest is new.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +57,7 @@ _CONTAINERS = dict, list, set, tuple, frozenset
 
 
 class _ReferencePickler(pickle.Pickler):
-    """Collects what it refers to. Pickle asks it about all but the built-in values."""
+    """Replaces what lives elsewhere by a reference. Pickle never asks it about built-in values."""
 
     def __init__(self, recording: Recording, key: Key, key_of: KeyOf) -> None:
         self.stream = io.BytesIO()
@@ -66,7 +71,7 @@ class _ReferencePickler(pickle.Pickler):
         self._plain_classes: set[type] = set()
 
     def refer_to(self, value: Any) -> Reduced | None:
-        """For what is not pickled here. None for a definition that pickle can name."""
+        """How a worker finds `value`, or None for a definition that pickle can name."""
         recording = self.recording
         if issubclass(type(value), MemoryFile):
             recording.files[value.token] = value
@@ -281,6 +286,7 @@ class RecordPickler(_ReferencePickler):
         self._reuse(key)
 
     def _reuse(self, key: Key) -> bool:
+        """Whether the blobs of `key` exist. If so, this record now holds what they refer to."""
         contents = self.recording.known.contents.get(key)
         if contents is None:
             return False

@@ -1,4 +1,9 @@
-"""x"""
+"""Cuts a graph of objects into records.
+
+An object has a record of its own if it must keep its identity or its state while what holds it
+changes: functions, classes, random generators, the objects that stages hold, and whatever two
+records share. Sharing shows only during a pass, so a pass that finds more must be made again.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +25,10 @@ from headrace.executors.program.records.recording import LIGHT_OBJECTS, Recordin
 def add(
     recording: Recording, key: Key, value: Any, *, engine: bool = False, light: bool = False
 ) -> None:
-    """Makes a record under `key`. If it is to be `light`, a large value raises."""
+    """Makes a record under `key`. If the value is to be `light`, a large one raises.
+
+    With `engine`, the value is Headrace's own, and each of the user's objects in it gets a record.
+    """
     recording.room = LIGHT_OBJECTS if light else np.inf
     recording.allow_sharing([value])
     _write(recording, key, (rebuilding.same, (value,)), engine=engine)
@@ -38,7 +46,7 @@ def add_omitting(recording: Recording, key: Key, value: Any, *, engine: bool = F
 
 
 def _omit_the_culprit(recording: Recording) -> bool:
-    """Of nested attributes, the innermost was met last."""
+    """Whether it has found one more attribute to omit. It tries the innermost first."""
     for attribute, value in reversed(recording.attributes):
         trial = Recording(recording.known, recording.elements)
         trial.omitted = recording.omitted

@@ -1,4 +1,8 @@
-"""x"""
+"""What one pass over the program has found, and what it leaves for the next.
+
+Looking at each object from Python is slow. So long containers and large arrays are only digested,
+natively, and are pickled or copied again when their digest has changed.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +35,7 @@ LONG_LIST_OF_USER = 50_000
 
 
 class TooLarge(pickle.PicklingError):
-    """For a value that was to be light."""
+    """A value that was to be light has too many objects."""
 
 
 class BlobReferences(NamedTuple):
@@ -69,7 +73,7 @@ class RecordCache:
 
 
 class Recording:
-    """One pass. `elements` are the lists that sources read, by id."""
+    """The state of one pass. `elements` are the lists that sources read, by id."""
 
     def __init__(self, known: RecordCache, elements: dict[int, Any]) -> None:
         self.known = known
@@ -110,13 +114,13 @@ class Recording:
             raise TooLarge("it is large, and no code of the pipeline names it")
 
     def allow_sharing(self, values: Any) -> None:
-        """For values that only Python code will see."""
+        """Lets long lists among `values` be `SharedList`s, since only Python code sees them."""
         for value in values:
             if type(value) is list and len(value) >= LONG_LIST_OF_USER:
                 self.long_lists.add(id(value))
 
     def stands_alone(self, value: Any) -> bool:
-        """Whether it has its own record, wherever it is met."""
+        """Whether `value` has a record of its own, wherever it is met."""
         kind = type(value)
         if kind is FunctionType or is_class(value):
             return definitions.travels_by_value(value)

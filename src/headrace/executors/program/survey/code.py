@@ -1,4 +1,9 @@
-"""x"""
+"""Follows the pipeline's code to the variables that it names, and those to the code that they hold.
+
+The recorder lists each function, class and module that it meets. The survey adds the variables that
+these name to the table, which records their values and so may list more, until none is left.
+Library code is followed only a few calls deep, in search of registries that the user has filled.
+"""
 
 from __future__ import annotations
 
@@ -25,14 +30,14 @@ from headrace.executors.program.records.recording import Recording
 from headrace.executors.program.survey import members
 from headrace.executors.program.survey.table import Variable, VariableTable
 
-# How many calls into a library are followed, in search of the registries that it reads.
 LIBRARY_CALLS = 3
+"""How many calls deep a library's code is followed."""
 
 _METHODS = FunctionType, Memoised, staticmethod, classmethod, property, functools.cached_property
 
 
 class CodeSurvey:
-    """`unpicklable` has the values that could not travel before, to tell if one was replaced."""
+    """Follows the definitions that `recording` has met, and fills `table`."""
 
     def __init__(self, recording: Recording, table: VariableTable) -> None:
         self._recording, self.table = recording, table
@@ -55,7 +60,7 @@ class CodeSurvey:
         self._attributes: set[str] = set()
 
     def follow_code(self, *, light: bool = False) -> None:
-        """Adds what the records so far need, and what that needs in turn."""
+        """Adds what the records so far name. With `light`, what is large is left out."""
         waiting, self._light = self._recording.definitions, light
         while waiting:
             while waiting:
@@ -66,7 +71,7 @@ class CodeSurvey:
                     self._add(("code", id(module)), name, ("", attribute), variables[attribute])
 
     def subclasses(self) -> list[type]:
-        """Of the classes that it names, if the pipeline's code asks a class for them."""
+        """The user's subclasses of the classes met, if the code calls `__subclasses__`."""
         if "__subclasses__" not in self._attributes:
             return []
         found = list(self._classes)
@@ -76,7 +81,7 @@ class CodeSurvey:
         return [each for each in found[len(self._classes) :] if reducing.is_own(each)]
 
     def refuse_omissions_in_use(self) -> None:
-        """A worker would raise at the use, but the user's code may catch that."""
+        """Raises now, since the user's code may catch what a worker would raise at the use."""
         recording = self._recording
         if recording.omitted:
             in_use = usage.attributes_in_use(self._functions, recording.bound_methods)
@@ -88,7 +93,7 @@ class CodeSurvey:
         return usage.run_by_workers(self._functions, self._recording.bound_methods)
 
     def add_patches(self) -> None:
-        """They count as needed, since any code of a library may read them."""
+        """Adds what the user has assigned within libraries, since any of their code may read it."""
         for module, slot, value in patches.assigned():
             self.table.patched.add(Variable(module, slot))
             self.table.add(PLAN, module, slot, value, light=True)
@@ -183,7 +188,7 @@ class CodeSurvey:
     def _follow_attributes(
         self, code: Key, module: Any, attributes: tuple[str, ...], calls: int
     ) -> None:
-        """What `library.part.function` stands for, in code that names `library`."""
+        """Follows what `library.part.function` stands for, in code that names `library`."""
         variables = names.variables_of(module)
         name = variables["__name__"]
         for attribute in attributes:

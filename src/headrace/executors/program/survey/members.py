@@ -1,4 +1,4 @@
-"""x"""
+"""Tells which members of a module or class are data, and which a worker's import makes anyway."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def is_descriptor(value: Any) -> bool:
 
 
 def is_made_by_import(value: Any, slot: Slot) -> bool:
-    """Code under its own name is taken to be, unless it is the script's. So are annotations."""
+    """Annotations are taken to be, and so is code under its own name, unless it is the script's."""
     if type(value) is FunctionType and names.module_of(value) is None:
         return is_generated(value)
     if type(value) is FunctionType and "<locals>" in value.__qualname__ and not slot[0]:

@@ -1,4 +1,10 @@
-"""x"""
+"""The variables that workers are given, each in the best form in which it can travel.
+
+A value goes as a constant, or else as a record. If it cannot be pickled, a plain holder goes in
+parts, and anything else is marked as missing. A worker then keeps the value that its own import has
+made, unless that is known to differ, in which case any use of it raises. No worker imports the
+script, so a needed variable of the script that cannot travel raises at once.
+"""
 
 from __future__ import annotations
 
@@ -93,7 +99,7 @@ class VariableTable:
             values[module][slot] = InRecord(variable, merged=True)
 
     def add_enum(self, reader: Key, cls: type[enum.Enum], *, light: bool) -> None:
-        """Its members stay those of the import, but they and the class may have attributes."""
+        """Adds the attributes of an enum and of its members, which stay those of the import."""
         self.namespaces += gc.get_referents(vars(cls))
         for name, value in list(vars(cls).items()):
             if not (name.endswith("_") or name in cls.__members__ or members.is_descriptor(value)):
@@ -170,7 +176,7 @@ class VariableTable:
 
 
 def _parts_of(value: Any) -> dict[Any, Any] | None:
-    """Half of a library's object would be of no use, so only plain holders are taken apart."""
+    """The items or attributes of a plain holder. Half of a library's object would be of no use."""
     kind = type(value)
     if issubclass(kind, dict):
         parts = dict(dict.items(value))

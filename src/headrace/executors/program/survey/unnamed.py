@@ -23,7 +23,7 @@ from headrace.executors.program.survey.watching import ChangeWatch
 
 class UnnamedVariables:
     def __init__(self, recording: Recording, survey: CodeSurvey, modules: LoadedModules) -> None:
-        """Adds them to a pass that has all that is needed, and notes what that has added."""
+        """Adds the variables to a pass that has the needed ones, and notes what that adds."""
         self._conditions = _conditions(survey, modules)
         needed, owned = {*recording.records, *recording.files}, set(recording.owners)
         judged = set(survey.table.unpicklable)
@@ -57,6 +57,7 @@ class UnnamedVariables:
     def add_if_unchanged(
         self, recording: Recording, survey: CodeSurvey, modules: LoadedModules
     ) -> bool:
+        """Adds the same records to a later pass, if they still hold. It returns whether they do."""
         fits = (
             self._conditions == _conditions(survey, modules)
             and self._borrowed <= {*recording.records, *recording.files}
@@ -77,7 +78,7 @@ class UnnamedVariables:
         return True
 
     def _values(self) -> list[Any]:
-        """A script's other globals, such as its count of epochs, change all the time."""
+        """The script's globals that light functions read. Its others change all the time."""
         return [variables.get(name) for variables, named in self._script_values for name in named]
 
 

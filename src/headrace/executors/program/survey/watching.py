@@ -32,7 +32,7 @@ _TRANSPARENT = {
 
 
 class ChangeWatch:
-    """Of `namespaces` it watches only the names and their values' identities."""
+    """Watches `objects` in depth, but of `namespaces` only the names and the values' ids."""
 
     def __init__(self, objects: Iterable[Any], namespaces: Iterable[Any]) -> None:
         self._transparent: dict[int, Any] = {}
