@@ -9,12 +9,7 @@ from __future__ import annotations
 
 import pickle
 
-from headrace.executors.program.manifest import (
-    Key,
-    Manifest,
-    PickleRecord,
-    Shipment,
-)
+from headrace.executors.program.manifest import Key, Manifest, PickleRecord, Shipment
 from headrace.executors.program.modules import constants, settings
 from headrace.executors.program.snapshot import Snapshot, SnapshotTaker
 from headrace.executors.program.survey.table import Variable

@@ -1,8 +1,8 @@
-"""Takes a snapshot of the trainer's program, by the steps that this package's docstring lists.
+"""Takes a snapshot of the trainer's program, by the steps that `__init__.py` lists.
 
 What a snapshot has learned, such as digests and blobs, is kept so that the next one is cheap. That
-never changes the result: two manifests are equal only if the workers' program is the same. If the
-pipeline needs something that cannot travel, the error names the stage that holds it.
+never changes the result: it is used only while a digest or the addresses show that it still holds.
+If the pipeline needs something that cannot travel, the error names the stage that holds it.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ class SnapshotTaker:
         self._remote, self._most_workers = remote, most_workers
         self._number = next(_loaders)
         self._known = RecordCache()
-        self._rest: UnnamedVariables | None = None
+        self._unnamed: UnnamedVariables | None = None
         self._unpicklable: Unpicklable = {}
         self._streams = StreamAssigner()
         self._snapshots = itertools.count()
@@ -69,7 +69,7 @@ class SnapshotTaker:
         try:
             snapshot = self._snapshot(plan, pipeline)
         except BaseException:
-            self._known, self._rest = RecordCache(), None  # They may name unwritten blobs.
+            self._known, self._unnamed = RecordCache(), None  # They may name unwritten blobs.
             raise
         del kept  # Until now, no new object could take an id that the last digests hold.
         return snapshot
@@ -80,26 +80,24 @@ class SnapshotTaker:
         modules = libraries.scan_modules()
         index.scan(modules.own)
         recording, survey = self._record(roots, pipeline, modules)
-        run_by_workers = survey.run_by_workers()
-        self._mark_resets(recording, survey, run_by_workers)
-        self._unpicklable = survey.table.unpicklable
-        variables = (each for values in survey.table.variables.values() for each in values.values())
+        table, run_by_workers = survey.table, survey.run_by_workers()
+        self._mark_resets(recording, table, run_by_workers)
+        self._unpicklable = table.unpicklable
+        variables = (each for values in table.variables.values() for each in values.values())
         of_variables = [key for value in variables for key in records_in(value)]
         holds = {key: record.holds for key, record in recording.records.items()}
         used = reachable([*roots, SUBCLASSES, *of_variables], holds)
         self._known.keep_only(used, recording)
         recording.owners.clear()
-        graph = {
-            key: {*holds.get(key, ()), *survey.table.reads.get(key, ())}
-            for key in {*holds, *survey.table.reads}
-        }
+        reads = table.reads
+        graph = {key: {*holds.get(key, ()), *reads.get(key, ())} for key in {*holds, *reads}}
         objects = {key: value for key, value in recording.objects.items() if key in used}
         run_once = [plan.assignments[n.number].segment for n in pipeline.walk() if is_generator(n)]
         run_alone = {PLAN, *map(program_key, run_once)}  # Their code runs in one process only.
         manifest = Manifest(
             records={key: record for key, record in recording.records.items() if key in used},
             blobs=self._known.blobs.keep(used),
-            variables=dict(survey.table.variables),
+            variables=dict(table.variables),
             library_constants=modules.constants,
             settings=_pickled(settings.of_this_process(remote=self._remote)),
             # A node may have an older file at the same path, so its own `sys.path` decides.
@@ -117,7 +115,7 @@ class SnapshotTaker:
             rank=_rank_for_draws(pipeline),
             loader=self._number,
         )
-        if self._most_workers > 1 and (blanks := {*recording.blanks, *survey.table.blanks}):
+        if self._most_workers > 1 and (blanks := {*recording.blanks, *table.blanks}):
             spread = reachable(roots.keys() - run_alone, graph)
             numbering.refuse([f for f in run_by_workers if ("code", id(f)) in spread], blanks)
         if manifest.generators:
@@ -139,33 +137,35 @@ class SnapshotTaker:
                 raise _cannot_send(pipeline, error) from error
             for module, name in settings.VARIABLES:
                 if module in sys.modules:
-                    survey.table.add(
-                        None, module, ("", name), getattr(sys.modules[module], name, None)
-                    )
+                    value = getattr(sys.modules[module], name, None)
+                    survey.table.add(None, module, ("", name), value)
             survey.add_patches()
             if recording.found_sharing:
-                self._rest = None
+                self._unnamed = None
                 continue
             survey.table.judge_the_missing()
-            if self._rest is None or not self._rest.add_if_unchanged(recording, survey, modules):
-                self._rest = UnnamedVariables(recording, survey, modules)
+            earlier = self._unnamed
+            if earlier is None or not earlier.add_if_unchanged(recording, survey, modules):
+                self._unnamed = UnnamedVariables(recording, survey, modules)
             if not recording.found_sharing:
                 return recording, survey
-            self._rest = None
+            self._unnamed = None
 
-    def _mark_resets(self, recording: Recording, survey: CodeSurvey, functions: list[Any]) -> None:
+    def _mark_resets(
+        self, recording: Recording, table: VariableTable, functions: list[Any]
+    ) -> None:
         """Makes each cache that the trainer resets differ from the last snapshot's.
 
         The mark comes after the end of the data, where neither pickle nor marshal reads.
         """
         mark = str(next(self._snapshots)).encode()
-        for name in resets.names_reset({*recording.blanks, *survey.table.blanks}, functions):
-            for key in recording.blanks[name] | survey.table.blanks[name]:
+        for name in resets.names_reset({*recording.blanks, *table.blanks}, functions):
+            for key in recording.blanks[name] | table.blanks[name]:
                 if (record := recording.records.get(key)) is not None:
                     recording.records[key] = record._replace(data=record.data + mark)
-            for module, slot, _ in survey.table.blanks[name]:
-                if isinstance(value := survey.table.variables[module].get(slot), Constant):
-                    survey.table.variables[module][slot] = Constant(value.marshalled + mark)
+            for module, slot, _ in table.blanks[name]:
+                if isinstance(value := table.variables[module].get(slot), Constant):
+                    table.variables[module][slot] = Constant(value.marshalled + mark)
 
 
 def _record_needed(

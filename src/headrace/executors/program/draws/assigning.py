@@ -9,11 +9,7 @@ from __future__ import annotations
 from collections import Counter, OrderedDict
 from typing import Any
 
-from headrace.executors.program.manifest import (
-    DrawnBy,
-    Key,
-    reachable,
-)
+from headrace.executors.program.manifest import DrawnBy, Key, reachable
 from headrace.executors.program.objects import generators
 from headrace.executors.program.records.recording import Recording
 

@@ -11,11 +11,7 @@ from typing import Any, cast
 
 from headrace.executors.program.bytecode import names
 from headrace.executors.program.bytecode.names import is_class
-from headrace.executors.program.objects import (
-    finalizers,
-    rebuilding,
-    reducing,
-)
+from headrace.executors.program.objects import finalizers, rebuilding, reducing
 from headrace.executors.program.objects.rebuilding import Reduced
 from headrace.support import modules, pickling
 

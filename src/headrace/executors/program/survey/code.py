@@ -17,11 +17,7 @@ from typing import Any
 from headrace.executors.program.bytecode import names, usage
 from headrace.executors.program.bytecode.names import is_class
 from headrace.executors.program.checks import hashing
-from headrace.executors.program.manifest import (
-    PLAN,
-    Key,
-    Slot,
-)
+from headrace.executors.program.manifest import PLAN, Key, Slot
 from headrace.executors.program.modules import patches
 from headrace.executors.program.objects import definitions, reducing
 from headrace.executors.program.objects.memos import Memoised

@@ -8,9 +8,7 @@ from typing import Any
 
 from headrace.executors.program.bytecode import names
 from headrace.executors.program.bytecode.names import is_class
-from headrace.executors.program.manifest import (
-    Slot,
-)
+from headrace.executors.program.manifest import Slot
 from headrace.support.modules import SCRIPT
 
 

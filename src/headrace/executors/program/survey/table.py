@@ -83,7 +83,7 @@ class VariableTable:
         merged: bool = False,
     ) -> None:
         """Adds a variable that `reader` names. `merged` is for a library's registry."""
-        variable, values = Variable(module, slot), self.variables
+        variable = Variable(module, slot)
         self.reads[reader].add(variable)
         if variable in self.added:
             return
@@ -94,9 +94,10 @@ class VariableTable:
                 return
         if not light and not merged and resets.is_blank(value):
             self.blanks[slot[1]].add(variable)
-        self._put(values[module], slot, variable, value, light)
-        if merged and isinstance(values[module][slot], InRecord):
-            values[module][slot] = InRecord(variable, merged=True)
+        values = self.variables[module]
+        self._put(values, slot, variable, value, light)
+        if merged and isinstance(values[slot], InRecord):
+            values[slot] = InRecord(variable, merged=True)
 
     def add_enum(self, reader: Key, cls: type[enum.Enum], *, light: bool) -> None:
         """Adds the attributes of an enum and of its members, which stay those of the import."""
@@ -106,14 +107,9 @@ class VariableTable:
                 self.add(reader, cls.__module__, (cls.__qualname__, name), value, light=light)
         for name, member in cls.__members__.items():
             self.namespaces.append(vars(member))
+            owner = f"{cls.__qualname__}.{name}"
             for attribute, value in definitions.attributes_of(member).items():
-                self.add(
-                    reader,
-                    cls.__module__,
-                    (f"{cls.__qualname__}.{name}", attribute),
-                    value,
-                    light=light,
-                )
+                self.add(reader, cls.__module__, (owner, attribute), value, light=light)
 
     def _put(
         self, values: dict[Any, Value], name: Any, variable: Variable, value: Any, light: bool
@@ -163,9 +159,8 @@ class VariableTable:
         else:
             on_demand = not self.assigned.isdisjoint([name, *variable.path[-2:]])
             before, replaced = self._unpicklable_before.get(variable, (value, False))
-            replaced |= before is not value or (
-                not variable.path and usage.is_rebound(module, name)
-            )
+            replaced = replaced or before is not value
+            replaced = replaced or (not variable.path and usage.is_rebound(module, name))
             replaced |= handles.only_writes(value)  # The worker's own leads nowhere.
             replaced |= variable in self._large and usage.is_changed_after_import(module, name)
         self.unpicklable[variable] = value, replaced
