@@ -1,9 +1,9 @@
-"""The user's program at one moment, in the form in which it travels."""
+"""The user's program at one moment, in the form in which it travels. Both sides import this."""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 Key: TypeAlias = Hashable
@@ -13,13 +13,15 @@ Slot: TypeAlias = tuple[str, str]
 """A variable of a module: the dotted name of what holds it, or "" for none, and its own name."""
 
 PLAN = "plan"
-"""The key of what the coordinator runs. That of a segment's program is `("program", number)`."""
+"""The key of what the coordinator runs."""
 
 SUBCLASSES = "subclasses"
 """The key of the classes that the pipeline's code finds only by `__subclasses__()`, if it does."""
 
 
-class Record(NamedTuple):
+class PickleRecord(NamedTuple):
+    """One object, or one variable's value, without the parts that have records of their own."""
+
     data: bytes
     """Two pickles: how to make the object, and how to fill it. So records may form cycles."""
 
@@ -30,7 +32,7 @@ class Record(NamedTuple):
     """The blob with its long containers, in one pickle, so that they may share elements."""
 
 
-class Extent(NamedTuple):
+class BlobExtent(NamedTuple):
     """Where a blob lies. A blob is a large buffer, of which all workers map one copy."""
 
     file: bytes
@@ -45,7 +47,7 @@ class Constant(NamedTuple):
     """As bytes, 1, 1.0 and True differ, and NaN equals itself."""
 
 
-class Pickled(NamedTuple):
+class InRecord(NamedTuple):
     """A variable whose value is a record."""
 
     key: Key
@@ -72,16 +74,16 @@ class Missing(NamedTuple):
     """Whether the trainer's is known to differ from the one that a worker's import makes."""
 
 
-Value: TypeAlias = Constant | Pickled | Parts | Missing
+Value: TypeAlias = Constant | InRecord | Parts | Missing
 
 
-class Origin(NamedTuple):
+class ModuleOrigin(NamedTuple):
     file: str
     folders: list[str] | None
-    """Of a package's modules."""
+    """The `__path__` of a package, or None for a plain module."""
 
 
-class Sharing(enum.Enum):
+class DrawnBy(enum.Enum):
     """Who draws from a random generator that the program keeps."""
 
     WORKERS = enum.auto()
@@ -89,21 +91,23 @@ class Sharing(enum.Enum):
 
 
 class Manifest(NamedTuple):
-    records: dict[Key, Record]
-    blobs: dict[Key, Extent]
+    """It stands alone, so a worker that starts late needs no earlier one."""
+
+    records: dict[Key, PickleRecord]
+    blobs: dict[Key, BlobExtent]
     variables: dict[str, dict[Slot, Value]]
-    """By module. A script's, which no worker imports, are those that its functions name."""
+    """By module. No worker imports a script, so it has only those that its functions name."""
 
     library_constants: dict[str, bytes]
     """By module, marshalled, since a worker imports few of them."""
 
     settings: dict[str, bytes]
-    origins: dict[str, Origin]
+    origins: dict[str, ModuleOrigin]
     plugins: list[str]
     """Modules that the program imports only for what that registers."""
 
     classes: dict[int, Key]
-    """Those that travel by value, by the token with which they come back."""
+    """The classes that travel by value, by the token under which their instances come back."""
 
     memos: dict[Key, int]
     """For each `functools.cache`, how often the trainer has cleared it."""
@@ -111,8 +115,8 @@ class Manifest(NamedTuple):
     counters: frozenset[Slot]
     """The attributes in which only workers count, each with the name of its class."""
 
-    generators: dict[Key, tuple[Sharing, int]]
-    """Those that need a stream of their own in each worker, each with a salt."""
+    generators: dict[Key, tuple[DrawnBy, int]]
+    """The random generators that need a stream of their own in each worker, each with a salt."""
 
     keeps_global_draws: int | None
     """The segment whose generator function goes on with the global generators as they are."""
@@ -123,19 +127,42 @@ class Manifest(NamedTuple):
 
 
 class Shipment(NamedTuple):
+    """The small message that tells workers where to find a manifest."""
+
     manifest: bytes
     """The token of the memory file that holds it."""
 
     files: list[bytes]
-    """All that must be at hand before it is opened."""
+    """The tokens of all memory files that a worker needs before it can open the shipment."""
 
     segments: int
-    changes: dict[Key, Record]
+    changes: dict[Key, PickleRecord]
     """Records to take in place of the manifest's. Between most epochs, only a few differ."""
 
 
+def program_key(segment: int) -> Key:
+    """The key of what the workers run for that segment of the plan."""
+    return "program", segment
+
+
+def reachable(starts: Iterable[Key], edges: Mapping[Key, Iterable[Key]]) -> set[Key]:
+    reached, waiting = set(), list(starts)
+    while waiting:
+        if (key := waiting.pop()) not in reached:
+            reached.add(key)
+            waiting += edges.get(key, ())
+    return reached
+
+
+def records_in(value: Value | None) -> list[Key]:
+    """The keys of the records that a variable's value is made of."""
+    if isinstance(value, Parts):
+        return [key for part in value.parts.values() for key in records_in(part)]
+    return [value.key] if isinstance(value, InRecord) else []
+
+
 def kind_of(value: object) -> str:
-    """Enough to tell whether a worker's import has made something like the trainer's value."""
+    """Describes a value well enough to tell whether a worker's import has made one like it."""
     kind = type(value)
     size = f" of {len(value):,}" if isinstance(value, dict | list | tuple | set) else ""
     return f"{kind.__qualname__}{size}"

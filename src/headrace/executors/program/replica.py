@@ -1,7 +1,10 @@
-"""A worker's copy of the program, which it brings up to date with each manifest.
+"""A worker's copy of the program, which it brings up to date with each shipment.
 
-Records are opened at first need. A module gets its variables once its import, and any import around
-that, has finished: until then the module is half made, and may still be registering things.
+An update drops the objects whose records have changed, and all that hold those. Every other object
+stays, with whatever state it has gained in the worker. Records are opened at first need.
+
+A module gets its variables once its import, and any import around that, has finished. Until then
+the module is half made, and may still be registering things.
 """
 
 from __future__ import annotations
@@ -20,19 +23,21 @@ from typing import Any
 
 import numpy as np
 
-from headrace.executors.program.draws import Draws
+from headrace.executors.program.counters import WorkerCounters
+from headrace.executors.program.draws.branching import GeneratorStreams
 from headrace.executors.program.manifest import (
     PLAN,
     SUBCLASSES,
     Constant,
+    InRecord,
     Key,
     Manifest,
-    Pickled,
     Shipment,
     Slot,
+    program_key,
+    reachable,
 )
-from headrace.executors.program.modules import imports, libraries, variables
-from headrace.executors.program.modules.counters import Counters
+from headrace.executors.program.modules import constants, imports, variables
 from headrace.executors.program.modules.settings import SETTINGS
 from headrace.executors.program.objects import classes, rebuilding
 from headrace.support import pickling
@@ -42,19 +47,19 @@ _UNSET = object()
 
 
 class Replica:
-    """`in_pool` is false for the coordinator's."""
+    """A process has one. `in_pool` is true in a worker, and false in the coordinator."""
 
     def __init__(self, *, in_pool: bool) -> None:
-        self.draws = Draws(in_pool=in_pool)
-        self._counters = Counters()
+        self.draws = GeneratorStreams(in_pool=in_pool)
+        self._counters = WorkerCounters()
         self._manifest: Manifest | None = None
         self._written: dict[bytes, Manifest] = {}
         self._files: dict[bytes, MemoryFile] = {}
         self._views: dict[bytes, np.ndarray[Any, Any]] = {}
         self._objects: dict[Key, Any] = {}
         self._cells: dict[Key, CellType] = {}
-        self._modules: dict[str, variables.Variables] = {}
-        self._private: dict[str, variables.Variables] = {}
+        self._modules: dict[str, variables.ModuleVariables] = {}
+        self._private: dict[str, variables.ModuleVariables] = {}
         """The globals of functions whose module is a script, or is not imported."""
 
         self._constants: dict[str, bytes] = {}
@@ -102,27 +107,30 @@ class Replica:
                 self._settings[name] = data
                 setting.set(sys.modules[setting.module], pickle.loads(data))
         for name in modules:
-            constants, before = manifest.library_constants.get(name), self._constants.get(name)
-            if constants is not None and constants != before and name in sys.modules:
-                self._constants[name] = constants
-                libraries.apply_constants(sys.modules[name], constants, before)
+            given, before = manifest.library_constants.get(name), self._constants.get(name)
+            if given is not None and given != before and name in sys.modules:
+                self._constants[name] = given
+                constants.apply(sys.modules[name], given, before)
         for name in modules:
             if (name in manifest.variables or name in self._modules) and name in sys.modules:
                 if name not in self._modules:
-                    self._modules[name] = variables.Variables(vars(sys.modules[name]), self.value)
+                    self._modules[name] = variables.ModuleVariables(
+                        vars(sys.modules[name]), self.value
+                    )
                 self._modules[name].set_all(manifest.variables.get(name, {}))
 
     def _class_of(self, token: int) -> type:
         found: type = self.value(self.manifest.classes[token])
         return found
 
-    # What records call.
+    # Records call the methods below as they are unpickled. See `rebuilding.RecordSource`.
 
     def value(self, key: Key) -> Any:
+        """The record's object. It is known before it is filled, so records may form cycles."""
         made = self._objects.get(key, _UNSET)
         if made is not _UNSET:
             return made
-        unpickler = _Unpickler(self, key)
+        unpickler = _RecordUnpickler(self, key)
         create, arguments = unpickler.load()
         if key in self._objects:  # An import that this has set off needed it too.
             return self._objects[key]
@@ -157,16 +165,18 @@ class Replica:
         return self._cells.setdefault(key, CellType())
 
     def globals_of(self, module: str, *, imported: bool) -> dict[str, Any]:
+        """The module's own variables, or a private dict if the worker does not import it."""
         if imported or (module in sys.modules and module not in self._private):
             return vars(importlib.import_module(module))
         if module not in self._private:
             name = module.partition(" ")[0]
             package = name.rpartition(".")[0]
             known = {"__name__": name, "__package__": package, "__builtins__": vars(builtins)}
-            self._private[module] = variables.Variables(known, self.value)
+            self._private[module] = variables.ModuleVariables(known, self.value)
         return self._private[module].namespace
 
     def provide(self, namespace: dict[str, Any], module: str, names: tuple[str, ...]) -> None:
+        """Gives a private dict of globals the variables that a function reads."""
         private = self._private.get(module)
         if private is not None and private.namespace is namespace:
             slots = [("", name) for name in names]
@@ -174,13 +184,14 @@ class Replica:
                 slots.append(("", "hash"))
             self._provide(private, module, slots)
 
-    def _provide(self, private: variables.Variables, module: str, slots: list[Slot]) -> None:
+    def _provide(self, private: variables.ModuleVariables, module: str, slots: list[Slot]) -> None:
         values = self.manifest.variables.get(module, {})
+        is_importable = " " not in module  # See `definitions.namespace_of`.
         for slot in slots:
             value = values.get(slot)
-            if isinstance(value, Constant | Pickled) or (value is not None and " " in module):
-                private.set(slot, value, strict=" " in module)
-            elif " " not in module:  # Only the import can make it.
+            if isinstance(value, Constant | InRecord) or (value is not None and not is_importable):
+                private.set(slot, value, strict=not is_importable)
+            elif is_importable:  # Only the import can make it.
                 private.borrow(slot, importlib.import_module(module))
 
 
@@ -198,7 +209,7 @@ class Unopened:
         return self._open([PLAN])[0]
 
     def programs(self) -> list[Any]:
-        return self._open([("program", number) for number in range(self._shipment.segments)])
+        return self._open([program_key(number) for number in range(self._shipment.segments)])
 
     def _open(self, keys: list[Any]) -> list[Any]:
         with self._lock:
@@ -215,7 +226,7 @@ class Unopened:
         return values
 
 
-class _Unpickler(pickle.Unpickler):
+class _RecordUnpickler(pickle.Unpickler):
     def __init__(self, replica: Replica, key: Key) -> None:
         self._record = replica.manifest.records[key]
         super().__init__(io.BytesIO(self._record.data))
@@ -223,7 +234,7 @@ class _Unpickler(pickle.Unpickler):
         self._bulk: tuple[Any, ...] | None = None
 
     def persistent_load(self, reference: Any) -> Any:
-        """A record's key, a list with a place in the bulk, or a tuple that describes a buffer."""
+        """A tuple describes a buffer, a list has an index into the bulk, and all else is a key."""
         if type(reference) is tuple:
             return rebuilding.array(*reference)
         if type(reference) is not list:
@@ -234,26 +245,20 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _fill(made: Any, state: Any, items: list[Any], pairs: list[Any], fill: Any) -> None:
-    """In the order in which pickle would."""
+    """Fills an object in the order in which pickle would."""
     for item in items:
         made.append(item)
     for pair in pairs:
         operator.setitem(made, *pair)
     if state is not None:
-        fill = fill or getattr(type(made), "__setstate__", rebuilding.fill_attributes)
-        fill(made, state)
+        (fill or rebuilding.set_state)(made, state)
 
 
 def _stale(before: Manifest, now: Manifest) -> set[Key]:
     """The keys of the records that have changed or gone, and of all that hold those."""
-    waiting = [key for key, record in before.records.items() if now.records.get(key) != record]
-    holders = defaultdict(list)
+    changed = [key for key, record in before.records.items() if now.records.get(key) != record]
+    holders: defaultdict[Key, list[Key]] = defaultdict(list)
     for key, record in before.records.items():
         for held in record.holds:
             holders[held].append(key)
-    stale: set[Key] = set()
-    while waiting:
-        if (key := waiting.pop()) not in stale:
-            stale.add(key)
-            waiting += holders[key]
-    return stale
+    return reachable(changed, holders)

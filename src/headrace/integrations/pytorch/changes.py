@@ -14,6 +14,7 @@ from headrace.data import tensors
 from headrace.support.system.file_version import mapped_at
 
 LONG_CONTAINER = 1000
+"""From this length on, a container goes to the native digest with no look from Python."""
 
 _VALUES = type(None), bool, int, float, str, bytes
 # What workers share with the trainer, or what changes with no meaning for the data.
@@ -21,7 +22,7 @@ _NOT_COPIED = "multiprocessing", "logging", "threading", "headrace"
 
 
 def digest_of(*values: Any) -> int | None:
-    """None if it cannot be told."""
+    """A number that changes when any of `values` does, or None if that cannot be told."""
     stand_ins = _StandIns()
     try:
         return _native.digest(stand_ins.of(values), stand_ins.of)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from headrace.support.arguments import whole_number
@@ -15,10 +15,10 @@ else:
 
 from headrace.diagnosis.stats import Stats
 from headrace.integrations.pytorch import changes, draws, own_states, states
-from headrace.integrations.pytorch.epoch import Epoch, Seeds
-from headrace.integrations.pytorch.fetching import Place
+from headrace.integrations.pytorch.epoch import EpochProgress, EpochSeeds
+from headrace.integrations.pytorch.fetching import WorkerPosition
 from headrace.integrations.pytorch.iterator import BatchIterator
-from headrace.integrations.pytorch.pool import Pool
+from headrace.integrations.pytorch.pool import WorkerGroup
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -45,13 +45,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     """
 
     # Lightning sets this to None to end the persistent workers of any DataLoader.
-    _iterator: Pool | None  # type: ignore[assignment]
-
-    _takes_looks = True
-    """Whether a loaded state holds on after an iterator that gave one batch and was dropped."""
-
-    _starts_late = False
-    """Whether the next iterator waits for its first `next` before it draws anything."""
+    _iterator: WorkerGroup | None  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -87,13 +81,15 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         )
         self.num_workers = whole_number(num_workers, "num_workers", 0)
         self.in_order = in_order  # which older versions of torch do not take
-        self._latest_epoch: Epoch | None = None
-        """That of the latest iterator."""
-
+        self._latest_epoch: EpochProgress | None = None
         self._loaded_state: dict[str, Any] | None = None
+        """The state from which the next iterator will go on."""
+
         self._used_state: dict[str, Any] | None = None
+        """The state from which the latest one went on. It is loaded again if that was a look."""
+
         self._digest_at_load: int | None = None
-        self._latest_pool: Pool | None = None
+        self._latest_pool: WorkerGroup | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "_iterator" and vars(self).get(name) not in (None, value):
@@ -113,25 +109,20 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 f"Expected a prefetch_factor of 1 or more for {self.num_workers} workers, but got "
                 f"{self.prefetch_factor}."
             )
-        if self._starts_late:
-            self._starts_late = False
-            return self._batches_from_the_first_next()  # type: ignore[return-value]
         return BatchIterator(self, self._next_epoch())
 
-    def _batches_from_the_first_next(self) -> Iterator[Any]:
-        yield from self._get_iterator()
-
-    def _next_epoch(self) -> Epoch:
+    def _next_epoch(self) -> EpochProgress:
+        """Begins a pass. After a look, as by `next(iter(loader))`, it is the same epoch again."""
         before, used, self._used_state = self._latest_epoch, self._used_state, None
         was_a_look = before is not None and before.was_a_look
         if self._loaded_state is not None:
             self._used_state = self._loaded_state
-        elif was_a_look and used is not None and self._takes_looks:
+        elif was_a_look and used is not None:
             self.load_state_dict(used)
         if self._loaded_state is not None:
             epoch = self._resumed(self._loaded_state)
         else:
-            epoch = Epoch(self, 0 if before is None else before.number + (not was_a_look))
+            epoch = EpochProgress(self, 0 if before is None else before.number + (not was_a_look))
             is_kept = self.persistent_workers and before is not None
             epoch.begin(self, before.seeds if before and is_kept else None)
             if before is not None and (is_kept or not self.num_workers):
@@ -185,7 +176,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """
         if state_dict == {}:  # as in torchdata
             return
-        blank = Epoch(self, 0)
+        blank = EpochProgress(self, 0)
         state = states.checked(self, state_dict, blank)
         is_own_rank = states.is_of_this_rank(state)
         if state["phase"] != states.WITHIN:
@@ -206,7 +197,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         >>> [(stage.name, stage.elements_out) for stage in loader.stats().stages]
         [('dataset', 3), ('collate_fn', 3)]
         """
-        return (self._latest_pool or Pool(self, lasts=False)).stats()
+        return (self._latest_pool or WorkerGroup(self, lasts=False)).stats()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no workers, and is at the start."""
@@ -219,17 +210,21 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             "to take it, write: class Trainer(hr.TrainerMixin, transformers.Trainer)."
         )
 
+    def _confirm_resume(self) -> None:
+        """Uses up the state that the latest iterator went on from, even if it gives one batch."""
+        self._used_state = None
+
     def _current_state(self, **options: bool) -> dict[str, Any]:
         if self._loaded_state is not None:
             return dict(self._loaded_state)
         if (epoch := self._latest_epoch) is None:
-            epoch = Epoch(self, -1)
+            epoch = EpochProgress(self, -1)
             epoch.has_ended = True
         return states.write(self, epoch, **options)
 
-    def _resumed(self, state: dict[str, Any]) -> Epoch:
-        epoch = Epoch(self, state["epoch"])
-        epoch.seeds = Seeds(*state["seeds"])
+    def _resumed(self, state: dict[str, Any]) -> EpochProgress:
+        epoch = EpochProgress(self, state["epoch"])
+        epoch.seeds = EpochSeeds(*state["seeds"])
         if state["phase"] == states.SPENT or state["progress"].get("taken"):
             self._restore_the_dataset(state)  # again, since `set_epoch` may have reseeded it
         if state["phase"] == states.WITHIN:
@@ -244,29 +239,29 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return epoch
 
     def _restore_the_dataset(self, state: dict[str, Any]) -> None:
-        """With no workers, it is the caller's own that has moved on."""
+        """With no workers, it is the caller's own dataset that has to be restored."""
         if self.num_workers or state["setup"]["num_workers"] or not states.is_of_this_rank(state):
             return
         for snapshot in filter(None, state["snapshots"]):
             if state["phase"] != states.WITHIN or not snapshot["batches"]:
                 own_states.load(self.dataset, snapshot["own"])
-            draws.Held(self.dataset).restore(snapshot["held"])
+            draws.OrderState(self.dataset).restore(snapshot["held"])
 
-    def _pool_for(self, epoch: Epoch) -> Pool:
-        """The persistent workers, if they are for `epoch` and still have the dataset as it is."""
+    def _pool_for(self, epoch: EpochProgress) -> WorkerGroup:
+        """The persistent workers if they may serve `epoch` with their dataset, or new ones."""
         lasts = self.persistent_workers and epoch is self._latest_epoch
         digest = changes.digest_of(self.dataset, self.collate_fn) if lasts else None
         kept, at_load = self._iterator if lasts else None, self._digest_at_load
         if lasts and not epoch.taken:
             self._digest_at_load = None
             if at_load not in (None, digest):  # An unbroken run has replaced its workers here.
-                epoch.places = [Place()] * len(epoch.places)
+                epoch.positions = [WorkerPosition()] * len(epoch.positions)
         if kept is not None and kept.is_usable:
             if digest is not None and digest == kept.digest:
                 return kept
             self._iterator = None
-            epoch.places = [Place()] * len(epoch.places)
-        pool = Pool(self, lasts=lasts)
+            epoch.positions = [WorkerPosition()] * len(epoch.positions)
+        pool = WorkerGroup(self, lasts=lasts)
         pool.digest = digest
         if self._latest_pool is not None:
             pool.calls.go_on_from(self._latest_pool.calls)

@@ -22,9 +22,11 @@ from headrace.executors.program.objects.generators import global_generators, is_
 Saved = dict[str, Any]
 """By path: a count as it is, and a generator's state or a list of indices as text."""
 
+# The search is for a few settings, and not through the data.
 MOST_LEVELS = 5
 MOST_PARTS = 50
 
+_GLOBALS = {"random": random, "numpy": np.random, "torch": torch.default_generator}
 _EPOCHS = "epoch", "_epoch"
 
 # As `writes.spelled` gives `self.passes += 1` and `shuffle(self.indices)`.
@@ -32,7 +34,7 @@ _COUNTS = re.compile(r"\bself (?:COPY |\w+ <1> BINARY_OP self (?=\w+=))(\w+)(?:=
 _SHUFFLES = re.compile(r"\bshuffle self (\w+) CALL")
 
 
-class Held:
+class OrderState:
     """What `root` holds that decides its next epoch's order, other than through `beside`.
 
     That is generators, attributes named `epoch`, and what an iterable counts or shuffles in place.
@@ -110,13 +112,13 @@ def _set_indices(owner: Any, name: str, indices: list[Any]) -> None:
 
 
 def save_globals() -> Saved:
-    return {place: _state_of(each) for place, each in _globals().items()}
+    return {library: _state_of(each) for library, each in _GLOBALS.items()}
 
 
 def restore_globals(saved: Saved) -> None:
-    for place, generator in _globals().items():
-        if place in saved:
-            _set_state(generator, saved[place])
+    for library, generator in _GLOBALS.items():
+        if library in saved:
+            _set_state(generator, saved[library])
 
 
 @contextlib.contextmanager
@@ -134,10 +136,6 @@ def seed_globals(seed: int) -> None:
     random.seed(first)
     np.random.seed(divmod(second, 1 << 32))
     torch.default_generator.manual_seed(third)
-
-
-def _globals() -> dict[str, Any]:
-    return {"random": random, "numpy": np.random, "torch": torch.default_generator}
 
 
 def _state_of(generator: Any) -> str:

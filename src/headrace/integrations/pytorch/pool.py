@@ -17,34 +17,44 @@ from headrace.api.loading.calls import CallLoader
 from headrace.api.loading.device_transfer import DeviceTransfer
 from headrace.diagnosis.stats import Stats
 from headrace.integrations.pytorch import transport
-from headrace.integrations.pytorch.fetching import BATCH, ERROR, Fetcher, Place, Result
-from headrace.integrations.pytorch.transfers import Pinning
+from headrace.integrations.pytorch.fetching import (
+    BATCH,
+    ERROR,
+    BatchResult,
+    Fetcher,
+    WorkerPosition,
+)
+from headrace.integrations.transfers.torch_tensors import Pinning
 from headrace.support.system import machine
 
 
-class Pool:
-    """Unless it `lasts`, it ends with its iterator. Its statistics remain."""
+def window_of(loader: Any) -> int:
+    """How many batches are asked for ahead of the caller."""
+    return int(loader.num_workers * (loader.prefetch_factor or 0)) or 1
+
+
+class WorkerGroup:
+    """Unless the group `lasts`, its workers end with their iterator. Its statistics remain."""
 
     def __init__(self, loader: Any, *, lasts: bool) -> None:
         fetcher = Fetcher(loader)
         self.lasts = lasts
         self.user: Callable[[], object] = lambda: None
+        """A weak reference to the iterator that reads from these workers now."""
+
         self.digest: int | None = None
         self._owner = os.getpid()
         self._workers, self._factor = loader.num_workers, loader.prefetch_factor
         self.calls = CallLoader(
             {"dataset": fetcher.read, "collate_fn": fetcher.collate},
             workers=loader.num_workers,
-            window=loader.num_workers * (loader.prefetch_factor or 0) or 1,
+            window=window_of(loader),
             ordered=getattr(loader, "in_order", True),
             timeout=float(loader.timeout) or None,
             transfer=_transfer(loader, fetcher.at_hand),
             context=loader.multiprocessing_context or multiprocessing.get_context(),
             holders=[loader.dataset, loader.collate_fn],
         )
-
-    def begin(self, epoch: int, on_restart: Callable[[], None]) -> Iterator[Result]:
-        return self.calls.begin(epoch, on_restart)
 
     @property
     def is_usable(self) -> bool:
@@ -57,7 +67,7 @@ class Pool:
                 self.calls.close()
 
     def end(self) -> None:
-        """It lasts no longer than its iterator from now on."""
+        """Ends the workers now, or with their iterator if one still reads from them."""
         self.lasts = False
         if self.user() is None:
             self.release()
@@ -71,7 +81,7 @@ class Pool:
         return dataclasses.replace(stats, advice=tuple(self._advice(stats)), buffer_state=state)
 
     def _advice(self, stats: Stats) -> Iterator[str]:
-        """In a `DataLoader`'s terms."""
+        """The verdict's advice, in the terms of a `DataLoader`'s arguments."""
         cores = machine.usable_cores()
         if not self._workers:
             if stats.advice:
@@ -91,23 +101,21 @@ class Pool:
 
 
 class _Unpacking(DeviceTransfer):
-    def __init__(self, at_hand: list[Result], pin: Callable[[Any], Any] | None = None) -> None:
+    """Turns what a worker has sent into a result. With no workers, the result is `at_hand`."""
+
+    def __init__(self, at_hand: list[BatchResult], pin: Callable[[Any], Any] | None = None) -> None:
         self._at_hand, self._pin = at_hand, pin
 
-    def start(self, element: Any) -> Result:
+    def start(self, element: Any) -> BatchResult:
         try:
-            result = self._at_hand.pop() if element is None else _unpacked(*element)
+            result: BatchResult
+            result = self._at_hand.pop() if element is None else transport.unpack(*element[1:])
             number = result.number
             if self._pin is not None and result.kind == BATCH:
                 result = result._replace(value=self._pin(result.value))
         except Exception as error:
-            return Result(element[0] if element else number, ERROR, error, Place())
+            return BatchResult(element[0] if element else number, ERROR, error, WorkerPosition())
         return result
-
-
-def _unpacked(number: int, data: bytes, *arrays: Any) -> Result:
-    result: Result = transport.unpack(data, list(arrays))
-    return result
 
 
 class _UnpackingOnAThread(Pinning):
@@ -115,12 +123,12 @@ class _UnpackingOnAThread(Pinning):
         super().__init__()
         self._unpacking = unpacking
 
-    def start(self, element: Any) -> Result:
+    def start(self, element: Any) -> BatchResult:
         self._choose_device()
         return self._unpacking.start(element)
 
 
-def _transfer(loader: Any, at_hand: list[Result]) -> DeviceTransfer:
+def _transfer(loader: Any, at_hand: list[BatchResult]) -> DeviceTransfer:
     if not loader.pin_memory:
         return _Unpacking(at_hand)
     if torch.cuda.is_available():

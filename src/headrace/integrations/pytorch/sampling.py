@@ -29,7 +29,7 @@ def up_to(count: int, iterator: Iterator[Any]) -> list[Any]:
     return list(map(next, itertools.repeat(iterator, count)))
 
 
-class Sampling:
+class SamplerPass:
     def __init__(self, loader: Any) -> None:
         sampler = loader._index_sampler
         self._roots = {"generator": loader.generator, "sampler": sampler}
@@ -45,8 +45,8 @@ class Sampling:
         self.drawn = 0
         self.is_over = False
 
-    def held(self) -> draws.Held:
-        return draws.Held(self._roots, self._dataset)
+    def held(self) -> draws.OrderState:
+        return draws.OrderState(self._roots, self._dataset)
 
     def start(self) -> None:
         """Torch calls a sampler at the same moments, so both leave the generators alike."""
@@ -55,7 +55,7 @@ class Sampling:
             self._iterator = iter(self._sampler)
 
     def draw(self) -> list[Any]:
-        """A list of the next batch's indices, which is empty at the end."""
+        """A list with the next batch's indices as its one item, or an empty list at the end."""
         if self.is_over:
             return []
         if not self.drawn:
@@ -99,7 +99,7 @@ class Sampling:
         }
 
     def resume(self, saved: dict[str, Any]) -> dict[int, Any]:
-        """Gives what was `pending`."""
+        """Goes back to where `save` was called, and returns what was `pending` then."""
         with draws.globals_kept():
             if not saved["own"]:
                 pending = self._replay(saved)

@@ -13,7 +13,7 @@ from headrace.integrations.trainers.hooks import around
 _ALL_RANKS = "states of all ranks"
 
 
-class _OnDevice(wrapping.Wrapper):
+class _OnDevice(wrapping.LoaderWrapper):
     def __init__(self, loader: Loader[Any], move: Callable[[Any], Any]) -> None:
         super().__init__(loader)
         self._move = move
@@ -23,6 +23,8 @@ class _OnDevice(wrapping.Wrapper):
 
 
 class _AllRanks:
+    """Stands for a loader in Fabric's checkpoint, and saves the states of all ranks there."""
+
     def __init__(self, given: Any, rank: int) -> None:
         self._given, self._rank = given, rank
         self._loader = _unwrapped(given)
@@ -42,13 +44,10 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _with_all_ranks(state: Any, rank: int) -> Any:
-    if not isinstance(state, dict) or not any(
-        wrapping.is_ours(_unwrapped(v)) for v in state.values()
-    ):
-        return state
-    return {
-        k: _AllRanks(v, rank) if wrapping.is_ours(_unwrapped(v)) else v for k, v in state.items()
-    }
+    """`state` itself if it has no loader of ours, and else a copy in which those are wrapped."""
+    items = state.items() if isinstance(state, dict) else ()
+    ours = {key: _AllRanks(each, rank) for key, each in items if wrapping.is_ours(_unwrapped(each))}
+    return {**state, **ours} if ours else state
 
 
 def patch(package: str) -> None:

@@ -19,8 +19,8 @@ from headrace.graph.traits import Role
 from headrace.support.errors import PipelineError
 
 
-class Rows(NamedTuple):
-    """Of one batch."""
+class RowCounts(NamedTuple):
+    """How many rows a batch has, and how many of those are not filler."""
 
     total: int
     real: int
@@ -41,14 +41,15 @@ class Filler:
         )
         """Whether ranks take rows in turns. Otherwise they take whole batches."""
 
-    def rows_of(self, batch: Any, *, is_last: bool) -> Rows:
+    def rows_of(self, batch: Any, *, is_last: bool) -> RowCounts:
         total, mask = _length_of(batch), self._mask_of(batch)
         real = total if mask is None else int(mask.sum())
         if is_last and (mask is None or not self.rows_alternate):
             real = self._less_the_shards(real)
-        return Rows(total, real)
+        return RowCounts(total, real)
 
     def _less_the_shards(self, real: int) -> int:
+        """The real rows of a last batch, without those that `shard(remainder="pad")` has added."""
         shard = self._shard
         if shard is None or shard.remainder != "pad":
             return real
@@ -73,8 +74,8 @@ class Filler:
         is_mask = type(batch) is tuple and "bool" in str(getattr(batch[-1], "dtype", ""))
         return batch[-1] if is_mask and batch[-1].ndim == 1 else None
 
-    def without_mask(self, batch: Any, rows: Rows) -> Any:
-        """Only its real rows, or one row if it has none, since every rank must take a step."""
+    def without_mask(self, batch: Any, rows: RowCounts) -> Any:
+        """The batch's real rows, or one row if it has none, since every rank must take a step."""
         if self._mask_of(batch) is not None:
             if isinstance(batch, MutableMapping):
                 batch = copy.copy(batch)
@@ -89,12 +90,14 @@ class Filler:
             structure, [leaf[kept] if _length(leaf) == rows.total else leaf for leaf in leaves]
         )
 
+    def real_rows(self, batch: Any) -> Any:
+        """A training batch without its mask, and without the rows that the mask marks as filler."""
+        return self.without_mask(batch, self.rows_of(batch, is_last=False))
+
     def examples(self) -> int | None:
-        """Of all ranks together, if that is known."""
+        """How many examples all ranks have together, if that is known."""
         first: Node | None = self._shard if self.rows_alternate else self._batch
-        is_known = (
-            first is not None and self._root.output.has_length and not self._root.output.endless
-        )
+        is_known = self._root.output.has_length and not self._root.output.endless
         return plain.length(first.inputs[0]) if first and is_known else None
 
 

@@ -26,7 +26,7 @@ def patch(package: str) -> None:
     if keras.__version__.startswith("2."):  # It takes `hr.as_tf_dataset` only.
         return
     base = sys.modules[f"{_ADAPTERS}.data_adapter"].DataAdapter
-    adapter_class = type("LoaderAdapter", (_Adapter, base), {})
+    adapter_class = type("LoaderAdapter", (_KerasAdapter, base), {})
     callback_class = type("FirstEpoch", (_FirstEpoch, keras.callbacks.Callback), {})
 
     @around(sys.modules["keras.src.trainers.epoch_iterator"].EpochIterator, "__init__")
@@ -71,7 +71,7 @@ class _FirstEpoch:
             loader.set_epoch(epoch)
 
 
-class _Adapter:
+class _KerasAdapter:
     batch_size = has_partial_batch = partial_batch_size = None
 
     def __init__(self, loader: Loader[Any], reader: Any) -> None:
@@ -114,16 +114,13 @@ class _Adapter:
 
     def get_tf_dataset(self) -> Any:
         def prepare(batch: Any) -> Any:
-            return _as_keras_reads_it(self._real(batch))
+            return _as_keras_reads_it(self._filler.real_rows(batch))
 
         return tf_dataset(self._loader, self._whole_batches, prepare)
 
     def _batches(self) -> Iterator[Any]:
         """As a weight, a mask would leave its filler in the count that a loss is divided by."""
-        yield from map(self._real, self._whole_batches())
-
-    def _real(self, batch: Any) -> Any:
-        return self._filler.without_mask(batch, self._filler.rows_of(batch, is_last=False))
+        yield from map(self._filler.real_rows, self._whole_batches())
 
     def _whole_batches(self) -> Iterator[Any]:
         """Keras makes iterators that it never reads, so nothing happens before the first `next`."""

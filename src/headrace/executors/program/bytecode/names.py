@@ -21,8 +21,8 @@ _READS_VARIABLE = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOB
 _READS_ATTRIBUTE = frozenset({"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"})
 
 
-class Names(NamedTuple):
-    """Of one piece of code and the functions that it defines, each in order of appearance."""
+class CodeNames(NamedTuple):
+    """What a piece of code, and the functions that it defines, name. Tuples are in source order."""
 
     variables: tuple[str, ...]
     attributes: tuple[str, ...]
@@ -43,8 +43,8 @@ class Names(NamedTuple):
 
 
 @functools.lru_cache(MOST_REMEMBERED)
-def names_in(code: CodeType) -> Names:
-    steps = list(_instructions(code))
+def names_in(code: CodeType) -> CodeNames:
+    steps = [step for each in nested(code) for step in steps_of(each)]
 
     def named_by(*operations: str) -> tuple[str, ...]:
         return tuple(dict.fromkeys(step.argval for step in steps if step.opname in operations))
@@ -52,7 +52,7 @@ def names_in(code: CodeType) -> Names:
     texts = [s.argval for s in steps if s.opcode in dis.hasconst and type(s.argval) is str]
     attributes = (*named_by(*_READS_ATTRIBUTE), *filter(str.isidentifier, texts))
     triples = list(zip(steps, steps[1:], steps[2:], strict=False))
-    return Names(
+    return CodeNames(
         named_by(*_READS_VARIABLE),
         attributes,
         named_by("IMPORT_NAME"),
@@ -84,7 +84,7 @@ def is_method(code: CodeType) -> bool:
 
 
 def methods_of(cls: type) -> Iterator[tuple[str, FunctionType]]:
-    """With those of its bases, and the functions of its properties."""
+    """The functions of a class and of its bases, including those of properties."""
     for base in cls.__mro__[:-1]:
         for name, member in list(vars(base).items()):
             for each in (member.fget, member.fset) if type(member) is property else (member,):
@@ -93,10 +93,10 @@ def methods_of(cls: type) -> Iterator[tuple[str, FunctionType]]:
 
 
 def steps_of(code: CodeType) -> Iterator[dis.Instruction]:
-    """Its instructions, in about the same form on every version of Python.
+    """The instructions of `code`, in about the same form on every version of Python.
 
-    From 3.13 on, one instruction may handle two local variables. It comes as two here, of which
-    the second has no position in the source.
+    From 3.13 on, one instruction may handle two local variables. It comes as two here, of which the
+    second has no position in the source.
     """
     for step in dis.get_instructions(code):
         if step.opcode in dis.haslocal and type(step.argval) is tuple:
@@ -107,11 +107,17 @@ def steps_of(code: CodeType) -> Iterator[dis.Instruction]:
             yield step
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from steps_of(code)
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """`code`, and the code of all that it defines."""
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+            yield from nested(constant)
+
+
+def is_class(value: object) -> bool:
+    """Unlike `isinstance`, this runs no code of a proxy."""
+    return issubclass(type(value), type)
 
 
 def is_module(value: object) -> TypeGuard[ModuleType]:

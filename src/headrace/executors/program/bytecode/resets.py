@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from types import CodeType, FunctionType
 from typing import Any
 
-from headrace.executors.program.bytecode import writes
+from headrace.executors.program.bytecode import index, names, writes
 
 
 def is_blank(value: Any) -> bool:
@@ -20,19 +20,21 @@ def is_blank(value: Any) -> bool:
 
 
 def names_reset(blank: Iterable[str], run_by_workers: list[FunctionType]) -> set[str]:
-    """Those of the `blank` names that workers fill, and that other code empties."""
-    codes = {code for function in run_by_workers for code in writes.nested(function.__code__)}
+    """The `blank` names that workers fill, and that other code empties."""
+    codes = {code for function in run_by_workers for code in names.nested(function.__code__)}
     filled = {write.path[-1] for code in codes for write in writes.writes_in(code)}
     return {
         name
         for name in filled.intersection(blank)
-        for write in writes.to(name)
-        if write.how is not writes.How.EDIT and write.code not in codes and _may_reset(write.code)
+        for write in index.writes_to(name)
+        if write.kind is not writes.WriteKind.EDIT
+        and write.code not in codes
+        and _may_reset(write.code)
     }
 
 
 def _may_reset(code: CodeType) -> bool:
-    """Sending a handle anew would only make each worker open it again."""
+    """A `close` method does not count, as each worker would only open its handle again."""
     return not code.co_name.lstrip("_").startswith("close") and (
-        not code.co_name.startswith("__") and writes.is_called(code)
+        not code.co_name.startswith("__") and index.is_called(code)
     )

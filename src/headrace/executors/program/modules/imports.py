@@ -1,4 +1,4 @@
-"""A worker's imports: each of your modules from the trainer's file, and a call after each import.
+"""In a worker: imports the user's modules from the trainer's files, and reports each import.
 
 `sys.path` alone does not tell the file: a module may have been loaded by its path, or through an
 entry that is gone or relative. The worker would then find nothing, or a namesake.
@@ -16,16 +16,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from headrace.executors.program.manifest import Origin
+from headrace.executors.program.manifest import ModuleOrigin
 from headrace.executors.program.modules import overwrites
 from headrace.support import modules
 
 
-def origins(own: dict[str, ModuleType]) -> dict[str, Origin]:
+def origins(own: dict[str, ModuleType]) -> dict[str, ModuleOrigin]:
     found = {}
     for name, module in own.items():
         folders = vars(module).get("__path__")
-        found[name] = Origin(str(module.__file__), None if folders is None else list(folders))
+        found[name] = ModuleOrigin(str(module.__file__), None if folders is None else list(folders))
     return found
 
 
@@ -34,9 +34,9 @@ class _Finished(threading.local):
         self.names: list[str] = []
 
 
-class _Finder:
+class _OriginFinder:
     def __init__(self) -> None:
-        self.origins: dict[str, Origin] = {}
+        self.origins: dict[str, ModuleOrigin] = {}
         self.after: Callable[[list[str]], None]
         self.around: Callable[[], AbstractContextManager[Any]]
         self._finished = _Finished()
@@ -69,7 +69,7 @@ class _Finder:
             modules.imports.depth += 1
             try:
                 with ExitStack() as stack:
-                    if is_outermost and _is_own(module):
+                    if is_outermost and not modules.is_installed(module):
                         stack.enter_context(self.around())
                         stack.enter_context(overwrites.prevented())
                     execute(module)
@@ -83,12 +83,8 @@ class _Finder:
         loader.exec_module = execute_and_tell
 
 
-def _is_own(module: ModuleType) -> bool:
-    return not modules.is_installed(module)
-
-
 class _LastResort:
-    """Makes up the packages above such a module, where they are only folders."""
+    """Makes up the packages above a module of the user's, where they are only folders."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -99,16 +95,18 @@ class _LastResort:
         return None
 
 
-_finder = _Finder()
+_finder = _OriginFinder()
 
 
 def watch(
-    known: dict[str, Origin],
+    known: dict[str, ModuleOrigin],
     after: Callable[[list[str]], None],
     around: Callable[[], AbstractContextManager[Any]],
 ) -> None:
-    """`after` is told of the modules that an import has loaded, once no other is under way.
-    Each such import of a module of the user's runs within `around()`."""
+    """Installs the hooks. Each outermost import ends by giving `after` the modules it has loaded.
+
+    If it imports a module of the user's, it runs within `around()`.
+    """
     _finder.origins |= known
     _finder.after, _finder.around = after, around
     if _finder not in sys.meta_path:

@@ -6,7 +6,6 @@ of its own, one that sends records there. The trainer handles them as it receive
 
 from __future__ import annotations
 
-import functools
 import logging
 import marshal
 import os
@@ -18,71 +17,69 @@ from headrace.protocol.messages import Logged
 _sender: tuple[int, Callable[[Logged], object]] | None = None
 
 
-class _Logger(NamedTuple):
+class _LoggerSetup(NamedTuple):
     level: int
     propagate: bool
     disabled: bool
     is_handled: bool
     is_plain: bool
-    """If not, a library makes it of a class of its own, and a worker must leave that to it."""
+    """If not, a library makes the logger with its own class, so a worker must not make it."""
 
 
 _UNTOUCHED = 0, True, False, False
 
 
 def send_through(send: Callable[[Logged], object] | None) -> None:
-    """In a worker. With None, as once the trainer has hung up, warnings go to stderr."""
+    """Sets where a worker's records go. With None, as after a hang-up, warnings go to stderr."""
     global _sender
     _sender = None if send is None else (os.getpid(), send)
 
 
-def configuration(logging: Any) -> tuple[dict[str, _Logger], int, bool]:
+def configuration(logging: Any) -> tuple[dict[str, _LoggerSetup], int, bool]:
     loggers = {}
     for name, logger in {"": logging.root, **logging.root.manager.loggerDict}.items():
         if isinstance(logger, logging.Logger) and name.partition(".")[0] != "ray":
             handled = any(type(each) is not logging.NullHandler for each in logger.handlers)
             state = logger.level, logger.propagate, logger.disabled, handled
             if state != _UNTOUCHED or not name:
-                loggers[name] = _Logger(*state, not name or type(logger) is logging.Logger)
+                loggers[name] = _LoggerSetup(*state, not name or type(logger) is logging.Logger)
     return loggers, logging.root.manager.disable, logging._warnings_showwarning is not None
 
 
 _configured: set[str] = set()
 
 
-def configure(logging: Any, given: tuple[dict[str, _Logger], int, bool]) -> None:
+def configure(logging: Any, given: tuple[dict[str, _LoggerSetup], int, bool]) -> None:
     loggers, disabled_below, captures_warnings = given
-    reset = dict.fromkeys(_configured, _Logger(*_UNTOUCHED, True))
-    forwarder = _forwarder(logging)
+    reset = dict.fromkeys(_configured, _LoggerSetup(*_UNTOUCHED, True))
     for name, wanted in (reset | loggers).items():
         if wanted.is_plain or isinstance(logging.root.manager.loggerDict.get(name), logging.Logger):
             logger = logging.getLogger(name)
             logger.level, logger.propagate, logger.disabled = wanted[:3]
-            others = [each for each in logger.handlers if each is not forwarder]
-            logger.handlers = [forwarder] if wanted.is_handled else others
+            others = [each for each in logger.handlers if each is not _forwarder]
+            logger.handlers = [_forwarder] if wanted.is_handled else others
             _configured.add(name)
     logging.disable(disabled_below)  # which also makes each logger look at its level again
     logging.captureWarnings(captures_warnings)
 
 
-@functools.cache
-def _forwarder(logging: Any) -> Any:
-    class Forwarder(logging.Handler):  # type: ignore[misc]
-        def emit(self, record: Any) -> None:
-            if vars(record).get("_forwarded"):  # by a logger below this one
-                return
-            try:
-                self.format(record)  # which sets its `message` and `exc_text`
-                fields = vars(record) | {"msg": record.message, "args": None, "exc_info": None}
-                record._forwarded = True
-                if _sender is not None and _sender[0] == os.getpid():
-                    _sender[1](Logged({name: _plain(each) for name, each in fields.items()}))
-                elif record.levelno >= logging.WARNING:
-                    logging.lastResort.handle(record)
-            except Exception:
-                self.handleError(record)
+class _Forwarder(logging.Handler):
+    def emit(self, record: Any) -> None:
+        if vars(record).get("_forwarded"):  # by a logger below this one
+            return
+        try:
+            self.format(record)  # which sets its `message` and `exc_text`
+            fields = vars(record) | {"msg": record.message, "args": None, "exc_info": None}
+            record._forwarded = True
+            if _sender is not None and _sender[0] == os.getpid():
+                _sender[1](Logged({name: _plain(each) for name, each in fields.items()}))
+            elif record.levelno >= logging.WARNING:
+                logging.lastResort.handle(record)  # type: ignore[union-attr]
+        except Exception:
+            self.handleError(record)
 
-    return Forwarder()
+
+_forwarder = _Forwarder()
 
 
 def _plain(value: Any) -> Any:
@@ -94,6 +91,6 @@ def _plain(value: Any) -> Any:
 
 
 def handle(message: Logged) -> None:
-    """In the trainer."""
+    """Gives a worker's record to the trainer's handlers."""
     record = logging.makeLogRecord(message.fields)
     logging.getLogger(record.name).handle(record)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from headrace.executors.program.bytecode import names, writes
+from headrace.executors.program.bytecode import index, names, writes
 from headrace.executors.program.manifest import Slot
 from headrace.executors.program.modules.variables import ABSENT, item_named, value_in
 from headrace.executors.program.objects import reducing
@@ -25,10 +25,10 @@ _DEFAULTS = "__defaults__", "__kwdefaults__"
 
 
 def assigned() -> Iterator[tuple[str, Slot, Any]]:
-    """Each with its module, its place in that, and its value now."""
+    """Each assigned value as it is now, after its module and its slot."""
     yield from _by_dotted_names()
     yield from _aliases()
-    words = writes.words()
+    words = index.words()
     for cls in _classes_named(words, len(sys.modules)):
         for name in sorted(words.intersection(vars(cls))):
             if _is_the_programs(value := vars(cls)[name], cls.__module__):
@@ -48,7 +48,7 @@ def _classes_named(words: frozenset[str], modules: int) -> list[type]:
         if name.rpartition(".")[2] in words and names.is_module(module) and _is_carried(module):
             variables = names.variables_of(module)
             for value in map(variables.get, sorted(words.intersection(variables))):
-                if reducing.is_class(value) and not reducing.is_own(value) and _home_of(value):
+                if names.is_class(value) and not reducing.is_own(value) and _home_of(value):
                     found[id(value)] = value
     return list(found.values())
 
@@ -73,21 +73,21 @@ def _is_the_programs(value: Any, home: str) -> bool:
 
 
 def _aliases() -> Iterator[tuple[str, Slot, Any]]:
-    """As a loop of `setattr(numpy, name, kind)` makes them, for a newer library's sake."""
-    for variables, named, texts in writes.beside_setattr():
+    """Finds the aliases that a loop of `setattr(numpy, name, kind)` makes for an older library."""
+    for variables, named, texts in index.beside_setattr():
         for module in map(variables.get, named):
             if names.is_module(module) and _is_carried(module):
                 own = names.variables_of(module)
                 for name in sorted(texts.intersection(own)):
-                    if reducing.is_class(own[name]) or type(own[name]) is FunctionType:
+                    if names.is_class(own[name]) or type(own[name]) is FunctionType:
                         yield own["__name__"], ("", name), own[name]
 
 
 def _by_dotted_names() -> Iterator[tuple[str, Slot, Any]]:
-    for variables, write in writes.through_globals():
+    for variables, write in index.through_globals():
         if write.item is not None:
             path = *write.path, item_named(write.item)
-        elif write.how is writes.How.ASSIGN and len(write.path) > 1:
+        elif write.kind is writes.WriteKind.ASSIGN and len(write.path) > 1:
             path = write.path
         else:
             continue
@@ -116,14 +116,14 @@ def _home_of(value: Any) -> tuple[str, ...] | None:
     if names.is_module(value):
         name = names.variables_of(value).get("__name__")
         return (str(name),) if names.importable(name) is value else None
-    is_definition = type(value) is FunctionType or reducing.is_class(value)
+    is_definition = type(value) is FunctionType or names.is_class(value)
     if is_definition and names.is_found_by_name(value):
         return value.__module__, *value.__qualname__.split(".")
     return None
 
 
 def _where_imported(value: Any, name: str) -> tuple[str, ...] | None:
-    """For a library's object, as after `from library import config`."""
+    """Where a worker finds a library's object, as after `from library import config`."""
     module = str(type(value).__module__)
     while module and value is not ABSENT:
         found = names.importable(module)

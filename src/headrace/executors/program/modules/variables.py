@@ -10,12 +10,13 @@ from typing import Any, NoReturn
 
 from headrace.executors.program.manifest import (
     Constant,
+    InRecord,
     Key,
     Parts,
-    Pickled,
     Slot,
     Value,
     kind_of,
+    records_in,
 )
 from headrace.support.errors import PipelineError
 
@@ -55,8 +56,8 @@ class NotCarried:
     __iter__ = __len__ = __bool__ = __enter__ = __exit__ = __str__ = __array__ = _refuse
 
 
-class Variables:
-    """It sets a variable only when the trainer's has changed, so the worker's edits last."""
+class ModuleVariables:
+    """Sets a variable only when the trainer's has changed, so the worker's own edits last."""
 
     def __init__(self, namespace: dict[str, Any], load: Callable[[Key], Any]) -> None:
         self.namespace = namespace
@@ -70,7 +71,7 @@ class Variables:
 
     def forget(self, stale: set[Key]) -> None:
         for slot, value in self._given.items():
-            if _holds_any(value, stale):
+            if not stale.isdisjoint(records_in(value)):
                 self._given[slot] = None
 
     def set_all(self, values: dict[Slot, Value]) -> None:
@@ -111,7 +112,7 @@ class Variables:
         if isinstance(value, Constant):
             loaded = marshal.loads(value.marshalled)
             return own if type(own) is type(loaded) and repr(own) == repr(loaded) else loaded
-        if isinstance(value, Pickled):
+        if isinstance(value, InRecord):
             try:
                 loaded = self._load(value.key)
             except Exception as error:
@@ -121,10 +122,10 @@ class Variables:
             return _merged(own, loaded) if value.merged else loaded
         if isinstance(value, Parts) and kind_of(own).split()[0] == value.whole.kind.split()[0]:
             parts = own if isinstance(own, dict) else object.__getattribute__(own, "__dict__")
-            for place, part in value.parts.items():
-                new = self._resolved(f"{name}.{place}", part, parts.get(place, ABSENT), strict)
+            for key, part in value.parts.items():
+                new = self._resolved(f"{name}.{key}", part, parts.get(key, ABSENT), strict)
                 if new is not ABSENT:
-                    parts[place] = new
+                    parts[key] = new
             return own
         missing = value.whole if isinstance(value, Parts) else value
         is_like = kind_of(own) == missing.kind and not missing.replaced
@@ -151,12 +152,6 @@ class Variables:
             owner[slot[1][1:-1]] = value
         else:
             setattr(owner, slot[1], value)
-
-
-def _holds_any(value: Value | None, keys: set[Key]) -> bool:
-    if isinstance(value, Parts):
-        return any(_holds_any(part, keys) for part in value.parts.values())
-    return isinstance(value, Pickled) and value.key in keys
 
 
 def _merged(own: Any, registry: Any) -> Any:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from headrace.executors.program.bytecode import names, writes
+from headrace.executors.program.bytecode import index, names, writes
 from headrace.executors.program.objects import rebuilding
 
 PICKLING_METHODS = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"
@@ -48,12 +48,12 @@ def _is_set_from_outside(name: str, kind: type) -> bool:
         write.code in setters and write.code.co_name not in writes.CONSTRUCTORS
         if write.is_to_self
         else len(write.path) > 1
-        for write in writes.to(name)
+        for write in index.writes_to(name)
     )
 
 
 def fill(made: Any, state: tuple[Any, dict[str, Any]]) -> None:
     own, settings = state
     if own is not None:
-        getattr(type(made), "__setstate__", rebuilding.fill_attributes)(made, own)
+        rebuilding.set_state(made, own)
     vars(made).update(settings)

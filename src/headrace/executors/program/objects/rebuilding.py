@@ -16,8 +16,11 @@ from headrace.executors.program.manifest import Key
 from headrace.executors.program.objects.shared_list import SharedList
 from headrace.support.system.memory_file import MemoryFile
 
+Reduced = tuple[Any, ...]
+"""What `__reduce__` returns: a function, its arguments, and up to four parts that fill it."""
 
-class Source(Protocol):
+
+class RecordSource(Protocol):
     """What records are read from."""
 
     def value(self, key: Key) -> Any: ...
@@ -28,7 +31,7 @@ class Source(Protocol):
     def provide(self, variables: dict[str, Any], module: str, names: tuple[str, ...]) -> None: ...
 
 
-source: Source = cast(Source, None)
+source: RecordSource = cast(RecordSource, None)
 """A process is a worker of one loader only."""
 
 
@@ -89,6 +92,10 @@ def fill_dispatcher(made: Any, registry: dict[type, Callable[..., Any]]) -> None
 def context_variable(name: str, current: Any) -> ContextVar[Any]:
     """As its default, the value holds on every thread."""
     return ContextVar(name, default=current)
+
+
+def set_state(made: Any, state: Any) -> None:
+    getattr(type(made), "__setstate__", fill_attributes)(made, state)
 
 
 def fill_attributes(made: Any, state: Any) -> None:

@@ -1,6 +1,7 @@
-"""Keeps what an object has counted in a worker, when a change in the trainer replaces the object.
+"""In a worker: keeps what an object has counted, when a change in the trainer replaces the object.
 
-A stream that counts its passes, and seeds its order from that, would otherwise repeat one order.
+A stream that counts its passes, and seeds its order from that, would otherwise repeat one order. A
+count is carried over only if the trainer's own value of it is still the same.
 """
 
 from __future__ import annotations
@@ -8,32 +9,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from headrace.executors.program.bytecode import names, writes
+from headrace.executors.program.bytecode import names
 from headrace.executors.program.manifest import Key, Slot
 
 MOST_LEVELS = 3
+"""How deep within an object's attributes a counter is looked for."""
 
-_RUN_BY_WORKERS = "__iter__", "__next__", "__getitem__", "__getitems__", "__call__"
 
 _Path = tuple[str, ...]
 
 
-def counters_of(cls: type) -> set[Slot]:
-    """In the trainer: attributes that only workers assign, so the trainer cannot reset them."""
-    by_workers, by_others = set[str](), set[str]()
-    for name, method in names.methods_of(cls):
-        if name not in writes.CONSTRUCTORS:
-            assigned = names.names_in(method.__code__).assigned_attributes
-            (by_workers if name in _RUN_BY_WORKERS else by_others).update(assigned)
-    return {
-        (cls.__name__, name)
-        for name in by_workers - by_others
-        if all(each.is_to_self or len(each.path) == 1 for each in writes.to(name))
-    }
-
-
-class Counters:
-    """In a worker."""
+class WorkerCounters:
+    """The replica calls `update` with the objects that it drops, and `adopt` with each new one."""
 
     def __init__(self) -> None:
         self._slots: frozenset[Slot] = frozenset()

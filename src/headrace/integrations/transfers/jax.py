@@ -9,7 +9,7 @@ import numpy as np
 from headrace.api.loading.device_transfer import DeviceTransfer
 from headrace.data import tensors
 from headrace.data.trees import describe_path
-from headrace.integrations.arrays import map_arrays
+from headrace.integrations.transfers.arrays import map_arrays
 from headrace.support.errors import DataError
 from headrace.support.extras import require
 
@@ -34,9 +34,9 @@ class JaxTransfer(DeviceTransfer):
             )
 
     def start(self, element: Any) -> Any:
-        return map_arrays(self._place, element)
+        return map_arrays(self._put, element)
 
-    def _place(self, array: Any, path: str) -> Any:
+    def _put(self, array: Any, path: str) -> Any:
         array = _as_jax_holds_it(array, path)
         if not isinstance(self._target, jax.sharding.Sharding):
             return jax.device_put(array, self._target)

@@ -11,7 +11,7 @@ import numpy as np
 from headrace.api.loading.device_transfer import DeviceTransfer
 from headrace.data import tensors
 from headrace.data.trees import describe_path
-from headrace.integrations.arrays import map_arrays
+from headrace.integrations.transfers.arrays import map_arrays
 from headrace.support.errors import DataError
 from headrace.support.extras import require
 
@@ -92,7 +92,7 @@ class ToDevice(DeviceTransfer):
 
 
 class Pinning(DeviceTransfer):
-    """The base of those that copy to pinned memory, on a thread beside the step."""
+    """The base of the transfers that copy to pinned memory, on a thread beside the step."""
 
     starts_on_a_thread = True
 
@@ -100,7 +100,7 @@ class Pinning(DeviceTransfer):
         self._index: int | None = None
 
     def _choose_device(self) -> None:
-        """At the first element and no sooner, since a trainer sets the current device late."""
+        """This waits for the first element, since a trainer sets the current device late."""
         if self._index is None:
             self._index = torch.cuda.current_device()
 
@@ -128,7 +128,7 @@ class ToPinned(Pinning):
 
 
 class ToCuda(Pinning):
-    """Shared memory, to pinned memory, to the device, on a stream of its own.
+    """Copies from shared memory to pinned memory, and on to the device on a stream of its own.
 
     Torch's host allocator reuses pinned blocks, each only after the copy out of it has ended.
     """
@@ -154,7 +154,7 @@ class ToCuda(Pinning):
             return map_arrays(copy, element), copies, bool(others), stream.record_event()
 
     def finish(self, started: tuple[Any, list[Any], bool, Any]) -> Any:
-        placed, copies, has_others, copied = started
+        converted, copies, has_others, copied = started
         device = self._stream.device
         current = torch.cuda.current_stream(device)
         current.wait_event(copied)
@@ -162,7 +162,9 @@ class ToCuda(Pinning):
             # Or the side stream could reuse its memory while the step still reads it.
             tensor.record_stream(current)
         # These go on the consumer's stream, as a sparse tensor has no record_stream.
-        return map_arrays(lambda tensor, _: tensor.to(device), placed) if has_others else placed
+        return (
+            map_arrays(lambda tensor, _: tensor.to(device), converted) if has_others else converted
+        )
 
 
 def _can_be_pinned(tensor: Any) -> bool:
