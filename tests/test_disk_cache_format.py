@@ -15,7 +15,7 @@ from tfds_files import write_robot
 
 import headrace as hr
 from headrace.cache.disk_file import VERSION, MappedFile
-from headrace.cache.disk_store import Store, classes_of
+from headrace.cache.disk_store import DiskStore, classes_of
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import Scope
 
@@ -41,7 +41,7 @@ def dataset(folder, version):
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
 def test_each_version_is_read(version, tmp_path):
     file = MappedFile.open(str(FIXTURES / f"cache-v{version}"))
-    store = Store(file, classes_of(json.loads(file.summary()), []))
+    store = DiskStore(file, classes_of(json.loads(file.summary()), []))
     assert store.index_is_sound()
     blocks = store.read(np.arange(len(store.keys)), Run(Scope()))
     assert_same([row for block in blocks for row in block.rows()], list(dataset(tmp_path, version)))

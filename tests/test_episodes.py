@@ -8,14 +8,14 @@ import pytest
 from support import Log, assert_same, full_text, load, until_error
 
 import headrace as hr
-from headrace.episodes.columns import Layout, LazyColumn
+from headrace.episodes.columns import LazyColumn, StepLayout
 
 
 class Frames(LazyColumn):
     """Media that notes each decode. Frame `t` is filled with `t`."""
 
     is_media = True
-    layout = Layout(np.dtype(np.uint8), (2, 2, 3))
+    layout = StepLayout(np.dtype(np.uint8), (2, 2, 3))
 
     def __init__(self, length, log=None, broken=None):
         self.length, self.log, self.broken = length, log, broken

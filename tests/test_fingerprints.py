@@ -87,9 +87,9 @@ def test_new_and_renamed_attributes_keep_a_cache(tmp_path, monkeypatch):
 
 def test_a_renamed_method_keeps_a_cache_by_its_tag(tmp_path, monkeypatch):
     assert is_built(rows(tmp_path), tmp_path)
-    monkeypatch.setattr(parquet._Files.cuts, "__name__", "bounds")
-    monkeypatch.setattr(parquet._Files.cuts, "_tag", None, raising=False)
-    tagged("cuts")(parquet._Files.cuts)
+    monkeypatch.setattr(parquet._ParquetFiles.cuts, "__name__", "bounds")
+    monkeypatch.setattr(parquet._ParquetFiles.cuts, "_tag", None, raising=False)
+    tagged("cuts")(parquet._ParquetFiles.cuts)
     assert not is_built(rows(tmp_path), tmp_path)
 
 

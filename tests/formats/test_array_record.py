@@ -10,7 +10,7 @@ from tfds_files import SAMPLES, needs_samples
 
 import headrace as hr
 from headrace.formats.records import array_record
-from headrace.storage.stores import Store
+from headrace.storage.stores import RemoteStore
 
 RECORDS = [random.Random(i).randbytes(i * 37 % 3000) for i in range(300)]
 
@@ -52,9 +52,9 @@ def test_an_index_of_many_blocks(tmp_path):
 
 
 def test_pieces_of_one_remote_file_are_permuted_and_fetched_once(tmp_path, monkeypatch):
-    path, fetched, fetch = write_array_record(tmp_path / "a", RECORDS), [], Store.fetch
+    path, fetched, fetch = write_array_record(tmp_path / "a", RECORDS), [], RemoteStore.fetch
     monkeypatch.setattr(array_record, "PIECE_BYTES", 50_000)
-    monkeypatch.setattr(Store, "fetch", lambda *a: fetched.append(a[-1] - a[-2]) or fetch(*a))
+    monkeypatch.setattr(RemoteStore, "fetch", lambda *a: fetched.append(a[-1] - a[-2]) or fetch(*a))
     records = list(hr.array_record(url_of(path)).shuffle(buffer=1))
     assert records != RECORDS
     assert sorted(records) == sorted(RECORDS)

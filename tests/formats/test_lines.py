@@ -29,8 +29,8 @@ def saved(folder, data, name="data"):
 @pytest.fixture
 def small_windows(monkeypatch):
     """So that a few lines meet every kind of boundary."""
-    windows = scanning.Layout.windows
-    monkeypatch.setattr(scanning.Layout, "windows", lambda *a: windows(*a[:3], 7))
+    windows = scanning.TextLayout.windows
+    monkeypatch.setattr(scanning.TextLayout, "windows", lambda *a: windows(*a[:3], 7))
     monkeypatch.setattr(nodes, "PIECE_BYTES", 16)
     monkeypatch.setattr(files, "_BYTES_PER_LANDMARK", 8)
 
@@ -214,14 +214,14 @@ def test_a_big_file_is_neither_indexed_first_nor_read_again_to_resume(
     settings, tmp_path, monkeypatch
 ):
     path = saved(tmp_path, "".join(f"{i:0999}\n" for i in range(20_000)))
-    offsets, windows = [], scanning.Layout.windows
+    offsets, windows = [], scanning.TextLayout.windows
 
     def noting(*arguments):
         for window in windows(*arguments):
             offsets.append(window.offset)
             yield window
 
-    monkeypatch.setattr(scanning.Layout, "windows", noting)
+    monkeypatch.setattr(scanning.TextLayout, "windows", noting)
     with hr.text(path).prefetch(100, **settings) as loader:
         assert next(int(line) for line in loader if int(line) == 9000)
         state = loader.state_dict()

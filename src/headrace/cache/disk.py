@@ -59,7 +59,7 @@ def _file_name(node: Node) -> str:
 
 
 @tagged("operators.disk_cache.node._Building")
-class _Building(PrePass[disk_store.Store]):
+class _Building(PrePass[disk_store.DiskStore]):
     """A pass that has nothing to read if a file was made from the same things."""
 
     def __init__(self, title: str, node: Node, path: Path) -> None:
@@ -81,12 +81,12 @@ class _Building(PrePass[disk_store.Store]):
             with contextlib.suppress(*disk_store.DAMAGE):
                 summary = json.loads(file.summary())
                 if files == summary["origin"]["files"] and code in summary["origin"]["code"]:
-                    found = disk_store.Store(file, disk_store.classes_of(summary, known))
+                    found = disk_store.DiskStore(file, disk_store.classes_of(summary, known))
                     if found.index_is_sound():
                         self._result, self._work = found, None
         self._made_from = files, code
 
-    def _build(self, blocks: Iterator[Block]) -> disk_store.Store:
+    def _build(self, blocks: Iterator[Block]) -> disk_store.DiskStore:
         def origin() -> dict[str, Any]:
             """A function may change what it captures, such as a memo, merely by running."""
             files, code = self._made_from or ("", "")

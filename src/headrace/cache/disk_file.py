@@ -42,7 +42,7 @@ _BUFFER_BYTES = 1 << 20  # a whole number of pages
 _open_files: weakref.WeakValueDictionary[bytes, MappedFile] = weakref.WeakValueDictionary()
 
 
-class _Header(NamedTuple):
+class _CacheHeader(NamedTuple):
     magic: bytes
     version: int
     checksum: int
@@ -61,7 +61,7 @@ class _Header(NamedTuple):
         return self.magic == MAGIC and self.version == (VERSION if self.body_end else 1)
 
 
-class Draft:
+class CacheWriter:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._token = os.urandom(16)
@@ -120,14 +120,14 @@ class Draft:
 
 
 @contextlib.contextmanager
-def drafting(path: Path) -> Iterator[Draft]:
+def drafting(path: Path) -> Iterator[CacheWriter]:
     path.parent.mkdir(parents=True, exist_ok=True)
     for other in path.parent.glob("*.cache.*.draft"):
         with contextlib.suppress(OSError), other.open("r+b") as file:
             if other.stat().st_size:  # an empty one is about to be locked
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 other.unlink()
-    with contextlib.closing(Draft(path)) as draft:
+    with contextlib.closing(CacheWriter(path)) as draft:
         draft.begin()
         yield draft
 
@@ -158,8 +158,8 @@ def _opened(path: str) -> _Descriptor | None:
     return _Descriptor(descriptor, header.token, path)
 
 
-def _header_of(descriptor: int) -> _Header:
-    return _Header(*_HEADER.unpack(os.pread(descriptor, _HEADER.size, 0).ljust(_HEADER.size)))
+def _header_of(descriptor: int) -> _CacheHeader:
+    return _CacheHeader(*_HEADER.unpack(os.pread(descriptor, _HEADER.size, 0).ljust(_HEADER.size)))
 
 
 def _reopened(path: str, token: bytes) -> _Descriptor:

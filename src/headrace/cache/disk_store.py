@@ -18,15 +18,15 @@ from typing import Any
 
 import numpy as np
 
-from headrace.cache.disk_file import HEADER_BYTES, Draft, MappedFile
+from headrace.cache.disk_file import HEADER_BYTES, CacheWriter, MappedFile
 from headrace.cache.disk_values import (
-    Reader,
-    Writer,
+    ValueReader,
+    ValueWriter,
     container,
     is_storable_class,
     plain_dtype,
 )
-from headrace.cache.tables import Layout, as_records, read_table_or_rest, record_of
+from headrace.cache.tables import TableLayout, as_records, read_table_or_rest, record_of
 from headrace.data import trees
 from headrace.data.blocks import Block, Failure, Rows, raising
 from headrace.data.keys import Positions
@@ -39,9 +39,9 @@ from headrace.support.system.memory_file import MemoryFile
 DAMAGE = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError
 
 
-def write(blocks: Iterator[Block], draft: Draft, origin: Callable[[], Any]) -> Store:
+def write(blocks: Iterator[Block], draft: CacheWriter, origin: Callable[[], Any]) -> DiskStore:
     """`origin` says what the elements were made from, once all have been."""
-    writer, table = Writer(draft), _TableWriter()
+    writer, table = ValueWriter(draft), _TableWriter()
     keys, extents = [np.empty(0, np.uint64)], array.array("q")
     for block in raising(blocks):
         keys.append(block.keys.copy())
@@ -59,15 +59,15 @@ def write(blocks: Iterator[Block], draft: Draft, origin: Callable[[], Any]) -> S
         "index": [*draft.append(index, aligned=True), zlib.crc32(index.data)],
         "origin": origin(),
     }
-    return Store(draft.publish(json.dumps(summary).encode()), list(writer.classes))
+    return DiskStore(draft.publish(json.dumps(summary).encode()), list(writer.classes))
 
 
 class _TableWriter:
     def __init__(self) -> None:
         self._count = 0
-        self._layout: Layout | None = None
+        self._layout: TableLayout | None = None
 
-    def add(self, block: Block, draft: Draft) -> bool:
+    def add(self, block: Block, draft: CacheWriter) -> bool:
         found = as_records(block)
         if found is None or self._layout not in (None, found[0]):
             return False
@@ -79,7 +79,7 @@ class _TableWriter:
         self._count += len(block)
         return True
 
-    def described(self, writer: Writer) -> Any:
+    def described(self, writer: ValueWriter) -> Any:
         if self._layout is None:
             return None
         structure, record, as_python = self._layout
@@ -95,7 +95,7 @@ def _is_storable(structure: trees.Structure) -> bool:
     return is_known and all(map(_is_storable, children))
 
 
-def _numbered(structure: trees.Structure, writer: Writer) -> Any:
+def _numbered(structure: trees.Structure, writer: ValueWriter) -> Any:
     """The structure with each `Container` as a list: the number of its class, and its names."""
     if structure is None:
         return None
@@ -139,12 +139,12 @@ def classes_of(summary: dict[str, Any], known: Sequence[type]) -> list[type]:
     return classes
 
 
-class Store:
+class DiskStore:
     """Raises one of `DAMAGE` if the file does not add up."""
 
     def __init__(self, file: MappedFile, classes: list[type]) -> None:
         self._file = file
-        self._reader = Reader(file, classes)
+        self._reader = ValueReader(file, classes)
         summary = json.loads(file.summary())
         offset, size, self._index_checksum = summary["index"]
         self._index = file.unverified_span(offset, size).view("<u8")  # it has its own checksum
@@ -156,7 +156,7 @@ class Store:
             leaves: list[None] = []
             numbered = self._reader.value(bytes.fromhex(structure))
             record = record_of((plain_dtype(kind), tuple(shape)) for kind, shape in fields)
-            self._layout = Layout(_structure(numbered, classes, leaves), record, as_python)
+            self._layout = TableLayout(_structure(numbered, classes, leaves), record, as_python)
             table = file.unverified_span(HEADER_BYTES, self._in_table * record.itemsize)
             self._records = table.view(record)
             if not len(leaves) == len(fields) == len(as_python):
@@ -200,5 +200,5 @@ class Store:
             raise self._file.damaged(extent[0], error) from error
 
 
-def _attached(file: MemoryFile, path: str, classes: list[type]) -> Store:
-    return Store(MappedFile(file, path), classes)
+def _attached(file: MemoryFile, path: str, classes: list[type]) -> DiskStore:
+    return DiskStore(MappedFile(file, path), classes)

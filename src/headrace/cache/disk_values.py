@@ -25,7 +25,7 @@ from numpy.lib.format import descr_to_dtype
 
 from headrace import _native
 from headrace.cache import extensions
-from headrace.cache.disk_file import Draft, MappedFile
+from headrace.cache.disk_file import CacheWriter, MappedFile
 from headrace.data import trees
 from headrace.data.exact_arrays import has_mask
 from headrace.support.arguments import type_name
@@ -46,8 +46,8 @@ def is_storable_class(cls: Any) -> bool:
     )
 
 
-class Writer:
-    def __init__(self, draft: Draft) -> None:
+class ValueWriter:
+    def __init__(self, draft: CacheWriter) -> None:
         self.draft = draft
         self.classes: dict[type, int] = {}
         self.shared: dict[Any, Any] = {}
@@ -99,7 +99,7 @@ class Writer:
         return self.classes.setdefault(cls, len(self.classes))
 
 
-class Reader:
+class ValueReader:
     def __init__(self, file: MappedFile, classes: Sequence[type]) -> None:
         self.file = file
         self.classes = classes
@@ -115,7 +115,7 @@ class Reader:
         return _PUT_TOGETHER[tag](parts, self)
 
 
-def _of_array(array: Array, writer: Writer) -> list[Any]:
+def _of_array(array: Array, writer: ValueWriter) -> list[Any]:
     dtype = array.dtype
     if dtype.kind in "OT":
         return [dtype.kind, array.shape, writer.plain(array.ravel().tolist())]
@@ -141,7 +141,7 @@ def plain_dtype(description: Any) -> np.dtype[Any]:
     return dtype
 
 
-def _array(parts: list[Any], reader: Reader) -> Array:
+def _array(parts: list[Any], reader: ValueReader) -> Array:
     kind, shape, held = parts
     if kind == "O":
         array = np.fromiter(held, object, len(held)).reshape(shape)
@@ -154,7 +154,7 @@ def _array(parts: list[Any], reader: Reader) -> Array:
     return array
 
 
-def _object(parts: list[Any], reader: Reader) -> Any:
+def _object(parts: list[Any], reader: ValueReader) -> Any:
     number, names, children = parts
     return container(reader.classes[number], names)(children)
 
@@ -173,15 +173,15 @@ class NoEnumeration(ValueError):
         self.number = number
 
 
-def _member(parts: list[Any], reader: Reader) -> Any:
+def _member(parts: list[Any], reader: ValueReader) -> Any:
     cls = reader.classes[parts[0]]
     if not issubclass(cls, enum.Enum):
         raise NoEnumeration(parts[0], cls)
     return cls(parts[1])
 
 
-_TAKEN_APART: dict[type, tuple[str, Callable[[Any, Writer], Any]]] = {}
-_PUT_TOGETHER: dict[str, Callable[[Any, Reader], Any]] = {
+_TAKEN_APART: dict[type, tuple[str, Callable[[Any, ValueWriter], Any]]] = {}
+_PUT_TOGETHER: dict[str, Callable[[Any, ValueReader], Any]] = {
     "scalar": lambda parts, reader: _array(parts, reader)[()],
     "member": _member,
     "object": _object,
@@ -191,8 +191,8 @@ _PUT_TOGETHER: dict[str, Callable[[Any, Reader], Any]] = {
 def register(
     cls: type,
     tag: str,
-    take_apart: Callable[[Any, Writer], Any],
-    put_together: Callable[[Any, Reader], Any],
+    take_apart: Callable[[Any, ValueWriter], Any],
+    put_together: Callable[[Any, ValueReader], Any],
 ) -> None:
     """`take_apart` gives what JSON can hold, with `writer.plain` of any other value in it."""
     _TAKEN_APART[cls] = tag, take_apart
@@ -209,19 +209,19 @@ def _register_as_text(cls: type, tag: str, parse: Callable[[str], Any]) -> None:
     register(cls, tag, lambda value, _: str(value), lambda text, _: parse(text))
 
 
-def _items(value: Any, writer: Writer) -> Any:
+def _items(value: Any, writer: ValueWriter) -> Any:
     return writer.plain(list(value))
 
 
-def _of_dict(value: dict[Any, Any], writer: Writer) -> Any:
+def _of_dict(value: dict[Any, Any], writer: ValueWriter) -> Any:
     return [list(map(writer.plain, value)), list(map(writer.plain, value.values()))]
 
 
-def _of_bytes(value: Any, writer: Writer) -> Any:
+def _of_bytes(value: Any, writer: ValueWriter) -> Any:
     return writer.draft.append(value)
 
 
-def _of_moment(value: datetime.time | datetime.datetime, _: Writer) -> Any:
+def _of_moment(value: datetime.time | datetime.datetime, _: ValueWriter) -> Any:
     """Its text, where that says it all. Else the local time, its `fold` and its time zone."""
     zone = value.tzinfo
     described: Any
@@ -244,7 +244,7 @@ def _of_moment(value: datetime.time | datetime.datetime, _: Writer) -> Any:
     return [str(value.replace(tzinfo=None)), value.fold, described]
 
 
-def _moment(cls: type[datetime.time | datetime.datetime], parts: Any, _: Reader) -> Any:
+def _moment(cls: type[datetime.time | datetime.datetime], parts: Any, _: ValueReader) -> Any:
     if isinstance(parts, str):
         return cls.fromisoformat(parts)
     text, fold, zone = parts

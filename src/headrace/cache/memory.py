@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.cache.tables import Layout, as_records, read_table_or_rest
+from headrace.cache.tables import TableLayout, as_records, read_table_or_rest
 from headrace.data import tensors
 from headrace.data.blocks import Block, Rows, raising
 from headrace.data.keys import Keys, Positions
@@ -49,7 +49,7 @@ class Cache(NeedsPrePass, RandomAccess):
             indexed=True, has_length=True, in_memory=True, depth=1, watches=()
         )
         self._stages = [describe(node) for node in parent.walk()]
-        self.prepass = PrePass(f"Caching {parent.name}", parent, _Store)
+        self.prepass = PrePass(f"Caching {parent.name}", parent, _MemoryStore)
 
     def arguments(self) -> dict[str, Any]:
         return {"of": self._stages}
@@ -62,11 +62,11 @@ class Cache(NeedsPrePass, RandomAccess):
         return blocks
 
 
-class _Store:
+class _MemoryStore:
     """Elements go into a table for as long as they are alike, and are pickled from there on."""
 
     def __init__(self, blocks: Iterator[Block]) -> None:
-        self._table = _Table()
+        self._table = _MemoryTable()
         self._pickles = _Pickles()
         keys = [np.empty(0, np.uint64)]
         for block in raising(blocks):
@@ -105,8 +105,8 @@ class _Mapped:
         return {name: value for name, value in vars(self).items() if name != "_bytes"}
 
 
-class _Table(_Mapped):
-    _layout: Layout
+class _MemoryTable(_Mapped):
+    _layout: TableLayout
 
     def add(self, block: Block) -> bool:
         found = as_records(block)
@@ -147,13 +147,13 @@ class _Pickles(_Mapped):
     def get(self, index: int) -> Any:
         extents = self._extents[self._firsts[index] : self._firsts[index + 1]].tolist()
         data, *buffers = (self._bytes[start : start + size] for start, size in extents)
-        unpickler = _Unpickler(io.BytesIO(data.data), buffers=buffers)
+        unpickler = _ElementUnpickler(io.BytesIO(data.data), buffers=buffers)
         unpickler.kept = self._kept
         return unpickler.load()
 
     def _pickle(self, row: Any) -> list[memoryview]:
         stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-        pickler = _Pickler(stream, 5, buffer_callback=buffers.append)
+        pickler = _ElementPickler(stream, 5, buffer_callback=buffers.append)
         pickler.kept = self._kept
         pickler.dump(row)
         return [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
@@ -164,7 +164,7 @@ class _Kept:
         self.value = value
 
 
-class _Pickler(pickle.Pickler):
+class _ElementPickler(pickle.Pickler):
     """Classes, functions and what cannot be pickled are kept as they are, and referred to."""
 
     kept: list[Any]
@@ -187,7 +187,7 @@ class _Pickler(pickle.Pickler):
         return tensors.reduced(value) if tensors.is_plain(value) else NotImplemented
 
 
-class _Unpickler(pickle.Unpickler):
+class _ElementUnpickler(pickle.Unpickler):
     kept: list[Any]
 
     def persistent_load(self, index: int) -> Any:

@@ -22,7 +22,7 @@ from headrace.support.errors import DataError
 Array = np.ndarray[Any, Any]
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
     structure: trees.Structure
     record: np.dtype[Any]
     """It has a field for each leaf."""
@@ -42,7 +42,7 @@ def record_of(fields: Iterable[tuple[np.dtype[Any], tuple[int, ...]]]) -> np.dty
     return np.dtype([(f"f{i}", *field) for i, field in enumerate(fields)], align=True)
 
 
-def as_records(block: Block) -> tuple[Layout, Array] | None:
+def as_records(block: Block) -> tuple[TableLayout, Array] | None:
     """The block's layout and its bytes in a table, if those give its elements back exactly."""
     columns: list[Column] | list[list[Any]]
     if isinstance(block, Columns):
@@ -70,7 +70,7 @@ def as_records(block: Block) -> tuple[Layout, Array] | None:
     records = np.zeros(len(block), record)
     for name, array in zip(record.names or (), arrays, strict=True):
         records[name] = array
-    return Layout(structure, record, as_python), records.view(np.uint8)
+    return TableLayout(structure, record, as_python), records.view(np.uint8)
 
 
 def read_table_or_rest(

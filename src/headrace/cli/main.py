@@ -13,7 +13,7 @@ from importlib import metadata
 from typing import NoReturn
 
 from headrace.cli.inspecting.command import inspect
-from headrace.cli.outcome import Exit, Outcome, Refusal
+from headrace.cli.outcome import CommandError, Exit, Outcome
 from headrace.cli.printing import print_json, print_lines, print_warning
 from headrace.cli.profiling import DEFAULT_SECONDS, profile
 
@@ -42,13 +42,13 @@ def _run(argv: Sequence[str]) -> Exit:
     try:
         options = _parser().parse_args(argv)
         outcome: Outcome = options.run(options)
-    except Refusal as refusal:
+    except CommandError as refusal:
         if "--traceback" in argv and refusal.__cause__:
             text = "".join(traceback.format_exception(refusal.__cause__))
             print_lines(text.splitlines(), to_stderr=True)
         return _refuse(refusal, as_json="--json" in argv)
     except KeyboardInterrupt:
-        return _refuse(Refusal(Exit.INTERRUPTED, "Interrupted."), as_json="--json" in argv)
+        return _refuse(CommandError(Exit.INTERRUPTED, "Interrupted."), as_json="--json" in argv)
     if options.json:
         print_json(outcome.code, outcome.document)
     else:
@@ -56,7 +56,7 @@ def _run(argv: Sequence[str]) -> Exit:
     return outcome.code
 
 
-def _refuse(refusal: Refusal, *, as_json: bool) -> Exit:
+def _refuse(refusal: CommandError, *, as_json: bool) -> Exit:
     print_lines([f"headrace: {refusal}"], to_stderr=True)
     if as_json:
         print_json(refusal.code, {"error": str(refusal)})
@@ -65,7 +65,7 @@ def _refuse(refusal: Refusal, *, as_json: bool) -> Exit:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise Refusal(Exit.USAGE, f"{message}. See {self.prog} --help.")
+        raise CommandError(Exit.USAGE, f"{message}. See {self.prog} --help.")
 
 
 def _parser() -> argparse.ArgumentParser:

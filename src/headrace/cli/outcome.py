@@ -16,7 +16,7 @@ class Exit(enum.IntEnum):
     INTERRUPTED = 130
 
 
-class Refusal(Exception):
+class CommandError(Exception):
     """Ends the command with one line."""
 
     def __init__(self, code: Exit, message: str) -> None:

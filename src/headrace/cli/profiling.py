@@ -17,7 +17,7 @@ from typing import Any
 
 from headrace.api.dataset import Dataset
 from headrace.api.loading.loader import Loader
-from headrace.cli.outcome import Exit, Outcome, Refusal, message_of
+from headrace.cli.outcome import CommandError, Exit, Outcome, message_of
 from headrace.cli.target import pipeline_in, split_target
 from headrace.diagnosis.saving import checked_target
 from headrace.diagnosis.stats import Stats
@@ -51,11 +51,11 @@ def profile(options: argparse.Namespace) -> Outcome:
                 getattr(loader, kind)(path)
             except OSError as error:
                 why = f"--{kind}: {path} could not be written: {error.strerror or error}."
-                raise Refusal(Exit.FAILED, why) from error
+                raise CommandError(Exit.FAILED, why) from error
     if not consumer.taken:
         if consumer.ending == "interrupted":
             raise KeyboardInterrupt
-        raise Refusal(Exit.FAILED, f"{name} gave no elements.{_where_lost(stats)}")
+        raise CommandError(Exit.FAILED, f"{name} gave no elements.{_where_lost(stats)}")
     return _outcome(consumer, stats, outputs)
 
 
@@ -67,11 +67,15 @@ def _outputs(options: argparse.Namespace, script: Path) -> dict[str, Path]:
             try:
                 path = checked_target(given, example).absolute()  # the script may change folder
             except (OSError, ValueError) as error:
-                raise Refusal(Exit.USAGE, f"--{kind}: {message_of(error)}") from None
+                raise CommandError(Exit.USAGE, f"--{kind}: {message_of(error)}") from None
             if not os.access(path if path.exists() else path.parent, os.W_OK):
-                raise Refusal(Exit.USAGE, f"--{kind}: {path} cannot be written. Choose another.")
+                raise CommandError(
+                    Exit.USAGE, f"--{kind}: {path} cannot be written. Choose another."
+                )
             if path.resolve() in (each.resolve() for each in (script, *outputs.values())):
-                raise Refusal(Exit.USAGE, f"--{kind} would overwrite {given}. Choose another path.")
+                raise CommandError(
+                    Exit.USAGE, f"--{kind} would overwrite {given}. Choose another path."
+                )
             outputs[kind] = path
     return outputs
 
@@ -82,7 +86,7 @@ def _loader_of(
     chosen = {key: value for key in _PREFETCH_OPTIONS if (value := vars(options)[key]) is not None}
     if isinstance(pipeline, Loader):
         if chosen:
-            raise Refusal(
+            raise CommandError(
                 Exit.USAGE,
                 f"--{next(iter(chosen))} is for a Dataset, but {name} is a Loader, which has its "
                 "own. Name the dataset before its prefetch().",
@@ -91,7 +95,7 @@ def _loader_of(
     try:
         return pipeline.prefetch(**chosen)
     except (TypeError, ValueError) as error:
-        raise Refusal(Exit.USAGE, str(error)) from None
+        raise CommandError(Exit.USAGE, str(error)) from None
 
 
 @contextlib.contextmanager
@@ -112,7 +116,7 @@ def _stdout_to_stderr() -> Iterator[None]:
 def _blaming(script: Path) -> Iterator[None]:
     try:
         yield
-    except Refusal:
+    except CommandError:
         raise
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
@@ -124,7 +128,7 @@ def _blaming(script: Path) -> Iterator[None]:
             words = [line for line in words if not is_own_frame(line)]
         code = Exit.MISSING_LIBRARY if isinstance(error, ModuleNotFoundError) else Exit.FAILED
         text = f"{place}: {type(error).__name__}: {' '.join(map(str.strip, words))}"
-        raise Refusal(code, f"{text} (--traceback shows more)") from error
+        raise CommandError(code, f"{text} (--traceback shows more)") from error
 
 
 class _Consumer:

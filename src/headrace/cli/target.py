@@ -13,7 +13,7 @@ import cloudpickle
 
 from headrace.api.dataset import Dataset
 from headrace.api.loading.loader import Loader
-from headrace.cli.outcome import Exit, Refusal
+from headrace.cli.outcome import CommandError, Exit
 from headrace.support.arguments import type_name
 
 _MODULE = "__headrace_profile__"
@@ -25,9 +25,11 @@ def split_target(target: str) -> tuple[Path, str]:
     file, _, name = target.rpartition(":")
     if not (file and name.isidentifier()):
         example = f"{target.removesuffix(':')}:dataset" if ".py" in target[-4:] else "train.py:data"
-        raise Refusal(Exit.USAGE, f"Expected FILE.py:NAME, such as {example}, but got {target!r}.")
+        raise CommandError(
+            Exit.USAGE, f"Expected FILE.py:NAME, such as {example}, but got {target!r}."
+        )
     if not Path(file).is_file():
-        raise Refusal(Exit.USAGE, f"There is no file {file}. Give the path of a Python file.")
+        raise CommandError(Exit.USAGE, f"There is no file {file}. Give the path of a Python file.")
     return Path(file), name
 
 
@@ -35,7 +37,7 @@ def pipeline_in(file: Path, name: str) -> Dataset[Any] | Loader[Any]:
     try:
         return _pipeline_among(_run(file), file, name)
     except SystemExit as error:
-        raise Refusal(
+        raise CommandError(
             Exit.FAILED,
             f"{file} called exit({error.code!r}) before it gave a pipeline. Move its argument "
             'parsing and its training under if __name__ == "__main__".',
@@ -59,15 +61,15 @@ def _run(file: Path) -> dict[str, Any]:
 
 def _pipeline_among(names: dict[str, Any], file: Path, name: str) -> Dataset[Any] | Loader[Any]:
     if name not in names:
-        raise Refusal(Exit.USAGE, f"{file} defines no {name!r}. {_suggestion(name, names)}")
+        raise CommandError(Exit.USAGE, f"{file} defines no {name!r}. {_suggestion(name, names)}")
     found = names[name]
     if isinstance(found, Dataset | Loader):
         return found
     if not callable(found) or inspect.iscoroutinefunction(found):
         kind = "an async function" if callable(found) else type_name(found)
-        raise Refusal(Exit.USAGE, f"Expected {name} to be {_KINDS}, but it is {kind}.")
+        raise CommandError(Exit.USAGE, f"Expected {name} to be {_KINDS}, but it is {kind}.")
     if needed := _required_arguments(found):
-        raise Refusal(
+        raise CommandError(
             Exit.USAGE,
             f"{name} is called with no arguments, but needs {', '.join(needed)}. Give them "
             "defaults, or name a function that passes them.",
@@ -75,7 +77,7 @@ def _pipeline_among(names: dict[str, Any], file: Path, name: str) -> Dataset[Any
     made = found()
     if not isinstance(made, Dataset | Loader):
         fix = f" Wrap it: hr.generate({name})." * inspect.isgenerator(made)
-        raise Refusal(
+        raise CommandError(
             Exit.USAGE,
             f"Expected {name}() to return a Dataset or a Loader, but got {type_name(made)}.{fix}",
         )

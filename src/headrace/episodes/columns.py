@@ -10,7 +10,7 @@ import numpy as np
 
 from headrace import _native
 from headrace.data.keys import Positions
-from headrace.storage import Span
+from headrace.storage import FileSpan
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 
@@ -22,7 +22,7 @@ REFERENCE_BYTES = 200
 
 
 @tagged("episodes.columns.Layout")
-class Layout(NamedTuple):
+class StepLayout(NamedTuple):
     """Of one step's value. Text and ragged values have the object dtype."""
 
     dtype: np.dtype[Any]
@@ -47,7 +47,7 @@ class LazyColumn:
         raise NotImplementedError
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> StepLayout:
         """Known without reading, or at least without decoding."""
         raise NotImplementedError
 
@@ -86,7 +86,7 @@ class LazyColumn:
         """What `encoded` gives, if anything: "image", "opencv image" or "sound"."""
         return None
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[FileSpan]:
         """What is worth fetching ahead to read all steps, if the column is in a remote file."""
         return []
 
@@ -107,9 +107,11 @@ class LazyMeta:
         raise NotImplementedError
 
 
-def layout_of(column: Column) -> Layout:
+def layout_of(column: Column) -> StepLayout:
     return (
-        column.layout if isinstance(column, LazyColumn) else Layout(column.dtype, column.shape[1:])
+        column.layout
+        if isinstance(column, LazyColumn)
+        else StepLayout(column.dtype, column.shape[1:])
     )
 
 
@@ -117,7 +119,7 @@ def is_media(column: Column) -> bool:
     return isinstance(column, LazyColumn) and column.is_media
 
 
-def spans_of(column: Column) -> list[Span]:
+def spans_of(column: Column) -> list[FileSpan]:
     try:
         return column.spans() if isinstance(column, LazyColumn) else []
     except DataError:  # reading raises it again, and knows the step
@@ -206,14 +208,14 @@ class Selected(LazyColumn):
         return is_media(self.base)
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> StepLayout:
         return layout_of(self.base)
 
     @property
     def nbytes(self) -> int:
         return self.base.nbytes + getattr(self._steps, "nbytes", 0)
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[FileSpan]:
         """A short clip of a long column is better read on its own."""
         return spans_of(self.base) if 2 * len(self) >= len(self.base) else []
 
@@ -252,7 +254,7 @@ class Joined(LazyColumn):
 
     __slots__ = ("_layout", "_parts", "_starts")
 
-    def __init__(self, parts: Sequence[Column], layout: Layout) -> None:
+    def __init__(self, parts: Sequence[Column], layout: StepLayout) -> None:
         self._parts: list[Column] = list(map(frozen, parts))
         self._starts = np.array([0, *itertools.accumulate(map(len, parts))])
         self._layout = layout
@@ -268,7 +270,7 @@ class Joined(LazyColumn):
         return any(map(is_media, self._parts))
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> StepLayout:
         return self._layout
 
     @property
@@ -288,7 +290,7 @@ class Joined(LazyColumn):
             joined = stack_steps([value for piece in pieces for value in piece])
         return _native.gather(joined, order.argsort())
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[FileSpan]:
         return [span for part in self._parts for span in spans_of(part)]
 
     def find(self, step: int) -> tuple[Column, int]:

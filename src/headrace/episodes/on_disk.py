@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from headrace.cache.disk_file import MappedFile
-from headrace.cache.disk_values import Reader, Writer, plain_dtype, register
+from headrace.cache.disk_values import ValueReader, ValueWriter, plain_dtype, register
 from headrace.data.keys import Positions
 from headrace.episodes import columns as lazy
-from headrace.episodes.columns import Array, Column, Joined, Layout, LazyColumn, Selected
+from headrace.episodes.columns import Array, Column, Joined, LazyColumn, Selected, StepLayout
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import schema_of
 from headrace.episodes.file_columns import FilledColumn, each_step_once
@@ -23,19 +23,19 @@ from headrace.formats.media.images import decode_image
 from headrace.formats.media.opencv_images import decode_as_opencv
 from headrace.formats.media.video import read_frames
 from headrace.formats.tfds.schema import MAX_VALUE_BYTES
-from headrace.storage import FileRef, Handle, Stamp
+from headrace.storage import FileHandle, FileRef, Stamp
 from headrace.support.errors import DataError
 
 _COPY_BYTES = 1 << 24
 _RAW = "raw"
 
 
-def _take_apart(episode: Episode, writer: Writer) -> list[Any]:
+def _take_apart(episode: Episode, writer: ValueWriter) -> list[Any]:
     columns = [_of_column(column, writer) for column in episode._columns]
     return [episode._schema.names, len(episode), writer.plain(episode.meta), columns]
 
 
-def _of_column(column: Column, writer: Writer) -> Any:
+def _of_column(column: Column, writer: ValueWriter) -> Any:
     """An array; or for media its layout, and a description of each stretch that has one source."""
     if not lazy.is_media(column):
         return writer.plain(lazy.whole(column))
@@ -60,10 +60,10 @@ def _stretches(column: Column, steps: Positions) -> Iterator[tuple[Column, Posit
         yield column, steps
 
 
-def _of_stretch(column: Column, steps: Positions, writer: Writer) -> Any:
+def _of_stretch(column: Column, steps: Positions, writer: ValueWriter) -> Any:
     if not isinstance(column, LazyColumn) or not column.is_media:
         return writer.plain(lazy.take(column, steps))
-    if isinstance(column, Video | _Video):
+    if isinstance(column, Video | _CachedVideo):
         file, times, tolerance, earliest, depth = column.frames_at(steps)
         where = [_embedded(file, writer), writer.plain(np.array(times)), tolerance, earliest]
         return ["video", _of_layout(column), *where, *(depth or ())]
@@ -78,7 +78,7 @@ def _of_stretch(column: Column, steps: Positions, writer: Writer) -> Any:
     return [encoding, _of_layout(column), writer.plain(extents)]
 
 
-def _embedded(file: FileRef, writer: Writer) -> tuple[int, int]:
+def _embedded(file: FileRef, writer: ValueWriter) -> tuple[int, int]:
     """All of the file, since frames depend on others and episodes share files."""
     stamp = file.stamp()
     if (file, stamp) not in writer.shared:
@@ -92,7 +92,7 @@ def _embedded(file: FileRef, writer: Writer) -> tuple[int, int]:
     return span
 
 
-def _put_together(parts: list[Any], reader: Reader) -> Episode:
+def _put_together(parts: list[Any], reader: ValueReader) -> Episode:
     names, length, meta, described = parts
     columns = [_column(each, reader.file) for each in described]
     if len(columns) != len(names) or any(len(column) != length for column in columns):
@@ -106,13 +106,13 @@ def _column(described: Any, file: MappedFile) -> Column:
     layout = _layout(*described[0])
     parts = [_stretch(each, file) for each in described[1]]
     if not parts:
-        return _Files(file, _RAW, layout, np.empty((0, 2), np.int64))
+        return _CachedFiles(file, _RAW, layout, np.empty((0, 2), np.int64))
     is_whole = len(parts) == 1 and lazy.is_media(parts[0]) and lazy.layout_of(parts[0]) == layout
     return parts[0] if is_whole else Joined(parts, layout)
 
 
-def _layout(dtype: str, shape: list[int | None]) -> Layout:
-    return Layout(np.dtype(object) if dtype == "|O" else plain_dtype(dtype), tuple(shape))
+def _layout(dtype: str, shape: list[int | None]) -> StepLayout:
+    return StepLayout(np.dtype(object) if dtype == "|O" else plain_dtype(dtype), tuple(shape))
 
 
 def _stretch(described: Any, file: MappedFile) -> Column:
@@ -120,18 +120,18 @@ def _stretch(described: Any, file: MappedFile) -> Column:
         return described
     kind, layout, *where = described
     if kind == "values":
-        return _Values(_layout(*layout), *where)
+        return _CachedValues(_layout(*layout), *where)
     if kind == "video":
-        return _Video(_layout(*layout), _Embedded(file, *where[0]), *where[1:])
-    return _Files(file, kind, _layout(*layout), *where)
+        return _CachedVideo(_layout(*layout), _Embedded(file, *where[0]), *where[1:])
+    return _CachedFiles(file, kind, _layout(*layout), *where)
 
 
-class _Media(FilledColumn):
+class _CachedMedia(FilledColumn):
     __slots__ = ("_layout", "_steps")
 
     is_media = True
 
-    def __init__(self, layout: Layout, steps: Array) -> None:
+    def __init__(self, layout: StepLayout, steps: Array) -> None:
         self._layout = layout
         self._steps = steps
 
@@ -139,7 +139,7 @@ class _Media(FilledColumn):
         return len(self._steps)
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> StepLayout:
         return self._layout
 
     def take(self, steps: Positions) -> Array:
@@ -148,7 +148,7 @@ class _Media(FilledColumn):
         return super().take(steps)
 
 
-class _Values(_Media):
+class _CachedValues(_CachedMedia):
     """Media of no fixed shape that had no file for each step."""
 
     __slots__ = ()
@@ -159,12 +159,12 @@ class _Values(_Media):
         return lazy.stack_steps(list(taken)) if is_ragged else taken
 
 
-class _Files(_Media):
+class _CachedFiles(_CachedMedia):
     """For each step, the offset and size of its file."""
 
     __slots__ = ("_file", "_kind")
 
-    def __init__(self, file: MappedFile, kind: str, layout: Layout, extents: Array) -> None:
+    def __init__(self, file: MappedFile, kind: str, layout: StepLayout, extents: Array) -> None:
         super().__init__(layout, extents)
         self._file = file
         self._kind = kind
@@ -208,14 +208,14 @@ class _Files(_Media):
             ) from error
 
 
-class _Video(_Media):
+class _CachedVideo(_CachedMedia):
     """For each step, its frame's time."""
 
     __slots__ = ("_file", "_timing")
 
     def __init__(
         self,
-        layout: Layout,
+        layout: StepLayout,
         file: FileRef,
         times: Array,
         tolerance: float,
@@ -259,11 +259,11 @@ class _Embedded(FileRef):
     def find(self) -> Stamp:
         return Stamp(self._size, 0)
 
-    def open(self, stamp: Stamp | None = None) -> Handle:
+    def open(self, stamp: Stamp | None = None) -> FileHandle:
         return _InMemory(self, self._file, self._offset)
 
 
-class _InMemory(Handle):
+class _InMemory(FileHandle):
     __slots__ = ("_file", "_start")
 
     def __init__(self, ref: FileRef, file: MappedFile, start: int) -> None:

@@ -14,9 +14,9 @@ from headrace.data.keys import Positions
 from headrace.episodes.columns import (
     Array,
     Column,
-    Layout,
     LazyColumn,
     LazyMeta,
+    StepLayout,
     frozen,
     stack_steps,
 )
@@ -25,15 +25,15 @@ from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import schema_of
 from headrace.formats._jpeg import Frames
 from headrace.formats.tfds.directory import Directory
-from headrace.formats.tfds.fields import Features, Field, Tree, common_length
+from headrace.formats.tfds.fields import DictDecoder, Features, TfdsField, common_length
 from headrace.formats.tfds.index import FAULTY, ShardIndex
 from headrace.formats.tfds.schema import Leaf
-from headrace.formats.tfds.shards import Record, Shard
+from headrace.formats.tfds.shards import TfdsRecord, TfdsShard
 from headrace.formats.tfds.source import SplitNode, checked_features
-from headrace.formats.tfds.values import Images
+from headrace.formats.tfds.values import ImageValues
 from headrace.graph.node import Node
 from headrace.graph.traits import Traits
-from headrace.storage import Span, StorageOptions
+from headrace.storage import FileSpan, StorageOptions
 from headrace.support.errors import DataError
 from headrace.support.tags import SOURCE, tagged
 
@@ -82,7 +82,9 @@ class _Form:
     def __init__(self, features: Features) -> None:
         self.features = features
         self._fields = [field for field in features.fields if field.leaf.names[0] == STEPS]
-        self.meta = Tree([field for field in features.fields if field.leaf.names[0] != STEPS])
+        self.meta = DictDecoder(
+            [field for field in features.fields if field.leaf.names[0] != STEPS]
+        )
         self.schema = schema_of(tuple(field.leaf.names[1:] for field in self._fields))
         self.columns = [_Described(self, n, field) for n, field in enumerate(self._fields)]
         self.numbers = tuple(range(len(self.columns)))
@@ -90,7 +92,7 @@ class _Form:
     def __reduce__(self) -> tuple[Any, ...]:
         return _form_of, (self.features,)
 
-    def length(self, record: Record) -> int:
+    def length(self, record: TfdsRecord) -> int:
         self.meta.lengths(record)
         return common_length(self._fields, record, _path_in_step)
 
@@ -100,20 +102,20 @@ def _form_of(features: Features) -> _Form:
     return _Form(features)
 
 
-def _path_in_step(field: Field) -> str:
+def _path_in_step(field: TfdsField) -> str:
     return field.path.removeprefix(f"{STEPS}/")
 
 
 class _Described:
     """What a column is in every episode."""
 
-    def __init__(self, form: _Form, number: int, field: Field) -> None:
+    def __init__(self, form: _Form, number: int, field: TfdsField) -> None:
         self.form, self.number, self.field, self.values = form, number, field, field.values
         self.is_flat = not field.inner_levels
         """Whether a step has one item, and not a sequence of them."""
-        self.layout = Layout(self.values.dtype, field.inner_levels + self.values.shape)
+        self.layout = StepLayout(self.values.dtype, field.inner_levels + self.values.shape)
         if field.inner_levels[1:] and None in (*field.inner_levels[1:], *self.values.shape):
-            self.layout = Layout(np.dtype(object), ())  # a step's value is a list
+            self.layout = StepLayout(np.dtype(object), ())  # a step's value is a list
 
 
 @tagged(
@@ -129,14 +131,14 @@ class Rlds(SplitNode):
     def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
         return permute(self)
 
-    def element(self, shard: Shard, index: ShardIndex, number: int) -> Episode:
+    def element(self, shard: TfdsShard, index: ShardIndex, number: int) -> Episode:
         form, length, offset = self._form, index.lengths.item(number), index.offsets.item(number)
         if length == FAULTY:
             whole = form.features.record(shard, number, offset, index.offsets.item(number + 1))
             length, table = form.length(whole), whole.table
         else:
             table = index.tables[index.bounds.item(number) : index.bounds.item(number + 1)]
-        stored = _StoredEpisode(form, Record(shard, number, offset, table), length)
+        stored = _StoredEpisode(form, TfdsRecord(shard, number, offset, table), length)
         return assembled(form.schema, Deferred(stored, form.numbers), length, stored)
 
 
@@ -144,7 +146,7 @@ class Rlds(SplitNode):
 class _StoredEpisode(LazyMeta):
     __slots__ = ("_form", "_length", "_record")
 
-    def __init__(self, form: _Form, record: Record, length: int) -> None:
+    def __init__(self, form: _Form, record: TfdsRecord, length: int) -> None:
         self._form = form
         self._record = record
         self._length = length
@@ -156,14 +158,14 @@ class _StoredEpisode(LazyMeta):
         return self._form.meta.decode(self._record)
 
     def column(self, number: int) -> Column:
-        return _Stored(self._form.columns[number], self._record, self._length)
+        return _RldsColumn(self._form.columns[number], self._record, self._length)
 
 
 @tagged("episodes.rlds._Stored")
-class _Stored(LazyColumn):
+class _RldsColumn(LazyColumn):
     __slots__ = ("_described", "_length", "_record")
 
-    def __init__(self, described: _Described, record: Record, length: int) -> None:
+    def __init__(self, described: _Described, record: TfdsRecord, length: int) -> None:
         self._described = described
         self._record = record
         self._length = length
@@ -179,7 +181,7 @@ class _Stored(LazyColumn):
         return self._described.values.is_media
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> StepLayout:
         return self._described.layout
 
     def take(self, steps: Positions) -> Array:
@@ -198,7 +200,7 @@ class _Stored(LazyColumn):
             raise self.blamed(error, steps.tolist()) from None
 
     @classmethod
-    def take_each_into(cls, columns: list[_Stored], steps: Positions, out: Array) -> None:
+    def take_each_into(cls, columns: list[_RldsColumn], steps: Positions, out: Array) -> None:
         first = columns[0]._described
         if first.is_flat and out.size and all(each._described is first for each in columns):
             return first.values.fill_each([each._record for each in columns], steps, out)
@@ -214,7 +216,7 @@ class _Stored(LazyColumn):
 
     def in_order(self) -> _FramesInOrder | None:
         values = self._described.values
-        if self._described.is_flat and isinstance(values, Images):
+        if self._described.is_flat and isinstance(values, ImageValues):
             return _FramesInOrder(self, values, self._record)
         return None
 
@@ -222,7 +224,7 @@ class _Stored(LazyColumn):
     def encoding(self) -> str | None:
         if not (self._described.is_flat and self.is_media):
             return None
-        return "image" if isinstance(self._described.values, Images) else "sound"
+        return "image" if isinstance(self._described.values, ImageValues) else "sound"
 
     def encoded(self, step: int) -> bytes:
         if not (self._described.is_flat and self.is_media):
@@ -232,7 +234,7 @@ class _Stored(LazyColumn):
         except DataError as error:
             raise self.blamed(error, [step]) from None
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[FileSpan]:
         field, record = self._described.field, self._record
         keys = range(field.values.key, field.values.key + len(field.keys))
         return (
@@ -244,14 +246,14 @@ class _Stored(LazyColumn):
         return field.blame(self._record, error, _path_in_step(field), steps, self._length)
 
 
-def _stored(form: _Form, number: int, record: Record, length: int) -> _Stored:
-    return _Stored(form.columns[number], record, length)
+def _stored(form: _Form, number: int, record: TfdsRecord, length: int) -> _RldsColumn:
+    return _RldsColumn(form.columns[number], record, length)
 
 
 class _FramesInOrder(Frames):
     """Reads several frames at once, and decodes each when its step comes."""
 
-    def __init__(self, column: _Stored, images: Images, record: Record) -> None:
+    def __init__(self, column: _RldsColumn, images: ImageValues, record: TfdsRecord) -> None:
         super().__init__(images.shape if images.is_plain else (0, 0, 0))
         self._column, self._images, self._record = column, images, record
 

@@ -20,7 +20,7 @@ from headrace.data.exact_arrays import has_mask
 from headrace.episodes.episode import Episode
 from headrace.episodes.fields import unknown_path
 from headrace.episodes.media import Media
-from headrace.episodes.summaries import Array, Summary
+from headrace.episodes.summaries import Array, RunningSummary
 from headrace.support.arguments import type_name
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
@@ -275,7 +275,7 @@ def statistics(
     data = source([dataset] if isinstance(dataset, Episode) else dataset)
     if data._node.output.endless:
         raise ValueError("statistics expected data with an end. Compute them before repeat().")
-    summaries: dict[str, Summary] = {}
+    summaries: dict[str, RunningSummary] = {}
     with data.map(functools.partial(_observations, wanted)).prefetch(workers=workers) as loader:
         for number, observations in enumerate(loader):
             if observations and summaries and observations.keys() != summaries.keys():
@@ -284,7 +284,9 @@ def statistics(
                     f"{number} has {', '.join(observations)}. Name those that all have."
                 )
             for path, rows in observations.items():
-                summary = summaries.get(path) or summaries.setdefault(path, Summary(rows.shape[1:]))
+                summary = summaries.get(path) or summaries.setdefault(
+                    path, RunningSummary(rows.shape[1:])
+                )
                 if rows.shape[1:] != summary.shape:
                     raise DataError(
                         f"Expected one shape in {path!r}, but got {summary.shape} and, in element "
@@ -330,7 +332,7 @@ def _observations(paths: list[str], element: Any) -> dict[str, Array]:
     return found
 
 
-def _finished(summary: Summary) -> FieldStatistics:
+def _finished(summary: RunningSummary) -> FieldStatistics:
     std, table, rank_error = summary.finish()
     return FieldStatistics(
         count=summary.count,

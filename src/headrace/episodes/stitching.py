@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.episodes.columns import Column, Joined, Layout, LazyMeta, layout_of
+from headrace.episodes.columns import Column, Joined, LazyMeta, StepLayout, layout_of
 from headrace.episodes.episode import SEGMENT, SEGMENT_STEP, Episode, assembled
 from headrace.episodes.fields import schema_of
 from headrace.support.arguments import type_name
@@ -87,7 +87,7 @@ def _joined(path: str, parts: list[tuple[int, Episode]]) -> Column:
                 f"stitch expected {path!r} to be alike in all, but it is {layout} in input "
                 f"{parts[0][0]} and {other} in input {number}. Convert it with replace first."
             )
-        layout = Layout(layout.dtype, tuple(a if a == b else None for a, b in sizes))
+        layout = StepLayout(layout.dtype, tuple(a if a == b else None for a, b in sizes))
     return Joined(columns, layout) if len(columns) > 1 else columns[0]
 
 

@@ -15,7 +15,7 @@ _VALUES_PER_LEVEL = 4_000_000
 _FEWEST_ROWS, _MOST_ROWS = 4096, 131_072
 
 
-class Summary:
+class RunningSummary:
     """Sorted runs of rows are halved as they fill, each row then standing for twice as many.
 
     Halving a run whose rows weigh `w` moves any rank by at most `w`, which gives the error bound.

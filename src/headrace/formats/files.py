@@ -23,11 +23,11 @@ def files(paths: Paths, *, storage_options: StorageOptions = None) -> Indexed[st
     >>> [Path(path).name for path in hr.files("*.jpg")]
     ['a.jpg', 'b.jpg']
     """
-    return Indexed(_Files(resolve(paths, storage_options)))
+    return Indexed(_FilePaths(resolve(paths, storage_options)))
 
 
 @tagged("formats.files._Files")
-class _Files(Items):
+class _FilePaths(Items):
     def __init__(self, refs: list[FileRef]) -> None:
         super().__init__("files", [ref.address for ref in refs])
         self._remote = [ref for ref in refs if ref.remote]

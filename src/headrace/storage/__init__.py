@@ -7,7 +7,7 @@ A `FileRef` is small, hashable and picklable. `str(ref)` has no credentials, so 
 states and cache keys use; `file_sizes(refs)` is what a source's `size()` returns. `ref.stamp()` is
 the file's size and version. A remote file's is fixed when it is resolved, and costs no request.
 
-    with ref.open(stamp) as file:                # a Handle. Without a stamp: the version of now
+    with ref.open(stamp) as file:                # a FileHandle. Without a stamp: the version of now
         file.read(offset, count)                 # short only at the end of the file
         file.read_ranges([(offset, count), ...]) # remote ones are fetched at once
         file.read_ahead(start, stop)             # a promise to read this span in order
@@ -29,15 +29,15 @@ asks something small of many files at a time.
 
 from headrace.storage.compression import compression_of, contents
 from headrace.storage.patterns import Paths, locate, resolve, stamp_all
-from headrace.storage.refs import FileRef, Handle, Stamp, advice, file_sizes
-from headrace.storage.remote import Span, holding
+from headrace.storage.refs import FileHandle, FileRef, Stamp, advice, file_sizes
+from headrace.storage.remote import FileSpan, holding
 from headrace.storage.stores import StorageOptions, Unreachable, for_each
 
 __all__ = [
+    "FileHandle",
     "FileRef",
-    "Handle",
+    "FileSpan",
     "Paths",
-    "Span",
     "Stamp",
     "StorageOptions",
     "Unreachable",

@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from headrace.storage.refs import Handle
+from headrace.storage.refs import FileHandle
 from headrace.storage.signatures import likely_format
 from headrace.support.errors import DataError
 from headrace.support.extras import require
@@ -47,7 +47,7 @@ def compression_of(head: bytes) -> str | None:
     return "ZLIB" if len(head) > 2 and not likely_format(head) else None
 
 
-def contents(file: Handle) -> io.BufferedReader:
+def contents(file: FileHandle) -> io.BufferedReader:
     """All of a file in order, decompressed if need be. A fault is raised after what precedes it."""
     compression = compression_of(file.head())
     if compression is None:
@@ -57,7 +57,7 @@ def contents(file: Handle) -> io.BufferedReader:
 
 
 class _Inflated(io.RawIOBase):
-    def __init__(self, file: Handle, compression: str) -> None:
+    def __init__(self, file: FileHandle, compression: str) -> None:
         self._file = file
         self._inflater = Inflater(file.read, compression)
 

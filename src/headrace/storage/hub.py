@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from headrace.storage.refs import Stamp
 from headrace.storage.servers import SILENT_SECONDS, size_in_range
-from headrace.storage.stores import Modified, Store, stamp_from
+from headrace.storage.stores import Modified, RemoteStore, stamp_from
 from headrace.support.bounded_cache import BoundedCache
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ def _kept(cache: BoundedCache[T], key: Hashable, ask: Callable[[], T]) -> T:
         return cache.get(key, ask)
 
 
-class HubStore(Store):
+class HubStore(RemoteStore):
     def _stamp(self, key: str) -> Stamp | None:
         return self._stamp_at(key, None)
 

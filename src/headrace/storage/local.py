@@ -7,7 +7,7 @@ import threading
 import weakref
 from typing import Any
 
-from headrace.storage.refs import FileRef, Handle, Stamp, changed
+from headrace.storage.refs import FileHandle, FileRef, Stamp, changed
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 
@@ -57,7 +57,7 @@ class LocalRef(FileRef):
         return LocalFile(self, stamp)
 
 
-class LocalFile(Handle):
+class LocalFile(FileHandle):
     __slots__ = ("descriptor",)
 
     def __init__(self, ref: LocalRef, stamp: Stamp | None) -> None:

@@ -17,8 +17,8 @@ from headrace.storage.remote import RemoteRef
 from headrace.storage.servers import HttpStore, S3Store
 from headrace.storage.stores import (
     REQUESTS_AT_ONCE,
+    RemoteStore,
     StorageOptions,
-    Store,
     for_each,
     in_background,
     without_secrets,
@@ -83,16 +83,16 @@ def _as_text(pattern: object) -> str:
     return os.path.expanduser(text)  # noqa: PTH111 (Path's raises for a name such as "~old")
 
 
-def _store_for(url: str, options: dict[str, Any]) -> Store:
+def _store_for(url: str, options: dict[str, Any]) -> RemoteStore:
     protocol = "" if "::" in url else url.partition("://")[0]
-    return _STORES.get(protocol, Store)(url, options)
+    return _STORES.get(protocol, RemoteStore)(url, options)
 
 
 def _remote_matches(urls: list[str], options: dict[str, Any]) -> list[list[FileRef]]:
     """Names are asked after many at a time, and a vast range ends at its first missing file."""
     found: list[dict[FileRef, None]] = [{} for _ in urls]
     members = ((i, member) for i, url in enumerate(urls) for member in _expand_braces(url))
-    stores: dict[str, Store] = {}
+    stores: dict[str, RemoteStore] = {}
     while some := list(islice(members, 4 * REQUESTS_AT_ONCE)):
         places = [_place_of(member, options, stores) for _, member in some]
         asked = [in_background(_files_at, *place) for place in places]
@@ -116,7 +116,9 @@ def stamp_all(refs: Sequence[FileRef]) -> list[Stamp | None]:
     return for_each(lambda ref: ref.find(), refs)
 
 
-def _place_of(url: str, options: dict[str, Any], stores: dict[str, Store]) -> tuple[Store, str]:
+def _place_of(
+    url: str, options: dict[str, Any], stores: dict[str, RemoteStore]
+) -> tuple[RemoteStore, str]:
     """The files of one folder share a store, and so its options travel once."""
     folder, _, name = url.rpartition("/")
     if "::" in url or "?" in url or not name or folder.endswith("/"):
@@ -136,7 +138,7 @@ def _is_numbered(pattern: str) -> bool:
     return any(first for first, _, _ in _BRACES.findall(pattern))
 
 
-def _files_at(store: Store, key: str) -> list[RemoteRef]:
+def _files_at(store: RemoteStore, key: str) -> list[RemoteRef]:
     if "*" not in key.partition("?")[0] and (stamp := store.stamp(key)):
         return [RemoteRef(store, key, stamp)]
     if not _has_wildcard(key):
@@ -149,7 +151,7 @@ def _files_at(store: Store, key: str) -> list[RemoteRef]:
     ]
 
 
-def _no_remote_match(pattern: str, member: str, store: Store, key: str) -> OSError:
+def _no_remote_match(pattern: str, member: str, store: RemoteStore, key: str) -> OSError:
     shown, whole = without_secrets(member), without_secrets(pattern)
     is_web = isinstance(store, HttpStore)
     if not is_web and not _has_wildcard(key) and store.entries(key):

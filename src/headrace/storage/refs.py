@@ -70,11 +70,11 @@ class FileRef:
         """For each name in this folder, whether that is a folder. Empty if it cannot be listed."""
         raise NotImplementedError
 
-    def open(self, stamp: Stamp | None = None) -> Handle:
+    def open(self, stamp: Stamp | None = None) -> FileHandle:
         raise NotImplementedError
 
 
-class Handle:
+class FileHandle:
     """One version of a file, open for reading at any offset. Threads may share it."""
 
     __slots__ = ("path", "ref", "stamp")
@@ -144,7 +144,7 @@ class Handle:
 
 
 class _Positioned(io.RawIOBase):
-    def __init__(self, file: Handle, start: int, stop: int) -> None:
+    def __init__(self, file: FileHandle, start: int, stop: int) -> None:
         self._file = file
         self._position = start
         self._stop = stop

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from typing import Any, NamedTuple
 
-from headrace.storage.refs import FileRef, Handle, Stamp, changed
-from headrace.storage.stores import Store, in_background, without_secrets
+from headrace.storage.refs import FileHandle, FileRef, Stamp, changed
+from headrace.storage.stores import RemoteStore, in_background, without_secrets
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
@@ -35,7 +35,7 @@ class RemoteRef(FileRef):
 
     remote = True
 
-    def __init__(self, store: Store, key: str, stamp: Stamp | None = None) -> None:
+    def __init__(self, store: RemoteStore, key: str, stamp: Stamp | None = None) -> None:
         self.store = store
         self.key = key
         """The path within the file system."""
@@ -69,7 +69,7 @@ class RemoteRef(FileRef):
         return RemoteFile(self, stamp or self.stamp())
 
 
-class Span(NamedTuple):
+class FileSpan(NamedTuple):
     ref: FileRef
     stamp: Stamp
     start: int
@@ -90,7 +90,7 @@ _headers: BoundedCache[list[_Fetched]] = BoundedCache(
 )
 
 
-class RemoteFile(Handle):
+class RemoteFile(FileHandle):
     """Each fetch checks the version, so there is nothing left for `check_unchanged`.
 
     Outside a span promised by `read_ahead`, small reads are rounded up, and by more the longer they
@@ -142,7 +142,7 @@ class RemoteFile(Handle):
 
     def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
         ranges = list(ranges)
-        spans = [Span(self.ref, self.stamp, offset, offset + count) for offset, count in ranges]
+        spans = [FileSpan(self.ref, self.stamp, offset, offset + count) for offset, count in ranges]
         with holding(spans):
             return [self.read(offset, count) for offset, count in ranges]
 
@@ -207,7 +207,7 @@ class RemoteFile(Handle):
 
 
 @contextlib.contextmanager
-def holding(spans: Iterable[Span]) -> Iterator[None]:
+def holding(spans: Iterable[FileSpan]) -> Iterator[None]:
     """Starts to fetch the remote ones in large pieces, from which any handle reads meanwhile."""
     by_file: dict[tuple[FileRef, Stamp], list[tuple[int, int]]] = {}
     for ref, stamp, start, stop in spans:
@@ -238,7 +238,7 @@ def _in_pieces(ranges: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
         yield from ((at, min(at + PIECE_BYTES, stop)) for at in range(start, stop, PIECE_BYTES))
 
 
-class _Held:
+class _HeldPieces:
     """For each version of a file, the pieces of each `holding` in this process."""
 
     def __init__(self) -> None:
@@ -270,5 +270,5 @@ class _Held:
 
 
 _START = operator.itemgetter(0)
-_held = _Held()
+_held = _HeldPieces()
 os.register_at_fork(after_in_child=_held.clear)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 from headrace.storage.refs import Stamp
-from headrace.storage.stores import Modified, Store, Unreachable, version_of
+from headrace.storage.stores import Modified, RemoteStore, Unreachable, version_of
 from headrace.support.bounded_cache import BoundedCache
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ class _WholeFile:
 _whole_files: BoundedCache[_WholeFile] = BoundedCache(_WHOLE_FILES_KEPT)
 
 
-class HttpStore(Store):
+class HttpStore(RemoteStore):
     def url_of(self, key: str) -> str:
         return key
 
@@ -113,7 +113,7 @@ class HttpStore(Store):
         return stamp, _whole_files.put((self, key, stamp), whole).read(start, stop)
 
 
-class S3Store(Store):
+class S3Store(RemoteStore):
     def _fetch(self, key: str, stamp: Stamp, start: int, stop: int) -> bytes:
         try:
             return _finished(self.system, self._get, key, stamp, start, stop)

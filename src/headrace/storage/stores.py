@@ -55,7 +55,7 @@ class Modified(Exception):
         self.size = size
 
 
-class Store:
+class RemoteStore:
     """Travels as its URL and options. Each process makes its own connections."""
 
     def __init__(self, url: str, options: dict[str, Any], token: bytes | None = None) -> None:
@@ -67,7 +67,7 @@ class Store:
         return type(self), (self._url, self._options, self._token)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Store) and other._token == self._token
+        return isinstance(other, RemoteStore) and other._token == self._token
 
     def __hash__(self) -> int:
         return hash(self._token)

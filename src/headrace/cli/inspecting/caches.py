@@ -13,7 +13,7 @@ from typing import Any
 from headrace.api.dataset import Indexed
 from headrace.api.sources import concat
 from headrace.cache.disk_file import VERSION, MappedFile
-from headrace.cache.disk_store import DAMAGE, Store
+from headrace.cache.disk_store import DAMAGE, DiskStore
 from headrace.cache.disk_values import NoEnumeration
 from headrace.cli.inspecting.code import literal
 from headrace.cli.inspecting.episodes import describe_episodes
@@ -34,16 +34,16 @@ def describe_cache(found: Found, summary: Summary, *, verify: bool) -> None:
     first = found.paths if isinstance(found.paths, str) else found.paths[0]
     summary.load = f"dataset = pipeline.cache({literal(str(Path(first).parent))})"
     summary.notes.append("A cache is read through the pipeline that made it.")
-    dataset: Indexed[Any] = Indexed(_Stored(found.refs[0].path))
+    dataset: Indexed[Any] = Indexed(_CacheFile(found.refs[0].path))
     if len(found.refs) > 1:
-        dataset = concat([Indexed(_Stored(ref.path)) for ref in found.refs])
+        dataset = concat([Indexed(_CacheFile(ref.path)) for ref in found.refs])
     if len(dataset) and isinstance(dataset[0], Episode):
         describe_episodes(dataset, summary, verify=verify)
     else:
         read_fields(dataset, summary, verify=verify, knows_length=True)
 
 
-class _Stored(RandomAccess):
+class _CacheFile(RandomAccess):
     """What a file names is never imported, so each class has a stand-in."""
 
     def __init__(self, path: str) -> None:
@@ -56,7 +56,7 @@ class _Stored(RandomAccess):
         try:
             names = json.loads(file.summary())["classes"]
             self._classes = [_container(number, *each) for number, each in enumerate(names)]
-            self._store = Store(file, self._classes)
+            self._store = DiskStore(file, self._classes)
         except DAMAGE as error:
             raise DataError(f"The cache {path} is damaged: {error}. {_REBUILD}") from None
         if not self._store.index_is_sound():

@@ -16,7 +16,7 @@ from headrace.cli.inspecting.rows import describe_rows
 from headrace.cli.inspecting.sniffing import sniff
 from headrace.cli.inspecting.summary import Summary
 from headrace.cli.inspecting.tfds import describe_tfds
-from headrace.cli.outcome import Exit, Outcome, Refusal, message_of
+from headrace.cli.outcome import CommandError, Exit, Outcome, message_of
 from headrace.storage.stores import without_secrets
 from headrace.support.errors import HeadraceError
 
@@ -65,18 +65,18 @@ def inspect(options: argparse.Namespace) -> Outcome:
     try:
         found, others = find(options.paths)
     except ModuleNotFoundError as error:
-        raise Refusal(Exit.MISSING_LIBRARY, str(error)) from None
+        raise CommandError(Exit.MISSING_LIBRARY, str(error)) from None
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError) as error:
-        raise Refusal(Exit.USAGE, message_of(error)) from None
+        raise CommandError(Exit.USAGE, message_of(error)) from None
     except (HeadraceError, OSError) as error:
-        raise Refusal(Exit.FAILED, message_of(error)) from None
+        raise CommandError(Exit.FAILED, message_of(error)) from None
     summaries = [_summary(each, verify=options.verify) for each in found]
     code = Exit.FAILED if any(each.faults for each in summaries) else Exit.OK
     if any(each.missing_library for each in summaries):
         code = Exit.MISSING_LIBRARY
     [first, *more] = summaries
     if not more and first.fault_count == 1 and not (first.fields or first.splits):
-        raise Refusal(code, first.faults[0])
+        raise CommandError(code, first.faults[0])
     lines = showing.in_brief(summaries) if more else showing.in_full(first)
     if others:
         lines += ["", f"Left out {some_of(others)}"]

@@ -14,10 +14,10 @@ import headrace as hr
 from headrace.cli.inspecting.code import load
 from headrace.cli.inspecting.finding import Found
 from headrace.cli.inspecting.reading import EXAMINING_SECONDS, MOST_EXAMINED
-from headrace.cli.inspecting.summary import Field, Summary
-from headrace.cli.inspecting.values import Survey, glimpse, layout
+from headrace.cli.inspecting.summary import FieldSummary, Summary
+from headrace.cli.inspecting.values import FieldSurvey, glimpse, layout
 from headrace.episodes.arrays.layouts import splits_in
-from headrace.episodes.hdf5.files import File
+from headrace.episodes.hdf5.files import Hdf5File
 from headrace.episodes.hdf5.tree import Hdf5Tree
 from headrace.episodes.lerobot.metadata import Metadata
 from headrace.episodes.media import Media
@@ -41,7 +41,7 @@ def describe_hdf5(found: Found, summary: Summary, *, verify: bool) -> None:
     episodes, summary.load = load("hdf5_episodes", found.paths)
     describe_episodes(episodes, summary, verify=verify)
     ref = found.refs[0]
-    with File(ref, ref.stamp()).opened() as opened:
+    with Hdf5File(ref, ref.stamp()).opened() as opened:
         names = splits_in(Hdf5Tree(opened)) if _has_named_episodes(episodes) else []
     for name in names:
         with summary.noting_faults():
@@ -68,7 +68,7 @@ def describe_episodes(episodes: hr.Indexed[hr.Episode], summary: Summary, *, ver
         for path in first.paths:
             with summary.noting_faults():
                 _add_column(first[:1], path, summary)
-        survey = Survey()
+        survey = FieldSurvey()
         # LeRobot's stored statistics would take a hundred lines.
         survey.add({key: value for key, value in first.meta.items() if key != "stats"})
         summary.meta = survey.fields() if first.meta else []
@@ -111,7 +111,7 @@ def _read_whole(episode: hr.Episode, summary: Summary) -> None:
 
 def _add_column(one_step: hr.Episode, path: str, summary: Summary) -> None:
     """The field is listed even if its value cannot be read."""
-    summary.fields.append(field := Field(path, "unknown", (), "cannot be read"))
+    summary.fields.append(field := FieldSummary(path, "unknown", (), "cannot be read"))
     column = one_step[path]
     if isinstance(column, Media):
         field.dtype, field.shape = str(column.dtype), column.shape[1:]

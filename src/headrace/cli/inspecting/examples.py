@@ -9,7 +9,7 @@ import headrace as hr
 from headrace.cli.inspecting.code import call_text, load
 from headrace.cli.inspecting.finding import Found
 from headrace.cli.inspecting.reading import blocks, read, read_fields
-from headrace.cli.inspecting.summary import Field, Shape, Summary
+from headrace.cli.inspecting.summary import FieldSummary, Shape, Summary
 from headrace.cli.inspecting.values import MOST_FIELDS, glimpse, missing_note
 from headrace.data.blocks import Failure
 
@@ -96,12 +96,14 @@ class _Key:
     def is_uniform(self) -> bool:
         return len(self._kinds) < 2 and not (self._is_list and self._sizes)
 
-    def field(self, name: str, records: int) -> Field:
+    def field(self, name: str, records: int) -> FieldSummary:
         names = {"f": "float32", "i": "int64", "O": "str" if self._is_text else "bytes"}
         dtype = " or ".join(names[kind] for kind in sorted(self._kinds)) or "float32"
         shape = self._shape(always=self._present == records)
         notes = ["a feature list" * self._is_list, missing_note(records - self._present, records)]
-        return Field(name, dtype, shape, self._sample(dtype, shape), "; ".join(filter(None, notes)))
+        return FieldSummary(
+            name, dtype, shape, self._sample(dtype, shape), "; ".join(filter(None, notes))
+        )
 
     def _shape(self, *, always: bool) -> Shape:
         """A key that may be missing varies in size, as a default would pass for data."""

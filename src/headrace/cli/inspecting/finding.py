@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headrace.cli.inspecting.sniffing import Sniffed, sniff
-from headrace.cli.outcome import Exit, Refusal
+from headrace.cli.outcome import CommandError, Exit
 from headrace.episodes.zarr.listing import GROUP_FILES, is_store
 from headrace.formats.tfds.directory import FEATURES, INFO
 from headrace.storage import FileRef, locate, resolve
@@ -77,7 +77,9 @@ def find(paths: list[str]) -> tuple[list[Found], list[str]]:
             found.append(Found(_pattern(group), list(map(_ref, group)), sniffed))
     if not found:
         held = f"only {some_of(others)}. Headrace reads {_FORMATS}" if others else "no files"
-        raise Refusal(Exit.UNKNOWN_FORMAT, f"Found no dataset in {', '.join(paths[:3])}: {held}.")
+        raise CommandError(
+            Exit.UNKNOWN_FORMAT, f"Found no dataset in {', '.join(paths[:3])}: {held}."
+        )
     return sorted(found, key=_first_path), others
 
 
@@ -111,7 +113,7 @@ def some_of(files: list[str]) -> str:
 def _literal(path: str) -> str:
     """The sources take a leading ~ for the home folder."""
     if not path:
-        raise Refusal(Exit.USAGE, "The path is empty. Give a file, a folder or a pattern.")
+        raise CommandError(Exit.USAGE, "The path is empty. Give a file, a folder or a pattern.")
     if path.startswith("~"):
         return f"./{path}" if os.path.lexists(path) else os.path.expanduser(path)  # noqa: PTH111
     return path.removeprefix("file://")
@@ -123,7 +125,9 @@ def _ref(path: str) -> FileRef:
 
 def _known(path: str, sniffed: Sniffed) -> Sniffed:
     if sniffed.kind is None:
-        raise Refusal(Exit.UNKNOWN_FORMAT, f"{path} {sniffed.doubt}. Headrace reads {_FORMATS}.")
+        raise CommandError(
+            Exit.UNKNOWN_FORMAT, f"{path} {sniffed.doubt}. Headrace reads {_FORMATS}."
+        )
     return sniffed
 
 
@@ -189,7 +193,7 @@ def _walk(root: str, found: list[Found], files: list[str]) -> None:
         paths = (os.path.join(folder, name) for name in names if name[0] != ".")  # noqa: PTH118
         files += filter(os.path.isfile, paths)
         if len(files) > MOST_FILES:
-            raise Refusal(
+            raise CommandError(
                 Exit.USAGE,
                 f"{root} has over {MOST_FILES:,} files. Give a folder or a pattern in it.",
             )
@@ -218,7 +222,7 @@ def _partitioned_table(file: str) -> str | None:
 
 def _limited(groups: list[list[str]]) -> list[list[str]]:
     if len(groups) > MOST_DATASETS:
-        raise Refusal(
+        raise CommandError(
             Exit.USAGE,
             f"Found {len(groups):,} sets of files, but the limit is {MOST_DATASETS}. Give a folder "
             f"with fewer, such as {Path(groups[-1][0]).parent}, or a pattern in quotes.",

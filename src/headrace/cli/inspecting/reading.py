@@ -9,7 +9,7 @@ from typing import Any
 
 from headrace.api.dataset import Dataset, Indexed
 from headrace.cli.inspecting.summary import MOST_FAULTS, Summary
-from headrace.cli.inspecting.values import MOST_FIELDS, Survey
+from headrace.cli.inspecting.values import MOST_FIELDS, FieldSurvey
 from headrace.data.blocks import Block, Failure
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import Scope, close_iterator
@@ -77,7 +77,7 @@ def read(
 def read_fields(
     dataset: Dataset[Any], summary: Summary, *, verify: bool, knows_length: bool = False
 ) -> None:
-    survey = Survey()
+    survey = FieldSurvey()
     try:
         read(dataset, summary, survey.add, verify=verify, knows_length=knows_length)
     finally:

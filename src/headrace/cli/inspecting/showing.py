@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from headrace.cli.inspecting.summary import Field, Summary
+from headrace.cli.inspecting.summary import FieldSummary, Summary
 from headrace.cli.printing import columns
 from headrace.support.wording import counted, format_bytes, printable
 
@@ -61,7 +61,7 @@ def _facts(summary: Summary) -> list[tuple[str, str]]:
     return facts
 
 
-def _fields(fields: list[Field], unit: str) -> list[str]:
+def _fields(fields: list[FieldSummary], unit: str) -> list[str]:
     rows = [
         (
             printable(each.path, _LONGEST_PATH) or f"(the {unit})",

@@ -18,7 +18,7 @@ from headrace.formats import _records
 from headrace.formats.lines.scanning import marked_layout
 from headrace.formats.records.riegeli import SIGNATURE as RIEGELI
 from headrace.formats.webdataset.tar import is_header
-from headrace.storage import FileRef, Handle, compression_of
+from headrace.storage import FileHandle, FileRef, compression_of
 from headrace.storage.compression import Inflater
 from headrace.storage.signatures import HEAD_BYTES, likely_format
 from headrace.support.errors import DataError
@@ -81,14 +81,14 @@ def _of_contents(ref: FileRef) -> Sniffed:
         return _of_stream(file, compression)._replace(compression=compression)
 
 
-def _is_zipped_store(file: Handle) -> bool:
+def _is_zipped_store(file: FileHandle) -> bool:
     with contextlib.suppress(zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
         names = zipfile.ZipFile(file.seekable()).namelist()
         return any(name.rpartition("/")[2] in GROUP_FILES for name in names)
     return False
 
 
-def _of_stream(file: Handle, compression: str | None) -> Sniffed:
+def _of_stream(file: FileHandle, compression: str | None) -> Sniffed:
     head = _start(file, compression, _HEAD_BYTES)
     if _records.has_header(head):
         return Sniffed("tfrecord")
@@ -107,7 +107,7 @@ def _of_stream(file: Handle, compression: str | None) -> Sniffed:
     return _of_text(text, file.ref.name, is_whole=is_whole)._replace(encoding=encoding)
 
 
-def _start(file: Handle, compression: str | None, count: int) -> bytes:
+def _start(file: FileHandle, compression: str | None, count: int) -> bytes:
     if compression is None:
         return file.read(0, count)
     inflater, head = Inflater(file.read, compression), bytearray()

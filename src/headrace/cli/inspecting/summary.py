@@ -16,7 +16,7 @@ Shape = tuple[int | None, ...]
 
 
 @dataclasses.dataclass
-class Field:
+class FieldSummary:
     path: str
     dtype: str
     shape: Shape
@@ -45,10 +45,10 @@ class Summary:
     splits: dict[str, int] = dataclasses.field(default_factory=dict)
     steps: dict[str, int] | None = None
     details: dict[str, Any] = dataclasses.field(default_factory=dict)
-    fields: list[Field] = dataclasses.field(default_factory=list)
+    fields: list[FieldSummary] = dataclasses.field(default_factory=list)
     """For episodes, of one step."""
 
-    meta: list[Field] = dataclasses.field(default_factory=list)
+    meta: list[FieldSummary] = dataclasses.field(default_factory=list)
     load: str | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
     verified: str | None = None

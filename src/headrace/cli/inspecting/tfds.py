@@ -9,7 +9,7 @@ from headrace.cli.inspecting.code import call_text
 from headrace.cli.inspecting.episodes import note_lengths, note_size
 from headrace.cli.inspecting.finding import Found
 from headrace.cli.inspecting.reading import check_all
-from headrace.cli.inspecting.summary import Field, Summary
+from headrace.cli.inspecting.summary import FieldSummary, Summary
 from headrace.cli.inspecting.values import glimpse, leaves
 from headrace.episodes.rlds import step_leaves
 from headrace.formats.tfds.directory import Directory
@@ -49,12 +49,14 @@ def describe_tfds(found: Found, summary: Summary, *, verify: bool) -> None:
             _add_samples(summary.fields, dataset[0])
 
 
-def _declared(leaf: Leaf, in_step: bool = False) -> Field:
+def _declared(leaf: Leaf, in_step: bool = False) -> FieldSummary:
     dtype = "str" if leaf.dtype == "string" else leaf.dtype
     is_optional = leaf.optional and dtype != "str"  # all text is, as TFDS does not save its flag
     notes = [leaf.storage * (leaf.storage in ("image", "audio")), "optional" * is_optional]
     shape = leaf.levels[in_step:] + leaf.shape
-    return Field("/".join(leaf.names[in_step:]), dtype, shape, note="; ".join(filter(None, notes)))
+    return FieldSummary(
+        "/".join(leaf.names[in_step:]), dtype, shape, note="; ".join(filter(None, notes))
+    )
 
 
 def _sample_rlds(episodes: hr.Indexed[hr.Episode], split: str, summary: Summary) -> None:
@@ -66,7 +68,7 @@ def _sample_rlds(episodes: hr.Indexed[hr.Episode], split: str, summary: Summary)
         _add_samples(summary.meta, first.meta)
 
 
-def _add_samples(fields: list[Field], element: Any) -> None:
+def _add_samples(fields: list[FieldSummary], element: Any) -> None:
     values = dict(leaves(element))
     for field in fields:
         field.sample = glimpse(values[field.path]) if field.path in values else ""

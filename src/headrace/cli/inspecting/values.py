@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.cli.inspecting.summary import Field, Shape
+from headrace.cli.inspecting.summary import FieldSummary, Shape
 from headrace.episodes.episode import Episode
 from headrace.formats.media.image_headers import image_header
 from headrace.formats.media.images import PNG
@@ -40,7 +40,7 @@ def leaves(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, An
         yield from leaves(child, f"{path}/{name}" if depth else str(name), depth + 1)
 
 
-class Survey:
+class FieldSurvey:
     """Merges what many elements say of their fields."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class Survey:
                 self._seen[path] = _Seen()
             self._seen[path].add(value)
 
-    def fields(self) -> list[Field]:
+    def fields(self) -> list[FieldSummary]:
         """Without the dicts that were None in some elements."""
         groups = {path[:at] for path in self._seen for at, char in enumerate(path) if char == "/"}
         return [
@@ -85,10 +85,10 @@ class _Seen:
         if self._sample in (None, "[]"):
             self._sample = glimpse(value)
 
-    def field(self, path: str, count: int) -> Field:
+    def field(self, path: str, count: int) -> FieldSummary:
         note = missing_note(count - self.present, count)
         dtype = " or ".join(self._dtypes) or ("list" if self.present else "None")
-        return Field(path, dtype, common_shape(self._shapes), self._sample or "None", note)
+        return FieldSummary(path, dtype, common_shape(self._shapes), self._sample or "None", note)
 
 
 def missing_note(missing: int, count: int) -> str:

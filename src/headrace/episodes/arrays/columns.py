@@ -9,12 +9,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from headrace.data.keys import Positions
-from headrace.episodes.arrays.fields import Field
-from headrace.episodes.columns import Array, Layout, LazyColumn, frozen
+from headrace.episodes.arrays.fields import ArrayField
+from headrace.episodes.columns import Array, LazyColumn, StepLayout, frozen
 from headrace.episodes.file_columns import FilledColumn, KeptColumn, each_step_once
 from headrace.formats.media.images import decode_image
 from headrace.formats.media.opencv_images import decode_as_opencv
-from headrace.storage import Span
+from headrace.storage import FileSpan
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
@@ -33,7 +33,7 @@ _columns: BoundedCache[Array] = BoundedCache(256_000_000, _weight)
 decoded_chunks: BoundedCache[Array] = BoundedCache(256_000_000, _weight)
 
 
-class Rows(Protocol):
+class ArrayRows(Protocol):
     """Where an episode's rows are. It is small, hashable and picklable."""
 
     @property
@@ -41,10 +41,10 @@ class Rows(Protocol):
 
     def __hash__(self) -> int: ...
 
-    def read(self, field: Field, step: int, out: Array) -> None:
+    def read(self, field: ArrayField, step: int, out: Array) -> None:
         """Fills `out` with consecutive rows as they are stored, or raises a `DataError`."""
 
-    def spans(self, field: Field) -> list[Span]:
+    def spans(self, field: ArrayField) -> list[FileSpan]:
         """As `LazyColumn.spans`."""
 
     def error(self, problem: object, field: str, step: int | None) -> DataError: ...
@@ -71,10 +71,10 @@ def _runs(steps: Positions) -> Iterator[tuple[int, int, int]]:
             place = end
 
 
-class _Column(FilledColumn):
+class _ArrayColumn(FilledColumn):
     __slots__ = ("_field", "_rows")
 
-    def __init__(self, rows: Rows, field: Field) -> None:
+    def __init__(self, rows: ArrayRows, field: ArrayField) -> None:
         self._rows = rows
         self._field = field
 
@@ -82,10 +82,10 @@ class _Column(FilledColumn):
         return self._rows.length
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> StepLayout:
         return self._field.layout
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[FileSpan]:
         return [] if self._field.problem else self._rows.spans(self._field)
 
     def _error(self, problem: object, step: int | None = None) -> DataError:
@@ -107,7 +107,7 @@ class _Column(FilledColumn):
 
 
 @tagged("episodes.hdf5.columns.Values")
-class Values(KeptColumn, _Column):
+class ArrayValues(KeptColumn, _ArrayColumn):
     __slots__ = ()
 
     def whole(self) -> Array:
@@ -115,7 +115,7 @@ class Values(KeptColumn, _Column):
         array = _columns.find(key)
         return _columns.put(key, frozen(self._load())) if array is None else array
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[FileSpan]:
         is_kept = _columns.find((self._rows, self._field.names)) is not None
         return [] if is_kept else super().spans()
 
@@ -137,7 +137,7 @@ class Values(KeptColumn, _Column):
 
 
 @tagged("episodes.hdf5.columns.LargeValues")
-class LargeValues(_Column):
+class LargeArrayValues(_ArrayColumn):
     __slots__ = ()
 
     def take_into(self, steps: Positions, out: Array) -> None:
@@ -146,14 +146,14 @@ class LargeValues(_Column):
 
 
 @tagged("episodes.hdf5.columns.Frames")
-class Frames(LargeValues):
+class ArrayFrames(LargeArrayValues):
     __slots__ = ()
 
     is_media = True
 
 
 @tagged("episodes.hdf5.columns.Images")
-class Images(_Column):
+class ArrayImages(_ArrayColumn):
     __slots__ = ()
 
     is_media = True
@@ -178,10 +178,10 @@ class Images(_Column):
                 raise self._error(error, step) from error
 
 
-def column(rows: Rows, field: Field) -> LazyColumn:
+def column(rows: ArrayRows, field: ArrayField) -> LazyColumn:
     if field.kind in ("image", "opencv image"):
-        return Images(rows, field)
+        return ArrayImages(rows, field)
     if field.kind == "frames":
-        return Frames(rows, field)
+        return ArrayFrames(rows, field)
     is_large = rows.length * field.row_bytes > _LARGE_COLUMN_BYTES
-    return (LargeValues if is_large and field.kind == "numbers" else Values)(rows, field)
+    return (LargeArrayValues if is_large and field.kind == "numbers" else ArrayValues)(rows, field)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from headrace.episodes.arrays.tables import FLAGS, MAX_STEPS
-from headrace.episodes.arrays.tree import Arrays, Tree, listed, rows_of
+from headrace.episodes.arrays.tree import Arrays, ArrayTree, listed, rows_of
 from headrace.episodes.columns import Array
 from headrace.support.errors import DataError
 
@@ -30,7 +30,7 @@ def lists_episodes(name: str) -> bool:
     return bool(re.search(r"(ends|lengths?|lens?)$", name))
 
 
-def listed_ends(tree: Tree, name: str) -> Array:
+def listed_ends(tree: ArrayTree, name: str) -> Array:
     """The row after each episode, from a list of those rows or of the episodes' lengths."""
     array = tree.array(f"/{name}")
     shape = array.shape or ()
@@ -59,7 +59,7 @@ def listed_ends(tree: Tree, name: str) -> Array:
     return ends
 
 
-def marked_ends(tree: Tree, name: str, length: int) -> Array:
+def marked_ends(tree: ArrayTree, name: str, length: int) -> Array:
     """The row after each episode, from an array of flags or of episodes' numbers."""
     array, ends = tree.array(f"/{name}"), [np.empty(0, np.int64)]
     is_start = bool(_STARTS.search(name))
@@ -85,7 +85,7 @@ def _within(name: str, starts: Array, length: int) -> Array:
     return starts.astype(np.int64)
 
 
-def _pieces(tree: Tree, name: str, length: int) -> Iterator[tuple[int, Array]]:
+def _pieces(tree: ArrayTree, name: str, length: int) -> Iterator[tuple[int, Array]]:
     """Each has the first row of the next too, so that a change between them is seen."""
     array = tree.array(f"/{name}")
     dtype = tree.read(array, 0, 0).dtype if array.shape else "one value"
@@ -107,7 +107,9 @@ def bounds_from(ends: list[Array], length: int, max_steps: int | None) -> Array:
     return np.concatenate([*(np.arange(*pair, max_steps) for pair in pairs), [length]])
 
 
-def refuse_other_ends(tree: Tree, arrays: Arrays, bounds: Array, sources: Sequence[str]) -> None:
+def refuse_other_ends(
+    tree: ArrayTree, arrays: Arrays, bounds: Array, sources: Sequence[str]
+) -> None:
     """For a file that has an array which ends episodes elsewhere than `sources` do, at `bounds`."""
     length, telling = int(bounds[-1]), {}
     for name in map("/".join, arrays):
@@ -141,7 +143,7 @@ def refuse_other_ends(tree: Tree, arrays: Arrays, bounds: Array, sources: Sequen
     )
 
 
-def _refuse_side_by_side(tree: Tree, name: str, length: int) -> None:
+def _refuse_side_by_side(tree: ArrayTree, name: str, length: int) -> None:
     array = tree.array(f"/{name}")
     shape: Any = array.shape or ()
     if len(shape) == 2 and shape[0] == length > 1 and shape[1] > 1 and not _STARTS.search(name):
@@ -154,7 +156,7 @@ def _refuse_side_by_side(tree: Tree, name: str, length: int) -> None:
             )
 
 
-def refuse_unmarked_ends(tree: Tree, arrays: Arrays, bounds: Array, flag: str) -> None:
+def refuse_unmarked_ends(tree: ArrayTree, arrays: Arrays, bounds: Array, flag: str) -> None:
     """With only one `flag` of the two, only the observations can show the other's ends."""
     now, after = arrays.get(("observations",)), arrays.get(("next_observations",))
     if now is None or after is None or now.shape != after.shape or rows_of(now) < 2:

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from headrace.episodes.columns import Array, Layout
+from headrace.episodes.columns import Array, StepLayout
 from headrace.episodes.fields import Names
 from headrace.formats.media.image_headers import image_header
 from headrace.support.errors import DataError
@@ -28,11 +28,11 @@ Kind = Literal["numbers", "frames", "text", "ragged", "image", "opencv image"]
 
 
 @tagged("episodes.hdf5.fields.Field")
-class Field(NamedTuple):
+class ArrayField(NamedTuple):
     names: Names
     kind: Kind
-    layout: Layout
-    stored: Layout
+    layout: StepLayout
+    stored: StepLayout
     """Of a row of the array."""
 
     rows: int
@@ -51,18 +51,18 @@ class Field(NamedTuple):
         shape: Any = self.stored.shape
         return int(math.prod(shape) * self.stored.dtype.itemsize)
 
-    def of_objects(self, kind: Kind) -> Field:
+    def of_objects(self, kind: Kind) -> ArrayField:
         return self._replace(kind=kind, layout=_layout(OBJECT, self.stored.shape))
 
 
-_layout = functools.lru_cache(maxsize=1024)(Layout)  # shared, so that an index stays small
+_layout = functools.lru_cache(maxsize=1024)(StepLayout)  # shared, so that an index stays small
 
 
-def plain_field(names: Names, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Field:
+def plain_field(names: Names, dtype: np.dtype[Any], shape: tuple[int, ...]) -> ArrayField:
     """Numbers or frames, for an array of this shape."""
     stored = _layout(dtype, shape[1:])
     is_frame = len(shape) >= 3 and math.prod(shape[1:]) >= FRAME_VALUES and not dtype.hasobject
-    field = Field(names, "frames" if is_frame else "numbers", stored, stored, shape[0])
+    field = ArrayField(names, "frames" if is_frame else "numbers", stored, stored, shape[0])
     if field.row_bytes > MAX_STEP_BYTES:
         raise DataError(
             f"{'/'.join(names)!r} has {field.row_bytes:,} bytes a step, but the limit is "
@@ -72,8 +72,8 @@ def plain_field(names: Names, dtype: np.dtype[Any], shape: tuple[int, ...]) -> F
 
 
 def with_images(
-    field: Field, row: Callable[[int], Any], *, has_byte_strings: bool, from_opencv: bool
-) -> Field:
+    field: ArrayField, row: Callable[[int], Any], *, has_byte_strings: bool, from_opencv: bool
+) -> ArrayField:
     """The field as encoded images, if it is that. One damaged frame must not decide it."""
     dtype, shape = field.stored
     is_padded = dtype == BYTE and len(shape) == 1 and field.row_bytes >= _SMALLEST_IMAGE_BYTES

@@ -12,8 +12,8 @@ import numpy as np
 
 from headrace.episodes.arrays import ends as marks
 from headrace.episodes.arrays import tables
-from headrace.episodes.arrays.tables import ACTIONS, FLAGS, MAX_STEPS, OBSERVATIONS, Table
-from headrace.episodes.arrays.tree import Arrays, Tree, listed, rows_of
+from headrace.episodes.arrays.tables import ACTIONS, FLAGS, MAX_STEPS, OBSERVATIONS, StepTable
+from headrace.episodes.arrays.tree import Arrays, ArrayTree, listed, rows_of
 from headrace.episodes.fields import Names
 from headrace.support.errors import DataError
 
@@ -42,7 +42,7 @@ class EpisodeError(DataError):
     """Its arguments are the problem, and the name of the episode that has it."""
 
 
-def tables_in(tree: Tree, options: Options) -> list[Table]:
+def tables_in(tree: ArrayTree, options: Options) -> list[StepTable]:
     top = tree.names_in("") or []
     if options.groups is not None:
         return _in_groups(tree, _matching(tree, options.groups), options)
@@ -73,7 +73,7 @@ def tables_in(tree: Tree, options: Options) -> list[Table]:
     )
 
 
-def _refuse_episodes_beside_data(tree: Tree, top: list[str]) -> None:
+def _refuse_episodes_beside_data(tree: ArrayTree, top: list[str]) -> None:
     for name in filter(_EPISODE_NAME.fullmatch, top):
         if set(ACTIONS).intersection(tree.names_in(f"/{name}") or ()):
             raise DataError(
@@ -82,12 +82,12 @@ def _refuse_episodes_beside_data(tree: Tree, top: list[str]) -> None:
             )
 
 
-def splits_in(tree: Tree) -> list[str]:
+def splits_in(tree: ArrayTree) -> list[str]:
     """The names of robomimic's lists of episodes."""
     return tree.names_in("/mask") or []
 
 
-def _is_group(tree: Tree, name: str) -> bool:
+def _is_group(tree: ArrayTree, name: str) -> bool:
     return tree.names_in(f"/{name}") is not None
 
 
@@ -96,7 +96,7 @@ def _refuse_option(value: object, option: str, layout: str) -> None:
         raise DataError(f"`{option}` is for {layout}, which this is not. Omit it.")
 
 
-def _beside(tree: Tree, members: list[str]) -> tuple[Names, ...]:
+def _beside(tree: ArrayTree, members: list[str]) -> tuple[Names, ...]:
     """The arrays in these members of the root, which are about all episodes."""
     found: list[Names] = []
     for member in members:
@@ -107,7 +107,9 @@ def _beside(tree: Tree, members: list[str]) -> tuple[Names, ...]:
     return tuple(found)
 
 
-def _in_top_groups(tree: Tree, top: list[str], groups: list[str], options: Options) -> list[Table]:
+def _in_top_groups(
+    tree: ArrayTree, top: list[str], groups: list[str], options: Options
+) -> list[StepTable]:
     beside = _beside(tree, sorted(set(top) - {*groups, "mask"}))
     if stray := [names[1] for names in beside if names[2:] and names[2] in ACTIONS]:
         raise DataError(
@@ -118,7 +120,7 @@ def _in_top_groups(tree: Tree, top: list[str], groups: list[str], options: Optio
     return [table._replace(other=beside + table.other) for table in found]
 
 
-def _matching(tree: Tree, pattern: str) -> list[str]:
+def _matching(tree: ArrayTree, pattern: str) -> list[str]:
     paths = [""]
     for part in pattern.strip("/").split("/"):
         members = [f"{path}/{name}" for path in paths for name in tree.names_in(path) or ()]
@@ -130,7 +132,7 @@ def _matching(tree: Tree, pattern: str) -> list[str]:
     return paths
 
 
-def _in_groups(tree: Tree, paths: list[str], options: Options) -> list[Table]:
+def _in_groups(tree: ArrayTree, paths: list[str], options: Options) -> list[StepTable]:
     _refuse_option(options.max_steps, "max_steps", "a file of episodes that lie end to end")
     parents = {path.rpartition("/")[0] for path in paths}
     start = len(parents.pop()) + 1 if len(parents) == 1 else 1
@@ -153,7 +155,7 @@ def _about(episode: str) -> Iterator[None]:
         raise EpisodeError(str(error), episode) from None
 
 
-def _split(tree: Tree, split: str, names: list[str]) -> list[str]:
+def _split(tree: ArrayTree, split: str, names: list[str]) -> list[str]:
     known = splits_in(tree)
     if split not in known or (mask := tree.array(f"/mask/{split}")) is None:
         raise DataError(f"There is no split {split!r}. Its group 'mask' has {listed(known)}.")
@@ -166,7 +168,7 @@ def _split(tree: Tree, split: str, names: list[str]) -> list[str]:
     return chosen
 
 
-def _constants(tree: Tree, paths: list[str]) -> set[Names]:
+def _constants(tree: ArrayTree, paths: list[str]) -> set[Names]:
     by_length: dict[int | None, Arrays] = {}
     for path in paths[:_GROUPS_COMPARED]:
         try:
@@ -179,7 +181,7 @@ def _constants(tree: Tree, paths: list[str]) -> set[Names]:
     return set()
 
 
-def _episode(tree: Tree, path: str, options: Options, constants: set[Names]) -> Table:
+def _episode(tree: ArrayTree, path: str, options: Options, constants: set[Names]) -> StepTable:
     if tree.names_in(path) is None:
         raise DataError(
             "Expected each member of 'data' to be a group, or else an array 'meta/episode_ends' "
@@ -204,7 +206,7 @@ def _episode(tree: Tree, path: str, options: Options, constants: set[Names]) -> 
     return _table(tree, path, arrays, length, options, constants, is_known=is_robomimic)
 
 
-def _num_samples(tree: Tree, path: str) -> int | None:
+def _num_samples(tree: ArrayTree, path: str) -> int | None:
     if (counted := tree.attribute(path, "num_samples")) is None:
         return None
     length = np.asarray(counted).item() if np.size(counted) == 1 else counted
@@ -213,7 +215,7 @@ def _num_samples(tree: Tree, path: str) -> int | None:
     return int(length)
 
 
-def _single(tree: Tree, options: Options) -> Table:
+def _single(tree: ArrayTree, options: Options) -> StepTable:
     _refuse_option(options.split, "split", "a file with a group for each episode")
     _refuse_option(options.max_steps, "max_steps", "a file of episodes that lie end to end")
     arrays = tree.arrays_under("")
@@ -229,7 +231,7 @@ def _single(tree: Tree, options: Options) -> Table:
     return table
 
 
-def _is_from_opencv(tree: Tree, arrays: Arrays) -> bool:
+def _is_from_opencv(tree: ArrayTree, arrays: Arrays) -> bool:
     """ALOHA and RoboTwin give OpenCV their RGB frames, which it takes for BGR."""
     is_robotwin = ("action",) not in arrays and _is_group(tree, "joint_action")
     compress = tree.attribute("", "compress")
@@ -238,7 +240,7 @@ def _is_from_opencv(tree: Tree, arrays: Arrays) -> bool:
 
 
 def _table(
-    tree: Tree,
+    tree: ArrayTree,
     group: str,
     arrays: Arrays,
     length: int,
@@ -246,7 +248,7 @@ def _table(
     constants: set[Names],
     *,
     is_known: bool,
-) -> Table:
+) -> StepTable:
     """In the known layouts of robomimic and ALOHA, an array of another length is metadata."""
     longer = tables.longer_arrays(arrays, length, by_any_name=options.final_step or not is_known)
     if options.final_step and not longer - constants:
@@ -266,7 +268,7 @@ def _table(
     )
 
 
-def _flat(tree: Tree, sources: Sequence[str], options: Options) -> Table:
+def _flat(tree: ArrayTree, sources: Sequence[str], options: Options) -> StepTable:
     """`sources` are the arrays that tell where episodes end."""
     _refuse_option(options.split, "split", "a file with a group for each episode")
     _refuse_option(options.final_step, "final_step", "a file or a group that is one episode")
@@ -299,7 +301,7 @@ def _flat(tree: Tree, sources: Sequence[str], options: Options) -> Table:
     return table._replace(other=(*table.other, *beside), bounds=bounds, is_flat=True)
 
 
-def _path_of_ends(tree: Tree, group: str, name: str) -> str:
+def _path_of_ends(tree: ArrayTree, group: str, name: str) -> str:
     """From the root. A column may be named by its own path too."""
     for path in (f"/{name}", f"{group}/{name}"):
         if tree.array(path) is not None:

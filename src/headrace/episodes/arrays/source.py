@@ -10,9 +10,9 @@ import numpy as np
 from headrace.data.blocks import Block, Rows, raising
 from headrace.data.keys import Positions, source_keys
 from headrace.episodes.arrays import columns
-from headrace.episodes.arrays.fields import Field
+from headrace.episodes.arrays.fields import ArrayField
 from headrace.episodes.arrays.layouts import Options
-from headrace.episodes.arrays.tables import Table
+from headrace.episodes.arrays.tables import StepTable
 from headrace.episodes.columns import Array, Column, Joined, LazyMeta, Selected
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import Names, schema_of
@@ -25,7 +25,7 @@ from headrace.graph.traits import Traits
 from headrace.operators.calls.calling import call_rows
 from headrace.support.arguments import type_name, whole_number
 
-File = TypeVar("File")
+FileT = TypeVar("FileT")
 
 
 def checked_options(
@@ -68,41 +68,41 @@ def flag(value: object, name: str) -> None:
         raise TypeError(f"Expected True or False as {name}, but got {type_name(value)}.")
 
 
-class _Index(NamedTuple):
-    tables: list[tuple[Any, Table]]
+class _TableIndex(NamedTuple):
+    tables: list[tuple[Any, StepTable]]
     """Each with its file."""
 
     firsts: Positions
     """The position of each table's first episode, and then the number of episodes."""
 
     @classmethod
-    def build(cls, blocks: Iterator[Block]) -> _Index:
+    def build(cls, blocks: Iterator[Block]) -> _TableIndex:
         files = [row for block in raising(blocks) for row in block.rows()]
         tables = [(file, table) for file, found in files for table in found]
         return cls(tables, np.cumsum([0, *(len(table.bounds) - 1 for _, table in tables)]))
 
 
-class ArrayEpisodes(NeedsPrePass, RandomAccess, Generic[File]):
+class ArrayEpisodes(NeedsPrePass, RandomAccess, Generic[FileT]):
     """`survey` gives, for the number of a file, the file and its tables."""
 
     traits = Traits(in_memory=True)
-    prepass: PrePass[_Index]
+    prepass: PrePass[_TableIndex]
 
     def __init__(
         self,
         name: str,
         title: str,
         count: int,
-        survey: Callable[[int], tuple[File, list[Table]]],
+        survey: Callable[[int], tuple[FileT, list[StepTable]]],
         arguments: dict[str, Any],
     ) -> None:
         super().__init__(name)
-        self.prepass = PrePass(title, EachFile(name, count, survey), _Index.build)
+        self.prepass = PrePass(title, EachFile(name, count, survey), _TableIndex.build)
         self._arguments = arguments
 
     def locate(
-        self, file: File, table: Table, episode: str | int | None, start: int, length: int
-    ) -> tuple[Sequence[columns.Rows], LazyMeta]:
+        self, file: FileT, table: StepTable, episode: str | int | None, start: int, length: int
+    ) -> tuple[Sequence[columns.ArrayRows], LazyMeta]:
         """The rows of each field, which are one more for those in `table.longer`; and `meta`."""
         raise NotImplementedError
 
@@ -139,7 +139,9 @@ class ArrayEpisodes(NeedsPrePass, RandomAccess, Generic[File]):
         return assembled(schema, [made[names] for names in schema.names], length, meta)
 
 
-def _as_transitions(made: dict[Names, Column], table: Table, length: int) -> dict[Names, Column]:
+def _as_transitions(
+    made: dict[Names, Column], table: StepTable, length: int
+) -> dict[Names, Column]:
     """A step for each action. What follows it is under `next_`, as robomimic and D4RL store it."""
     result = dict(made)
     for names in filter(table.longer.__contains__, made):
@@ -150,7 +152,9 @@ def _as_transitions(made: dict[Names, Column], table: Table, length: int) -> dic
     return result
 
 
-def _with_final_step(made: dict[Names, Column], table: Table, length: int) -> dict[Names, Column]:
+def _with_final_step(
+    made: dict[Names, Column], table: StepTable, length: int
+) -> dict[Names, Column]:
     """A step for each observation, as in RLDS. The last has zeros for its action and reward."""
     result = dict(made)
     for field in table.fields:
@@ -162,7 +166,7 @@ def _with_final_step(made: dict[Names, Column], table: Table, length: int) -> di
     return result
 
 
-def _filler(field: Field) -> Array:
+def _filler(field: ArrayField) -> Array:
     layout: Any = field.layout
     filler = np.zeros((1, *layout.shape), layout.dtype)
     if field.kind in ("text", "ragged"):

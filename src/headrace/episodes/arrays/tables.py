@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.episodes.arrays.fields import Field
-from headrace.episodes.arrays.tree import Arrays, Tree, listed, rows_of
+from headrace.episodes.arrays.fields import ArrayField
+from headrace.episodes.arrays.tree import Arrays, ArrayTree, listed, rows_of
 from headrace.episodes.columns import Array
 from headrace.episodes.fields import Names
 from headrace.support.errors import DataError
@@ -33,11 +33,11 @@ _NEVER_COLUMNS = {"metadata", "compress_len"}
 _NEVER_LONGER = _USUALLY_COLUMNS - {*OBSERVATIONS, "env_states"}
 
 
-class Table(NamedTuple):
+class StepTable(NamedTuple):
     """A group whose arrays have a row for each step of one or more episodes."""
 
     group: str
-    fields: tuple[Field, ...]
+    fields: tuple[ArrayField, ...]
     other: tuple[Names, ...]
     """The arrays that are not columns. Names that start with "" lead from the root."""
 
@@ -83,7 +83,7 @@ def constants(first: Arrays, second: Arrays) -> set[Names]:
 
 
 def table_of(
-    tree: Tree,
+    tree: ArrayTree,
     group: str,
     arrays: Arrays,
     length: int,
@@ -92,7 +92,7 @@ def table_of(
     aside: Collection[Names] = (),
     is_strict: bool = False,
     from_opencv: bool = False,
-) -> Table:
+) -> StepTable:
     """`aside` is metadata even if it fits. With `is_strict`, more names have to be columns."""
     if length > MAX_STEPS:
         raise DataError(f"It claims {length:,} steps, but the limit is {MAX_STEPS:,}. Divide it.")
@@ -111,7 +111,7 @@ def table_of(
             field = field._replace(problem=problem)
         fields.append(field)
     kept = longer.difference(aside)
-    return Table(group, tuple(fields), tuple(other), np.array([0, length]), longer=kept)
+    return StepTable(group, tuple(fields), tuple(other), np.array([0, length]), longer=kept)
 
 
 def refuse_other_lengths(arrays: Arrays, length: int, source: str, *, by_any_name: bool) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Protocol
 
-from headrace.episodes.arrays.fields import Field
+from headrace.episodes.arrays.fields import ArrayField
 from headrace.episodes.columns import Array
 from headrace.episodes.fields import Names
 
@@ -14,7 +14,7 @@ Arrays = dict[Names, Any]
 """A format's own handles of arrays, by their names within a group. Each has a `shape`."""
 
 
-class Tree(Protocol):
+class ArrayTree(Protocol):
     """Paths start with "/", but for that of the root, which is empty."""
 
     def names_in(self, path: str) -> list[str] | None:
@@ -32,7 +32,7 @@ class Tree(Protocol):
     def read(self, array: Any, start: int, stop: int) -> Array:
         """These rows, as they are stored."""
 
-    def describe(self, names: Names, array: Any, *, from_opencv: bool) -> Field:
+    def describe(self, names: Names, array: Any, *, from_opencv: bool) -> ArrayField:
         """For an array of at least one axis."""
 
 

@@ -8,13 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from headrace.episodes.arrays.fields import BYTE, MAX_BAND_BYTES, Field, plain_field, with_images
+from headrace.episodes.arrays.fields import (
+    BYTE,
+    MAX_BAND_BYTES,
+    ArrayField,
+    plain_field,
+    with_images,
+)
 from headrace.episodes.columns import Array
 from headrace.episodes.fields import Names
 from headrace.episodes.hdf5.files import library
 
 
-def describe(names: Names, dataset: Any, *, from_opencv: bool = False) -> Field:
+def describe(names: Names, dataset: Any, *, from_opencv: bool = False) -> ArrayField:
     """For a low-level dataset of at least one axis."""
     h5py, dtype = library(), dataset.dtype
     rows, *rest = dataset.shape

@@ -38,7 +38,7 @@ def library() -> Any:
 
 
 @tagged("episodes.hdf5.files.File")
-class File(NamedTuple):
+class Hdf5File(NamedTuple):
     path: FileRef
     stamp: Stamp
 

@@ -12,22 +12,22 @@ import numpy as np
 
 from headrace.episodes.arrays import meta
 from headrace.episodes.arrays.columns import read_bands
-from headrace.episodes.arrays.fields import Field
+from headrace.episodes.arrays.fields import ArrayField
 from headrace.episodes.columns import Array, LazyMeta
 from headrace.episodes.fields import Names
 from headrace.episodes.hdf5.fields import has_filter
-from headrace.episodes.hdf5.files import File, find, is_group, library, members_under
+from headrace.episodes.hdf5.files import Hdf5File, find, is_group, library, members_under
 from headrace.formats.opening import fill, unchanged
-from headrace.storage import Span
+from headrace.storage import FileSpan
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 
 
 @tagged("episodes.hdf5.columns.Rows", reader="hdf5_episodes")
-class Rows(NamedTuple):
+class Hdf5Rows(NamedTuple):
     """An episode's rows in the datasets of a group."""
 
-    file: File
+    file: Hdf5File
     group: str
     episode: str | int | None
     start: int
@@ -36,19 +36,19 @@ class Rows(NamedTuple):
     def error(self, problem: object, field: str, step: int | None) -> DataError:
         return self.file.error(problem, self.episode, field, step)
 
-    def spans(self, field: Field) -> list[Span]:
+    def spans(self, field: ArrayField) -> list[FileSpan]:
         if not self.file.path.remote:
             return []
         if field.offsets is None:
-            return [Span(*self.file, *chunk) for chunk in self._chunks(field)]
+            return [FileSpan(*self.file, *chunk) for chunk in self._chunks(field)]
         size = field.row_bytes
         if isinstance(field.offsets, int):
             start = field.offsets + self.start * size
-            return [Span(*self.file, start, start + self.length * size)]
+            return [FileSpan(*self.file, start, start + self.length * size)]
         starts = field.offsets[self.start : self.start + self.length].tolist()
-        return [Span(*self.file, start, start + size) for start in starts]
+        return [FileSpan(*self.file, start, start + size) for start in starts]
 
-    def _chunks(self, field: Field) -> list[tuple[int, int]]:
+    def _chunks(self, field: ArrayField) -> list[tuple[int, int]]:
         """Of a dataset that is this episode's alone. Those of a shared one are kept as bands."""
         chunks: list[Any] = []
         if self.length == field.rows:
@@ -58,7 +58,7 @@ class Rows(NamedTuple):
                     dataset.id.chunk_iter(chunks.append)
         return [(chunk.byte_offset, chunk.byte_offset + chunk.size) for chunk in chunks]
 
-    def read(self, field: Field, step: int, out: Array) -> None:
+    def read(self, field: ArrayField, step: int, out: Array) -> None:
         first, band = self.start + step, field.band
         if field.offsets is not None:
             self._read_bytes(field.offsets, first, out)
@@ -79,7 +79,7 @@ class Rows(NamedTuple):
                 if not fill(stream, offset, piece.data):
                     raise DataError("Its values lie beyond the end of the file. Download it again.")
 
-    def _from_h5py(self, field: Field, first: int, stop: int) -> Array:
+    def _from_h5py(self, field: ArrayField, first: int, stop: int) -> Array:
         with self.file.opened() as opened:
             values: Array = _dataset(opened, meta.path_of(self.group, field.names))[first:stop]
         return values
@@ -96,12 +96,12 @@ def _dataset(opened: Any, path: str) -> Any:
 
 
 @tagged("episodes.hdf5.columns.Meta")
-class Meta(LazyMeta):
+class Hdf5Meta(LazyMeta):
     """The attributes in and above the episode's group, and the datasets that are not columns."""
 
     __slots__ = ("_other", "_rows")
 
-    def __init__(self, rows: Rows, other: tuple[Names, ...]) -> None:
+    def __init__(self, rows: Hdf5Rows, other: tuple[Names, ...]) -> None:
         self._rows = rows
         self._other = other
 

@@ -9,10 +9,10 @@ from typing import Any
 from headrace.api.dataset import Indexed
 from headrace.episodes.arrays.layouts import EpisodeError, Options, tables_in
 from headrace.episodes.arrays.source import ArrayEpisodes, checked_options
-from headrace.episodes.arrays.tables import Table
+from headrace.episodes.arrays.tables import StepTable
 from headrace.episodes.episode import Episode
-from headrace.episodes.hdf5.files import File, library
-from headrace.episodes.hdf5.rows import Meta, Rows
+from headrace.episodes.hdf5.files import Hdf5File, library
+from headrace.episodes.hdf5.rows import Hdf5Meta, Hdf5Rows
 from headrace.episodes.hdf5.tree import Hdf5Tree
 from headrace.storage import FileRef, Paths, StorageOptions, resolve
 from headrace.support.errors import DataError
@@ -63,8 +63,8 @@ def hdf5_episodes(
 
 def _tables(
     paths: list[FileRef], arguments: dict[str, Any], number: int
-) -> tuple[File, list[Table]]:
-    file = File(paths[number], paths[number].stamp())
+) -> tuple[Hdf5File, list[StepTable]]:
+    file = Hdf5File(paths[number], paths[number].stamp())
     try:
         with file.opened() as opened:
             return file, tables_in(Hdf5Tree(opened), Options(**arguments))
@@ -75,15 +75,15 @@ def _tables(
 
 
 @tagged("episodes.hdf5.source.Hdf5Episodes", f"{SOURCE} hidden=prepass _arguments")
-class Hdf5Episodes(ArrayEpisodes[File]):
+class Hdf5Episodes(ArrayEpisodes[Hdf5File]):
     def __init__(self, paths: list[FileRef], arguments: dict[str, Any]) -> None:
         survey = functools.partial(_tables, paths, arguments)
         super().__init__("hdf5_episodes", "Indexing HDF5 files", len(paths), survey, arguments)
 
     def locate(
-        self, file: File, table: Table, episode: str | int | None, start: int, length: int
-    ) -> tuple[list[Rows], Meta]:
-        rows = Rows(file, table.group, episode, start, length)
+        self, file: Hdf5File, table: StepTable, episode: str | int | None, start: int, length: int
+    ) -> tuple[list[Hdf5Rows], Hdf5Meta]:
+        rows = Hdf5Rows(file, table.group, episode, start, length)
         longer = rows._replace(length=length + 1) if table.longer else rows
         of_fields = [longer if field.names in table.longer else rows for field in table.fields]
-        return of_fields, Meta(rows, table.other)
+        return of_fields, Hdf5Meta(rows, table.other)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from headrace.episodes.arrays.fields import Field
+from headrace.episodes.arrays.fields import ArrayField
 from headrace.episodes.arrays.tree import Arrays
 from headrace.episodes.columns import Array
 from headrace.episodes.fields import Names
@@ -49,5 +49,5 @@ class Hdf5Tree:
         ]
         return values
 
-    def describe(self, names: Names, array: Any, *, from_opencv: bool) -> Field:
+    def describe(self, names: Names, array: Any, *, from_opencv: bool) -> ArrayField:
         return describe(names, array, from_opencv=from_opencv)

@@ -8,23 +8,23 @@ from typing import Any
 import numpy as np
 
 from headrace.data.keys import Positions
-from headrace.episodes.columns import Array, Layout, LazyColumn, frozen
+from headrace.episodes.columns import Array, LazyColumn, StepLayout, frozen
 from headrace.episodes.file_columns import FilledColumn, KeptColumn, each_step_once
 from headrace.episodes.lerobot import files
-from headrace.episodes.lerobot.features import OBJECTS, Field, to_numpy
+from headrace.episodes.lerobot.features import OBJECTS, LeRobotField, to_numpy
 from headrace.episodes.lerobot.metadata import read_tasks
-from headrace.episodes.lerobot.rows import Rows, arrays
+from headrace.episodes.lerobot.rows import ParquetRows, arrays
 from headrace.formats.media.images import decode_image
-from headrace.storage import FileRef, Span, Stamp
+from headrace.storage import FileRef, FileSpan, Stamp
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 
 _LARGE_COLUMN_BYTES = 16_000_000
 
-TASK = Field("task", "text", OBJECTS)
+TASK = LeRobotField("task", "text", OBJECTS)
 
-_TASK_INDEX = Field("task_index", "numbers", Layout(np.dtype(np.int64), ()))
+_TASK_INDEX = LeRobotField("task_index", "numbers", StepLayout(np.dtype(np.int64), ()))
 
 _tasks: BoundedCache[dict[int, str]] = BoundedCache(
     64_000_000, lambda tasks: 500 + 200 * len(tasks)
@@ -34,7 +34,7 @@ _tasks: BoundedCache[dict[int, str]] = BoundedCache(
 class RowsColumn(FilledColumn):
     __slots__ = ("_field", "_rows")
 
-    def __init__(self, rows: Rows, field: Field) -> None:
+    def __init__(self, rows: ParquetRows, field: LeRobotField) -> None:
         self._rows = rows
         self._field = field
 
@@ -42,18 +42,18 @@ class RowsColumn(FilledColumn):
         return self._rows.length
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> StepLayout:
         return self._field.layout
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[FileSpan]:
         return self._rows.spans(self._field.name)
 
 
 @tagged("episodes.lerobot.columns.Values")
-class Values(KeptColumn, RowsColumn):
+class ParquetValues(KeptColumn, RowsColumn):
     __slots__ = ()
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[FileSpan]:
         return [] if arrays.find((self._rows, self._field)) is not None else super().spans()
 
     def whole(self) -> Array:
@@ -64,17 +64,17 @@ class Values(KeptColumn, RowsColumn):
 
 
 @tagged("episodes.lerobot.columns.Tasks")
-class Tasks(Values):
+class Tasks(ParquetValues):
     """The text for each step's `task_index`."""
 
     __slots__ = ("_table",)
 
-    def __init__(self, rows: Rows, table: tuple[FileRef, Stamp]) -> None:
+    def __init__(self, rows: ParquetRows, table: tuple[FileRef, Stamp]) -> None:
         super().__init__(rows, TASK)
         self._table = table
 
-    def spans(self) -> list[Span]:
-        return Values(self._rows, _TASK_INDEX).spans()
+    def spans(self) -> list[FileSpan]:
+        return ParquetValues(self._rows, _TASK_INDEX).spans()
 
     def whole(self) -> Array:
         return arrays.get((self._rows, self._table), self._look_up)
@@ -95,7 +95,7 @@ class Tasks(Values):
 
 
 @tagged("episodes.lerobot.columns.LargeValues")
-class LargeValues(RowsColumn):
+class LargeParquetValues(RowsColumn):
     """A column that is too large to convert an episode at a time."""
 
     __slots__ = ()
@@ -111,7 +111,7 @@ class LargeValues(RowsColumn):
 
 
 @tagged("episodes.lerobot.columns.Images")
-class Images(RowsColumn):
+class ParquetImages(RowsColumn):
     __slots__ = ()
 
     is_media = True
@@ -148,10 +148,10 @@ def image_file(value: Any, root: FileRef) -> bytes:
     return value
 
 
-def stored(rows: Rows, field: Field) -> LazyColumn:
+def stored(rows: ParquetRows, field: LeRobotField) -> LazyColumn:
     """The column for a field that is in the Parquet file."""
     if field.kind == "image":
-        return Images(rows, field)
+        return ParquetImages(rows, field)
     layout: Any = field.layout
     is_large = rows.length * math.prod(layout.shape) * layout.dtype.itemsize > _LARGE_COLUMN_BYTES
-    return (LargeValues if is_large and layout.shape else Values)(rows, field)
+    return (LargeParquetValues if is_large and layout.shape else ParquetValues)(rows, field)

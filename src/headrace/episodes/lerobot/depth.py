@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from headrace.episodes.columns import Layout
-from headrace.episodes.lerobot.features import Field
+from headrace.episodes.columns import StepLayout
+from headrace.episodes.lerobot.features import LeRobotField
 from headrace.formats.media.depth import Quantiser
 from headrace.formats.media.images import decode_image
 from headrace.formats.media.video import bits_in
@@ -28,23 +28,25 @@ _UNITS_PER_METRE = {"m": 1.0, "mm": 1000.0}
 _DEEP_FORMATS = tuple(f"{bits}{order}" for bits in (10, 12, 14, 16) for order in ("le", "be"))
 
 
-def may_be_depth(field: Field, info: dict[str, Any]) -> bool:
+def may_be_depth(field: LeRobotField, info: dict[str, Any]) -> bool:
     is_flagged = info.get("is_depth_map") or info.get("video.is_depth_map")
     is_grey = field.layout.shape[-1:] == (1,) or str(info.get("video.pix_fmt")).startswith("gray")
     return field.kind in ("image", "video") and (is_flagged or is_grey or "depth" in field.name)
 
 
-def of_image(field: Field, data: bytes) -> Field:
+def of_image(field: LeRobotField, data: bytes) -> LeRobotField:
     """With the narrowest dtype that holds the image `data`."""
     for dtype in np.uint8, np.uint16, np.float32:
         with contextlib.suppress(DataError):
             channels = decode_image(data, dtype=dtype).shape[2]
-            layout = Layout(np.dtype(dtype), (*field.layout.shape[:2], channels))
+            layout = StepLayout(np.dtype(dtype), (*field.layout.shape[:2], channels))
             return field if dtype is np.uint8 else field._replace(layout=layout)
     return field
 
 
-def of_video(field: Field, info: dict[str, Any], paths: Iterable[FileRef], where: str) -> Field:
+def of_video(
+    field: LeRobotField, info: dict[str, Any], paths: Iterable[FileRef], where: str
+) -> LeRobotField:
     """By the first of `paths` that can be read, or else by the declared format."""
     is_deep = str(info.get("video.pix_fmt")).endswith(_DEEP_FORMATS)
     for path in paths:
@@ -54,11 +56,11 @@ def of_video(field: Field, info: dict[str, Any], paths: Iterable[FileRef], where
     if not is_deep:
         return field
     quantiser = _quantiser(info, f"{field.name!r} in {where}")
-    layout = Layout(np.dtype("f4" if quantiser else "u2"), (*field.layout.shape[:2], 1))
+    layout = StepLayout(np.dtype("f4" if quantiser else "u2"), (*field.layout.shape[:2], 1))
     return field._replace(layout=layout, quantiser=quantiser)
 
 
-def unit_of(field: Field, info: dict[str, Any]) -> str | None:
+def unit_of(field: LeRobotField, info: dict[str, Any]) -> str | None:
     """None where the values are bare codes, or no depth."""
     if field.quantiser is not None:
         return str(info.get("depth_unit") or "mm")

@@ -7,14 +7,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from headrace.episodes.columns import Array, Layout, frozen
+from headrace.episodes.columns import Array, StepLayout, frozen
 from headrace.episodes.lerobot.files import arrow
 from headrace.formats.media.depth import Quantiser
 from headrace.formats.tables.arrow_values import is_number
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 
-OBJECTS = Layout(np.dtype(object), ())
+OBJECTS = StepLayout(np.dtype(object), ())
 
 _NUMBERS = {"bool", "float16", "float32", "float64"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -24,10 +24,10 @@ _MAX_AXES, _MAX_VALUES = 16, 1_000_000_000
 
 
 @tagged("episodes.lerobot.features.Field")
-class Field(NamedTuple):
+class LeRobotField(NamedTuple):
     name: str
     kind: Literal["numbers", "text", "objects", "image", "video"]
-    layout: Layout
+    layout: StepLayout
     quantiser: Quantiser | None = None
     """Of a depth video whose codes stand for distances."""
 
@@ -38,7 +38,7 @@ class BadValue(DataError):
         self.step = step
 
 
-def declared(name: str, feature: Any, where: str) -> Field:
+def declared(name: str, feature: Any, where: str) -> LeRobotField:
     """The field for an entry of `features` in info.json."""
     given = feature if isinstance(feature, dict) else {}
     dtype, shape = given.get("dtype"), given.get("shape")
@@ -64,13 +64,15 @@ def declared(name: str, feature: Any, where: str) -> Field:
                 f"The frames of {name!r} in {where} have the shape {frame}, but the limit is "
                 f"{_MAX_VALUES:,} values a step. Correct video.height and video.width."
             )
-        return Field(name, "image" if dtype == "image" else "video", Layout(np.dtype("u1"), frame))
+        return LeRobotField(
+            name, "image" if dtype == "image" else "video", StepLayout(np.dtype("u1"), frame)
+        )
     if is_fixed and (dtype in _NUMBERS or dtype == "string"):
         sizes = () if shape == [1] else tuple(shape)
         if dtype == "string":
-            return Field(name, "text", Layout(OBJECTS.dtype, sizes))
-        return Field(name, "numbers", Layout(np.dtype(dtype), sizes))
-    return Field(name, "objects", OBJECTS)
+            return LeRobotField(name, "text", StepLayout(OBJECTS.dtype, sizes))
+        return LeRobotField(name, "numbers", StepLayout(np.dtype(dtype), sizes))
+    return LeRobotField(name, "objects", OBJECTS)
 
 
 def _frame_shape(shape: list[int], feature: dict[str, Any]) -> tuple[int, ...] | None:
@@ -110,7 +112,7 @@ def names_of(feature: dict[str, Any]) -> list[str] | None:
     return flat if [len(flat)] == feature["shape"] and set(map(type, flat)) == {str} else None
 
 
-def undeclared(name: str, stored: Any) -> Field:
+def undeclared(name: str, stored: Any) -> LeRobotField:
     """The field for a column that info.json does not mention, from its Arrow type."""
     types, shape = arrow().types, []
     while types.is_fixed_size_list(stored):
@@ -118,11 +120,11 @@ def undeclared(name: str, stored: Any) -> Field:
         stored = stored.value_type
     if is_number(stored):
         dtype = arrow().array([], stored).to_numpy(zero_copy_only=False).dtype
-        return Field(name, "numbers", Layout(dtype, tuple(shape)))
-    return Field(name, "objects", OBJECTS)
+        return LeRobotField(name, "numbers", StepLayout(dtype, tuple(shape)))
+    return LeRobotField(name, "objects", OBJECTS)
 
 
-def to_numpy(values: Any, field: Field) -> Array:
+def to_numpy(values: Any, field: LeRobotField) -> Array:
     """A read-only array that owns its data, so it keeps no row group alive."""
     count = len(values)
     if field.kind == "objects":

@@ -110,7 +110,7 @@ def parquet_file(path: FileRef, stamp: Stamp | None = None, footer: Any = None) 
 
 def chunk_ranges(footer: Any, size: int, group: int, leaves: list[int]) -> list[tuple[int, int]]:
     """What Arrow's reader asks for. Its accessor for the same aborts the process at some damage."""
-    probe = _Probe(size)
+    probe = _ReadRecorder(size)
     reader = arrow("pyarrow.parquet").ParquetFile(probe, metadata=footer, pre_buffer=False).reader
     for leaf in leaves:
         with contextlib.suppress(arrow().ArrowException, OSError):
@@ -118,7 +118,7 @@ def chunk_ranges(footer: Any, size: int, group: int, leaves: list[int]) -> list[
     return probe.asked
 
 
-class _Probe(io.RawIOBase):
+class _ReadRecorder(io.RawIOBase):
     """A file that notes each read, and gives nothing."""
 
     def __init__(self, size: int) -> None:

@@ -22,7 +22,7 @@ _statistics: BoundedCache[bytes] = BoundedCache(64_000_000, len)
 
 
 @tagged("episodes.lerobot.meta.Meta", reader="lerobot")
-class Meta(LazyMeta):
+class LeRobotMeta(LazyMeta):
     __slots__ = ("_fields", "_statistics")
 
     def __init__(self, fields: dict[str, Any], statistics: Stored | None) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from headrace.episodes.lerobot import files
-from headrace.episodes.lerobot.features import Field, declared
+from headrace.episodes.lerobot.features import LeRobotField, declared
 from headrace.storage import FileRef
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
@@ -21,7 +21,7 @@ _PLACES = "data/", "videos/", "meta/", "dataset_from_index", "dataset_to_index"
 
 
 @tagged("episodes.lerobot.metadata.Place")
-class Place(NamedTuple):
+class FilePart(NamedTuple):
     """Of an episode in a file that it may share: in rows, or for video in seconds."""
 
     path: FileRef
@@ -34,8 +34,8 @@ class Entry(NamedTuple):
     number: int
     length: int
     tasks: tuple[str, ...]
-    data: Place
-    videos: tuple[Place, ...]
+    data: FilePart
+    videos: tuple[FilePart, ...]
     """In the order of the video fields."""
 
     other: dict[str, Any]
@@ -56,7 +56,9 @@ class Metadata:
         self.robot_type = info.get("robot_type")
         if not isinstance(features := info.get("features"), dict):
             raise DataError(f"Expected an object of features in {where}, but got {features!r:.60}.")
-        self.fields: list[Field] = [declared(name, each, where) for name, each in features.items()]
+        self.fields: list[LeRobotField] = [
+            declared(name, each, where) for name, each in features.items()
+        ]
         self.features: dict[str, dict[str, Any]] = features
         self.splits = info["splits"] if isinstance(info.get("splits"), dict) else {}
         self._cameras = [field.name for field in self.fields if field.kind == "video"]
@@ -98,17 +100,17 @@ class Metadata:
             chunk = number // per_chunk
             values = {"episode_index": number, "episode_chunk": chunk, "chunk_index": chunk}
             videos = [
-                Place(self._path(self._video_path, video_key=key, **values), 0.0)
+                FilePart(self._path(self._video_path, video_key=key, **values), 0.0)
                 for key in self._cameras
             ]
-            yield _entry(record, where, Place(self._path(self.data_path, **values), 0), videos)
+            yield _entry(record, where, FilePart(self._path(self.data_path, **values), 0), videos)
 
     def _v3_entries(self) -> Iterator[Entry]:
         for where, record in self._v3_records():
             start = _number(record, "dataset_from_index", where)
-            data = Place(self._path(self.data_path, **_file(record, "data", where)), start)
+            data = FilePart(self._path(self.data_path, **_file(record, "data", where)), start)
             videos = [
-                Place(
+                FilePart(
                     self._path(
                         self._video_path, video_key=key, **_file(record, f"videos/{key}", where)
                     ),
@@ -164,7 +166,7 @@ def read_tasks(path: FileRef) -> dict[int, str]:
     return tasks
 
 
-def _entry(record: dict[str, Any], where: str, data: Place, videos: list[Place]) -> Entry:
+def _entry(record: dict[str, Any], where: str, data: FilePart, videos: list[FilePart]) -> Entry:
     tasks = record.get("tasks") or []
     tasks = [tasks] if isinstance(tasks, str) else tasks
     if not isinstance(tasks, list) or not all(isinstance(task, str) for task in tasks):

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from headrace.episodes.lerobot import columns, depth, files
-from headrace.episodes.lerobot.features import Field, info_of, undeclared
+from headrace.episodes.lerobot.features import LeRobotField, info_of, undeclared
 from headrace.episodes.lerobot.metadata import Metadata
 from headrace.episodes.lerobot.rows import footer_of
 from headrace.storage import FileRef
@@ -18,7 +18,7 @@ _BOOKKEEPING = "timestamp", "frame_index", "episode_index", "index", "task_index
 _FILES_TRIED = 8
 
 
-def fields_of(metadata: Metadata) -> list[Field]:
+def fields_of(metadata: Metadata) -> list[LeRobotField]:
     fields, cameras = [], itertools.count()
     for field in metadata.fields:
         info = info_of(metadata.features[field.name])
@@ -38,7 +38,9 @@ def _first_files(paths: Iterable[FileRef]) -> Iterator[FileRef]:
     return itertools.islice((path for path in dict.fromkeys(paths) if path.find()), _FILES_TRIED)
 
 
-def _as_stored(declared: list[Field], metadata: Metadata, path: FileRef) -> list[Field]:
+def _as_stored(
+    declared: list[LeRobotField], metadata: Metadata, path: FileRef
+) -> list[LeRobotField]:
     stamp, fields = path.stamp(), []
     with files.parquet_file(path, stamp, footer_of(path, stamp).metadata) as file:
         stored = {column.name: column.type for column in file.schema_arrow}

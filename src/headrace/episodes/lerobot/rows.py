@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.episodes.columns import Array, Layout
+from headrace.episodes.columns import Array, StepLayout
 from headrace.episodes.file_columns import error_in
 from headrace.episodes.lerobot import files
-from headrace.episodes.lerobot.features import BadValue, Field, to_numpy
-from headrace.storage import FileRef, Span, Stamp
+from headrace.episodes.lerobot.features import BadValue, LeRobotField, to_numpy
+from headrace.storage import FileRef, FileSpan, Stamp
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 
 _SMALL_FILE_BYTES = 1_000_000
 
-_EPISODE_INDEX = Field("episode_index", "numbers", Layout(np.dtype(np.int64), ()))
+_EPISODE_INDEX = LeRobotField("episode_index", "numbers", StepLayout(np.dtype(np.int64), ()))
 
 
 class _Footer(NamedTuple):
@@ -41,7 +41,7 @@ def _weight(array: Array) -> int:
 arrays: BoundedCache[Array] = BoundedCache(256_000_000, _weight)
 _row_groups: BoundedCache[Any] = BoundedCache(256_000_000, lambda values: 500 + values.nbytes)
 _footers: BoundedCache[_Footer] = BoundedCache(64_000_000, lambda f: 8 * f.metadata.serialized_size)
-_placed: BoundedCache[Rows] = BoundedCache(100_000)
+_placed: BoundedCache[ParquetRows] = BoundedCache(100_000)
 _row_counts: BoundedCache[int] = BoundedCache(100_000)
 
 
@@ -58,7 +58,7 @@ def footer_of(path: FileRef, stamp: Stamp) -> _Footer:
 
 
 @tagged("episodes.lerobot.columns.Rows", reader="lerobot")
-class Rows(NamedTuple):
+class ParquetRows(NamedTuple):
     """An episode's rows in a Parquet file."""
 
     root: FileRef
@@ -111,14 +111,14 @@ class Rows(NamedTuple):
             group += 1
         return parts[0] if len(parts) == 1 else files.arrow().concat_arrays(parts)
 
-    def spans(self, name: str) -> list[Span]:
+    def spans(self, name: str) -> list[FileSpan]:
         """What `values` would have to fetch for all steps."""
         if not self.path.remote:
             return []
         if (placed := _placed.find(self)) is not None and placed != self:
             return placed.spans(name)
         if self.length == self.file_length and self.stamp.size <= _SMALL_FILE_BYTES:
-            return [Span(self.path, self.stamp, 0, self.stamp.size)]
+            return [FileSpan(self.path, self.stamp, 0, self.stamp.size)]
         footer, spans = self.footer(), []
         first = bisect.bisect_right(footer.firsts, self.start) - 1
         for group in range(first, bisect.bisect_left(footer.firsts, self.start + self.length)):
@@ -127,10 +127,10 @@ class Rows(NamedTuple):
                     spans += self._chunks(footer, each, group)
         return spans
 
-    def _chunks(self, footer: _Footer, name: str, group: int) -> list[Span]:
+    def _chunks(self, footer: _Footer, name: str, group: int) -> list[FileSpan]:
         leaves = [n for n, leaf in enumerate(footer.leaves) if f"{leaf}.".startswith(f"{name}.")]
         ranges = files.chunk_ranges(footer.metadata, self.stamp.size, group, leaves)
-        return [Span(self.path, self.stamp, *each) for each in ranges]
+        return [FileSpan(self.path, self.stamp, *each) for each in ranges]
 
     def _row_group(self, footer: _Footer, name: str, group: int, keep: bool) -> Any:
         key = self.path, self.stamp, name, group
@@ -141,7 +141,7 @@ class Rows(NamedTuple):
                 _row_groups.put(key, values)
         return values
 
-    def _checked(self) -> Rows:
+    def _checked(self) -> ParquetRows:
         """Itself, or else the rows that are the episode's own."""
         try:
             self._check_owner()
@@ -162,7 +162,7 @@ class Rows(NamedTuple):
                     step,
                 )
 
-    def counted_off(self) -> Rows | None:
+    def counted_off(self) -> ParquetRows | None:
         """Where the files' own row counts put it, if the rows there are the episode's.
 
         LeRobot's reader joins all files and never looks at `data/file_index`. So its converter and
@@ -181,7 +181,7 @@ class Rows(NamedTuple):
                     break
         return None
 
-    def array(self, field: Field) -> Array:
+    def array(self, field: LeRobotField) -> Array:
         array = arrays.find((self, field))
         if array is None:
             array = arrays.put(

@@ -21,12 +21,11 @@ from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import schema_of
 from headrace.episodes.lerobot import columns, depth, files
 from headrace.episodes.lerobot.choosing import chosen, splits_of
-from headrace.episodes.lerobot.features import Field, info_of, names_of
-from headrace.episodes.lerobot.meta import Meta, find_statistics
-from headrace.episodes.lerobot.metadata import Entry, Metadata, Place
+from headrace.episodes.lerobot.features import LeRobotField, info_of, names_of
+from headrace.episodes.lerobot.meta import LeRobotMeta, find_statistics
+from headrace.episodes.lerobot.metadata import Entry, FilePart, Metadata
 from headrace.episodes.lerobot.probing import fields_of
-from headrace.episodes.lerobot.rows import Rows as StoredRows
-from headrace.episodes.lerobot.rows import located
+from headrace.episodes.lerobot.rows import ParquetRows, located
 from headrace.episodes.lerobot.video import Clip, Matching, Timing, Video
 from headrace.graph.access import RandomAccess
 from headrace.graph.context.run import Run
@@ -175,10 +174,10 @@ class LeRobot(RandomAccess):
         meta = {"episode_index": entry.number, "tasks": list(entry.tasks), **self._meta}
         if splits := [name for name, numbers in self._splits.items() if entry.number in numbers]:
             meta["splits"] = splits
-        lazy_meta = Meta(meta | entry.other, self._statistics)
+        lazy_meta = LeRobotMeta(meta | entry.other, self._statistics)
         return assembled(self._schema, made, entry.length, lazy_meta)
 
-    def _clip(self, place: Place) -> Clip:
+    def _clip(self, place: FilePart) -> Clip:
         path, start, stop = place
         starts = self._starts[path]
         following = bisect.bisect_right(starts, max(start, stop - 0.5 / self._timing.fps))
@@ -186,11 +185,13 @@ class LeRobot(RandomAccess):
         of_the_file = starts[0], self._video_stops[path], self._video_rows[path]
         return Clip(path, start, stop, limit, *of_the_file)
 
-    def _rows(self, entry: Entry) -> StoredRows:
+    def _rows(self, entry: Entry) -> ParquetRows:
         path, start, _ = entry.data
         first = self._starts[path][0]  # version 3 counts rows over the dataset, not the file
         span = start - first, entry.length, self._stops[path] - first
-        rows = StoredRows(self._root, entry.number, path, Stamp(0, 0), *span, self._template, start)
+        rows = ParquetRows(
+            self._root, entry.number, path, Stamp(0, 0), *span, self._template, start
+        )
         if not entry.length and (self._template or not path.find()):
             return rows
         try:
@@ -204,7 +205,7 @@ class LeRobot(RandomAccess):
         return rows
 
 
-def _shared_meta(metadata: Metadata, fields: list[Field]) -> dict[str, Any]:
+def _shared_meta(metadata: Metadata, fields: list[LeRobotField]) -> dict[str, Any]:
     features = {field: metadata.features.get(field.name, {}) for field in fields}
     names = {f.name: names_of(each) for f, each in features.items() if f.kind == "numbers"}
     units = {f.name: depth.unit_of(f, info_of(each)) for f, each in features.items()}

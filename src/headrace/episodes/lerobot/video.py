@@ -14,10 +14,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from headrace.data.keys import Positions
-from headrace.episodes.columns import Array, Layout
-from headrace.episodes.lerobot.columns import RowsColumn, Values
-from headrace.episodes.lerobot.features import Field
-from headrace.episodes.lerobot.rows import Rows
+from headrace.episodes.columns import Array, StepLayout
+from headrace.episodes.lerobot.columns import ParquetValues, RowsColumn
+from headrace.episodes.lerobot.features import LeRobotField
+from headrace.episodes.lerobot.rows import ParquetRows
 from headrace.formats.media.depth import Quantiser
 from headrace.formats.media.frame_times import FrameTimes
 from headrace.formats.media.video import (
@@ -27,14 +27,14 @@ from headrace.formats.media.video import (
     read_frames,
     span_between,
 )
-from headrace.storage import FileRef, Span
+from headrace.storage import FileRef, FileSpan
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 
 Matching = Literal["auto", "index", "time"]
 
-_TIMESTAMP = Field("timestamp", "numbers", Layout(np.dtype(np.float64), ()))
+_TIMESTAMP = LeRobotField("timestamp", "numbers", StepLayout(np.dtype(np.float64), ()))
 
 # For each process: the time of each row's frame, or NaN where it has none.
 _matches: BoundedCache[Array] = BoundedCache(64_000_000, lambda times: 500 + times.nbytes)
@@ -76,17 +76,17 @@ class Video(RowsColumn):
 
     is_media = True
 
-    def __init__(self, rows: Rows, field: Field, clip: Clip, timing: Timing) -> None:
+    def __init__(self, rows: ParquetRows, field: LeRobotField, clip: Clip, timing: Timing) -> None:
         super().__init__(rows, field)
         self._clip = clip
         self._timing = timing
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[FileSpan]:
         clip = self._clip
         if not clip.path.remote:
             return []
         video = span_between(clip.path, clip.start, clip.limit)
-        return [video, *Values(self._rows, _TIMESTAMP).spans()]
+        return [video, *ParquetValues(self._rows, _TIMESTAMP).spans()]
 
     def take_into(self, steps: Positions, out: Array) -> None:
         path, times, tolerance, earliest, quantiser = self.frames_at(steps)
@@ -163,7 +163,7 @@ class Video(RowsColumn):
 
     def _timestamps(self) -> Array:
         if self._timing.has_timestamps:
-            return Values(self._rows, _TIMESTAMP).whole()
+            return ParquetValues(self._rows, _TIMESTAMP).whole()
         return np.arange(len(self)) / self._timing.fps
 
     def _is_misplaced(self, file: FrameTimes, count: int) -> bool:

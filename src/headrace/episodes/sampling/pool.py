@@ -22,7 +22,7 @@ from headrace.graph.prepass import NeedsPrePass
 from headrace.graph.state.cursor import Cursor
 from headrace.operators.expand import Expand, Parts
 from headrace.operators.sources import Items
-from headrace.storage import Span, holding
+from headrace.storage import FileSpan, holding
 from headrace.support.tags import STAGE, tagged
 
 POOLED_EPISODES = 32
@@ -33,22 +33,22 @@ HELD_BYTES = 128 << 20
 
 
 class StepSource(NeedsPrePass, IndexedStage):
-    """A stage that gives the steps of its input's episodes. Its pre-pass has each one's `firsts`."""
+    """Gives the steps of its input's episodes. Its pre-pass has their positions, as `firsts`."""
 
     def columns_read(self, number: int, run: Run) -> Iterable[Column]:
         """Those of an episode that its samples are made from."""
         return ()
 
     def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
-        return Pool(self, permute)
+        return EpisodePool(self, permute)
 
 
 @tagged("episodes.pool.Pool", f"{STAGE} _open_inner _anchors _permute")
-class Pool(Expand):
+class EpisodePool(Expand):
     _cycle = POOLED_EPISODES
 
     def __init__(self, anchors: StepSource, permute: Callable[[Node], Node]) -> None:
-        super().__init__(anchors.name, permute(_Numbers(anchors)), permute)
+        super().__init__(anchors.name, permute(_EpisodeNumbers(anchors)), permute)
         self._anchors = anchors
         self._permute = permute
 
@@ -70,7 +70,7 @@ class Pool(Expand):
 
 
 @tagged("episodes.pool._Numbers", f"{STAGE} hidden=prepass")
-class _Numbers(NeedsPrePass, IndexedStage):
+class _EpisodeNumbers(NeedsPrePass, IndexedStage):
     """The number of each episode."""
 
     def __init__(self, anchors: StepSource) -> None:
@@ -82,7 +82,7 @@ class _Numbers(NeedsPrePass, IndexedStage):
             yield Rows(positions.tolist(), source_keys(positions))
 
 
-def _within_limit(columns: Iterable[Column]) -> Iterator[Span]:
+def _within_limit(columns: Iterable[Column]) -> Iterator[FileSpan]:
     room = HELD_BYTES
     for spans in sorted(map(spans_of, columns), key=_size):
         room -= _size(spans)
@@ -90,5 +90,5 @@ def _within_limit(columns: Iterable[Column]) -> Iterator[Span]:
             yield from spans
 
 
-def _size(spans: list[Span]) -> int:
+def _size(spans: list[FileSpan]) -> int:
     return sum(span.stop - span.start for span in spans)

@@ -83,7 +83,7 @@ def steps(
     return Indexed(Windows(episodes, offsets, where, seed))
 
 
-class _Index(NamedTuple):
+class _AnchorIndex(NamedTuple):
     keys: Keys
     firsts: Positions
     """The position of each episode's first anchor, and then their number."""
@@ -92,7 +92,7 @@ class _Index(NamedTuple):
     """Each anchor's step, unless all steps are anchors."""
 
     @classmethod
-    def build(cls, blocks: Iterator[Block]) -> _Index:
+    def build(cls, blocks: Iterator[Block]) -> _AnchorIndex:
         keys, chosen = [np.empty(0, np.uint64)], []
         for block in raising(blocks):
             keys.append(block.keys.copy())
@@ -122,7 +122,7 @@ def _choose(where: Where | None, paths: list[str], episode: Any) -> int | Array:
 
 @tagged("episodes.sampling.Anchors", f"{NODE} hidden=prepass _open _chooses _seed")
 class Anchors(StepSource):
-    prepass: PrePass[_Index]
+    prepass: PrePass[_AnchorIndex]
     _seed: int | None = None
 
     def __init__(
@@ -148,7 +148,7 @@ class Anchors(StepSource):
         choose = functools.partial(_choose, where, list(paths))
         chooser = Map(parent, choose) if seed is None else SeededMap(parent, choose, seed)
         chooser.rename(name if where is None else stage_name(name, where))
-        self.prepass = PrePass("Counting steps", chooser, _Index.build)
+        self.prepass = PrePass("Counting steps", chooser, _AnchorIndex.build)
         self._open: BoundedCache[Episode] = BoundedCache(OPEN_EPISODES)
         forget += self.prepass.forget, self._open.clear
         watch(self, Recount(name, counted, forget))

@@ -16,7 +16,7 @@ _HEADER = struct.Struct("<2sBBiii")
 _NOT_COMPRESSED = 0x02
 
 
-class Header(NamedTuple):
+class BloscHeader(NamedTuple):
     versions: bytes
     flags: int
     item_size: int
@@ -27,17 +27,17 @@ class Header(NamedTuple):
     stored_size: int
 
 
-def header_of(chunk: bytes) -> Header:
+def header_of(chunk: bytes) -> BloscHeader:
     """Blosc trusts its header, and would read on past the end of a chunk that was cut."""
     if len(chunk) < _HEADER.size:
         raise ValueError(f"it has only {len(chunk)} bytes")
-    header = Header(*_HEADER.unpack_from(chunk))
+    header = BloscHeader(*_HEADER.unpack_from(chunk))
     if not _HEADER.size <= header.stored_size <= len(chunk) or header.block_size <= 0:
         raise ValueError(f"it has {len(chunk):,} bytes, but its header says {header.stored_size:,}")
     return header
 
 
-def decode_block(chunk: bytes, header: Header, number: int) -> bytes:
+def decode_block(chunk: bytes, header: BloscHeader, number: int) -> bytes:
     from numcodecs.blosc import decompress
 
     start = number * header.block_size

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.episodes.columns import Array
-from headrace.episodes.zarr.stores import MISSING, Place, Store
+from headrace.episodes.zarr.stores import MISSING, Extent, Store
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 
@@ -39,7 +39,7 @@ class Chunks(NamedTuple):
     """A digest of all of the array, by which a process's caches know it."""
 
     places: Array
-    """A `Place` for each chunk of each band from `first_band` on."""
+    """A `Extent` for each chunk of each band from `first_band` on."""
 
     first_band: int = 0
     problem: str | None = None
@@ -56,9 +56,9 @@ class Chunks(NamedTuple):
         bands = self.bands_of(start, stop)
         return self._replace(places=self.places[bands.start : bands.stop], first_band=bands.start)
 
-    def in_band(self, band: int) -> Iterator[tuple[str, Place]]:
+    def in_band(self, band: int) -> Iterator[tuple[str, Extent]]:
         """The key within the array, and the place, of each chunk."""
-        places = itertools.starmap(Place, self.places[band - self.first_band].tolist())
+        places = itertools.starmap(Extent, self.places[band - self.first_band].tolist())
         return zip(self._keys(range(band, band + 1)), places, strict=True)
 
     def _keys(self, bands: range) -> Iterator[str]:
@@ -77,7 +77,7 @@ def _grid(shape: tuple[int, ...], chunk_shape: tuple[int, ...]) -> list[int]:
 
 
 def chunks_of(
-    store: Store, path: str, document: dict[str, Any], files: dict[str, Place], fill_missing: bool
+    store: Store, path: str, document: dict[str, Any], files: dict[str, Extent], fill_missing: bool
 ) -> Chunks:
     try:
         shape, chunk_shape, prefix, separator = _geometry(document)

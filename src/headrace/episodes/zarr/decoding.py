@@ -20,28 +20,28 @@ from headrace.episodes.columns import Array
 from headrace.episodes.zarr import blosc, codecs
 from headrace.episodes.zarr.adapters import open_array
 from headrace.episodes.zarr.chunks import Chunks
-from headrace.episodes.zarr.stores import MISSING, Place
+from headrace.episodes.zarr.stores import MISSING, Extent
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.errors import DataError, HeadraceError
 
 # For each process.
-_decoders: BoundedCache[Decoder] = BoundedCache(1024)
+_decoders: BoundedCache[ArrayDecoder] = BoundedCache(1024)
 _compressed: BoundedCache[bytes] = BoundedCache(128_000_000, lambda data: 200 + len(data))
-_headers: BoundedCache[blosc.Header] = BoundedCache(65_536)
+_headers: BoundedCache[blosc.BloscHeader] = BoundedCache(65_536)
 
 
-def decoder_of(chunks: Chunks) -> Decoder:
+def decoder_of(chunks: Chunks) -> ArrayDecoder:
     if chunks.problem:
         raise DataError(chunks.problem)
-    return _decoders.get(chunks.identity, lambda: Decoder(chunks))
+    return _decoders.get(chunks.identity, lambda: ArrayDecoder(chunks))
 
 
-class Decoder:
+class ArrayDecoder:
     """It serves all episodes of an array, each of which brings the places of its own chunks."""
 
     def __init__(self, chunks: Chunks) -> None:
         self._chunks = chunks
-        self._places: dict[str, Place] = {}
+        self._places: dict[str, Extent] = {}
         """Of the chunks that zarr has been asked to read."""
 
         with _failing_as("Its metadata cannot be read by zarr", "Write it again."):
@@ -106,7 +106,7 @@ class Decoder:
         with self._decoding(key):
             return self._chunk(key, place)
 
-    def _chunk(self, key: str, place: Place) -> bytes:
+    def _chunk(self, key: str, place: Extent) -> bytes:
         data = self._chunks.store.read(self._chunks.key_in_store(key), place)
         if self._is_blosc:
             blosc.header_of(data)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headrace.episodes.arrays.tree import listed
-from headrace.episodes.zarr.stores import IN_FOLDER, Place, Store
+from headrace.episodes.zarr.stores import IN_FOLDER, Extent, Store
 from headrace.storage import (
     FileRef,
     Paths,
@@ -48,7 +48,7 @@ class Location(NamedTuple):
         files = sorted(_files_in(self.ref).items())
         return [FileVersion(f"{self.ref}/{key}", stamp) for key, stamp in files]
 
-    def list(self) -> tuple[Store, dict[str, Place]]:
+    def list(self) -> tuple[Store, dict[str, Extent]]:
         """The store, and its files by their keys."""
         if not self.is_folder:
             store = Store(self.ref, self.ref.stamp())
@@ -56,7 +56,7 @@ class Location(NamedTuple):
         files = _files_in(self.ref)
         if not files.keys() & set(GROUP_FILES):
             raise DataError("Its server does not list all its files. Serve it as a zip instead.")
-        places = {key: Place(0, each.size, *each, IN_FOLDER) for key, each in files.items()}
+        places = {key: Extent(0, each.size, *each, IN_FOLDER) for key, each in files.items()}
         return Store(self.ref, None), places
 
 
@@ -154,7 +154,7 @@ def _walk(folder: str, prefix: str) -> Iterator[tuple[str, Stamp]]:
             yield from _walk(entry.path, f"{prefix}{entry.name}/")
 
 
-def _members(ref: FileRef) -> dict[str, Place]:
+def _members(ref: FileRef) -> dict[str, Extent]:
     """Of members with one name the last counts, as Zarr rewrites one by adding it again."""
     try:
         with ref.open() as file, zipfile.ZipFile(file.seekable()) as archive:
@@ -175,12 +175,12 @@ def _members(ref: FileRef) -> dict[str, Place]:
                 f"Its member {member.filename!r} is encrypted, or compressed by another method "
                 "than deflate. Unpack the zip, and give the folder."
             )
-        place = Place(member.header_offset, stop, member.compress_size, member.CRC, method)
+        place = Extent(member.header_offset, stop, member.compress_size, member.CRC, method)
         places[member.filename.removeprefix("./")] = place
     return places
 
 
-def _below_top_folder(places: dict[str, Place]) -> dict[str, Place]:
+def _below_top_folder(places: dict[str, Extent]) -> dict[str, Extent]:
     """`zip -r` puts the store's own name before each key, and Zarr's ZipStore does not."""
     marks = (key.rpartition("/") for key in places if key.endswith(GROUP_FILES))
     groups = {folder + slash for folder, slash, name in marks if name in GROUP_FILES}

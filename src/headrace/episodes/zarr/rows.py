@@ -6,20 +6,20 @@ import json
 from typing import Any
 
 from headrace.episodes.arrays import meta
-from headrace.episodes.arrays.fields import Field
+from headrace.episodes.arrays.fields import ArrayField
 from headrace.episodes.columns import Array, LazyMeta
 from headrace.episodes.fields import Names
 from headrace.episodes.file_columns import error_in
 from headrace.episodes.zarr.chunks import Chunks
 from headrace.episodes.zarr.decoding import decoder_of
 from headrace.episodes.zarr.stores import MISSING, Store
-from headrace.storage import Span, holding
+from headrace.storage import FileSpan, holding
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 
 
 @tagged("episodes.zarr.rows.Rows")
-class Rows:
+class ZarrRows:
     """An episode's rows in one array."""
 
     __slots__ = ("_chunks", "_episode", "_key", "_start", "length")
@@ -32,12 +32,12 @@ class Rows:
         self._key = chunks.identity, start, length
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Rows) and other._key == self._key
+        return isinstance(other, ZarrRows) and other._key == self._key
 
     def __hash__(self) -> int:
         return hash(self._key)
 
-    def read(self, field: Field, step: int, out: Array) -> None:
+    def read(self, field: ArrayField, step: int, out: Array) -> None:
         chunks = self._chunks
         is_whole_camera = len(out) == self.length and field.kind == "frames"
         if is_whole_camera and chunks.store.ref.remote:
@@ -46,7 +46,7 @@ class Rows:
         else:
             decoder_of(chunks).read(chunks, self._start + step, out)
 
-    def spans(self, field: Field) -> list[Span]:
+    def spans(self, field: ArrayField) -> list[FileSpan]:
         """A chunk that many episodes share is fetched once, at first need, and kept."""
         chunks = self._chunks
         if not chunks.store.ref.remote or chunks.band_rows > self.length:
@@ -63,7 +63,7 @@ class Rows:
 
 
 @tagged("episodes.zarr.rows.Meta")
-class Meta(LazyMeta):
+class ZarrMeta(LazyMeta):
     """The attributes in and above the episode's group, and the arrays that are not columns."""
 
     __slots__ = ("_attributes", "_episode", "_other", "_store")

@@ -10,13 +10,13 @@ from headrace.api.dataset import Indexed
 from headrace.episodes.arrays.layouts import EpisodeError, Options, tables_in
 from headrace.episodes.arrays.meta import path_of
 from headrace.episodes.arrays.source import ArrayEpisodes, checked_options, flag
-from headrace.episodes.arrays.tables import Table
+from headrace.episodes.arrays.tables import StepTable
 from headrace.episodes.episode import Episode
 from headrace.episodes.file_columns import error_in
 from headrace.episodes.zarr.chunks import Chunks
 from headrace.episodes.zarr.codecs import library
 from headrace.episodes.zarr.listing import Location, find_stores
-from headrace.episodes.zarr.rows import Meta, Rows
+from headrace.episodes.zarr.rows import ZarrMeta, ZarrRows
 from headrace.episodes.zarr.stores import Store
 from headrace.episodes.zarr.tree import ZarrTree
 from headrace.storage import Paths, StorageOptions
@@ -61,7 +61,7 @@ def zarr_episodes(
     return Indexed(ZarrEpisodes(find_stores(paths, storage_options), arguments, fill_missing))
 
 
-class _Contents(NamedTuple):
+class _ListedStore(NamedTuple):
     store: Store
     arrays: dict[str, Chunks]
     attributes: dict[str, str]
@@ -70,7 +70,7 @@ class _Contents(NamedTuple):
 
 def _survey(
     locations: list[Location], arguments: dict[str, Any], fill_missing: bool, number: int
-) -> tuple[_Contents, list[Table]]:
+) -> tuple[_ListedStore, list[StepTable]]:
     location = locations[number]
     try:
         store, files = location.list()
@@ -80,11 +80,11 @@ def _survey(
         problem, episode = error.args if isinstance(error, EpisodeError) else (error, None)
         raise error_in(location.ref, problem, episode, None, None) from error.__cause__
     attributes = {table.group: tree.attributes_of(table.group) for table in tables}
-    return _Contents(store, tree.arrays, attributes), tables
+    return _ListedStore(store, tree.arrays, attributes), tables
 
 
 @tagged("episodes.zarr.source.ZarrEpisodes", f"{SOURCE} hidden=prepass _arguments")
-class ZarrEpisodes(ArrayEpisodes[_Contents]):
+class ZarrEpisodes(ArrayEpisodes[_ListedStore]):
     def __init__(
         self, locations: list[Location], arguments: dict[str, Any], fill_missing: bool
     ) -> None:
@@ -92,11 +92,16 @@ class ZarrEpisodes(ArrayEpisodes[_Contents]):
         super().__init__("zarr_episodes", "Indexing Zarr stores", len(locations), survey, arguments)
 
     def locate(
-        self, file: _Contents, table: Table, episode: str | int | None, start: int, length: int
-    ) -> tuple[list[Rows], Meta]:
+        self,
+        file: _ListedStore,
+        table: StepTable,
+        episode: str | int | None,
+        start: int,
+        length: int,
+    ) -> tuple[list[ZarrRows], ZarrMeta]:
         rows = []
         for field in table.fields:
             chunks = file.arrays[path_of(table.group, field.names)]
-            rows.append(Rows(chunks, episode, start, length + (field.names in table.longer)))
+            rows.append(ZarrRows(chunks, episode, start, length + (field.names in table.longer)))
         other = [(names, file.arrays[path_of(table.group, names)]) for names in table.other]
-        return rows, Meta(file.store, episode, file.attributes[table.group], other)
+        return rows, ZarrMeta(file.store, episode, file.attributes[table.group], other)

@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from typing import NamedTuple
 
-from headrace.storage import FileRef, Span, Stamp
+from headrace.storage import FileRef, FileSpan, Stamp
 from headrace.storage.local import unreadable
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
@@ -16,7 +16,7 @@ IN_FOLDER = -1
 _ZIP_HEADER = struct.Struct("<4s22xHH")
 
 
-class Place(NamedTuple):
+class Extent(NamedTuple):
     """Where one file of a store is. Its numbers fit a row of an array, as there may be millions."""
 
     start: int
@@ -33,22 +33,24 @@ class Place(NamedTuple):
     """How a member is compressed, or `IN_FOLDER`."""
 
 
-MISSING = Place(0, 0, -1, 0, 0)
+MISSING = Extent(0, 0, -1, 0, 0)
 
 
 @tagged("episodes.zarr.stores.Store", reader="zarr_episodes")
 class Store(NamedTuple):
+    """Its `repr` is hashed into `Chunks.identity`, so renaming it would rebuild disk caches."""
+
     ref: FileRef
 
     stamp: Stamp | None
     """Of a zip."""
 
-    def span(self, key: str, place: Place) -> Span:
+    def span(self, key: str, place: Extent) -> FileSpan:
         if self.stamp is None:
-            return Span(self.ref / key, Stamp(place.size, place.version), 0, place.size)
-        return Span(self.ref, self.stamp, place.start, place.stop)
+            return FileSpan(self.ref / key, Stamp(place.size, place.version), 0, place.size)
+        return FileSpan(self.ref, self.stamp, place.start, place.stop)
 
-    def read(self, key: str, place: Place) -> bytes:
+    def read(self, key: str, place: Extent) -> bytes:
         span = self.span(key, place)
         stored = _read(span)
         if place.method == IN_FOLDER:
@@ -63,7 +65,7 @@ class Store(NamedTuple):
             raise _damaged(key)
         return data
 
-    def read_part(self, key: str, place: Place, part: slice) -> bytes:
+    def read_part(self, key: str, place: Extent, part: slice) -> bytes:
         """A zip's checksum is of a whole member, so a part of one goes unchecked."""
         if place.method == zipfile.ZIP_DEFLATED:
             return self.read(key, place)[part]
@@ -74,7 +76,7 @@ class Store(NamedTuple):
         return _read(span._replace(start=offset + start, stop=offset + max(start, stop)))
 
 
-def _read(span: Span) -> bytes:
+def _read(span: FileSpan) -> bytes:
     try:
         with span.ref.open(span.stamp) as file:
             data = file.read(span.start, span.stop - span.start)

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from headrace.episodes.arrays import meta
-from headrace.episodes.arrays.fields import BYTE, OBJECT, Field, plain_field, with_images
+from headrace.episodes.arrays.fields import BYTE, OBJECT, ArrayField, plain_field, with_images
 from headrace.episodes.arrays.tree import Arrays
 from headrace.episodes.columns import Array
 from headrace.episodes.fields import Names
 from headrace.episodes.zarr.chunks import Chunks, chunks_of
 from headrace.episodes.zarr.decoding import decoder_of
-from headrace.episodes.zarr.stores import Place, Store
+from headrace.episodes.zarr.stores import Extent, Store
 from headrace.storage import holding
 from headrace.storage.signatures import likely_format
 from headrace.support.errors import DataError
@@ -30,7 +30,7 @@ _MAX_DEPTH = 16
 class ZarrTree:
     """Its arrays are `Chunks`. It does without zarr, which would load any codec that they name."""
 
-    def __init__(self, store: Store, files: dict[str, Place], fill_missing: bool) -> None:
+    def __init__(self, store: Store, files: dict[str, Extent], fill_missing: bool) -> None:
         self.arrays: dict[str, Chunks] = {}
         self._attributes: dict[str, dict[str, Any]] = {}
         self._members: dict[str, set[str]] = defaultdict(set, {"": set()})
@@ -51,7 +51,7 @@ class ZarrTree:
                 self._members[parent].add(own)
         self._refuse_stray_chunks(files)
 
-    def _refuse_stray_chunks(self, files: dict[str, Place]) -> None:
+    def _refuse_stray_chunks(self, files: dict[str, Extent]) -> None:
         """An array that has lost its hidden file would otherwise be left out in silence."""
         for found in filter(None, map(_FIRST_CHUNK.fullmatch, files)):
             if not any(path in self.arrays for path in meta.groups_down_to(f"/{found[0]}")):
@@ -100,7 +100,7 @@ class ZarrTree:
             raise DataError(f"{array.path[1:]!r} cannot be read. {error}") from error.__cause__
         return out
 
-    def describe(self, names: Names, array: Chunks, *, from_opencv: bool) -> Field:
+    def describe(self, names: Names, array: Chunks, *, from_opencv: bool) -> ArrayField:
         try:
             dtype = decoder_of(array).dtype
         except DataError as error:
@@ -116,7 +116,7 @@ class ZarrTree:
         )
 
 
-def _documents(store: Store, files: dict[str, Place]) -> list[tuple[str, str, dict[str, Any]]]:
+def _documents(store: Store, files: dict[str, Extent]) -> list[tuple[str, str, dict[str, Any]]]:
     """The path that each file of metadata describes, its name, and its contents."""
     keys = sorted(key for key in files if key.endswith(_DOCUMENTS))
     found = []

@@ -7,8 +7,8 @@ from collections import Counter
 from itertools import islice
 from typing import NamedTuple
 
-from headrace.formats.lines.grammars import Misread, Windows
-from headrace.formats.lines.scanning import Layout
+from headrace.formats.lines.grammars import Misread, ReadWindows
+from headrace.formats.lines.scanning import TextLayout
 from headrace.support.tags import tagged
 
 MAX_COLUMNS = 100_000
@@ -37,7 +37,7 @@ class _Row(NamedTuple):
     text: str
 
 
-def fields_of(text: str, layout: Layout) -> list[str]:
+def fields_of(text: str, layout: TextLayout) -> list[str]:
     """Those of one record, for headers and messages. `csv` has a global limit on their size."""
     delimiter, text = re.escape(layout.delimiter), text.rstrip("\r\n")
     if not layout.quoted or '"' not in text:
@@ -47,7 +47,9 @@ def fields_of(text: str, layout: Layout) -> list[str]:
     return [quoted.replace('""', '"') + bare for quoted, bare in found]
 
 
-def find_layout(dialect: Dialect, marked: Layout, head: str, windows: Windows) -> Layout:
+def find_layout(
+    dialect: Dialect, marked: TextLayout, head: str, windows: ReadWindows
+) -> TextLayout:
     line, delimiter = 1 + (dialect.skip or 0), dialect.delimiter
     start = _after_lines(marked, dialect.skip or 0, windows)
     first_line = next(_LINE.finditer(head))[0]
@@ -82,7 +84,7 @@ def find_layout(dialect: Dialect, marked: Layout, head: str, windows: Windows) -
     return layout._replace(start=rows[0].stop, names=_names(table, rows[0].line))
 
 
-def _after_lines(marked: Layout, count: int, windows: Windows) -> int:
+def _after_lines(marked: TextLayout, count: int, windows: ReadWindows) -> int:
     offset = marked.start
     for window in windows(marked) if count else ():
         offset = window.offset + window.stops[:count].item(-1)
@@ -112,7 +114,7 @@ def _likely_delimiter(text: str, quoted: bool, line: int) -> str:
     return best[0] if best else ","
 
 
-def _first_rows(layout: Layout, line: int, windows: Windows) -> list[_Row]:
+def _first_rows(layout: TextLayout, line: int, windows: ReadWindows) -> list[_Row]:
     rows: list[_Row] = []
     for data, offset, starts, stops in windows(layout):
         units = layout.units(data)

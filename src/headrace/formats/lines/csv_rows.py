@@ -15,12 +15,12 @@ from headrace.data.blocks import MANY_COLUMNS, Block
 from headrace.data.keys import Keys
 from headrace.formats.lines import csv_types
 from headrace.formats.lines.csv_header import Dialect, fields_of, find_layout
-from headrace.formats.lines.csv_types import Numbers, Odd
+from headrace.formats.lines.csv_types import NumberFormat, Odd
 from headrace.formats.lines.files import LineFiles
-from headrace.formats.lines.grammars import Grammar, Misread, Windows
-from headrace.formats.lines.scanning import CR, LF, QUOTE, SPACE, Layout
+from headrace.formats.lines.grammars import Grammar, Misread, ReadWindows
+from headrace.formats.lines.scanning import CR, LF, QUOTE, SPACE, TextLayout
 from headrace.formats.tables.arrow_nulls import Fill
-from headrace.formats.tables.arrow_values import Table, arrow, chosen_columns, cut_evenly
+from headrace.formats.tables.arrow_values import ArrowTable, arrow, chosen_columns, cut_evenly
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 
@@ -38,7 +38,7 @@ class Csv(Grammar):
         self._columns = columns
         self._types: dict[str, str] = {}
         self._chosen: dict[str, str] = {}
-        self._numbers = Numbers()
+        self._numbers = NumberFormat()
         self._first = ""
         self._fill = Fill(None, {}, "")
 
@@ -50,7 +50,7 @@ class Csv(Grammar):
         options = self._dialect._asdict() | self._numbers._asdict() | self._fill.arguments()
         return {"types": self._types, **options}
 
-    def layout(self, marked: Layout, head: str, windows: Windows) -> Layout:
+    def layout(self, marked: TextLayout, head: str, windows: ReadWindows) -> TextLayout:
         layout = find_layout(self._dialect, marked, head, windows)
         if layout.names and self._types:
             differing = self._types.keys() - layout.names
@@ -90,7 +90,7 @@ class Csv(Grammar):
             decimal = "," if thousands == "." else "."
         unsettled = [cells for name, cells in sample.items() if self._chosen.get(name) != "str"]
         decimal = decimal or csv_types.likely_decimal(unsettled, layout.delimiter)
-        self._numbers = Numbers(decimal, thousands)
+        self._numbers = NumberFormat(decimal, thousands)
         try:
             if len(places) > 1 and len(names) > 1 and names[0] not in chosen:
                 _check_for_totals(names[0], sample[names[0]])
@@ -107,15 +107,15 @@ class Csv(Grammar):
         kinds = {name: arrow().type_for_alias(kind) for name, kind in self._types.items()}
         self._fill = Fill(fill, kinds, self._first)
 
-    def parse(self, data: bytes, layout: Layout, keys: Keys) -> Block:
+    def parse(self, data: bytes, layout: TextLayout, keys: Keys) -> Block:
         cells = self._cells(data, layout, len(keys))
         if self.is_wide:
             with contextlib.suppress(ValueError):  # one by one, the error names the right column
-                return Table(self._converted_together(cells)).block(slice(None), keys)
+                return ArrowTable(self._converted_together(cells)).block(slice(None), keys)
         arrays = {name: self._converted(name, column) for name, column in cells.items()}
-        return Table(self._fill.applied(arrays)).block(slice(None), keys)
+        return ArrowTable(self._fill.applied(arrays)).block(slice(None), keys)
 
-    def as_footer(self, record: bytes, layout: Layout) -> Misread | None:
+    def as_footer(self, record: bytes, layout: TextLayout) -> Misread | None:
         start = record[:_LABEL_BYTES].decode(layout.encoding, "replace")
         label, name = start.partition(layout.delimiter)[0].strip(' "'), layout.names[0]
         is_total = len(layout.names) > 1 and _TOTAL.fullmatch(label) and name not in self._chosen
@@ -137,7 +137,7 @@ class Csv(Grammar):
             arrays.update(zip(names, cut_evenly(values, len(names)), strict=True))
         return arrays
 
-    def _cells(self, data: bytes, layout: Layout, count: int) -> dict[str, Any]:
+    def _cells(self, data: bytes, layout: TextLayout, count: int) -> dict[str, Any]:
         """The text of each column."""
         pa, csv = arrow(), arrow("pyarrow.csv")
         if layout.encoding != "utf-8" or not data.isascii():  # which also checks UTF-8
@@ -179,7 +179,7 @@ class Csv(Grammar):
         return dict(zip(self._types, batch.columns, strict=False))
 
 
-def _misshapen(record: str, layout: Layout) -> Misread:
+def _misshapen(record: str, layout: TextLayout) -> Misread:
     return Misread(
         f"expected {len(layout.names)} fields with {layout.delimiter!r} between them, but got "
         f"{len(fields_of(record, layout))} in {record.strip()!r:.80}. Correct the row, putting "
@@ -187,7 +187,7 @@ def _misshapen(record: str, layout: Layout) -> Misread:
     )
 
 
-def _check_for_header(data: bytes, layout: Layout, count: int) -> None:
+def _check_for_header(data: bytes, layout: TextLayout, count: int) -> None:
     """Files that were joined keep their headers. In a lone column, the name may well be a value."""
     if (header := _header_pattern(layout.names, layout.delimiter)) and header[0] in data:
         found = header[1].search(data)
@@ -212,7 +212,7 @@ def _header_pattern(
     return (longest.encode(), re.compile(pattern.encode())) if longest else None
 
 
-def _check_quotes(data: bytes, layout: Layout) -> None:
+def _check_quotes(data: bytes, layout: TextLayout) -> None:
     """Arrow forgives these faults, and would then take the lines that follow for one value."""
     units = layout.units(data + b"\n")
     quotes = layout.quotes(units)
@@ -228,7 +228,7 @@ def _check_quotes(data: bytes, layout: Layout) -> None:
         )
 
 
-def _without_spaces(data: bytes, layout: Layout) -> bytes:
+def _without_spaces(data: bytes, layout: TextLayout) -> bytes:
     units = layout.units(data)
     spaces = np.flatnonzero((units[1:] == SPACE) & (units[:-1] == ord(layout.delimiter))) + 1
     if layout.quoted:

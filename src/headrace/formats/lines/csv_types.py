@@ -25,7 +25,7 @@ _RARE = 0.01
 
 
 @tagged("formats.lines.csv_types.Numbers")
-class Numbers(NamedTuple):
+class NumberFormat(NamedTuple):
     decimal: str = "."
     thousands: str = ""
 
@@ -63,10 +63,10 @@ def _trimmed(cells: Any) -> Any:
     return pc.if_else(pc.is_in(pc.utf8_lower(cells), arrow().array(_MISSING)), None, cells)
 
 
-def _plain(cells: Any, numbers: Numbers) -> Any:
+def _plain(cells: Any, numbers: NumberFormat) -> Any:
     """Numbers as Python writes them. What is no number as `numbers` has it stays none."""
     pc = arrow("pyarrow.compute")
-    if numbers == Numbers():
+    if numbers == NumberFormat():
         return cells
     if numbers.thousands:
         marks = r"[ \x{a0}\x{202f}]" if numbers.thousands == " " else f"[{numbers.thousands}]"
@@ -91,7 +91,7 @@ def likely_decimal(columns: list[Any], delimiter: str) -> str:
     return "," if comma and not point else "."
 
 
-def likely_type(name: str, cells: Any, numbers: Numbers) -> str:
+def likely_type(name: str, cells: Any, numbers: NumberFormat) -> str:
     written = _trimmed(cells)
     present = written.is_valid().to_numpy(zero_copy_only=False)
     count = present.sum()
@@ -138,11 +138,11 @@ def likely_type(name: str, cells: Any, numbers: Numbers) -> str:
     return TEXT
 
 
-def converted(name: str, cells: Any, kind: str, numbers: Numbers, *, chosen: bool) -> Any:
+def converted(name: str, cells: Any, kind: str, numbers: NumberFormat, *, chosen: bool) -> Any:
     """`chosen` tells a type that the user gave from one that the first rows had."""
     if kind == TEXT:
         return cells
-    if numbers == Numbers():
+    if numbers == NumberFormat():
         with contextlib.suppress(ValueError):
             return _cast(cells, kind, chosen)
     try:

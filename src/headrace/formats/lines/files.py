@@ -16,13 +16,13 @@ from headrace.formats.lines.grammars import Grammar, Misread
 from headrace.formats.lines.scanning import (
     MAX_RECORD_BYTES,
     WINDOW_BYTES,
-    Layout,
     Overlong,
-    Window,
+    TextLayout,
+    TextWindow,
     checked_encoding,
     marked_layout,
 )
-from headrace.storage import FileRef, Handle, compression_of, contents, for_each
+from headrace.storage import FileHandle, FileRef, compression_of, contents, for_each
 from headrace.storage.signatures import HEAD_BYTES, likely_format
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
@@ -45,7 +45,7 @@ class Records(NamedTuple):
     offsets: Positions
 
     @classmethod
-    def of(cls, window: Window) -> Records:
+    def of(cls, window: TextWindow) -> Records:
         data, offset, starts, stops = window
         bounds = np.concatenate([[0], np.cumsum(stops - starts)])
         if not len(starts):
@@ -89,13 +89,13 @@ class LineFiles:
         self.encoding = checked_encoding(encoding)
         self.stamps = [ref.stamp() for ref in refs]
         self.compressed = for_each(_is_compressed, refs)
-        self._layouts: dict[int, Layout] = {}
+        self._layouts: dict[int, TextLayout] = {}
         self._landmarks: dict[int, list[int]] = {}
 
-    def open(self, number: int) -> Handle:
+    def open(self, number: int) -> FileHandle:
         return self.refs[number].open(self.stamps[number])
 
-    def layout(self, number: int) -> Layout:
+    def layout(self, number: int) -> TextLayout:
         if number not in self._layouts:
             with self.open(number) as file:
                 head = self._reader(number, file, 0, _HEAD_BYTES, ahead=False)(_HEAD_BYTES)
@@ -109,19 +109,19 @@ class LineFiles:
                 raise self.error(number, getattr(error, "line", 1), error) from None
         return self._layouts[number]
 
-    def _first_windows(self, number: int, layout: Layout) -> Iterator[Window]:
+    def _first_windows(self, number: int, layout: TextLayout) -> Iterator[TextWindow]:
         return self.windows(number, layout, size=_HEAD_BYTES, ahead=False)
 
     def windows(
         self,
         number: int,
-        layout: Layout,
+        layout: TextLayout,
         start: int = 0,
         stop: int | None = None,
         *,
         size: int = WINDOW_BYTES,
         ahead: bool = True,
-    ) -> Iterator[Window]:
+    ) -> Iterator[TextWindow]:
         """The records between two offsets at which lines begin."""
         start = max(start, layout.start)
         with self.open(number) as file:
@@ -140,7 +140,7 @@ class LineFiles:
             file.check_unchanged()
 
     def sample(
-        self, parse: Callable[[bytes, Layout, int], T], first: int = 0
+        self, parse: Callable[[bytes, TextLayout, int], T], first: int = 0
     ) -> Iterator[tuple[int, Positions, T]]:
         """Runs of the first good records, with their file and offsets. Faults wait their turn."""
         left = SAMPLE_BYTES
@@ -161,7 +161,7 @@ class LineFiles:
                         return
 
     def _reader(
-        self, number: int, file: Handle, start: int, stop: int | None, *, ahead: bool
+        self, number: int, file: FileHandle, start: int, stop: int | None, *, ahead: bool
     ) -> Callable[[int], bytes]:
         if self.compressed[number]:
             read = functools.partial(_read_up_to_fault, contents(file))
@@ -242,7 +242,7 @@ class LineFiles:
             )
         return DataError(f"{self.refs[number]}, line {line}: {fault}")
 
-    def line_at(self, number: int, layout: Layout, offset: int) -> int:
+    def line_at(self, number: int, layout: TextLayout, offset: int) -> int:
         """Only errors need a line's number, so it is counted only for them."""
         step = _BYTES_PER_LANDMARK
         lines = [1] if self.compressed[number] else list(self._landmarks.get(number, [1]))
@@ -267,7 +267,7 @@ def _is_compressed(ref: FileRef) -> bool:
         return compression_of(file.head()) is not None
 
 
-def _line_in(window: Window, layout: Layout, first_line: int, offset: int) -> int:
+def _line_in(window: TextWindow, layout: TextLayout, first_line: int, offset: int) -> int:
     return first_line + len(layout.line_ends(layout.units(window.data[: offset - window.offset])))
 
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from headrace.data.blocks import Block, Rows
 from headrace.data.keys import Keys
-from headrace.formats.lines.json_numbers import Field
-from headrace.formats.lines.scanning import Layout, Window
+from headrace.formats.lines.json_numbers import JsonField
+from headrace.formats.lines.scanning import TextLayout, TextWindow
 from headrace.support.tags import tagged
 
-Windows = Callable[[Layout], Iterator[Window]]
+ReadWindows = Callable[[TextLayout], Iterator[TextWindow]]
 """Reads a file from the start of a layout."""
 
 _LINE_END = re.compile(r"\r\n?")
@@ -43,21 +43,21 @@ class Grammar:
     def arguments(self) -> dict[str, Any]:
         return {}
 
-    def layout(self, marked: Layout, head: str, windows: Windows) -> Layout:
+    def layout(self, marked: TextLayout, head: str, windows: ReadWindows) -> TextLayout:
         """How a file that begins with `head` is written."""
         raise NotImplementedError
 
-    def as_footer(self, record: bytes, layout: Layout) -> Misread | None:
+    def as_footer(self, record: bytes, layout: TextLayout) -> Misread | None:
         """The fault, if it sums up the others where it is a file's last and only one like it."""
         return None
 
-    def parse(self, data: bytes, layout: Layout, keys: Keys) -> Block:
+    def parse(self, data: bytes, layout: TextLayout, keys: Keys) -> Block:
         """`data` is a record for each key. This raises `ValueError` if any is bad, and also if
         two have run together, as a file's last line does when it has no line end."""
         raise NotImplementedError
 
 
-def _lines(data: bytes, layout: Layout, count: int) -> list[str]:
+def _lines(data: bytes, layout: TextLayout, count: int) -> list[str]:
     text = data.decode(layout.encoding)
     if "\r" in text:
         text = _LINE_END.sub("\n", text) if layout.lone_cr else text.replace("\r\n", "\n")
@@ -68,14 +68,14 @@ def _lines(data: bytes, layout: Layout, count: int) -> list[str]:
 
 
 @tagged("formats.lines.grammars.Text")
-class Text(Grammar):
+class PlainText(Grammar):
     name = "text"
 
-    def layout(self, marked: Layout, head: str, windows: Windows) -> Layout:
+    def layout(self, marked: TextLayout, head: str, windows: ReadWindows) -> TextLayout:
         # A stray CR in a file of LFs must not shift the lines of a parallel corpus.
         return marked._replace(lone_cr="\r" in head and "\n" not in head)
 
-    def parse(self, data: bytes, layout: Layout, keys: Keys) -> Block:
+    def parse(self, data: bytes, layout: TextLayout, keys: Keys) -> Block:
         return Rows(_lines(data, layout, len(keys)), keys)
 
 
@@ -85,12 +85,12 @@ class JsonLines(Grammar):
 
     def __init__(self, floats: Sequence[str] | bool) -> None:
         self._floats = floats
-        self.fields = Field()
+        self.fields = JsonField()
 
     def arguments(self) -> dict[str, Any]:
         return {} if self._floats == [] else {"floats": self._floats}
 
-    def layout(self, marked: Layout, head: str, windows: Windows) -> Layout:
+    def layout(self, marked: TextLayout, head: str, windows: ReadWindows) -> TextLayout:
         layout = marked._replace(blank=" \t\r\n")
         if _ARRAY_OF_OBJECTS.match(head):
             records = (start for window in windows(layout) for start in window.starts)
@@ -98,14 +98,14 @@ class JsonLines(Grammar):
                 raise Misread(f"expected one JSON value a line, but got one array. {_WHOLE}", 1)
         return layout
 
-    def parse(self, data: bytes, layout: Layout, keys: Keys) -> Block:
+    def parse(self, data: bytes, layout: TextLayout, keys: Keys) -> Block:
         values = json_values(data, layout, len(keys))
         if self.fields.children:
             self.fields.conform_all([value for value in values if type(value) is dict])
         return Rows(values, keys)
 
 
-def json_values(data: bytes, layout: Layout, count: int) -> list[Any]:
+def json_values(data: bytes, layout: TextLayout, count: int) -> list[Any]:
     return list(map(_value, _lines(data, layout, count)))
 
 

@@ -14,7 +14,7 @@ _MOST_COLUMNS = 64  # beyond which the keys are probably data, and each record h
 
 
 @tagged("formats.lines.json_numbers.Field")
-class Field:
+class JsonField:
     """What the first records had at one path. The items of a list share the list's path."""
 
     __slots__ = ("children", "kind", "path")
@@ -22,11 +22,11 @@ class Field:
     def __init__(self, path: str = "") -> None:
         self.path = path
         self.kind: type | None = None
-        self.children: dict[str, Field] = {}
+        self.children: dict[str, JsonField] = {}
 
-    def child(self, name: str) -> Field:
+    def child(self, name: str) -> JsonField:
         if name not in self.children:
-            self.children[name] = Field(f"{self.path}/{name}" if self.path else name)
+            self.children[name] = JsonField(f"{self.path}/{name}" if self.path else name)
         return self.children[name]
 
     def learn(self, value: Any, floats: Sequence[str], depth: int = 0) -> None:
@@ -94,8 +94,8 @@ class Field:
         return value
 
 
-def fields_of(records: Iterable[Any], floats: Sequence[str]) -> Field:
-    root = Field()
+def fields_of(records: Iterable[Any], floats: Sequence[str]) -> JsonField:
+    root = JsonField()
     for record in records:
         if type(record) is dict:
             root.learn(record, floats)

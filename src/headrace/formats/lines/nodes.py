@@ -11,7 +11,7 @@ import numpy as np
 from headrace.data.blocks import Block, Failure, raising
 from headrace.data.keys import Positions, counted_keys, first_key_of, source_keys
 from headrace.formats.lines.files import LineFiles, Records
-from headrace.formats.lines.scanning import WINDOW_BYTES, Window
+from headrace.formats.lines.scanning import WINDOW_BYTES, TextWindow
 from headrace.formats.pieces import (
     EachFile,
     PieceByPiece,
@@ -110,14 +110,14 @@ def _cuts(files: LineFiles, number: int) -> list[int]:
     return [*cuts, size]
 
 
-class _Index(NamedTuple):
+class _LineIndex(NamedTuple):
     firsts: Positions
     """The position of each file's first record, and then the total."""
     starts: Positions
     sizes: np.ndarray[Any, np.dtype[np.int32]]
 
     @classmethod
-    def build(cls, blocks: Iterator[Block]) -> _Index:
+    def build(cls, blocks: Iterator[Block]) -> _LineIndex:
         starts, sizes = zip(*(row for b in raising(blocks) for row in b.rows()), strict=True)
         firsts = np.cumsum([0, *map(len, starts)], dtype=np.int64)
         return cls(firsts, np.concatenate(starts), np.concatenate(sizes))
@@ -131,7 +131,7 @@ def _survey(files: LineFiles, number: int) -> tuple[Any, Any]:
     return np.concatenate(starts), np.concatenate(sizes)
 
 
-class _Stretch(NamedTuple):
+class _LineStretch(NamedTuple):
     file: int
     start: int
     stop: int
@@ -171,12 +171,14 @@ class _Scanner:
                 self._starts = window.starts + window.offset
                 self._stops = window.stops + window.offset
         state, count = tuple(self.state), min(max(count, 1), len(self._starts))
-        stretch = _Stretch(self._file, self._starts.item(0), self._stops.item(count - 1), self._key)
+        stretch = _LineStretch(
+            self._file, self._starts.item(0), self._stops.item(count - 1), self._key
+        )
         self._starts, self._stops = self._starts[count:], self._stops[count:]
         self._offset, self._key = stretch.stop, self._key + count
         return Split(stretch, count, state)
 
-    def _next_window(self) -> Window | None:
+    def _next_window(self) -> TextWindow | None:
         files, self._size = self._files, min(2 * self._size, PIECE_BYTES)
         layout = files.layout(self._file)
         windows = files.windows(self._file, layout, self._offset, size=self._size, ahead=False)
@@ -187,13 +189,13 @@ class _Scanner:
 class Lines(ScannedFiles):
     """The records of uncompressed files. A record's key is its position among them all."""
 
-    prepass: PrePass[_Index]
+    prepass: PrePass[_LineIndex]
 
     def __init__(self, files: LineFiles) -> None:
         super().__init__(files.grammar.name)
         self._files = files
         each = EachFile(self.name, len(files.refs), partial(_survey, files))
-        self.prepass = PrePass(f"Indexing {len(files.refs):,} text files", each, _Index.build)
+        self.prepass = PrePass(f"Indexing {len(files.refs):,} text files", each, _LineIndex.build)
 
     @property
     def has_fixed_cost(self) -> bool:
@@ -232,7 +234,7 @@ class Lines(ScannedFiles):
         return _Scanner(self._files) if self.sequential else super().splitter()
 
     def read_split(
-        self, split: _Stretch | range, run: Run, cursor: Cursor = START
+        self, split: _LineStretch | range, run: Run, cursor: Cursor = START
     ) -> Iterator[Block]:
         if isinstance(split, range):
             return super().read_split(split, run)

@@ -37,7 +37,7 @@ class Overlong(Exception):
     """Its argument is the offset of a record that is longer than `MAX_RECORD_BYTES`."""
 
 
-class Window(NamedTuple):
+class TextWindow(NamedTuple):
     """Some bytes of a file, from `offset` on, and where whole records lie in them."""
 
     data: bytes
@@ -48,7 +48,7 @@ class Window(NamedTuple):
 
 
 @tagged("formats.lines.scanning.Layout")
-class Layout(NamedTuple):
+class TextLayout(NamedTuple):
     """How one file is written."""
 
     encoding: str = "utf-8"
@@ -98,7 +98,7 @@ class Layout(NamedTuple):
                 kept.append(at)
         return np.array(kept, np.int64)
 
-    def window(self, data: bytes, offset: int, *, final: bool) -> tuple[Window, int]:
+    def window(self, data: bytes, offset: int, *, final: bool) -> tuple[TextWindow, int]:
         """The records in `data`, which begins a line, and how many of its bytes that settles."""
         units = self.units(data)
         if self.quoted and b'"' in data:
@@ -115,7 +115,7 @@ class Layout(NamedTuple):
         if self.blank and len(units):
             kept = self._not_blank(units, starts // units.itemsize)
             starts, stops = starts[kept], stops[kept]
-        return Window(data, offset, starts, stops), bounds.item(-1) if final or len(ends) else 0
+        return TextWindow(data, offset, starts, stops), bounds.item(-1) if final or len(ends) else 0
 
     def _not_blank(self, units: Units, starts: Positions) -> Any:
         is_blank = np.zeros(256, bool)
@@ -132,7 +132,7 @@ class Layout(NamedTuple):
 
     def windows(
         self, read: Callable[[int], bytes], offset: int, size: int = WINDOW_BYTES
-    ) -> Iterator[Window]:
+    ) -> Iterator[TextWindow]:
         """All of a file from `offset` on. `read(count)` gives its next bytes, if any."""
         held = b""
         while True:
@@ -148,12 +148,12 @@ class Layout(NamedTuple):
                 raise Overlong(offset)
 
 
-def marked_layout(head: bytes, encoding: str) -> Layout:
+def marked_layout(head: bytes, encoding: str) -> TextLayout:
     """A byte-order mark says more than `encoding` does."""
     for mark, name in _MARKS:
         if head.startswith(mark):
-            return Layout(name, len(mark))
-    return Layout(encoding)
+            return TextLayout(name, len(mark))
+    return TextLayout(encoding)
 
 
 def checked_encoding(name: str) -> str:

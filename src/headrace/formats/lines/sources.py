@@ -9,7 +9,7 @@ from headrace.api.dataset import Dataset, wrap
 from headrace.formats.lines.csv_header import Dialect
 from headrace.formats.lines.csv_rows import Csv
 from headrace.formats.lines.files import LineFiles
-from headrace.formats.lines.grammars import JsonLines, Text, json_values
+from headrace.formats.lines.grammars import JsonLines, PlainText, json_values
 from headrace.formats.lines.json_numbers import fields_of
 from headrace.formats.lines.nodes import node_of
 from headrace.formats.tables.arrow_values import arrow
@@ -36,7 +36,7 @@ def text(
     >>> list(hr.text("poem.txt"))
     ['a mill', 'and its race']
     """
-    return _dataset(LineFiles(resolve(paths, storage_options), Text(), encoding))
+    return _dataset(LineFiles(resolve(paths, storage_options), PlainText(), encoding))
 
 
 def jsonl(

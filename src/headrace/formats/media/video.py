@@ -20,7 +20,7 @@ import numpy as np
 from headrace.formats.media.depth import Quantiser, bits_of, depth_in
 from headrace.formats.media.frame_times import FrameTimes, from_index, from_packets
 from headrace.formats.opening import reopened
-from headrace.storage import FileRef, Span, Stamp, advice
+from headrace.storage import FileRef, FileSpan, Stamp, advice
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.errors import DataError
 from headrace.support.extras import require
@@ -113,7 +113,7 @@ def bits_in(path: FileRef) -> int:
 
 
 @contextlib.contextmanager
-def _looked_at(file: tuple[FileRef, Stamp]) -> Iterator[_Decoder]:
+def _looked_at(file: tuple[FileRef, Stamp]) -> Iterator[_VideoDecoder]:
     av, path = require("av", extra="lerobot", purpose="Decoding video"), file[0]
     try:
         with _pool.borrowed(file, 0.0) as decoder:
@@ -125,17 +125,17 @@ def _looked_at(file: tuple[FileRef, Stamp]) -> Iterator[_Decoder]:
         raise DataError(f"{path} cannot be decoded: {why}") from error
 
 
-def span_between(path: FileRef, start: float, stop: float) -> Span:
+def span_between(path: FileRef, start: float, stop: float) -> FileSpan:
     """The bytes that frames between these times are decoded from, or all if PyAV cannot tell."""
     av = require("av", extra="lerobot", purpose="Decoding video")
     file = path, path.stamp()
     if start > 0 or stop < math.inf:
         with contextlib.suppress(av.FFmpegError, OSError), _pool.borrowed(file, start) as decoder:
-            return Span(*file, *decoder.offsets_between(start, stop))
-    return Span(*file, 0, file[1].size)
+            return FileSpan(*file, *decoder.offsets_between(start, stop))
+    return FileSpan(*file, 0, file[1].size)
 
 
-class _Decoder:
+class _VideoDecoder:
     def __init__(self, path: FileRef, stamp: Stamp) -> None:
         import av.video.reformatter
 
@@ -318,25 +318,25 @@ class _Decoder:
         out[...] = converted.to_ndarray().reshape(out.shape)
 
 
-class _Pool:
+class _DecoderPool:
     """At most `OPEN_DECODERS`, lent or idle. A thread holds one at a time, so waiting is safe."""
 
     def __init__(self) -> None:
         self.clear()
 
     def clear(self) -> None:
-        self._idle: list[_Decoder] = []  # the one used longest ago is first
+        self._idle: list[_VideoDecoder] = []  # the one used longest ago is first
         self._lent = 0
         self._returned = threading.Condition()
 
     @contextlib.contextmanager
-    def borrowed(self, file: tuple[FileRef, Stamp], time: float) -> Iterator[_Decoder]:
+    def borrowed(self, file: tuple[FileRef, Stamp], time: float) -> Iterator[_VideoDecoder]:
         with self._returned:
             self._returned.wait_for(lambda: self._lent < OPEN_DECODERS)
             decoder = self._choose(file, time)
             self._lent += 1
         try:
-            decoder = decoder or _Decoder(*file)
+            decoder = decoder or _VideoDecoder(*file)
             yield decoder
         except BaseException:
             if decoder:
@@ -349,7 +349,7 @@ class _Pool:
                 self._idle += [decoder] if decoder else []
                 self._returned.notify()
 
-    def _choose(self, file: tuple[FileRef, Stamp], time: float) -> _Decoder | None:
+    def _choose(self, file: tuple[FileRef, Stamp], time: float) -> _VideoDecoder | None:
         """An idle decoder of `file`; or None, with room made for a new one."""
         same = [decoder for decoder in self._idle if decoder.file == file]
         near = [each for each in same if each.is_near(time) or each.is_near(time + each.start)]
@@ -364,5 +364,5 @@ class _Pool:
         return None
 
 
-_pool = _Pool()
+_pool = _DecoderPool()
 os.register_at_fork(after_in_child=_pool.clear)

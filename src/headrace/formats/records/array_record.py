@@ -16,9 +16,9 @@ from headrace.api.dataset import Indexed
 from headrace.data.blocks import Block, Rows
 from headrace.data.keys import Positions
 from headrace.formats.pieces import CountedFiles
-from headrace.formats.records.riegeli import SIGNATURE, Chunks, read_chunks
+from headrace.formats.records.riegeli import SIGNATURE, ChunkIndex, read_chunks
 from headrace.graph.context.run import Run
-from headrace.storage import FileRef, Handle, Paths, Stamp, StorageOptions, advice, resolve
+from headrace.storage import FileHandle, FileRef, Paths, Stamp, StorageOptions, advice, resolve
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.errors import DataError
 from headrace.support.extras import require
@@ -31,7 +31,7 @@ PIECE_BYTES = 8 << 20
 _OPTIONS = "readahead_buffer_size:0,max_parallelism:0"
 _BUFFER_BYTES = 1 << 15
 
-_indexes: BoundedCache[Chunks] = BoundedCache(256 << 20, attrgetter("nbytes"))
+_indexes: BoundedCache[ChunkIndex] = BoundedCache(256 << 20, attrgetter("nbytes"))
 _readers: BoundedCache[Any] = BoundedCache(96)
 
 
@@ -61,10 +61,10 @@ class ArrayRecordFile(NamedTuple):
     ref: FileRef
     stamp: Stamp
 
-    def chunks(self) -> Chunks:
+    def chunks(self) -> ChunkIndex:
         return _indexes.get(self, self._read_chunks)
 
-    def _read_chunks(self) -> Chunks:
+    def _read_chunks(self) -> ChunkIndex:
         library()
         with self.ref.open(self.stamp) as file:
             try:
@@ -104,7 +104,7 @@ class ArrayRecordFile(NamedTuple):
             start = stop
 
     def _read_or_halve(
-        self, chunks: Chunks, records: Positions, sizes: Positions
+        self, chunks: ChunkIndex, records: Positions, sizes: Positions
     ) -> Iterator[list[bytes] | DataError]:
         within = chunks.of(records)
         try:
@@ -132,7 +132,7 @@ class ArrayRecordFile(NamedTuple):
                 yield from self._read_or_halve(chunks, records[half], sizes[half])
 
     @contextlib.contextmanager
-    def _reader(self, file: Handle, chunks: Chunks, wanted: Positions) -> Iterator[Any]:
+    def _reader(self, file: FileHandle, chunks: ChunkIndex, wanted: Positions) -> Iterator[Any]:
         """The library opens only paths, so of a remote file it gets a copy with holes."""
         open_path = partial(
             library().ArrayRecordReader, options=_OPTIONS, file_reader_buffer_size=_BUFFER_BYTES

@@ -42,7 +42,7 @@ class Decoding(Generic[D]):
 
 
 @tagged("formats.examples.Whole")
-class Whole(Decoding[PayloadDecoder]):
+class WholeRecords(Decoding[PayloadDecoder]):
     """Each payload as bytes if `raw`, or else as a dict of all that it holds."""
 
     def __init__(self, *, raw: bool) -> None:
@@ -56,17 +56,17 @@ class Whole(Decoding[PayloadDecoder]):
 
 
 @tagged("formats.examples.Selected")
-class Selected(Decoding[ColumnDecoder]):
+class SelectedFeatures(Decoding[ColumnDecoder]):
     """The given features, as columns."""
 
     def __init__(self, features: Mapping[str, Feature]) -> None:
         _check(features)
         self.features = dict(features)
         self._specs = [_spec(name, feature) for name, feature in features.items()]
-        self._layouts = [_Layout(feature) for feature in features.values()]
+        self._layouts = [_FeatureShaper(feature) for feature in features.values()]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Selected, (self.features,)
+        return SelectedFeatures, (self.features,)
 
     def decoder(self) -> ColumnDecoder:
         return ColumnDecoder(self._specs)
@@ -84,7 +84,7 @@ class Selected(Decoding[ColumnDecoder]):
         return f"{step}feature {name!r} {_mismatch(name, feature, refusal)}"
 
 
-class _Layout:
+class _FeatureShaper:
     """Gives a feature's flat values their dtype and shape."""
 
     def __init__(self, feature: Feature) -> None:

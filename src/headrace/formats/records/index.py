@@ -1,7 +1,7 @@
 """Finds where the records of plain TFRecord files lie, by hopping from header to header.
 
-Random access needs every offset: an `Index`, made once. Sharing a pass among workers needs only a
-few, just ahead of them, which `ScanningSplitter` finds as it goes.
+Random access needs every offset, so it makes a `RecordIndex` once. Sharing a pass among workers
+needs only a few offsets, just ahead of them, which `ScanningSplitter` finds as it goes.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _LANDMARK_MEMORY = 16 << 20
 _BYTES_PER_ENTRY = 512  # what a remembered file costs besides its landmarks
 
 
-class Index(NamedTuple):
+class RecordIndex(NamedTuple):
     stamps: list[Stamp]
     firsts: Positions
     """The position of each file's first record, and then the total."""
@@ -37,7 +37,7 @@ class Index(NamedTuple):
     """File after file: the offset of each record, and then the file's size."""
 
     @classmethod
-    def build(cls, blocks: Iterator[Block]) -> Index:
+    def build(cls, blocks: Iterator[Block]) -> RecordIndex:
         stamps, offsets = zip(*(row for block in blocks for row in block.rows()), strict=True)
         firsts = np.cumsum([0, *(len(bounds) - 1 for bounds in offsets)], dtype=np.int64)
         return cls(list(stamps), firsts, np.concatenate(offsets))
@@ -59,9 +59,9 @@ class Index(NamedTuple):
             start = end
 
 
-def indexing(name: str, files: list[FileRef]) -> PrePass[Index]:
+def indexing(name: str, files: list[FileRef]) -> PrePass[RecordIndex]:
     each = EachFile(name, len(files), functools.partial(_offsets_of, files))
-    return PrePass("Indexing TFRecord files", each, Index.build)
+    return PrePass("Indexing TFRecord files", each, RecordIndex.build)
 
 
 def _offsets_of(files: list[FileRef], number: int) -> tuple[Stamp, Positions]:

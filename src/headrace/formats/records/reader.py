@@ -13,7 +13,7 @@ from headrace.formats import _records
 from headrace.formats._records import Decoder, Frame, Reader, Status
 from headrace.formats.records.examples import Decoding
 from headrace.graph.context.run import Run
-from headrace.storage import Handle, Stamp, compression_of
+from headrace.storage import FileHandle, Stamp, compression_of
 from headrace.storage.compression import Inflater
 from headrace.storage.signatures import HEAD_BYTES, likely_format
 from headrace.support.errors import DataError
@@ -42,7 +42,7 @@ class Stretch(NamedTuple):
     """Of the first record."""
 
 
-def sniff(file: Handle) -> str | None:
+def sniff(file: FileHandle) -> str | None:
     """The file's compression. The header goes first, as a length can look like a signature."""
     head = file.head()
     return None if _records.has_header(head) else compression_of(head)
@@ -54,7 +54,7 @@ def checksum(data: bytes) -> bytes:
     return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
 
 
-def offsets_in(file: Handle) -> Positions:
+def offsets_in(file: FileHandle) -> Positions:
     """Of each record, and then of the end. A damaged stretch counts as a record."""
     parts = [np.zeros(1, np.int64)]
     file.read_ahead()
@@ -74,13 +74,13 @@ class RecordReader:
         self.decoding = decoding
 
     def plain(
-        self, file: Handle, key: int, run: Run, number: int = 0, offset: int = 0
+        self, file: FileHandle, key: int, run: Run, number: int = 0, offset: int = 0
     ) -> Iterator[Block]:
         """An uncompressed file, from its record `number` at `offset` to its end."""
         rest = Stretch(0, file.stamp, offset, file.stamp.size, number, _UNBOUNDED, key)
         return self.stretch(file, rest, run)
 
-    def stretch(self, file: Handle, stretch: Stretch, run: Run) -> Iterator[Block]:
+    def stretch(self, file: FileHandle, stretch: Stretch, run: Run) -> Iterator[Block]:
         file.read_ahead(stretch.start, stretch.stop)
         reader = Reader(file.source, size=file.stamp.size, start=stretch.start)
         decoder = self.decoding.decoder()
@@ -102,7 +102,7 @@ class RecordReader:
             yield self._failure(stretch.key + done, place, fault)
             done += 1
 
-    def compressed(self, file: Handle, compression: str, key: int, run: Run) -> Iterator[Block]:
+    def compressed(self, file: FileHandle, compression: str, key: int, run: Run) -> Iterator[Block]:
         file.read_ahead()
         inflater = Inflater(file.read, compression)
         limit = MAX_INFLATED_RECORD_BYTES
@@ -168,7 +168,7 @@ class RecordReader:
         return Failure.at(self.stage, key, DataError(f"{place}: {fault}"))
 
 
-def _inflated_head(file: Handle, compression: str) -> bytes:
+def _inflated_head(file: FileHandle, compression: str) -> bytes:
     return Inflater(file.read, compression).read(HEAD_BYTES)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from headrace.data.keys import Positions
 from headrace.formats.tables.arrow_values import arrow
-from headrace.storage import Handle
+from headrace.storage import FileHandle
 
 SIGNATURE = b"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f"
 MAX_INDEX_BYTES = 1 << 30
@@ -25,7 +25,7 @@ _CODECS = {ord("b"): "brotli", ord("s"): "snappy", ord("z"): "zstd"}
 _OFFSET, _SIZE, _RECORDS = 0x08, 0x10, 0x18  # the tags of an entry's fields
 
 
-class Chunks(NamedTuple):
+class ChunkIndex(NamedTuple):
     """Records are compressed by the chunk. Each array has one more entry, for the end."""
 
     offsets: Positions
@@ -44,7 +44,7 @@ class Chunks(NamedTuple):
         return self.firsts.searchsorted(records, "right") - 1
 
 
-def read_chunks(file: Handle) -> Chunks:
+def read_chunks(file: FileHandle) -> ChunkIndex:
     """Raises `ValueError` unless the file ends in an index."""
     size = file.stamp.size
     if size < 2 * _BLOCK or size % _BLOCK:
@@ -66,7 +66,7 @@ def read_chunks(file: Handle) -> Chunks:
         if isinstance(error, ConnectionError):
             raise
         raise ValueError("the index at its end is missing or damaged") from None
-    return Chunks(offsets, firsts, decoded, tail)
+    return ChunkIndex(offsets, firsts, decoded, tail)
 
 
 def _records(stored: bytes, offset: int) -> tuple[Positions, bytes]:

@@ -13,9 +13,9 @@ from headrace.data.blocks import Block
 from headrace.data.keys import Positions, first_key_of, source_keys
 from headrace.formats import _records
 from headrace.formats.pieces import PieceByPiece, ScannedFiles
-from headrace.formats.records.examples import Selected, Whole
+from headrace.formats.records.examples import SelectedFeatures, WholeRecords
 from headrace.formats.records.features import Feature
-from headrace.formats.records.index import Index, RecordScanState, ScanningSplitter, indexing
+from headrace.formats.records.index import RecordIndex, RecordScanState, ScanningSplitter, indexing
 from headrace.formats.records.reader import RecordReader, Stretch, sniff
 from headrace.graph.access import Splitter
 from headrace.graph.context.run import Run
@@ -26,8 +26,8 @@ from headrace.graph.state.logs import Marks
 from headrace.operators.sources import Items, is_consecutive
 from headrace.storage import (
     FileRef,
+    FileSpan,
     Paths,
-    Span,
     StorageOptions,
     for_each,
     holding,
@@ -69,7 +69,9 @@ def tfrecord(
     """
     if raw and features is not None:
         raise ValueError("raw=True gives each record's bytes unparsed, so it takes no features.")
-    reader = RecordReader(_NAME, Whole(raw=raw) if features is None else Selected(features))
+    reader = RecordReader(
+        _NAME, WholeRecords(raw=raw) if features is None else SelectedFeatures(features)
+    )
     files = resolve(paths, storage_options)
     arguments = {"features": features and list(features), "raw": raw}
     numbered = Items("files", list(enumerate(files)))
@@ -102,7 +104,7 @@ class _FileOpener:
 class PlainFiles(ScannedFiles):
     """The records of uncompressed files. A record's key is its position among them all."""
 
-    prepass: PrePass[Index]
+    prepass: PrePass[RecordIndex]
 
     def __init__(self, paths: list[FileRef], reader: RecordReader, pieces: Node) -> None:
         super().__init__(_NAME)
@@ -206,7 +208,7 @@ class PlainFiles(ScannedFiles):
                     file.check_unchanged()
         return records
 
-    def _spans(self, files: Positions, spans: Positions) -> Iterator[Span]:
+    def _spans(self, files: Positions, spans: Positions) -> Iterator[FileSpan]:
         stamps = self.prepass.result().stamps
         for number, (start, size, _) in zip(files.tolist(), spans.tolist(), strict=True):
-            yield Span(self._paths[number], stamps[number], start, start + size)
+            yield FileSpan(self._paths[number], stamps[number], start, start + size)

@@ -46,7 +46,7 @@ def chosen_columns(columns: Sequence[str] | None, names: Sequence[str], file: st
     return chosen
 
 
-class Table:
+class ArrowTable:
     """Numbers are converted once. Python objects are made anew for the rows that are asked for."""
 
     def __init__(self, arrays: dict[str, Any]) -> None:
@@ -61,7 +61,7 @@ class Table:
 
 
 def cut_evenly(array: Any, count: int) -> list[Any]:
-    """`count` columns for a `Table`, from an array that holds them end to end."""
+    """`count` columns for a `ArrowTable`, from an array that holds them end to end."""
     if (dense := _dense(array)) is not None:
         return list(dense.reshape(count, -1))
     length = len(array) // count

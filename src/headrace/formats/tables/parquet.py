@@ -13,7 +13,7 @@ from headrace.data.blocks import MANY_COLUMNS, Block
 from headrace.data.keys import Positions
 from headrace.formats.pieces import CountedFiles
 from headrace.formats.tables.arrow_nulls import Fill
-from headrace.formats.tables.arrow_values import Table, arrow, chosen_columns
+from headrace.formats.tables.arrow_values import ArrowTable, arrow, chosen_columns
 from headrace.formats.tables.parquet_files import footer_of, group_bounds, read_group, schema_of
 from headrace.formats.tables.parquet_folders import Partitions, find_files
 from headrace.graph.context.run import Run
@@ -59,13 +59,13 @@ def parquet(
     """
     arrow()
     refs, places = find_files(paths, storage_options)
-    files = _Files(refs, Partitions(places), columns, fill)
+    files = _ParquetFiles(refs, Partitions(places), columns, fill)
     node = Parquet(files)
     return Indexed(node.piece_by_piece() if files.has_large_groups else node)
 
 
 @tagged("formats.parquet._Files")
-class _Files:
+class _ParquetFiles:
     _partitions = Partitions([])
     _in_folders: frozenset[str] = frozenset()
     """The columns that the files themselves lack."""
@@ -119,7 +119,7 @@ class _Files:
                 )
         return bounds
 
-    def table(self, number: int, group: int) -> Table:
+    def table(self, number: int, group: int) -> ArrowTable:
         ref, stamp = self.refs[number], self.stamps[number]
         added = self._in_folders and self._in_folders.difference(schema_of(ref, stamp).names)
         arrays = read_group(ref, stamp, group, [name for name in self.names if name not in added])
@@ -134,7 +134,7 @@ class _Files:
             arrays = self.fill.applied(arrays)
         except (ValueError, NotImplementedError) as error:
             raise DataError(f"{self.refs[number]}, row group {group}: {error}") from None
-        return Table(arrays)
+        return ArrowTable(arrays)
 
 
 def _fits(kind: str, known: str) -> bool:
@@ -160,11 +160,13 @@ def _kind(kind: Any) -> str:
     f"{SOURCE} refs hidden=prepass _files _recent _scattered _scattered_sizes",
 )
 class Parquet(CountedFiles):
-    def __init__(self, files: _Files) -> None:
+    def __init__(self, files: _ParquetFiles) -> None:
         super().__init__("parquet", files.refs, files.cuts)
         self._files = files
-        self._recent: BoundedCache[Table] = BoundedCache(RECENT_BYTES, attrgetter("nbytes"))
-        self._scattered: BoundedCache[Table] = BoundedCache(SCATTERED_BYTES, attrgetter("nbytes"))
+        self._recent: BoundedCache[ArrowTable] = BoundedCache(RECENT_BYTES, attrgetter("nbytes"))
+        self._scattered: BoundedCache[ArrowTable] = BoundedCache(
+            SCATTERED_BYTES, attrgetter("nbytes")
+        )
         self._scattered_sizes: dict[int, int] = {}
 
     @property
@@ -196,7 +198,7 @@ class Parquet(CountedFiles):
             else:
                 yield block
 
-    def _one_by_one(self, table: Table, piece: int, rows: Positions) -> Iterator[Block]:
+    def _one_by_one(self, table: ArrowTable, piece: int, rows: Positions) -> Iterator[Block]:
         """To find the values that Python cannot hold, such as text that is not UTF-8."""
         pieces = self.prepass.result()
         for i, row in enumerate(rows.tolist()):
@@ -210,7 +212,7 @@ class Parquet(CountedFiles):
             else:
                 yield block
 
-    def _table(self, piece: int, scattered: bool) -> Table:
+    def _table(self, piece: int, scattered: bool) -> ArrowTable:
         table = self._recent.find(piece) or self._scattered.find(piece)
         if table is not None:
             return table

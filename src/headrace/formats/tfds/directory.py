@@ -21,7 +21,7 @@ _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _VERSION = re.compile(r"([0-9]+)\.([0-9]+)\.([0-9]+)")
 
 
-class Split(NamedTuple):
+class SplitInfo(NamedTuple):
     template: str
     shard_lengths: list[int]
 
@@ -79,7 +79,7 @@ def _format(info: dict[str, Any]) -> str:
     )
 
 
-def _split(entry: Any) -> tuple[str, Split]:
+def _split(entry: Any) -> tuple[str, SplitInfo]:
     name = member(expect(entry, dict, "a split"), "name", "")
     what = f"a shard length of split {name!r}"
     lengths = [integer(each, what, 0) for each in member(entry, "shardLengths", list[Any]())]
@@ -88,7 +88,7 @@ def _split(entry: Any) -> tuple[str, Split]:
             f"split {name!r} has no 'shardLengths', as in datasets of the earliest TFDS. "
             "Prepare it again, or read its shards with hr.tfrecord."
         )
-    return name, Split(member(entry, "filepathTemplate", "") or _TEMPLATE, lengths)
+    return name, SplitInfo(member(entry, "filepathTemplate", "") or _TEMPLATE, lengths)
 
 
 def _version_folder(given: object, storage_options: StorageOptions) -> FileRef:

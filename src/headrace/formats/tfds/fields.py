@@ -15,7 +15,7 @@ from headrace.data import trees
 from headrace.data.keys import Positions
 from headrace.formats import _records
 from headrace.formats.tfds.schema import Leaf
-from headrace.formats.tfds.shards import Misfit, Record, Shard, located
+from headrace.formats.tfds.shards import Misfit, TfdsRecord, TfdsShard, located
 from headrace.formats.tfds.values import BYTES, FLOATS, INTEGERS, Array, resolved, values_of
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
@@ -26,7 +26,7 @@ _MAX_EMPTY_ITEMS = 1 << 24
 _MISMATCH = "Check that features.json belongs to these shards."
 
 
-class Field:
+class TfdsField:
     """A leaf, and its keys from number `key` on: its values, their shapes, and row lengths."""
 
     def __init__(self, leaf: Leaf, key: int, *, decode: bool) -> None:
@@ -44,10 +44,10 @@ class Field:
         width = self.values.width or 1
         self.strides = [-(-_STRIDE // width) * width] + [_STRIDE] * (len(self.keys) - 1)
 
-    def is_missing(self, record: Record) -> bool:
+    def is_missing(self, record: TfdsRecord) -> bool:
         return self._is_optional and record.kind(self.values.key) == _records.ABSENT
 
-    def stored_length(self, record: Record) -> int | None:
+    def stored_length(self, record: TfdsRecord) -> int | None:
         """That of the outermost sequence, if this field tells it. It checks the keys' kinds."""
         for key, kind in enumerate(self._kinds, self.values.key):
             found = record.kind(key)
@@ -60,7 +60,7 @@ class Field:
         width = self.values.width
         return record.count(self.values.key) // width if width else None
 
-    def check(self, record: Record, length: int) -> None:
+    def check(self, record: TfdsRecord, length: int) -> None:
         """That the counts of its keys fit an outermost sequence of `length`, or 1 if none."""
         total, values = length, self.values
         for key, level in zip(self._row_keys, self.inner_levels, strict=True):
@@ -81,7 +81,7 @@ class Field:
         if self._has_shapes and record.count(values.key + 1) != total * len(values.shape):
             raise Misfit(f"expected a shape for each of its {total:,} values. {_MISMATCH}")
 
-    def take(self, record: Record, steps: Positions, length: int) -> Array | list[Any]:
+    def take(self, record: TfdsRecord, steps: Positions, length: int) -> Array | list[Any]:
         """These elements of the outermost sequence: stacked, or a list if they can differ."""
         items, total, chosen = steps, length, []
         for key in self._row_keys:
@@ -110,7 +110,7 @@ class Field:
         stacked = _native.stack_arrays(items)
         return items if stacked is None else stacked
 
-    def whole(self, record: Record, length: int) -> Any:
+    def whole(self, record: TfdsRecord, length: int) -> Any:
         if self.is_missing(record):
             return None
         if not self.leaf.levels:
@@ -119,7 +119,7 @@ class Field:
         return found if self.inner_levels else self._stacked_if_alike(found)
 
     def blame(
-        self, record: Record, error: DataError, name: str, steps: Sequence[int], length: int
+        self, record: TfdsRecord, error: DataError, name: str, steps: Sequence[int], length: int
     ) -> DataError:
         """`error`, which came of reading `steps`, with the place of the first that is at fault."""
         for step in steps if self.leaf.levels else ():
@@ -130,7 +130,7 @@ class Field:
         return record.error(error, name)
 
 
-def _row_lengths(record: Record, key: int) -> Positions:
+def _row_lengths(record: TfdsRecord, key: int) -> Positions:
     rows = np.empty(record.count(key), np.int64)
     record.numbers(key, 0, rows)
     return rows
@@ -143,11 +143,11 @@ class Features:
     def __init__(self, description: str) -> None:
         self.description = description
         decode, leaves = json.loads(description)
-        self.fields: list[Field] = []
+        self.fields: list[TfdsField] = []
         keys: list[str] = []
         for parts in leaves:
             leaf = Leaf._make(tuple(part) if isinstance(part, list) else part for part in parts)
-            self.fields.append(Field(leaf, len(keys), decode=decode))
+            self.fields.append(TfdsField(leaf, len(keys), decode=decode))
             keys += self.fields[-1].keys
         if len(set(keys)) < len(keys):
             twice = next(key for i, key in enumerate(keys) if key in keys[:i])
@@ -158,10 +158,10 @@ class Features:
         return _described, (self.description,)
 
     @functools.cached_property
-    def tree(self) -> Tree:
-        return Tree(self.fields)
+    def tree(self) -> DictDecoder:
+        return DictDecoder(self.fields)
 
-    def record(self, shard: Shard, number: int, start: int, stop: int) -> Record:
+    def record(self, shard: TfdsShard, number: int, start: int, stop: int) -> TfdsRecord:
         """Read whole and verified."""
         try:
             payload = shard.payload(number, start, stop)
@@ -169,11 +169,11 @@ class Features:
             raise located(shard, number, str(error)) from None
         return self.record_from(shard, number, start, payload)
 
-    def record_from(self, shard: Shard, number: int, start: int, payload: bytes) -> Record:
+    def record_from(self, shard: TfdsShard, number: int, start: int, payload: bytes) -> TfdsRecord:
         table = self._locator.table_of(payload)
         if table is None:
             raise located(shard, number, "expected an Example, but it does not parse.", "", start)
-        return Record(shard, number, start, table, payload)
+        return TfdsRecord(shard, number, start, table, payload)
 
 
 def features_of(leaves: Sequence[Leaf], *, decode: bool = True) -> Features:
@@ -185,7 +185,9 @@ def _described(description: str) -> Features:
     return Features(description)
 
 
-def common_length(fields: Sequence[Field], record: Record, name: Callable[[Field], str]) -> int:
+def common_length(
+    fields: Sequence[TfdsField], record: TfdsRecord, name: Callable[[TfdsField], str]
+) -> int:
     """The length of the sequence that `fields` are in, once all are found to fit it."""
     field = fields[0]
     try:
@@ -207,12 +209,12 @@ def common_length(fields: Sequence[Field], record: Record, name: Callable[[Field
     return length
 
 
-class Tree:
+class DictDecoder:
     """Decodes some fields of a record into nested dicts."""
 
-    def __init__(self, fields: Sequence[Field]) -> None:
+    def __init__(self, fields: Sequence[TfdsField]) -> None:
         tree: dict[str, Any] = {}
-        groups: dict[object, list[Field]] = {}
+        groups: dict[object, list[TfdsField]] = {}
         for field in fields:
             names, levels, group, *_ = field.leaf
             branch = tree
@@ -228,7 +230,7 @@ class Tree:
         self._is_ragged = any(field.inner_levels for field in fields)
         self._latest: tuple[bytes | None, list[int]] = None, []
 
-    def lengths(self, record: Record) -> list[int]:
+    def lengths(self, record: TfdsRecord) -> list[int]:
         """Of each group. Without ragged fields, like kinds and counts give a like answer."""
         entries = record.entries(self._keys)
         known, lengths = self._latest
@@ -237,7 +239,7 @@ class Tree:
             self._latest = entries, lengths
         return lengths
 
-    def decode(self, record: Record) -> dict[str, Any]:
+    def decode(self, record: TfdsRecord) -> dict[str, Any]:
         lengths, leaves = self.lengths(record), []
         for field, group in self._fields:
             length = lengths[group]
@@ -249,5 +251,5 @@ class Tree:
         return tree
 
 
-def _path(field: Field) -> str:
+def _path(field: TfdsField) -> str:
     return field.path

@@ -19,7 +19,7 @@ from headrace.data.blocks import Block, Rows, raising
 from headrace.data.keys import Positions, source_keys
 from headrace.formats._records import crc32c
 from headrace.formats.tfds.fields import Features
-from headrace.formats.tfds.shards import Record, Shard, Table
+from headrace.formats.tfds.shards import Locations, TfdsRecord, TfdsShard
 from headrace.graph.access import RandomAccess
 from headrace.graph.context.run import Run
 from headrace.graph.prepass import PrePass
@@ -38,25 +38,25 @@ _IDENTITY_BYTES = 32
 _DTYPES = "<i8", "<i8", "<i8", "<u4"
 
 
-class Survey(Protocol):
+class RecordSurvey(Protocol):
     """What to note of each record, besides its place."""
 
     features: Features
 
-    def length(self, record: Record) -> int:
+    def length(self, record: TfdsRecord) -> int:
         """Raises `DataError` unless the record fits the features."""
 
 
 class ShardIndex(NamedTuple):
     offsets: Positions
-    """Of each record, and then of the end. The other arrays are empty without a `Survey`."""
+    """Of each record, and then of the end. The other arrays are empty without a `RecordSurvey`."""
     lengths: Positions
     bounds: Positions
     """Of each record's table in `tables`, and then of the end."""
-    tables: Table
+    tables: Locations
 
 
-def index_of(shard: Shard, survey: Survey | None) -> ShardIndex:
+def index_of(shard: TfdsShard, survey: RecordSurvey | None) -> ShardIndex:
     name = file_name(shard, survey)
     identity = _MAGIC, VERSION, shard.fingerprint(), shard.size, shard.version
     index = _parsed(cache_folder.recall(name), _HEADER.pack(*identity, 0, 0, 0, 0))
@@ -71,7 +71,7 @@ def index_of(shard: Shard, survey: Survey | None) -> ShardIndex:
     return index
 
 
-def file_name(shard: Shard, survey: Survey | None) -> str:
+def file_name(shard: TfdsShard, survey: RecordSurvey | None) -> str:
     described = survey.features.description.encode() if survey else b""
     digest = hashlib.sha256(os.fsencode(shard.path) + b"\0" + described).hexdigest()
     return f"tfds-index-{VERSION}/{digest[:40]}"
@@ -94,7 +94,7 @@ def _parsed(contents: bytes | None, header: bytes) -> ShardIndex | None:
     return ShardIndex._make(map(np.frombuffer, [contents] * 4, _DTYPES, counts, starts))
 
 
-def _built(shard: Shard, survey: Survey | None) -> ShardIndex:
+def _built(shard: TfdsShard, survey: RecordSurvey | None) -> ShardIndex:
     if shard.remote and survey and (index := _built_in_one_pass(shard, survey)):
         return index
     offsets, nothing = shard.offsets(), np.empty(0, np.int64)
@@ -112,7 +112,7 @@ def _built(shard: Shard, survey: Survey | None) -> ShardIndex:
     return ShardIndex(offsets, lengths, np.cumsum(list(map(len, tables))), np.concatenate(tables))
 
 
-def _built_in_one_pass(shard: Shard, survey: Survey) -> ShardIndex | None:
+def _built_in_one_pass(shard: TfdsShard, survey: RecordSurvey) -> ShardIndex | None:
     """None if there is any fault."""
     offsets, lengths, tables = [0], [], [np.empty(0, np.uint32)]
     for number, (start, stop, payload) in enumerate(shard.sound_records()):
@@ -133,7 +133,7 @@ def _built_in_one_pass(shard: Shard, survey: Survey) -> ShardIndex | None:
 class _EachShard(RandomAccess):
     """The index of each shard, worked out at first need."""
 
-    def __init__(self, name: str, shards: list[Shard], survey: Survey | None) -> None:
+    def __init__(self, name: str, shards: list[TfdsShard], survey: RecordSurvey | None) -> None:
         super().__init__(name)
         self._shards = shards
         self._survey = survey
@@ -179,7 +179,7 @@ class Indexes:
     """A loader makes them all in a pre-pass. Without one, each is made when it is first needed,
     so that a look at one episode of a terabyte does not wait for the rest."""
 
-    def __init__(self, name: str, shards: list[Shard], survey: Survey | None) -> None:
+    def __init__(self, name: str, shards: list[TfdsShard], survey: RecordSurvey | None) -> None:
         self._each = _EachShard(name, shards, survey)
         self.prepass = PrePass(f"Indexing {len(shards):,} shards", self._each, self._gathered)
 

@@ -15,7 +15,7 @@ import numpy as np
 from headrace.data.keys import Positions
 from headrace.formats.records.array_record import PIECE_BYTES, ArrayRecordFile
 from headrace.formats.tables.parquet_files import group_bounds, read_group, schema_of
-from headrace.formats.tfds.shards import HEADER_BYTES, Shard
+from headrace.formats.tfds.shards import HEADER_BYTES, TfdsShard
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
@@ -39,7 +39,7 @@ _groups: BoundedCache[Any] = BoundedCache(KEPT_BYTES, attrgetter("nbytes"))
 _bounds: BoundedCache[Positions] = BoundedCache(4096)
 
 
-class PackedShard(Shard):
+class PackedShard(TfdsShard):
     __slots__ = ()
 
     @property
@@ -136,8 +136,8 @@ class ParquetShard(PackedShard):
         return payload
 
 
-SHARD_TYPES: dict[str, type[Shard]] = {
-    "tfrecord": Shard,
+SHARD_TYPES: dict[str, type[TfdsShard]] = {
+    "tfrecord": TfdsShard,
     "array_record": ArrayRecordShard,
     "parquet": ParquetShard,
 }

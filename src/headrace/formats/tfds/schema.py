@@ -40,19 +40,19 @@ class Leaf(NamedTuple):
     optional: bool = False
 
 
-class _Place(NamedTuple):
+class _Nesting(NamedTuple):
     names: tuple[str, ...] = ()
     levels: Shape = ()
     group: int = 0
 
-    def child(self, name: str) -> _Place:
+    def child(self, name: str) -> _Nesting:
         if name.encode(errors="replace").decode() != name:
             raise Malformed(f"expected a name that is valid Unicode, but got {name!a:.40}.")
         return self._replace(names=(*self.names, name))
 
-    def repeated(self, length: int | None) -> _Place:
+    def repeated(self, length: int | None) -> _Nesting:
         group = self.group if self.levels else len(self.names)
-        return _Place(self.names, (*self.levels, length), group)
+        return _Nesting(self.names, (*self.levels, length), group)
 
 
 class _Located(Malformed):
@@ -62,13 +62,13 @@ class _Located(Malformed):
 def leaves_of(document: dict[str, Any]) -> tuple[Leaf, ...]:
     if lookup(document, "pythonClassName") is None and "type" not in document:
         raise Malformed("expected a feature, with 'pythonClassName' or 'type', but it has neither.")
-    leaves = tuple(_walk(document, _Place()))
+    leaves = tuple(_walk(document, _Nesting()))
     if not leaves or not leaves[0].names:
         raise Malformed("expected a dictionary of features with at least one in it.")
     return leaves
 
 
-def _walk(feature: Any, place: _Place) -> Iterator[Leaf]:
+def _walk(feature: Any, place: _Nesting) -> Iterator[Leaf]:
     try:
         if len(place.names) + len(place.levels) > MAX_NESTING:
             raise Malformed(f"features are nested deeper than the limit of {MAX_NESTING}.")
@@ -92,7 +92,7 @@ def _opened(feature: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     return name, parse(body) if isinstance(body, str) else expect(body, dict, "its content")
 
 
-def _leaves(name: str, body: dict[str, Any], place: _Place) -> Iterator[Leaf]:
+def _leaves(name: str, body: dict[str, Any], place: _Nesting) -> Iterator[Leaf]:
     match name.rpartition(".")[2] if name.startswith(_PACKAGE) else None:
         case "FeaturesDict":
             for key, child in _children(body).items():
@@ -137,7 +137,7 @@ def _children(body: dict[str, Any]) -> dict[str, Any]:
     return body
 
 
-def _tensor(body: dict[str, Any], place: _Place, dtype: str) -> Leaf:
+def _tensor(body: dict[str, Any], place: _Nesting, dtype: str) -> Leaf:
     storage, shape = (member(body, "encoding", "") or "none").lower(), _shape(body)
     if storage not in ("none", "bytes", "zlib"):
         raise Malformed(f"expected the encoding none, bytes or zlib, but got {storage!r:.40}.")
@@ -148,7 +148,7 @@ def _tensor(body: dict[str, Any], place: _Place, dtype: str) -> Leaf:
     return _sized(Leaf(*place, storage, dtype, shape, member(body, "optional", False)))
 
 
-def _image(body: dict[str, Any], place: _Place, shape: Shape) -> Leaf:
+def _image(body: dict[str, Any], place: _Nesting, shape: Shape) -> Leaf:
     dtype = _dtype(body, "uint8")
     channels = (None, 1) if dtype == "float32" else (None, 1, 2, 3, 4)
     if dtype not in ("uint8", "uint16", "float32") or len(shape) != 3 or shape[2] not in channels:
@@ -159,7 +159,7 @@ def _image(body: dict[str, Any], place: _Place, shape: Shape) -> Leaf:
     return _sized(Leaf(*place, "image", dtype, shape))
 
 
-def _audio(body: dict[str, Any], place: _Place) -> Leaf:
+def _audio(body: dict[str, Any], place: _Nesting) -> Leaf:
     dtype, shape = _dtype(body, "int64"), _shape(body) or (None,)
     if len(shape) > 2 or dtype in ("string", "bfloat16"):
         raise Malformed(f"expected samples by channel, but got {dtype} of shape {shape}.")

@@ -12,18 +12,18 @@ from headrace.data.blocks import Failure
 from headrace.data.keys import Positions
 from headrace.formats import _records
 from headrace.formats._records import OpenFile
-from headrace.formats.records.examples import Whole
+from headrace.formats.records.examples import WholeRecords
 from headrace.formats.records.reader import RecordReader, Stretch, checksum, offsets_in, sniff
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import Scope
-from headrace.storage import FileRef, Handle, Span, Stamp
+from headrace.storage import FileHandle, FileRef, FileSpan, Stamp
 from headrace.storage.local import LocalRef
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 
 Array = npt.NDArray[Any]
-Table = npt.NDArray[np.uint32]
+Locations = npt.NDArray[np.uint32]
 """Where a record's values lie. See native/records/locations.h."""
 
 OPEN_FILES = 128
@@ -35,11 +35,11 @@ _REMOTE_FILES = 16  # each keeps what it fetched last
 _SAMPLED_BYTES = 4096
 
 _open_files: BoundedCache[OpenFile] = BoundedCache(OPEN_FILES)
-_remote_files: BoundedCache[Handle] = BoundedCache(_REMOTE_FILES)
+_remote_files: BoundedCache[FileHandle] = BoundedCache(_REMOTE_FILES)
 
 
 @tagged("formats.tfds.shards.Shard")
-class Shard(NamedTuple):
+class TfdsShard(NamedTuple):
     """One version of a file. Reading another is an error."""
 
     path: str
@@ -55,7 +55,7 @@ class Shard(NamedTuple):
     """A local shard goes by its path, which is quicker to hash and to pickle."""
 
     @classmethod
-    def of(cls, ref: FileRef, stamp: Stamp, records: int, label: str, first: int) -> Shard:
+    def of(cls, ref: FileRef, stamp: Stamp, records: int, label: str, first: int) -> TfdsShard:
         return cls(ref.path, *stamp, records, label, first, ref if ref.remote else None)
 
     @property
@@ -71,10 +71,10 @@ class Shard(NamedTuple):
         """Whether offsets are those of the file, as they are in TFRecord. See `packed`."""
         return True
 
-    def span(self, start: int, stop: int) -> Span:
-        return Span(self.ref, self.stamp, start, stop)
+    def span(self, start: int, stop: int) -> FileSpan:
+        return FileSpan(self.ref, self.stamp, start, stop)
 
-    def open(self) -> Handle:
+    def open(self) -> FileHandle:
         try:
             return self.ref.open(self.stamp)
         except OSError as error:
@@ -147,7 +147,9 @@ class Shard(NamedTuple):
                     "shard. Decompress it."
                 )
             stretch = Stretch(0, file.stamp, start, stop, number, 1, 0)
-            block = next(RecordReader("", Whole(raw=True)).stretch(file, stretch, Run(scope)))
+            block = next(
+                RecordReader("", WholeRecords(raw=True)).stretch(file, stretch, Run(scope))
+            )
         return DataError(str(block.error)) if isinstance(block, Failure) else None
 
 
@@ -167,13 +169,18 @@ class Misfit(DataError):
 
 
 @tagged("formats.tfds.shards.Record")
-class Record:
+class TfdsRecord:
     """Reads any few of a record's values: from its payload if that is at hand, or else the file."""
 
     __slots__ = ("_base", "_payload", "number", "offset", "shard", "table")
 
     def __init__(
-        self, shard: Shard, number: int, offset: int, table: Table, payload: bytes | None = None
+        self,
+        shard: TfdsShard,
+        number: int,
+        offset: int,
+        table: Locations,
+        payload: bytes | None = None,
     ) -> None:
         self.shard = shard
         self.number = number
@@ -196,7 +203,7 @@ class Record:
         """Equal for two records only if these first keys have the same kinds and counts."""
         return self.table[: 4 * keys].tobytes()
 
-    def span(self, key: int) -> Span:
+    def span(self, key: int) -> FileSpan:
         """Of the file, from the first of a key's values to the last."""
         kind, _, first, pieces = self.table[4 * key : 4 * key + 4].tolist()
         width = 2 if kind == _records.Kind.BYTES.value else 3
@@ -226,16 +233,16 @@ class Record:
         return located(self.shard, self.number, f"{fault}", place, self.offset)
 
 
-def numbers_of_each(records: list[Record], key: int, rows: Positions, out: Array) -> None:
-    """`Record.numbers`, with a row of `rows` and of `out` for each record."""
+def numbers_of_each(records: list[TfdsRecord], key: int, rows: Positions, out: Array) -> None:
+    """`TfdsRecord.numbers`, with a row of `rows` and of `out` for each record."""
     for part in _parts(records):
         if not _records.read_rows_of_each(_places(records[part]), key, rows[part], out[part]):
             for record, wanted, row in zip(records[part], rows[part], out[part], strict=True):
                 record.numbers(key, wanted, row)  # which tells what is wrong
 
 
-def strings_of_each(records: list[Record], key: int, indices: Positions) -> list[bytes]:
-    """`Record.strings`, with a row of `indices` for each record, in one list."""
+def strings_of_each(records: list[TfdsRecord], key: int, indices: Positions) -> list[bytes]:
+    """`TfdsRecord.strings`, with a row of `indices` for each record, in one list."""
     strings: list[bytes] = []
     for part in _parts(records):
         pairs = zip(records[part], indices[part], strict=True)
@@ -245,20 +252,20 @@ def strings_of_each(records: list[Record], key: int, indices: Positions) -> list
     return strings
 
 
-def _parts(records: list[Record]) -> list[slice]:
+def _parts(records: list[TfdsRecord]) -> list[slice]:
     """Each keeps its files open, so that it must not have more than their cache."""
     step = _REMOTE_FILES if records[0].shard.remote else OPEN_FILES // 2
     return [slice(start, start + step) for start in range(0, len(records), step)]
 
 
-def _places(records: list[Record]) -> list[Any]:
+def _places(records: list[TfdsRecord]) -> list[Any]:
     shards = {id(record.shard): record.shard for record in records if not record._payload}
     opened = {number: shard.opened() for number, shard in shards.items()}
     return [(r._payload or opened[id(r.shard)], r._base, r.table) for r in records]
 
 
 def located(
-    shard: Shard, number: int, fault: str, place: str = "", offset: int | None = None
+    shard: TfdsShard, number: int, fault: str, place: str = "", offset: int | None = None
 ) -> DataError:
     named = offset is None or shard.path in fault
     at = f" at byte offset {offset}" if shard.is_framed else ""
@@ -267,6 +274,6 @@ def located(
 
 
 def _record_from(
-    kind: type[Shard], shard: tuple[Any, ...], number: int, offset: int, table: bytes
-) -> Record:
-    return Record(kind._make(shard), number, offset, np.frombuffer(table, np.uint32))
+    kind: type[TfdsShard], shard: tuple[Any, ...], number: int, offset: int, table: bytes
+) -> TfdsRecord:
+    return TfdsRecord(kind._make(shard), number, offset, np.frombuffer(table, np.uint32))

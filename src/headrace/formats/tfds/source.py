@@ -15,9 +15,9 @@ from headrace.data.blocks import Block, Rows
 from headrace.data.keys import Positions, counted_keys, source_keys
 from headrace.formats.tfds.directory import INFO, Directory
 from headrace.formats.tfds.fields import Features, features_of
-from headrace.formats.tfds.index import Indexes, ShardIndex, Survey
+from headrace.formats.tfds.index import Indexes, RecordSurvey, ShardIndex
 from headrace.formats.tfds.packed import SHARD_TYPES
-from headrace.formats.tfds.shards import Misfit, Shard, located
+from headrace.formats.tfds.shards import Misfit, TfdsShard, located
 from headrace.formats.tfds.splits import Piece, pieces_of
 from headrace.graph.access import RandomAccess
 from headrace.graph.context.run import Run
@@ -26,7 +26,7 @@ from headrace.graph.prepass import NeedsPrePass
 from headrace.operators.calls.calling import call_rows
 from headrace.operators.expand import Expand
 from headrace.operators.sources import Items
-from headrace.storage import Span, StorageOptions, holding, stamp_all
+from headrace.storage import FileSpan, StorageOptions, holding, stamp_all
 from headrace.support.errors import DataError
 from headrace.support.tags import SOURCE, STAGE, tagged
 
@@ -68,7 +68,7 @@ class SplitNode(NeedsPrePass, RandomAccess):
     """An element for each record of a split."""
 
     def __init__(
-        self, name: str, noun: str, directory: Directory, split: str, survey: Survey | None
+        self, name: str, noun: str, directory: Directory, split: str, survey: RecordSurvey | None
     ) -> None:
         super().__init__(name)
         lengths = {key: each.shard_lengths for key, each in directory.splits.items()}
@@ -109,7 +109,7 @@ class SplitNode(NeedsPrePass, RandomAccess):
             raise located(shard, number, _miscounted(shard, index.offsets))
         return self.element(shard, index, number)
 
-    def element(self, shard: Shard, index: ShardIndex, number: int) -> Any:
+    def element(self, shard: TfdsShard, index: ShardIndex, number: int) -> Any:
         raise NotImplementedError
 
 
@@ -142,7 +142,7 @@ class Tfds(SplitNode):
                     yield from super().read(positions[first:stop], run)
                 first, spans, size = stop, [], 0
 
-    def _span(self, position: int) -> Span | None:
+    def _span(self, position: int) -> FileSpan | None:
         which, number = self._place(position)
         try:
             bounds = self._indexes.get(which).offsets[number : number + 2].tolist()
@@ -171,7 +171,7 @@ class Tfds(SplitNode):
         if position < stop:
             yield from self.read(np.arange(position, stop), run)
 
-    def element(self, shard: Shard, index: ShardIndex, number: int) -> Any:
+    def element(self, shard: TfdsShard, index: ShardIndex, number: int) -> Any:
         start, stop = index.offsets.item(number), index.offsets.item(number + 1)
         return self._features.tree.decode(self._features.record(shard, number, start, stop))
 
@@ -189,7 +189,9 @@ class _ShardByShard(Expand):
         return self._described[1]
 
 
-def _shards(directory: Directory, pieces: list[Piece], noun: str) -> dict[tuple[str, int], Shard]:
+def _shards(
+    directory: Directory, pieces: list[Piece], noun: str
+) -> dict[tuple[str, int], TfdsShard]:
     paths = {(p.split, p.shard): directory.shard_path(p.split, p.shard) for p in pieces}
     stamps = {
         key: stamp for key, stamp in zip(paths, stamp_all([*paths.values()]), strict=True) if stamp
@@ -215,7 +217,7 @@ def _shards(directory: Directory, pieces: list[Piece], noun: str) -> dict[tuple[
     return shards
 
 
-def _miscounted(shard: Shard, offsets: Positions) -> str:
+def _miscounted(shard: TfdsShard, offsets: Positions) -> str:
     found = len(offsets) - 1
     fault = shard.fault(found - 1, *offsets[-2:].tolist()) if found else None
     return (

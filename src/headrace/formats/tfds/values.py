@@ -12,7 +12,7 @@ from headrace.data.keys import Positions
 from headrace.formats.media import images
 from headrace.formats.media.audio import decode_audio
 from headrace.formats.tfds.schema import MAX_VALUE_BYTES, Leaf, Shape
-from headrace.formats.tfds.shards import Misfit, Record, numbers_of_each, strings_of_each
+from headrace.formats.tfds.shards import Misfit, TfdsRecord, numbers_of_each, strings_of_each
 from headrace.support.errors import DataError
 
 Array = np.ndarray[Any, Any]
@@ -23,7 +23,7 @@ BYTES, FLOATS, INTEGERS = 1, 2, 3
 _DTYPES = {"string": "object", "bfloat16": "float32"}
 
 
-class Values:
+class LeafValues:
     """All of a leaf's items, end to end under one key."""
 
     kind = BYTES
@@ -38,24 +38,24 @@ class Values:
         self.shape: Any = leaf.shape
         self.is_fixed = None not in leaf.shape
 
-    def each(self, record: Record, items: Positions | int, total: int) -> list[Any]:
+    def each(self, record: TfdsRecord, items: Positions | int, total: int) -> list[Any]:
         """These of the record's `total` items."""
         raise NotImplementedError
 
-    def one(self, record: Record, item: int, total: int) -> Any:
+    def one(self, record: TfdsRecord, item: int, total: int) -> Any:
         return self.each(record, item, total)[0]
 
-    def fill(self, record: Record, items: Positions, out: Array) -> None:
+    def fill(self, record: TfdsRecord, items: Positions, out: Array) -> None:
         """Only if the shape `is_fixed`."""
         for i, value in enumerate(self.each(record, items, 0)):
             out[i] = value
 
-    def fill_each(self, records: list[Record], items: Positions, out: Array) -> None:
+    def fill_each(self, records: list[TfdsRecord], items: Positions, out: Array) -> None:
         """`fill`, with a row of `items` and of `out` for each record."""
         for record, wanted, row in zip(records, items, out, strict=True):
             self.fill(record, wanted, row)
 
-    def take(self, record: Record, items: Positions, total: int) -> Array | list[Any]:
+    def take(self, record: TfdsRecord, items: Positions, total: int) -> Array | list[Any]:
         """Stacked, unless their shapes may differ."""
         if not self.is_fixed:
             return self.each(record, items, total) if len(items) else []
@@ -65,14 +65,14 @@ class Values:
         return out
 
 
-class Listed(Values):
+class ListedValues(LeafValues):
     """A tensor with one stored value for each of its own."""
 
     def __init__(self, leaf: Leaf, key: int) -> None:
         super().__init__(leaf, key)
         self.width = math.prod(self.shape) if self.is_fixed else None
 
-    def each(self, record: Record, items: Positions | int, total: int) -> list[Any]:
+    def each(self, record: TfdsRecord, items: Positions | int, total: int) -> list[Any]:
         """Items with an unknown dimension all have the same in one record, as TFDS stacks them."""
         items = np.atleast_1d(items)
         shape = self.shape if self.is_fixed else resolved(self.shape, record.count(self.key), total)
@@ -82,20 +82,20 @@ class Listed(Values):
         return list(out)
 
 
-class Numbers(Listed):
+class NumberValues(ListedValues):
     def __init__(self, leaf: Leaf, key: int) -> None:
         super().__init__(leaf, key)
         self.kind = FLOATS if self.dtype.kind == "f" else INTEGERS
         self._is_converted = self.kind == FLOATS and self.dtype != np.float32
 
-    def one(self, record: Record, item: int, total: int) -> Any:
+    def one(self, record: TfdsRecord, item: int, total: int) -> Any:
         if self._is_converted or not self.is_fixed:
             return super().one(record, item, total)
         out = np.empty(self.shape, self.dtype)
         record.numbers(self.key, item, out)
         return out if self.shape else out[()]
 
-    def fill(self, record: Record, items: Positions, out: Array) -> None:
+    def fill(self, record: TfdsRecord, items: Positions, out: Array) -> None:
         if self._is_converted:
             stored = np.empty(out.shape, np.float32)
             record.numbers(self.key, items, stored)
@@ -104,19 +104,19 @@ class Numbers(Listed):
         else:
             record.numbers(self.key, items, out)
 
-    def fill_each(self, records: list[Record], items: Positions, out: Array) -> None:
+    def fill_each(self, records: list[TfdsRecord], items: Positions, out: Array) -> None:
         if self._is_converted:
             return super().fill_each(records, items, out)
         return numbers_of_each(records, self.key, items, out)
 
 
-class Text(Listed):
-    def one(self, record: Record, item: int, total: int) -> Any:
+class TextValues(ListedValues):
+    def one(self, record: TfdsRecord, item: int, total: int) -> Any:
         if self.shape:
             return super().one(record, item, total)
         return _text(record.strings(self.key, item)[0])
 
-    def fill(self, record: Record, items: Positions, out: Array) -> None:
+    def fill(self, record: TfdsRecord, items: Positions, out: Array) -> None:
         width = out.size // len(items)
         indices = items if width == 1 else (items[:, None] * width + np.arange(width)).ravel()
         stored = record.strings(self.key, indices)
@@ -131,17 +131,17 @@ def _text(data: bytes) -> str | bytes:
         return data  # TFDS has no other type for binary data
 
 
-class Files(Values):
+class FileValues(LeafValues):
     """Images or sounds, left as they are."""
 
     def __init__(self, leaf: Leaf, key: int) -> None:
         super().__init__(leaf._replace(dtype="string", shape=()), key)
 
-    def each(self, record: Record, items: Positions | int, total: int) -> list[Any]:
+    def each(self, record: TfdsRecord, items: Positions | int, total: int) -> list[Any]:
         return record.strings(self.key, items)
 
 
-class Buffers(Values):
+class BufferValues(LeafValues):
     """A tensor's memory as one value, maybe compressed. The next key may have the shapes."""
 
     def __init__(self, leaf: Leaf, key: int) -> None:
@@ -150,7 +150,7 @@ class Buffers(Values):
         self._is_bfloat = leaf.dtype == "bfloat16"
         self._stored = np.dtype("<u2") if self._is_bfloat else self.dtype.newbyteorder("<")
 
-    def each(self, record: Record, items: Positions | int, total: int) -> list[Any]:
+    def each(self, record: TfdsRecord, items: Positions | int, total: int) -> list[Any]:
         stored = record.strings(self.key, items)
         if self.shape.count(None) < 2:
             return [self._array(data, self.shape) for data in stored]
@@ -193,14 +193,14 @@ def _inflated(data: bytes, most: int) -> bytes:
     return result
 
 
-class Images(Values):
+class ImageValues(LeafValues):
     is_media = True
 
     def __init__(self, leaf: Leaf, key: int) -> None:
         super().__init__(leaf, key)
         self.is_plain = self.is_fixed and self.dtype == np.uint8
 
-    def each(self, record: Record, items: Positions | int, total: int) -> list[Any]:
+    def each(self, record: TfdsRecord, items: Positions | int, total: int) -> list[Any]:
         return list(map(self.decoded, record.strings(self.key, items)))
 
     def decoded(self, data: bytes) -> Array:
@@ -216,10 +216,10 @@ class Images(Values):
             raise Misfit(f"expected an image of shape {self.shape}, but got one of {image.shape}.")
         return image
 
-    def fill(self, record: Record, items: Positions, out: Array) -> None:
+    def fill(self, record: TfdsRecord, items: Positions, out: Array) -> None:
         self.fill_each([record], items[None], out[None])
 
-    def fill_each(self, records: list[Record], items: Positions, out: Array) -> None:
+    def fill_each(self, records: list[TfdsRecord], items: Positions, out: Array) -> None:
         """All are read first: in turns, reading and decoding evict each other from the cache."""
         files: list[Any] = strings_of_each(records, self.key, items)
         repeats = np.zeros(items.shape, bool)  # as where steps are clamped to an episode's end
@@ -232,10 +232,10 @@ class Images(Values):
             raise Misfit(str(error)) from None
 
 
-class Sounds(Values):
+class SoundValues(LeafValues):
     is_media = True
 
-    def each(self, record: Record, items: Positions | int, total: int) -> list[Any]:
+    def each(self, record: TfdsRecord, items: Positions | int, total: int) -> list[Any]:
         return list(map(self._decoded, record.strings(self.key, items)))
 
     def _decoded(self, data: bytes) -> Array:
@@ -251,12 +251,14 @@ class Sounds(Values):
         return samples
 
 
-def values_of(leaf: Leaf, key: int, *, decode: bool) -> Values:
+def values_of(leaf: Leaf, key: int, *, decode: bool) -> LeafValues:
     if leaf.storage == "none":
-        return (Text if leaf.dtype == "string" else Numbers)(leaf, key)
+        return (TextValues if leaf.dtype == "string" else NumberValues)(leaf, key)
     if leaf.storage in ("bytes", "zlib"):
-        return Buffers(leaf, key)
-    return (Files if not decode else Images if leaf.storage == "image" else Sounds)(leaf, key)
+        return BufferValues(leaf, key)
+    return (FileValues if not decode else ImageValues if leaf.storage == "image" else SoundValues)(
+        leaf, key
+    )
 
 
 def resolved(shape: Shape, values: int, items: int) -> tuple[int, ...]:

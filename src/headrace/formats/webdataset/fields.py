@@ -18,18 +18,18 @@ from headrace.support.extras import require
 
 MAX_INFLATED_BYTES = 256 << 20
 
-Decoder = Callable[[bytes], Any]
+Decode = Callable[[bytes], Any]
 
 _TENSOR_MAGIC = b"~TenBin~"
 _TENSOR_TYPES = {"f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"}
 
 
-class _Pickled(Exception):
+class _HoldsPickles(Exception):
     pass
 
 
 @functools.lru_cache(maxsize=1024)
-def decoder_of(field: str) -> Decoder | None:
+def decoder_of(field: str) -> Decode | None:
     stem, _, suffix = field.rpartition(".")
     if suffix != "gz":
         return _DECODERS.get(suffix)
@@ -73,7 +73,7 @@ def _array(data: bytes) -> Any:
     else:
         shape, _, dtype = npy.read_array_header_2_0(stream)
     if dtype.hasobject:
-        raise _Pickled
+        raise _HoldsPickles
     if math.prod(shape) * dtype.itemsize > len(data) - stream.tell():
         raise ValueError(f"it is too short for an array of shape {shape}")
     return npy.read_array(io.BytesIO(data), allow_pickle=False)
@@ -91,10 +91,10 @@ def _arrays(data: bytes) -> Any:
         }
 
 
-def _unless_pickled(decode: Decoder, data: bytes) -> Any:
+def _unless_pickled(decode: Decode, data: bytes) -> Any:
     try:
         return decode(data)
-    except _Pickled:
+    except _HoldsPickles:
         return data
 
 
@@ -122,7 +122,7 @@ def _message(data: bytes) -> Any:
     return msgpack.unpackb(data, strict_map_key=False)
 
 
-_DECODERS: dict[str, Decoder] = {
+_DECODERS: dict[str, Decode] = {
     **dict.fromkeys(["txt", "text", "transcript"], _text),
     **dict.fromkeys(["cls", "cls2", "index", "inx"], _integer),
     **dict.fromkeys(["json", "jsn"], json.loads),

@@ -10,13 +10,13 @@ from typing import Any
 
 from headrace.formats.webdataset import tar
 from headrace.formats.webdataset.fields import MAX_INFLATED_BYTES, decoder_of
-from headrace.storage import Handle, compression_of, contents
+from headrace.storage import FileHandle, compression_of, contents
 from headrace.support.errors import DataError
 
 MAX_SAMPLE_BYTES = 2 << 30
 
 Sample = dict[str, Any]
-Found = tuple[int, int, Sample | DataError]
+FoundSample = tuple[int, int, Sample | DataError]
 """A sample's offset, about how many bytes it has, and the sample or what is wrong with it."""
 
 _METADATA = re.compile(r"__[^/]*__($|/)")
@@ -32,20 +32,20 @@ _LINKED = (
 )
 
 
-def is_compressed(file: Handle) -> bool:
+def is_compressed(file: FileHandle) -> bool:
     """A header goes first, as a member's name can look like a signature."""
     head = file.head()
     return not tar.is_header(head) and compression_of(head) is not None
 
 
-def all_samples(file: Handle, *, decode: bool) -> Iterator[Found]:
+def all_samples(file: FileHandle, *, decode: bool) -> Iterator[FoundSample]:
     if not is_compressed(file):
         return samples_between(file, 0, file.stamp.size, decode=decode)
     members = tar.members(contents(file), 0, limit=MAX_INFLATED_BYTES, to_end=True)
-    return _Shard(file, decode, compressed=True).samples(members, 0)
+    return _SampleGatherer(file, decode, compressed=True).samples(members, 0)
 
 
-def check_order(file: Handle) -> None:
+def check_order(file: FileHandle) -> None:
     """Raises now if members of a plain shard lie apart, before a function misses their fields.
 
     It goes on only while the samples look like halves: if they have one field, or differ in theirs.
@@ -59,8 +59,8 @@ def check_order(file: Handle) -> None:
 
 
 def samples_between(
-    file: Handle, start: int, stop: int, *, decode: bool, contents: bool = True
-) -> Iterator[Found]:
+    file: FileHandle, start: int, stop: int, *, decode: bool, contents: bool = True
+) -> Iterator[FoundSample]:
     """Of a plain shard, between the offsets of samples. Without `contents`, members are empty."""
     stream: io.BufferedIOBase
     if stop - start <= _READ_WHOLE_BYTES:
@@ -72,18 +72,18 @@ def samples_between(
         stream = file.stream(start, stop)
     to_end = stop == file.stamp.size
     members = tar.members(stream, start, limit=MAX_SAMPLE_BYTES, to_end=to_end, contents=contents)
-    return _Shard(file, decode, compressed=False).samples(members, start)
+    return _SampleGatherer(file, decode, compressed=False).samples(members, start)
 
 
-class _Shard:
-    def __init__(self, file: Handle, decode: bool, *, compressed: bool) -> None:
+class _SampleGatherer:
+    def __init__(self, file: FileHandle, decode: bool, *, compressed: bool) -> None:
         self._file = file
         self._decode = decode
         self._compressed = compressed
         self._seen: dict[str, tuple[str, ...]] | None = {}
         """The fields of each key so far, while looking for samples whose members lie apart."""
 
-    def samples(self, members: Iterator[tar.Member], start: int) -> Iterator[Found]:
+    def samples(self, members: Iterator[tar.Member], start: int) -> Iterator[FoundSample]:
         """A fault ends them. It takes the place of the sample before, which may not be whole."""
         limit = MAX_INFLATED_BYTES if self._compressed else MAX_SAMPLE_BYTES
         key, flaw, passed, weight = None, None, None, 0

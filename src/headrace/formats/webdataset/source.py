@@ -12,10 +12,10 @@ from headrace.api.dataset import Dataset, wrap
 from headrace.data.blocks import Block, Failure, Rows
 from headrace.data.keys import Positions, first_key_of
 from headrace.formats.pieces import EachFile, PieceByPiece, ScannedFiles, ScanState
-from headrace.formats.records.index import Index
+from headrace.formats.records.index import RecordIndex
 from headrace.formats.records.reader import Stretch
 from headrace.formats.webdataset.samples import (
-    Found,
+    FoundSample,
     all_samples,
     check_order,
     is_compressed,
@@ -30,10 +30,10 @@ from headrace.graph.state.logs import Marks
 from headrace.graph.state.records import as_record
 from headrace.operators.sources import Items
 from headrace.storage import (
+    FileHandle,
     FileRef,
-    Handle,
+    FileSpan,
     Paths,
-    Span,
     Stamp,
     StorageOptions,
     for_each,
@@ -103,7 +103,7 @@ class _Shards:
             file.check_unchanged()
         return file.stamp, offsets
 
-    def stretch(self, stretch: Stretch) -> Iterator[tuple[int, Found]]:
+    def stretch(self, stretch: Stretch) -> Iterator[tuple[int, FoundSample]]:
         with self.refs[stretch.file].open(stretch.stamp) as file:
             key = stretch.key
             for found in samples_between(file, stretch.start, stretch.stop, decode=self.decode):
@@ -118,14 +118,14 @@ class _Shards:
 class _Plain(ScannedFiles):
     """The samples of uncompressed shards. A sample's key is its position among them all."""
 
-    prepass: PrePass[Index]
+    prepass: PrePass[RecordIndex]
 
     def __init__(self, shards: _Shards, pieces: Node) -> None:
         super().__init__(_NAME)
         self._shards = shards
         self._pieces = pieces
         each = EachFile(_NAME, len(shards.refs), shards.offsets)
-        self.prepass = PrePass("Indexing tar shards", each, Index.build)
+        self.prepass = PrePass("Indexing tar shards", each, RecordIndex.build)
 
     def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
         return self._pieces.with_pieces_permuted(permute)
@@ -148,7 +148,9 @@ class _Plain(ScannedFiles):
         count, marks = cursor.count, Marks(cursor.count, saved)
         cursor.track(marks.as_states)
 
-        def numbered(number: int, found: Iterator[Found]) -> Iterator[tuple[int, Found]]:
+        def numbered(
+            number: int, found: Iterator[FoundSample]
+        ) -> Iterator[tuple[int, FoundSample]]:
             nonlocal key
             for i, each in enumerate(found):
                 if key >= count:
@@ -170,12 +172,12 @@ class _Plain(ScannedFiles):
         stretches = (each for start, stop in bounds for each in index.stretches(start, stop))
         return _blocks(self._fetched(stretches), run)
 
-    def _fetched(self, stretches: Iterator[Stretch]) -> Iterator[tuple[int, Found]]:
+    def _fetched(self, stretches: Iterator[Stretch]) -> Iterator[tuple[int, FoundSample]]:
         """Short stretches of remote shards are fetched many at a time."""
         refs = self._shards.refs
         while some := _up_to(_HELD_BYTES, stretches):
             short = (each for each in some if each.stop - each.start < _HELD_BYTES)
-            with holding(Span(refs[s.file], s.stamp, s.start, s.stop) for s in short):
+            with holding(FileSpan(refs[s.file], s.stamp, s.start, s.stop) for s in short):
                 for stretch in some:
                     yield from self._shards.stretch(stretch)
 
@@ -190,7 +192,7 @@ def _up_to(size: int, stretches: Iterator[Stretch]) -> list[Stretch]:
 
 
 def _blocks(
-    samples: Iterable[tuple[int, Found]], run: Run, file: Handle | None = None
+    samples: Iterable[tuple[int, FoundSample]], run: Run, file: FileHandle | None = None
 ) -> Iterator[Block]:
     """`file` is checked before each block, if the samples have not been yet."""
     rows: list[Any] = []
