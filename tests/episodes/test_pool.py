@@ -10,7 +10,7 @@ from tfds_files import group, sequence, tensor, write_dataset
 
 import headrace as hr
 from headrace.episodes.sampling import pool
-from headrace.storage import remote
+from headrace.storage.network import remote
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from tfds_files import SAMPLES, needs_samples
 
 import headrace as hr
 from headrace.formats.records import array_record
-from headrace.storage.stores import RemoteStore
+from headrace.storage.network.stores import RemoteStore
 
 RECORDS = [random.Random(i).randbytes(i * 37 % 3000) for i in range(300)]
 

@@ -11,7 +11,8 @@ from support import run_script
 from tar_files import numbered, tar_bytes
 
 import headrace as hr
-from headrace.storage import locate, stores
+from headrace.storage import locate
+from headrace.storage.network import stores
 
 ROOT = "hf://datasets/me/data"
 

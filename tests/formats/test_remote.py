@@ -21,7 +21,8 @@ from tar_files import numbered, tar_bytes
 from tfds_files import write_robot
 
 import headrace as hr
-from headrace.storage import Unreachable, locate, remote, servers, stores
+from headrace.storage import Unreachable, locate
+from headrace.storage.network import remote, servers, stores
 
 sys.path.append(str(Path(__file__).parents[1] / "episodes"))
 import hdf5_files

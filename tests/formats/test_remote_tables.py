@@ -12,7 +12,8 @@ from support import assert_same, load
 from table_files import write_array_record
 
 import headrace as hr
-from headrace.storage import Unreachable, stores
+from headrace.storage import Unreachable
+from headrace.storage.network import stores
 
 FORMATS = ["parquet", "array_record", "csv", "jsonl", "text"]
 

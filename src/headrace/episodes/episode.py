@@ -15,9 +15,9 @@ from headrace.data.keys import Positions
 from headrace.episodes import columns as lazy
 from headrace.episodes.columns import Array, Column, LazyColumn, LazyMeta
 from headrace.episodes.deferred import Deferred
-from headrace.episodes.edited_meta import EditedMeta
 from headrace.episodes.fields import Names, Schema, as_column, by_column, named_values, schema_of
 from headrace.episodes.media import Media, step_at, steps_at
+from headrace.episodes.meta import EditedMeta
 from headrace.support.arguments import type_name
 from headrace.support.tags import tagged
 

@@ -28,10 +28,10 @@ asks something small of many files at a time.
 """
 
 from headrace.storage.compression import compression_of, contents
+from headrace.storage.network.remote import FileSpan, holding
+from headrace.storage.network.stores import StorageOptions, Unreachable, for_each
 from headrace.storage.patterns import Paths, locate, resolve, stamp_all
 from headrace.storage.refs import FileHandle, FileRef, Stamp, advice, file_sizes
-from headrace.storage.remote import FileSpan, holding
-from headrace.storage.stores import StorageOptions, Unreachable, for_each
 
 __all__ = [
     "FileHandle",

@@ -10,12 +10,11 @@ from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any, TypeAlias
 
-from headrace.storage.hub import HubStore
 from headrace.storage.local import LocalRef, is_folder
-from headrace.storage.refs import FileRef, Stamp
-from headrace.storage.remote import RemoteRef
-from headrace.storage.servers import HttpStore, S3Store
-from headrace.storage.stores import (
+from headrace.storage.network.hub import HubStore
+from headrace.storage.network.remote import RemoteRef
+from headrace.storage.network.servers import HttpStore, S3Store
+from headrace.storage.network.stores import (
     REQUESTS_AT_ONCE,
     RemoteStore,
     StorageOptions,
@@ -23,6 +22,7 @@ from headrace.storage.stores import (
     in_background,
     without_secrets,
 )
+from headrace.storage.refs import FileRef, Stamp
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 

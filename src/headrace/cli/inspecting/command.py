@@ -8,16 +8,16 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from headrace.cli.inspecting import showing
-from headrace.cli.inspecting.caches import describe_cache
-from headrace.cli.inspecting.episodes import describe_hdf5, describe_lerobot, describe_zarr
-from headrace.cli.inspecting.examples import describe_tfrecord
 from headrace.cli.inspecting.finding import Found, find, some_of
-from headrace.cli.inspecting.rows import describe_rows
+from headrace.cli.inspecting.formats.caches import describe_cache
+from headrace.cli.inspecting.formats.episodes import describe_hdf5, describe_lerobot, describe_zarr
+from headrace.cli.inspecting.formats.examples import describe_tfrecord
+from headrace.cli.inspecting.formats.rows import describe_rows
+from headrace.cli.inspecting.formats.tfds import describe_tfds
 from headrace.cli.inspecting.sniffing import sniff
 from headrace.cli.inspecting.summary import Summary
-from headrace.cli.inspecting.tfds import describe_tfds
 from headrace.cli.outcome import CommandError, Exit, Outcome, message_of
-from headrace.storage.stores import without_secrets
+from headrace.storage.network.stores import without_secrets
 from headrace.support.errors import HeadraceError
 
 _OTHERS_LISTED = 100

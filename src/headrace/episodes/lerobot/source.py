@@ -21,8 +21,8 @@ from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import schema_of
 from headrace.episodes.lerobot import columns, depth, files
 from headrace.episodes.lerobot.choosing import chosen, splits_of
+from headrace.episodes.lerobot.episode_meta import LeRobotMeta, find_statistics
 from headrace.episodes.lerobot.features import LeRobotField, info_of, names_of
-from headrace.episodes.lerobot.meta import LeRobotMeta, find_statistics
 from headrace.episodes.lerobot.metadata import Entry, FilePart, Metadata
 from headrace.episodes.lerobot.probing import fields_of
 from headrace.episodes.lerobot.rows import ParquetRows, located

@@ -24,7 +24,7 @@ from headrace.storage import (
     stamp_all,
 )
 from headrace.storage.local import LocalRef, is_folder, unreadable
-from headrace.storage.remote import RemoteRef
+from headrace.storage.network.remote import RemoteRef
 from headrace.support.errors import DataError
 from headrace.support.system.file_version import FileVersion
 from headrace.support.tags import tagged

@@ -16,8 +16,8 @@ from headrace.cache.disk_file import VERSION, MappedFile
 from headrace.cache.disk_store import DAMAGE, DiskStore
 from headrace.cache.disk_values import NoEnumeration
 from headrace.cli.inspecting.code import literal
-from headrace.cli.inspecting.episodes import describe_episodes
 from headrace.cli.inspecting.finding import Found
+from headrace.cli.inspecting.formats.episodes import describe_episodes
 from headrace.cli.inspecting.reading import read_fields
 from headrace.cli.inspecting.summary import Summary
 from headrace.data.blocks import Block, Failure

@@ -13,8 +13,8 @@ from concurrent.futures import Future
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import unquote
 
+from headrace.storage.network.replies import seconds_to_wait, status_of
 from headrace.storage.refs import FileRef, Stamp, changed
-from headrace.storage.replies import seconds_to_wait, status_of
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.errors import DataError, HeadraceError
 from headrace.support.extras import require

@@ -12,8 +12,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote
 
+from headrace.storage.network.stores import Modified, RemoteStore, Unreachable, version_of
 from headrace.storage.refs import Stamp
-from headrace.storage.stores import Modified, RemoteStore, Unreachable, version_of
 from headrace.support.bounded_cache import BoundedCache
 
 T = TypeVar("T")

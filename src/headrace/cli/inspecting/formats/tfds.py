@@ -6,8 +6,8 @@ from typing import Any
 
 import headrace as hr
 from headrace.cli.inspecting.code import call_text
-from headrace.cli.inspecting.episodes import note_lengths, note_size
 from headrace.cli.inspecting.finding import Found
+from headrace.cli.inspecting.formats.episodes import note_lengths, note_size
 from headrace.cli.inspecting.reading import check_all
 from headrace.cli.inspecting.summary import FieldSummary, Summary
 from headrace.cli.inspecting.values import glimpse, leaves

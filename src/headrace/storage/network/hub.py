@@ -12,9 +12,9 @@ import threading
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
+from headrace.storage.network.servers import SILENT_SECONDS, size_in_range
+from headrace.storage.network.stores import Modified, RemoteStore, stamp_from
 from headrace.storage.refs import Stamp
-from headrace.storage.servers import SILENT_SECONDS, size_in_range
-from headrace.storage.stores import Modified, RemoteStore, stamp_from
 from headrace.support.bounded_cache import BoundedCache
 
 T = TypeVar("T")

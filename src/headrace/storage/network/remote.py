@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from typing import Any, NamedTuple
 
+from headrace.storage.network.stores import RemoteStore, in_background, without_secrets
 from headrace.storage.refs import FileHandle, FileRef, Stamp, changed
-from headrace.storage.stores import RemoteStore, in_background, without_secrets
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged

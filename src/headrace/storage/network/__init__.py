@@ -1,0 +1,5 @@
+"""Files behind a URL.
+
+`remote` decides which byte ranges to fetch, and when. `stores` makes each request through fsspec
+and retries it. `servers` and `hub` are the stores for HTTP, S3 and the Hugging Face Hub.
+"""
