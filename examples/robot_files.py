@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 import simplejpeg
-from record_writer import floats, integers, records, strings
+
+import headrace as hr
 
 JOINTS = 7
 BLOCKS = {"red": (200, 40, 40), "green": (40, 170, 60), "blue": (50, 70, 210), "white": (240,) * 3}
@@ -40,10 +41,10 @@ def write_demo(
     directory.mkdir(parents=True)
     parts = np.array_split(np.arange(episodes), min(shards, episodes))
     for shard, numbers in enumerate(parts):
-        with (directory / f"{name}-train.tfrecord-{shard:05}-of-{len(parts):05}").open("wb") as out:
-            for number in numbers.tolist():
-                episode = make_episode(number, steps=steps, image_size=image_size, seed=seed)
-                out.write(_record(number, episode).tobytes())
+        records = (_record(n, steps, image_size, seed) for n in numbers.tolist())
+        hr.write_tfrecord(
+            records, directory / f"{name}-train.tfrecord-{shard:05}-of-{len(parts):05}"
+        )
     split = {"name": "train", "shardLengths": [str(len(part)) for part in parts]}
     info = {"name": name, "version": "1.0.0", "fileFormat": "tfrecord", "splits": [split]}
     (directory / "dataset_info.json").write_text(json.dumps(info, indent=2))
@@ -100,16 +101,9 @@ def _picture(size: int, hand_row: int, hand_column: int) -> bytes:
     return simplejpeg.encode_jpeg(pixels, quality=95, colorsubsampling="420")
 
 
-def _record(number: int, episode: dict[str, Any]) -> np.ndarray:
-    features = {"episode_metadata/episode_id": integers([number])}
-    for path, column in episode.items():
-        if isinstance(column, list):
-            features[f"steps/{path}"] = strings(column)
-        elif column.dtype == bool:
-            features[f"steps/{path}"] = integers(column.tolist())
-        else:
-            features[f"steps/{path}"] = floats(column.reshape(1, -1))
-    return records(features)
+def _record(number: int, steps: tuple[int, int], image_size: int, seed: int) -> dict[str, Any]:
+    columns = make_episode(number, steps=steps, image_size=image_size, seed=seed)
+    return {"episode_metadata": {"episode_id": number}, "steps": columns}
 
 
 def _features(image_size: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Makes up a labelled time series and writes it as TFRecord files, with NumPy alone.
+"""Makes up a labelled time series and writes it as TFRecord files.
 
 Every record is an `Example` with "features" (132 floats) and "label" (one float). Short runs of
 the labels 3 and 4, the rows worth training on, lie between long runs of 0, 1 and 2.
@@ -7,7 +7,8 @@ the labels 3 and 4, the rows worth training on, lie between long runs of 0, 1 an
 from pathlib import Path
 
 import numpy as np
-from record_writer import floats, records
+
+import headrace as hr
 
 WIDTH = 132
 
@@ -27,5 +28,5 @@ def write_series(folder: Path, features: np.ndarray, labels: np.ndarray, files: 
     paths = [str(folder / f"part-{i:03}.tfrecord") for i in range(files)]
     parts = zip(paths, np.array_split(features, files), np.array_split(labels, files), strict=True)
     for path, x, y in parts:
-        records({"features": floats(x), "label": floats(y)}).tofile(path)
+        hr.write_tfrecord(hr.arrays({"features": x, "label": y}), path)
     return paths

@@ -1,6 +1,5 @@
 // The bindings of `headrace.formats._jpeg`, which `_jpeg.pyi` documents.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -58,33 +57,6 @@ bool decode_into(nb::handle file, nb::handle out, bool blue_first) {
   return decode_as(bytes, PyArray_DIMS(image), PyArray_DATA(image), blue_first);
 }
 
-// A loop over steps finds the caches cold after each frame, and a method in Python takes microseconds.
-struct Frames {
-  std::array<npy_intp, 3> shape;
-  Py_ssize_t first = 0;
-  nb::tuple files{};
-};
-
-PyObject* frame_at(PyObject* object, Py_ssize_t step) {
-  const Frames& self = *nb::inst_ptr<Frames>(object);
-  if (const size_t number = step - self.first; nb::inst_ready(object) && number < self.files.size()) {
-    const nb::object file = self.files[number];
-    nb::object frame = nb::steal(PyArray_SimpleNew(3, self.shape.data(), NPY_UINT8));
-    if (!frame.is_valid()) return nullptr;
-    try {
-      if (decode_into(file, frame, false)) {
-        PyArray_CLEARFLAGS(reinterpret_cast<PyArrayObject*>(frame.ptr()), NPY_ARRAY_WRITEABLE);
-        return frame.release().ptr();
-      }
-    } catch (const std::bad_alloc&) {
-      return PyErr_NoMemory();
-    }
-  }
-  return PyObject_CallMethod(object, "_otherwise", "n", step);
-}
-
-PyType_Slot frames_slots[] = {{Py_sq_item, reinterpret_cast<void*>(frame_at)}, {0, nullptr}};
-
 std::vector<size_t> decode_each(nb::list files, nb::handle out) {
   PyArrayObject* images = is_on() ? as_pixels(out, 4) : nullptr;
   if (images && size_t(PyArray_DIM(images, 0)) != files.size()) throw nb::value_error("expected an image for each file");
@@ -117,9 +89,5 @@ NB_MODULE(_jpeg, m) {
   m.def("use_kernels", &use_kernels, nb::arg().none());
   m.def("shape_of", &shape_of);
   m.def("decode_into", &decode_into, nb::arg(), nb::arg(), nb::arg() = false);
-  nb::class_<Frames>(m, "Frames", nb::type_slots(frames_slots))
-      .def(nb::init<std::array<npy_intp, 3>>())
-      .def_rw("_first", &Frames::first)
-      .def_rw("_files", &Frames::files);
   m.def("decode_each", &decode_each);
 }

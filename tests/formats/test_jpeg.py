@@ -191,18 +191,11 @@ def test_threads_keep_their_own_codes(kernels):
     ("value", "is_off"), [("1", True), ("yes", True), ("0", False), ("", False)]
 )
 def test_the_switch_has_every_way_in_decline(kernels, value, is_off, monkeypatch):
-    class Frames(_jpeg.Frames):
-        def _otherwise(self, step):
-            return None
-
     data, out = encoded(picture(16, 16)), np.zeros((1, 16, 16, 3), np.uint8)
-    frames = Frames((16, 16, 3))
-    frames._files = (data,)
     monkeypatch.setenv("HEADRACE_USE_LIBJPEG", value)
     assert (_jpeg.shape_of(data) is None) == is_off
     assert _jpeg.decode_into(data, out[0]) != is_off
     assert _jpeg.decode_each([data], out) == [0] * is_off
-    assert (frames[0] is None) == is_off
     assert np.array_equal(hr.decode_image(data), simplejpeg.decode_jpeg(data))
 
 

@@ -17,13 +17,12 @@ from headrace.episodes.columns import (
     LazyColumn,
     LazyMeta,
     StepLayout,
-    frozen,
     stack_steps,
 )
 from headrace.episodes.deferred import Deferred
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import schema_of
-from headrace.formats._jpeg import Frames
+from headrace.formats import _jpeg
 from headrace.formats.tfds.directory import Directory
 from headrace.formats.tfds.fields import DictDecoder, Features, TfdsField, common_length
 from headrace.formats.tfds.index import FAULTY, ShardIndex
@@ -250,20 +249,25 @@ def _stored(form: _Form, number: int, record: TfdsRecord, length: int) -> _RldsC
     return _RldsColumn(form.columns[number], record, length)
 
 
-class _FramesInOrder(Frames):
+class _FramesInOrder:
     """Reads several frames at once, and decodes each when its step comes."""
 
     def __init__(self, column: _RldsColumn, images: ImageValues, record: TfdsRecord) -> None:
-        super().__init__(images.shape if images.is_plain else (0, 0, 0))
         self._column, self._images, self._record = column, images, record
+        self._shape = images.shape if images.is_plain else (0, 0, 0)  # which no JPEG file fits
+        self._first, self._files = 0, list[bytes]()
 
-    def _otherwise(self, step: int) -> Array:
+    def __getitem__(self, step: int) -> Array:
+        """A loop calls this for every step, so a common JPEG file goes straight to native code."""
         try:
             if not 0 <= step - self._first < len(self._files):
                 count = min(_MOST_FRAMES, 4 * len(self._files) or _FIRST_FRAMES)
                 steps = np.arange(step, min(step + count, len(self._column)))
-                files = self._record.strings(self._images.key, steps)
-                self._first, self._files = step, tuple(files)
-            return frozen(self._images.decoded(self._files[step - self._first]))
+                self._first, self._files = step, self._record.strings(self._images.key, steps)
+            data, frame = self._files[step - self._first], np.empty(self._shape, np.uint8)
+            if not _jpeg.decode_into(data, frame):
+                frame = self._images.decoded(data)
         except DataError as error:
             raise self._column.blamed(error, [step]) from None
+        frame.setflags(write=False)
+        return frame

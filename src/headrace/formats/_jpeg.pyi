@@ -19,16 +19,5 @@ def shape_of(file: bytes, /) -> tuple[int, int, int] | None:
 def decode_into(file: bytes, out: np.ndarray[Any, Any], blue_first: bool = False, /) -> bool:
     """False if it declines the file, or `out` is not contiguous uint8 of the file's shape."""
 
-class Frames:
-    """Decodes `_files`, whose steps start at `_first`, into new read-only arrays of one shape."""
-
-    _first: int
-    _files: tuple[bytes, ...]
-
-    def __init__(self, shape: tuple[int, int, int], /) -> None: ...
-    def __getitem__(self, step: int, /) -> np.ndarray[Any, Any]: ...
-    def _otherwise(self, step: int, /) -> np.ndarray[Any, Any]:
-        """For a subclass to define: the frame of a step whose file is not held, or is declined."""
-
 def decode_each(files: list[bytes | None], out: np.ndarray[Any, Any], /) -> list[int]:
     """Each file into its row of `out`, passing over None. Gives the numbers of those declined."""
