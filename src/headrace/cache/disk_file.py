@@ -4,17 +4,14 @@
 
 The header has 64 bytes, and says where the other parts lie. Version 1 lacks the pages' checksums.
 
-A builder writes a draft, which it keeps locked, and renames that once it is on the disk. So the
-cache's own name only ever has a whole file, and a draft that nobody has locked is that of a builder
-that was killed.
-
-Readers keep the file open and workers get its descriptor, so replacing it disturbs no running job.
+A builder writes it atomically (see `storage/atomic.py`), so the cache's own name only ever has a
+whole file. Readers keep it open and workers get its descriptor, so replacing it disturbs no running
+job.
 """
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import mmap
 import os
 import struct
@@ -28,6 +25,7 @@ import numpy as np
 
 from headrace import _native
 from headrace.data.keys import Positions
+from headrace.storage.atomic import Draft, remove_abandoned
 from headrace.support.errors import DataError
 from headrace.support.system.memory_file import MemoryFile
 
@@ -36,6 +34,7 @@ HEADER_BYTES = 64
 
 MAGIC = b"Headrace cache\r\n"
 _HEADER = struct.Struct("<16sII16sQQQ")
+_TOKEN_BYTES = 16
 _ALIGNMENT = 16
 _BUFFER_BYTES = 1 << 20  # a whole number of pages
 
@@ -62,21 +61,15 @@ class _CacheHeader(NamedTuple):
 
 
 class CacheWriter:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._token = os.urandom(16)
-        self.name = path.with_name(f"{path.name}.{self._token.hex()}.draft")
-        self._file = self.name.open("x+b")
-        self._end = 0
+    """Appends the body to a draft, and notes the checksum of each page on the way."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft, self._file = draft, draft.file
         self._buffer = memoryview(bytearray(_BUFFER_BYTES))
         self._buffered = 0
         self._checksums = bytearray()
-
-    def begin(self) -> None:
-        with contextlib.suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(self._file, fcntl.LOCK_EX)
         self._end = self._file.write(bytes(HEADER_BYTES))
-        self._file.flush()
+        self._file.flush()  # or, if the builder were killed now, its draft would pass for a new one
 
     def append(self, data: Any, *, aligned: bool = False) -> tuple[int, int]:
         """Writes a contiguous buffer, and gives its offset and size."""
@@ -102,34 +95,23 @@ class CacheWriter:
         self._file.write(self._checksums + summary)
         self._file.seek(0)
         places = self._end + len(self._checksums), len(summary), self._end
-        self._file.write(_HEADER.pack(MAGIC, VERSION, zlib.crc32(summary), self._token, *places))
-        self._file.flush()
-        os.fsync(self._file.fileno())
-        file = _Descriptor(os.dup(self._file.fileno()), self._token, str(self._path))
+        token = os.urandom(_TOKEN_BYTES)
+        self._file.write(_HEADER.pack(MAGIC, VERSION, zlib.crc32(summary), token, *places))
+        self._draft.sync()
+        file = _Descriptor(os.dup(self._file.fileno()), token, str(self._draft.target))
         # Where locks hold on one machine only, a builder on another may have removed the draft.
         with contextlib.suppress(FileNotFoundError):
-            self.name.replace(self._path)
-        with contextlib.suppress(OSError):
-            fcntl.flock(self._file, fcntl.LOCK_UN)
+            self._draft.publish()
         return MappedFile(file, file.path)
-
-    def close(self) -> None:
-        self.name.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # on a full disk, it fails to write what it has left
-            self._file.close()
 
 
 @contextlib.contextmanager
 def drafting(path: Path) -> Iterator[CacheWriter]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    for other in path.parent.glob("*.cache.*.draft"):
-        with contextlib.suppress(OSError), other.open("r+b") as file:
-            if other.stat().st_size:  # an empty one is about to be locked
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                other.unlink()
-    with contextlib.closing(CacheWriter(path)) as draft:
-        draft.begin()
-        yield draft
+    remove_abandoned(path.parent.glob("*.cache.*.draft"))
+    name = f"{path.name}.{os.urandom(_TOKEN_BYTES).hex()}.draft"
+    with contextlib.closing(Draft(path, path.with_name(name))) as draft:
+        yield CacheWriter(draft)
 
 
 class _Descriptor(MemoryFile):

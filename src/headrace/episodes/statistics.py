@@ -21,6 +21,7 @@ from headrace.episodes.episode import Episode
 from headrace.episodes.fields import unknown_path
 from headrace.episodes.media import Media
 from headrace.episodes.summaries import Array, RunningSummary
+from headrace.storage.atomic import write_atomically
 from headrace.support.arguments import type_name
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
@@ -213,12 +214,7 @@ class Statistics(Mapping[str, FieldStatistics]):
             for name, field in self._fields.items()
         }
         text = json.dumps({"format": FORMAT, "version": FORMAT_VERSION, "fields": fields})
-        draft = Path(f"{os.fspath(path)}.{os.urandom(4).hex()}.partial")
-        try:
-            draft.write_text(text)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_atomically(Path(path), text.encode())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Statistics:

@@ -1,13 +1,14 @@
-"""The user's cache folder, for what is dear to work out and safe to lose."""
+"""The user's cache folder, for what is slow to work out and safe to lose."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import time
 from pathlib import Path
 
-_ABANDONED_SECONDS = 3600
+from headrace.storage.atomic import Draft, remove_abandoned
+
+_DRAFT_NAME_BYTES = 12
 
 
 def cache_folder() -> Path | None:
@@ -34,21 +35,13 @@ def publish(name: str, contents: bytes) -> None:
     folder = cache_folder()
     if folder is None:
         return
-    drafts = folder / "drafts"
-    draft = drafts / os.urandom(12).hex()
+    target, drafts = folder / name, folder / "drafts"
     with contextlib.suppress(OSError):
-        try:
-            for needed in (drafts, (folder / name).parent):
-                needed.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(contents)
-            draft.replace(folder / name)
-        finally:
-            draft.unlink(missing_ok=True)
-        _remove_abandoned(drafts)
-
-
-def _remove_abandoned(drafts: Path) -> None:
-    """Those of writers that were killed."""
-    for draft in drafts.iterdir():
-        if len(draft.name) == 24 and time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
-            draft.unlink()
+        for needed in (drafts, target.parent):
+            needed.mkdir(parents=True, exist_ok=True)
+        path = drafts / os.urandom(_DRAFT_NAME_BYTES).hex()
+        with contextlib.closing(Draft(target, path)) as draft:
+            draft.file.write(contents)
+            draft.file.flush()  # a sync for each file would be slow, and its reader checks it
+            draft.publish()
+        remove_abandoned(drafts.glob("[0-9a-f]" * len(path.name)))

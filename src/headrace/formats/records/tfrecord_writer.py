@@ -1,4 +1,4 @@
-"""`write_tfrecord`."""
+"""`write_tfrecord`, which writes the elements of a dataset to TFRecord shards."""
 
 from __future__ import annotations
 
@@ -16,10 +16,12 @@ from headrace.api.dataset import Dataset
 from headrace.formats import _records
 from headrace.formats.records.example_writer import example_of
 from headrace.formats.records.reader import checksum
+from headrace.storage.atomic import writing_together
 from headrace.support.arguments import type_name, whole_number
 from headrace.support.errors import DataError
 
 _BUFFER_BYTES = 1 << 20
+_GZIP_LEVEL = 6  # zlib's default, which is much quicker than the 9 of Python's gzip
 
 
 def write_tfrecord(
@@ -53,19 +55,13 @@ def write_tfrecord(
     if isinstance(dataset, Dataset) and dataset._node.output.endless:
         raise ValueError("write_tfrecord expected data with an end. Add take(n) after repeat().")
     targets = _targets(path, shards)
-    drafts = [each.with_name(f".{os.urandom(8).hex()}.unfinished") for each in targets]
-    try:
-        with contextlib.ExitStack() as stack:
-            records, count = _counted(dataset, shards, targets[0].parent, stack)
-            for number, draft in enumerate(drafts, 1):
-                share = count * number // shards - count * (number - 1) // shards
-                some = records if number == shards else itertools.islice(records, share)
-                _write(draft, some, compress=os.fspath(path).endswith(".gz"))
-        for draft, target in zip(drafts, targets, strict=True):
-            draft.replace(target)
-    finally:
-        for draft in drafts:
-            draft.unlink(missing_ok=True)
+    with writing_together() as create, contextlib.ExitStack() as stack:
+        records, count = _counted(dataset, shards, targets[0].parent, stack)
+        for number, target in enumerate(targets, 1):
+            share = count * number // shards - count * (number - 1) // shards
+            some = records if number == shards else itertools.islice(records, share)
+            with create(target) as file:
+                _write(file, some, compress=os.fspath(path).endswith(".gz"))
     return list(map(str, targets))
 
 
@@ -136,12 +132,9 @@ def _payload_of(element: object) -> bytes:
     return payload
 
 
-def _write(path: Path, records: Iterable[bytes], *, compress: bool) -> None:
-    with path.open("xb", buffering=_BUFFER_BYTES) as file:
-        if compress:
-            with gzip.GzipFile("", "wb", 6, file, mtime=0) as compressed:
-                compressed.writelines(records)
-        else:
-            file.writelines(records)
-        file.flush()
-        os.fsync(file.fileno())  # or a crash could leave an empty file under the final name
+def _write(file: IO[bytes], records: Iterable[bytes], *, compress: bool) -> None:
+    if compress:
+        with gzip.GzipFile("", "wb", _GZIP_LEVEL, file, mtime=0) as compressed:
+            compressed.writelines(records)
+    else:
+        file.writelines(records)
