@@ -98,15 +98,6 @@ class LazyColumn:
 Column = Array | LazyColumn
 
 
-class LazyMeta:
-    """Episode-level fields that are read when first asked for. Small and picklable."""
-
-    __slots__ = ()
-
-    def load(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-
 def layout_of(column: Column) -> StepLayout:
     return (
         column.layout

@@ -13,11 +13,11 @@ from headrace import _native
 from headrace.data import trees
 from headrace.data.keys import Positions
 from headrace.episodes import columns as lazy
-from headrace.episodes.columns import Array, Column, LazyColumn, LazyMeta
+from headrace.episodes.columns import Array, Column, LazyColumn
 from headrace.episodes.deferred import Deferred
 from headrace.episodes.fields import Names, Schema, as_column, by_column, named_values, schema_of
 from headrace.episodes.media import Media, step_at, steps_at
-from headrace.episodes.meta import EditedMeta
+from headrace.episodes.meta import EditedMeta, Meta, loaded
 from headrace.support.arguments import type_name
 from headrace.support.tags import tagged
 
@@ -58,9 +58,7 @@ class Episode:
         given = [(names, as_column(names, value)) for names, value in named_values(columns)]
         self._set(*_arranged(given, None), _own_meta(meta))
 
-    def _set(
-        self, schema: Schema, columns: Held, length: int, meta: dict[str, Any] | LazyMeta
-    ) -> None:
+    def _set(self, schema: Schema, columns: Held, length: int, meta: Meta) -> None:
         self._schema = schema
         self._columns = columns
         self._length = length
@@ -71,7 +69,7 @@ class Episode:
         return assembled, (self._schema, self._columns, self._length, self._latest_meta())
 
     def _plain_data(self) -> Any:
-        """What tells it from other episodes with no read, for `core/digests.py`."""
+        """What tells it from other episodes with no read, for `data/digests.py`."""
         held = self._columns if isinstance(self._columns, list | tuple) else ()
         return self._length, [column for column in held if type(column) is np.ndarray]
 
@@ -101,11 +99,10 @@ class Episode:
         {'success': True}
         """
         if self._loaded_meta is None:
-            meta = self._meta
-            self._loaded_meta = meta.load() if isinstance(meta, LazyMeta) else dict(meta)
+            self._loaded_meta = loaded(self._meta)
         return self._loaded_meta
 
-    def _latest_meta(self) -> dict[str, Any] | LazyMeta:
+    def _latest_meta(self) -> Meta:
         return self._meta if self._loaded_meta is None else dict(self._loaded_meta)
 
     @property
@@ -183,9 +180,7 @@ class Episode:
     def _entries(self) -> Sequence[Any]:
         return self._columns.entries if isinstance(self._columns, Deferred) else self._columns
 
-    def _rearranged(
-        self, named: list[tuple[Names, Any]], meta: dict[str, Any] | LazyMeta
-    ) -> Episode:
+    def _rearranged(self, named: list[tuple[Names, Any]], meta: Meta) -> Episode:
         schema, entries, length = _arranged(named, self._length)
         if isinstance(self._columns, Deferred):
             return assembled(schema, self._columns.with_entries(entries), length, meta)
@@ -255,9 +250,7 @@ class Episode:
         return starts[numbers], starts[numbers + 1] - 1
 
 
-def assembled(
-    schema: Schema, columns: Held, length: int, meta: dict[str, Any] | LazyMeta
-) -> Episode:
+def assembled(schema: Schema, columns: Held, length: int, meta: Meta) -> Episode:
     """An episode of `columns`, which are in the order of `schema.names`, with nothing checked."""
     episode = Episode.__new__(Episode)
     held = columns if isinstance(columns, Deferred) else list(map(lazy.frozen, columns))

@@ -1,33 +1,46 @@
-"""An episode's `meta` after `replace`, or after a slice that has changed its rate."""
+"""An episode's `meta`, which is read from its files only when it is first asked for."""
 
 from __future__ import annotations
 
 from numbers import Real
 from typing import Any
 
-from headrace.episodes.columns import LazyMeta
 from headrace.support.tags import tagged
+
+
+class LazyMeta:
+    """Episode-level fields that are read when first asked for. Small and picklable."""
+
+    __slots__ = ()
+
+    def load(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+Meta = dict[str, Any] | LazyMeta
+
+
+def loaded(meta: Meta) -> dict[str, Any]:
+    """A dict that the caller may change."""
+    return meta.load() if isinstance(meta, LazyMeta) else dict(meta)
 
 
 @tagged("episodes.edited_meta.EditedMeta")
 class EditedMeta(LazyMeta):
-    """It is lazy, so that cutting an episode reads nothing."""
+    """The result of `replace`, or of a slice that changes the rate. Making it reads nothing."""
 
     __slots__ = ("_base", "_changes", "_stride")
 
-    def __init__(
-        self, base: dict[str, Any] | LazyMeta, changes: dict[str, Any], stride: int = 1
-    ) -> None:
+    def __init__(self, base: Meta, changes: dict[str, Any], stride: int = 1) -> None:
         if type(base) is EditedMeta:  # A chain of edits stays one object.
             changes = _slowed(base._changes, stride) | changes
             stride, base = base._stride * stride, base._base
-        self._base: dict[str, Any] | LazyMeta = base
+        self._base: Meta = base
         self._changes: dict[str, Any] = changes
         self._stride: int = stride
 
     def load(self) -> dict[str, Any]:
-        base = self._base.load() if isinstance(self._base, LazyMeta) else self._base
-        merged = _slowed(base, self._stride) | self._changes
+        merged = _slowed(loaded(self._base), self._stride) | self._changes
         return {k: v for k, v in merged.items() if v is not None or k not in self._changes}
 
 

@@ -11,17 +11,11 @@ import numpy as np
 
 from headrace.api.dataset import Indexed
 from headrace.data.keys import Positions
-from headrace.episodes.columns import (
-    Array,
-    Column,
-    LazyColumn,
-    LazyMeta,
-    StepLayout,
-    stack_steps,
-)
+from headrace.episodes.columns import Array, Column, LazyColumn, StepLayout, stack_steps
 from headrace.episodes.deferred import Deferred
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import schema_of
+from headrace.episodes.meta import LazyMeta
 from headrace.formats import _jpeg
 from headrace.formats.tfds.directory import Directory
 from headrace.formats.tfds.fields import DictDecoder, Features, TfdsField, common_length

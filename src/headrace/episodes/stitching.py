@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from headrace.episodes.columns import Column, Joined, LazyMeta, StepLayout, layout_of
+from headrace.episodes.columns import Column, Joined, StepLayout, layout_of
 from headrace.episodes.episode import SEGMENT, SEGMENT_STEP, Episode, assembled
 from headrace.episodes.fields import schema_of
+from headrace.episodes.meta import LazyMeta, Meta, loaded
 from headrace.support.arguments import type_name
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
@@ -93,11 +94,11 @@ def _joined(path: str, parts: list[tuple[int, Episode]]) -> Column:
 
 @tagged("episodes.stitching._StitchedMeta")
 class _StitchedMeta(LazyMeta):
-    def __init__(self, parts: list[dict[str, Any] | LazyMeta]) -> None:
+    def __init__(self, parts: list[Meta]) -> None:
         self._parts = parts
 
     def load(self) -> dict[str, Any]:
-        metas = [part.load() if isinstance(part, LazyMeta) else dict(part) for part in self._parts]
+        metas = list(map(loaded, self._parts))
         meta = {**metas[0], "segments": metas}
         if any(np.any(each.get("fps", meta.get("fps")) != meta.get("fps")) for each in metas):
             meta.pop("fps", None)

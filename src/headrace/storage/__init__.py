@@ -23,13 +23,14 @@ cut, damaged or a bomb (see `compression`). A remote read is retried with back-o
 not turn `Unreachable` into a `DataError`: the data may be sound.
 
 A remote request costs tens of milliseconds, so where `ref.remote` is true, read large pieces.
-`with holding(spans)` fetches them at once for any reads in its block, and `for_each(ask, refs)`
-asks something small of many files at a time.
+`with holding(spans)` fetches them at once for any reads in its block. `network/` has the details.
+
+Files are written through `atomic`.
 """
 
-from headrace.storage.compression import compression_of, contents
+from headrace.storage.compression import are_compressed, compression_of, contents
 from headrace.storage.network.remote import FileSpan, holding
-from headrace.storage.network.stores import StorageOptions, Unreachable, for_each
+from headrace.storage.network.stores import StorageOptions, Unreachable
 from headrace.storage.patterns import Paths, locate, resolve, stamp_all
 from headrace.storage.refs import FileHandle, FileRef, Stamp, advice, file_sizes
 
@@ -42,10 +43,10 @@ __all__ = [
     "StorageOptions",
     "Unreachable",
     "advice",
+    "are_compressed",
     "compression_of",
     "contents",
     "file_sizes",
-    "for_each",
     "holding",
     "locate",
     "resolve",

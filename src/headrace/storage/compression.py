@@ -14,7 +14,8 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from headrace.storage.refs import FileHandle
+from headrace.storage.network.stores import for_each
+from headrace.storage.refs import FileHandle, FileRef
 from headrace.storage.signatures import likely_format
 from headrace.support.errors import DataError
 from headrace.support.extras import require
@@ -45,6 +46,16 @@ def compression_of(head: bytes) -> str | None:
     except zlib.error:
         return None
     return "ZLIB" if len(head) > 2 and not likely_format(head) else None
+
+
+def are_compressed(refs: list[FileRef], sniff: Callable[[FileHandle], object]) -> list[bool]:
+    """Asks `sniff` of each file, since a format's own header may look like a signature."""
+
+    def ask(ref: FileRef) -> bool:
+        with ref.open() as file:
+            return bool(sniff(file))
+
+    return for_each(ask, refs)
 
 
 def contents(file: FileHandle) -> io.BufferedReader:
@@ -172,6 +183,7 @@ class Inflater:
 def _decompressor(compression: str) -> Any:
     if compression in _WINDOW_BITS:
         return zlib.decompressobj(_WINDOW_BITS[compression])
+    # Python can be built without these two modules, and only their own files should then fail.
     if compression == "BZIP2":
         import bz2
 

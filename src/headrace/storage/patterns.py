@@ -34,17 +34,27 @@ _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _NAMES_SHOWN = 6
 
 
+def is_list(paths: Paths) -> bool:
+    return isinstance(paths, Iterable) and not isinstance(paths, str | bytes | os.PathLike)
+
+
+def as_list(paths: Any) -> list[Any]:
+    """A set is sorted, as its own order differs from process to process."""
+    if isinstance(paths, set | frozenset):
+        return sorted(paths, key=str)
+    return list(paths) if is_list(paths) else [paths]
+
+
 def resolve(paths: Paths, storage_options: StorageOptions = None) -> list[FileRef]:
     """The files that match: each pattern's sorted, the patterns in the order given."""
-    is_many = isinstance(paths, Iterable) and not isinstance(paths, str | bytes | os.PathLike)
-    patterns: list[object] = list(paths) if is_many else [paths]  # type: ignore[arg-type]
+    patterns = as_list(paths)
     if not patterns:
         raise ValueError(
             "The list of paths is empty. Give at least one file, or a pattern such as 'data/*'."
         )
     texts, options = list(map(_as_text, patterns)), _checked_options(storage_options)
-    if isinstance(paths, set | frozenset):  # their order differs from process to process
-        texts.sort()
+    if isinstance(paths, set | frozenset):
+        texts.sort()  # once more, now that ~ is expanded
     urls = [text for text in texts if _URL.match(text)]
     remote = dict(zip(urls, _remote_matches(urls, options), strict=True))
     return [ref for text in texts for ref in remote.get(text) or map(LocalRef, _matches(text))]

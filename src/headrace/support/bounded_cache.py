@@ -13,6 +13,9 @@ from headrace.support.tags import tagged
 
 T = TypeVar("T")
 
+ENTRY_BYTES = 500
+"""About what an entry and its key take besides the value, for caches that weigh bytes."""
+
 _caches: weakref.WeakSet[BoundedCache[Any]] = weakref.WeakSet()
 
 

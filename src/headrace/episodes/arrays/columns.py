@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -10,10 +9,14 @@ import numpy as np
 
 from headrace.data.keys import Positions
 from headrace.episodes.arrays.fields import ArrayField
-from headrace.episodes.columns import Array, LazyColumn, StepLayout, frozen
-from headrace.episodes.file_columns import FilledColumn, KeptColumn, each_step_once
-from headrace.formats.media.images import decode_image
-from headrace.formats.media.opencv_images import decode_as_opencv
+from headrace.episodes.columns import Array, LazyColumn, frozen
+from headrace.episodes.file_columns import (
+    KEPT_BYTES,
+    EpisodeRows,
+    FileColumn,
+    KeptColumn,
+    array_bytes,
+)
 from headrace.storage import FileSpan
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.errors import DataError
@@ -21,33 +24,12 @@ from headrace.support.tags import tagged
 
 _LARGE_COLUMN_BYTES = 1_000_000
 
-
-def _weight(array: Array) -> int:
-    items = array.flat if array.dtype == object else ()
-    sizes = (getattr(each, "nbytes", None) or sys.getsizeof(each) for each in items)
-    return 500 + array.nbytes + sum(100 + size for size in sizes)
+decoded_chunks: BoundedCache[Array] = BoundedCache(KEPT_BYTES, array_bytes)
 
 
-# For each process.
-_columns: BoundedCache[Array] = BoundedCache(256_000_000, _weight)
-decoded_chunks: BoundedCache[Array] = BoundedCache(256_000_000, _weight)
-
-
-class ArrayRows(Protocol):
-    """Where an episode's rows are. It is small, hashable and picklable."""
-
-    @property
-    def length(self) -> int: ...
-
-    def __hash__(self) -> int: ...
-
+class ArrayRows(EpisodeRows, Protocol):
     def read(self, field: ArrayField, step: int, out: Array) -> None:
         """Fills `out` with consecutive rows as they are stored, or raises a `DataError`."""
-
-    def spans(self, field: ArrayField) -> list[FileSpan]:
-        """As `LazyColumn.spans`."""
-
-    def error(self, problem: object, field: str, step: int | None) -> DataError: ...
 
 
 def read_bands(
@@ -71,25 +53,11 @@ def _runs(steps: Positions) -> Iterator[tuple[int, int, int]]:
             place = end
 
 
-class _ArrayColumn(FilledColumn):
-    __slots__ = ("_field", "_rows")
-
-    def __init__(self, rows: ArrayRows, field: ArrayField) -> None:
-        self._rows = rows
-        self._field = field
-
-    def __len__(self) -> int:
-        return self._rows.length
-
-    @property
-    def layout(self) -> StepLayout:
-        return self._field.layout
+class _ArrayColumn(FileColumn[ArrayRows, ArrayField]):
+    __slots__ = ()
 
     def spans(self) -> list[FileSpan]:
-        return [] if self._field.problem else self._rows.spans(self._field)
-
-    def _error(self, problem: object, step: int | None = None) -> DataError:
-        return self._rows.error(problem, "/".join(self._field.names), step)
+        return [] if self._field.problem else super().spans()
 
     def _read(self, step: int, count: int, out: Array | None = None) -> Array:
         """Consecutive steps as they are stored."""
@@ -107,17 +75,11 @@ class _ArrayColumn(FilledColumn):
 
 
 @tagged("episodes.hdf5.columns.Values")
-class ArrayValues(KeptColumn, _ArrayColumn):
+class ArrayValues(KeptColumn[ArrayRows, ArrayField], _ArrayColumn):
     __slots__ = ()
 
-    def whole(self) -> Array:
-        key = self._rows, self._field.names
-        array = _columns.find(key)
-        return _columns.put(key, frozen(self._load())) if array is None else array
-
-    def spans(self) -> list[FileSpan]:
-        is_kept = _columns.find((self._rows, self._field.names)) is not None
-        return [] if is_kept else super().spans()
+    def _key(self) -> tuple[Any, ...]:
+        return self._rows, self._field.names
 
     def _load(self) -> Array:
         stored = self._read(0, len(self))
@@ -153,29 +115,12 @@ class ArrayFrames(LargeArrayValues):
 
 
 @tagged("episodes.hdf5.columns.Images")
-class ArrayImages(_ArrayColumn):
+class ArrayImages(ImageColumn[ArrayRows, ArrayField], _ArrayColumn):
     __slots__ = ()
-
-    is_media = True
-
-    @property
-    def encoding(self) -> str:
-        return self._field.kind
 
     def encoded(self, step: int) -> bytes:
         """Without the zeros that pad a row. Neither a JPEG nor a PNG file ends in one."""
         return bytes(self._read(step, 1)[0]).rstrip(b"\0")
-
-    def take_into(self, steps: Positions, out: Array) -> None:
-        for place, step in each_step_once(steps, out):
-            data = self.encoded(step)
-            try:
-                if self._field.kind == "opencv image":
-                    decode_as_opencv(data, out[place])
-                else:
-                    decode_image(data, dtype=out.dtype, out=out[place])
-            except DataError as error:
-                raise self._error(error, step) from error
 
 
 def column(rows: ArrayRows, field: ArrayField) -> LazyColumn:

@@ -47,6 +47,10 @@ class ArrayField(NamedTuple):
     """Why it cannot be read, which is an error only if it is asked for."""
 
     @property
+    def name(self) -> str:
+        return "/".join(self.names)
+
+    @property
     def row_bytes(self) -> int:
         shape: Any = self.stored.shape
         return int(math.prod(shape) * self.stored.dtype.itemsize)

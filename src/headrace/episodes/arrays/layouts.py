@@ -15,6 +15,7 @@ from headrace.episodes.arrays import tables
 from headrace.episodes.arrays.tables import ACTIONS, FLAGS, MAX_STEPS, OBSERVATIONS, StepTable
 from headrace.episodes.arrays.tree import Arrays, ArrayTree, listed, rows_of
 from headrace.episodes.fields import Names
+from headrace.episodes.file_columns import error_in
 from headrace.support.errors import DataError
 
 _EPISODE_ENDS = "meta/episode_ends", "episode_ends"
@@ -40,6 +41,16 @@ class Options(NamedTuple):
 
 class EpisodeError(DataError):
     """Its arguments are the problem, and the name of the episode that has it."""
+
+
+@contextlib.contextmanager
+def errors_in(file: object) -> Iterator[None]:
+    """Names the file, and the episode if it is known, in any `DataError` of the block."""
+    try:
+        yield
+    except DataError as error:
+        problem, episode = error.args if isinstance(error, EpisodeError) else (error, None)
+        raise error_in(file, problem, episode) from error.__cause__
 
 
 def tables_in(tree: ArrayTree, options: Options) -> list[StepTable]:

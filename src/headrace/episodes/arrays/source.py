@@ -13,9 +13,10 @@ from headrace.episodes.arrays import columns
 from headrace.episodes.arrays.fields import ArrayField
 from headrace.episodes.arrays.layouts import Options
 from headrace.episodes.arrays.tables import StepTable
-from headrace.episodes.columns import Array, Column, Joined, LazyMeta, Selected
+from headrace.episodes.columns import Array, Column, Joined, Selected
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import Names, schema_of
+from headrace.episodes.meta import LazyMeta
 from headrace.formats.pieces import EachFile
 from headrace.graph.access import RandomAccess
 from headrace.graph.context.run import Run

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from headrace.episodes.fields import Names
-from headrace.episodes.file_columns import error_in
 from headrace.episodes.hdf5 import collector
 from headrace.formats.opening import stream_of, watched
 from headrace.storage import FileRef, Stamp, advice
@@ -56,15 +55,6 @@ class Hdf5File(NamedTuple):
 
     def _open(self) -> Any:
         return library().File(stream_of(*self), "r", rdcc_nbytes=_CHUNK_CACHE_BYTES)
-
-    def error(
-        self,
-        problem: object,
-        episode: object = None,
-        field: str | None = None,
-        step: int | None = None,
-    ) -> DataError:
-        return error_in(self.path, problem, episode, field, step)
 
 
 def is_group(member: Any) -> bool:

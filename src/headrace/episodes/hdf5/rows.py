@@ -13,10 +13,12 @@ import numpy as np
 from headrace.episodes.arrays import meta
 from headrace.episodes.arrays.columns import read_bands
 from headrace.episodes.arrays.fields import ArrayField
-from headrace.episodes.columns import Array, LazyMeta
+from headrace.episodes.columns import Array
 from headrace.episodes.fields import Names
+from headrace.episodes.file_columns import error_in
 from headrace.episodes.hdf5.fields import has_filter
 from headrace.episodes.hdf5.files import Hdf5File, find, is_group, library, members_under
+from headrace.episodes.meta import LazyMeta
 from headrace.formats.opening import fill, unchanged
 from headrace.storage import FileSpan
 from headrace.support.errors import DataError
@@ -34,7 +36,7 @@ class Hdf5Rows(NamedTuple):
     length: int
 
     def error(self, problem: object, field: str, step: int | None) -> DataError:
-        return self.file.error(problem, self.episode, field, step)
+        return error_in(self.file.path, problem, self.episode, field, step)
 
     def spans(self, field: ArrayField) -> list[FileSpan]:
         if not self.file.path.remote:
@@ -119,7 +121,7 @@ class Hdf5Meta(LazyMeta):
                 }
                 other = [(each, _whole(opened, meta.path_of(group, each))) for each in self._other]
         except DataError as error:
-            raise file.error(error, episode) from error.__cause__
+            raise error_in(file.path, error, episode) from error.__cause__
         return meta.meta_of(file.path, episode, attributes, inner, other)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from headrace.api.dataset import Indexed
-from headrace.episodes.arrays.layouts import EpisodeError, Options, tables_in
+from headrace.episodes.arrays.layouts import Options, errors_in, tables_in
 from headrace.episodes.arrays.source import ArrayEpisodes, checked_options
 from headrace.episodes.arrays.tables import StepTable
 from headrace.episodes.episode import Episode
@@ -15,7 +15,6 @@ from headrace.episodes.hdf5.files import Hdf5File, library
 from headrace.episodes.hdf5.rows import Hdf5Meta, Hdf5Rows
 from headrace.episodes.hdf5.tree import Hdf5Tree
 from headrace.storage import FileRef, Paths, StorageOptions, resolve
-from headrace.support.errors import DataError
 from headrace.support.tags import SOURCE, tagged
 
 
@@ -65,13 +64,8 @@ def _tables(
     paths: list[FileRef], arguments: dict[str, Any], number: int
 ) -> tuple[Hdf5File, list[StepTable]]:
     file = Hdf5File(paths[number], paths[number].stamp())
-    try:
-        with file.opened() as opened:
-            return file, tables_in(Hdf5Tree(opened), Options(**arguments))
-    except EpisodeError as error:
-        raise file.error(*error.args) from None
-    except DataError as error:
-        raise file.error(error) from error.__cause__
+    with errors_in(file.path), file.opened() as opened:
+        return file, tables_in(Hdf5Tree(opened), Options(**arguments))
 
 
 @tagged("episodes.hdf5.source.Hdf5Episodes", f"{SOURCE} hidden=prepass _arguments")

@@ -8,15 +8,18 @@ from typing import Any
 import numpy as np
 
 from headrace.data.keys import Positions
-from headrace.episodes.columns import Array, LazyColumn, StepLayout, frozen
-from headrace.episodes.file_columns import FilledColumn, KeptColumn, each_step_once
+from headrace.episodes.columns import Array, LazyColumn, StepLayout
+from headrace.episodes.file_columns import (
+    FileColumn,
+    ImageColumn,
+    KeptColumn,
+)
 from headrace.episodes.lerobot import files
 from headrace.episodes.lerobot.features import OBJECTS, LeRobotField, to_numpy
 from headrace.episodes.lerobot.metadata import read_tasks
-from headrace.episodes.lerobot.rows import ParquetRows, arrays
-from headrace.formats.media.images import decode_image
+from headrace.episodes.lerobot.rows import ParquetRows
 from headrace.storage import FileRef, FileSpan, Stamp
-from headrace.support.bounded_cache import BoundedCache
+from headrace.support.bounded_cache import ENTRY_BYTES, BoundedCache
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 
@@ -26,41 +29,27 @@ TASK = LeRobotField("task", "text", OBJECTS)
 
 _TASK_INDEX = LeRobotField("task_index", "numbers", StepLayout(np.dtype(np.int64), ()))
 
+_TASK_BYTES, _KEPT_TASK_BYTES = 200, 64_000_000
 _tasks: BoundedCache[dict[int, str]] = BoundedCache(
-    64_000_000, lambda tasks: 500 + 200 * len(tasks)
+    _KEPT_TASK_BYTES, lambda tasks: ENTRY_BYTES + _TASK_BYTES * len(tasks)
 )
 
 
-class RowsColumn(FilledColumn):
-    __slots__ = ("_field", "_rows")
-
-    def __init__(self, rows: ParquetRows, field: LeRobotField) -> None:
-        self._rows = rows
-        self._field = field
-
-    def __len__(self) -> int:
-        return self._rows.length
-
-    @property
-    def layout(self) -> StepLayout:
-        return self._field.layout
-
-    def spans(self) -> list[FileSpan]:
-        return self._rows.spans(self._field.name)
-
-
 @tagged("episodes.lerobot.columns.Values")
-class ParquetValues(KeptColumn, RowsColumn):
+class ParquetValues(KeptColumn[ParquetRows, LeRobotField]):
     __slots__ = ()
 
-    def spans(self) -> list[FileSpan]:
-        return [] if arrays.find((self._rows, self._field)) is not None else super().spans()
+    def _key(self) -> tuple[Any, ...]:
+        return self._rows, self._field
 
-    def whole(self) -> Array:
+    def _load(self) -> Array:
+        return self._as_array(self._field)
+
+    def _as_array(self, field: LeRobotField) -> Array:
         try:
-            return self._rows.array(self._field)
+            return to_numpy(self._rows.values(field.name, 0, len(self)), field)
         except DataError as error:
-            raise self._rows.error(error, self._field.name) from error.__cause__
+            raise self._error(error) from error.__cause__
 
 
 @tagged("episodes.lerobot.columns.Tasks")
@@ -74,66 +63,51 @@ class Tasks(ParquetValues):
         self._table = table
 
     def spans(self) -> list[FileSpan]:
-        return ParquetValues(self._rows, _TASK_INDEX).spans()
+        return [] if self._is_kept() else self._rows.spans(_TASK_INDEX)
 
-    def whole(self) -> Array:
-        return arrays.get((self._rows, self._table), self._look_up)
+    def _key(self) -> tuple[Any, ...]:
+        return self._rows, self._table
 
-    def _look_up(self) -> Array:
+    def _load(self) -> Array:
         path, _ = self._table
         try:
             tasks = _tasks.get(self._table, lambda: read_tasks(path))
-            numbers = self._rows.array(_TASK_INDEX).tolist()
         except DataError as error:
-            raise self._rows.error(error, "task") from error.__cause__
+            raise self._error(error) from error.__cause__
+        numbers = self._as_array(_TASK_INDEX).tolist()
         texts = list(map(tasks.get, numbers))
         if None in texts:
             step = texts.index(None)
             problem = f"{path} has no task_index {numbers[step]}. Add that task to it."
-            raise self._rows.error(problem, "task", step)
-        return frozen(np.array(texts, object))
+            raise self._error(problem, step)
+        return np.array(texts, object)
 
 
 @tagged("episodes.lerobot.columns.LargeValues")
-class LargeParquetValues(RowsColumn):
+class LargeParquetValues(FileColumn[ParquetRows, LeRobotField]):
     """A column that is too large to convert an episode at a time."""
 
     __slots__ = ()
 
     def take_into(self, steps: Positions, out: Array) -> None:
-        name = self._field.name
         for place, step in enumerate(steps.tolist()):
             try:
-                values = self._rows.values(name, step, step + 1, keep=True)
+                values = self._rows.values(self._field.name, step, step + 1, keep=True)
                 out[place] = to_numpy(values, self._field)[0]
             except DataError as error:
-                raise self._rows.error(error, name, step) from error.__cause__
+                raise self._error(error, step) from error.__cause__
 
 
 @tagged("episodes.lerobot.columns.Images")
-class ParquetImages(RowsColumn):
+class ParquetImages(ImageColumn[ParquetRows, LeRobotField]):
     __slots__ = ()
-
-    is_media = True
-
-    def take_into(self, steps: Positions, out: Array) -> None:
-        for place, step in each_step_once(steps, out):
-            data = self.encoded(step)
-            try:
-                decode_image(data, dtype=out.dtype, out=out[place])
-            except DataError as error:
-                raise self._rows.error(error, self._field.name, step) from error
-
-    @property
-    def encoding(self) -> str:
-        return "image"
 
     def encoded(self, step: int) -> bytes:
         try:
             value = self._rows.values(self._field.name, step, step + 1, keep=True)[0].as_py()
             return image_file(value, self._rows.root)
         except DataError as error:
-            raise self._rows.error(error, self._field.name, step) from error.__cause__
+            raise self._error(error, step) from error.__cause__
 
 
 def image_file(value: Any, root: FileRef) -> bytes:

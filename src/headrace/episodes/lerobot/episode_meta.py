@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from headrace.episodes.columns import LazyMeta
 from headrace.episodes.lerobot import files
+from headrace.episodes.meta import LazyMeta
 from headrace.storage import FileRef, Stamp
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.tags import tagged

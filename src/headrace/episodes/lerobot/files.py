@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import itertools
 import json
 import os
@@ -13,8 +12,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from headrace.formats.opening import unchanged
-from headrace.formats.tables.parquet_files import parquet_in
-from headrace.storage import FileRef, Stamp, advice
+from headrace.formats.tables.parquet_files import chunk_reader, parquet_in
+from headrace.storage import FileHandle, FileRef, Stamp, advice
 from headrace.support.errors import DataError
 from headrace.support.extras import require
 
@@ -110,31 +109,21 @@ def parquet_file(path: FileRef, stamp: Stamp | None = None, footer: Any = None) 
 
 def chunk_ranges(footer: Any, size: int, group: int, leaves: list[int]) -> list[tuple[int, int]]:
     """What Arrow's reader asks for. Its accessor for the same aborts the process at some damage."""
-    probe = _ReadRecorder(size)
-    reader = arrow("pyarrow.parquet").ParquetFile(probe, metadata=footer, pre_buffer=False).reader
+    recorder = _ReadRecorder(size)
+    reader = chunk_reader(recorder.seekable(), footer)
     for leaf in leaves:
         with contextlib.suppress(arrow().ArrowException, OSError):
             reader.read_row_group(group, [leaf], use_threads=False)
-    return probe.asked
+    return recorder.asked
 
 
-class _ReadRecorder(io.RawIOBase):
-    """A file that notes each read, and gives nothing."""
+class _ReadRecorder(FileHandle):
+    """A file that notes each read, and fails it."""
 
     def __init__(self, size: int) -> None:
+        self.stamp = Stamp(size, 0)
         self.asked: list[tuple[int, int]] = []
-        self._size, self._position = size, 0
 
-    def readable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        self.asked.append((self._position, self._position + size))
-        return b""
+    def read(self, offset: int, count: int) -> bytes:
+        self.asked.append((offset, offset + count))
+        raise OSError

@@ -1,4 +1,9 @@
-"""An episode's rows in a Parquet file, and the caches that they are read through."""
+"""An episode's rows in a Parquet file, and the caches of the process that they are read through.
+
+Only the row groups that hold the rows are read. One that other episodes share is kept for them.
+In version 3 the metadata may name the wrong file, so the first read checks that the rows are the
+episode's own, and otherwise finds them by counting the rows of all files.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +15,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.episodes.columns import Array, StepLayout
-from headrace.episodes.file_columns import error_in
+from headrace.episodes.columns import StepLayout
+from headrace.episodes.file_columns import KEPT_BYTES, error_in
 from headrace.episodes.lerobot import files
 from headrace.episodes.lerobot.features import BadValue, LeRobotField, to_numpy
 from headrace.storage import FileRef, FileSpan, Stamp
-from headrace.support.bounded_cache import BoundedCache
+from headrace.support.bounded_cache import ENTRY_BYTES, BoundedCache
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 
 _SMALL_FILE_BYTES = 1_000_000
+_KEPT_FOOTER_BYTES, _KEPT_ENTRIES = 64_000_000, 100_000
+_FOOTER_GROWTH = 8  # Parsed, a footer takes several times its size in the file.
 
 _EPISODE_INDEX = LeRobotField("episode_index", "numbers", StepLayout(np.dtype(np.int64), ()))
 
@@ -33,16 +40,12 @@ class _Footer(NamedTuple):
     """The path of each stored column."""
 
 
-def _weight(array: Array) -> int:
-    return 500 + array.nbytes * (16 if array.dtype == object else 1)
-
-
-# For each process. Parsed, a footer takes several times its size in the file.
-arrays: BoundedCache[Array] = BoundedCache(256_000_000, _weight)
-_row_groups: BoundedCache[Any] = BoundedCache(256_000_000, lambda values: 500 + values.nbytes)
-_footers: BoundedCache[_Footer] = BoundedCache(64_000_000, lambda f: 8 * f.metadata.serialized_size)
-_placed: BoundedCache[ParquetRows] = BoundedCache(100_000)
-_row_counts: BoundedCache[int] = BoundedCache(100_000)
+_row_groups: BoundedCache[Any] = BoundedCache(KEPT_BYTES, lambda each: ENTRY_BYTES + each.nbytes)
+_footers: BoundedCache[_Footer] = BoundedCache(
+    _KEPT_FOOTER_BYTES, lambda footer: _FOOTER_GROWTH * footer.metadata.serialized_size
+)
+_placed: BoundedCache[ParquetRows] = BoundedCache(_KEPT_ENTRIES)
+_row_counts: BoundedCache[int] = BoundedCache(_KEPT_ENTRIES)
 
 
 def footer_of(path: FileRef, stamp: Stamp) -> _Footer:
@@ -76,10 +79,8 @@ class ParquetRows(NamedTuple):
     dataset_start: int = 0
     """The place of its first row among those of all files."""
 
-    def error(
-        self, problem: object, field: str | None = None, step: int | None = None
-    ) -> DataError:
-        return located(self.root, self.episode, problem, field, step)
+    def error(self, problem: object, field: str, step: int | None) -> DataError:
+        return error_in(self.root, problem, self.episode, field, step)
 
     def footer(self) -> _Footer:
         footer = footer_of(self.path, self.stamp)
@@ -111,18 +112,18 @@ class ParquetRows(NamedTuple):
             group += 1
         return parts[0] if len(parts) == 1 else files.arrow().concat_arrays(parts)
 
-    def spans(self, name: str) -> list[FileSpan]:
+    def spans(self, field: LeRobotField) -> list[FileSpan]:
         """What `values` would have to fetch for all steps."""
         if not self.path.remote:
             return []
         if (placed := _placed.find(self)) is not None and placed != self:
-            return placed.spans(name)
+            return placed.spans(field)
         if self.length == self.file_length and self.stamp.size <= _SMALL_FILE_BYTES:
             return [FileSpan(self.path, self.stamp, 0, self.stamp.size)]
         footer, spans = self.footer(), []
         first = bisect.bisect_right(footer.firsts, self.start) - 1
         for group in range(first, bisect.bisect_left(footer.firsts, self.start + self.length)):
-            for each in {name, "episode_index"} if self.template else {name}:
+            for each in {field.name, "episode_index"} if self.template else {field.name}:
                 if _row_groups.find((self.path, self.stamp, each, group)) is None:
                     spans += self._chunks(footer, each, group)
         return spans
@@ -181,21 +182,6 @@ class ParquetRows(NamedTuple):
                     break
         return None
 
-    def array(self, field: LeRobotField) -> Array:
-        array = arrays.find((self, field))
-        if array is None:
-            array = arrays.put(
-                (self, field), to_numpy(self.values(field.name, 0, self.length), field)
-            )
-        return array
-
 
 def _count(path: FileRef, stamp: Stamp) -> int:
     return footer_of(path, stamp).firsts[-1]
-
-
-def located(
-    root: FileRef, episode: int, problem: object, field: str | None = None, step: int | None = None
-) -> DataError:
-    step = getattr(problem, "step", None) if step is None else step
-    return error_in(root, problem, episode, field, step)

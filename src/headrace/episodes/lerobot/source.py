@@ -19,13 +19,14 @@ from headrace.data.keys import Positions, source_keys
 from headrace.episodes.columns import Column
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import schema_of
+from headrace.episodes.file_columns import error_in
 from headrace.episodes.lerobot import columns, depth, files
 from headrace.episodes.lerobot.choosing import chosen, splits_of
 from headrace.episodes.lerobot.episode_meta import LeRobotMeta, find_statistics
 from headrace.episodes.lerobot.features import LeRobotField, info_of, names_of
 from headrace.episodes.lerobot.metadata import Entry, FilePart, Metadata
 from headrace.episodes.lerobot.probing import fields_of
-from headrace.episodes.lerobot.rows import ParquetRows, located
+from headrace.episodes.lerobot.rows import ParquetRows
 from headrace.episodes.lerobot.video import Clip, Matching, Timing, Video
 from headrace.graph.access import RandomAccess
 from headrace.graph.context.run import Run
@@ -159,7 +160,7 @@ class LeRobot(RandomAccess):
         try:
             rows = self._rows(entry)
         except DataError as error:
-            raise located(self._root, entry.number, error) from error.__cause__
+            raise error_in(self._root, error, entry.number) from error.__cause__
         videos = iter(entry.videos)
         made: list[Column] = []
         for field in self._fields:

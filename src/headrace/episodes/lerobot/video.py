@@ -15,7 +15,8 @@ import numpy as np
 
 from headrace.data.keys import Positions
 from headrace.episodes.columns import Array, StepLayout
-from headrace.episodes.lerobot.columns import ParquetValues, RowsColumn
+from headrace.episodes.file_columns import FileColumn, array_bytes
+from headrace.episodes.lerobot.columns import ParquetValues
 from headrace.episodes.lerobot.features import LeRobotField
 from headrace.episodes.lerobot.rows import ParquetRows
 from headrace.formats.media.depth import Quantiser
@@ -37,7 +38,8 @@ Matching = Literal["auto", "index", "time"]
 _TIMESTAMP = LeRobotField("timestamp", "numbers", StepLayout(np.dtype(np.float64), ()))
 
 # For each process: the time of each row's frame, or NaN where it has none.
-_matches: BoundedCache[Array] = BoundedCache(64_000_000, lambda times: 500 + times.nbytes)
+_KEPT_TIME_BYTES = 64_000_000
+_matches: BoundedCache[Array] = BoundedCache(_KEPT_TIME_BYTES, array_bytes)
 
 
 @tagged("episodes.lerobot.video.Timing")
@@ -71,7 +73,7 @@ class Clip(NamedTuple):
 
 
 @tagged("episodes.lerobot.columns.Video")
-class Video(RowsColumn):
+class Video(FileColumn[ParquetRows, LeRobotField]):
     __slots__ = ("_clip", "_timing")
 
     is_media = True
@@ -93,8 +95,7 @@ class Video(RowsColumn):
         try:
             read_frames(path, times, out, tolerance=tolerance, earliest=earliest, depth=quantiser)
         except FrameError as error:
-            step = steps.item(error.number)
-            raise self._rows.error(error, self._field.name, step) from error.__cause__
+            raise self._error(error, steps.item(error.number)) from error.__cause__
 
     def frames_at(
         self, steps: Positions
@@ -104,12 +105,12 @@ class Video(RowsColumn):
         try:
             file = frame_times(clip.path)
         except DataError as error:
-            raise self._rows.error(error, name, int(steps.min())) from error.__cause__
+            raise self._error(error, int(steps.min())) from error.__cause__
         key = self._rows, name, clip, self._timing, file[:3]
         times = _matches.get(key, lambda: self._match(file))[steps]
         if np.isnan(times).any():
             step = steps.item(int(np.isnan(times).argmax()))
-            raise self._rows.error(self._has_no_frame(file, step), name, step)
+            raise self._error(self._has_no_frame(file, step), step)
         tolerance = min(EXACT_SECONDS, file.period / 4)
         return clip.path, times.tolist(), tolerance, file.first, self._field.quantiser
 
@@ -123,12 +124,11 @@ class Video(RowsColumn):
             if len(frames) == len(self):  # Rows that were stored out of order keep their frames.
                 return times if np.array_equal(np.sort(times), frames) else frames
         if matching == "auto" and (np.isnan(times).any() or self._is_misplaced(file, len(frames))):
-            raise self._rows.error(
+            raise self._error(
                 f"{self._clip.path} has {len(frames):,} frames for this episode's {len(self):,} "
                 "rows, and the timestamps do not tell which frame is whose. Download it again if "
                 "it is cut short. Otherwise leave out the episode, by giving the others as "
-                "episodes=, or this camera, with episode.keep(paths).",
-                self._field.name,
+                "episodes=, or this camera, with episode.keep(paths)."
             )
         return times
 
@@ -138,11 +138,10 @@ class Video(RowsColumn):
         declared = (clip.file_stop - clip.file_start) / file.period
         is_shared = clip.file_rows > len(self) and declared < math.inf
         if is_shared and file.total < clip.file_rows and file.total < declared - 0.5:
-            raise self._rows.error(
+            raise self._error(
                 f"{clip.path} has {file.total:,} frames, but the metadata gives its episodes "
                 f"{round(declared):,}, so any of them may be shifted. Download it again, or leave "
-                "out all episodes of this file, or this camera, with episode.keep(paths).",
-                self._field.name,
+                "out all episodes of this file, or this camera, with episode.keep(paths)."
             )
 
     def _frames(self, file: FrameTimes) -> Array:

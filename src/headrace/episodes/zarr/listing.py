@@ -7,7 +7,7 @@ import glob
 import os
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ from headrace.storage import (
 )
 from headrace.storage.local import LocalRef, is_folder, unreadable
 from headrace.storage.network.remote import RemoteRef
+from headrace.storage.patterns import as_list
 from headrace.support.errors import DataError
 from headrace.support.system.file_version import FileVersion
 from headrace.support.tags import tagged
@@ -61,12 +62,9 @@ class Location(NamedTuple):
 
 
 def find_stores(paths: Paths, options: StorageOptions) -> list[Location]:
-    is_many = isinstance(paths, Iterable) and not isinstance(paths, str | bytes | os.PathLike)
-    patterns: list[object] = list(paths) if is_many else [paths]  # type: ignore[arg-type]
+    patterns = as_list(paths)
     if not patterns:
         raise ValueError("The list of paths is empty. Give a store, or a pattern such as '*.zarr'.")
-    if isinstance(paths, set | frozenset):  # their order differs from process to process
-        patterns.sort(key=str)
     return [location for pattern in patterns for location in _matches(pattern, options)]
 
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from headrace.episodes.arrays import meta
 from headrace.episodes.arrays.fields import ArrayField
-from headrace.episodes.columns import Array, LazyMeta
+from headrace.episodes.columns import Array
 from headrace.episodes.fields import Names
 from headrace.episodes.file_columns import error_in
+from headrace.episodes.meta import LazyMeta
 from headrace.episodes.zarr.chunks import Chunks
 from headrace.episodes.zarr.decoding import decoder_of
 from headrace.episodes.zarr.stores import MISSING, Store
@@ -92,4 +93,4 @@ class ZarrMeta(LazyMeta):
             return meta.plain(decoder.whole(chunks))
         except DataError as error:
             field = chunks.path[1:]
-            raise error_in(self._store.ref, error, self._episode, field, None) from error.__cause__
+            raise error_in(self._store.ref, error, self._episode, field) from error.__cause__

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from headrace.api.dataset import Indexed
-from headrace.episodes.arrays.layouts import EpisodeError, Options, tables_in
+from headrace.episodes.arrays.layouts import Options, errors_in, tables_in
 from headrace.episodes.arrays.meta import path_of
 from headrace.episodes.arrays.source import ArrayEpisodes, checked_options, flag
 from headrace.episodes.arrays.tables import StepTable
 from headrace.episodes.episode import Episode
-from headrace.episodes.file_columns import error_in
 from headrace.episodes.zarr.chunks import Chunks
 from headrace.episodes.zarr.codecs import library
 from headrace.episodes.zarr.listing import Location, find_stores
@@ -20,7 +19,6 @@ from headrace.episodes.zarr.rows import ZarrMeta, ZarrRows
 from headrace.episodes.zarr.stores import Store
 from headrace.episodes.zarr.tree import ZarrTree
 from headrace.storage import Paths, StorageOptions
-from headrace.support.errors import DataError
 from headrace.support.tags import SOURCE, tagged
 
 
@@ -72,13 +70,10 @@ def _survey(
     locations: list[Location], arguments: dict[str, Any], fill_missing: bool, number: int
 ) -> tuple[_ListedStore, list[StepTable]]:
     location = locations[number]
-    try:
+    with errors_in(location.ref):
         store, files = location.list()
         tree = ZarrTree(store, files, fill_missing)
         tables = tables_in(tree, Options(**arguments))
-    except DataError as error:
-        problem, episode = error.args if isinstance(error, EpisodeError) else (error, None)
-        raise error_in(location.ref, problem, episode, None, None) from error.__cause__
     attributes = {table.group: tree.attributes_of(table.group) for table in tables}
     return _ListedStore(store, tree.arrays, attributes), tables
 

@@ -22,7 +22,7 @@ from headrace.formats.lines.scanning import (
     checked_encoding,
     marked_layout,
 )
-from headrace.storage import FileHandle, FileRef, compression_of, contents, for_each
+from headrace.storage import FileHandle, FileRef, are_compressed, compression_of, contents
 from headrace.storage.signatures import HEAD_BYTES, likely_format
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
@@ -88,7 +88,7 @@ class LineFiles:
         self.grammar = grammar
         self.encoding = checked_encoding(encoding)
         self.stamps = [ref.stamp() for ref in refs]
-        self.compressed = for_each(_is_compressed, refs)
+        self.compressed = are_compressed(refs, lambda file: compression_of(file.head()))
         self._layouts: dict[int, TextLayout] = {}
         self._landmarks: dict[int, list[int]] = {}
 
@@ -260,11 +260,6 @@ class LineFiles:
                     lines.append(line)
         self._landmarks[number] = lines
         return line
-
-
-def _is_compressed(ref: FileRef) -> bool:
-    with ref.open() as file:
-        return compression_of(file.head()) is not None
 
 
 def _line_in(window: TextWindow, layout: TextLayout, first_line: int, offset: int) -> int:

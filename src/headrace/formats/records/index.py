@@ -6,20 +6,20 @@ needs only a few offsets, just ahead of them, which `ScanningSplitter` finds as 
 
 from __future__ import annotations
 
-import functools
 import random
 import threading
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace.data.blocks import Block
 from headrace.data.keys import Positions
 from headrace.formats._records import Reader
-from headrace.formats.pieces import EachFile
-from headrace.formats.records.reader import RECORDS_PER_SCAN, Stretch, offsets_in
+from headrace.formats.pieces import EachFile, PieceByPiece, ScannedFiles
+from headrace.formats.records.reader import RECORDS_PER_SCAN, Stretch
 from headrace.graph.access import Split
+from headrace.graph.node import Node
 from headrace.graph.prepass import PrePass
 from headrace.graph.state.records import State, as_record
 from headrace.storage import FileRef, Stamp
@@ -59,14 +59,31 @@ class RecordIndex(NamedTuple):
             start = end
 
 
-def indexing(name: str, files: list[FileRef]) -> PrePass[RecordIndex]:
-    each = EachFile(name, len(files), functools.partial(_offsets_of, files))
-    return PrePass("Indexing TFRecord files", each, RecordIndex.build)
+class RecordFiles(ScannedFiles):
+    """Uncompressed files whose records lie end to end. A record's key is its position in them all.
 
+    `offsets` gives, for the number of a file, its stamp and its part of `RecordIndex.offsets`.
+    """
 
-def _offsets_of(files: list[FileRef], number: int) -> tuple[Stamp, Positions]:
-    with files[number].open() as file:
-        return file.stamp, offsets_in(file)
+    prepass: PrePass[RecordIndex]
+
+    def __init__(
+        self, pieces: PieceByPiece, title: str, offsets: Callable[[int], tuple[Stamp, Positions]]
+    ) -> None:
+        super().__init__(pieces.name)
+        self._pieces = pieces
+        """The same records as an expansion of the files, whose order can then be changed."""
+        each = EachFile(self.name, len(self.file_paths()), offsets)
+        self.prepass = PrePass(title, each, RecordIndex.build)
+
+    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
+        return self._pieces.with_pieces_permuted(permute)
+
+    def arguments(self) -> dict[str, Any]:
+        return self._pieces.arguments()
+
+    def file_paths(self) -> list[FileRef]:
+        return self._pieces.file_paths()
 
 
 class RecordScanState(NamedTuple):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -12,15 +13,17 @@ from headrace.api.dataset import Dataset, wrap
 from headrace.data.blocks import Block
 from headrace.data.keys import Positions, first_key_of, source_keys
 from headrace.formats import _records
-from headrace.formats.pieces import PieceByPiece, ScannedFiles
+from headrace.formats.pieces import PieceByPiece
 from headrace.formats.records.examples import SelectedFeatures, WholeRecords
 from headrace.formats.records.features import Feature
-from headrace.formats.records.index import RecordIndex, RecordScanState, ScanningSplitter, indexing
-from headrace.formats.records.reader import RecordReader, Stretch, sniff
+from headrace.formats.records.index import (
+    RecordFiles,
+    RecordScanState,
+    ScanningSplitter,
+)
+from headrace.formats.records.reader import RecordReader, Stretch, offsets_in, sniff
 from headrace.graph.access import Splitter
 from headrace.graph.context.run import Run
-from headrace.graph.node import Node
-from headrace.graph.prepass import PrePass
 from headrace.graph.state.cursor import START, Cursor
 from headrace.graph.state.logs import Marks
 from headrace.operators.sources import Items, is_consecutive
@@ -28,8 +31,9 @@ from headrace.storage import (
     FileRef,
     FileSpan,
     Paths,
+    Stamp,
     StorageOptions,
-    for_each,
+    are_compressed,
     holding,
     resolve,
 )
@@ -76,14 +80,14 @@ def tfrecord(
     arguments = {"features": features and list(features), "raw": raw}
     numbered = Items("files", list(enumerate(files)))
     pieces = PieceByPiece(_NAME, numbered, _FileOpener(reader), files, arguments)
-    node = pieces if any(for_each(_is_compressed, files)) else PlainFiles(files, reader, pieces)
-    dataset: Dataset[Any] = wrap(node)
+    has_compressed = any(are_compressed(files, sniff))
+    dataset: Dataset[Any] = wrap(pieces if has_compressed else PlainFiles(files, reader, pieces))
     return dataset
 
 
-def _is_compressed(path: FileRef) -> bool:
-    with path.open() as file:
-        return sniff(file) is not None
+def _offsets_of(files: list[FileRef], number: int) -> tuple[Stamp, Positions]:
+    with files[number].open() as file:
+        return file.stamp, offsets_in(file)
 
 
 @tagged("formats.tfrecord._FileOpener")
@@ -100,29 +104,15 @@ class _FileOpener:
                 yield from self._reader.plain(file, first_key_of(number), run)
 
 
-@tagged("formats.tfrecord.PlainFiles", f"{SOURCE} _paths _remote _reader pieces hidden=prepass")
-class PlainFiles(ScannedFiles):
-    """The records of uncompressed files. A record's key is its position among them all."""
-
-    prepass: PrePass[RecordIndex]
-
-    def __init__(self, paths: list[FileRef], reader: RecordReader, pieces: Node) -> None:
-        super().__init__(_NAME)
+@tagged(
+    "formats.tfrecord.PlainFiles", f"{SOURCE} _paths _remote _reader pieces=_pieces hidden=prepass"
+)
+class PlainFiles(RecordFiles):
+    def __init__(self, paths: list[FileRef], reader: RecordReader, pieces: PieceByPiece) -> None:
+        super().__init__(pieces, "Indexing TFRecord files", partial(_offsets_of, paths))
         self._paths = paths
         self._remote = any(path.remote for path in paths)
         self._reader = reader
-        self.pieces = pieces
-        """The same records as an expansion of the files, whose order can then be changed."""
-        self.prepass = indexing(_NAME, paths)
-
-    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
-        return self.pieces.with_pieces_permuted(permute)
-
-    def arguments(self) -> dict[str, Any]:
-        return self.pieces.arguments()
-
-    def file_paths(self) -> list[FileRef]:
-        return self._paths
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         if not self.sequential:

@@ -6,6 +6,7 @@ import contextlib
 import io
 import re
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 from headrace.formats.tables.arrow_values import arrow
@@ -18,12 +19,7 @@ MAX_GROUP_BYTES = 4 << 30
 _FOOTER_BYTES = 16 << 20  # as stored; parsed, they are several times as large
 _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
 
-
-def _footer_bytes(footer: Any) -> int:
-    return int(footer.serialized_size)
-
-
-_footers: BoundedCache[Any] = BoundedCache(_FOOTER_BYTES, _footer_bytes)
+_footers: BoundedCache[Any] = BoundedCache(_FOOTER_BYTES, attrgetter("serialized_size"))
 
 
 @contextlib.contextmanager
@@ -138,17 +134,18 @@ def _check_chunks(footer: Any, group: int, leaves: list[int]) -> None:
     """pyarrow aborts the process when asked about a damaged or encrypted chunk. Its reader raises
     an exception for the same, and does so before it finds that it has no file to read."""
     pa = arrow()
-    reader = (
-        arrow("pyarrow.parquet")
-        .ParquetFile(pa.BufferReader(b""), metadata=footer, pre_buffer=False)
-        .reader
-    )
+    reader = chunk_reader(pa.BufferReader(b""), footer)
     for leaf in leaves:
         try:
             reader.read_row_group(group, [leaf], use_threads=False)
         except (OSError, pa.ArrowException) as error:
             if re.search("histogram|size statistics|crypt|only has", str(error), re.IGNORECASE):
                 raise
+
+
+def chunk_reader(file: Any, footer: Any) -> Any:
+    """Arrow's low-level reader, which asks `file` for one column chunk at a time."""
+    return arrow("pyarrow.parquet").ParquetFile(file, metadata=footer, pre_buffer=False).reader
 
 
 def _prefixes(path: str) -> Iterator[str]:

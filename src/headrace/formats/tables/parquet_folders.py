@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -12,6 +11,7 @@ from urllib.parse import unquote
 from headrace.formats.tables.arrow_values import arrow
 from headrace.storage import FileRef, Paths, StorageOptions, resolve
 from headrace.storage.network.stores import without_secrets
+from headrace.storage.patterns import as_list, is_list
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 
@@ -34,9 +34,7 @@ def find_files(paths: Paths, options: StorageOptions) -> tuple[list[FileRef], li
     As in pyarrow, that is what lies below a folder, and all that a list spells out. Of a pattern,
     it is what lies below the folder in which the matching begins.
     """
-    is_list = isinstance(paths, Iterable) and not isinstance(paths, str | bytes | os.PathLike)
-    given: Any = paths if is_list else [paths]
-    places = sorted(given, key=str) if isinstance(given, set | frozenset) else list(given)
+    places = as_list(paths)
     folders: set[str] = set()
     try:
         refs = resolve(places, options)
@@ -47,7 +45,7 @@ def find_files(paths: Paths, options: StorageOptions) -> tuple[list[FileRef], li
     patterns = list(map(os.fsdecode, places))
     bases = set(map(_base_of, patterns))
     refs = [ref for ref in refs if _is_data(ref, bases, folders)] or refs
-    if not is_list:
+    if not is_list(paths):
         return refs, [_below(ref.path, bases) for ref in refs]
     here = set() if all(map(_is_absolute, patterns)) else {f"{Path.cwd()}/"}
     return refs, [_below(ref.path, here) or ref.path for ref in refs]

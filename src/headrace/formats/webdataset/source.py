@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ import numpy as np
 from headrace.api.dataset import Dataset, wrap
 from headrace.data.blocks import Block, Failure, Rows
 from headrace.data.keys import Positions, first_key_of
-from headrace.formats.pieces import EachFile, PieceByPiece, ScannedFiles, ScanState
-from headrace.formats.records.index import RecordIndex
+from headrace.formats.pieces import PieceByPiece, ScanState
+from headrace.formats.records.index import RecordFiles
 from headrace.formats.records.reader import Stretch
 from headrace.formats.webdataset.samples import (
     FoundSample,
@@ -23,8 +23,6 @@ from headrace.formats.webdataset.samples import (
 )
 from headrace.graph.access import Splitter
 from headrace.graph.context.run import Run
-from headrace.graph.node import Node
-from headrace.graph.prepass import PrePass
 from headrace.graph.state.cursor import START, Cursor
 from headrace.graph.state.logs import Marks
 from headrace.graph.state.records import as_record
@@ -36,7 +34,7 @@ from headrace.storage import (
     Paths,
     Stamp,
     StorageOptions,
-    for_each,
+    are_compressed,
     holding,
     resolve,
 )
@@ -71,17 +69,14 @@ def webdataset(
     shards = _Shards(resolve(paths, storage_options), bool(decode))
     numbers = Items("shards", range(len(shards.refs)))
     pieces = PieceByPiece(_NAME, numbers, shards.whole, shards.refs, {"decode": shards.decode})
-    has_compressed = any(for_each(_is_compressed, shards.refs))
+    has_compressed = any(are_compressed(shards.refs, is_compressed))
     if not (has_compressed or shards.refs[0].remote):
         with shards.refs[0].open() as file:
             check_order(file)
-    dataset: Dataset[dict[str, Any]] = wrap(pieces if has_compressed else _Plain(shards, pieces))
+    dataset: Dataset[dict[str, Any]] = wrap(
+        pieces if has_compressed else _PlainShards(shards, pieces)
+    )
     return dataset
-
-
-def _is_compressed(ref: FileRef) -> bool:
-    with ref.open() as file:
-        return is_compressed(file)
 
 
 @tagged("formats.webdataset.source._Shards")
@@ -115,26 +110,10 @@ class _Shards:
 
 
 @tagged("formats.webdataset.source._Plain", f"{SOURCE} _shards _pieces hidden=prepass")
-class _Plain(ScannedFiles):
-    """The samples of uncompressed shards. A sample's key is its position among them all."""
-
-    prepass: PrePass[RecordIndex]
-
-    def __init__(self, shards: _Shards, pieces: Node) -> None:
-        super().__init__(_NAME)
+class _PlainShards(RecordFiles):
+    def __init__(self, shards: _Shards, pieces: PieceByPiece) -> None:
+        super().__init__(pieces, "Indexing tar shards", shards.offsets)
         self._shards = shards
-        self._pieces = pieces
-        each = EachFile(_NAME, len(shards.refs), shards.offsets)
-        self.prepass = PrePass("Indexing tar shards", each, RecordIndex.build)
-
-    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
-        return self._pieces.with_pieces_permuted(permute)
-
-    def arguments(self) -> dict[str, Any]:
-        return self._pieces.arguments()
-
-    def file_paths(self) -> list[FileRef]:
-        return self._shards.refs
 
     def splitter(self) -> Splitter | None:
         """To find where samples begin is most of the work, so with no index one process reads."""
