@@ -128,7 +128,7 @@ def test_all_that_an_episode_gives_is_read_only():
 @pytest.fixture
 def decoded(monkeypatch):
     """The JPEG files that are decoded from now on, in this process."""
-    library, files = images.jpeg_library(), []
+    library, files = images.simplejpeg, []
     real = library.decode_jpeg
 
     def decode_jpeg(data, *args, **options):

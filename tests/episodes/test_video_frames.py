@@ -11,6 +11,7 @@ import pytest
 from lerobot_files import FPS, HEIGHT, WIDTH, decoded_in_order, number_in, write_video
 
 from headrace.formats.media import video
+from headrace.formats.media.video_decoder import VideoDecoder
 from headrace.storage import locate
 
 COUNT = 70
@@ -106,10 +107,8 @@ def test_times_on_the_clock_of_a_file_that_starts_late(tmp_path):
 
 def test_reading_in_order_decodes_each_frame_once(tmp_path, monkeypatch):
     write_video(tmp_path / "a.mp4", range(COUNT))
-    calls, advance = [], video._VideoDecoder._advance
-    monkeypatch.setattr(
-        video._VideoDecoder, "_advance", lambda self: calls.append(1) or advance(self)
-    )
+    calls, advance = [], VideoDecoder._advance
+    monkeypatch.setattr(VideoDecoder, "_advance", lambda self: calls.append(1) or advance(self))
     for step in range(COUNT):
         read(tmp_path / "a.mp4", [max(0, step - 1), step])
     assert len(calls) == COUNT
@@ -174,10 +173,8 @@ def test_a_file_that_is_no_video(content, says, tmp_path):
 
 def test_open_groups_are_not_decoded_from_the_start(tmp_path, monkeypatch):
     write_video(tmp_path / "a.mp4", range(COUNT), CODECS["h264 with open groups"])
-    calls, advance = [], video._VideoDecoder._advance
-    monkeypatch.setattr(
-        video._VideoDecoder, "_advance", lambda self: calls.append(1) or advance(self)
-    )
+    calls, advance = [], VideoDecoder._advance
+    monkeypatch.setattr(VideoDecoder, "_advance", lambda self: calls.append(1) or advance(self))
     assert number_in(read(tmp_path / "a.mp4", [65])[0]) == 65
     assert len(calls) < 20
 

@@ -1,4 +1,9 @@
-"""The node, and the decision whether the file that is there will do."""
+"""`cache(path)`: the node, and the decision whether the file that is there will do.
+
+At first need, the pipeline's fingerprint is compared with the one in the file. If they match and
+the file's index is sound, it is mapped and nothing is computed. Otherwise a pre-pass runs the
+pipeline and writes a new file (`disk_store`), which replaces the old one only when it is whole.
+"""
 
 from __future__ import annotations
 

@@ -28,10 +28,9 @@ from headrace.cache import extensions
 from headrace.cache.disk_file import CacheWriter, MappedFile
 from headrace.data import trees
 from headrace.data.exact_arrays import has_mask
+from headrace.data.keys import Array
 from headrace.support.arguments import type_name
 from headrace.support.errors import DataError
-
-Array = np.ndarray[Any, Any]
 
 _AS_THEY_ARE = frozenset({type(None), bool, int, float, str})
 _to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode

@@ -14,7 +14,7 @@ import numpy as np
 from headrace.cache.tables import TableLayout, as_records, read_table_or_rest
 from headrace.data import tensors
 from headrace.data.blocks import Block, Rows, raising
-from headrace.data.keys import Keys, Positions
+from headrace.data.keys import Array, Keys, Positions
 from headrace.graph.access import RandomAccess
 from headrace.graph.context.run import Run
 from headrace.graph.describing import describe
@@ -26,7 +26,7 @@ from headrace.operators.sources import read_only
 from headrace.support.system.memory_file import MemoryFile
 from headrace.support.tags import SOURCE, tagged
 
-Array = np.ndarray[Any, Any]
+_KEPT_SEARCHED = 64
 
 CACHE_FIELDS = (
     f"{SOURCE} random_stages=output.random_stages repeats=output.repeats sharded=output.sharded "
@@ -175,7 +175,7 @@ class _ElementPickler(pickle.Pickler):
         elif not isinstance(value, type | types.FunctionType):
             return None
         # Elements have few classes, and those come first, so the search is short.
-        for index, kept in enumerate(self.kept[:64]):
+        for index, kept in enumerate(self.kept[:_KEPT_SEARCHED]):
             if kept is value:
                 return index
         self.kept.append(value)

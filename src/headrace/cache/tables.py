@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.data import trees
-from headrace.data.blocks import Block, Column, Columns
-from headrace.data.keys import Keys, Positions
-from headrace.data.stacking import stack_alike
+from headrace.data.blocks import Block, Columns
+from headrace.data.keys import Array, Keys, Positions
+from headrace.data.stacking import by_leaf, stack_alike
 from headrace.graph.context.run import Run
 from headrace.operators.combining import read_routed
 from headrace.operators.sources import read_columns
-from headrace.support.errors import DataError
 
-Array = np.ndarray[Any, Any]
+_MOST_FIELD_BYTES = 2**31  # NumPy's limit for a field of a record
 
 
 class TableLayout(NamedTuple):
@@ -44,21 +43,17 @@ def record_of(fields: Iterable[tuple[np.dtype[Any], tuple[int, ...]]]) -> np.dty
 
 def as_records(block: Block) -> tuple[TableLayout, Array] | None:
     """The block's layout and its bytes in a table, if those give its elements back exactly."""
-    columns: list[Column] | list[list[Any]]
-    if isinstance(block, Columns):
-        structure, columns = block.structure, block.columns
-    else:
-        try:
-            transposed = trees.transpose(block.rows(), trees.open_plain_container)
-        except DataError:
-            return None
-        if transposed is None:
-            return None
-        structure, columns = transposed
+    if (found := by_leaf(block, trees.open_plain_container)) is None:
+        return None
+    structure, columns = found
     arrays, as_python = [], []
     for column in columns:
         array = stack_alike(column) if isinstance(column, list) else column
-        if array is None or array.dtype.kind not in "biufcmM" or array[0:1].nbytes >= 2**31:
+        if (
+            array is None
+            or array.dtype.kind not in "biufcmM"
+            or array[0:1].nbytes >= _MOST_FIELD_BYTES
+        ):
             return None
         if isinstance(column[0], np.ndarray) and array.ndim == 1:
             return None  # arrays of no dimensions would come back as scalars

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import sys
-import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+from rich.cells import cell_len
 
 from headrace.cli.outcome import Exit
 from headrace.support.wording import printable
@@ -35,10 +36,10 @@ def print_json(code: Exit, document: dict[str, Any]) -> None:
 def columns(rows: Sequence[Sequence[str]], *, right: Sequence[int] = ()) -> list[str]:
     """The rows, aligned. Columns with nothing in them are left out."""
     cells = [list(map(printable, row)) for row in rows]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
 
     def padded(number: int, cell: str) -> str:
-        gap = " " * (widths[number] - _width(cell))
+        gap = " " * (widths[number] - cell_len(cell))
         return gap + cell if number in right else cell + gap
 
     return [
@@ -47,10 +48,3 @@ def columns(rows: Sequence[Sequence[str]], *, right: Sequence[int] = ()) -> list
         ).rstrip()
         for row in cells
     ]
-
-
-def _width(text: str) -> int:
-    return sum(
-        0 if unicodedata.combining(char) else 1 + (unicodedata.east_asian_width(char) in "WF")
-        for char in text
-    )

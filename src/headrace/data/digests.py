@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import os
-import sys
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,7 @@ def _plain_data(value: Any) -> Any:
         return array.flat[:SAMPLED_OBJECTS].tolist() if array.dtype.kind in "OV" else array
     if tensors.is_plain(value):
         return tensors.as_array(value)
-    if issubclass(kind, getattr(sys.modules.get("pathlib"), "PurePath", ())):
+    if issubclass(kind, PurePath):
         return os.fspath(value)
     if hasattr(kind, "_plain_data") and kind.__module__.startswith("headrace."):
         return value._plain_data()

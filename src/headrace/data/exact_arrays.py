@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-Array: TypeAlias = "np.ndarray[Any, Any]"
+from headrace.data.keys import Array
 
 _LEAST_ROUNDED = 2.0**53
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from headrace import _native
 
+Array = np.ndarray[Any, Any]
 Keys: TypeAlias = "np.ndarray[Any, np.dtype[np.uint64]]"
 Positions: TypeAlias = "np.ndarray[Any, np.dtype[np.int64]]"
 

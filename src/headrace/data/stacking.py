@@ -6,9 +6,9 @@ import contextlib
 import functools
 import itertools
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import NoneType
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -16,19 +16,13 @@ from headrace import _native
 from headrace.data import tensors, trees
 from headrace.data.blocks import Block, Column, Columns
 from headrace.data.exact_arrays import has_mask, mask_of, may_be_rounded, unrounded
+from headrace.data.keys import Array
 from headrace.data.trees import describe_path
 from headrace.support.arguments import type_name
 from headrace.support.errors import DataError
 
-Array: TypeAlias = "np.ndarray[Any, Any]"
-
 _PYTHON_NUMBERS = (bool, int, float, complex)
-
-
-def _number_types() -> tuple[type, ...]:
-    return (*_PYTHON_NUMBERS, np.number, np.bool_, np.datetime64)
-
-
+_NUMBERS = (*_PYTHON_NUMBERS, np.number, np.bool_, np.datetime64)
 _TEXT = (str, bytes)
 
 _AS_IN_JSON = frozenset({NoneType, bool, int, float, *_TEXT, list, dict})
@@ -54,19 +48,24 @@ def stack_alike(items: list[Any]) -> Array | None:
     return None
 
 
+def by_leaf(
+    block: Block, opener: trees.Opener = trees.open_fields
+) -> tuple[trees.Structure, Sequence[Column]] | None:
+    """The structure of its elements and a column for each leaf, unless their structures differ."""
+    if isinstance(block, Columns):
+        return block.structure, block.columns
+    try:
+        return trees.transpose(block.rows(), opener)
+    except DataError:
+        return None
+
+
 def stack_block(block: Block) -> Columns | None:
     """The block with an array at each leaf, if its elements are alike enough for that."""
-    columns: list[Column] | list[list[Any]]
-    if isinstance(block, Columns):
-        structure, columns, borrowed = block.structure, block.columns, block.borrowed
-    else:
-        try:
-            transposed = trees.transpose(block.rows())
-        except DataError:
-            return None
-        if transposed is None:
-            return None
-        (structure, columns), borrowed = transposed, False
+    if (found := by_leaf(block)) is None:
+        return None
+    structure, columns = found
+    borrowed = isinstance(block, Columns) and block.borrowed
     arrays: list[Column] = []
     for column in columns:
         # The elements of such an array are text or objects, and are stacked as those are.
@@ -150,7 +149,7 @@ def _fields_of(item: Any) -> dict[Any, Any] | None:
 
 
 def _stack_leaf(items: list[Any], path: str, pad: Any) -> Any:
-    if all(map(isinstance, items, itertools.repeat(_number_types()))):
+    if all(map(isinstance, items, itertools.repeat(_NUMBERS))):
         return _numbers(items)
     if all(map(tensors.is_tensor, items)):
         return _stack_tensors(items, path, pad)
@@ -271,16 +270,14 @@ def _as_array(item: Any, path: str) -> Array | None:
     if isinstance(item, _TEXT):
         return None
     if not isinstance(item, list):
-        known = isinstance(item, _number_types()) or hasattr(type(item), "__array__")
+        known = isinstance(item, _NUMBERS) or hasattr(type(item), "__array__")
         return np.asarray(item) if known else None
     first: Any = item
     for _ in range(_native.MAX_NESTING):
         if not (isinstance(first, list | tuple) and first):
             break
         first = first[0]
-    if not (
-        isinstance(first, (*_number_types(), np.ndarray)) or (isinstance(first, list) and not first)
-    ):
+    if not (isinstance(first, (*_NUMBERS, np.ndarray)) or (isinstance(first, list) and not first)):
         return None
     try:
         array = np.asarray(item)

@@ -9,11 +9,9 @@ from __future__ import annotations
 import importlib
 import sys
 import weakref
-from typing import Any, TypeAlias
+from typing import Any
 
-import numpy as np
-
-Array: TypeAlias = "np.ndarray[Any, Any]"
+from headrace.data.keys import Array
 
 _origins: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 """The arrays under large tensors, by address. The array itself may be sent with no copy, which a
@@ -73,10 +71,7 @@ def as_array(tensor: Any) -> Array:
 
 def from_array(array: Array, dtype: str) -> Any:
     """The inverse of `as_array`, given the tensor's `dtype_name`."""
-    torch = sys.modules.get("torch")
-    if not hasattr(torch, "from_numpy"):
-        torch = importlib.import_module("torch")
-    assert torch is not None
+    torch = importlib.import_module("torch")
     tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
     if array.nbytes >= _SMALLEST_ORIGIN and array.flags.writeable:
         _origins[tensor.data_ptr()] = array

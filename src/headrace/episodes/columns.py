@@ -9,14 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from headrace import _native
-from headrace.data.keys import Positions
+from headrace.data.keys import Array, Positions
 from headrace.storage import FileSpan
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 
 T = TypeVar("T")
-Array = np.ndarray[Any, Any]
-
 REFERENCE_BYTES = 200
 """What a column that is still in its file counts for."""
 

@@ -11,9 +11,9 @@ import numpy.typing as npt
 
 from headrace import _native
 from headrace.data import trees
-from headrace.data.keys import Positions
+from headrace.data.keys import Array, Positions
 from headrace.episodes import columns as lazy
-from headrace.episodes.columns import Array, Column, LazyColumn
+from headrace.episodes.columns import Column, LazyColumn
 from headrace.episodes.deferred import Deferred
 from headrace.episodes.fields import Names, Schema, as_column, by_column, named_values, schema_of
 from headrace.episodes.media import Media, step_at, steps_at

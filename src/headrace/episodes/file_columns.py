@@ -13,8 +13,8 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from headrace.data.keys import Positions
-from headrace.episodes.columns import Array, LazyColumn, StepLayout, frozen
+from headrace.data.keys import Array, Positions
+from headrace.episodes.columns import LazyColumn, StepLayout, frozen
 from headrace.formats.media.images import decode_image
 from headrace.formats.media.opencv_images import decode_as_opencv
 from headrace.storage import FileSpan

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from headrace.data.keys import Positions
+from headrace.data.keys import Array, Positions
 from headrace.episodes import columns
-from headrace.episodes.columns import Array, LazyColumn
+from headrace.episodes.columns import LazyColumn
 from headrace.support.arguments import refuse_numbers_as_mask, type_name
 from headrace.support.tags import tagged
 

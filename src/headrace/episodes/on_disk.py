@@ -1,4 +1,9 @@
-"""Episodes in a cache's file. Images, sounds and video go there as they are encoded."""
+"""Episodes in a cache's file. Images, sounds and video go there as they are encoded.
+
+This module registers `Episode` with `cache/disk_values.py`. Plain columns are stored as arrays. A
+column of media is stored as stretches that each have one source, and comes back as a lazy column
+that decodes from the mapped file. So a cached episode needs none of its original files.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +15,9 @@ import numpy as np
 
 from headrace.cache.disk_file import MappedFile
 from headrace.cache.disk_values import ValueReader, ValueWriter, plain_dtype, register
-from headrace.data.keys import Positions
+from headrace.data.keys import Array, Positions
 from headrace.episodes import columns as lazy
-from headrace.episodes.columns import Array, Column, Joined, LazyColumn, Selected, StepLayout
+from headrace.episodes.columns import Column, Joined, LazyColumn, Selected, StepLayout
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import schema_of
 from headrace.episodes.file_columns import FilledColumn, each_step_once

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from headrace.api.dataset import Indexed
-from headrace.data.keys import Positions
-from headrace.episodes.columns import Array, Column, LazyColumn, StepLayout, stack_steps
+from headrace.data.keys import Array, Positions
+from headrace.episodes.columns import Column, LazyColumn, StepLayout, stack_steps
 from headrace.episodes.deferred import Deferred
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import schema_of

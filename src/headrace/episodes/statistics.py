@@ -17,10 +17,11 @@ from headrace.api.dataset import Dataset
 from headrace.api.sources import source
 from headrace.data import trees
 from headrace.data.exact_arrays import has_mask
+from headrace.data.keys import Array
 from headrace.episodes.episode import Episode
 from headrace.episodes.fields import unknown_path
 from headrace.episodes.media import Media
-from headrace.episodes.summaries import Array, RunningSummary
+from headrace.episodes.summaries import RunningSummary
 from headrace.storage.atomic import write_atomically
 from headrace.support.arguments import type_name
 from headrace.support.errors import DataError

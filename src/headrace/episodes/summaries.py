@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
-Array = np.ndarray[Any, Any]
+from headrace.data.keys import Array
 
 QUANTILE_POINTS = 1001
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from headrace.api.dataset import Indexed
 from headrace.operators.sources import Items
 from headrace.storage import FileRef, Paths, StorageOptions, resolve
-from headrace.storage.network.stores import without_secrets
+from headrace.storage.network.credentials import without_secrets
 from headrace.support.system.file_version import FileVersion
 from headrace.support.tags import tagged
 

@@ -1,4 +1,10 @@
-"""Files as pieces that can be read apart from each other: row groups, or ranges of a file."""
+"""Files as pieces that can be read apart from each other: row groups, or ranges of a file.
+
+A reader's node extends one of two classes. `CountedFiles` is for formats that store how many rows
+each piece has, and needs only `read_piece`. `ScannedFiles` is for formats whose records have to be
+found by reading, which random access does once, in a pre-pass. For `shuffle(buffer=)`, both turn
+into a `PieceByPiece`, whose pieces can come in any order.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +27,8 @@ from headrace.operators.expand import Expand
 from headrace.storage import FileRef, file_sizes
 from headrace.support.errors import DataError
 from headrace.support.tags import NODE, SOURCE, STAGE, tagged
+
+_ROWS_PER_READ = 1 << 20
 
 
 @tagged("formats.pieces.EachFile", f"{SOURCE} _count _survey")
@@ -92,7 +100,7 @@ class FileSource(ReadsFiles):
 
 
 class IndexedFiles(FileSource, NeedsPrePass, RandomAccess):
-    """Files whose pre-pass counts their records. Its result has `firsts`, which end in the total."""
+    """Files whose pre-pass counts their records. Its result's `firsts` end in the total."""
 
     def length(self) -> int:
         return int(self.prepass.result().firsts.item(-1))
@@ -163,8 +171,8 @@ class CountedFiles(IndexedFiles):
     def _whole_piece(self, piece: int, run: Run) -> Iterator[Block]:
         firsts = self.prepass.result().firsts
         count = firsts.item(piece + 1) - firsts.item(piece)
-        for start in range(0, count, 1 << 20):
-            rows = np.arange(start, min(count, start + (1 << 20)))
+        for start in range(0, count, _ROWS_PER_READ):
+            rows = np.arange(start, min(count, start + _ROWS_PER_READ))
             yield from self.read_piece(piece, rows, run, scattered=False)
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:

@@ -11,6 +11,7 @@ from pathlib import Path, PurePath
 from typing import Any, TypeAlias
 
 from headrace.storage.local import LocalRef, is_folder
+from headrace.storage.network.credentials import without_secrets
 from headrace.storage.network.hub import HubStore
 from headrace.storage.network.remote import RemoteRef
 from headrace.storage.network.servers import HttpStore, S3Store
@@ -20,7 +21,6 @@ from headrace.storage.network.stores import (
     StorageOptions,
     for_each,
     in_background,
-    without_secrets,
 )
 from headrace.storage.refs import FileRef, Stamp
 
@@ -31,7 +31,7 @@ _FLATTENED_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|hf|https?):/")
 _STORES = {"http": HttpStore, "https": HttpStore, "s3": S3Store, "s3a": S3Store, "hf": HubStore}
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
-_NAMES_SHOWN = 6
+_NAMES_SHOWN, _MOST_LISTED = 6, 10_000
 
 
 def is_list(paths: Paths) -> bool:
@@ -236,7 +236,7 @@ def _checked(path: Path) -> str:
 def _contents(folder: Path) -> str:
     try:
         with os.scandir(folder) as entries:
-            names = [entry.name + "/" * is_folder(entry) for entry in islice(entries, 10_000)]
+            names = [entry.name + "/" * is_folder(entry) for entry in islice(entries, _MOST_LISTED)]
     except OSError as error:
         return f"{folder} cannot be listed: {error.strerror}."
     return _holds(folder, names) if names else f"The folder {folder} is empty."

@@ -17,7 +17,7 @@ from headrace.cli.inspecting.formats.tfds import describe_tfds
 from headrace.cli.inspecting.sniffing import sniff
 from headrace.cli.inspecting.summary import Summary
 from headrace.cli.outcome import CommandError, Exit, Outcome, message_of
-from headrace.storage.network.stores import without_secrets
+from headrace.storage.network.credentials import without_secrets
 from headrace.support.errors import HeadraceError
 
 _OTHERS_LISTED = 100

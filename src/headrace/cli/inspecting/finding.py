@@ -16,6 +16,7 @@ from headrace.cli.inspecting.sniffing import Sniffed, sniff
 from headrace.cli.outcome import CommandError, Exit
 from headrace.episodes.zarr.listing import GROUP_FILES, is_store
 from headrace.formats.tfds.directory import FEATURES, INFO
+from headrace.formats.tfds.documents import MAX_DOCUMENT_BYTES
 from headrace.storage import FileRef, locate, resolve
 from headrace.storage.local import LocalRef
 from headrace.support.errors import DataError
@@ -171,7 +172,7 @@ def _described_folder(path: str | None) -> Found | None:
 def _is_tfds_info(ref: FileRef) -> bool:
     """Hugging Face has a file of that name too."""
     with ref.open() as file, contextlib.suppress(ValueError, RecursionError):
-        info = json.loads(file.read(0, 64 << 20))
+        info = json.loads(file.read(0, MAX_DOCUMENT_BYTES))
         return isinstance(info, dict) and "name" in info
     return False
 

@@ -26,6 +26,8 @@ from headrace.support.errors import DataError
 _HEAD_BYTES = 1 << 16
 _LONGEST_FIRST_LINE = 1 << 24
 _LINES_SEEN = 100
+_MOST_WORDS_IN_A_NAME = 6
+_AGREEING_ROWS = 0.9
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _HDF5_OFFSETS = 0, *(512 << shift for shift in range(7))  # a user block may come first
 _SIGNATURES = {b"PAR1": "parquet", RIEGELI: "array_record", CACHE: "cache"}
@@ -66,10 +68,8 @@ def sniff(ref: FileRef) -> Sniffed:
 def _of_contents(ref: FileRef) -> Sniffed:
     with ref.open() as file:
         head = file.read(0, _HEAD_BYTES)
-        if _records.has_header(head):
-            return Sniffed("tfrecord")
-        if is_header(head[:512]):
-            return Sniffed("webdataset")
+        if kind := _kind_of_records(head):
+            return Sniffed(kind)
         if any(head.startswith(_HDF5, offset) for offset in _HDF5_OFFSETS):
             return Sniffed("hdf5_episodes")
         if head.startswith(b"PK\x03\x04") and _is_zipped_store(file):
@@ -81,6 +81,13 @@ def _of_contents(ref: FileRef) -> Sniffed:
         return _of_stream(file, compression)._replace(compression=compression)
 
 
+def _kind_of_records(head: bytes) -> str | None:
+    """These two formats have no signature, but their first header has a checksum."""
+    if _records.has_header(head):
+        return "tfrecord"
+    return "webdataset" if is_header(head[:HEAD_BYTES]) else None
+
+
 def _is_zipped_store(file: FileHandle) -> bool:
     with contextlib.suppress(zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
         names = zipfile.ZipFile(file.seekable()).namelist()
@@ -90,10 +97,8 @@ def _is_zipped_store(file: FileHandle) -> bool:
 
 def _of_stream(file: FileHandle, compression: str | None) -> Sniffed:
     head = _start(file, compression, _HEAD_BYTES)
-    if _records.has_header(head):
-        return Sniffed("tfrecord")
-    if is_header(head[:512]):
-        return Sniffed("webdataset")
+    if kind := _kind_of_records(head):
+        return Sniffed(kind)
     if not head:
         return Sniffed(None, doubt="is empty")
     if head.lstrip()[:1] in b"{[" and b"\n" not in head.strip():
@@ -168,6 +173,7 @@ def _columns(text: str, delimiter: str) -> int:
         return 0
     [(width, agreeing)] = Counter(map(len, rows)).most_common(1)
     is_prose = delimiter != "\t" and (
-        any(len(cell.split()) > 6 for cell in rows[0]) or "".join(rows[0]).endswith((".", "!"))
+        any(len(cell.split()) > _MOST_WORDS_IN_A_NAME for cell in rows[0])
+        or "".join(rows[0]).endswith((".", "!"))
     )
-    return width if agreeing >= 0.9 * len(rows) and not is_prose else 0
+    return width if agreeing >= _AGREEING_ROWS * len(rows) and not is_prose else 0

@@ -7,13 +7,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from headrace.data.keys import Positions
+from headrace.data.keys import Array, Positions
 from headrace.episodes.arrays.fields import ArrayField
-from headrace.episodes.columns import Array, LazyColumn, frozen
+from headrace.episodes.columns import LazyColumn, frozen
 from headrace.episodes.file_columns import (
     KEPT_BYTES,
     EpisodeRows,
     FileColumn,
+    ImageColumn,
     KeptColumn,
     array_bytes,
 )

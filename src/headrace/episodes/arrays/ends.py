@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from headrace.data.keys import Array
 from headrace.episodes.arrays.tables import FLAGS, MAX_STEPS
 from headrace.episodes.arrays.tree import Arrays, ArrayTree, listed, rows_of
-from headrace.episodes.columns import Array
 from headrace.support.errors import DataError
 
 _ROWS_PER_READ = 4_000_000

@@ -10,7 +10,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from headrace.episodes.columns import Array, StepLayout
+from headrace.data.keys import Array
+from headrace.episodes.columns import StepLayout
 from headrace.episodes.fields import Names
 from headrace.formats.media.image_headers import image_header
 from headrace.support.errors import DataError

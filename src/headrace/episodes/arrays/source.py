@@ -8,12 +8,12 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from headrace.data.blocks import Block, Rows, raising
-from headrace.data.keys import Positions, source_keys
+from headrace.data.keys import Array, Positions, source_keys
 from headrace.episodes.arrays import columns
 from headrace.episodes.arrays.fields import ArrayField
 from headrace.episodes.arrays.layouts import Options
 from headrace.episodes.arrays.tables import StepTable
-from headrace.episodes.columns import Array, Column, Joined, Selected
+from headrace.episodes.columns import Column, Joined, Selected
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import Names, schema_of
 from headrace.episodes.meta import LazyMeta

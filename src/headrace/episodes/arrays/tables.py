@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from headrace.data.keys import Array
 from headrace.episodes.arrays.fields import ArrayField
 from headrace.episodes.arrays.tree import Arrays, ArrayTree, listed, rows_of
-from headrace.episodes.columns import Array
 from headrace.episodes.fields import Names
 from headrace.support.errors import DataError
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Protocol
 
+from headrace.data.keys import Array
 from headrace.episodes.arrays.fields import ArrayField
-from headrace.episodes.columns import Array
 from headrace.episodes.fields import Names
 
 _NAMES_SHOWN = 12

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from headrace.data.keys import Array
 from headrace.episodes.arrays.fields import (
     BYTE,
     MAX_BAND_BYTES,
@@ -15,7 +16,6 @@ from headrace.episodes.arrays.fields import (
     plain_field,
     with_images,
 )
-from headrace.episodes.columns import Array
 from headrace.episodes.fields import Names
 from headrace.episodes.hdf5.files import library
 

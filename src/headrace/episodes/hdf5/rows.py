@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.data.keys import Array
 from headrace.episodes.arrays import meta
 from headrace.episodes.arrays.columns import read_bands
 from headrace.episodes.arrays.fields import ArrayField
-from headrace.episodes.columns import Array
 from headrace.episodes.fields import Names
 from headrace.episodes.file_columns import error_in
 from headrace.episodes.hdf5.fields import has_filter

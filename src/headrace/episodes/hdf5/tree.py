@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from headrace.episodes.arrays.fields import ArrayField
+from headrace.data.keys import Array
 from headrace.episodes.arrays.tree import Arrays
-from headrace.episodes.columns import Array
-from headrace.episodes.fields import Names
 from headrace.episodes.hdf5.fields import describe
 from headrace.episodes.hdf5.files import (
     find,
@@ -44,10 +42,8 @@ class Hdf5Tree:
         return library().Group(self._find(path or "/")).attrs.get(name)
 
     def read(self, array: Any, start: int, stop: int) -> Array:
-        values: Array = library().Dataset(array, readonly=True)[
-            slice(start, stop) if array.shape else ()
-        ]
+        rows = slice(start, stop) if array.shape else ()
+        values: Array = library().Dataset(array, readonly=True)[rows]
         return values
 
-    def describe(self, names: Names, array: Any, *, from_opencv: bool) -> ArrayField:
-        return describe(names, array, from_opencv=from_opencv)
+    describe = staticmethod(describe)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from headrace.data.keys import Positions
-from headrace.episodes.columns import Array, LazyColumn, StepLayout
+from headrace.data.keys import Array, Positions
+from headrace.episodes.columns import LazyColumn, StepLayout
 from headrace.episodes.file_columns import (
     FileColumn,
     ImageColumn,

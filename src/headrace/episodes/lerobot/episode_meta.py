@@ -17,8 +17,10 @@ from headrace.support.tags import tagged
 
 Stored = tuple[FileRef, Stamp]
 
+_KEPT_BYTES = 64_000_000
+
 # For each process. Marshalled, so that each episode gets a copy of its own at little cost.
-_statistics: BoundedCache[bytes] = BoundedCache(64_000_000, len)
+_statistics: BoundedCache[bytes] = BoundedCache(_KEPT_BYTES, len)
 
 
 @tagged("episodes.lerobot.meta.Meta", reader="lerobot")

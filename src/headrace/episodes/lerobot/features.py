@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from headrace.episodes.columns import Array, StepLayout, frozen
+from headrace.data.keys import Array
+from headrace.episodes.columns import StepLayout, frozen
 from headrace.episodes.lerobot.files import arrow
 from headrace.formats.media.depth import Quantiser
 from headrace.formats.tables.arrow_values import is_number

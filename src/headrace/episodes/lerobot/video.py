@@ -13,21 +13,16 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from headrace.data.keys import Positions
-from headrace.episodes.columns import Array, StepLayout
+from headrace.data.keys import Array, Positions
+from headrace.episodes.columns import StepLayout
 from headrace.episodes.file_columns import FileColumn, array_bytes
 from headrace.episodes.lerobot.columns import ParquetValues
 from headrace.episodes.lerobot.features import LeRobotField
 from headrace.episodes.lerobot.rows import ParquetRows
 from headrace.formats.media.depth import Quantiser
 from headrace.formats.media.frame_times import FrameTimes
-from headrace.formats.media.video import (
-    EXACT_SECONDS,
-    FrameError,
-    frame_times,
-    read_frames,
-    span_between,
-)
+from headrace.formats.media.video import FrameError, frame_times, read_frames, span_between
+from headrace.formats.media.video_decoder import EXACT_SECONDS
 from headrace.storage import FileRef, FileSpan
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.errors import DataError

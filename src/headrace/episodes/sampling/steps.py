@@ -1,4 +1,9 @@
-"""`anchors` and `steps`: every step of every episode, by position, so that they shuffle freely."""
+"""`anchors` and `steps`: every step of every episode, by position, so that they shuffle freely.
+
+An anchor is a step from which a sample is made. A pre-pass counts the anchors of each episode, so
+that a position leads to an episode and a step. A read opens those episodes, which are references
+to their files, and fetches only the values that its samples need.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +17,8 @@ import numpy.typing as npt
 from headrace.api.dataset import Dataset, Indexed
 from headrace.cache.memory import Cache
 from headrace.data.blocks import Block, Columns, Rows, raising
-from headrace.data.keys import Keys, Positions, extend, source_keys
+from headrace.data.keys import Array, Keys, Positions, extend, source_keys
 from headrace.episodes import columns as lazy
-from headrace.episodes.columns import Array
 from headrace.episodes.episode import Episode, whole_numbers
 from headrace.episodes.media import steps_at
 from headrace.episodes.sampling.pool import StepSource

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.episodes.columns import Array
+from headrace.data.keys import Array
 from headrace.episodes.zarr.stores import MISSING, Extent, Store
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged

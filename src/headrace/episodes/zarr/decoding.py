@@ -14,20 +14,21 @@ from typing import Any
 
 import numpy as np
 
+from headrace.data.keys import Array
 from headrace.episodes.arrays.columns import decoded_chunks, read_bands
 from headrace.episodes.arrays.fields import MAX_BAND_BYTES, OBJECT
-from headrace.episodes.columns import Array
 from headrace.episodes.zarr import blosc, codecs
 from headrace.episodes.zarr.adapters import open_array
 from headrace.episodes.zarr.chunks import Chunks
 from headrace.episodes.zarr.stores import MISSING, Extent
-from headrace.support.bounded_cache import BoundedCache
+from headrace.support.bounded_cache import ENTRY_BYTES, BoundedCache
 from headrace.support.errors import DataError, HeadraceError
 
 # For each process.
-_decoders: BoundedCache[ArrayDecoder] = BoundedCache(1024)
-_compressed: BoundedCache[bytes] = BoundedCache(128_000_000, lambda data: 200 + len(data))
-_headers: BoundedCache[blosc.BloscHeader] = BoundedCache(65_536)
+_KEPT_DECODERS, _KEPT_BYTES, _KEPT_HEADERS = 1024, 128_000_000, 65_536
+_decoders: BoundedCache[ArrayDecoder] = BoundedCache(_KEPT_DECODERS)
+_compressed: BoundedCache[bytes] = BoundedCache(_KEPT_BYTES, lambda data: ENTRY_BYTES + len(data))
+_headers: BoundedCache[blosc.BloscHeader] = BoundedCache(_KEPT_HEADERS)
 
 
 def decoder_of(chunks: Chunks) -> ArrayDecoder:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from headrace.data.keys import Array
 from headrace.episodes.arrays import meta
 from headrace.episodes.arrays.fields import ArrayField
-from headrace.episodes.columns import Array
 from headrace.episodes.fields import Names
 from headrace.episodes.file_columns import error_in
 from headrace.episodes.meta import LazyMeta

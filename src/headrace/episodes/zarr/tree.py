@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from headrace.data.keys import Array
 from headrace.episodes.arrays import meta
 from headrace.episodes.arrays.fields import BYTE, OBJECT, ArrayField, plain_field, with_images
 from headrace.episodes.arrays.tree import Arrays
-from headrace.episodes.columns import Array
 from headrace.episodes.fields import Names
 from headrace.episodes.zarr.chunks import Chunks, chunks_of
 from headrace.episodes.zarr.decoding import decoder_of

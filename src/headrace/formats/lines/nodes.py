@@ -1,4 +1,10 @@
-"""Text files as nodes: by position, in stretches for workers, and piece by piece."""
+"""Text files as nodes. There are three ways to read them, which give the same records.
+
+- In order, with no index: `_Scanner` cuts the files into stretches just ahead of the workers.
+- By position, once a pre-pass has found where each record lies (`_LineIndex`).
+- Piece by piece in any order, for `shuffle(buffer=)`. A compressed file is one piece, and can be
+  read in no other way.
+"""
 
 from __future__ import annotations
 
@@ -39,6 +45,7 @@ PIECE_BYTES = 4 << 20
 UNSCANNED_PIECES = 8
 """A CSV file of up to so many is left whole, as it takes a pass to find where to cut one."""
 
+_LINE_SEARCH_BYTES = 1 << 14
 _NOWHERE = np.empty(0, np.int64)
 
 
@@ -93,7 +100,7 @@ class _Ranges:
             return offset
         before = offset - layout.units(b"").itemsize
         windows = self._files.windows(
-            number, layout._replace(blank=""), before, size=1 << 14, ahead=False
+            number, layout._replace(blank=""), before, size=_LINE_SEARCH_BYTES, ahead=False
         )
         return before + next(windows).stops.item(0)
 

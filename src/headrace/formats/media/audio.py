@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from headrace.data.keys import Array
 from headrace.support.errors import DataError
 from headrace.support.extras import require
-
-Array = np.ndarray[Any, Any]
 
 # FFmpeg is told the format, as some of those that it would detect name other files or addresses.
 _FORMATS = {b"RIFF": "wav", b"fLaC": "flac", b"OggS": "ogg", b"ID3": "mp3", b"\xff": "mp3"}

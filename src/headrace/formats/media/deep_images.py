@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from headrace.data.keys import Array
 from headrace.support.errors import DataError
-
-Array = np.ndarray[Any, Any]
 
 _TIFF_BITS_PER_SAMPLE = 258
 _CODESTREAM = b"\xff\x4f\xff\x51"

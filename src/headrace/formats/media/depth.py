@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.data.keys import Array
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
-
-Array = np.ndarray[Any, Any]
 
 QUANTISED_BITS = 12
 

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.data.keys import Array
 from headrace.support.errors import DataError
-
-Array = np.ndarray[Any, Any]
 
 # So many entries of an index are looked at, to tell that its frames come at a constant rate.
 _PROBES = 32

@@ -6,8 +6,9 @@ import struct
 from typing import Any
 
 import numpy as np
+import simplejpeg
 
-from headrace.formats.media.images import JPEG, MAX_PIXELS, PNG, jpeg_library
+from headrace.formats.media.images import JPEG, MAX_PIXELS, PNG
 
 _CHANNELS_BY_COLOUR_TYPE = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}
 
@@ -17,7 +18,7 @@ def image_header(data: bytes) -> tuple[np.dtype[Any], tuple[int, int, int]] | No
     bits = 8
     try:
         if data.startswith(JPEG):
-            height, width, colorspace, _ = jpeg_library().decode_jpeg_header(data, strict=False)
+            height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data, strict=False)
             channels = 1 if colorspace == "Gray" else 3
         elif data.startswith(PNG):
             width, height, bits, colour_type = struct.unpack_from(">IIBB", data, 16)

@@ -16,20 +16,19 @@ import numpy.typing as npt
 import simplejpeg
 from PIL import Image, UnidentifiedImageError
 
+from headrace.data.keys import Array
 from headrace.formats import _jpeg
 from headrace.formats.media.deep_images import bits_of, deep_pixels, with_channels
 from headrace.formats.media.odd_jpegs import Tidied, tidied
 from headrace.storage.signatures import HEAD_BYTES, likely_format
 from headrace.support.errors import DataError
 
-Array = np.ndarray[Any, Any]
-
 MAX_PIXELS = 80_000_000
 """A few bytes can claim any size. This is below the size at which Pillow starts to warn."""
 
 JPEG = b"\xff\xd8\xff"
 PNG = b"\x89PNG\r\n\x1a\n"
-COLORSPACES = {1: "GRAY", 3: "RGB", 4: "RGBA"}
+_COLORSPACES = {1: "GRAY", 3: "RGB", 4: "RGBA"}
 
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 # Not all that Pillow knows, as it runs other programs for some.
@@ -77,11 +76,11 @@ def decode_into(data: bytes, out: Array) -> None:
     """As `decode_image`, for one of many images of a known shape. `out` is contiguous."""
     if _jpeg.decode_into(data, out):
         return
-    colorspace = COLORSPACES.get(out.shape[2]) if out.dtype == _UINT8 else None
+    colorspace = _COLORSPACES.get(out.shape[2]) if out.dtype == _UINT8 else None
     if colorspace and data[:3] == JPEG:
         # This skips the header. An image that is larger than the buffer is refused all the same.
         with contextlib.suppress(ValueError, KeyError):
-            if jpeg_library().decode_jpeg(data, colorspace, buffer=out).shape == out.shape:
+            if simplejpeg.decode_jpeg(data, colorspace, buffer=out).shape == out.shape:
                 return
     decode_image(data, dtype=out.dtype, out=out)
 
@@ -96,11 +95,6 @@ def decode_each(files: list[bytes | None], out: Array) -> None:
             decode_into(data, out[number])
 
 
-@functools.cache
-def jpeg_library() -> Any:
-    return simplejpeg
-
-
 def _decode_common_jpeg(data: bytes, channels: int | None, out: Array | None) -> Array | None:
     shape = _jpeg.shape_of(data)
     if shape is None or channels not in (None, shape[2]):
@@ -112,7 +106,7 @@ def _decode_common_jpeg(data: bytes, channels: int | None, out: Array | None) ->
 
 def _decode_jpeg(data: bytes, channels: int | None, out: Array | None) -> Array:
     try:
-        height, width, colorspace, _ = jpeg_library().decode_jpeg_header(data, strict=False)
+        height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data, strict=False)
         shape = height, width, channels or (1 if colorspace == "Gray" else 3)
         return _by_library(data, shape, out, strict=True)
     except (ValueError, KeyError) as error:
@@ -145,7 +139,7 @@ def _by_library(
     if out is not None:
         _check_fit(shape, out)
     image = out if out is not None and out.flags.c_contiguous else np.empty(shape, np.uint8)
-    jpeg_library().decode_jpeg(data, COLORSPACES[shape[2]], buffer=image, strict=strict)
+    simplejpeg.decode_jpeg(data, _COLORSPACES[shape[2]], buffer=image, strict=strict)
     return _into(out, image)
 
 

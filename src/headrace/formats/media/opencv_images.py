@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 
+import simplejpeg
+
+from headrace.data.keys import Array
 from headrace.formats import _jpeg
 from headrace.formats.media.image_headers import image_header
-from headrace.formats.media.images import JPEG, Array, decode_image, jpeg_library
+from headrace.formats.media.images import JPEG, decode_image
 
 
 def decode_as_opencv(data: bytes, out: Array) -> None:
@@ -16,7 +19,7 @@ def decode_as_opencv(data: bytes, out: Array) -> None:
     has_colour = out.shape[2] >= 3
     if has_colour and data.startswith(JPEG) and image_header(data) == (out.dtype, out.shape):
         with contextlib.suppress(ValueError):  # the slow way knows what to forgive and what to say
-            jpeg_library().decode_jpeg(data, "BGR", buffer=out)
+            simplejpeg.decode_jpeg(data, "BGR", buffer=out)
             return
     decode_image(data, dtype=out.dtype, out=out)
     if has_colour:

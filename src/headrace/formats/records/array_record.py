@@ -30,9 +30,10 @@ PIECE_BYTES = 8 << 20
 
 _OPTIONS = "readahead_buffer_size:0,max_parallelism:0"
 _BUFFER_BYTES = 1 << 15
+_KEPT_INDEX_BYTES, _OPEN_READERS = 256 << 20, 96
 
-_indexes: BoundedCache[ChunkIndex] = BoundedCache(256 << 20, attrgetter("nbytes"))
-_readers: BoundedCache[Any] = BoundedCache(96)
+_indexes: BoundedCache[ChunkIndex] = BoundedCache(_KEPT_INDEX_BYTES, attrgetter("nbytes"))
+_readers: BoundedCache[Any] = BoundedCache(_OPEN_READERS)
 
 
 def array_record(paths: Paths, *, storage_options: StorageOptions = None) -> Indexed[bytes]:

@@ -6,14 +6,12 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from headrace.support.tags import tagged
-
-if TYPE_CHECKING:
-    import numpy.typing as npt
 
 _MAX_VALUES = 2**31 - 1  # no record has room for more
 

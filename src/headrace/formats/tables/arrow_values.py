@@ -15,11 +15,9 @@ import numpy as np
 
 from headrace.data import trees
 from headrace.data.blocks import Column, Columns
-from headrace.data.keys import Keys, Positions
+from headrace.data.keys import Array, Keys, Positions
 from headrace.support.errors import DataError
 from headrace.support.extras import require
-
-Array = np.ndarray[Any, Any]
 
 
 def arrow(module: str = "pyarrow") -> Any:

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from headrace.formats.tables.arrow_values import arrow
 from headrace.storage import FileRef, Paths, StorageOptions, resolve
-from headrace.storage.network.stores import without_secrets
+from headrace.storage.network.credentials import without_secrets
 from headrace.storage.patterns import as_list, is_list
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged

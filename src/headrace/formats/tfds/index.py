@@ -1,8 +1,13 @@
 """Where a shard's records lie and, for episodes, where each of their values does.
 
-Working that out takes a pass over the shard, so the result is kept in the cache folder, in a file
-of little-endian numbers: `_HEADER`, the arrays of `ShardIndex` in order, and a CRC-32C of all that.
-Its name is a hash of the shard's path and the features, so a changed shard replaces its old index.
+Working that out takes a pass over the shard, so the result is kept in the user's cache folder.
+`index_of` uses the file there if it is sound and matches the shard's size, time and ends, and
+otherwise builds the index again. So a lost or damaged file costs only time, and processes that
+build at once all succeed. The index of a damaged shard is never kept.
+
+A file holds little-endian numbers: `_HEADER`, the arrays of `ShardIndex` in order, and a CRC-32C of
+all that. Its name is a hash of the shard's path and the features, so a changed shard replaces its
+old index.
 """
 
 from __future__ import annotations

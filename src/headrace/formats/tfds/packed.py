@@ -22,6 +22,7 @@ from headrace.support.tags import tagged
 
 KEPT_BYTES = 256 << 20
 
+_KEPT_SHARDS = 4096
 _OFFSET_BITS = 32
 _RECORDS_AHEAD = 1024
 _LOCAL_BYTES_AHEAD = 1 << 18
@@ -29,14 +30,9 @@ _ENTRY_BYTES = 1024  # more than an entry takes, so that few small records are k
 _COLUMN = "data"
 _WRITER_BATCH = 100
 
-
-def _weight(payload: bytes) -> int:
-    return len(payload) + _ENTRY_BYTES
-
-
-_payloads: BoundedCache[bytes] = BoundedCache(KEPT_BYTES, _weight)
+_payloads: BoundedCache[bytes] = BoundedCache(KEPT_BYTES, lambda data: len(data) + _ENTRY_BYTES)
 _groups: BoundedCache[Any] = BoundedCache(KEPT_BYTES, attrgetter("nbytes"))
-_bounds: BoundedCache[Positions] = BoundedCache(4096)
+_bounds: BoundedCache[Positions] = BoundedCache(_KEPT_SHARDS)
 
 
 class PackedShard(TfdsShard):

@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from headrace.data.blocks import Failure
-from headrace.data.keys import Positions
+from headrace.data.keys import Array, Positions
 from headrace.formats import _records
 from headrace.formats._records import OpenFile
 from headrace.formats.records.examples import WholeRecords
@@ -22,7 +22,6 @@ from headrace.support.bounded_cache import BoundedCache
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 
-Array = npt.NDArray[Any]
 Locations = npt.NDArray[np.uint32]
 """Where a record's values lie. See native/records/locations.h."""
 
@@ -31,6 +30,7 @@ OPEN_FILES = 128
 
 HEADER_BYTES = 12
 _FRAMING_BYTES = 16
+_ENTRY_WORDS = 4  # For each key, a table has its kind, its count, its first piece and their number.
 _REMOTE_FILES = 16  # each keeps what it fetched last
 _SAMPLED_BYTES = 4096
 
@@ -194,18 +194,18 @@ class TfdsRecord:
         return _record_from, (*shard, self.number, self.offset, self.table.tobytes())
 
     def count(self, key: int) -> int:
-        return self.table.item(4 * key + 1)
+        return self.table.item(_ENTRY_WORDS * key + 1)
 
     def kind(self, key: int) -> int:
-        return self.table.item(4 * key)
+        return self.table.item(_ENTRY_WORDS * key)
 
     def entries(self, keys: int) -> bytes:
         """Equal for two records only if these first keys have the same kinds and counts."""
-        return self.table[: 4 * keys].tobytes()
+        return self.table[: _ENTRY_WORDS * keys].tobytes()
 
     def span(self, key: int) -> FileSpan:
         """Of the file, from the first of a key's values to the last."""
-        kind, _, first, pieces = self.table[4 * key : 4 * key + 4].tolist()
+        kind, _, first, pieces = self.table[_ENTRY_WORDS * key : _ENTRY_WORDS * (key + 1)].tolist()
         width = 2 if kind == _records.Kind.BYTES.value else 3
         places = self.table[first : first + width * pieces].astype(np.int64)
         starts, base = places[::width], self.offset + HEADER_BYTES

@@ -31,6 +31,7 @@ from headrace.support.errors import DataError
 from headrace.support.tags import SOURCE, STAGE, tagged
 
 _REMOTE_READ_BYTES = 32 << 20
+_RECORDS_PER_BLOCK = 256
 
 
 def tfds(
@@ -166,7 +167,7 @@ class Tfds(SplitNode):
             while some := list(itertools.islice(records, count)):
                 rows = Rows(some, counted_keys(position, len(some)))
                 position += len(some)
-                count = min(256, 1 + run.block_bytes // (1 + len(some[-1][1][2])))
+                count = min(_RECORDS_PER_BLOCK, 1 + run.block_bytes // (1 + len(some[-1][1][2])))
                 yield from call_rows(self.name, decode, rows, run)
         if position < stop:
             yield from self.read(np.arange(position, stop), run)

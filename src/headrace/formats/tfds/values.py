@@ -8,14 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from headrace.data.keys import Positions
+from headrace.data.keys import Array, Positions
 from headrace.formats.media import images
 from headrace.formats.media.audio import decode_audio
 from headrace.formats.tfds.schema import MAX_VALUE_BYTES, Leaf, Shape
 from headrace.formats.tfds.shards import Misfit, TfdsRecord, numbers_of_each, strings_of_each
-from headrace.support.errors import DataError
-
-Array = np.ndarray[Any, Any]
 
 BYTES, FLOATS, INTEGERS = 1, 2, 3
 """A key's kind in a table: the number of its list in the Feature message."""
@@ -204,14 +201,10 @@ class ImageValues(LeafValues):
         return list(map(self.decoded, record.strings(self.key, items)))
 
     def decoded(self, data: bytes) -> Array:
-        try:
-            if self.is_fixed:
-                image = np.empty(self.shape, self.dtype)
-                images.decode_into(data, image)
-                return image
-            image = images.decode_image(data, channels=self.shape[2], dtype=self.dtype)
-        except DataError as error:
-            raise Misfit(str(error)) from None
+        if self.is_fixed:
+            images.decode_into(data, image := np.empty(self.shape, self.dtype))
+            return image
+        image = images.decode_image(data, channels=self.shape[2], dtype=self.dtype)
         if not _fits(image.shape, self.shape):
             raise Misfit(f"expected an image of shape {self.shape}, but got one of {image.shape}.")
         return image
@@ -226,10 +219,7 @@ class ImageValues(LeafValues):
         repeats[:, 1:] = items[:, 1:] == items[:, :-1]
         for number in np.flatnonzero(repeats).tolist():
             files[number] = None
-        try:
-            images.decode_each(files, out.reshape(-1, *self.shape))
-        except DataError as error:
-            raise Misfit(str(error)) from None
+        images.decode_each(files, out.reshape(-1, *self.shape))
 
 
 class SoundValues(LeafValues):
@@ -240,10 +230,7 @@ class SoundValues(LeafValues):
 
     def _decoded(self, data: bytes) -> Array:
         channels = self.shape[1] if self.shape[1:] else 1
-        try:
-            samples = decode_audio(data, self.dtype, channels, MAX_VALUE_BYTES)
-        except DataError as error:
-            raise Misfit(str(error)) from None
+        samples = decode_audio(data, self.dtype, channels, MAX_VALUE_BYTES)
         if len(self.shape) == samples.shape[1] == 1:
             samples = samples[:, 0]
         if not _fits(samples.shape, self.shape):

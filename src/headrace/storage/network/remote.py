@@ -1,20 +1,33 @@
-"""Files behind a URL, read in ranges that are fetched ahead of need."""
+"""Files behind a URL, read in ranges that are fetched ahead of need.
+
+A request costs tens of milliseconds whatever its size, so a read is served by the first of these:
+
+1. A piece that some thread of the process is `holding`, for readers that know all their ranges.
+2. Bytes that this handle has fetched lately.
+3. The next piece of the span that `read_ahead` promised. Those pieces start small and grow, and up
+   to `PIECES_AHEAD` of them are fetched in the background.
+4. A request of its own, which is rounded up for the reads that may follow.
+
+Threads may share a handle: its lock guards its lists, and is never held during a request. Every
+fetch checks the file's version, so the bytes of two versions are never mixed.
+"""
 
 from __future__ import annotations
 
 import bisect
 import contextlib
-import operator
 import os
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError, Future
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-from headrace.storage.network.stores import RemoteStore, in_background, without_secrets
+from headrace.storage.network.credentials import without_secrets
+from headrace.storage.network.stores import RemoteStore, in_background
 from headrace.storage.refs import FileHandle, FileRef, Stamp, changed
-from headrace.support.bounded_cache import BoundedCache
+from headrace.support.bounded_cache import ENTRY_BYTES, BoundedCache
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 
@@ -22,6 +35,7 @@ PIECE_BYTES = 8 << 20
 PIECES_AHEAD = 4
 
 _FIRST_PIECE_BYTES = 1 << 18  # so that a look at the first element is cheap
+_GROWTH, _MOST_GROWTHS = 4, 8
 _LEAST_READ = 1 << 14
 _SPANS_KEPT = 64
 _BYTES_KEPT = 2 * PIECE_BYTES
@@ -76,7 +90,13 @@ class FileSpan(NamedTuple):
     stop: int
 
 
-_Piece = tuple[int, int, Future[bytes]]
+class _Piece(NamedTuple):
+    start: int
+    stop: int
+    coming: Future[bytes]
+
+    def wait(self) -> _Fetched:
+        return _Fetched(self.start, self.stop, self.coming.result())
 
 
 class _Fetched(NamedTuple):
@@ -86,7 +106,7 @@ class _Fetched(NamedTuple):
 
 
 _headers: BoundedCache[list[_Fetched]] = BoundedCache(
-    _HEADER_BYTES_KEPT, lambda spans: 500 + sum(len(span.data) for span in spans)
+    _HEADER_BYTES_KEPT, lambda spans: ENTRY_BYTES + sum(len(span.data) for span in spans)
 )
 
 
@@ -123,7 +143,7 @@ class RemoteFile(FileHandle):
         stop = self.stamp.size if stop is None else min(stop, self.stamp.size)
         with self._lock:
             while self._coming:
-                self._coming.pop()[2].cancel()
+                self._coming.pop().coming.cancel()
             while span := self._kept_at(start):
                 start = span.stop
             self._unasked, self._pieces = range(start, stop), 0
@@ -157,23 +177,23 @@ class RemoteFile(FileHandle):
         """Exactly these bytes, which lie within the file, from the server."""
         return self.ref.store.fetch(self.ref.key, self.stamp, start, stop) if start < stop else b""
 
+    def start_fetching(self, start: int, stop: int) -> _Piece:
+        return _Piece(start, stop, in_background(self.fetch, start, stop))
+
     def _kept_at(self, offset: int) -> _Fetched | None:
         return next((span for span in self._kept if span.start <= offset < span.stop), None)
 
     def _span_at(self, offset: int, stop: int) -> _Fetched:
         if held := _held.find(self.ref, self.stamp, offset):
             with contextlib.suppress(CancelledError):  # its holder has just let go
-                return _Fetched(held[0], held[1], held[2].result())
+                return held.wait()
         with self._lock:
             if span := self._kept_at(offset):
                 return span
             piece = self._piece_at(offset)
             if piece is None:
                 stop = self._rounded_up(offset, stop)
-        if piece is None:
-            span = _Fetched(offset, stop, self.fetch(offset, stop))
-        else:
-            span = _Fetched(piece[0], piece[1], piece[2].result())
+        span = piece.wait() if piece else _Fetched(offset, stop, self.fetch(offset, stop))
         with self._lock:
             self._kept.appendleft(span)
             while len(self._kept) > 1 and sum(len(s.data) for s in self._kept) > _BYTES_KEPT:
@@ -192,16 +212,17 @@ class RemoteFile(FileHandle):
 
     def _piece_at(self, offset: int) -> _Piece | None:
         coming = self._coming
-        if not (coming[0][0] if coming else self._unasked.start) <= offset < self._unasked.stop:
+        if not (coming[0].start if coming else self._unasked.start) <= offset < self._unasked.stop:
             return None
-        while coming and coming[0][1] <= offset:
-            coming.popleft()[2].cancel()
+        while coming and coming[0].stop <= offset:
+            coming.popleft().coming.cancel()
         if not coming:
             self._unasked = range(offset, self._unasked.stop)
         while self._unasked and len(coming) <= min(self._pieces + 1, PIECES_AHEAD):
-            size = min(_FIRST_PIECE_BYTES << 2 * min(self._pieces, 8), PIECE_BYTES)
+            grown = _FIRST_PIECE_BYTES * _GROWTH ** min(self._pieces, _MOST_GROWTHS)
+            size = min(grown, PIECE_BYTES)
             part, self._unasked = self._unasked[:size], self._unasked[size:]
-            coming.append((part.start, part.stop, in_background(self.fetch, part.start, part.stop)))
+            coming.append(self.start_fetching(part.start, part.stop))
         self._pieces += 1
         return coming.popleft()
 
@@ -217,8 +238,8 @@ def holding(spans: Iterable[FileSpan]) -> Iterator[None]:
     try:
         for (ref, stamp), ranges in by_file.items():
             assert isinstance(ref, RemoteRef)
-            fetch = ref.open(stamp).fetch
-            pieces = [(*each, in_background(fetch, *each)) for each in _in_pieces(ranges)]
+            file = ref.open(stamp)
+            pieces = [file.start_fetching(*each) for each in _in_pieces(ranges)]
             _held.add((ref, stamp), pieces)
             mine.append(((ref, stamp), pieces))
         yield
@@ -263,12 +284,11 @@ class _HeldPieces:
 
     def find(self, ref: FileRef, stamp: Stamp, offset: int) -> _Piece | None:
         for pieces in self._files.get((ref, stamp), ()):
-            piece = pieces[bisect.bisect_right(pieces, offset, key=_START) - 1]
-            if piece[0] <= offset < piece[1]:
+            piece = pieces[bisect.bisect_right(pieces, offset, key=attrgetter("start")) - 1]
+            if piece.start <= offset < piece.stop:
                 return piece
         return None
 
 
-_START = operator.itemgetter(0)
 _held = _HeldPieces()
 os.register_at_fork(after_in_child=_held.clear)

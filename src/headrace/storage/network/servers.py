@@ -23,6 +23,7 @@ SILENT_SECONDS = 60.0
 
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+)")
 _WHOLE_FILES_KEPT = 8
+_HEAD_BYTES = 1 << 14  # A look at so much of the start does not download the whole file.
 
 
 def _finished(system: Any, request: Callable[..., Awaitable[T]], *arguments: Any) -> T:
@@ -98,7 +99,7 @@ class HttpStore(RemoteStore):
         version = version_of(reply.headers)
         if reply.content_length is not None:
             _check(stamp := Stamp(reply.content_length, version), expected)
-            if stop <= 1 << 14 and stop <= stamp.size:  # a look at the start
+            if stop <= min(_HEAD_BYTES, stamp.size):
                 return stamp, (await reply.content.readexactly(stop))[start:]
         elif "chunked" not in reply.headers.get("Transfer-Encoding", "").lower():
             raise Unreachable(

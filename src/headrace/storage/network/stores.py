@@ -1,18 +1,25 @@
-"""An fsspec file system, with bounded retries and with credentials kept out of its errors."""
+"""An fsspec file system, with bounded retries and with credentials kept out of its errors.
+
+A request that may pass on a second try is made up to `ATTEMPTS` times, with growing pauses, and
+then raises `Unreachable`. When a server asks for a pause, all threads of the process keep it. A
+fetch gives every byte of its range, from the version of the file that was asked for, or raises.
+
+Background requests share one pool of threads in each process. None of them may wait for another,
+or a full pool would deadlock.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import random
-import re
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeAlias, TypeVar
-from urllib.parse import unquote
 
+from headrace.storage.network.credentials import describe_error, without_secrets
 from headrace.storage.network.replies import seconds_to_wait, status_of
 from headrace.storage.refs import FileRef, Stamp, changed
 from headrace.support.bounded_cache import BoundedCache
@@ -31,11 +38,8 @@ LONGEST_PAUSE_SECONDS = 600
 """A server that asks for more has closed a quota, which the user should hear of."""
 
 REQUESTS_AT_ONCE = 16
+_KEPT_CONNECTIONS = 256
 
-# A password, unlike a port, may have a slash in it that nobody escaped.
-_USER = re.compile(r"(?<=://)([^/?#\s]*|[^/:\s\[]+:(?!\d+/)[^:\s]*)@")
-_QUERY = re.compile(r"(https?://[^?\s]*)\?((?:(?!::)[^\s'\"])*)")
-_HARMLESS_OPTION = re.compile(r"endpoint|region|profile|host|protocol|cache", re.IGNORECASE)
 _VERSION_FIELDS = (
     *("ETag", "etag", "generation", "blob_id", "sha", "md5Hash", "CRC"),
     *("mtime", "LastModified", "Last-Modified", "last_modified", "modificationTime", "created"),
@@ -87,7 +91,8 @@ class RemoteStore:
             system, root = fsspec.core.url_to_fs(self._url, **self._options)
         except Exception as error:
             kind = type(error) if type(error) in (ImportError, FileNotFoundError) else ValueError
-            fault = kind(f"{without_secrets(self._url)} cannot be opened: {self._told(error)}")
+            told = describe_error(error, self._url, self._options)
+            fault = kind(f"{without_secrets(self._url)} cannot be opened: {told}")
         else:
             return system, root
         raise fault
@@ -175,7 +180,8 @@ class RemoteStore:
             except (Modified, HeadraceError):
                 raise
             except Exception as error:
-                kind, told, asked = _lasting(error), self._told(error), seconds_to_wait(error)
+                kind, asked = _lasting(error), seconds_to_wait(error)
+                told = describe_error(error, self._url, self._options)
             if kind or attempt == ATTEMPTS:
                 break
             if asked > LONGEST_PAUSE_SECONDS:
@@ -198,33 +204,6 @@ class RemoteStore:
 
     def _name(self, key: str) -> str:
         return without_secrets(self.url_of(key))
-
-    def _told(self, error: BaseException) -> str:
-        text = without_secrets(f"{type(error).__name__}: {error}".removesuffix(": "))
-        in_url = _USER.findall(self._url) + [query for _, query in _QUERY.findall(self._url)]
-        words = [word for part in in_url for word in re.split("[:&=]", part) if len(word) > 7]
-        secrets = {*in_url, *words, *map(unquote, words), *_secrets_in(self._options)}
-        for secret in sorted(filter(None, secrets), key=len, reverse=True):
-            text = text.replace(secret, "***")
-        return text.rstrip(".")
-
-
-def _secrets_in(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield from (each for each in (value, *value.split()) if len(each) > 3)
-    elif isinstance(value, Mapping):
-        for name, each in value.items():
-            if isinstance(each, Mapping) or not _HARMLESS_OPTION.search(str(name)):
-                yield from _secrets_in(each)
-    elif isinstance(value, list | tuple):
-        for each in value:
-            yield from _secrets_in(each)
-
-
-def without_secrets(text: str) -> str:
-    """With no user, password or query in its URLs. Azure's `container@account` is no secret."""
-    text = _USER.sub(lambda m: m[0] if re.search(r"abfss?://$", text[: m.start()]) else "", text)
-    return _QUERY.sub(r"\1", text)
 
 
 def stamp_from(info: Mapping[str, Any]) -> Stamp | None:
@@ -279,5 +258,5 @@ def for_each(ask: Callable[[FileRef], T], refs: Sequence[FileRef]) -> list[T]:
 
 _closed_until: dict[tuple[str, ...], float] = {}  # by protocol and host
 _jitter = random.SystemRandom()  # the global generator is the user's, and may be seeded alike
-_connections: BoundedCache[tuple[Any, str]] = BoundedCache(256)
+_connections: BoundedCache[tuple[Any, str]] = BoundedCache(_KEPT_CONNECTIONS)
 _pool: BoundedCache[ThreadPool] = BoundedCache(1)  # emptied at a fork

@@ -15,6 +15,7 @@ from headrace.data.blocks import Failure
 
 _BLOCKS_TRIED = 20
 _VALUES_SEEN = 8
+_VALUES_SHOWN = 50
 
 
 def describe_tfrecord(found: Found, summary: Summary, *, verify: bool) -> None:
@@ -122,9 +123,9 @@ class _Key:
         if self._first is None:
             return "[]"
         if not isinstance(self._first, list):
-            values = shown(self._first[:50])
+            values = shown(self._first[:_VALUES_SHOWN])
             return glimpse(values if shape else values[0])
-        steps = [shown(step[:50]) for step in self._first[:50]]
+        steps = [shown(step[:_VALUES_SHOWN]) for step in self._first[:_VALUES_SHOWN]]
         return glimpse(steps if len(shape) > 1 else [each for step in steps for each in step])
 
 
