@@ -4,5 +4,5 @@ A file is used again only while the pipeline's fingerprint is the one that it wa
 """
 
 extensions: list[str] = []
-"""Modules that `values.register` more kinds of values, and are imported when one is first met.
+"""Modules that `disk_values.register` more kinds of values. They are imported at first need.
 A file never names one. The package's root does, as they lie above this layer."""

@@ -45,7 +45,7 @@ class _CacheHeader(NamedTuple):
     magic: bytes
     version: int
     checksum: int
-    """Of the summary, which ends the file."""
+    """The CRC-32 of the summary, which ends the file."""
 
     token: bytes
     """Tells this file from any other that has had its name."""
@@ -195,7 +195,7 @@ class MappedFile:
         return data
 
     def rows_are_sound(self, positions: Positions, row_bytes: int) -> bool:
-        """Of a table at the start of the body."""
+        """Whether these rows of the table at the start of the body match their checksums."""
         return self._pages is None or self._pages.rows_are_sound(positions, row_bytes)
 
     def damaged(self, offset: int, why: object) -> DataError:

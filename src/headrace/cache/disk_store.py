@@ -124,7 +124,7 @@ def _name_of(cls: type) -> tuple[str, str]:
 
 
 def classes_of(summary: dict[str, Any], known: Sequence[type]) -> list[type]:
-    """Those that a summary names, from among `known` and the modules that are loaded already."""
+    """The classes that a summary names, from among `known` and the modules already loaded."""
     by_name = {_name_of(cls): cls for cls in known}
     classes = []
     for module, name in summary["classes"]:

@@ -50,7 +50,7 @@ class ValueWriter:
         self.draft = draft
         self.classes: dict[type, int] = {}
         self.shared: dict[Any, Any] = {}
-        """For what several elements refer to, and is written once."""
+        """Where each thing lies that several elements refer to, so that it is written once."""
 
         self._depth = 0
 

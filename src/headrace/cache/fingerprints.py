@@ -44,7 +44,7 @@ _MANY_ENTRIES = 64
 class Fingerprint(NamedTuple):
     files: str
     code: str
-    """Of everything but the files."""
+    """The digest of everything but the files."""
 
     classes: list[type]
     """All that were met."""

@@ -89,7 +89,7 @@ def _texts_in(value: Any, levels: int) -> Iterator[str]:
 
 
 def _children(value: Any, levels: int) -> tuple[Iterable[Any], int]:
-    """With the levels that are left to look through."""
+    """The values within this one, and how many levels are left to look through."""
     kind = type(value)
     if kind.__module__.startswith("headrace."):  # a reader gives its files' versions itself
         return (), 0

@@ -1,1 +1,1 @@
-"""The `headrace` command."""
+"""The `headrace` command. `main` parses it, and `inspecting` or `profiling` does the work."""

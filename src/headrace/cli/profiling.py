@@ -142,7 +142,7 @@ class _Consumer:
         self.ending = "data"
         self.startup_seconds = 0.0
         self.seconds = 0.0
-        """From the first element on."""
+        """The time since the first element came."""
 
         self._first_at: float | None = None
         self._slept = 0.0

@@ -95,7 +95,7 @@ class Columns(Block):
 
     @classmethod
     def from_tree(cls, tree: Any, keys: Keys) -> Columns:
-        """From one element's containers with a `Column` at each leaf."""
+        """`tree` has one element's containers, with a `Column` at each leaf."""
         columns, structure = trees.flatten(tree)
         return cls(structure, columns, keys)
 

@@ -21,7 +21,7 @@ SAMPLED_OBJECTS = 32
 
 
 def running_digests(elements: list[Any], before: int) -> Positions:
-    """For each element, one of it and of all before it."""
+    """For each element, a digest of it and of all before it."""
     return _native.running_digests(elements, _plain_data, before)
 
 

@@ -44,7 +44,7 @@ def counted_keys(start: int, count: int) -> Keys:
 
 
 def first_key_of(piece: int) -> int:
-    """For a file, or a part of one, that is read with no count of the elements before it."""
+    """The first key of a file, or a part of one, when the elements before it are not counted."""
     return piece << _INDEX_BITS
 
 

@@ -23,7 +23,7 @@ from headrace.support.modules import is_installed
 
 MOST_KINDS = 4096
 
-# Of objects within objects. Beyond this they are references to something larger, such as a parent.
+# Objects that are nested deeper than this are references to something larger, such as a parent.
 MOST_LEVELS = 3
 
 _LIFE_OF_ITS_OWN = "__call__", "__next__", "__iter__", "__getitem__", "__del__", "close"
@@ -32,7 +32,7 @@ _Detach = Callable[[Any, bool, int], Any]
 
 
 def detach(values: list[Any], inputs: Sequence[Any] = ()) -> list[Any]:
-    """In place. Views of the arrays `inputs` stay as they are."""
+    """Replaces the values in place. Views of the arrays `inputs` stay as they are."""
     _native.detach(values, inputs, detached_object)
     return values
 

@@ -35,7 +35,7 @@ def measure_for(cls: type) -> tuple[Measure | None, bool]:
 
 
 def loaded_class(module: str, name: str) -> Any:
-    """For `isinstance`. If its module is not loaded, nothing is an instance."""
+    """A class to give `isinstance`. If its module is not loaded, nothing is an instance."""
     return getattr(sys.modules.get(module), name, ())
 
 
@@ -44,7 +44,7 @@ def is_arrow(cls: type) -> bool:
 
 
 def image_bytes(image: Any) -> int:
-    """Of a Pillow image once it is decoded. Pillow pads a pixel of several bands to four bytes."""
+    """The size of a decoded Pillow image, in which a pixel of several bands takes four bytes."""
     pixel = 1 if image.mode in ("1", "L", "P") else 2 if image.mode.startswith("I;16") else 4
     return int(pixel * image.width * image.height)
 

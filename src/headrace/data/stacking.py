@@ -103,7 +103,7 @@ def _has_nulls_beside_others(items: list[Any]) -> bool:
 
 
 def _collate_by_name(items: list[Any], path: str, pad: Any, optional: bool) -> Any:
-    """For rows whose containers differ: in the order of keys, or in optional fields."""
+    """Collates rows whose containers differ in the order of keys, or in optional fields."""
     first = items[0]
     if optional and path and first is None:
         first = next((item for item in items if item is not None), None)
@@ -203,7 +203,7 @@ def _with_masks(stacked: Array, items: list[Any], path: str) -> Any:
 
 
 def _stack_tensors(items: list[Any], path: str, pad: Any) -> Any:
-    """By NumPy where it can be, since NumPy's result is made in shared memory."""
+    """NumPy stacks them where it can, since its result is made in shared memory."""
     torch = sys.modules["torch"]
     if not all(map(tensors.is_plain, items)):
         items = [

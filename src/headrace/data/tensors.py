@@ -79,5 +79,5 @@ def from_array(array: Array, dtype: str) -> Any:
 
 
 def reduced(tensor: Any) -> tuple[Any, ...]:
-    """For a pickler. Torch would pickle all of the memory that a tensor is a view of."""
+    """Reduces a tensor for a pickler. Torch would pickle all the memory that it is a view of."""
     return from_array, (as_array(tensor), dtype_name(tensor.dtype))

@@ -21,7 +21,7 @@ REFERENCE_BYTES = 200
 
 @tagged("episodes.columns.Layout")
 class StepLayout(NamedTuple):
-    """Of one step's value. Text and ragged values have the object dtype."""
+    """The dtype and shape of one step's value. Text and ragged values have the object dtype."""
 
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...]
@@ -39,7 +39,7 @@ class LazyColumn:
     __slots__ = ()
 
     is_media = False
-    """Whether a step is dear enough to decode that `episode[path]` should stay lazy."""
+    """Whether a step is so slow to decode that `episode[path]` should stay lazy."""
 
     def __len__(self) -> int:
         raise NotImplementedError

@@ -165,7 +165,7 @@ class _CachedValues(_CachedMedia):
 
 
 class _CachedFiles(_CachedMedia):
-    """For each step, the offset and size of its file."""
+    """Media with a file for each step. `_steps` has the offset and size of each."""
 
     __slots__ = ("_file", "_kind")
 
@@ -214,7 +214,7 @@ class _CachedFiles(_CachedMedia):
 
 
 class _CachedVideo(_CachedMedia):
-    """For each step, its frame's time."""
+    """Frames of an embedded video. `_steps` has the time of each."""
 
     __slots__ = ("_file", "_timing")
 

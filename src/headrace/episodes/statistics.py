@@ -43,7 +43,7 @@ _ARRAYS = {"mean": "mean", "std": "std", "min": "min", "max": "max", "quantiles"
 @tagged("episodes.statistics.FieldStatistics", reader="statistics")
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class FieldStatistics:
-    """Of one path, for each of its dimensions.
+    """The statistics of one path, for each of its dimensions.
 
     >>> stats = hr.statistics([{"x": 1.0}, {"x": 5.0}], "x", workers=0)
     >>> stats["x"].count, float(stats["x"].mean), float(stats["x"].std)

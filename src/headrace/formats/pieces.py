@@ -53,7 +53,7 @@ class Pieces(NamedTuple):
 
     files: Positions
     numbers: Positions
-    """Within its file."""
+    """The number of each piece within its file."""
     starts: Positions
     stops: Positions
     firsts: Positions
@@ -61,7 +61,7 @@ class Pieces(NamedTuple):
 
     @classmethod
     def build(cls, blocks: Iterator[Block]) -> Pieces:
-        """From the bounds of each file's pieces."""
+        """Each element of `blocks` has the bounds of one file's pieces."""
         cuts = [np.asarray(row, np.int64) for block in raising(blocks) for row in block.rows()]
         files = np.repeat(np.arange(len(cuts)), [len(each) - 1 for each in cuts])
         numbers = np.concatenate([np.arange(len(each) - 1) for each in cuts])

@@ -32,7 +32,7 @@ class FileRef:
     __slots__ = ("path",)
 
     path: str
-    """With no credentials. Only a local one is fit to be opened."""
+    """It has no credentials. Only a local one is fit to be opened."""
 
     remote = False
 
@@ -104,7 +104,7 @@ class FileHandle:
         raise NotImplementedError
 
     def read_some(self, offset: int, count: int) -> bytes:
-        """From within the file. It may give less, to fetch no more than it must."""
+        """As `read`, at an offset within the file. It may give less, to save a request."""
         return self.read(offset, count)
 
     def read_into(self, offset: int, buffer: memoryview) -> int:

@@ -51,7 +51,7 @@ class Sniffed(NamedTuple):
 
     compression: str | None = None
     encoding: str | None = None
-    """Of text that is not UTF-8, and has no mark to say so."""
+    """A guess, for text that is not UTF-8 and has no mark to say so."""
 
     columns: int = 0
     doubt: str = ""

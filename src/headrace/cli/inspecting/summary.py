@@ -46,7 +46,7 @@ class Summary:
     steps: dict[str, int] | None = None
     details: dict[str, Any] = dataclasses.field(default_factory=dict)
     fields: list[FieldSummary] = dataclasses.field(default_factory=list)
-    """For episodes, of one step."""
+    """For episodes, these are the fields of one step."""
 
     meta: list[FieldSummary] = dataclasses.field(default_factory=list)
     load: str | None = None

@@ -59,7 +59,7 @@ class FieldSurvey:
             self._seen[path].add(value)
 
     def fields(self) -> list[FieldSummary]:
-        """Without the dicts that were None in some elements."""
+        """It leaves out the dicts that were None in some elements."""
         groups = {path[:at] for path in self._seen for at, char in enumerate(path) if char == "/"}
         return [
             seen.field(path, self._count)

@@ -120,7 +120,7 @@ class ArrayImages(ImageColumn[ArrayRows, ArrayField], _ArrayColumn):
     __slots__ = ()
 
     def encoded(self, step: int) -> bytes:
-        """Without the zeros that pad a row. Neither a JPEG nor a PNG file ends in one."""
+        """The zeros that pad a row are cut off. Neither a JPEG nor a PNG file ends in one."""
         return bytes(self._read(step, 1)[0]).rstrip(b"\0")
 
 

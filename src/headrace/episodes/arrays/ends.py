@@ -110,7 +110,7 @@ def bounds_from(ends: list[Array], length: int, max_steps: int | None) -> Array:
 def refuse_other_ends(
     tree: ArrayTree, arrays: Arrays, bounds: Array, sources: Sequence[str]
 ) -> None:
-    """For a file that has an array which ends episodes elsewhere than `sources` do, at `bounds`."""
+    """Raises if another array ends episodes elsewhere than `sources` do, which is at `bounds`."""
     length, telling = int(bounds[-1]), {}
     for name in map("/".join, arrays):
         if name in sources or not _DOUBTFUL.fullmatch(re.split("[./]", name)[-1]):

@@ -34,12 +34,12 @@ class ArrayField(NamedTuple):
     kind: Kind
     layout: StepLayout
     stored: StepLayout
-    """Of a row of the array."""
+    """The layout of a row as the array holds it, before any decoding."""
 
     rows: int
 
     offsets: int | Array | None = None
-    """In the file, of the first row or of each, if rows are stored just as NumPy holds them."""
+    """The file offset of the first row, or of each, if rows are stored as NumPy holds them."""
 
     band: int = 1
     """How many rows have to be read to give one."""

@@ -313,7 +313,7 @@ def _flat(tree: ArrayTree, sources: Sequence[str], options: Options) -> StepTabl
 
 
 def _path_of_ends(tree: ArrayTree, group: str, name: str) -> str:
-    """From the root. A column may be named by its own path too."""
+    """The array's path from the root. `name` may also be its path as a column."""
     for path in (f"/{name}", f"{group}/{name}"):
         if tree.array(path) is not None:
             return path[1:]

@@ -22,7 +22,7 @@ def groups_down_to(group: str) -> list[str]:
 
 
 def path_of(group: str, names: Names) -> str:
-    """For an entry of `Table.other`."""
+    """The path from the root of a column, or of an entry of `StepTable.other`."""
     return "/".join((group, *names) if names[0] else names)
 
 

@@ -45,7 +45,7 @@ class StepTable(NamedTuple):
     """The first row of each episode, and then the number of rows."""
 
     name: str | None = None
-    """Of its one episode, where the file gives that a name."""
+    """The name of its one episode, if the file gives it one."""
 
     is_flat: bool = False
 
@@ -63,7 +63,7 @@ def length_of(arrays: Arrays, *, by_any_name: bool) -> int | None:
 
 
 def longer_arrays(arrays: Arrays, length: int, *, by_any_name: bool) -> frozenset[Names]:
-    """Those with a row after the last action, if observations are among them."""
+    """The arrays with a row after the last action, if observations are among them."""
     longer = frozenset(
         names
         for names, array in arrays.items()

@@ -24,16 +24,16 @@ class ArrayTree(Protocol):
         """The handle of an array, or None if there is no such array."""
 
     def arrays_under(self, path: str) -> Arrays:
-        """Those of a group and of all groups in it."""
+        """The arrays of a group and of all groups in it."""
 
     def attribute(self, path: str, name: str) -> Any:
-        """Of a group. None if it has no such attribute."""
+        """An attribute of a group, or None if it has no such attribute."""
 
     def read(self, array: Any, start: int, stop: int) -> Array:
         """These rows, as they are stored."""
 
     def describe(self, names: Names, array: Any, *, from_opencv: bool) -> ArrayField:
-        """For an array of at least one axis."""
+        """What an array of at least one axis holds for each step."""
 
 
 def rows_of(array: Any) -> int:

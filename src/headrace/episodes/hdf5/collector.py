@@ -35,7 +35,7 @@ class _Pauses:
                 gc.enable()
 
     def forget(self) -> None:
-        """In a forked child, which has none of the threads that would end their pauses."""
+        """Runs in a forked child, which has none of the threads that would end their pauses."""
         if self._count and self._was_enabled:
             gc.enable()
         self._lock, self._count = threading.Lock(), 0

@@ -21,7 +21,7 @@ from headrace.episodes.hdf5.files import library
 
 
 def describe(names: Names, dataset: Any, *, from_opencv: bool = False) -> ArrayField:
-    """For a low-level dataset of at least one axis."""
+    """`dataset` is a low-level one of h5py, with at least one axis."""
     h5py, dtype = library(), dataset.dtype
     rows, *rest = dataset.shape
     is_text, inner = bool(h5py.check_string_dtype(dtype)), h5py.check_vlen_dtype(dtype)

@@ -51,7 +51,7 @@ class Hdf5Rows(NamedTuple):
         return [FileSpan(*self.file, start, start + size) for start in starts]
 
     def _chunks(self, field: ArrayField) -> list[tuple[int, int]]:
-        """Of a dataset that is this episode's alone. Those of a shared one are kept as bands."""
+        """The byte ranges of a dataset's chunks, unless episodes share it and keep its bands."""
         chunks: list[Any] = []
         if self.length == field.rows:
             with self.file.opened() as opened:

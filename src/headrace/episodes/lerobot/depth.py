@@ -35,7 +35,7 @@ def may_be_depth(field: LeRobotField, info: dict[str, Any]) -> bool:
 
 
 def of_image(field: LeRobotField, data: bytes) -> LeRobotField:
-    """With the narrowest dtype that holds the image `data`."""
+    """The field with the narrowest dtype that holds the image `data`."""
     for dtype in np.uint8, np.uint16, np.float32:
         with contextlib.suppress(DataError):
             channels = decode_image(data, dtype=dtype).shape[2]
@@ -47,7 +47,7 @@ def of_image(field: LeRobotField, data: bytes) -> LeRobotField:
 def of_video(
     field: LeRobotField, info: dict[str, Any], paths: Iterable[FileRef], where: str
 ) -> LeRobotField:
-    """By the first of `paths` that can be read, or else by the declared format."""
+    """The field as the first readable file of `paths` has it, or else as its format is declared."""
     is_deep = str(info.get("video.pix_fmt")).endswith(_DEEP_FORMATS)
     for path in paths:
         with contextlib.suppress(DataError):

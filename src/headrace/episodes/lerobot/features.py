@@ -30,7 +30,7 @@ class LeRobotField(NamedTuple):
     kind: Literal["numbers", "text", "objects", "image", "video"]
     layout: StepLayout
     quantiser: Quantiser | None = None
-    """Of a depth video whose codes stand for distances."""
+    """It is set for a depth video whose codes stand for distances."""
 
 
 class BadValue(DataError):
@@ -102,7 +102,7 @@ def info_of(feature: dict[str, Any]) -> dict[str, Any]:
 
 
 def names_of(feature: dict[str, Any]) -> list[str] | None:
-    """Of a vector's dimensions. Writers give a list, a list in a list, or groups such as motors."""
+    """The names of a vector's dimensions, from a list, a nested list, or groups such as motors."""
     names = feature.get("names")
     if isinstance(names, dict) and all(type(place) is int for place in names.values()):
         names = sorted(names, key=names.__getitem__)

@@ -22,7 +22,7 @@ _PLACES = "data/", "videos/", "meta/", "dataset_from_index", "dataset_to_index"
 
 @tagged("episodes.lerobot.metadata.Place")
 class FilePart(NamedTuple):
-    """Of an episode in a file that it may share: in rows, or for video in seconds."""
+    """An episode's part of a file that it may share. It counts rows, or for video seconds."""
 
     path: FileRef
     start: Any
@@ -36,7 +36,7 @@ class Entry(NamedTuple):
     tasks: tuple[str, ...]
     data: FilePart
     videos: tuple[FilePart, ...]
-    """In the order of the video fields."""
+    """They are in the order of the video fields."""
 
     other: dict[str, Any]
 

@@ -71,10 +71,10 @@ class ParquetRows(NamedTuple):
     start: int
     length: int
     file_length: int
-    """According to the metadata."""
+    """How many rows the file has, according to the metadata."""
 
     template: str | None = None
-    """Of the data files' paths, in version 3, where the metadata may name the wrong one."""
+    """The pattern of the files' paths in version 3, whose metadata may name the wrong file."""
 
     dataset_start: int = 0
     """The place of its first row among those of all files."""
@@ -143,7 +143,7 @@ class ParquetRows(NamedTuple):
         return values
 
     def _checked(self) -> ParquetRows:
-        """Itself, or else the rows that are the episode's own."""
+        """These rows if they belong to the episode, or else the rows that do."""
         try:
             self._check_owner()
         except DataError:

@@ -128,7 +128,7 @@ class LeRobot(RandomAccess):
         self._schema = schema_of(tuple((name,) for name in names + ["task"] * self._adds_task))
 
         self._starts: dict[FileRef, list[Any]] = {}
-        """Of the episodes in each file, in order."""
+        """Where the episodes in each file start, in order."""
         self._stops: dict[FileRef, int] = {}
         self._video_rows: dict[FileRef, int] = {}
         self._video_stops: dict[FileRef, float] = {}

@@ -64,7 +64,7 @@ class Clip(NamedTuple):
     """The `stop` of the last."""
 
     file_rows: int
-    """Of all episodes in the file."""
+    """How many rows all episodes in the file have together."""
 
 
 @tagged("episodes.lerobot.columns.Video")

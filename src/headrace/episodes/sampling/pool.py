@@ -36,7 +36,7 @@ class StepSource(NeedsPrePass, IndexedStage):
     """Gives the steps of its input's episodes. Its pre-pass has their positions, as `firsts`."""
 
     def columns_read(self, number: int, run: Run) -> Iterable[Column]:
-        """Those of an episode that its samples are made from."""
+        """The columns of an episode that its samples are made from."""
         return ()
 
     def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:

@@ -21,7 +21,7 @@ class BloscHeader(NamedTuple):
     flags: int
     item_size: int
     size: int
-    """When decoded."""
+    """The chunk's size once it is decoded."""
 
     block_size: int
     stored_size: int

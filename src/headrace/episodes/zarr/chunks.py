@@ -52,7 +52,7 @@ class Chunks(NamedTuple):
         return range(start // self.band_rows, -(-stop // self.band_rows) if start < stop else 0)
 
     def for_rows(self, start: int, stop: int) -> Chunks:
-        """With only the places that these rows need, so that an episode stays small."""
+        """A copy with only the extents that these rows need, so that an episode stays small."""
         bands = self.bands_of(start, stop)
         return self._replace(places=self.places[bands.start : bands.stop], first_band=bands.start)
 

@@ -43,7 +43,7 @@ class ArrayDecoder:
     def __init__(self, chunks: Chunks) -> None:
         self._chunks = chunks
         self._places: dict[str, Extent] = {}
-        """Of the chunks that zarr has been asked to read."""
+        """The extents of the chunks that zarr has been asked to read."""
 
         with _failing_as("Its metadata cannot be read by zarr", "Write it again."):
             document = json.loads(chunks.document)

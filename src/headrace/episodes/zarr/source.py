@@ -63,7 +63,7 @@ class _ListedStore(NamedTuple):
     store: Store
     arrays: dict[str, Chunks]
     attributes: dict[str, str]
-    """For the group of each table."""
+    """The attributes of each table's group, as JSON."""
 
 
 def _survey(

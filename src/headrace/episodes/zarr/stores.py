@@ -21,10 +21,10 @@ class Extent(NamedTuple):
 
     start: int
     stop: int
-    """Of a zip's member, with its header. In a folder, of the whole file."""
+    """These two bound a zip's member with its header, or in a folder the whole file."""
 
     size: int
-    """As it is stored."""
+    """Its size as it is stored, before any inflating."""
 
     version: int
     """A member's CRC-32, or the version in a file's `Stamp`."""
@@ -43,7 +43,7 @@ class Store(NamedTuple):
     ref: FileRef
 
     stamp: Stamp | None
-    """Of a zip."""
+    """The stamp of a zip. A folder has none."""
 
     def span(self, key: str, place: Extent) -> FileSpan:
         if self.stamp is None:

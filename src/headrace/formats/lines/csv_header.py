@@ -38,7 +38,7 @@ class _Row(NamedTuple):
 
 
 def fields_of(text: str, layout: TextLayout) -> list[str]:
-    """Those of one record, for headers and messages. `csv` has a global limit on their size."""
+    """The fields of one record. Python's `csv` is not used, as it has a global size limit."""
     delimiter, text = re.escape(layout.delimiter), text.rstrip("\r\n")
     if not layout.quoted or '"' not in text:
         return text.split(layout.delimiter)

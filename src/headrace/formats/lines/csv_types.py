@@ -57,7 +57,7 @@ def _matches(cells: Any, pattern: str) -> Any:
 
 
 def _trimmed(cells: Any) -> Any:
-    """With null for a missing value."""
+    """The cells without their padding, and with a null for each missing value."""
     pc = arrow("pyarrow.compute")
     cells = pc.utf8_trim_whitespace(cells)
     return pc.if_else(pc.is_in(pc.utf8_lower(cells), arrow().array(_MISSING)), None, cells)

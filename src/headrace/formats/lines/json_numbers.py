@@ -48,7 +48,7 @@ class JsonField:
         return bool(self.kind or self.children)
 
     def conform_all(self, records: list[dict[str, Any]]) -> None:
-        """By column, which soon shows that most fields are right already."""
+        """It goes by column, which soon shows that most fields are right already."""
         if len(self.children) > _MOST_COLUMNS:
             for record in records:
                 self._conform(record)

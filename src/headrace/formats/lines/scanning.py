@@ -44,7 +44,7 @@ class TextWindow(NamedTuple):
     offset: int
     starts: Positions
     stops: Positions
-    """After the record's line end."""
+    """The offset after each record's line end."""
 
 
 @tagged("formats.lines.scanning.Layout")

@@ -38,7 +38,7 @@ def _distances(quantiser: Quantiser) -> Array:
 
 
 def bits_of(pixel_format: Any) -> int:
-    """For each value of one of PyAV's formats."""
+    """How many bits each value has in one of PyAV's formats."""
     return int(pixel_format.components[0].bits)
 
 

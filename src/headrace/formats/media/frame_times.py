@@ -15,7 +15,7 @@ _PROBES = 32
 
 
 class FrameTimes(NamedTuple):
-    """In seconds on the file's clock. A file may have a million frames, mostly evenly spaced."""
+    """Times in seconds, on the file's clock. It may have a million frames, evenly spaced."""
 
     total: int
     first: float

@@ -100,7 +100,7 @@ def frame_times(path: FileRef) -> FrameTimes:
 
 
 def bits_in(path: FileRef) -> int:
-    """For each value of its pixels."""
+    """How many bits each value of the video's pixels has."""
     with _looked_at((path, path.stamp())) as decoder:
         return bits_of(decoder.frame_at(decoder.start, math.inf).format)
 

@@ -91,7 +91,7 @@ class RecordScanState(NamedTuple):
 
     file: int = 0
     number: int = 0
-    """Within that file."""
+    """The record's number within that file."""
 
     offset: int = 0
     key: int = 0
@@ -181,7 +181,7 @@ class ScanningSplitter:
 
 
 class _Landmarks:
-    """For files that a splitter has been through: the numbers and offsets of some records.
+    """The numbers and offsets of some records, in files that a splitter has been through.
 
     With them, later passes in the same process need not read the file to cut it up.
     """

@@ -36,10 +36,10 @@ class Stretch(NamedTuple):
     start: int
     stop: int
     number: int
-    """Of the first record, within its file."""
+    """The number of the first record within its file."""
     records: int
     key: int
-    """Of the first record."""
+    """The key of the first record."""
 
 
 def sniff(file: FileHandle) -> str | None:
@@ -55,7 +55,7 @@ def checksum(data: bytes) -> bytes:
 
 
 def offsets_in(file: FileHandle) -> Positions:
-    """Of each record, and then of the end. A damaged stretch counts as a record."""
+    """The offset of each record, and then the file's size. A damaged stretch is one record."""
     parts = [np.zeros(1, np.int64)]
     file.read_ahead()
     reader = Reader(file.source, size=file.stamp.size)

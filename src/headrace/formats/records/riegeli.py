@@ -70,7 +70,7 @@ def read_chunks(file: FileHandle) -> ChunkIndex:
 
 
 def _records(stored: bytes, offset: int) -> tuple[Positions, bytes]:
-    """Those of the chunk at the start of `stored`: their sizes, and them end to end."""
+    """The records of the chunk at the start of `stored`: their sizes, and their bytes."""
     marks = range(-offset % _BLOCK, len(stored), _BLOCK)
     data = stored[: marks.start] + b"".join(
         stored[at + _BLOCK_HEADER : at + _BLOCK] for at in marks

@@ -48,7 +48,7 @@ class TfdsField:
         return self._is_optional and record.kind(self.values.key) == _records.ABSENT
 
     def stored_length(self, record: TfdsRecord) -> int | None:
-        """That of the outermost sequence, if this field tells it. It checks the keys' kinds."""
+        """The outermost sequence's length, if this field tells it. It checks the keys' kinds."""
         for key, kind in enumerate(self._kinds, self.values.key):
             found = record.kind(key)
             if found != kind and (found == _records.ABSENT or record.count(key)):
@@ -61,7 +61,7 @@ class TfdsField:
         return record.count(self.values.key) // width if width else None
 
     def check(self, record: TfdsRecord, length: int) -> None:
-        """That the counts of its keys fit an outermost sequence of `length`, or 1 if none."""
+        """Raises unless its counts fit an outermost sequence of `length`, which is 1 for none."""
         total, values = length, self.values
         for key, level in zip(self._row_keys, self.inner_levels, strict=True):
             rows = _row_lengths(record, key)
@@ -231,7 +231,7 @@ class DictDecoder:
         self._latest: tuple[bytes | None, list[int]] = None, []
 
     def lengths(self, record: TfdsRecord) -> list[int]:
-        """Of each group. Without ragged fields, like kinds and counts give a like answer."""
+        """The length of each group. A record with the last one's counts is not checked again."""
         entries = record.entries(self._keys)
         known, lengths = self._latest
         if entries != known or self._is_ragged:

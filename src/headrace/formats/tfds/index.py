@@ -54,10 +54,10 @@ class RecordSurvey(Protocol):
 
 class ShardIndex(NamedTuple):
     offsets: Positions
-    """Of each record, and then of the end. The other arrays are empty without a `RecordSurvey`."""
+    """Where each record starts, and then the end. With no survey, the other arrays are empty."""
     lengths: Positions
     bounds: Positions
-    """Of each record's table in `tables`, and then of the end."""
+    """Where each record's table starts in `tables`, and then the end."""
     tables: Locations
 
 

@@ -34,7 +34,7 @@ class Leaf(NamedTuple):
     group: int
     """How many of `names` lead to the outermost sequence, whose leaves are all equally long."""
     storage: str
-    """Of an item: "none", "bytes" or "zlib" as for a tensor, or an "image" or "audio" file."""
+    """How an item is stored: as a tensor ("none", "bytes", "zlib") or a file ("image", "audio")."""
     dtype: str
     shape: Shape
     optional: bool = False

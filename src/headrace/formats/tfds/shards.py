@@ -94,7 +94,7 @@ class TfdsShard(NamedTuple):
             return file.changed()
 
     def fingerprint(self) -> int:
-        """Of both ends, for copies and archives that keep a file's size and time."""
+        """A checksum of both ends, since copies and archives can keep a file's size and time."""
         if self.remote and self.version:
             return 0
         with self.open() as file:
@@ -104,7 +104,7 @@ class TfdsShard(NamedTuple):
         return _records.crc32c(ends)
 
     def offsets(self) -> Positions:
-        """Of each record, and then of the end. A damaged stretch counts as a record."""
+        """The offset of each record, and then the end. A damaged stretch is one record."""
         with self.open() as file:
             return offsets_in(file)
 
@@ -128,7 +128,7 @@ class TfdsShard(NamedTuple):
                 start = stop
 
     def payload(self, number: int, start: int, stop: int) -> bytes:
-        """Of the record between these offsets, with its checksums verified."""
+        """The payload of the record between these offsets, with its checksums verified."""
         file = self.opened()
         if isinstance(file, OpenFile):
             payload = file.read_payload(start, stop - start)
@@ -204,7 +204,7 @@ class TfdsRecord:
         return self.table[: _ENTRY_WORDS * keys].tobytes()
 
     def span(self, key: int) -> FileSpan:
-        """Of the file, from the first of a key's values to the last."""
+        """The bytes of the file from the first of a key's values to the last."""
         kind, _, first, pieces = self.table[_ENTRY_WORDS * key : _ENTRY_WORDS * (key + 1)].tolist()
         width = 2 if kind == _records.Kind.BYTES.value else 3
         places = self.table[first : first + width * pieces].astype(np.int64)

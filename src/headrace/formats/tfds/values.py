@@ -43,7 +43,7 @@ class LeafValues:
         return self.each(record, item, total)[0]
 
     def fill(self, record: TfdsRecord, items: Positions, out: Array) -> None:
-        """Only if the shape `is_fixed`."""
+        """Reads these items into `out`. It may be called only if the shape `is_fixed`."""
         for i, value in enumerate(self.each(record, items, 0)):
             out[i] = value
 

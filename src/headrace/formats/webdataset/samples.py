@@ -61,7 +61,7 @@ def check_order(file: FileHandle) -> None:
 def samples_between(
     file: FileHandle, start: int, stop: int, *, decode: bool, contents: bool = True
 ) -> Iterator[FoundSample]:
-    """Of a plain shard, between the offsets of samples. Without `contents`, members are empty."""
+    """The samples between two offsets of a plain shard. Without `contents`, members are empty."""
     stream: io.BufferedIOBase
     if stop - start <= _READ_WHOLE_BYTES:
         stream = io.BytesIO(file.read(start, stop - start))

@@ -91,7 +91,7 @@ class _Shards:
             yield from _blocks(enumerate(found, first_key_of(number)), run, file)
 
     def offsets(self, number: int) -> tuple[Stamp, Positions]:
-        """Of each sample, and then the shard's size."""
+        """The shard's stamp; and the offset of each sample, followed by the shard's size."""
         with self.refs[number].open() as file:
             found = samples_between(file, 0, file.stamp.size, decode=False, contents=False)
             offsets = np.array([*(offset for offset, _, _ in found), file.stamp.size], np.int64)

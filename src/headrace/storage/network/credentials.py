@@ -39,6 +39,6 @@ def _secrets_in(value: object) -> Iterator[str]:
 
 
 def without_secrets(text: str) -> str:
-    """With no user, password or query in its URLs. Azure's `container@account` is no secret."""
+    """Removes the user, password and query of each URL. Azure's `container@account` stays."""
     text = _USER.sub(lambda m: m[0] if re.search(r"abfss?://$", text[: m.start()]) else "", text)
     return _QUERY.sub(r"\1", text)

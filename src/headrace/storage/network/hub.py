@@ -49,7 +49,7 @@ class HubStore(RemoteStore):
         return self._stamp_at(key, None)
 
     def _stamp_at(self, key: str, commit: str | None) -> Stamp | None:
-        """From a listing that is at least as new as `commit`. With None, any of this store's."""
+        """Uses a listing that is at least as new as `commit`, or with None any that it has."""
         folder, _, name = key.rpartition("/")
         if key.count("/") < 2 + key.startswith(("datasets/", "spaces/", "buckets/")):
             return None  # a repository

@@ -22,7 +22,7 @@ def status_of(error: BaseException) -> object:
 
 
 def seconds_to_wait(error: BaseException) -> float:
-    """By `Retry-After`, or by the `RateLimit` that Hugging Face sends. Zero if it has neither."""
+    """The pause that `Retry-After` or Hugging Face's `RateLimit` asks for, or else zero."""
     headers = _headers_of(error) or (_headers_of(error.__cause__) if error.__cause__ else {})
     asked = headers.get("retry-after", "").strip()
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", asked):

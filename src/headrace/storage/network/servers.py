@@ -60,7 +60,7 @@ class HttpStore(RemoteStore):
         return self.system.glob(pattern, detail=True, on_error="raise")
 
     def _stamp(self, key: str) -> Stamp:
-        """By GET, since a signed URL is good for one method only."""
+        """It asks with GET and not HEAD, since a signed URL is good for one method only."""
         return _finished(self.system, self._get, key, None, 0, 1)[0]
 
     def _fetch(self, key: str, stamp: Stamp, start: int, stop: int) -> bytes:

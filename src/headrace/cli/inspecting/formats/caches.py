@@ -75,7 +75,7 @@ class _CacheFile(RandomAccess):
             yield block
 
     def _found_enumeration(self, error: BaseException) -> bool:
-        """Only its use tells that a class is one."""
+        """Only a failed read tells that a class is an enumeration. This swaps its stand-in."""
         if not isinstance(error.__cause__, NoEnumeration):
             return False
         self._classes[error.__cause__.number] = Enumeration

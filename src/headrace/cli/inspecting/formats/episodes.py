@@ -49,7 +49,7 @@ def describe_hdf5(found: Found, summary: Summary, *, verify: bool) -> None:
 
 
 def _has_named_episodes(episodes: hr.Indexed[hr.Episode]) -> bool:
-    """Only they can be in a split. In another layout, a group named `mask` holds steps."""
+    """Only named episodes can be in a split. In other layouts, the group `mask` holds steps."""
     with contextlib.suppress(hr.DataError):  # which has been noted already
         return any(isinstance(each.meta.get("episode"), str) for each in episodes[:1])
     return False
