@@ -15,8 +15,6 @@ from typing import Any
 import numpy as np
 import simplejpeg
 
-import headrace as hr
-
 JOINTS = 7
 BLOCKS = {"red": (200, 40, 40), "green": (40, 170, 60), "blue": (50, 70, 210), "white": (240,) * 3}
 _CELLS = 16  # The camera shows the hand on a grid, so that each picture is encoded only once.
@@ -37,6 +35,8 @@ def write_demo(
 
     `steps` is the least and the greatest length of an episode.
     """
+    import headrace as hr  # not at the top, as benchmarks of other libraries import this module
+
     directory = folder / name / "1.0.0"
     directory.mkdir(parents=True)
     parts = np.array_split(np.arange(episodes), min(shards, episodes))

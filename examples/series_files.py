@@ -8,8 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-import headrace as hr
-
 WIDTH = 132
 
 
@@ -25,6 +23,8 @@ def make_series(rows: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
 
 def write_series(folder: Path, features: np.ndarray, labels: np.ndarray, files: int) -> list[str]:
     """Writes the rows, in order, to `files` files in `folder`, and returns their paths."""
+    import headrace as hr  # not at the top, as benchmarks of other libraries import this module
+
     paths = [str(folder / f"part-{i:03}.tfrecord") for i in range(files)]
     parts = zip(paths, np.array_split(features, files), np.array_split(labels, files), strict=True)
     for path, x, y in parts:

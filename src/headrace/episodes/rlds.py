@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,6 @@ from headrace.formats.tfds.schema import Leaf
 from headrace.formats.tfds.shards import TfdsRecord, TfdsShard
 from headrace.formats.tfds.source import SplitNode, checked_features
 from headrace.formats.tfds.values import ImageValues
-from headrace.graph.node import Node
 from headrace.graph.traits import Traits
 from headrace.storage import FileSpan, StorageOptions
 from headrace.support.errors import DataError
@@ -120,9 +118,6 @@ class Rlds(SplitNode):
     def __init__(self, directory: Directory, split: str, form: _Form) -> None:
         super().__init__("rlds", "episode", directory, split, form)
         self._form = form
-
-    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
-        return permute(self)
 
     def element(self, shard: TfdsShard, index: ShardIndex, number: int) -> Episode:
         form, length, offset = self._form, index.lengths.item(number), index.offsets.item(number)

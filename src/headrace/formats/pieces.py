@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from headrace.data.blocks import Block, Failure, Rows, raising
-from headrace.data.keys import Keys, Positions, counted_keys
+from headrace.data.keys import Keys, Positions, counted_keys, source_keys
 from headrace.graph.access import RandomAccess
 from headrace.graph.context.run import Run
 from headrace.graph.interfaces import ReadsFiles
@@ -22,6 +22,7 @@ from headrace.graph.node import Node
 from headrace.graph.prepass import NeedsPrePass, PrePass
 from headrace.graph.state.cursor import START, Cursor
 from headrace.graph.state.remainder import InputSpan, Remainder
+from headrace.operators.calls.calling import call_rows
 from headrace.operators.combining import read_routed
 from headrace.operators.expand import Expand
 from headrace.storage import FileRef, file_sizes
@@ -46,6 +47,20 @@ class EachFile(RandomAccess):
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         for number in positions.tolist():
             yield Rows([self._survey(number)], counted_keys(number, 1))
+
+
+class OneAtATime(RandomAccess):
+    """A source that makes each element on its own, so that any order is as quick as another."""
+
+    def element_at(self, position: int) -> Any:
+        raise NotImplementedError
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        numbers = Rows(positions.tolist(), source_keys(positions))
+        return call_rows(self.name, self.element_at, numbers, run)
+
+    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
+        return permute(self)
 
 
 class Pieces(NamedTuple):

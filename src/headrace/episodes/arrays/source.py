@@ -7,8 +7,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from headrace.data.blocks import Block, Rows, raising
-from headrace.data.keys import Array, Positions, source_keys
+from headrace.data.blocks import Block, raising
+from headrace.data.keys import Array, Positions
 from headrace.episodes.arrays import columns
 from headrace.episodes.arrays.fields import ArrayField
 from headrace.episodes.arrays.layouts import Options
@@ -17,13 +17,10 @@ from headrace.episodes.columns import Column, Joined, Selected
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import Names, schema_of
 from headrace.episodes.meta import LazyMeta
-from headrace.formats.pieces import EachFile
-from headrace.graph.access import RandomAccess
+from headrace.formats.pieces import EachFile, OneAtATime
 from headrace.graph.context.run import Run
-from headrace.graph.node import Node
 from headrace.graph.prepass import NeedsPrePass, PrePass
 from headrace.graph.traits import Traits
-from headrace.operators.calls.calling import call_rows
 from headrace.support.arguments import type_name, whole_number
 
 FileT = TypeVar("FileT")
@@ -83,7 +80,7 @@ class _TableIndex(NamedTuple):
         return cls(tables, np.cumsum([0, *(len(table.bounds) - 1 for _, table in tables)]))
 
 
-class ArrayEpisodes(NeedsPrePass, RandomAccess, Generic[FileT]):
+class ArrayEpisodes(NeedsPrePass, OneAtATime, Generic[FileT]):
     """`survey` gives, for the number of a file, the file and its tables."""
 
     traits = Traits(in_memory=True)
@@ -110,18 +107,14 @@ class ArrayEpisodes(NeedsPrePass, RandomAccess, Generic[FileT]):
     def arguments(self) -> dict[str, Any]:
         return self._arguments
 
-    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
-        return permute(self)
-
     def length(self) -> int:
         return int(self.prepass.result().firsts[-1])
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         self.prepass.result()  # its errors are not those of one element
-        numbers = Rows(positions.tolist(), source_keys(positions))
-        return call_rows(self.name, self._episode, numbers, run)
+        return super().read(positions, run)
 
-    def _episode(self, position: int) -> Episode:
+    def element_at(self, position: int) -> Episode:
         tables, firsts = self.prepass.result()
         which = int(firsts.searchsorted(position, "right")) - 1
         (file, table), number = tables[which], position - firsts.item(which)

@@ -7,15 +7,13 @@ import itertools
 import math
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 
 from headrace.api.dataset import Indexed
-from headrace.data.blocks import Block, Rows
-from headrace.data.keys import Positions, source_keys
 from headrace.episodes.columns import Column
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import schema_of
@@ -28,11 +26,8 @@ from headrace.episodes.lerobot.metadata import Entry, FilePart, Metadata
 from headrace.episodes.lerobot.probing import fields_of
 from headrace.episodes.lerobot.rows import ParquetRows
 from headrace.episodes.lerobot.video import Clip, Matching, Timing, Video
-from headrace.graph.access import RandomAccess
-from headrace.graph.context.run import Run
-from headrace.graph.node import Node
+from headrace.formats.pieces import OneAtATime
 from headrace.graph.traits import Traits
-from headrace.operators.calls.calling import call_rows
 from headrace.storage import FileRef, Stamp, StorageOptions, locate
 from headrace.support.arguments import seconds, type_name
 from headrace.support.errors import DataError
@@ -103,7 +98,7 @@ def _root(given: object, storage_options: StorageOptions) -> FileRef:
     f"{SOURCE} _root _entries _timing _meta _fields _task_table _adds_task _schema _starts _stops "
     "_video_rows _video_stops _template _splits _statistics _is_part",
 )
-class LeRobot(RandomAccess):
+class LeRobot(OneAtATime):
     traits = Traits(in_memory=True)
 
     def __init__(
@@ -148,14 +143,7 @@ class LeRobot(RandomAccess):
         numbers = np.array([entry.number for entry in self._entries], "<i8")
         return {"episodes": zlib.crc32(numbers.tobytes())} if self._is_part else {}
 
-    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
-        return permute(self)
-
-    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
-        numbers = Rows(positions.tolist(), source_keys(positions))
-        return call_rows(self.name, self._episode, numbers, run)
-
-    def _episode(self, position: int) -> Episode:
+    def element_at(self, position: int) -> Episode:
         entry = self._entries[position]
         try:
             rows = self._rows(entry)

@@ -12,14 +12,14 @@ import numpy as np
 
 from headrace.api.dataset import Indexed
 from headrace.data.blocks import Block, Rows
-from headrace.data.keys import Positions, counted_keys, source_keys
+from headrace.data.keys import Positions, counted_keys
+from headrace.formats.pieces import OneAtATime
 from headrace.formats.tfds.directory import INFO, Directory
 from headrace.formats.tfds.fields import Features, features_of
 from headrace.formats.tfds.index import Indexes, RecordSurvey, ShardIndex
 from headrace.formats.tfds.packed import SHARD_TYPES
 from headrace.formats.tfds.shards import Misfit, TfdsShard, located
 from headrace.formats.tfds.splits import Piece, pieces_of
-from headrace.graph.access import RandomAccess
 from headrace.graph.context.run import Run
 from headrace.graph.node import Node
 from headrace.graph.prepass import NeedsPrePass
@@ -65,7 +65,7 @@ def checked_features(directory: Directory, *, decode: bool = True) -> Features:
         raise DataError(f"{directory.folder}: {error} Rename one in features.json.") from None
 
 
-class SplitNode(NeedsPrePass, RandomAccess):
+class SplitNode(NeedsPrePass, OneAtATime):
     """An element for each record of a split."""
 
     def __init__(
@@ -90,16 +90,13 @@ class SplitNode(NeedsPrePass, RandomAccess):
     def length(self) -> int:
         return self._firsts[-1]
 
-    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
-        return call_rows(self.name, self._at, Rows(positions.tolist(), source_keys(positions)), run)
-
     def _place(self, position: int) -> tuple[int, int]:
         """The shard's number, and the record's number in it."""
         piece = bisect.bisect_right(self._firsts, position) - 1
         which, start = self._pieces[piece]
         return which, start + position - self._firsts[piece]
 
-    def _at(self, position: int) -> Any:
+    def element_at(self, position: int) -> Any:
         which, number = self._place(position)
         shard = self._shards[which]
         try:
