@@ -71,19 +71,19 @@ class RecordFiles(ScannedFiles):
         self, pieces: PieceByPiece, title: str, offsets: Callable[[int], tuple[Stamp, Positions]]
     ) -> None:
         super().__init__(pieces.name)
-        self._pieces = pieces
+        self.pieces = pieces
         """The same records as an expansion of the files, whose order can then be changed."""
         each = EachFile(self.name, len(self.file_paths()), offsets)
         self.prepass = PrePass(title, each, RecordIndex.build)
 
     def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
-        return self._pieces.with_pieces_permuted(permute)
+        return self.pieces.with_pieces_permuted(permute)
 
     def arguments(self) -> dict[str, Any]:
-        return self._pieces.arguments()
+        return self.pieces.arguments()
 
     def file_paths(self) -> list[FileRef]:
-        return self._pieces.file_paths()
+        return self.pieces.file_paths()
 
 
 class RecordScanState(NamedTuple):

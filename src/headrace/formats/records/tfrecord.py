@@ -104,9 +104,7 @@ class _FileOpener:
                 yield from self._reader.plain(file, first_key_of(number), run)
 
 
-@tagged(
-    "formats.tfrecord.PlainFiles", f"{SOURCE} _paths _remote _reader pieces=_pieces hidden=prepass"
-)
+@tagged("formats.tfrecord.PlainFiles", f"{SOURCE} _paths _remote _reader pieces hidden=prepass")
 class PlainFiles(RecordFiles):
     def __init__(self, paths: list[FileRef], reader: RecordReader, pieces: PieceByPiece) -> None:
         super().__init__(pieces, "Indexing TFRecord files", partial(_offsets_of, paths))

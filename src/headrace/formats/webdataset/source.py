@@ -109,7 +109,7 @@ class _Shards:
                 raise file.changed()
 
 
-@tagged("formats.webdataset.source._Plain", f"{SOURCE} _shards _pieces hidden=prepass")
+@tagged("formats.webdataset.source._Plain", f"{SOURCE} _shards _pieces=pieces hidden=prepass")
 class _PlainShards(RecordFiles):
     def __init__(self, shards: _Shards, pieces: PieceByPiece) -> None:
         super().__init__(pieces, "Indexing tar shards", shards.offsets)
