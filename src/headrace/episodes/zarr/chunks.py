@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.data.keys import Array
-from headrace.episodes.zarr.stores import MISSING, Extent, Store
+from headrace.episodes.zarr.stores import MISSING, Store, ZarrFile
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 
@@ -39,7 +39,7 @@ class Chunks(NamedTuple):
     """A digest of all of the array, by which a process's caches know it."""
 
     places: Array
-    """A `Extent` for each chunk of each band from `first_band` on."""
+    """A `ZarrFile` for each chunk of each band from `first_band` on."""
 
     first_band: int = 0
     problem: str | None = None
@@ -52,13 +52,13 @@ class Chunks(NamedTuple):
         return range(start // self.band_rows, -(-stop // self.band_rows) if start < stop else 0)
 
     def for_rows(self, start: int, stop: int) -> Chunks:
-        """A copy with only the extents that these rows need, so that an episode stays small."""
+        """A copy with only the places that these rows need, so that an episode stays small."""
         bands = self.bands_of(start, stop)
         return self._replace(places=self.places[bands.start : bands.stop], first_band=bands.start)
 
-    def in_band(self, band: int) -> Iterator[tuple[str, Extent]]:
+    def in_band(self, band: int) -> Iterator[tuple[str, ZarrFile]]:
         """The key within the array, and the place, of each chunk."""
-        places = itertools.starmap(Extent, self.places[band - self.first_band].tolist())
+        places = itertools.starmap(ZarrFile, self.places[band - self.first_band].tolist())
         return zip(self._keys(range(band, band + 1)), places, strict=True)
 
     def _keys(self, bands: range) -> Iterator[str]:
@@ -77,7 +77,11 @@ def _grid(shape: tuple[int, ...], chunk_shape: tuple[int, ...]) -> list[int]:
 
 
 def chunks_of(
-    store: Store, path: str, document: dict[str, Any], files: dict[str, Extent], fill_missing: bool
+    store: Store,
+    path: str,
+    document: dict[str, Any],
+    files: dict[str, ZarrFile],
+    fill_missing: bool,
 ) -> Chunks:
     try:
         shape, chunk_shape, prefix, separator = _geometry(document)

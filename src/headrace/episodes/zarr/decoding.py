@@ -20,7 +20,7 @@ from headrace.episodes.arrays.fields import MAX_BAND_BYTES, OBJECT
 from headrace.episodes.zarr import blosc, codecs
 from headrace.episodes.zarr.adapters import open_array
 from headrace.episodes.zarr.chunks import Chunks
-from headrace.episodes.zarr.stores import MISSING, Extent
+from headrace.episodes.zarr.stores import MISSING, ZarrFile
 from headrace.support.bounded_cache import ENTRY_BYTES, BoundedCache
 from headrace.support.errors import DataError, HeadraceError
 
@@ -42,8 +42,8 @@ class ArrayDecoder:
 
     def __init__(self, chunks: Chunks) -> None:
         self._chunks = chunks
-        self._places: dict[str, Extent] = {}
-        """The extents of the chunks that zarr has been asked to read."""
+        self._places: dict[str, ZarrFile] = {}
+        """The places of the chunks that zarr has been asked to read."""
 
         with _failing_as("Its metadata cannot be read by zarr", "Write it again."):
             document = json.loads(chunks.document)
@@ -107,7 +107,7 @@ class ArrayDecoder:
         with self._decoding(key):
             return self._chunk(key, place)
 
-    def _chunk(self, key: str, place: Extent) -> bytes:
+    def _chunk(self, key: str, place: ZarrFile) -> bytes:
         data = self._chunks.store.read(self._chunks.key_in_store(key), place)
         if self._is_blosc:
             blosc.header_of(data)

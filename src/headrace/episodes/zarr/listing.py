@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headrace.episodes.arrays.tree import listed
-from headrace.episodes.zarr.stores import IN_FOLDER, Extent, Store
+from headrace.episodes.zarr.stores import IN_FOLDER, Store, ZarrFile
 from headrace.storage import (
     FileRef,
     Paths,
@@ -49,7 +49,7 @@ class Location(NamedTuple):
         files = sorted(_files_in(self.ref).items())
         return [FileVersion(f"{self.ref}/{key}", stamp) for key, stamp in files]
 
-    def list(self) -> tuple[Store, dict[str, Extent]]:
+    def list(self) -> tuple[Store, dict[str, ZarrFile]]:
         """The store, and its files by their keys."""
         if not self.is_folder:
             store = Store(self.ref, self.ref.stamp())
@@ -57,7 +57,7 @@ class Location(NamedTuple):
         files = _files_in(self.ref)
         if not files.keys() & set(GROUP_FILES):
             raise DataError("Its server does not list all its files. Serve it as a zip instead.")
-        places = {key: Extent(0, each.size, *each, IN_FOLDER) for key, each in files.items()}
+        places = {key: ZarrFile(0, each.size, *each, IN_FOLDER) for key, each in files.items()}
         return Store(self.ref, None), places
 
 
@@ -152,7 +152,7 @@ def _walk(folder: str, prefix: str) -> Iterator[tuple[str, Stamp]]:
             yield from _walk(entry.path, f"{prefix}{entry.name}/")
 
 
-def _members(ref: FileRef) -> dict[str, Extent]:
+def _members(ref: FileRef) -> dict[str, ZarrFile]:
     """Of members with one name the last counts, as Zarr rewrites one by adding it again."""
     try:
         with ref.open() as file, zipfile.ZipFile(file.seekable()) as archive:
@@ -173,12 +173,12 @@ def _members(ref: FileRef) -> dict[str, Extent]:
                 f"Its member {member.filename!r} is encrypted, or compressed by another method "
                 "than deflate. Unpack the zip, and give the folder."
             )
-        place = Extent(member.header_offset, stop, member.compress_size, member.CRC, method)
+        place = ZarrFile(member.header_offset, stop, member.compress_size, member.CRC, method)
         places[member.filename.removeprefix("./")] = place
     return places
 
 
-def _below_top_folder(places: dict[str, Extent]) -> dict[str, Extent]:
+def _below_top_folder(places: dict[str, ZarrFile]) -> dict[str, ZarrFile]:
     """`zip -r` puts the store's own name before each key, and Zarr's ZipStore does not."""
     marks = (key.rpartition("/") for key in places if key.endswith(GROUP_FILES))
     groups = {folder + slash for folder, slash, name in marks if name in GROUP_FILES}

@@ -16,7 +16,7 @@ IN_FOLDER = -1
 _ZIP_HEADER = struct.Struct("<4s22xHH")
 
 
-class Extent(NamedTuple):
+class ZarrFile(NamedTuple):
     """Where one file of a store is. Its numbers fit a row of an array, as there may be millions."""
 
     start: int
@@ -33,7 +33,7 @@ class Extent(NamedTuple):
     """How a member is compressed, or `IN_FOLDER`."""
 
 
-MISSING = Extent(0, 0, -1, 0, 0)
+MISSING = ZarrFile(0, 0, -1, 0, 0)
 
 
 @tagged("episodes.zarr.stores.Store", reader="zarr_episodes")
@@ -45,12 +45,12 @@ class Store(NamedTuple):
     stamp: Stamp | None
     """The stamp of a zip. A folder has none."""
 
-    def span(self, key: str, place: Extent) -> FileSpan:
+    def span(self, key: str, place: ZarrFile) -> FileSpan:
         if self.stamp is None:
             return FileSpan(self.ref / key, Stamp(place.size, place.version), 0, place.size)
         return FileSpan(self.ref, self.stamp, place.start, place.stop)
 
-    def read(self, key: str, place: Extent) -> bytes:
+    def read(self, key: str, place: ZarrFile) -> bytes:
         span = self.span(key, place)
         stored = _read(span)
         if place.method == IN_FOLDER:
@@ -65,7 +65,7 @@ class Store(NamedTuple):
             raise _damaged(key)
         return data
 
-    def read_part(self, key: str, place: Extent, part: slice) -> bytes:
+    def read_part(self, key: str, place: ZarrFile, part: slice) -> bytes:
         """A zip's checksum is of a whole member, so a part of one goes unchecked."""
         if place.method == zipfile.ZIP_DEFLATED:
             return self.read(key, place)[part]

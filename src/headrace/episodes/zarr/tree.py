@@ -17,7 +17,7 @@ from headrace.episodes.arrays.tree import Arrays
 from headrace.episodes.fields import Names
 from headrace.episodes.zarr.chunks import Chunks, chunks_of
 from headrace.episodes.zarr.decoding import decoder_of
-from headrace.episodes.zarr.stores import Extent, Store
+from headrace.episodes.zarr.stores import Store, ZarrFile
 from headrace.storage import holding
 from headrace.storage.signatures import likely_format
 from headrace.support.errors import DataError
@@ -30,7 +30,7 @@ _MAX_DEPTH = 16
 class ZarrTree:
     """Its arrays are `Chunks`. It does without zarr, which would load any codec that they name."""
 
-    def __init__(self, store: Store, files: dict[str, Extent], fill_missing: bool) -> None:
+    def __init__(self, store: Store, files: dict[str, ZarrFile], fill_missing: bool) -> None:
         self.arrays: dict[str, Chunks] = {}
         self._attributes: dict[str, dict[str, Any]] = {}
         self._members: dict[str, set[str]] = defaultdict(set, {"": set()})
@@ -51,7 +51,7 @@ class ZarrTree:
                 self._members[parent].add(own)
         self._refuse_stray_chunks(files)
 
-    def _refuse_stray_chunks(self, files: dict[str, Extent]) -> None:
+    def _refuse_stray_chunks(self, files: dict[str, ZarrFile]) -> None:
         """An array that has lost its hidden file would otherwise be left out in silence."""
         for found in filter(None, map(_FIRST_CHUNK.fullmatch, files)):
             if not any(path in self.arrays for path in meta.groups_down_to(f"/{found[0]}")):
@@ -116,7 +116,7 @@ class ZarrTree:
         )
 
 
-def _documents(store: Store, files: dict[str, Extent]) -> list[tuple[str, str, dict[str, Any]]]:
+def _documents(store: Store, files: dict[str, ZarrFile]) -> list[tuple[str, str, dict[str, Any]]]:
     """The path that each file of metadata describes, its name, and its contents."""
     keys = sorted(key for key in files if key.endswith(_DOCUMENTS))
     found = []

@@ -90,7 +90,7 @@ class FileSpan(NamedTuple):
     stop: int
 
 
-class _Piece(NamedTuple):
+class _Request(NamedTuple):
     start: int
     stop: int
     coming: Future[bytes]
@@ -125,7 +125,7 @@ class RemoteFile(FileHandle):
         self.stamp = stamp
         self._lock = threading.Lock()
         self._kept: deque[_Fetched] = deque(maxlen=_SPANS_KEPT)
-        self._coming: deque[_Piece] = deque()
+        self._coming: deque[_Request] = deque()
         self._unasked = range(0)
         """What is left of the promised span, after the pieces that are coming."""
         self._pieces = 0
@@ -177,8 +177,8 @@ class RemoteFile(FileHandle):
         """Exactly these bytes, which lie within the file, from the server."""
         return self.ref.store.fetch(self.ref.key, self.stamp, start, stop) if start < stop else b""
 
-    def start_fetching(self, start: int, stop: int) -> _Piece:
-        return _Piece(start, stop, in_background(self.fetch, start, stop))
+    def start_fetching(self, start: int, stop: int) -> _Request:
+        return _Request(start, stop, in_background(self.fetch, start, stop))
 
     def _kept_at(self, offset: int) -> _Fetched | None:
         return next((span for span in self._kept if span.start <= offset < span.stop), None)
@@ -210,7 +210,7 @@ class RemoteFile(FileHandle):
         known = (span.start for span in self._kept if offset < span.start < stop <= span.stop)
         return min(known, default=stop)
 
-    def _piece_at(self, offset: int) -> _Piece | None:
+    def _piece_at(self, offset: int) -> _Request | None:
         coming = self._coming
         if not (coming[0].start if coming else self._unasked.start) <= offset < self._unasked.stop:
             return None
@@ -266,14 +266,14 @@ class _HeldPieces:
         self.clear()
 
     def clear(self) -> None:
-        self._files: dict[tuple[FileRef, Stamp], list[list[_Piece]]] = {}
+        self._files: dict[tuple[FileRef, Stamp], list[list[_Request]]] = {}
         self._lock = threading.RLock()  # a collected generator may let go at any time
 
-    def add(self, version: tuple[FileRef, Stamp], pieces: list[_Piece]) -> None:
+    def add(self, version: tuple[FileRef, Stamp], pieces: list[_Request]) -> None:
         with self._lock:
             self._files[version] = [*self._files.get(version, ()), pieces]
 
-    def remove(self, version: tuple[FileRef, Stamp], pieces: list[_Piece]) -> None:
+    def remove(self, version: tuple[FileRef, Stamp], pieces: list[_Request]) -> None:
         for _, _, fetch in pieces:
             fetch.cancel()
         with self._lock:
@@ -282,7 +282,7 @@ class _HeldPieces:
             else:
                 self._files.pop(version, None)
 
-    def find(self, ref: FileRef, stamp: Stamp, offset: int) -> _Piece | None:
+    def find(self, ref: FileRef, stamp: Stamp, offset: int) -> _Request | None:
         for pieces in self._files.get((ref, stamp), ()):
             piece = pieces[bisect.bisect_right(pieces, offset, key=attrgetter("start")) - 1]
             if piece.start <= offset < piece.stop:
