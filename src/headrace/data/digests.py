@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import os
-import sys
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ SAMPLED_OBJECTS = 32
 
 
 def running_digests(elements: list[Any], before: int) -> Positions:
-    """For each element, one of it and of all before it."""
+    """For each element, a digest of it and of all before it."""
     return _native.running_digests(elements, _plain_data, before)
 
 
@@ -42,7 +42,7 @@ def _plain_data(value: Any) -> Any:
         return array.flat[:SAMPLED_OBJECTS].tolist() if array.dtype.kind in "OV" else array
     if tensors.is_plain(value):
         return tensors.as_array(value)
-    if issubclass(kind, getattr(sys.modules.get("pathlib"), "PurePath", ())):
+    if issubclass(kind, PurePath):
         return os.fspath(value)
     if hasattr(kind, "_plain_data") and kind.__module__.startswith("headrace."):
         return value._plain_data()

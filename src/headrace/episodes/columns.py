@@ -9,21 +9,19 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from headrace import _native
-from headrace.data.keys import Positions
-from headrace.storage import Span
+from headrace.data.keys import Array, Positions
+from headrace.storage import FileSpan
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 
 T = TypeVar("T")
-Array = np.ndarray[Any, Any]
-
 REFERENCE_BYTES = 200
 """What a column that is still in its file counts for."""
 
 
 @tagged("episodes.columns.Layout")
-class Layout(NamedTuple):
-    """Of one step's value. Text and ragged values have the object dtype."""
+class StepLayout(NamedTuple):
+    """The dtype and shape of one step's value. Text and ragged values have the object dtype."""
 
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...]
@@ -41,13 +39,13 @@ class LazyColumn:
     __slots__ = ()
 
     is_media = False
-    """Whether a step is dear enough to decode that `episode[path]` should stay lazy."""
+    """Whether a step is so slow to decode that `episode[path]` should stay lazy."""
 
     def __len__(self) -> int:
         raise NotImplementedError
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> StepLayout:
         """Known without reading, or at least without decoding."""
         raise NotImplementedError
 
@@ -86,7 +84,7 @@ class LazyColumn:
         """What `encoded` gives, if anything: "image", "opencv image" or "sound"."""
         return None
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[FileSpan]:
         """What is worth fetching ahead to read all steps, if the column is in a remote file."""
         return []
 
@@ -98,18 +96,11 @@ class LazyColumn:
 Column = Array | LazyColumn
 
 
-class LazyMeta:
-    """Episode-level fields that are read when first asked for. Small and picklable."""
-
-    __slots__ = ()
-
-    def load(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-
-def layout_of(column: Column) -> Layout:
+def layout_of(column: Column) -> StepLayout:
     return (
-        column.layout if isinstance(column, LazyColumn) else Layout(column.dtype, column.shape[1:])
+        column.layout
+        if isinstance(column, LazyColumn)
+        else StepLayout(column.dtype, column.shape[1:])
     )
 
 
@@ -117,7 +108,7 @@ def is_media(column: Column) -> bool:
     return isinstance(column, LazyColumn) and column.is_media
 
 
-def spans_of(column: Column) -> list[Span]:
+def spans_of(column: Column) -> list[FileSpan]:
     try:
         return column.spans() if isinstance(column, LazyColumn) else []
     except DataError:  # reading raises it again, and knows the step
@@ -206,14 +197,14 @@ class Selected(LazyColumn):
         return is_media(self.base)
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> StepLayout:
         return layout_of(self.base)
 
     @property
     def nbytes(self) -> int:
         return self.base.nbytes + getattr(self._steps, "nbytes", 0)
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[FileSpan]:
         """A short clip of a long column is better read on its own."""
         return spans_of(self.base) if 2 * len(self) >= len(self.base) else []
 
@@ -252,7 +243,7 @@ class Joined(LazyColumn):
 
     __slots__ = ("_layout", "_parts", "_starts")
 
-    def __init__(self, parts: Sequence[Column], layout: Layout) -> None:
+    def __init__(self, parts: Sequence[Column], layout: StepLayout) -> None:
         self._parts: list[Column] = list(map(frozen, parts))
         self._starts = np.array([0, *itertools.accumulate(map(len, parts))])
         self._layout = layout
@@ -268,7 +259,7 @@ class Joined(LazyColumn):
         return any(map(is_media, self._parts))
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> StepLayout:
         return self._layout
 
     @property
@@ -288,7 +279,7 @@ class Joined(LazyColumn):
             joined = stack_steps([value for piece in pieces for value in piece])
         return _native.gather(joined, order.argsort())
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[FileSpan]:
         return [span for part in self._parts for span in spans_of(part)]
 
     def find(self, step: int) -> tuple[Column, int]:

@@ -17,10 +17,12 @@ from headrace.api.dataset import Dataset
 from headrace.api.sources import source
 from headrace.data import trees
 from headrace.data.exact_arrays import has_mask
+from headrace.data.keys import Array
 from headrace.episodes.episode import Episode
 from headrace.episodes.fields import unknown_path
 from headrace.episodes.media import Media
-from headrace.episodes.summaries import Array, Summary
+from headrace.episodes.summaries import RunningSummary
+from headrace.storage.atomic import write_atomically
 from headrace.support.arguments import type_name
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
@@ -41,7 +43,7 @@ _ARRAYS = {"mean": "mean", "std": "std", "min": "min", "max": "max", "quantiles"
 @tagged("episodes.statistics.FieldStatistics", reader="statistics")
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class FieldStatistics:
-    """Of one path, for each of its dimensions.
+    """The statistics of one path, for each of its dimensions.
 
     >>> stats = hr.statistics([{"x": 1.0}, {"x": 5.0}], "x", workers=0)
     >>> stats["x"].count, float(stats["x"].mean), float(stats["x"].std)
@@ -213,12 +215,7 @@ class Statistics(Mapping[str, FieldStatistics]):
             for name, field in self._fields.items()
         }
         text = json.dumps({"format": FORMAT, "version": FORMAT_VERSION, "fields": fields})
-        draft = Path(f"{os.fspath(path)}.{os.urandom(4).hex()}.partial")
-        try:
-            draft.write_text(text)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_atomically(Path(path), text.encode())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Statistics:
@@ -275,7 +272,7 @@ def statistics(
     data = source([dataset] if isinstance(dataset, Episode) else dataset)
     if data._node.output.endless:
         raise ValueError("statistics expected data with an end. Compute them before repeat().")
-    summaries: dict[str, Summary] = {}
+    summaries: dict[str, RunningSummary] = {}
     with data.map(functools.partial(_observations, wanted)).prefetch(workers=workers) as loader:
         for number, observations in enumerate(loader):
             if observations and summaries and observations.keys() != summaries.keys():
@@ -284,7 +281,9 @@ def statistics(
                     f"{number} has {', '.join(observations)}. Name those that all have."
                 )
             for path, rows in observations.items():
-                summary = summaries.get(path) or summaries.setdefault(path, Summary(rows.shape[1:]))
+                summary = summaries.get(path) or summaries.setdefault(
+                    path, RunningSummary(rows.shape[1:])
+                )
                 if rows.shape[1:] != summary.shape:
                     raise DataError(
                         f"Expected one shape in {path!r}, but got {summary.shape} and, in element "
@@ -330,7 +329,7 @@ def _observations(paths: list[str], element: Any) -> dict[str, Array]:
     return found
 
 
-def _finished(summary: Summary) -> FieldStatistics:
+def _finished(summary: RunningSummary) -> FieldStatistics:
     std, table, rank_error = summary.finish()
     return FieldStatistics(
         count=summary.count,

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from headrace.episodes.columns import Column, Joined, Layout, LazyMeta, layout_of
+from headrace.episodes.columns import Column, Joined, StepLayout, layout_of
 from headrace.episodes.episode import SEGMENT, SEGMENT_STEP, Episode, assembled
 from headrace.episodes.fields import schema_of
+from headrace.episodes.meta import LazyMeta, Meta, loaded
 from headrace.support.arguments import type_name
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
@@ -87,17 +88,17 @@ def _joined(path: str, parts: list[tuple[int, Episode]]) -> Column:
                 f"stitch expected {path!r} to be alike in all, but it is {layout} in input "
                 f"{parts[0][0]} and {other} in input {number}. Convert it with replace first."
             )
-        layout = Layout(layout.dtype, tuple(a if a == b else None for a, b in sizes))
+        layout = StepLayout(layout.dtype, tuple(a if a == b else None for a, b in sizes))
     return Joined(columns, layout) if len(columns) > 1 else columns[0]
 
 
 @tagged("episodes.stitching._StitchedMeta")
 class _StitchedMeta(LazyMeta):
-    def __init__(self, parts: list[dict[str, Any] | LazyMeta]) -> None:
+    def __init__(self, parts: list[Meta]) -> None:
         self._parts = parts
 
     def load(self) -> dict[str, Any]:
-        metas = [part.load() if isinstance(part, LazyMeta) else dict(part) for part in self._parts]
+        metas = list(map(loaded, self._parts))
         meta = {**metas[0], "segments": metas}
         if any(np.any(each.get("fps", meta.get("fps")) != meta.get("fps")) for each in metas):
             meta.pop("fps", None)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
-Array = np.ndarray[Any, Any]
+from headrace.data.keys import Array
 
 QUANTILE_POINTS = 1001
 
@@ -15,7 +14,7 @@ _VALUES_PER_LEVEL = 4_000_000
 _FEWEST_ROWS, _MOST_ROWS = 4096, 131_072
 
 
-class Summary:
+class RunningSummary:
     """Sorted runs of rows are halved as they fill, each row then standing for twice as many.
 
     Halving a run whose rows weigh `w` moves any rank by at most `w`, which gives the error bound.

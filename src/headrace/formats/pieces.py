@@ -1,4 +1,10 @@
-"""Files as pieces that can be read apart from each other: row groups, or ranges of a file."""
+"""Files as pieces that can be read apart from each other: row groups, or ranges of a file.
+
+A reader's node extends one of two classes. `CountedFiles` is for formats that store how many rows
+each piece has, and needs only `read_piece`. `ScannedFiles` is for formats whose records have to be
+found by reading, which random access does once, in a pre-pass. For `shuffle(buffer=)`, both turn
+into a `PieceByPiece`, whose pieces can come in any order.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +14,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from headrace.data.blocks import Block, Failure, Rows, raising
-from headrace.data.keys import Keys, Positions, counted_keys
+from headrace.data.keys import Keys, Positions, counted_keys, source_keys
 from headrace.graph.access import RandomAccess
 from headrace.graph.context.run import Run
 from headrace.graph.interfaces import ReadsFiles
@@ -16,11 +22,14 @@ from headrace.graph.node import Node
 from headrace.graph.prepass import NeedsPrePass, PrePass
 from headrace.graph.state.cursor import START, Cursor
 from headrace.graph.state.remainder import InputSpan, Remainder
+from headrace.operators.calls.calling import call_rows
 from headrace.operators.combining import read_routed
 from headrace.operators.expand import Expand
 from headrace.storage import FileRef, file_sizes
 from headrace.support.errors import DataError
 from headrace.support.tags import NODE, SOURCE, STAGE, tagged
+
+_ROWS_PER_READ = 1 << 20
 
 
 @tagged("formats.pieces.EachFile", f"{SOURCE} _count _survey")
@@ -40,12 +49,26 @@ class EachFile(RandomAccess):
             yield Rows([self._survey(number)], counted_keys(number, 1))
 
 
+class OneAtATime(RandomAccess):
+    """A source that makes each element on its own, so that any order is as quick as another."""
+
+    def element_at(self, position: int) -> Any:
+        raise NotImplementedError
+
+    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        numbers = Rows(positions.tolist(), source_keys(positions))
+        return call_rows(self.name, self.element_at, numbers, run)
+
+    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
+        return permute(self)
+
+
 class Pieces(NamedTuple):
     """An entry for each piece of all files. Its bounds count rows or bytes within its file."""
 
     files: Positions
     numbers: Positions
-    """Within its file."""
+    """The number of each piece within its file."""
     starts: Positions
     stops: Positions
     firsts: Positions
@@ -53,7 +76,7 @@ class Pieces(NamedTuple):
 
     @classmethod
     def build(cls, blocks: Iterator[Block]) -> Pieces:
-        """From the bounds of each file's pieces."""
+        """Each element of `blocks` has the bounds of one file's pieces."""
         cuts = [np.asarray(row, np.int64) for block in raising(blocks) for row in block.rows()]
         files = np.repeat(np.arange(len(cuts)), [len(each) - 1 for each in cuts])
         numbers = np.concatenate([np.arange(len(each) - 1) for each in cuts])
@@ -92,7 +115,7 @@ class FileSource(ReadsFiles):
 
 
 class IndexedFiles(FileSource, NeedsPrePass, RandomAccess):
-    """Files whose pre-pass counts their records. Its result has `firsts`, which end in the total."""
+    """Files whose pre-pass counts their records. Its result's `firsts` end in the total."""
 
     def length(self) -> int:
         return int(self.prepass.result().firsts.item(-1))
@@ -163,8 +186,8 @@ class CountedFiles(IndexedFiles):
     def _whole_piece(self, piece: int, run: Run) -> Iterator[Block]:
         firsts = self.prepass.result().firsts
         count = firsts.item(piece + 1) - firsts.item(piece)
-        for start in range(0, count, 1 << 20):
-            rows = np.arange(start, min(count, start + (1 << 20)))
+        for start in range(0, count, _ROWS_PER_READ):
+            rows = np.arange(start, min(count, start + _ROWS_PER_READ))
             yield from self.read_piece(piece, rows, run, scattered=False)
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:

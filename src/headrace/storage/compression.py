@@ -14,7 +14,8 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from headrace.storage.refs import Handle
+from headrace.storage.network.stores import for_each
+from headrace.storage.refs import FileHandle, FileRef
 from headrace.storage.signatures import likely_format
 from headrace.support.errors import DataError
 from headrace.support.extras import require
@@ -47,7 +48,17 @@ def compression_of(head: bytes) -> str | None:
     return "ZLIB" if len(head) > 2 and not likely_format(head) else None
 
 
-def contents(file: Handle) -> io.BufferedReader:
+def are_compressed(refs: list[FileRef], sniff: Callable[[FileHandle], object]) -> list[bool]:
+    """Asks `sniff` of each file, since a format's own header may look like a signature."""
+
+    def ask(ref: FileRef) -> bool:
+        with ref.open() as file:
+            return bool(sniff(file))
+
+    return for_each(ask, refs)
+
+
+def contents(file: FileHandle) -> io.BufferedReader:
     """All of a file in order, decompressed if need be. A fault is raised after what precedes it."""
     compression = compression_of(file.head())
     if compression is None:
@@ -57,7 +68,7 @@ def contents(file: Handle) -> io.BufferedReader:
 
 
 class _Inflated(io.RawIOBase):
-    def __init__(self, file: Handle, compression: str) -> None:
+    def __init__(self, file: FileHandle, compression: str) -> None:
         self._file = file
         self._inflater = Inflater(file.read, compression)
 
@@ -172,6 +183,7 @@ class Inflater:
 def _decompressor(compression: str) -> Any:
     if compression in _WINDOW_BITS:
         return zlib.decompressobj(_WINDOW_BITS[compression])
+    # Python can be built without these two modules, and only their own files should then fail.
     if compression == "BZIP2":
         import bz2
 

@@ -10,19 +10,19 @@ from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any, TypeAlias
 
-from headrace.storage.hub import HubStore
 from headrace.storage.local import LocalRef, is_folder
-from headrace.storage.refs import FileRef, Stamp
-from headrace.storage.remote import RemoteRef
-from headrace.storage.servers import HttpStore, S3Store
-from headrace.storage.stores import (
+from headrace.storage.network.credentials import without_secrets
+from headrace.storage.network.hub import HubStore
+from headrace.storage.network.remote import RemoteRef
+from headrace.storage.network.servers import HttpStore, S3Store
+from headrace.storage.network.stores import (
     REQUESTS_AT_ONCE,
+    RemoteStore,
     StorageOptions,
-    Store,
     for_each,
     in_background,
-    without_secrets,
 )
+from headrace.storage.refs import FileRef, Stamp
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -31,20 +31,30 @@ _FLATTENED_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|hf|https?):/")
 _STORES = {"http": HttpStore, "https": HttpStore, "s3": S3Store, "s3a": S3Store, "hf": HubStore}
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
-_NAMES_SHOWN = 6
+_NAMES_SHOWN, _MOST_LISTED = 6, 10_000
+
+
+def is_list(paths: Paths) -> bool:
+    return isinstance(paths, Iterable) and not isinstance(paths, str | bytes | os.PathLike)
+
+
+def as_list(paths: Any) -> list[Any]:
+    """A set is sorted, as its own order differs from process to process."""
+    if isinstance(paths, set | frozenset):
+        return sorted(paths, key=str)
+    return list(paths) if is_list(paths) else [paths]
 
 
 def resolve(paths: Paths, storage_options: StorageOptions = None) -> list[FileRef]:
     """The files that match: each pattern's sorted, the patterns in the order given."""
-    is_many = isinstance(paths, Iterable) and not isinstance(paths, str | bytes | os.PathLike)
-    patterns: list[object] = list(paths) if is_many else [paths]  # type: ignore[arg-type]
+    patterns = as_list(paths)
     if not patterns:
         raise ValueError(
             "The list of paths is empty. Give at least one file, or a pattern such as 'data/*'."
         )
     texts, options = list(map(_as_text, patterns)), _checked_options(storage_options)
-    if isinstance(paths, set | frozenset):  # their order differs from process to process
-        texts.sort()
+    if isinstance(paths, set | frozenset):
+        texts.sort()  # once more, now that ~ is expanded
     urls = [text for text in texts if _URL.match(text)]
     remote = dict(zip(urls, _remote_matches(urls, options), strict=True))
     return [ref for text in texts for ref in remote.get(text) or map(LocalRef, _matches(text))]
@@ -83,16 +93,16 @@ def _as_text(pattern: object) -> str:
     return os.path.expanduser(text)  # noqa: PTH111 (Path's raises for a name such as "~old")
 
 
-def _store_for(url: str, options: dict[str, Any]) -> Store:
+def _store_for(url: str, options: dict[str, Any]) -> RemoteStore:
     protocol = "" if "::" in url else url.partition("://")[0]
-    return _STORES.get(protocol, Store)(url, options)
+    return _STORES.get(protocol, RemoteStore)(url, options)
 
 
 def _remote_matches(urls: list[str], options: dict[str, Any]) -> list[list[FileRef]]:
     """Names are asked after many at a time, and a vast range ends at its first missing file."""
     found: list[dict[FileRef, None]] = [{} for _ in urls]
     members = ((i, member) for i, url in enumerate(urls) for member in _expand_braces(url))
-    stores: dict[str, Store] = {}
+    stores: dict[str, RemoteStore] = {}
     while some := list(islice(members, 4 * REQUESTS_AT_ONCE)):
         places = [_place_of(member, options, stores) for _, member in some]
         asked = [in_background(_files_at, *place) for place in places]
@@ -116,7 +126,9 @@ def stamp_all(refs: Sequence[FileRef]) -> list[Stamp | None]:
     return for_each(lambda ref: ref.find(), refs)
 
 
-def _place_of(url: str, options: dict[str, Any], stores: dict[str, Store]) -> tuple[Store, str]:
+def _place_of(
+    url: str, options: dict[str, Any], stores: dict[str, RemoteStore]
+) -> tuple[RemoteStore, str]:
     """The files of one folder share a store, and so its options travel once."""
     folder, _, name = url.rpartition("/")
     if "::" in url or "?" in url or not name or folder.endswith("/"):
@@ -136,7 +148,7 @@ def _is_numbered(pattern: str) -> bool:
     return any(first for first, _, _ in _BRACES.findall(pattern))
 
 
-def _files_at(store: Store, key: str) -> list[RemoteRef]:
+def _files_at(store: RemoteStore, key: str) -> list[RemoteRef]:
     if "*" not in key.partition("?")[0] and (stamp := store.stamp(key)):
         return [RemoteRef(store, key, stamp)]
     if not _has_wildcard(key):
@@ -149,7 +161,7 @@ def _files_at(store: Store, key: str) -> list[RemoteRef]:
     ]
 
 
-def _no_remote_match(pattern: str, member: str, store: Store, key: str) -> OSError:
+def _no_remote_match(pattern: str, member: str, store: RemoteStore, key: str) -> OSError:
     shown, whole = without_secrets(member), without_secrets(pattern)
     is_web = isinstance(store, HttpStore)
     if not is_web and not _has_wildcard(key) and store.entries(key):
@@ -224,7 +236,7 @@ def _checked(path: Path) -> str:
 def _contents(folder: Path) -> str:
     try:
         with os.scandir(folder) as entries:
-            names = [entry.name + "/" * is_folder(entry) for entry in islice(entries, 10_000)]
+            names = [entry.name + "/" * is_folder(entry) for entry in islice(entries, _MOST_LISTED)]
     except OSError as error:
         return f"{folder} cannot be listed: {error.strerror}."
     return _holds(folder, names) if names else f"The folder {folder} is empty."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import io
 import zlib
 from collections.abc import Iterable, Sequence
@@ -31,7 +32,7 @@ class FileRef:
     __slots__ = ("path",)
 
     path: str
-    """With no credentials. Only a local one is fit to be opened."""
+    """It has no credentials. Only a local one is fit to be opened."""
 
     remote = False
 
@@ -70,11 +71,11 @@ class FileRef:
         """For each name in this folder, whether that is a folder. Empty if it cannot be listed."""
         raise NotImplementedError
 
-    def open(self, stamp: Stamp | None = None) -> Handle:
+    def open(self, stamp: Stamp | None = None) -> FileHandle:
         raise NotImplementedError
 
 
-class Handle:
+class FileHandle:
     """One version of a file, open for reading at any offset. Threads may share it."""
 
     __slots__ = ("path", "ref", "stamp")
@@ -103,7 +104,7 @@ class Handle:
         raise NotImplementedError
 
     def read_some(self, offset: int, count: int) -> bytes:
-        """From within the file. It may give less, to fetch no more than it must."""
+        """As `read`, at an offset within the file. It may give less, to save a request."""
         return self.read(offset, count)
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
@@ -144,7 +145,7 @@ class Handle:
 
 
 class _Positioned(io.RawIOBase):
-    def __init__(self, file: Handle, start: int, stop: int) -> None:
+    def __init__(self, file: FileHandle, start: int, stop: int) -> None:
         self._file = file
         self._position = start
         self._stop = stop
@@ -161,7 +162,7 @@ class _Positioned(io.RawIOBase):
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         position = offset + (0, self._position, self._stop)[whence]
         if position < 0:
-            raise OSError(22, "Invalid argument")
+            raise OSError(errno.EINVAL, "Invalid argument")
         self._position = position
         return position
 

@@ -2,52 +2,35 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
 
-from headrace.data.keys import Positions
-from headrace.episodes.arrays.fields import Field
-from headrace.episodes.columns import Array, Layout, LazyColumn, frozen
-from headrace.episodes.file_columns import FilledColumn, KeptColumn, each_step_once
-from headrace.formats.media.images import decode_image
-from headrace.formats.media.opencv_images import decode_as_opencv
-from headrace.storage import Span
+from headrace.data.keys import Array, Positions
+from headrace.episodes.arrays.fields import ArrayField
+from headrace.episodes.columns import LazyColumn, frozen
+from headrace.episodes.file_columns import (
+    KEPT_BYTES,
+    EpisodeRows,
+    FileColumn,
+    ImageColumn,
+    KeptColumn,
+    array_bytes,
+)
+from headrace.storage import FileSpan
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 
 _LARGE_COLUMN_BYTES = 1_000_000
 
-
-def _weight(array: Array) -> int:
-    items = array.flat if array.dtype == object else ()
-    sizes = (getattr(each, "nbytes", None) or sys.getsizeof(each) for each in items)
-    return 500 + array.nbytes + sum(100 + size for size in sizes)
+decoded_chunks: BoundedCache[Array] = BoundedCache(KEPT_BYTES, array_bytes)
 
 
-# For each process.
-_columns: BoundedCache[Array] = BoundedCache(256_000_000, _weight)
-decoded_chunks: BoundedCache[Array] = BoundedCache(256_000_000, _weight)
-
-
-class Rows(Protocol):
-    """Where an episode's rows are. It is small, hashable and picklable."""
-
-    @property
-    def length(self) -> int: ...
-
-    def __hash__(self) -> int: ...
-
-    def read(self, field: Field, step: int, out: Array) -> None:
+class ArrayRows(EpisodeRows, Protocol):
+    def read(self, field: ArrayField, step: int, out: Array) -> None:
         """Fills `out` with consecutive rows as they are stored, or raises a `DataError`."""
-
-    def spans(self, field: Field) -> list[Span]:
-        """As `LazyColumn.spans`."""
-
-    def error(self, problem: object, field: str, step: int | None) -> DataError: ...
 
 
 def read_bands(
@@ -71,25 +54,11 @@ def _runs(steps: Positions) -> Iterator[tuple[int, int, int]]:
             place = end
 
 
-class _Column(FilledColumn):
-    __slots__ = ("_field", "_rows")
+class _ArrayColumn(FileColumn[ArrayRows, ArrayField]):
+    __slots__ = ()
 
-    def __init__(self, rows: Rows, field: Field) -> None:
-        self._rows = rows
-        self._field = field
-
-    def __len__(self) -> int:
-        return self._rows.length
-
-    @property
-    def layout(self) -> Layout:
-        return self._field.layout
-
-    def spans(self) -> list[Span]:
-        return [] if self._field.problem else self._rows.spans(self._field)
-
-    def _error(self, problem: object, step: int | None = None) -> DataError:
-        return self._rows.error(problem, "/".join(self._field.names), step)
+    def spans(self) -> list[FileSpan]:
+        return [] if self._field.problem else super().spans()
 
     def _read(self, step: int, count: int, out: Array | None = None) -> Array:
         """Consecutive steps as they are stored."""
@@ -107,17 +76,11 @@ class _Column(FilledColumn):
 
 
 @tagged("episodes.hdf5.columns.Values")
-class Values(KeptColumn, _Column):
+class ArrayValues(KeptColumn[ArrayRows, ArrayField], _ArrayColumn):
     __slots__ = ()
 
-    def whole(self) -> Array:
-        key = self._rows, self._field.names
-        array = _columns.find(key)
-        return _columns.put(key, frozen(self._load())) if array is None else array
-
-    def spans(self) -> list[Span]:
-        is_kept = _columns.find((self._rows, self._field.names)) is not None
-        return [] if is_kept else super().spans()
+    def _key(self) -> tuple[Any, ...]:
+        return self._rows, self._field.names
 
     def _load(self) -> Array:
         stored = self._read(0, len(self))
@@ -137,7 +100,7 @@ class Values(KeptColumn, _Column):
 
 
 @tagged("episodes.hdf5.columns.LargeValues")
-class LargeValues(_Column):
+class LargeArrayValues(_ArrayColumn):
     __slots__ = ()
 
     def take_into(self, steps: Positions, out: Array) -> None:
@@ -146,42 +109,25 @@ class LargeValues(_Column):
 
 
 @tagged("episodes.hdf5.columns.Frames")
-class Frames(LargeValues):
+class ArrayFrames(LargeArrayValues):
     __slots__ = ()
 
     is_media = True
 
 
 @tagged("episodes.hdf5.columns.Images")
-class Images(_Column):
+class ArrayImages(ImageColumn[ArrayRows, ArrayField], _ArrayColumn):
     __slots__ = ()
 
-    is_media = True
-
-    @property
-    def encoding(self) -> str:
-        return self._field.kind
-
     def encoded(self, step: int) -> bytes:
-        """Without the zeros that pad a row. Neither a JPEG nor a PNG file ends in one."""
+        """The zeros that pad a row are cut off. Neither a JPEG nor a PNG file ends in one."""
         return bytes(self._read(step, 1)[0]).rstrip(b"\0")
 
-    def take_into(self, steps: Positions, out: Array) -> None:
-        for place, step in each_step_once(steps, out):
-            data = self.encoded(step)
-            try:
-                if self._field.kind == "opencv image":
-                    decode_as_opencv(data, out[place])
-                else:
-                    decode_image(data, dtype=out.dtype, out=out[place])
-            except DataError as error:
-                raise self._error(error, step) from error
 
-
-def column(rows: Rows, field: Field) -> LazyColumn:
+def column(rows: ArrayRows, field: ArrayField) -> LazyColumn:
     if field.kind in ("image", "opencv image"):
-        return Images(rows, field)
+        return ArrayImages(rows, field)
     if field.kind == "frames":
-        return Frames(rows, field)
+        return ArrayFrames(rows, field)
     is_large = rows.length * field.row_bytes > _LARGE_COLUMN_BYTES
-    return (LargeValues if is_large and field.kind == "numbers" else Values)(rows, field)
+    return (LargeArrayValues if is_large and field.kind == "numbers" else ArrayValues)(rows, field)

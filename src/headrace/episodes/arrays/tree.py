@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Protocol
 
-from headrace.episodes.arrays.fields import Field
-from headrace.episodes.columns import Array
+from headrace.data.keys import Array
+from headrace.episodes.arrays.fields import ArrayField
 from headrace.episodes.fields import Names
 
 _NAMES_SHOWN = 12
@@ -14,7 +14,7 @@ Arrays = dict[Names, Any]
 """A format's own handles of arrays, by their names within a group. Each has a `shape`."""
 
 
-class Tree(Protocol):
+class ArrayTree(Protocol):
     """Paths start with "/", but for that of the root, which is empty."""
 
     def names_in(self, path: str) -> list[str] | None:
@@ -24,16 +24,16 @@ class Tree(Protocol):
         """The handle of an array, or None if there is no such array."""
 
     def arrays_under(self, path: str) -> Arrays:
-        """Those of a group and of all groups in it."""
+        """The arrays of a group and of all groups in it."""
 
     def attribute(self, path: str, name: str) -> Any:
-        """Of a group. None if it has no such attribute."""
+        """An attribute of a group, or None if it has no such attribute."""
 
     def read(self, array: Any, start: int, stop: int) -> Array:
         """These rows, as they are stored."""
 
-    def describe(self, names: Names, array: Any, *, from_opencv: bool) -> Field:
-        """For an array of at least one axis."""
+    def describe(self, names: Names, array: Any, *, from_opencv: bool) -> ArrayField:
+        """What an array of at least one axis holds for each step."""
 
 
 def rows_of(array: Any) -> int:

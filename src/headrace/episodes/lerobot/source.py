@@ -7,32 +7,27 @@ import itertools
 import math
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 
 from headrace.api.dataset import Indexed
-from headrace.data.blocks import Block, Rows
-from headrace.data.keys import Positions, source_keys
 from headrace.episodes.columns import Column
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import schema_of
+from headrace.episodes.file_columns import error_in
 from headrace.episodes.lerobot import columns, depth, files
 from headrace.episodes.lerobot.choosing import chosen, splits_of
-from headrace.episodes.lerobot.features import Field, info_of, names_of
-from headrace.episodes.lerobot.meta import Meta, find_statistics
-from headrace.episodes.lerobot.metadata import Entry, Metadata, Place
+from headrace.episodes.lerobot.episode_meta import LeRobotMeta, find_statistics
+from headrace.episodes.lerobot.features import LeRobotField, info_of, names_of
+from headrace.episodes.lerobot.metadata import Entry, FilePart, Metadata
 from headrace.episodes.lerobot.probing import fields_of
-from headrace.episodes.lerobot.rows import Rows as StoredRows
-from headrace.episodes.lerobot.rows import located
+from headrace.episodes.lerobot.rows import ParquetRows
 from headrace.episodes.lerobot.video import Clip, Matching, Timing, Video
-from headrace.graph.access import RandomAccess
-from headrace.graph.context.run import Run
-from headrace.graph.node import Node
+from headrace.formats.pieces import OneAtATime
 from headrace.graph.traits import Traits
-from headrace.operators.calls.calling import call_rows
 from headrace.storage import FileRef, Stamp, StorageOptions, locate
 from headrace.support.arguments import seconds, type_name
 from headrace.support.errors import DataError
@@ -103,7 +98,7 @@ def _root(given: object, storage_options: StorageOptions) -> FileRef:
     f"{SOURCE} _root _entries _timing _meta _fields _task_table _adds_task _schema _starts _stops "
     "_video_rows _video_stops _template _splits _statistics _is_part",
 )
-class LeRobot(RandomAccess):
+class LeRobot(OneAtATime):
     traits = Traits(in_memory=True)
 
     def __init__(
@@ -128,7 +123,7 @@ class LeRobot(RandomAccess):
         self._schema = schema_of(tuple((name,) for name in names + ["task"] * self._adds_task))
 
         self._starts: dict[FileRef, list[Any]] = {}
-        """Of the episodes in each file, in order."""
+        """Where the episodes in each file start, in order."""
         self._stops: dict[FileRef, int] = {}
         self._video_rows: dict[FileRef, int] = {}
         self._video_stops: dict[FileRef, float] = {}
@@ -148,19 +143,12 @@ class LeRobot(RandomAccess):
         numbers = np.array([entry.number for entry in self._entries], "<i8")
         return {"episodes": zlib.crc32(numbers.tobytes())} if self._is_part else {}
 
-    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
-        return permute(self)
-
-    def read(self, positions: Positions, run: Run) -> Iterator[Block]:
-        numbers = Rows(positions.tolist(), source_keys(positions))
-        return call_rows(self.name, self._episode, numbers, run)
-
-    def _episode(self, position: int) -> Episode:
+    def element_at(self, position: int) -> Episode:
         entry = self._entries[position]
         try:
             rows = self._rows(entry)
         except DataError as error:
-            raise located(self._root, entry.number, error) from error.__cause__
+            raise error_in(self._root, error, entry.number) from error.__cause__
         videos = iter(entry.videos)
         made: list[Column] = []
         for field in self._fields:
@@ -175,10 +163,10 @@ class LeRobot(RandomAccess):
         meta = {"episode_index": entry.number, "tasks": list(entry.tasks), **self._meta}
         if splits := [name for name, numbers in self._splits.items() if entry.number in numbers]:
             meta["splits"] = splits
-        lazy_meta = Meta(meta | entry.other, self._statistics)
+        lazy_meta = LeRobotMeta(meta | entry.other, self._statistics)
         return assembled(self._schema, made, entry.length, lazy_meta)
 
-    def _clip(self, place: Place) -> Clip:
+    def _clip(self, place: FilePart) -> Clip:
         path, start, stop = place
         starts = self._starts[path]
         following = bisect.bisect_right(starts, max(start, stop - 0.5 / self._timing.fps))
@@ -186,11 +174,13 @@ class LeRobot(RandomAccess):
         of_the_file = starts[0], self._video_stops[path], self._video_rows[path]
         return Clip(path, start, stop, limit, *of_the_file)
 
-    def _rows(self, entry: Entry) -> StoredRows:
+    def _rows(self, entry: Entry) -> ParquetRows:
         path, start, _ = entry.data
         first = self._starts[path][0]  # version 3 counts rows over the dataset, not the file
         span = start - first, entry.length, self._stops[path] - first
-        rows = StoredRows(self._root, entry.number, path, Stamp(0, 0), *span, self._template, start)
+        rows = ParquetRows(
+            self._root, entry.number, path, Stamp(0, 0), *span, self._template, start
+        )
         if not entry.length and (self._template or not path.find()):
             return rows
         try:
@@ -204,7 +194,7 @@ class LeRobot(RandomAccess):
         return rows
 
 
-def _shared_meta(metadata: Metadata, fields: list[Field]) -> dict[str, Any]:
+def _shared_meta(metadata: Metadata, fields: list[LeRobotField]) -> dict[str, Any]:
     features = {field: metadata.features.get(field.name, {}) for field in fields}
     names = {f.name: names_of(each) for f, each in features.items() if f.kind == "numbers"}
     units = {f.name: depth.unit_of(f, info_of(each)) for f, each in features.items()}

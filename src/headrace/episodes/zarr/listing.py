@@ -7,12 +7,12 @@ import glob
 import os
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from headrace.episodes.arrays.tree import listed
-from headrace.episodes.zarr.stores import IN_FOLDER, Place, Store
+from headrace.episodes.zarr.stores import IN_FOLDER, Store, ZarrFile
 from headrace.storage import (
     FileRef,
     Paths,
@@ -24,7 +24,8 @@ from headrace.storage import (
     stamp_all,
 )
 from headrace.storage.local import LocalRef, is_folder, unreadable
-from headrace.storage.remote import RemoteRef
+from headrace.storage.network.remote import RemoteRef
+from headrace.storage.patterns import as_list
 from headrace.support.errors import DataError
 from headrace.support.system.file_version import FileVersion
 from headrace.support.tags import tagged
@@ -48,7 +49,7 @@ class Location(NamedTuple):
         files = sorted(_files_in(self.ref).items())
         return [FileVersion(f"{self.ref}/{key}", stamp) for key, stamp in files]
 
-    def list(self) -> tuple[Store, dict[str, Place]]:
+    def list(self) -> tuple[Store, dict[str, ZarrFile]]:
         """The store, and its files by their keys."""
         if not self.is_folder:
             store = Store(self.ref, self.ref.stamp())
@@ -56,17 +57,14 @@ class Location(NamedTuple):
         files = _files_in(self.ref)
         if not files.keys() & set(GROUP_FILES):
             raise DataError("Its server does not list all its files. Serve it as a zip instead.")
-        places = {key: Place(0, each.size, *each, IN_FOLDER) for key, each in files.items()}
+        places = {key: ZarrFile(0, each.size, *each, IN_FOLDER) for key, each in files.items()}
         return Store(self.ref, None), places
 
 
 def find_stores(paths: Paths, options: StorageOptions) -> list[Location]:
-    is_many = isinstance(paths, Iterable) and not isinstance(paths, str | bytes | os.PathLike)
-    patterns: list[object] = list(paths) if is_many else [paths]  # type: ignore[arg-type]
+    patterns = as_list(paths)
     if not patterns:
         raise ValueError("The list of paths is empty. Give a store, or a pattern such as '*.zarr'.")
-    if isinstance(paths, set | frozenset):  # their order differs from process to process
-        patterns.sort(key=str)
     return [location for pattern in patterns for location in _matches(pattern, options)]
 
 
@@ -154,7 +152,7 @@ def _walk(folder: str, prefix: str) -> Iterator[tuple[str, Stamp]]:
             yield from _walk(entry.path, f"{prefix}{entry.name}/")
 
 
-def _members(ref: FileRef) -> dict[str, Place]:
+def _members(ref: FileRef) -> dict[str, ZarrFile]:
     """Of members with one name the last counts, as Zarr rewrites one by adding it again."""
     try:
         with ref.open() as file, zipfile.ZipFile(file.seekable()) as archive:
@@ -175,12 +173,12 @@ def _members(ref: FileRef) -> dict[str, Place]:
                 f"Its member {member.filename!r} is encrypted, or compressed by another method "
                 "than deflate. Unpack the zip, and give the folder."
             )
-        place = Place(member.header_offset, stop, member.compress_size, member.CRC, method)
+        place = ZarrFile(member.header_offset, stop, member.compress_size, member.CRC, method)
         places[member.filename.removeprefix("./")] = place
     return places
 
 
-def _below_top_folder(places: dict[str, Place]) -> dict[str, Place]:
+def _below_top_folder(places: dict[str, ZarrFile]) -> dict[str, ZarrFile]:
     """`zip -r` puts the store's own name before each key, and Zarr's ZipStore does not."""
     marks = (key.rpartition("/") for key in places if key.endswith(GROUP_FILES))
     groups = {folder + slash for folder, slash, name in marks if name in GROUP_FILES}

@@ -1,4 +1,10 @@
-"""Text files as nodes: by position, in stretches for workers, and piece by piece."""
+"""Text files as nodes. There are three ways to read them, which give the same records.
+
+- In order, with no index: `_Scanner` cuts the files into stretches just ahead of the workers.
+- By position, once a pre-pass has found where each record lies (`_LineIndex`).
+- Piece by piece in any order, for `shuffle(buffer=)`. A compressed file is one piece, and can be
+  read in no other way.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +17,7 @@ import numpy as np
 from headrace.data.blocks import Block, Failure, raising
 from headrace.data.keys import Positions, counted_keys, first_key_of, source_keys
 from headrace.formats.lines.files import LineFiles, Records
-from headrace.formats.lines.scanning import WINDOW_BYTES, Window
+from headrace.formats.lines.scanning import WINDOW_BYTES, TextWindow
 from headrace.formats.pieces import (
     EachFile,
     PieceByPiece,
@@ -39,6 +45,7 @@ PIECE_BYTES = 4 << 20
 UNSCANNED_PIECES = 8
 """A CSV file of up to so many is left whole, as it takes a pass to find where to cut one."""
 
+_LINE_SEARCH_BYTES = 1 << 14
 _NOWHERE = np.empty(0, np.int64)
 
 
@@ -93,7 +100,7 @@ class _Ranges:
             return offset
         before = offset - layout.units(b"").itemsize
         windows = self._files.windows(
-            number, layout._replace(blank=""), before, size=1 << 14, ahead=False
+            number, layout._replace(blank=""), before, size=_LINE_SEARCH_BYTES, ahead=False
         )
         return before + next(windows).stops.item(0)
 
@@ -110,14 +117,14 @@ def _cuts(files: LineFiles, number: int) -> list[int]:
     return [*cuts, size]
 
 
-class _Index(NamedTuple):
+class _LineIndex(NamedTuple):
     firsts: Positions
     """The position of each file's first record, and then the total."""
     starts: Positions
     sizes: np.ndarray[Any, np.dtype[np.int32]]
 
     @classmethod
-    def build(cls, blocks: Iterator[Block]) -> _Index:
+    def build(cls, blocks: Iterator[Block]) -> _LineIndex:
         starts, sizes = zip(*(row for b in raising(blocks) for row in b.rows()), strict=True)
         firsts = np.cumsum([0, *map(len, starts)], dtype=np.int64)
         return cls(firsts, np.concatenate(starts), np.concatenate(sizes))
@@ -131,7 +138,7 @@ def _survey(files: LineFiles, number: int) -> tuple[Any, Any]:
     return np.concatenate(starts), np.concatenate(sizes)
 
 
-class _Stretch(NamedTuple):
+class _LineStretch(NamedTuple):
     file: int
     start: int
     stop: int
@@ -171,12 +178,14 @@ class _Scanner:
                 self._starts = window.starts + window.offset
                 self._stops = window.stops + window.offset
         state, count = tuple(self.state), min(max(count, 1), len(self._starts))
-        stretch = _Stretch(self._file, self._starts.item(0), self._stops.item(count - 1), self._key)
+        stretch = _LineStretch(
+            self._file, self._starts.item(0), self._stops.item(count - 1), self._key
+        )
         self._starts, self._stops = self._starts[count:], self._stops[count:]
         self._offset, self._key = stretch.stop, self._key + count
         return Split(stretch, count, state)
 
-    def _next_window(self) -> Window | None:
+    def _next_window(self) -> TextWindow | None:
         files, self._size = self._files, min(2 * self._size, PIECE_BYTES)
         layout = files.layout(self._file)
         windows = files.windows(self._file, layout, self._offset, size=self._size, ahead=False)
@@ -187,13 +196,13 @@ class _Scanner:
 class Lines(ScannedFiles):
     """The records of uncompressed files. A record's key is its position among them all."""
 
-    prepass: PrePass[_Index]
+    prepass: PrePass[_LineIndex]
 
     def __init__(self, files: LineFiles) -> None:
         super().__init__(files.grammar.name)
         self._files = files
         each = EachFile(self.name, len(files.refs), partial(_survey, files))
-        self.prepass = PrePass(f"Indexing {len(files.refs):,} text files", each, _Index.build)
+        self.prepass = PrePass(f"Indexing {len(files.refs):,} text files", each, _LineIndex.build)
 
     @property
     def has_fixed_cost(self) -> bool:
@@ -232,7 +241,7 @@ class Lines(ScannedFiles):
         return _Scanner(self._files) if self.sequential else super().splitter()
 
     def read_split(
-        self, split: _Stretch | range, run: Run, cursor: Cursor = START
+        self, split: _LineStretch | range, run: Run, cursor: Cursor = START
     ) -> Iterator[Block]:
         if isinstance(split, range):
             return super().read_split(split, run)

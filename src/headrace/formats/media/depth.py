@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.data.keys import Array
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
-
-Array = np.ndarray[Any, Any]
 
 QUANTISED_BITS = 12
 
@@ -39,7 +38,7 @@ def _distances(quantiser: Quantiser) -> Array:
 
 
 def bits_of(pixel_format: Any) -> int:
-    """For each value of one of PyAV's formats."""
+    """How many bits each value has in one of PyAV's formats."""
     return int(pixel_format.components[0].bits)
 
 

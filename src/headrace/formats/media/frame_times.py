@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.data.keys import Array
 from headrace.support.errors import DataError
-
-Array = np.ndarray[Any, Any]
 
 # So many entries of an index are looked at, to tell that its frames come at a constant rate.
 _PROBES = 32
 
 
 class FrameTimes(NamedTuple):
-    """In seconds on the file's clock. A file may have a million frames, mostly evenly spaced."""
+    """Times in seconds, on the file's clock. It may have a million frames, evenly spaced."""
 
     total: int
     first: float

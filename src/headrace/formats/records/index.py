@@ -1,25 +1,25 @@
 """Finds where the records of plain TFRecord files lie, by hopping from header to header.
 
-Random access needs every offset: an `Index`, made once. Sharing a pass among workers needs only a
-few, just ahead of them, which `ScanningSplitter` finds as it goes.
+Random access needs every offset, so it makes a `RecordIndex` once. Sharing a pass among workers
+needs only a few offsets, just ahead of them, which `ScanningSplitter` finds as it goes.
 """
 
 from __future__ import annotations
 
-import functools
 import random
 import threading
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace.data.blocks import Block
 from headrace.data.keys import Positions
 from headrace.formats._records import Reader
-from headrace.formats.pieces import EachFile
-from headrace.formats.records.reader import RECORDS_PER_SCAN, Stretch, offsets_in
+from headrace.formats.pieces import EachFile, PieceByPiece, ScannedFiles
+from headrace.formats.records.reader import RECORDS_PER_SCAN, Stretch
 from headrace.graph.access import Split
+from headrace.graph.node import Node
 from headrace.graph.prepass import PrePass
 from headrace.graph.state.records import State, as_record
 from headrace.storage import FileRef, Stamp
@@ -29,7 +29,7 @@ _LANDMARK_MEMORY = 16 << 20
 _BYTES_PER_ENTRY = 512  # what a remembered file costs besides its landmarks
 
 
-class Index(NamedTuple):
+class RecordIndex(NamedTuple):
     stamps: list[Stamp]
     firsts: Positions
     """The position of each file's first record, and then the total."""
@@ -37,7 +37,7 @@ class Index(NamedTuple):
     """File after file: the offset of each record, and then the file's size."""
 
     @classmethod
-    def build(cls, blocks: Iterator[Block]) -> Index:
+    def build(cls, blocks: Iterator[Block]) -> RecordIndex:
         stamps, offsets = zip(*(row for block in blocks for row in block.rows()), strict=True)
         firsts = np.cumsum([0, *(len(bounds) - 1 for bounds in offsets)], dtype=np.int64)
         return cls(list(stamps), firsts, np.concatenate(offsets))
@@ -59,14 +59,31 @@ class Index(NamedTuple):
             start = end
 
 
-def indexing(name: str, files: list[FileRef]) -> PrePass[Index]:
-    each = EachFile(name, len(files), functools.partial(_offsets_of, files))
-    return PrePass("Indexing TFRecord files", each, Index.build)
+class RecordFiles(ScannedFiles):
+    """Uncompressed files whose records lie end to end. A record's key is its position in them all.
 
+    `offsets` gives, for the number of a file, its stamp and its part of `RecordIndex.offsets`.
+    """
 
-def _offsets_of(files: list[FileRef], number: int) -> tuple[Stamp, Positions]:
-    with files[number].open() as file:
-        return file.stamp, offsets_in(file)
+    prepass: PrePass[RecordIndex]
+
+    def __init__(
+        self, pieces: PieceByPiece, title: str, offsets: Callable[[int], tuple[Stamp, Positions]]
+    ) -> None:
+        super().__init__(pieces.name)
+        self.pieces = pieces
+        """The same records as an expansion of the files, whose order can then be changed."""
+        each = EachFile(self.name, len(self.file_paths()), offsets)
+        self.prepass = PrePass(title, each, RecordIndex.build)
+
+    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
+        return self.pieces.with_pieces_permuted(permute)
+
+    def arguments(self) -> dict[str, Any]:
+        return self.pieces.arguments()
+
+    def file_paths(self) -> list[FileRef]:
+        return self.pieces.file_paths()
 
 
 class RecordScanState(NamedTuple):
@@ -74,7 +91,7 @@ class RecordScanState(NamedTuple):
 
     file: int = 0
     number: int = 0
-    """Within that file."""
+    """The record's number within that file."""
 
     offset: int = 0
     key: int = 0
@@ -164,7 +181,7 @@ class ScanningSplitter:
 
 
 class _Landmarks:
-    """For files that a splitter has been through: the numbers and offsets of some records.
+    """The numbers and offsets of some records, in files that a splitter has been through.
 
     With them, later passes in the same process need not read the file to cut it up.
     """

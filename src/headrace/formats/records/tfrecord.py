@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -12,24 +13,27 @@ from headrace.api.dataset import Dataset, wrap
 from headrace.data.blocks import Block
 from headrace.data.keys import Positions, first_key_of, source_keys
 from headrace.formats import _records
-from headrace.formats.pieces import PieceByPiece, ScannedFiles
-from headrace.formats.records.examples import Selected, Whole
+from headrace.formats.pieces import PieceByPiece
+from headrace.formats.records.examples import SelectedFeatures, WholeRecords
 from headrace.formats.records.features import Feature
-from headrace.formats.records.index import Index, RecordScanState, ScanningSplitter, indexing
-from headrace.formats.records.reader import RecordReader, Stretch, sniff
+from headrace.formats.records.index import (
+    RecordFiles,
+    RecordScanState,
+    ScanningSplitter,
+)
+from headrace.formats.records.reader import RecordReader, Stretch, offsets_in, sniff
 from headrace.graph.access import Splitter
 from headrace.graph.context.run import Run
-from headrace.graph.node import Node
-from headrace.graph.prepass import PrePass
 from headrace.graph.state.cursor import START, Cursor
 from headrace.graph.state.logs import Marks
 from headrace.operators.sources import Items, is_consecutive
 from headrace.storage import (
     FileRef,
+    FileSpan,
     Paths,
-    Span,
+    Stamp,
     StorageOptions,
-    for_each,
+    are_compressed,
     holding,
     resolve,
 )
@@ -69,19 +73,21 @@ def tfrecord(
     """
     if raw and features is not None:
         raise ValueError("raw=True gives each record's bytes unparsed, so it takes no features.")
-    reader = RecordReader(_NAME, Whole(raw=raw) if features is None else Selected(features))
+    reader = RecordReader(
+        _NAME, WholeRecords(raw=raw) if features is None else SelectedFeatures(features)
+    )
     files = resolve(paths, storage_options)
     arguments = {"features": features and list(features), "raw": raw}
     numbered = Items("files", list(enumerate(files)))
     pieces = PieceByPiece(_NAME, numbered, _FileOpener(reader), files, arguments)
-    node = pieces if any(for_each(_is_compressed, files)) else PlainFiles(files, reader, pieces)
-    dataset: Dataset[Any] = wrap(node)
+    has_compressed = any(are_compressed(files, sniff))
+    dataset: Dataset[Any] = wrap(pieces if has_compressed else PlainFiles(files, reader, pieces))
     return dataset
 
 
-def _is_compressed(path: FileRef) -> bool:
-    with path.open() as file:
-        return sniff(file) is not None
+def _offsets_of(files: list[FileRef], number: int) -> tuple[Stamp, Positions]:
+    with files[number].open() as file:
+        return file.stamp, offsets_in(file)
 
 
 @tagged("formats.tfrecord._FileOpener")
@@ -99,28 +105,12 @@ class _FileOpener:
 
 
 @tagged("formats.tfrecord.PlainFiles", f"{SOURCE} _paths _remote _reader pieces hidden=prepass")
-class PlainFiles(ScannedFiles):
-    """The records of uncompressed files. A record's key is its position among them all."""
-
-    prepass: PrePass[Index]
-
-    def __init__(self, paths: list[FileRef], reader: RecordReader, pieces: Node) -> None:
-        super().__init__(_NAME)
+class PlainFiles(RecordFiles):
+    def __init__(self, paths: list[FileRef], reader: RecordReader, pieces: PieceByPiece) -> None:
+        super().__init__(pieces, "Indexing TFRecord files", partial(_offsets_of, paths))
         self._paths = paths
         self._remote = any(path.remote for path in paths)
         self._reader = reader
-        self.pieces = pieces
-        """The same records as an expansion of the files, whose order can then be changed."""
-        self.prepass = indexing(_NAME, paths)
-
-    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
-        return self.pieces.with_pieces_permuted(permute)
-
-    def arguments(self) -> dict[str, Any]:
-        return self.pieces.arguments()
-
-    def file_paths(self) -> list[FileRef]:
-        return self._paths
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         if not self.sequential:
@@ -206,7 +196,7 @@ class PlainFiles(ScannedFiles):
                     file.check_unchanged()
         return records
 
-    def _spans(self, files: Positions, spans: Positions) -> Iterator[Span]:
+    def _spans(self, files: Positions, spans: Positions) -> Iterator[FileSpan]:
         stamps = self.prepass.result().stamps
         for number, (start, size, _) in zip(files.tolist(), spans.tolist(), strict=True):
-            yield Span(self._paths[number], stamps[number], start, start + size)
+            yield FileSpan(self._paths[number], stamps[number], start, start + size)

@@ -15,13 +15,14 @@ import numpy as np
 from headrace.data.keys import Positions
 from headrace.formats.records.array_record import PIECE_BYTES, ArrayRecordFile
 from headrace.formats.tables.parquet_files import group_bounds, read_group, schema_of
-from headrace.formats.tfds.shards import HEADER_BYTES, Shard
+from headrace.formats.tfds.shards import HEADER_BYTES, TfdsShard
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 
 KEPT_BYTES = 256 << 20
 
+_KEPT_SHARDS = 4096
 _OFFSET_BITS = 32
 _RECORDS_AHEAD = 1024
 _LOCAL_BYTES_AHEAD = 1 << 18
@@ -29,17 +30,12 @@ _ENTRY_BYTES = 1024  # more than an entry takes, so that few small records are k
 _COLUMN = "data"
 _WRITER_BATCH = 100
 
-
-def _weight(payload: bytes) -> int:
-    return len(payload) + _ENTRY_BYTES
-
-
-_payloads: BoundedCache[bytes] = BoundedCache(KEPT_BYTES, _weight)
+_payloads: BoundedCache[bytes] = BoundedCache(KEPT_BYTES, lambda data: len(data) + _ENTRY_BYTES)
 _groups: BoundedCache[Any] = BoundedCache(KEPT_BYTES, attrgetter("nbytes"))
-_bounds: BoundedCache[Positions] = BoundedCache(4096)
+_bounds: BoundedCache[Positions] = BoundedCache(_KEPT_SHARDS)
 
 
-class PackedShard(Shard):
+class PackedShard(TfdsShard):
     __slots__ = ()
 
     @property
@@ -136,8 +132,8 @@ class ParquetShard(PackedShard):
         return payload
 
 
-SHARD_TYPES: dict[str, type[Shard]] = {
-    "tfrecord": Shard,
+SHARD_TYPES: dict[str, type[TfdsShard]] = {
+    "tfrecord": TfdsShard,
     "array_record": ArrayRecordShard,
     "parquet": ParquetShard,
 }

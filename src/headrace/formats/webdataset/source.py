@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,11 @@ import numpy as np
 from headrace.api.dataset import Dataset, wrap
 from headrace.data.blocks import Block, Failure, Rows
 from headrace.data.keys import Positions, first_key_of
-from headrace.formats.pieces import EachFile, PieceByPiece, ScannedFiles, ScanState
-from headrace.formats.records.index import Index
+from headrace.formats.pieces import PieceByPiece, ScanState
+from headrace.formats.records.index import RecordFiles
 from headrace.formats.records.reader import Stretch
 from headrace.formats.webdataset.samples import (
-    Found,
+    FoundSample,
     all_samples,
     check_order,
     is_compressed,
@@ -23,20 +23,18 @@ from headrace.formats.webdataset.samples import (
 )
 from headrace.graph.access import Splitter
 from headrace.graph.context.run import Run
-from headrace.graph.node import Node
-from headrace.graph.prepass import PrePass
 from headrace.graph.state.cursor import START, Cursor
 from headrace.graph.state.logs import Marks
 from headrace.graph.state.records import as_record
 from headrace.operators.sources import Items
 from headrace.storage import (
+    FileHandle,
     FileRef,
-    Handle,
+    FileSpan,
     Paths,
-    Span,
     Stamp,
     StorageOptions,
-    for_each,
+    are_compressed,
     holding,
     resolve,
 )
@@ -71,17 +69,14 @@ def webdataset(
     shards = _Shards(resolve(paths, storage_options), bool(decode))
     numbers = Items("shards", range(len(shards.refs)))
     pieces = PieceByPiece(_NAME, numbers, shards.whole, shards.refs, {"decode": shards.decode})
-    has_compressed = any(for_each(_is_compressed, shards.refs))
+    has_compressed = any(are_compressed(shards.refs, is_compressed))
     if not (has_compressed or shards.refs[0].remote):
         with shards.refs[0].open() as file:
             check_order(file)
-    dataset: Dataset[dict[str, Any]] = wrap(pieces if has_compressed else _Plain(shards, pieces))
+    dataset: Dataset[dict[str, Any]] = wrap(
+        pieces if has_compressed else _PlainShards(shards, pieces)
+    )
     return dataset
-
-
-def _is_compressed(ref: FileRef) -> bool:
-    with ref.open() as file:
-        return is_compressed(file)
 
 
 @tagged("formats.webdataset.source._Shards")
@@ -96,14 +91,14 @@ class _Shards:
             yield from _blocks(enumerate(found, first_key_of(number)), run, file)
 
     def offsets(self, number: int) -> tuple[Stamp, Positions]:
-        """Of each sample, and then the shard's size."""
+        """The shard's stamp; and the offset of each sample, followed by the shard's size."""
         with self.refs[number].open() as file:
             found = samples_between(file, 0, file.stamp.size, decode=False, contents=False)
             offsets = np.array([*(offset for offset, _, _ in found), file.stamp.size], np.int64)
             file.check_unchanged()
         return file.stamp, offsets
 
-    def stretch(self, stretch: Stretch) -> Iterator[tuple[int, Found]]:
+    def stretch(self, stretch: Stretch) -> Iterator[tuple[int, FoundSample]]:
         with self.refs[stretch.file].open(stretch.stamp) as file:
             key = stretch.key
             for found in samples_between(file, stretch.start, stretch.stop, decode=self.decode):
@@ -114,27 +109,11 @@ class _Shards:
                 raise file.changed()
 
 
-@tagged("formats.webdataset.source._Plain", f"{SOURCE} _shards _pieces hidden=prepass")
-class _Plain(ScannedFiles):
-    """The samples of uncompressed shards. A sample's key is its position among them all."""
-
-    prepass: PrePass[Index]
-
-    def __init__(self, shards: _Shards, pieces: Node) -> None:
-        super().__init__(_NAME)
+@tagged("formats.webdataset.source._Plain", f"{SOURCE} _shards _pieces=pieces hidden=prepass")
+class _PlainShards(RecordFiles):
+    def __init__(self, shards: _Shards, pieces: PieceByPiece) -> None:
+        super().__init__(pieces, "Indexing tar shards", shards.offsets)
         self._shards = shards
-        self._pieces = pieces
-        each = EachFile(_NAME, len(shards.refs), shards.offsets)
-        self.prepass = PrePass("Indexing tar shards", each, Index.build)
-
-    def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
-        return self._pieces.with_pieces_permuted(permute)
-
-    def arguments(self) -> dict[str, Any]:
-        return self._pieces.arguments()
-
-    def file_paths(self) -> list[FileRef]:
-        return self._shards.refs
 
     def splitter(self) -> Splitter | None:
         """To find where samples begin is most of the work, so with no index one process reads."""
@@ -148,7 +127,9 @@ class _Plain(ScannedFiles):
         count, marks = cursor.count, Marks(cursor.count, saved)
         cursor.track(marks.as_states)
 
-        def numbered(number: int, found: Iterator[Found]) -> Iterator[tuple[int, Found]]:
+        def numbered(
+            number: int, found: Iterator[FoundSample]
+        ) -> Iterator[tuple[int, FoundSample]]:
             nonlocal key
             for i, each in enumerate(found):
                 if key >= count:
@@ -170,12 +151,12 @@ class _Plain(ScannedFiles):
         stretches = (each for start, stop in bounds for each in index.stretches(start, stop))
         return _blocks(self._fetched(stretches), run)
 
-    def _fetched(self, stretches: Iterator[Stretch]) -> Iterator[tuple[int, Found]]:
+    def _fetched(self, stretches: Iterator[Stretch]) -> Iterator[tuple[int, FoundSample]]:
         """Short stretches of remote shards are fetched many at a time."""
         refs = self._shards.refs
         while some := _up_to(_HELD_BYTES, stretches):
             short = (each for each in some if each.stop - each.start < _HELD_BYTES)
-            with holding(Span(refs[s.file], s.stamp, s.start, s.stop) for s in short):
+            with holding(FileSpan(refs[s.file], s.stamp, s.start, s.stop) for s in short):
                 for stretch in some:
                     yield from self._shards.stretch(stretch)
 
@@ -190,7 +171,7 @@ def _up_to(size: int, stretches: Iterator[Stretch]) -> list[Stretch]:
 
 
 def _blocks(
-    samples: Iterable[tuple[int, Found]], run: Run, file: Handle | None = None
+    samples: Iterable[tuple[int, FoundSample]], run: Run, file: FileHandle | None = None
 ) -> Iterator[Block]:
     """`file` is checked before each block, if the samples have not been yet."""
     rows: list[Any] = []

@@ -12,8 +12,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote
 
+from headrace.storage.network.stores import Modified, RemoteStore, Unreachable, version_of
 from headrace.storage.refs import Stamp
-from headrace.storage.stores import Modified, Store, Unreachable, version_of
 from headrace.support.bounded_cache import BoundedCache
 
 T = TypeVar("T")
@@ -23,6 +23,7 @@ SILENT_SECONDS = 60.0
 
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+)")
 _WHOLE_FILES_KEPT = 8
+_HEAD_BYTES = 1 << 14  # A look at so much of the start does not download the whole file.
 
 
 def _finished(system: Any, request: Callable[..., Awaitable[T]], *arguments: Any) -> T:
@@ -46,7 +47,7 @@ class _WholeFile:
 _whole_files: BoundedCache[_WholeFile] = BoundedCache(_WHOLE_FILES_KEPT)
 
 
-class HttpStore(Store):
+class HttpStore(RemoteStore):
     def url_of(self, key: str) -> str:
         return key
 
@@ -59,7 +60,7 @@ class HttpStore(Store):
         return self.system.glob(pattern, detail=True, on_error="raise")
 
     def _stamp(self, key: str) -> Stamp:
-        """By GET, since a signed URL is good for one method only."""
+        """It asks with GET and not HEAD, since a signed URL is good for one method only."""
         return _finished(self.system, self._get, key, None, 0, 1)[0]
 
     def _fetch(self, key: str, stamp: Stamp, start: int, stop: int) -> bytes:
@@ -98,7 +99,7 @@ class HttpStore(Store):
         version = version_of(reply.headers)
         if reply.content_length is not None:
             _check(stamp := Stamp(reply.content_length, version), expected)
-            if stop <= 1 << 14 and stop <= stamp.size:  # a look at the start
+            if stop <= min(_HEAD_BYTES, stamp.size):
                 return stamp, (await reply.content.readexactly(stop))[start:]
         elif "chunked" not in reply.headers.get("Transfer-Encoding", "").lower():
             raise Unreachable(
@@ -113,7 +114,7 @@ class HttpStore(Store):
         return stamp, _whole_files.put((self, key, stamp), whole).read(start, stop)
 
 
-class S3Store(Store):
+class S3Store(RemoteStore):
     def _fetch(self, key: str, stamp: Stamp, start: int, stop: int) -> bytes:
         try:
             return _finished(self.system, self._get, key, stamp, start, stop)

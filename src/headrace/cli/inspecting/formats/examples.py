@@ -9,12 +9,13 @@ import headrace as hr
 from headrace.cli.inspecting.code import call_text, load
 from headrace.cli.inspecting.finding import Found
 from headrace.cli.inspecting.reading import blocks, read, read_fields
-from headrace.cli.inspecting.summary import Field, Shape, Summary
+from headrace.cli.inspecting.summary import FieldSummary, Shape, Summary
 from headrace.cli.inspecting.values import MOST_FIELDS, glimpse, missing_note
 from headrace.data.blocks import Failure
 
 _BLOCKS_TRIED = 20
 _VALUES_SEEN = 8
+_VALUES_SHOWN = 50
 
 
 def describe_tfrecord(found: Found, summary: Summary, *, verify: bool) -> None:
@@ -96,12 +97,14 @@ class _Key:
     def is_uniform(self) -> bool:
         return len(self._kinds) < 2 and not (self._is_list and self._sizes)
 
-    def field(self, name: str, records: int) -> Field:
+    def field(self, name: str, records: int) -> FieldSummary:
         names = {"f": "float32", "i": "int64", "O": "str" if self._is_text else "bytes"}
         dtype = " or ".join(names[kind] for kind in sorted(self._kinds)) or "float32"
         shape = self._shape(always=self._present == records)
         notes = ["a feature list" * self._is_list, missing_note(records - self._present, records)]
-        return Field(name, dtype, shape, self._sample(dtype, shape), "; ".join(filter(None, notes)))
+        return FieldSummary(
+            name, dtype, shape, self._sample(dtype, shape), "; ".join(filter(None, notes))
+        )
 
     def _shape(self, *, always: bool) -> Shape:
         """A key that may be missing varies in size, as a default would pass for data."""
@@ -120,9 +123,9 @@ class _Key:
         if self._first is None:
             return "[]"
         if not isinstance(self._first, list):
-            values = shown(self._first[:50])
+            values = shown(self._first[:_VALUES_SHOWN])
             return glimpse(values if shape else values[0])
-        steps = [shown(step[:50]) for step in self._first[:50]]
+        steps = [shown(step[:_VALUES_SHOWN]) for step in self._first[:_VALUES_SHOWN]]
         return glimpse(steps if len(shape) > 1 else [each for step in steps for each in step])
 
 

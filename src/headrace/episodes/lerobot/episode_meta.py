@@ -9,20 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from headrace.episodes.columns import LazyMeta
 from headrace.episodes.lerobot import files
+from headrace.episodes.meta import LazyMeta
 from headrace.storage import FileRef, Stamp
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.tags import tagged
 
 Stored = tuple[FileRef, Stamp]
 
+_KEPT_BYTES = 64_000_000
+
 # For each process. Marshalled, so that each episode gets a copy of its own at little cost.
-_statistics: BoundedCache[bytes] = BoundedCache(64_000_000, len)
+_statistics: BoundedCache[bytes] = BoundedCache(_KEPT_BYTES, len)
 
 
 @tagged("episodes.lerobot.meta.Meta", reader="lerobot")
-class Meta(LazyMeta):
+class LeRobotMeta(LazyMeta):
     __slots__ = ("_fields", "_statistics")
 
     def __init__(self, fields: dict[str, Any], statistics: Stored | None) -> None:

@@ -12,9 +12,9 @@ import threading
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
+from headrace.storage.network.servers import SILENT_SECONDS, size_in_range
+from headrace.storage.network.stores import Modified, RemoteStore, stamp_from
 from headrace.storage.refs import Stamp
-from headrace.storage.servers import SILENT_SECONDS, size_in_range
-from headrace.storage.stores import Modified, Store, stamp_from
 from headrace.support.bounded_cache import BoundedCache
 
 T = TypeVar("T")
@@ -44,12 +44,12 @@ def _kept(cache: BoundedCache[T], key: Hashable, ask: Callable[[], T]) -> T:
         return cache.get(key, ask)
 
 
-class HubStore(Store):
+class HubStore(RemoteStore):
     def _stamp(self, key: str) -> Stamp | None:
         return self._stamp_at(key, None)
 
     def _stamp_at(self, key: str, commit: str | None) -> Stamp | None:
-        """From a listing that is at least as new as `commit`. With None, any of this store's."""
+        """Uses a listing that is at least as new as `commit`, or with None any that it has."""
         folder, _, name = key.rpartition("/")
         if key.count("/") < 2 + key.startswith(("datasets/", "spaces/", "buckets/")):
             return None  # a repository
