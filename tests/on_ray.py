@@ -55,7 +55,7 @@ def on_ray(cluster):
 
     def prefetch(dataset, **options):
         loader = dataset.prefetch(mode="ray", workers=2, memory=BUFFER_BYTES, **options)
-        loader._executor, loader._jobs = executor, jobs
+        loader._driver.executor, loader._driver.jobs = executor, jobs
         return loader
 
     yield prefetch
@@ -138,7 +138,7 @@ class TestOnSharedActors:
 
         loader = on_ray(hr.range(1000).map(nap))
         assert len(list(loader)) == 1000
-        steps = loader._executor.report(history=True).history.steps
+        steps = loader._driver.executor.report(history=True).history.steps
         naps = [seconds for _, seconds, _, name in steps if name == "map(nap)"]
         assert sum(seconds for seconds in naps if seconds > 0.06) > sum(naps) / 2
 

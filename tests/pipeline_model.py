@@ -12,10 +12,10 @@ from collections.abc import Callable
 import numpy as np
 
 import headrace as hr
-from headrace import _native
 from headrace.data.keys import hash_ints
 from headrace.graph.node import ENDLESS
 from headrace.operators.mixing.order import Order
+from headrace.support import _native
 
 
 @dataclasses.dataclass

@@ -15,7 +15,7 @@ import headrace as hr
 
 
 def shared_bytes(loader):
-    return os.fstat(loader._executor._file.descriptor).st_blocks * 512
+    return os.fstat(loader._driver.executor._file.descriptor).st_blocks * 512
 
 
 def test_no_work_of_the_next_epoch_is_done_ahead(mode, tmp_path):

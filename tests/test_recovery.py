@@ -158,7 +158,7 @@ def test_new_workers_get_the_functions_as_they_were_at_the_start(tmp_path):
 
 
 WITHOUT_MEMFD = """
-from headrace import _native
+from headrace.support import _native
 vars(os).pop("memfd_create", None)
 del _native.memfd_create
 """

@@ -128,7 +128,7 @@ def test_bad_paths(method, tmp_path):
 
 
 def observed(consumption=None, **recorded):
-    observation = hr.range(3).prefetch()._observation()
+    observation = hr.range(3).prefetch()._driver.observation()
     report = observation.report._replace(history=History(**recorded))
     return observation._replace(report=report, consumption=consumption or Consumption())
 
@@ -188,7 +188,7 @@ def test_a_real_loader_forgets_its_old_steps(monkeypatch):
     monkeypatch.setattr(history, "MOST_STALLS", 10)
     with hr.range(200).map(lambda _: time.sleep(0.001)).prefetch(1, mode="thread") as loader:
         assert len(list(loader)) == 200
-        observation = loader._observation(history=True)
+        observation = loader._driver.observation(history=True)
     assert len(observation.report.history.steps) == 20
     assert len(observation.consumption.stalls) == 10
 

@@ -287,14 +287,14 @@ def test_a_timeout_shows_where_each_worker_is_and_loses_nothing(mode, tmp_path):
     with hr.range(9).map(wait_for_the_gate).prefetch(workers=2, mode=mode, timeout=30) as loader:
         elements = iter(loader)
         assert [next(elements) for _ in range(3)] == [0, 1, 2]
-        loader._turns.receiver._timeout = 0.3
+        loader._driver.turns.receiver._timeout = 0.3
         for wait in (lambda: next(elements), lambda: next(elements), loader.fill):
             with pytest.raises(TimeoutError, match=r"timeout of 0\.3 s") as caught:
                 wait()
             assert str(caught.value).count("in wait_for_the_gate") == 1
             assert len(re.findall(r"^Worker \d+", str(caught.value), re.M)) == 2
         (tmp_path / "gate").touch()
-        loader._turns.receiver._timeout = 30
+        loader._driver.turns.receiver._timeout = 30
         assert list(elements) == [3, 4, 5, 6, 7, 8]
 
 
@@ -358,4 +358,4 @@ def test_a_replay_that_advances_does_not_time_out(mode):
     with hr.generate(lambda: map(slowed(), range(400))).prefetch(mode=mode, timeout=1) as loader:
         loader.load_state_dict(state)
         assert list(loader) == list(range(390, 400))
-        assert loader._executor.report().replay == (390, 390)
+        assert loader._driver.executor.report().replay == (390, 390)

@@ -21,9 +21,9 @@ from PIL import Image
 from support import MB, NUMPY_2, load
 
 import headrace as hr
-from headrace import _native
 from headrace.operators.shuffling.compacting import compacted
 from headrace.operators.shuffling.weighing import weight
+from headrace.support import _native
 
 
 class Slotted:

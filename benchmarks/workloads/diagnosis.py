@@ -40,7 +40,7 @@ def small(_: Series) -> Any:
 
 def measure_cost(pipeline: Pipeline, data: Series, seconds: float) -> float:
     """Two loaders take turns at the same elements, in the caller, as the difference is small."""
-    with mock.patch("headrace.api.loading.loader.numbered", lambda node: node):
+    with mock.patch("headrace.api.loading.driver.numbered", lambda node: node):
         plain = pipeline(data).prefetch(workers=0)
     with mock.patch("headrace.executors.inline.metered", lambda node: node):
         unmetered = iter(plain)

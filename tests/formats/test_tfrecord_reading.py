@@ -83,7 +83,7 @@ def test_files_read_one_by_one_have_keys_by_file(tmp_path):
         ):
             write_tfrecord(tmp_path / name, payloads, kind)
         node = node_of(hr.tfrecord(tmp_path / "*", raw=True))
-        node = pickle.loads(pickle.dumps(node.pieces if node.indexed else node))
+        node = pickle.loads(pickle.dumps(node.pieces if node.output.indexed else node))
         assert outcomes(node.stream(new_run())) == expected
 
 
@@ -185,7 +185,7 @@ def test_a_changed_file_is_an_error(tmp_path, payloads):
     indexed, scanned = (node_of(hr.tfrecord(path, raw=True)) for _ in range(2))
     indexed.length()
     splitter = scanned.splitter()
-    unit = splitter.take(2).unit
+    unit = splitter.take(2).contents
     halfway = scanned.stream(new_run(block_bytes=1))
     next(halfway)
 

@@ -50,7 +50,7 @@ def units_of(node, count):
 def by_units(node, count, run):
     found = []
     for unit, size in units_of(node, count):
-        part = outcomes(node.read_unit(unit, run))
+        part = outcomes(node.read_split(unit, run))
         assert len(part) == size
         found += part
     return found

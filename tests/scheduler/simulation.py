@@ -29,7 +29,7 @@ from headrace.protocol.reports import Ask
 from headrace.scheduler import events
 from headrace.scheduler.flow.tuning import Tuning
 from headrace.scheduler.planning.planner import make_plan
-from headrace.scheduler.planning.segments import Kind
+from headrace.scheduler.planning.segments import SegmentKind
 from headrace.scheduler.scheduler import Scheduler
 from headrace.worker.loop import LONG_STUCK_SECONDS, STUCK_SECONDS
 
@@ -102,7 +102,9 @@ class Simulation:
         node = node if self.ordered else reordered(node)
         self.plan = make_plan(node, self.workers, ordered=self.ordered)
         # States mean nothing here, but the scheduler takes them apart for a segment that has layers.
-        self._states = (0, None) if "filter" in self.pipeline else remainders(0, None, [InputSpan(0)])
+        self._states = (
+            (0, None) if "filter" in self.pipeline else remainders(0, None, [InputSpan(0)])
+        )
         self.consumer = _Consumer(self)
 
     def run(self):
@@ -389,7 +391,7 @@ class _SerialWorker:
         self._pulls, self._made, self._fatal = deque(), [], None
         [exchange] = (node for node in segment.serial.walk() if not node.inputs)
         upstream = exchange._segment
-        self._group = 1 if upstream.kind is Kind.INTERLEAVE else BATCH
+        self._group = 1 if upstream.kind is SegmentKind.INTERLEAVE else BATCH
         body = self._interleaved(upstream.cycle) if self._group == 1 else self._batched()
         self._reader = _Reader(simulation, upstream, body)
         self._reader.go_on()

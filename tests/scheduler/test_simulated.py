@@ -31,7 +31,7 @@ def test_workers_stay_busy(pipeline, workers, costs):
 
 @pytest.mark.parametrize(("costs", "ordered"), [("uneven", True), ("bursty", False)])
 def test_an_interleave_keeps_them_busy_unless_its_order_ties_it_to_a_slow_stream(costs, ordered):
-    run = Simulation("interleave", 32, costs, ordered=ordered).run()
+    run = Simulation("interleave", 64, costs, 5 if ordered else 20, ordered=ordered).run()
     check_whole(run)
     assert run.steady_share > 0.9
 

@@ -12,6 +12,7 @@ from headrace.api import plain
 from headrace.api.checks.default_seeds import DEFAULT_SEED, with_seed
 from headrace.api.checks.held_out import kept_apart, taken_apart
 from headrace.api.loading.loader import Loader
+from headrace.api.loading.options import Options
 from headrace.cache import memory
 from headrace.cache.disk import DiskCache
 from headrace.graph.access import RandomAccess
@@ -457,16 +458,10 @@ class Dataset(Recipe, Generic[T_co]):
         ...     list(loader)
         [0, 1, 4, 9]
         """
-        return Loader(
-            self._node,
-            size,
-            memory=memory,
-            workers=workers,
-            mode=mode,
-            ordered=ordered,
-            to=to,
-            timeout=timeout,
+        options = Options.checked(
+            size, memory=memory, workers=workers, mode=mode, ordered=ordered, timeout=timeout
         )
+        return Loader(self._node, options, to)
 
 
 @tagged("dataset.Indexed")

@@ -12,10 +12,9 @@ from headrace.api import unfinished
 from headrace.graph.access import RandomAccess
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import Scope, active_scope, close_iterator, current_scope
-from headrace.graph.node import ENDLESS, Node
+from headrace.graph.node import ENDLESS, Node, position_of
 from headrace.graph.prepass import has_prepass
 from headrace.graph.traits import look_at_sources
-from headrace.operators.selecting import position_of
 from headrace.support.wording import printable
 
 

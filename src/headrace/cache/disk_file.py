@@ -23,9 +23,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace import _native
 from headrace.data.keys import Positions
 from headrace.storage.atomic import Draft, remove_abandoned
+from headrace.support import _native
 from headrace.support.errors import DataError
 from headrace.support.system.memory_file import MemoryFile
 

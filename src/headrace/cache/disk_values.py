@@ -23,12 +23,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.format import descr_to_dtype
 
-from headrace import _native
 from headrace.cache import extensions
 from headrace.cache.disk_file import CacheWriter, MappedFile
 from headrace.data import trees
 from headrace.data.exact_arrays import has_mask
 from headrace.data.keys import Array
+from headrace.support import _native
 from headrace.support.arguments import type_name
 from headrace.support.errors import DataError
 

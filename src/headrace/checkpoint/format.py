@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -22,7 +22,7 @@ from headrace.graph.describing import describe
 from headrace.graph.interfaces import Sharding, named_mix
 from headrace.graph.node import Node
 from headrace.graph.reordering import reordered
-from headrace.graph.state.records import as_record, as_text, from_text
+from headrace.graph.state.records import StreamPosition, as_record, as_text, from_text
 from headrace.graph.traits import Role
 from headrace.support.arguments import type_name
 from headrace.support.errors import StateError
@@ -80,8 +80,10 @@ class StateFormat:
         self._rank = in_step()
 
     def write(
-        self, start: ResumePoint, taken: int, operator_state: str, skipped: list[Skip]
+        self, start: ResumePoint, position: StreamPosition, skipped: Sequence[Skip]
     ) -> dict[str, Any]:
+        """The state at `position` of the pass that began at `start`."""
+        taken, operator_state = position.count, as_text(position.state)
         elastic = self._elastic
         state = {
             "version": VERSION,

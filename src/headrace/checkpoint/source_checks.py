@@ -12,10 +12,10 @@ from collections.abc import Iterator
 
 from headrace.graph.interfaces import UserSource, user_sources
 from headrace.graph.node import Node
+from headrace.graph.orders import is_reordered, orders_of
 from headrace.graph.prepass import origins_of
 from headrace.graph.state import own_state
 from headrace.graph.state.records import Unsavable
-from headrace.operators.checks.orders import is_reordered, orders_of
 from headrace.support.errors import StateError
 
 

@@ -44,7 +44,7 @@ def profile(options: argparse.Namespace) -> Outcome:
         _loader_of(pipeline_in(file, name), name, options) as loader,
     ):
         consumer.run(loader)
-        loader._consumption.end()  # or the time that it takes to write would count as a step
+        loader._driver.consumption.end()  # or the time that it takes to write would count as a step
         stats = loader.stats()
         for kind, path in outputs.items():
             try:

@@ -7,10 +7,10 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from headrace import _native
 from headrace.data import trees
 from headrace.data.keys import Keys, Positions, describe_key
 from headrace.data.trees import Structure
+from headrace.support import _native
 
 Column: TypeAlias = "np.ndarray[Any, Any] | list[Any]"
 """One leaf of every element of a block. Element `i` has `column[i]` there."""

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from headrace import _native
 from headrace.data import tensors
 from headrace.data.keys import Keys, Positions
+from headrace.support import _native
 
 SAMPLED_OBJECTS = 32
 

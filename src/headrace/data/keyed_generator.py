@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.random.bit_generator import ISpawnableSeedSequence
 
-from headrace import _native
+from headrace.support import _native
 
 _INCREMENT = 0x5851F42D4C957F2D14057B7EF767814F
 

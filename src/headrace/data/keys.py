@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from headrace import _native
+from headrace.support import _native
 
 Array = np.ndarray[Any, Any]
 Keys: TypeAlias = "np.ndarray[Any, np.dtype[np.uint64]]"

@@ -17,8 +17,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from headrace import _native
 from headrace.data import tensors
+from headrace.support import _native
 from headrace.support.modules import is_installed
 
 MOST_KINDS = 4096

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from headrace import _native
 from headrace.data import tensors, trees
 from headrace.data.blocks import Block, Column, Columns
 from headrace.data.exact_arrays import has_mask, mask_of, may_be_rounded, unrounded
 from headrace.data.keys import Array
 from headrace.data.trees import describe_path
+from headrace.support import _native
 from headrace.support.arguments import type_name
 from headrace.support.errors import DataError
 

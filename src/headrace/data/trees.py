@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from headrace import _native
 from headrace.data import tensors
+from headrace.support import _native
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 

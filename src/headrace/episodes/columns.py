@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from headrace import _native
 from headrace.data.keys import Array, Positions
 from headrace.storage import FileSpan
+from headrace.support import _native
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 

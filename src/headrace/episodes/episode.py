@@ -9,7 +9,6 @@ from typing import Any, Self, overload
 import numpy as np
 import numpy.typing as npt
 
-from headrace import _native
 from headrace.data import trees
 from headrace.data.keys import Array, Positions
 from headrace.episodes import columns as lazy
@@ -18,6 +17,7 @@ from headrace.episodes.deferred import Deferred
 from headrace.episodes.fields import Names, Schema, as_column, by_column, named_values, schema_of
 from headrace.episodes.media import Media, step_at, steps_at
 from headrace.episodes.meta import EditedMeta, Meta, loaded
+from headrace.support import _native
 from headrace.support.arguments import type_name
 from headrace.support.tags import tagged
 

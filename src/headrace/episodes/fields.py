@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from headrace import _native
 from headrace.data import trees
 from headrace.data.exact_arrays import has_mask
 from headrace.data.stacking import collate
 from headrace.data.tensors import is_tensor
 from headrace.episodes.columns import Column, LazyColumn, frozen, stack_steps
 from headrace.episodes.media import Media
+from headrace.support import _native
 from headrace.support.arguments import type_name
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged

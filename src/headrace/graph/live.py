@@ -17,7 +17,6 @@ from typing import Any
 
 import numpy as np
 
-from headrace import _native
 from headrace.data import trees
 from headrace.data.blocks import Block, Rows
 from headrace.data.digests import running_digests
@@ -28,6 +27,7 @@ from headrace.graph.state import own_state
 from headrace.graph.state.cursor import START, Cursor
 from headrace.graph.state.logs import StateLog
 from headrace.graph.state.records import as_record
+from headrace.support import _native
 from headrace.support.errors import Diverged, StateError
 
 REPLAY_STEP_SECONDS = 0.05

@@ -130,6 +130,18 @@ def on_top(chain: Sequence[Node], base: Node) -> Node:
     return base
 
 
+def position_of(index: int, length: int) -> int:
+    if not (0 if length == ENDLESS else -length) <= index < length:
+        raise IndexError(
+            f"Index {index} is outside the data, whose length is {describe_length(length)}."
+        )
+    return index % length
+
+
+def describe_length(length: int) -> str:
+    return "endless" if length == ENDLESS else f"{length:,}"
+
+
 def draw_random_numbers(node: Node) -> None:
     """A stage calls this as it is built, if its output is random and new in each epoch."""
     stages = node.output.random_stages + 1

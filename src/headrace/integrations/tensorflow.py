@@ -53,7 +53,7 @@ def tf_dataset(
     prepare: Callable[[Any], Any],
     signature: Any = None,
 ) -> Any:
-    padded = any(map(_pads, loader._node.walk()))
+    padded = any(map(_pads, loader._recipe.walk()))
     tf = require("tensorflow", extra="tensorflow", purpose="hr.as_tf_dataset")
     if not (given := signature is not None):
         signature = _inferred(tf, list(map(prepare, _first_elements(loader))), padded)

@@ -9,20 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from headrace import _native
 from headrace.data.blocks import Block, Columns, Failure, Rows, as_rows, join, separate_failures
 from headrace.data.keys import FILLER, Positions, extend
 from headrace.graph.access import RandomAccess, is_read_by_position, is_sequential
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
-from headrace.graph.node import ENDLESS, Node
+from headrace.graph.node import ENDLESS, Node, describe_length
 from headrace.graph.prepass import has_prepass
 from headrace.graph.state.cursor import START, Cursor
 from headrace.graph.state.logs import Succession, SuccessionState
 from headrace.graph.state.records import as_record
 from headrace.graph.traits import Role, Traits
 from headrace.operators.calls.calling import ReadSizer
-from headrace.operators.selecting import describe_length
+from headrace.support import _native
 from headrace.support.errors import DataError
 from headrace.support.tags import IN_MEMORY, NODE, tagged
 

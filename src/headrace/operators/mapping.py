@@ -14,6 +14,7 @@ from headrace.data.keyed_generator import KeyedGenerator
 from headrace.data.keys import hash_ints
 from headrace.data.results import detach
 from headrace.graph.access import ElementWise
+from headrace.graph.context.event_loop import EventLoop
 from headrace.graph.context.run import Run
 from headrace.graph.interfaces import Drawing
 from headrace.graph.node import Node, draw_random_numbers
@@ -22,7 +23,6 @@ from headrace.operators.calls import concurrent
 from headrace.operators.calls.calling import RowWise, Step, call_rows, call_stacked, with_seeds
 from headrace.support.arguments import is_async, seconds, stage_name, type_name, whole_number
 from headrace.support.errors import PipelineError
-from headrace.support.system.threads import EventLoop
 from headrace.support.tags import STAGE, tagged
 
 

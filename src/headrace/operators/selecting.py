@@ -19,7 +19,7 @@ from headrace.graph.access import (
 )
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
-from headrace.graph.node import ENDLESS, Node
+from headrace.graph.node import ENDLESS, Node, describe_length, position_of
 from headrace.graph.prepass import has_prepass
 from headrace.graph.state.cursor import START, Cursor
 from headrace.graph.state.logs import Marks
@@ -236,18 +236,6 @@ class Pick(Selection):
         chosen[chosen < 0] += self.parent.length()
         for block, part in with_positions(self.parent.read(chosen, run), positions):
             yield block.with_keys(extend(block.keys, source_keys(part)))
-
-
-def position_of(index: int, length: int) -> int:
-    if not (0 if length == ENDLESS else -length) <= index < length:
-        raise IndexError(
-            f"Index {index} is outside the data, whose length is {describe_length(length)}."
-        )
-    return index % length
-
-
-def describe_length(length: int) -> str:
-    return "endless" if length == ENDLESS else f"{length:,}"
 
 
 def with_positions(

@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from headrace import _native
 from headrace.data import trees
 from headrace.data.blocks import Block, Column, Columns, Rows, select_column
 from headrace.data.exact_arrays import exact_array, has_mask
@@ -19,11 +18,12 @@ from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
 from headrace.graph.interfaces import ReadsFiles, UserSource
 from headrace.graph.live import LiveIterator
+from headrace.graph.orders import sequences_in
 from headrace.graph.state.cursor import Cursor
 from headrace.graph.traits import Role, Traits
 from headrace.operators.calls.calling import ReadSizer, call_rows
 from headrace.operators.calls.iterating import generated
-from headrace.operators.checks.orders import sequences_in
+from headrace.support import _native
 from headrace.support.arguments import type_name
 from headrace.support.errors import DataError, PipelineError
 from headrace.support.fixed_cost import FixedCost

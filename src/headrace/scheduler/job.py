@@ -10,7 +10,7 @@ from headrace.graph.state.records import StreamPosition
 from headrace.protocol.messages import Begin, Delivery
 from headrace.protocol.packed_blocks import DATA
 from headrace.scheduler.flow.task_sizer import TaskSizer
-from headrace.scheduler.planning.segments import Kind, Segment
+from headrace.scheduler.planning.segments import Segment, SegmentKind
 from headrace.scheduler.runners.base import Resources, SegmentPass, SegmentRunner
 from headrace.scheduler.runners.calls import CallRunner
 from headrace.scheduler.runners.splits import ConcurrentRunner, ExpansionRunner, ParallelRunner
@@ -21,14 +21,14 @@ from headrace.scheduler.runners.streams import (
     SerialRunner,
 )
 
-_RUNNERS: dict[Kind, type[SegmentRunner]] = {
-    Kind.PARALLEL: ParallelRunner,
-    Kind.CONCURRENT: ConcurrentRunner,
-    Kind.EXPANSION: ExpansionRunner,
-    Kind.INTERLEAVE: InterleaveRunner,
-    Kind.GENERATOR: GeneratorRunner,
-    Kind.SERIAL: SerialRunner,
-    Kind.CALLS: CallRunner,
+_RUNNERS: dict[SegmentKind, type[SegmentRunner]] = {
+    SegmentKind.PARALLEL: ParallelRunner,
+    SegmentKind.CONCURRENT: ConcurrentRunner,
+    SegmentKind.EXPANSION: ExpansionRunner,
+    SegmentKind.INTERLEAVE: InterleaveRunner,
+    SegmentKind.GENERATOR: GeneratorRunner,
+    SegmentKind.SERIAL: SerialRunner,
+    SegmentKind.CALLS: CallRunner,
 }
 
 
@@ -52,7 +52,7 @@ class Job:
     def open(self, work: SegmentPass) -> SegmentRunner:
         segment, sizer = work.segment, self._sizers[work.segment.number]
         sizer.restart(final=work.final, has_fixed_cost=segment.has_fixed_cost)
-        takes_turns = segment.kind is Kind.INTERLEAVE and segment.ordered
+        takes_turns = segment.kind is SegmentKind.INTERLEAVE and segment.ordered
         kind = RoundRobinRunner if takes_turns else _RUNNERS[segment.kind]
         runner = self.runners[work.key] = kind(work, self.resources, sizer)
         self.budget.streams += runner.streams

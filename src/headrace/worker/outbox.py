@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator
 
-from headrace._native import LARGE_ARRAY_BYTES
 from headrace.data.blocks import Block, Columns, Rows, join
+from headrace.support._native import LARGE_ARRAY_BYTES
 
 # Joining larger blocks of columns would cost a copy to save a message.
 SMALL_BLOCK_BYTES = 700_000

@@ -14,9 +14,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from headrace.api.loading.device_transfer import DeviceTransfer
+from headrace.api.loading.device_transfer import DeviceTransfer, iterator_for
+from headrace.api.loading.driver import Driver
 from headrace.api.loading.loader import Loader
-from headrace.api.loading.receiver import Receiver
+from headrace.api.loading.options import Options
 from headrace.checkpoint.resume_point import ResumePoint
 from headrace.data.blocks import Block, Rows
 from headrace.data.keys import counted_keys
@@ -60,19 +61,23 @@ class _CallStage(Splittable):
             yield from self.read_split(self.waiting.popleft().argument, run)
 
 
-class _CallReceiver(Receiver):
-    on_restart: Callable[[], None] | None = None
+class _CallDriver(Driver):
+    def __init__(
+        self, node: Node, options: Options, context: BaseContext, holders: list[Any], ordered: bool
+    ) -> None:
+        super().__init__(node, options)
+        self._context, self._holders, self._in_order = context, holders, ordered
 
-    def recover(self, *arguments: Any, **options: Any) -> None:
-        super().recover(*arguments, **options)
-        assert self.on_restart is not None
-        self.on_restart()
+    def _start_executor(self) -> Executor:
+        if self.options.is_inline:
+            return InlineExecutor(self.last_report)
+        plan = plan_for_calls(self.node, self.settings.most_workers, ordered=self._in_order)
+        before = self.last_report if self.last_report.meter else Report()
+        return ContextExecutor(self.settings, plan, self._context, self._holders, before)
 
 
 class CallLoader(Loader[Any]):
     """`context` starts its processes. `holders` may have files open that workers will read."""
-
-    _receiver_type = _CallReceiver
 
     def __new__(cls, *_: Any, **__: Any) -> CallLoader:
         return object.__new__(cls)
@@ -92,41 +97,36 @@ class CallLoader(Loader[Any]):
         inputs: list[_CallStage] = []
         for name, function in stages.items():
             inputs = [_CallStage(name, function, *inputs)]
-        options = {"memory": None, "mode": "process", "ordered": True, "to": None}
-        super().__init__(inputs[0], window, workers=workers, timeout=timeout, **options)  # type: ignore[arg-type]
-        self._waiting, self._in_order = inputs[0].waiting, ordered
-        self._transfer, self._context, self._holders = transfer, context, list(holders)
+        options = Options.checked(
+            window, memory=None, workers=workers, mode="process", ordered=True, timeout=timeout
+        )
+        self._recipe, self._waiting, self._transfer = inputs[0], inputs[0].waiting, transfer
+        self._driver = _CallDriver(inputs[0], options, context, list(holders), ordered)
+        if transfer.starts_on_a_thread:
+            self._driver.aside = self._driver.reading
 
     def go_on_from(self, earlier: CallLoader) -> None:
         """Its statistics then cover the work of that one too."""
-        self._consumption = copy.deepcopy(earlier._consumption)
-        self._consumption.end()
-        self._consumption.earlier_elements = earlier._taken_in_all()
-        self._last_report = earlier._last_report
+        consumption = self._driver.consumption = copy.deepcopy(earlier._driver.consumption)
+        consumption.end()
+        consumption.earlier_elements = earlier._driver.taken_in_all
+        self._driver.last_report = earlier._driver.last_report
 
     def begin(self, epoch: int, on_restart: Callable[[], None]) -> Iterator[Any]:
         """Drops all earlier calls. The iterator gives a result for each one from now on."""
-        self._move_to(ResumePoint(epoch))
+        driver = self._driver
+        driver.move_to(ResumePoint(epoch))
         self._waiting.clear()
-        receiver: Any = self._begin_at(self._turns.origin)
-        receiver.on_restart = on_restart
-        return self._iterator_of_a_turn()
+        driver.begin_at(driver.turns.origin).on_restart = on_restart
+        return iterator_for(driver, self._transfer)
 
     def submit(self, calls: list[Call]) -> None:
-        receiver = self._turns.receiver
-        if self._workers == 0:
+        receiver = self._driver.turns.receiver
+        if self._driver.options.is_inline:
             self._waiting += calls
         elif calls and receiver is not None:
-            self._running_executor().request(Submit(receiver.job, calls))
+            self._driver.running_executor().request(Submit(receiver.job, calls))
 
     def end(self) -> None:
         """The time until the next `begin` is none of the consumer's."""
-        self._consumption.end()
-
-    def _start_executor(self) -> Executor:
-        if self._workers == 0:
-            return InlineExecutor(self._last_report)
-        plan = plan_for_calls(self._node, self._workers or 0, ordered=self._in_order)
-        before = self._last_report if self._last_report.meter else Report()
-        settings = self._resolved_settings()
-        return ContextExecutor(settings, plan, self._context, self._holders, before)
+        self._driver.consumption.end()

@@ -1,4 +1,4 @@
-"""The iterator of a loader with `to=`, which hands each element to a `DeviceTransfer` on its way out.
+"""The iterator of a loader with `to=`, which hands each element to a `DeviceTransfer`.
 
 An element counts as taken only once it leaves the receiver's rows. So whatever is done with it
 before that, such as starting its copy to a device, shows in no state.
@@ -10,20 +10,17 @@ import contextlib
 import queue
 import threading
 import weakref
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+from headrace.api.loading.driver import Driver
 from headrace.api.loading.iterator import LoaderIterator
 from headrace.api.loading.receiver import Receiver
-
-if TYPE_CHECKING:
-    from headrace.api.loading.loader import Loader
-    from headrace.api.loading.turns import Turn
 
 T_co = TypeVar("T_co", covariant=True)
 
 
 class DeviceTransfer:
-    """`finish(start(element))` is the placed element. The element itself is left as it was."""
+    """`finish(start(element))` is the element on its device. The element itself is left as it was."""
 
     starts_early = False
     """Whether to call `start` an element ahead, if that is ready. It must return at once."""
@@ -42,22 +39,20 @@ class DeviceTransfer:
 
 
 class TransferringIterator(LoaderIterator[T_co]):
-    __slots__ = ("__weakref__", "_last_receiver", "_owed", "_started", "_transfer", "_wishes")
-
-    def __init__(self, loader: Loader[T_co], turn: Turn, transfer: DeviceTransfer) -> None:
-        super().__init__(loader, turn)
-        self._last_receiver = turn.receiver
+    def __init__(self, driver: Driver, transfer: DeviceTransfer) -> None:
+        super().__init__(driver)
+        self._last_receiver = self._turn.receiver
         self._transfer = transfer
         self._started: list[Any] = []
         self._owed: list[T_co] = []
         self._wishes: queue.SimpleQueue[bool] | None = None
 
     def __next__(self) -> T_co:
-        with self._loader._reading:
+        with self._reading:
             return self._owed.pop() if self._owed else self._next()
 
     def _peek(self) -> T_co:
-        with self._loader._reading:
+        with self._reading:
             receiver = self._receiver()
             if receiver is not self._last_receiver or not receiver.rows:
                 self._last_receiver = receiver  # It may have gone on after another's turn.
@@ -74,7 +69,7 @@ class TransferringIterator(LoaderIterator[T_co]):
             receiver.rows.pop()
             if not receiver.rows:
                 receiver.finish_block()
-        if transfer.starts_on_a_thread and self._loader._workers != 0:
+        if transfer.starts_on_a_thread and not self._driver.options.is_inline:
             self._wake_thread()
         elif transfer.starts_early:
             self._owed.append(element)  # so that a Ctrl-C in the next one's copy does not lose it
@@ -98,9 +93,9 @@ class TransferringIterator(LoaderIterator[T_co]):
 
     def _start_or_await(self) -> Receiver | None:
         """Starts the next element, or else gives the receiver to which that is yet to come."""
-        with self._loader._reading:
+        with self._reading:
             receiver = self._turn.receiver
-            if receiver is None or receiver is not self._last_receiver or self._loader._closed:
+            if receiver is None or receiver is not self._last_receiver or self._driver.is_closed:
                 return None
             self._start_next(receiver)
             return receiver if receiver.expects_more else None
@@ -122,3 +117,8 @@ def _start_ahead(
         with contextlib.suppress(OSError, ValueError):  # The loader was closed meanwhile.
             while (receiver := start_or_await()) is not None:
                 receiver.wait_briefly()
+
+
+def iterator_for(driver: Driver, transfer: DeviceTransfer | None) -> LoaderIterator[Any]:
+    """An iterator over the pass that the driver has begun."""
+    return LoaderIterator(driver) if transfer is None else TransferringIterator(driver, transfer)

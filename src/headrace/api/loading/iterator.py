@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
+from headrace.api.loading.driver import Driver
 from headrace.api.loading.receiver import Receiver
 from headrace.protocol.executor import closed_early
-
-if TYPE_CHECKING:
-    from headrace.api.loading.loader import Loader
-    from headrace.api.loading.turns import Turn
 
 T_co = TypeVar("T_co", covariant=True)
 
 
 class LoaderIterator(Generic[T_co]):
-    """It keeps its loader alive, so `for x in dataset.prefetch()` works and cleans up after."""
+    """It keeps the driver alive, so `for x in dataset.prefetch()` works and cleans up after.
 
-    __slots__ = ("_loader", "_turn")
+    Several threads may take from it.
+    """
 
-    def __init__(self, loader: Loader[T_co], turn: Turn) -> None:
-        self._loader = loader
-        self._turn = turn
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._reading = driver.reading
+        self._turn = driver.turns.begin()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> T_co:
-        with self._loader._reading:
+        with self._reading:
             receiver = self._receiver()
             if not receiver.rows:
                 self._refill(receiver)
@@ -39,7 +38,7 @@ class LoaderIterator(Generic[T_co]):
 
     def _peek(self) -> T_co:
         """The next element, which does not count as taken yet."""
-        with self._loader._reading:
+        with self._reading:
             receiver = self._receiver()
             if not receiver.rows:
                 self._refill(receiver)
@@ -55,10 +54,10 @@ class LoaderIterator(Generic[T_co]):
         return False
 
     def _receiver(self) -> Receiver:
-        return self._turn.receiver or self._loader._give_back(self._turn)
+        return self._turn.receiver or self._driver.give_back(self._turn)
 
     def _refill(self, receiver: Receiver) -> None:
-        if self._loader._closed and not (receiver.ended or receiver.error):
+        if self._driver.is_closed and not (receiver.ended or receiver.error):
             raise closed_early()
         if not receiver.refill():
             raise StopIteration

@@ -1,11 +1,23 @@
-"""The consumer's end of one epoch."""
+"""The consumer's end of one pass.
+
+    executor --(Delivery)--> Receiver.refill --> rows --> the iterator pops them
+             <--(Taken, Stalled)--'
+
+An element counts as taken once it has left `rows`. So the position follows from that list's length,
+and is exact at any moment, even for a signal handler that saves a state.
+
+A Ctrl-C may come between any two steps. Wherever that could lose a block, `error` is first set to
+`INTERRUPTED`, and cleared once the block is safe. Going on then raises, and never skips data.
+
+After a death it has the executor restart, and begins a new job at its position.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from headrace.api.loading.deadline import Deadline
@@ -17,7 +29,7 @@ from headrace.data.blocks import Block, Failure
 from headrace.diagnosis.consumption import Consumption
 from headrace.graph.context import skips
 from headrace.graph.state.columns import row
-from headrace.graph.state.records import States
+from headrace.graph.state.records import States, StreamPosition
 from headrace.protocol.executor import INTERRUPTED, TICK_SECONDS, Executor, Tick
 from headrace.protocol.losses import BisectRanges, Lost
 from headrace.protocol.messages import Begin, Delivery, Resize, Stalled, Taken
@@ -71,6 +83,7 @@ class Receiver:
         self._reading = _Reading(self.rows, start.taken, start.taken, states, (states, 0))
         self._deaths = Deaths()
         self._last_loss: Lost | None = None
+        self.on_restart: Callable[[], None] | None = None
         self.ended = False
         self.error: BaseException | None = None
         if start.is_loaded:
@@ -78,8 +91,8 @@ class Receiver:
         self._begin({})
 
     def _finish_the_pass_before(self) -> None:
-        if self.start.before is not None and not self.place()[0]:
-            consumption = type(self._consumption)()
+        if self.start.before is not None and not self.count:
+            consumption = Consumption()
             before = self.start.before._replace(is_loaded=False)
             Receiver(self._executor, self._jobs, before, consumption, self._timeout).refill()
 
@@ -101,8 +114,7 @@ class Receiver:
         return self._finished.job
 
     def here(self) -> ResumePoint:
-        count, states, index = self.place()
-        state = row(states, index)
+        count, state = self.position()
         return self.start._replace(taken=count, state=state, skips=tuple(set(self.skips)))
 
     def rewind(self) -> bool:
@@ -110,18 +122,26 @@ class Receiver:
 
         A generator cannot always be started anew, as its source may have moved on for good.
         """
-        if self._first is None or self.error is not None or self.place()[0] != self.start.taken + 1:
+        if self._first is None or self.error is not None or self.count != self.start.taken + 1:
             return False
-        (copies, states), taken, old = self._first, self.start.taken, self.rows
-        if self._put_aside is None:
-            self._put_aside = self._reading._replace(rows=old[:]), self._packed
+        (copies, states), taken = self._first, self.start.taken
+        self._put_aside = self._put_aside or (self._reading, self._packed)
         self._packed, self.rows = None, trees.owned(copies)
         self._reading = _Reading(self.rows, taken, taken + 1, states, (self.start.state, 0))
-        old.clear()  # An earlier iterator may still have it.
         return True
 
-    def place(self) -> tuple[int, States, int]:
-        """How many elements of the epoch have been taken, and where the state for that is."""
+    @property
+    def count(self) -> int:
+        """How many elements of the epoch have been taken."""
+        reading = self._reading
+        return reading.end - len(reading.rows)
+
+    def position(self) -> StreamPosition:
+        count, states, index = self._locate()
+        return StreamPosition(count, row(states, index))
+
+    def _locate(self) -> tuple[int, States, int]:
+        """The count, and the states and the row in them for that count."""
         rows, first, end, states, before = self._reading
         count = end - len(rows)
         return (count, states, count - first - 1) if count > first else (count, *before)
@@ -152,7 +172,7 @@ class Receiver:
         self._consumption.end()
 
     def _read(self, rows: list[Any], length: int, states: States) -> None:
-        count, before, index = self.place()
+        count, before, index = self._locate()
         self._reading = _Reading(rows, count, count + length, states, (before, index))
         self.rows = rows
 
@@ -174,7 +194,7 @@ class Receiver:
             self._fail(error)
             raise
         self._consumption.received(began, packed.length)
-        if self._keeps_first and self.place()[0] == self.start.taken:
+        if self._keeps_first and self.count == self.start.taken:
             self._first = trees.owned(rows[:1]), row(packed.states, 0)
         rows.reverse()
         self._packed = packed
@@ -226,7 +246,7 @@ class Receiver:
             yield self._executor.codec.receive(packed)
 
     def _fail(self, error: BaseException) -> BaseException:
-        position, epoch = self.place()[0], self.start.epoch
+        position, epoch = self.count, self.start.epoch
         if epoch >= 0 and error is not INTERRUPTED:
             error.add_note(f"It came in place of element {position} of epoch {epoch}.")
         self.error = error
@@ -258,18 +278,20 @@ class Receiver:
         self.abandon()
         latest = self._executor.report(patience=TICK_SECONDS).lost
         self._executor.restart()
-        if error := self._deaths.verdict(lost, latest, self.place()[0]):
+        if error := self._deaths.verdict(lost, latest, self.count):
             raise self._fail(error)
         self._finish_the_pass_before()
         self._begin(self._deaths.bisect_ranges)
         self._last_loss, self.error = lost, None
         message = f"{lost}. The loader has started new workers, which redo what was lost."
         warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
+        if self.on_restart is not None:
+            self.on_restart()
 
     def _await_block(self) -> PackedBlock | None:
         if not self.ended:
             self._consumption.begin()
-        if self.ended or not (self._opening and self.place()[0]):
+        if self.ended or not (self._opening and self.count):
             return self._receive(None)
         with Progress("Resuming", None) as progress:
 

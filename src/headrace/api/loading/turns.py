@@ -1,6 +1,6 @@
 """Where each new iterator of a loader starts, and what becomes of the one before.
 
-A loader has one set of workers, so its iterators take turns. An older one keeps its place, and goes
+A loader has one set of workers, so its iterators take turns. An older one keeps its position, and goes
 on from there if it is read again. The newer one has then lost its turn for good, and raises: two
 that alternated would restart the pipeline at every element.
 
@@ -14,7 +14,6 @@ import weakref
 
 from headrace.api.loading.receiver import Receiver
 from headrace.checkpoint.resume_point import ResumePoint
-from headrace.support.errors import PipelineError
 
 LOST_TO_AN_OLDER = (
     "Two iterators of one loader were read side by side, as in zip(loader, loader), but a loader "
@@ -35,7 +34,7 @@ class Turn:
         self.origin = origin
         """Where it began."""
 
-        self.place: ResumePoint | None = None
+        self.point: ResumePoint | None = None
         """Where it goes on, once it has no receiver. None for wherever the loader then is."""
 
         self.refusal: str | None = None
@@ -57,7 +56,7 @@ class Turns:
     @property
     def taken(self) -> int:
         """In the current pass."""
-        return 0 if self.receiver is None else self.receiver.place()[0] - self.origin.taken
+        return 0 if self.receiver is None else self.receiver.count - self.origin.taken
 
     @property
     def was_a_look(self) -> bool:
@@ -86,11 +85,11 @@ class Turns:
         return self.origin if stays else following
 
     def choose_epoch(self, epoch: int) -> ResumePoint | None:
-        """Makes the next pass be of `epoch`. Gives the place to move to now, if there is one."""
+        """Makes the next pass be of `epoch`. Gives the point to move to now, if there is one."""
         is_spent, start = self._is_spent, ResumePoint(epoch)
         if not is_spent:  # A state that was loaded, and only looked at since, still holds.
-            places = self._before_looks, self.origin
-            start = next((each for each in places if each and each.epoch == epoch), start)
+            points = self._before_looks, self.origin
+            start = next((each for each in points if each and each.epoch == epoch), start)
         self._chosen, self._may_look_again = None, True
         if epoch == self.origin.epoch and not is_spent:
             return None
@@ -100,7 +99,7 @@ class Turns:
         return None if self._chosen and epoch == self.origin.epoch else start
 
     def following(self, origin: ResumePoint) -> ResumePoint:
-        """`origin`, with the place at which the current pass is left."""
+        """`origin`, with the point at which the current pass is left."""
         receiver = self.receiver
         left = self.origin if receiver is None else receiver.here()
         before = left._replace(before=None) if left.taken else left.before
@@ -116,7 +115,7 @@ class Turns:
         return turn
 
     def resume(self, turn: Turn) -> None:
-        """Once the receiver is at its place."""
+        """Once the receiver is at its point."""
         turn.receiver, turn.origin, self._turn = self.receiver, self.origin, weakref.ref(turn)
 
     def interrupt(self, *, refusal: str | None = None, follows: bool = False) -> None:
@@ -126,13 +125,8 @@ class Turns:
             return  # It says the same from now on.
         turn.receiver = None
         if follows and not self.taken:
-            turn.place = None
+            turn.point = None
         elif refusal is not None:
             turn.refusal = refusal
         else:
-            turn.place = receiver.here()
-
-    @staticmethod
-    def check(turn: Turn) -> None:
-        if turn.refusal is not None:
-            raise PipelineError(turn.refusal)
+            turn.point = receiver.here()

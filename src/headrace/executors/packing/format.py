@@ -13,10 +13,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from headrace import _native
 from headrace.data.blocks import Failure
 from headrace.executors.packing import exceptions
 from headrace.protocol.packed_blocks import FAILURE, PackedBlock
+from headrace.support import _native
 
 Array = np.ndarray[Any, Any]
 

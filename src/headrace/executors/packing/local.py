@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from headrace import _native
 from headrace.data import trees
 from headrace.data.blocks import Block, Failure, Rows
 from headrace.protocol.packed_blocks import DATA, FAILURE, PackedBlock
+from headrace.support import _native
 
 
 class LocalCodec:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from headrace import _native
 from headrace.data import tensors, trees
 from headrace.data.blocks import MANY_COLUMNS, Block, Column, Columns, Failure, Rows
 from headrace.data.stacking import stack_alike
@@ -36,6 +35,7 @@ from headrace.executors.packing.format import (
 from headrace.executors.program.objects.classes import ReturningPickler
 from headrace.protocol.packed_blocks import DATA, CannotTravel, PackedBlock
 from headrace.scheduler.planning.spreading import MemberShare
+from headrace.support import _native
 from headrace.support.arguments import type_name
 from headrace.support.errors import DataError
 from headrace.support.system.memory_file import aligned

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from headrace import _native
 from headrace.data.blocks import Block, Failure
 from headrace.data.keys import Keys, Positions
 from headrace.executors.packing.format import (
@@ -16,6 +15,7 @@ from headrace.executors.packing.reader import BlockReader
 from headrace.executors.packing.writer import BlockWriter
 from headrace.executors.process.portability import MemoryLayout, out_of_memory
 from headrace.protocol.packed_blocks import DATA, PackedBlock
+from headrace.support import _native
 
 
 class SharedCodec:

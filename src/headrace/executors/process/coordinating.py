@@ -17,7 +17,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from headrace import _native
 from headrace.executors.coordination.coordinator import Coordinator
 from headrace.executors.coordination.links import WorkerLink
 from headrace.executors.process import shipping, working
@@ -26,6 +25,7 @@ from headrace.executors.process.launch_messages import GRACE_SECONDS, Exited, Se
 from headrace.executors.program.modules import logs
 from headrace.executors.program.replica import Replica, Unopened
 from headrace.protocol.reports import Ask
+from headrace.support import _native
 from headrace.support.system.memory_file import MemoryFile
 
 # A serial stage must not keep the loop from handing out work for long.

@@ -20,7 +20,6 @@ import threading
 import weakref
 from typing import cast
 
-from headrace import _native
 from headrace.executors.process import portability
 from headrace.executors.process.channel import Channel
 from headrace.executors.process.codec import SharedCodec
@@ -41,6 +40,7 @@ from headrace.protocol.losses import Lost
 from headrace.protocol.messages import Delivery, Logged, Request, Settings
 from headrace.protocol.packed_blocks import Codec
 from headrace.protocol.reports import Ask, Report
+from headrace.support import _native
 from headrace.support.errors import PipelineError
 
 _BOOT = """\

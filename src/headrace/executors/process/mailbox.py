@@ -10,8 +10,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from headrace import _native
 from headrace.executors.process.channel import Channel
+from headrace.support import _native
 
 
 class SocketMailbox:

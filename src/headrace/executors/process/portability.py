@@ -4,8 +4,8 @@ import os
 import sys
 from typing import NamedTuple
 
-from headrace import _native
 from headrace.protocol.messages import Settings
+from headrace.support import _native
 from headrace.support.errors import PipelineError
 from headrace.support.system.memory_file import MemoryFile, has_memfd
 

@@ -14,7 +14,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from headrace import _native
 from headrace.executors.process import shipping
 from headrace.executors.process.channel import Channel
 from headrace.executors.process.codec import SharedCodec
@@ -24,6 +23,7 @@ from headrace.executors.program.modules import logs
 from headrace.executors.program.replica import Replica, Unopened
 from headrace.graph.context.scope import Scope, set_process_scope
 from headrace.protocol.messages import Ready
+from headrace.support import _native
 from headrace.worker.loop import Interrupted, Worker
 
 # How long a step may go on after the loader has closed.

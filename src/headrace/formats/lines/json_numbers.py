@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, repeat
 from typing import Any
 
-from headrace._native import MAX_NESTING
+from headrace.support._native import MAX_NESTING
 from headrace.support.tags import tagged
 
 _MOST_COLUMNS = 64  # beyond which the keys are probably data, and each record has few of them

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from headrace import _native
 from headrace.data import trees
 from headrace.data.keys import Array, Positions
 from headrace.formats import _records
 from headrace.formats.tfds.schema import Leaf
 from headrace.formats.tfds.shards import Misfit, TfdsRecord, TfdsShard, located
 from headrace.formats.tfds.values import BYTES, FLOATS, INTEGERS, resolved, values_of
+from headrace.support import _native
 from headrace.support.errors import DataError
 from headrace.support.tags import tagged
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from headrace import _native
 from headrace.graph.context.scope import giving_up_turn
+from headrace.support import _native
 from headrace.support.errors import PipelineError
 from headrace.support.system.threads import CALL_THREAD
 

@@ -7,9 +7,9 @@ import os
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from headrace.graph.context.event_loop import EventLoop
 from headrace.graph.context.scope import Scope, current_scope
 from headrace.support.arguments import stage_name
-from headrace.support.system.threads import EventLoop
 from headrace.support.tags import tagged
 
 T = TypeVar("T")

@@ -13,7 +13,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from headrace import _native
+from headrace.support import _native
 
 
 class _Running(threading.local):

@@ -9,9 +9,9 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self, TypeVar
 
-from headrace import _native
 from headrace.graph.context.room import Room
 from headrace.graph.context.skips import Skips
+from headrace.support import _native
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from headrace import _native
 from headrace.data import tensors
+from headrace.support import _native
 from headrace.support.system.file_version import mapped_at
 
 LONG_CONTAINER = 1000

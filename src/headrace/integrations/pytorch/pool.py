@@ -58,7 +58,7 @@ class WorkerGroup:
 
     @property
     def is_usable(self) -> bool:
-        return self._owner == os.getpid() and not self.calls._closed
+        return self._owner == os.getpid() and not self.calls._driver.is_closed
 
     def release(self) -> None:
         if self.is_usable:

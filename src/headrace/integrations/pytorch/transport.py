@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch.utils.data._utils import collate
 
-from headrace import _native
 from headrace.data import tensors
+from headrace.support import _native
 
 Array = np.ndarray[Any, Any]
 

@@ -45,7 +45,7 @@ class PreparedLoader(wrapping.LoaderWrapper):
         may_look = not (loader._recipe.output.endless or reads_shared(loader._recipe))
         for self._batch in batches:
             if length is not None:
-                self.end_of_dataloader = loader._taken_in_epoch() >= length
+                self.end_of_dataloader = loader._driver.taken_in_epoch >= length
             else:
                 self.end_of_dataloader = may_look and batches._is_at_end()
             yield self._batch

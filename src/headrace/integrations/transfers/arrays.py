@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from headrace import _native
 from headrace.data import tensors, trees
+from headrace.support import _native
 from headrace.support.errors import DataError
 
 _PYTHON_VALUES = frozenset({type(None), bool, int, float, str, bytes})

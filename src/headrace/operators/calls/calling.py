@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from headrace import _native
 from headrace.data import trees
 from headrace.data.blocks import Block, Columns, Failure, Rows
 from headrace.data.keys import Positions
@@ -21,6 +20,7 @@ from headrace.graph.context.scope import IDLE
 from headrace.graph.state.cursor import START, Cursor
 from headrace.graph.state.logs import StateLog
 from headrace.graph.state.records import InputState, States, by_column, input_of
+from headrace.support import _native
 from headrace.support.errors import PipelineError
 from headrace.support.fixed_cost import FixedCost
 from headrace.support.tags import tagged

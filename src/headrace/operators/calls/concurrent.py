@@ -13,14 +13,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from headrace import _native
 from headrace.data.blocks import Block, Failure, separate_failures
 from headrace.data.results import detach
+from headrace.graph.context.event_loop import EventLoop
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import IDLE, Scope, giving_up_turn
 from headrace.graph.node import Node
 from headrace.operators.calls.call_gate import CallGate, PutOff, Weighed
-from headrace.support.system.threads import EventLoop, ThreadPool
+from headrace.support import _native
+from headrace.support.system.threads import ThreadPool
 from headrace.support.tags import tagged
 
 if TYPE_CHECKING:

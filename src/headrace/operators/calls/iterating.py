@@ -6,15 +6,15 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from headrace import _native
 from headrace.data import trees
 from headrace.data.blocks import Failure
+from headrace.graph.context.event_loop import EventLoop
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
 from headrace.graph.live import LiveIterator
 from headrace.graph.state import own_state
+from headrace.support import _native
 from headrace.support.arguments import type_name
-from headrace.support.system.threads import EventLoop
 
 
 def generated(

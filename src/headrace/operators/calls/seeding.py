@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from headrace import _native
 from headrace.data.blocks import Block
 from headrace.data.keys import hash_ints
 from headrace.graph.context.global_generators import Seeder, no_threads
@@ -21,6 +20,7 @@ from headrace.graph.state.own_state import has_own_state
 from headrace.operators.calls import concurrent
 from headrace.operators.calls.calling import call_rows, with_seeds
 from headrace.operators.calls.iterating import iterator_of
+from headrace.support import _native
 from headrace.support.arguments import whole_number
 
 T = TypeVar("T")

@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from headrace import _native
 from headrace.graph.interfaces import user_sources
 from headrace.graph.node import Node
+from headrace.support import _native
 
 
 class Recount:

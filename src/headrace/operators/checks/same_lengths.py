@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from headrace.graph.node import ENDLESS, Node
-from headrace.graph.prepass import NeedsPrePass
-from headrace.operators.checks.orders import (
+from headrace.graph.orders import (
     have_moved,
     is_reordered,
     orders_of,
     rows_of,
     sequences_of,
 )
+from headrace.graph.prepass import NeedsPrePass
 from headrace.operators.checks.recounting import Recount
 from headrace.support.errors import PipelineError
 

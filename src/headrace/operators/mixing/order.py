@@ -19,8 +19,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace import _native
 from headrace.data.keys import Positions, hash_ints
+from headrace.support import _native
 from headrace.support.tags import tagged
 
 _MIX_TAG = 4

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace import _native
 from headrace.data.blocks import Block, Failure, Rows
 from headrace.data.keys import FILLER
 from headrace.data.stacking import collate
@@ -27,6 +26,7 @@ from headrace.graph.state.rereading import Removed, check_held, trimmed
 from headrace.graph.traits import Role, Traits
 from headrace.operators.calls.calling import call_rows
 from headrace.operators.calls.seeding import Seeded
+from headrace.support import _native
 from headrace.support.arguments import stage_name, type_name, whole_number
 from headrace.support.tags import STAGE, tagged
 

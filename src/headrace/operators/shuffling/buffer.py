@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace import _native
 from headrace.data.blocks import Block, Failure, Rows
 from headrace.data.keys import Positions, counted_keys, hash_ints
 from headrace.graph.access import POSITIONS_PER_READ, Stateful
@@ -39,6 +38,7 @@ from headrace.graph.traits import Role, Traits
 from headrace.operators.shuffling.compacting import compacted
 from headrace.operators.shuffling.permutation import BUFFER_TAG, Shuffle
 from headrace.operators.shuffling.weighing import weight
+from headrace.support import _native
 from headrace.support.arguments import byte_count, whole_number
 from headrace.support.errors import Diverged
 from headrace.support.tags import STAGE, tagged

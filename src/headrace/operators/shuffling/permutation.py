@@ -7,7 +7,6 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-from headrace import _native
 from headrace.data.blocks import Block
 from headrace.data.keys import Positions, hash_ints
 from headrace.graph.access import IndexedStage
@@ -16,6 +15,7 @@ from headrace.graph.interfaces import Drawing
 from headrace.graph.node import Node, draw_random_numbers, watch
 from headrace.graph.traits import Role, Traits
 from headrace.operators.checks.same_lengths import SameLengths, SameOrder
+from headrace.support import _native
 from headrace.support.arguments import whole_number
 from headrace.support.errors import PipelineError
 from headrace.support.tags import IN_MEMORY, STAGE, tagged

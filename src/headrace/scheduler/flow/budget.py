@@ -19,6 +19,9 @@ SERIAL_STEP_PART = 16
 ALL_STEPS_PART = 8
 EARLIER_PART = 8
 
+# The earlier segments' part has room for so many steps of each stream: one ready, and one to come.
+STEPS_PER_STREAM = 2
+
 # A `size` up to this is refilled after every block.
 SMALL_SIZE = 4096
 
@@ -47,7 +50,8 @@ class Budget:
     @property
     def step_bytes(self) -> int:
         """The most that one step of a worker may give."""
-        together = min(SERIAL_STEP_BYTES, self.memory // ALL_STEPS_PART)
+        for_reader = max(SERIAL_STEP_BYTES, BLOCK_BYTES * self._most_workers)
+        together = min(for_reader, self.memory // (EARLIER_PART * STEPS_PER_STREAM))
         each = min(self._most_step_bytes, self.memory // (ALL_STEPS_PART * self._most_workers))
         return max(1, min(each, together // max(1, self.streams)))
 

@@ -83,6 +83,10 @@ class CreditWindow:
         self._slack = 0
         self._read = self._read_by_then = self._last_delivered = 0
         self._in_flight = 0  # The blocks that are unread or expected.
+        self._needed = 0
+        """How far an earlier segment has had to go past a late block. It may stay that far ahead,
+        or its workers would idle while the reader catches up."""
+
         self.step_bytes = 0
         """What the latest step gave, which is the guess for the next."""
 
@@ -136,7 +140,7 @@ class CreditWindow:
 
     def _has_depth(self, need: Need) -> bool:
         ahead = self._in_flight + (self._budget.buffered_blocks if self._final else 0)
-        if ahead < need.min_in_flight:
+        if ahead < max(need.min_in_flight, self._needed):
             return True
         if not (self._final or need.reader_waits):
             return False
@@ -144,6 +148,7 @@ class CreditWindow:
         if is_deep or ahead >= self._depth.blocks(need.min_in_flight):
             self._on_depth_reached()
             return False
+        self._needed = 0 if self._final else ahead
         return True
 
     def grant(self, elements: int, least_bytes: int) -> Credit:

@@ -21,7 +21,7 @@ from headrace.graph.state.logs import StateLog
 from headrace.graph.state.records import State, StreamPosition
 from headrace.graph.state.remainder import InputSpan, Remainder, first_span
 from headrace.protocol.packed_blocks import FATAL, Codec, PackedBlock
-from headrace.scheduler.planning.segments import Kind, Segment
+from headrace.scheduler.planning.segments import Segment, SegmentKind
 
 
 class InnerStream(NamedTuple):
@@ -61,7 +61,7 @@ class Exchange(Node):
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         segment = self._segment
         with contextlib.closing(self.open_reader(segment, run.epoch, cursor.position)) as reader:
-            if segment.kind is Kind.INTERLEAVE and segment.ordered:
+            if segment.kind is SegmentKind.INTERLEAVE and segment.ordered:
                 streams, rest = _open_streams(reader, cursor), Remainder.at(cursor.position)
                 blocks = round_robin(streams, rest, segment.cycle, self._run_length, run, cursor)
                 yield from _within(run.block_bytes, blocks)

@@ -30,7 +30,7 @@ from headrace.graph.state.cursor import START, Cursor
 from headrace.graph.traits import Role
 from headrace.protocol.executor import Assignment
 from headrace.scheduler.planning.exchange import Exchange
-from headrace.scheduler.planning.segments import Kind, Segment
+from headrace.scheduler.planning.segments import Segment, SegmentKind
 from headrace.scheduler.planning.spreading import Assemble, Gather, Spread
 from headrace.worker.metering import metered
 
@@ -62,7 +62,7 @@ def make_plan(node: Node, workers: int, *, ordered: bool) -> Plan:
 
 
 def plan_for_calls(node: Node, workers: int, *, ordered: bool) -> Plan:
-    root = Segment(node.name, Kind.CALLS, number=0, exact=True, ordered=ordered)
+    root = Segment(node.name, SegmentKind.CALLS, number=0, exact=True, ordered=ordered)
     assignments = {stage.number: Assignment(0, ENDLESS, in_pool=True) for stage in node.walk()}
     return Plan(root, [metered(node)], workers, concurrent=False, assignments=assignments)
 
@@ -88,7 +88,7 @@ class _Planner:
     def segment(self, node: Node, downstream: _Downstream) -> Segment:
         """The segment that ends in `node`."""
         if _runs_beside_a_generator(node):
-            return self._add(node, Segment(node.name, Kind.GENERATOR), downstream, tasks=1)
+            return self._add(node, Segment(node.name, SegmentKind.GENERATOR), downstream, tasks=1)
         if isinstance(node, Expanding):
             if node.cycle() == 1 or (node.reordered and not self._ordered):
                 return self._expansion(node, downstream)
@@ -99,7 +99,7 @@ class _Planner:
                     segment.holds_back = range(first, segment.number)
                 return segment
         serial = self._serial(node, downstream)
-        return Segment(node.name, Kind.SERIAL, serial=serial, downstream=downstream)
+        return Segment(node.name, SegmentKind.SERIAL, serial=serial, downstream=downstream)
 
     def _serial(self, node: Node, downstream: _Downstream) -> Node:
         if isinstance(node, Expanding):
@@ -112,7 +112,7 @@ class _Planner:
         return node.with_inputs(*inputs)
 
     def _parallel(self, node: Node, downstream: _Downstream) -> Segment | None:
-        segment = Segment(node.name, Kind.PARALLEL, reordered=isinstance(node, Reordered))
+        segment = Segment(node.name, SegmentKind.PARALLEL, reordered=isinstance(node, Reordered))
         if isinstance(node, Reordered):  # its states count in `base`, so no other cut will do
             node = node.parent
             chain, base = split_chain(node)
@@ -157,9 +157,9 @@ class _Planner:
 
     def _expansion(self, node: Expanding, downstream: _Downstream) -> Segment:
         cycle, parent = node.cycle(), node.parent
-        segment = Segment(node.name, Kind.EXPANSION)
+        segment = Segment(node.name, SegmentKind.EXPANSION)
         if cycle > 1:
-            segment.kind, segment.cycle = Kind.INTERLEAVE, cycle
+            segment.kind, segment.cycle = SegmentKind.INTERLEAVE, cycle
         segment.reordered = node.reordered and (cycle == 1 or not self._ordered)
         # Side by side, a task is exactly one inner stream, so splits must be single elements.
         if cycle > 1:
@@ -187,7 +187,7 @@ class _Planner:
         segment.has_fixed_cost = _has_fixed_cost(program)
         segment.concurrency = _concurrency(program)
         if segment.concurrency:
-            segment.kind = Kind.CONCURRENT
+            segment.kind = SegmentKind.CONCURRENT
             batches = (node for node in program.walk() if _is_batch(node) and _concurrency(node))
             segment.calls_per_element = math.prod(node.demand(1) or 1 for node in batches)
         self.programs.append(program)

@@ -9,7 +9,7 @@ from headrace.graph.access import Splitter
 from headrace.graph.node import Node
 
 
-class Kind(enum.Enum):
+class SegmentKind(enum.Enum):
     PARALLEL = enum.auto()
     """A task is a split of a source, or a block of the segment before. Any worker takes it."""
 
@@ -37,7 +37,7 @@ class Segment:
     """What the scheduler knows of a segment. Only `serial` holds any of the user's code."""
 
     name: str
-    kind: Kind
+    kind: SegmentKind
     number: int = -1
     """Its index in `Plan.programs`."""
 
@@ -73,12 +73,12 @@ class Segment:
 
     @property
     def is_one_task(self) -> bool:
-        return self.kind in (Kind.GENERATOR, Kind.SERIAL)
+        return self.kind in (SegmentKind.GENERATOR, SegmentKind.SERIAL)
 
     @property
     def may_block(self) -> bool:
         """Whether its tasks run the user's iterators, which may wait for the consumer."""
-        return self.kind in (Kind.GENERATOR, Kind.EXPANSION, Kind.INTERLEAVE)
+        return self.kind in (SegmentKind.GENERATOR, SegmentKind.EXPANSION, SegmentKind.INTERLEAVE)
 
     def demand(self, final_elements: int) -> int | None:
         """How many of its elements make so many for the consumer, if that is known."""

@@ -37,8 +37,6 @@ from headrace.scheduler.tasks import Task, WorkerState
 # One block is being read, and one is on its way to the reader.
 BLOCKS_BEYOND_WORKERS = 2
 
-_TURN = attrgetter("turn")
-
 
 @dataclass
 class Resources:
@@ -81,6 +79,9 @@ class SegmentRunner:
     """Whether a stuck worker should hand back the tasks that it has not begun."""
 
     is_concurrent = False
+
+    _priority: Any = attrgetter("turn")
+    """The task for which this is least gets a worker or credit first."""
 
     def __init__(self, work: SegmentPass, resources: Resources, sizer: TaskSizer) -> None:
         self.key, self.segment, self._epoch, _, self._final = work
@@ -164,7 +165,7 @@ class SegmentRunner:
         task that the reader comes to next may still be due.
         """
         has_workers = has_credit = True
-        for task in sorted(self._wanting, key=_TURN):
+        for task in sorted(self._wanting, key=self._priority):
             if task.worker is None and not (has_workers := has_workers and self._start(task)):
                 continue
             if (has_credit or self._is_next(task)) and not self._must_wait(task):

@@ -109,6 +109,11 @@ class InterleaveRunner(_StreamRunner, ExpansionRunner):
 
     _has_opened_all = False
 
+    @staticmethod
+    def _priority(task: Task) -> tuple[int, int]:
+        """Credit goes to the stream that is the least far ahead."""
+        return len(task.credits) + len(task.blocks), task.turn
+
     def _next_split(self) -> tuple[int, int] | None:
         cycle = self.segment.cycle
         has_room = len(self._running) < cycle and len(self._order) <= cycle + self.min_in_flight

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace import _native
+from headrace.support import _native
 
 ALIGNMENT = 64
 

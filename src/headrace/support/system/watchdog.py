@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
-from headrace import _native
+from headrace.support import _native
 
 
 class Watchdog:

@@ -13,10 +13,10 @@ import sys
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from headrace import _native
 from headrace.executors.program.bytecode import names
 from headrace.executors.program.modules import constants
 from headrace.executors.program.objects import reducing
+from headrace.support import _native
 from headrace.support.modules import SCRIPT
 
 MOST_ITEMS_OF_A_CONFIG = 100

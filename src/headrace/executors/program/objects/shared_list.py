@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace import _native
+from headrace.support import _native
 
 Array = np.ndarray[Any, Any]
 

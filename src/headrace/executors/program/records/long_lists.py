@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace import _native
 from headrace.executors.program.objects.shared_list import CANNOT_CHANGE
+from headrace.support import _native
 
 SAMPLED_ELEMENTS = 32
 ELEMENTS_AT_ONCE = 2**16

@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace import _native
 from headrace.data import tensors
 from headrace.executors.program.bytecode import names, resets
 from headrace.executors.program.bytecode.names import is_class
@@ -40,6 +39,7 @@ from headrace.executors.program.records.recording import (
     BlobReferences,
     Recording,
 )
+from headrace.support import _native
 from headrace.support.system.memory_file import MemoryFile
 
 SHARED_ARRAY_BYTES = 64_000

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace import _native
 from headrace.executors.program.bytecode import index, names
 from headrace.executors.program.bytecode.names import is_class
 from headrace.executors.program.manifest import Key, PickleRecord
@@ -22,6 +21,7 @@ from headrace.executors.program.objects.memos import Memoised
 from headrace.executors.program.records import long_lists
 from headrace.executors.program.records.blobs import BlobStore
 from headrace.executors.program.records.omissions import OmittedAttribute
+from headrace.support import _native
 from headrace.support.system.memory_file import MemoryFile
 
 LONG_CONTAINER = 1000

@@ -14,10 +14,10 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from headrace import _native
 from headrace.executors.program.bytecode import names
 from headrace.executors.program.objects import memos, reducing
 from headrace.executors.program.records.recording import LIGHT_OBJECTS, LONG_CONTAINER
+from headrace.support import _native
 
 _PARTS = dict, tuple, types.CellType
 _SIZED = dict, list, set, tuple, collections.deque

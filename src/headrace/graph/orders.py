@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from headrace import _native
 from headrace.data.digests import digests
 from headrace.data.keys import Keys
 from headrace.graph.interfaces import UserSource
 from headrace.graph.node import Node
+from headrace.support import _native
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.system.file_version import mapped_at
 
