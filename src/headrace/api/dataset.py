@@ -13,8 +13,7 @@ from headrace.api.checks.default_seeds import DEFAULT_SEED, with_seed
 from headrace.api.checks.held_out import kept_apart, taken_apart
 from headrace.api.loading.loader import Loader
 from headrace.api.loading.options import Options
-from headrace.cache import memory
-from headrace.cache.disk import DiskCache
+from headrace.cache.memory import Cache
 from headrace.graph.access import RandomAccess
 from headrace.graph.node import Node, Recipe
 from headrace.graph.traits import look_at_sources
@@ -431,7 +430,13 @@ class Dataset(Recipe, Generic[T_co]):
         >>> len(odd), odd[-1]
         (5, 9)
         """
-        return Indexed(memory.Cache(self._node) if path is None else DiskCache(self._node, path))
+        if path is None:
+            return Indexed(Cache(self._node))
+        from headrace.cache.disk import (
+            DiskCache,  # It brings all of storage, which is slow to import.
+        )
+
+        return Indexed(DiskCache(self._node, path))
 
     def prefetch(
         self,

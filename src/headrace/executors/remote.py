@@ -2,18 +2,23 @@
 
 They send the user's program along with each plan, and send it again whenever it has changed. After
 a death they replace all their processes, and their reports go on from the totals so far.
+
+The planner and the sender are imported at first use. By then the workers' interpreter is starting
+too, so the two overlap, and the first batch comes sooner.
 """
 
 from __future__ import annotations
 
-from functools import partial
+import functools
+from typing import TYPE_CHECKING
 
-from headrace.executors.program.sender import Sender
 from headrace.graph.node import Node
 from headrace.protocol.executor import Assignment
 from headrace.protocol.messages import Settings
 from headrace.protocol.reports import Report
-from headrace.scheduler.planning.planner import make_plan
+
+if TYPE_CHECKING:
+    from headrace.executors.program.sender import Sender
 
 # A coordinator that does not answer within this time loses its totals at a restart.
 LAST_REPORT_SECONDS = 1.0
@@ -22,17 +27,22 @@ LAST_REPORT_SECONDS = 1.0
 class RemoteExecutor:
     def __init__(self, settings: Settings, *, on_other_machines: bool) -> None:
         self._settings = settings
-        self._new_sender = partial(
-            Sender, remote=on_other_machines, most_workers=settings.most_workers
-        )
-        self._sender = self._new_sender()
+        self._on_other_machines = on_other_machines
         self._last_report = Report(full=False, starting=True)
         self._before = Report()
         """The last report of the processes before the latest restart."""
 
         self._closed = False
 
+    @functools.cached_property
+    def _sender(self) -> Sender:
+        from headrace.executors.program.sender import Sender
+
+        return Sender(remote=self._on_other_machines, most_workers=self._settings.most_workers)
+
     def load(self, node: Node, *, ordered: bool) -> dict[int, Assignment]:
+        from headrace.scheduler.planning.planner import make_plan
+
         self._check()
         plan = make_plan(node, self._settings.most_workers, ordered=ordered)
         self._sender.choose(plan, node)
@@ -56,7 +66,8 @@ class RemoteExecutor:
         self._send_program(is_new_plan=True)
 
     def close(self) -> None:
-        self._closed, self._sender = True, self._new_sender()  # That frees the program's files.
+        self._closed = True
+        vars(self).pop("_sender", None)  # That frees the program's files.
         self._stop()
 
     def report(

@@ -10,7 +10,6 @@ import numpy as np
 
 from headrace.data import trees
 from headrace.data.blocks import Block, Column, Columns, Failure
-from headrace.data.keyed_generator import KeyedGenerator
 from headrace.data.keys import hash_ints
 from headrace.data.results import detach
 from headrace.graph.access import ElementWise
@@ -127,6 +126,8 @@ class RandomMap(Drawing, ElementWise):
         return "random_map", self._seed, self.output.random_stages
 
     def apply_block(self, block: Block, run: Run) -> Iterator[Block]:
+        from headrace.data.keyed_generator import KeyedGenerator  # numpy.random is slow to import.
+
         salt = hash_ints(self._seed, run.epoch, self._upstream_stages)
         fn, generator = self._fn, KeyedGenerator()
         pairs = with_seeds(block, salt)

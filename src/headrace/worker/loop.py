@@ -17,21 +17,13 @@ import queue
 import threading
 import time
 import traceback
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, Protocol
 
-import numpy as np
-
-from headrace.data.blocks import Block, Columns
-from headrace.graph.access import open_task, state_layers_of
 from headrace.graph.context.room import Line, Room
-from headrace.graph.context.run import Run
-from headrace.graph.context.scope import IDLE, Scope, close_iterator, taking_turn
-from headrace.graph.live import LiveIterator
+from headrace.graph.context.scope import Scope, taking_turn
 from headrace.graph.node import Node
-from headrace.graph.state.columns import Runs, pick
-from headrace.graph.state.cursor import START, Cursor
 from headrace.protocol.messages import (
     Calling,
     Cancel,
@@ -42,12 +34,10 @@ from headrace.protocol.messages import (
     Start,
     Stuck,
 )
-from headrace.protocol.packed_blocks import CannotTravel, Codec, PackedBlock, pack_fatal
-from headrace.support.errors import PipelineError
+from headrace.protocol.packed_blocks import Codec, PackedBlock, pack_fatal
 from headrace.support.system.threads import ThreadPool
 from headrace.support.system.watchdog import Watchdog
-from headrace.worker.metering import maker_of
-from headrace.worker.outbox import drain
+from headrace.worker.task import WorkerTask
 
 # Each look takes the GIL from user code. So the first comes only once a step is this late, and
 # the next ones ever more rarely.
@@ -74,28 +64,6 @@ class Mailbox(Protocol):
         """Has those that wait handled."""
 
 
-class _Task:
-    def __init__(self, start: Start, programs: Callable[[], list[Node]]) -> None:
-        self.start = start
-        self.programs = programs
-        self.name = "the pipeline"
-        self.blocks: Iterator[Block | LiveIterator] | None = None
-        self.live: LiveIterator | None = None
-        self.leftover: Block | None = None
-        self.outbox: deque[Block] = deque()
-        self.made = self.unsent_bytes = 0
-        self.stage = IDLE
-        self.cursor = START
-        self.sent = 0
-        self.begun = False
-        self.over = False
-        self.stepping = threading.Lock()
-
-    def cut_live(self) -> None:
-        if self.live is not None and (block := self.live.cut()) is not None:
-            self.outbox.append(block)
-
-
 class Worker:
     def __init__(self, scope: Scope, codec: Codec, send: Callable[[Any], None]) -> None:
         self.programs: Callable[[], list[Node]] = list
@@ -107,7 +75,7 @@ class Worker:
         self._codec = codec
         self._send = send
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._tasks: dict[int, _Task] = {}
+        self._tasks: dict[int, WorkerTask] = {}
         self._tasks_lock = threading.Lock()
         self._send_lock = threading.RLock()
         self._room = Room()
@@ -115,7 +83,7 @@ class Worker:
         self._helpers = ThreadPool(MOST_HELPERS, self._prepare_thread)
         self._turn = threading.Lock()
         self._watchdog = Watchdog(self._look_in)
-        self._step: tuple[_Task, float] | None = None  # with the time that it should end
+        self._step: tuple[WorkerTask, float] | None = None  # with the time that it should end
         self._stuck_for = 0.0
         self._replayed = Replayed(0, 0)
         self._stopped = self._closing = False
@@ -131,7 +99,7 @@ class Worker:
             if isinstance(message, Start):
                 self._scope.sharers = message.sharers
                 self._has_concurrent_tasks |= message.concurrent
-                self._tasks[message.task] = _Task(message, self.programs)
+                self._tasks[message.task] = WorkerTask(message, self.programs, self._scope)
                 return
             task = self._tasks.get(message.task)
         if task is None:
@@ -192,8 +160,7 @@ class Worker:
         step = self._step
         if step is not None:
             with self._send_lock:
-                step[0].cut_live()
-                if step[0].outbox:
+                if step[0].has_output():
                     self._report(step[0], ends_step=False)
 
     def _next_job(self) -> Callable[[], None] | None:
@@ -207,7 +174,7 @@ class Worker:
         self._scope.adopt_thread()
         self._codec.prepare_thread()
 
-    def _start_in_turn(self, task: _Task, pull: Pull | None) -> None:
+    def _start_in_turn(self, task: WorkerTask, pull: Pull | None) -> None:
         room, line = self._room, self._lines[task.start.segment]
 
         def advance() -> None:
@@ -222,7 +189,7 @@ class Worker:
         else:
             line.join(lambda: self._helpers.start(advance))
 
-    def _advance(self, task: _Task, pull: Pull | None) -> None:
+    def _advance(self, task: WorkerTask, pull: Pull | None) -> None:
         with self._tasks_lock:
             declined = pull is None or self._room.sent >= pull.until_bytes or self._must_wait(task)
             task.begun = task.begun or not (task.over or declined)
@@ -239,13 +206,13 @@ class Worker:
             self._close(task)
             self._closing = False
 
-    def _must_wait(self, task: _Task) -> bool:
+    def _must_wait(self, task: WorkerTask) -> bool:
         half_done = (each for each in self._tasks.values() if each.begun and not each.over)
         return task.start.may_block and any(
             task.start.segment in range(*each.start.holds_back) for each in half_done
         )
 
-    def _take_step(self, task: _Task, pull: Pull) -> None:
+    def _take_step(self, task: WorkerTask, pull: Pull) -> None:
         started, error, ended = time.perf_counter(), None, True
         try:
             try:
@@ -255,9 +222,9 @@ class Worker:
                     self._watchdog.arm(pull.seconds + WATCH_SECONDS)
                     if self.mailbox is not None and not self._has_concurrent_tasks:
                         self.mailbox.hold(pull.seconds + WATCH_SECONDS)
-                ended = self._gather(task, pull, started + pull.seconds)
-                if ended:
-                    close_iterator(task.blocks)
+                if not task.is_open:
+                    task.open(self._codec, self.before_task)
+                ended = task.gather(pull, started + pull.seconds, self._room)
             finally:
                 if not task.start.concurrent:
                     self._step = self._scope.tracer = None
@@ -271,62 +238,9 @@ class Worker:
     def _tracer(self, pull: Pull) -> Callable[[str, int], None] | None:
         return (lambda *call: self._send(Calling(pull.task, *call))) if pull.traced else None
 
-    def _gather(self, task: _Task, pull: Pull, deadline: float) -> bool:
-        """Moves a step's elements to the outbox, and says whether they were the last."""
-        blocks = task.blocks or self._open(task)
-        most, room = pull.elements, pull.nbytes
-        while True:
-            if task.live is not None:
-                outer, count = self._meter.enter(task.stage), 0
-                try:
-                    count, nbytes = task.live.pull(most, room, deadline - time.perf_counter())
-                finally:
-                    self._meter.leave(outer, count)
-                if task.live.ended:
-                    with self._send_lock:
-                        task.cut_live()
-                        task.live = None
-            else:
-                block, task.leftover = task.leftover or next(blocks, None), None
-                if block is None:
-                    return True
-                if isinstance(block, LiveIterator):
-                    task.live = block
-                    continue
-                block, task.leftover = block.split(min(most, _fitting(block, room)))
-                count, nbytes = len(block), block.nbytes()
-                task.outbox.append(block)
-                del block
-            most, room = most - count, room - nbytes
-            task.made += count
-            if task.start.concurrent:  # its steps run side by side, so they share their room
-                task.unsent_bytes += nbytes
-                self._room.hold(nbytes)
-                room = room if self._room.is_left else 0
-            if task.made == task.start.length:
-                return True
-            if not most or room <= 0 or task.over or time.perf_counter() > deadline:
-                return False
-
-    def _open(self, task: _Task) -> Iterator[Block | LiveIterator]:
-        start, task.start = task.start, task.start._replace(split=None)
-        split = (
-            self._codec.receive(start.split)
-            if isinstance(start.split, PackedBlock)
-            else start.split
-        )
-        program = task.programs()[start.segment]
-        if self.before_task is not None:
-            self.before_task(start)
-        task.name, task.stage = program.name, maker_of(program)
-        task.cursor = _cursor_for(start, program)
-        run = Run(self._scope, start.epoch, 1, start.block_bytes)
-        task.blocks = open_task(program, split, run, task.cursor)
-        return task.blocks
-
     def _report(
         self,
-        task: _Task,
+        task: WorkerTask,
         *,
         ends_step: bool,
         ended: bool = False,
@@ -338,25 +252,17 @@ class Worker:
                 self._stuck_for = 0.0
             blocks: list[PackedBlock] = []
             if not task.over:
-                outer = self._meter.enter(task.stage)  # handing on is part of a stage's work
                 try:
-                    task.cut_live()
-                    for block in drain(task.outbox):
-                        self._pack(task, block, blocks)
+                    task.pack(self._codec, blocks)
                 except Exception as raised:
                     error, ended = raised, True
-                self._meter.enter(outer)
                 if error is not None:
                     blocks.append(pack_fatal(self._codec, error))
                 task.over |= ended
             self._room.sent += sum(packed.nbytes for packed in blocks)
             self._room.hold(-task.unsent_bytes)
             task.unsent_bytes = 0
-            counts = (
-                self._scope.skipped,
-                getattr(task.cursor, "inlet", START).layers_used,
-                self._meter.table(),
-            )
+            counts = self._scope.skipped, task.layers_used, self._meter.table()
             self._report_replay()
             self._send(Output(task.start.task, blocks, ends_step, ended, seconds, *counts))
 
@@ -366,34 +272,15 @@ class Worker:
             self._replayed = Replayed(replay.done, replay.total)
             self._send(self._replayed)
 
-    def _pack(self, task: _Task, block: Block, blocks: list[PackedBlock]) -> None:
-        try:
-            packed = self._codec.pack(block, final=task.start.final)
-        except CannotTravel as refusal:
-            if refusal.index:
-                self._pack(task, block.select(slice(refusal.index)), blocks)
-            raise PipelineError(
-                f"Stage {task.name} gave an element that cannot be pickled, so it cannot leave its "
-                f"process: {refusal.reason}. Give plain data such as arrays, numbers, text and "
-                'containers of them, or use prefetch(mode="thread").'
-            ) from None
-        states = task.cursor.states_after(task.cursor.count + task.sent, packed.length)
-        task.sent += packed.length
-        blocks.append(PackedBlock(*packed[:4], states))
-
-    def _close(self, task: _Task) -> None:
+    def _close(self, task: WorkerTask) -> None:
         with self._tasks_lock:
             if self._tasks.pop(task.start.task, None) is None:
                 return
-        if isinstance(task.start.split, PackedBlock):
-            self._codec.receive(task.start.split)
         try:
             with contextlib.suppress(Interrupted):
-                close_iterator(task.blocks)
+                task.close(self._codec)
         except Exception:
-            traceback.print_exc()  # a generator's clean-up failed, and nobody waits to hear of it
-        task.blocks = task.leftover = task.live = None
-        task.outbox.clear()
+            traceback.print_exc()  # A generator's clean-up failed, and nobody waits to hear of it.
 
     def _look_in(self) -> None:
         with self._send_lock:
@@ -426,23 +313,3 @@ class Worker:
                 del self._tasks[task.start.task]
         for task in waiting:
             self._send(Returned(task.start.task, task.start.split))
-
-
-def _fitting(block: Block, room: int) -> int:
-    """Views take up memory only once they are packed, so those beyond `room` can wait."""
-    if isinstance(block, Columns) and block.borrowed:
-        return room * len(block) // block.nbytes() + 1
-    return len(block)
-
-
-def _cursor_for(start: Start, program: Node) -> Cursor:
-    if start.split is None:
-        return Cursor(start.first, start.resume, tracked=True)
-    inlet = Cursor(start.first, start.states, tracked=True)
-    if isinstance(start.states, tuple | Runs | np.ndarray):
-        inlet.track(lambda counts: pick(start.states, counts - start.first))
-    if not state_layers_of(program):
-        return inlet
-    cursor = Cursor(0, start.resume, tracked=True)
-    cursor.inlet = inlet
-    return cursor

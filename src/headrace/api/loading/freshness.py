@@ -9,8 +9,6 @@ from collections import deque
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from headrace.executors.program.bytecode import names
-from headrace.executors.program.objects import reducing
 from headrace.graph.context import shared
 from headrace.graph.node import Node
 from headrace.graph.traits import Role
@@ -71,6 +69,10 @@ def reads_shared(pipeline: Node) -> bool:
 
 
 def _reached_from(value: Any) -> list[Any]:
+    # They are slow to import, and only a program with a `Shared` gets here.
+    from headrace.executors.program.bytecode import names
+    from headrace.executors.program.objects import reducing
+
     kind = type(value)
     if kind is FunctionType:
         held = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]

@@ -14,7 +14,7 @@ from headrace.api.loading.driver import Driver
 from headrace.api.loading.options import Options
 from headrace.api.loading.receiver import Receiver
 from headrace.api.loading.turns import LOST_TO_A_STATE
-from headrace.diagnosis import page, saving, trace
+from headrace.diagnosis import saving, trace
 from headrace.diagnosis.stats import Stats
 from headrace.graph.node import Node, Recipe
 from headrace.graph.traits import look_at_sources
@@ -200,6 +200,8 @@ class Loader(Generic[T_co]):
         ...     batches = list(loader)
         >>> loader.report("report.html")
         """
+        from headrace.diagnosis import page  # It is slow to import, and rarely needed.
+
         saving.save(page.page_of(self._driver.observation(history=True)), path, "report.html")
 
     def trace(self, path: str | os.PathLike[str]) -> None:

@@ -5,9 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from headrace.executors.inline import InlineExecutor
-from headrace.executors.process.executor import ProcessExecutor
 from headrace.executors.ray import cluster
-from headrace.executors.threads import ThreadExecutor
 from headrace.graph.context import global_generators
 from headrace.graph.node import Node
 from headrace.protocol.executor import Executor
@@ -88,11 +86,18 @@ class Options(NamedTuple):
         )
 
     def start_executor(self, settings: Settings) -> Executor:
+        """Each executor takes long to import, and Ray is optional. So only the one is imported."""
         if self.is_inline:
             return InlineExecutor()
-        if self.is_on_ray:
-            cluster.connected_ray()
-            from headrace.executors.ray.executor import RayExecutor  # Ray is optional.
+        if self.mode == "thread":
+            from headrace.executors.threads import ThreadExecutor
 
-            return RayExecutor(settings)
-        return ProcessExecutor(settings) if self.mode == "process" else ThreadExecutor(settings)
+            return ThreadExecutor(settings)
+        if self.mode == "process":
+            from headrace.executors.process.executor import ProcessExecutor
+
+            return ProcessExecutor(settings)
+        cluster.connected_ray()
+        from headrace.executors.ray.executor import RayExecutor
+
+        return RayExecutor(settings)

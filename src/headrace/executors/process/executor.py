@@ -22,7 +22,6 @@ from typing import cast
 
 from headrace.executors.process import portability
 from headrace.executors.process.channel import Channel
-from headrace.executors.process.codec import SharedCodec
 from headrace.executors.process.launch_messages import (
     CLEAN_UP_SECONDS,
     GRACE_SECONDS,
@@ -122,6 +121,8 @@ class ProcessExecutor(RemoteExecutor):
             raise portability.cannot_run(f"starting {sys.executable!r} failed: {error}") from error
 
     def _map_memory(self) -> portability.MemoryLayout:
+        from headrace.executors.process.codec import SharedCodec  # While the launcher starts.
+
         layout = portability.lay_out(self._file, self._settings)
         self._memory = _native.Memory(self._file.descriptor, 0, *layout)
         self.codec: Codec = SharedCodec(self._memory, layout)

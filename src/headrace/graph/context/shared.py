@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
 from headrace.data import trees
-from headrace.support import pickling
 from headrace.support.errors import PipelineError
 from headrace.support.system.memory_file import MemoryFile
 
@@ -96,6 +95,8 @@ class Shared(Generic[T]):
                 'With mode="ray" only the trainer can set a Shared value. Return the new value '
                 "as part of an element, and set it there."
             )
+        from headrace.support import pickling  # cloudpickle is slow to import.
+
         try:
             data = pickling.dumps(value)
         except Exception as error:
