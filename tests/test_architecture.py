@@ -1,6 +1,7 @@
 """docs/architecture.md: its layers are the checked ones, and its modules keep the guarantees."""
 
 import importlib
+import itertools
 import re
 import sys
 import tomllib
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from resuming import states_and_elements
+from resuming import check_every_step, states_and_elements
 from support import assert_same, full_text, load, until_error
 
 import headrace as hr
@@ -20,20 +21,27 @@ PAGE = (ROOT / "docs/architecture.md").read_text()
 
 def test_the_table_has_the_layers_that_are_checked():
     contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
-    paths = re.findall(r"^\| (`.*?) \|", PAGE.partition("\n## ")[0], re.M)
+    paths = re.findall(r"^\| (`.*?) \|", PAGE.partition("## Where")[2].partition("\n## ")[0], re.M)
     listed = re.findall(r"`(\w+)(?:/|\.py)`", " ".join(paths))
     assert listed == contracts["contracts"][0]["layers"]
 
 
 @pytest.fixture
-def pipeline(tmp_path, monkeypatch):
-    """Over two files, with the page's format and operator imported as modules of their own."""
+def modules(tmp_path, monkeypatch):
+    """The page's format and operators, imported as modules of their own."""
     monkeypatch.syspath_prepend(tmp_path)
     modules = {}
     for code, name in re.findall(r'```python\n("""`(\w+)`.*?)```', PAGE, re.S):
         (tmp_path / f"new_{name}.py").write_text(code)
         importlib.invalidate_caches()
         modules[name] = importlib.import_module(f"new_{name}")
+    yield modules
+    for module in modules.values():
+        del sys.modules[module.__name__]
+
+
+@pytest.fixture
+def pipeline(modules, tmp_path):
     np.arange(600, dtype="<u2").tofile(tmp_path / "a.bin")
     np.arange(600, 620, dtype="<u2").tofile(tmp_path / "b.bin")
 
@@ -41,9 +49,17 @@ def pipeline(tmp_path, monkeypatch):
         rows = modules["tokens"].tokens(tmp_path / "*.bin", length)
         return wrap(modules["keep"].Keep(rows._node, names))
 
-    yield make
-    for module in modules.values():
-        del sys.modules[module.__name__]
+    return make
+
+
+def test_the_stateful_operator_resumes_at_every_step(modules, executor):
+    noisy = hr.range(200).filter(lambda x: x % 3).map(lambda x: x * 7 % 40 + x + 0 // (x % 50))
+    expected = list(dict.fromkeys(itertools.accumulate(noisy.skip_errors(9), max)))
+    dataset = wrap(modules["rising"].Rising(noisy._node)).skip_errors(9)
+    with dataset.prefetch(**executor) as loader:
+        states, elements = states_and_elements(loader)
+        assert elements == expected
+        check_every_step(loader, states, expected)
 
 
 def test_they_give_the_same_on_every_executor(pipeline, executor):

@@ -8,7 +8,7 @@
 namespace headrace {
 namespace {
 
-// What `measure_for` in core/sizes.py says of a class: a function or None, and whether to look inside.
+// What `measure_for` in data/sizes.py says of a class: a function or None, and whether to look inside.
 nb::object measure_for(PyTypeObject* type) {
     constexpr Py_ssize_t kMostClasses = 1024;  // a program may make classes without end
     static PyObject* const known = PyDict_New();

@@ -101,7 +101,7 @@ class Simulation:
         node = numbered(PIPELINES[self.pipeline](count, self.workers)._node)
         node = node if self.ordered else reordered(node)
         self.plan = make_plan(node, self.workers, ordered=self.ordered)
-        # States mean nothing here, but the scheduler takes them apart for a segment that has layers.
+        # States mean nothing here, but with ordered=False the scheduler takes them apart.
         self._states = (
             (0, None) if "filter" in self.pipeline else remainders(0, None, [InputSpan(0)])
         )

@@ -12,7 +12,7 @@ from headrace.api import plain
 from headrace.api.checks.default_seeds import DEFAULT_SEED, with_seed
 from headrace.api.checks.held_out import kept_apart, taken_apart
 from headrace.api.loading.loader import Loader
-from headrace.api.loading.options import Options
+from headrace.api.loading.options import PrefetchOptions
 from headrace.cache.memory import Cache
 from headrace.graph.access import RandomAccess
 from headrace.graph.node import Node, Recipe
@@ -463,7 +463,7 @@ class Dataset(Recipe, Generic[T_co]):
         ...     list(loader)
         [0, 1, 4, 9]
         """
-        options = Options.checked(
+        options = PrefetchOptions.checked(
             size, memory=memory, workers=workers, mode=mode, ordered=ordered, timeout=timeout
         )
         return Loader(self._node, options, to)

@@ -34,7 +34,7 @@ def in_phases(node: Node, phases: str) -> Node:
 def phases_from(
     node: Node, position: StreamPosition, phases: str, before: dict[str, MixInput]
 ) -> str:
-    """The phases with which `node` goes on from a `position` at which it had the inputs `before`."""
+    """The phases with which `node` goes on from `position`, where it had the inputs `before`."""
     oldest = furthest = position
     can_drop, out_of_step = False, None
     while not isinstance(node, Mixing):
@@ -70,7 +70,7 @@ def _furthest_read(node: Stateful, position: StreamPosition) -> StreamPosition |
 def renumbered(
     skips: tuple[Skip, ...], before: dict[str, range], now: dict[str, range], shift: int
 ) -> tuple[Skip, ...]:
-    """The skips, with their stages' numbers in the changed pipeline. The mix has moved by `shift`."""
+    """The skips, with their stages' new numbers. That of the mix has moved by `shift`."""
     numbers: dict[int, int | None] = {}
     for name, stages in before.items():
         numbers |= zip(stages, now[name], strict=True) if name in now else dict.fromkeys(stages)

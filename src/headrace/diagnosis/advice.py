@@ -26,8 +26,8 @@ def advice_for(stage: Work, facts: Facts, factor: float) -> tuple[str, ...]:
 def _widening(stage: Work, facts: Facts, factor: float) -> Iterator[str]:
     node, wanted = stage.node, math.ceil(1.2 * factor * stage.width)
     waits = stage.blocked > MOSTLY_WAITING * stage.seconds
-    if node.traits.concurrency > 1 and waits:
-        yield f"Raise the concurrency of {stage.label} from {node.traits.concurrency} to about {wanted}."
+    if (concurrency := node.traits.concurrency) > 1 and waits:
+        yield f"Raise the concurrency of {stage.label} from {concurrency} to about {wanted}."
     elif node.traits.role is Role.MAP and waits:
         calls = min(MOST_SUGGESTED_CALLS, 2 * wanted)
         yield f"{stage.label} mostly waits, so let its calls overlap: map(fn, concurrency={calls})."
@@ -44,7 +44,8 @@ def _widening(stage: Work, facts: Facts, factor: float) -> Iterator[str]:
             "help. Move its work into a map, or cache() before it so that it works by position."
         )
     elif node.traits.role is Role.GENERATE and stage.assignment.most <= facts.workers:
-        yield f"Only {stage.assignment.most} of its iterators are open at once. Raise interleave's cycle."
+        cycle = stage.assignment.most
+        yield f"Only {cycle} of its iterators are open at once. Raise interleave's cycle."
     elif facts.mode == "thread" and not waits:
         yield 'Threads share one GIL with the consumer. Use mode="process".'
     elif waits:

@@ -19,7 +19,7 @@ from headrace.data.blocks import Block
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import IDLE
 from headrace.graph.state.cursor import START, Cursor
-from headrace.graph.traits import Output, SourceWatch, Traits, fold
+from headrace.graph.traits import OutputTraits, SourceWatch, Traits, fold
 from headrace.support.errors import PipelineError
 from headrace.support.tags import fields_of
 
@@ -44,7 +44,7 @@ class Node:
 
         self.inputs = inputs
         outputs = [node.output for node in inputs]
-        self.output: Output = fold(self.traits, outputs, can_read=self._can_read)
+        self.output: OutputTraits = fold(self.traits, outputs, can_read=self._can_read)
         if self.output.depth > MAX_DEPTH:
             raise PipelineError(
                 f"Expected a chain of at most {MAX_DEPTH} stages, but {name} makes it longer. "

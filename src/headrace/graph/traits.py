@@ -1,8 +1,8 @@
 """What the planner, the checks and the advice may know about a stage.
 
-`Traits` are a stage's own, and it declares them. `Output` describes the elements that come out of
-it, and follows from its traits and from the outputs of its inputs. Every default is the careful
-choice, so a stage that declares nothing is run correctly.
+`Traits` are a stage's own, and it declares them. `OutputTraits` describe the elements that come
+out of it, and follow from its traits and from the outputs of its inputs. Every default is the
+careful choice, so a stage that declares nothing is run correctly.
 """
 
 from __future__ import annotations
@@ -93,7 +93,7 @@ class SourceWatch(Protocol):
         """It is called at the start of each pass. It may raise."""
 
 
-class Output(NamedTuple):
+class OutputTraits(NamedTuple):
     indexed: bool = False
     """Whether `read` works."""
 
@@ -129,19 +129,19 @@ class Output(NamedTuple):
     """Those of all stages up to here. In a worker each has become None."""
 
 
-def fold(traits: Traits, inputs: Sequence[Output], *, can_read: bool) -> Output:
+def fold(traits: Traits, inputs: Sequence[OutputTraits], *, can_read: bool) -> OutputTraits:
     """The output of a stage with these traits. `can_read` says that its class has `read`."""
     if not inputs:
-        return Output(can_read, can_read, False, traits.in_memory)
+        return OutputTraits(can_read, can_read, False, traits.in_memory)
     first = inputs[0] if len(inputs) == 1 else _together(inputs)
     indexed = can_read and first.indexed and not traits.streams_only
     has_length = indexed or (traits.keeps_length and first.has_length)
     in_memory = indexed and traits.only_chooses and first.in_memory
-    return Output(indexed, has_length, first.endless, in_memory, first.depth + 1, *first[5:])
+    return OutputTraits(indexed, has_length, first.endless, in_memory, first.depth + 1, *first[5:])
 
 
-def _together(inputs: Sequence[Output]) -> Output:
-    return Output(
+def _together(inputs: Sequence[OutputTraits]) -> OutputTraits:
+    return OutputTraits(
         indexed=all(each.indexed for each in inputs),
         has_length=all(each.has_length for each in inputs),
         endless=all(each.endless for each in inputs),
@@ -157,7 +157,7 @@ def _together(inputs: Sequence[Output]) -> Output:
     )
 
 
-def look_at_sources(output: Output) -> int:
+def look_at_sources(output: OutputTraits) -> int:
     """For the start of a pass. It gives a number that rises whenever anything is counted anew."""
     watches = list(filter(None, output.watches))
     for watch in watches:

@@ -222,8 +222,8 @@ class Batch(Stacking):
             )
         if mask is not None and self.output.hides_filler:
             raise ValueError(
-                f"batch cannot mask shard's filler, since {self.output.hides_filler} comes between and "
-                "gives elements of its own. Shard after that stage."
+                f"batch cannot mask shard's filler, since {self.output.hides_filler} comes between "
+                "and gives elements of its own. Shard after that stage."
             )
         self._pad = pad
         self._mask = mask

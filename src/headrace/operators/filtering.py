@@ -80,8 +80,8 @@ class IndexedFilter(NeedsPrePass, IndexedStage):
         if not parent.output.indexed or parent.output.endless:
             raise ValueError(
                 f"filter(indexed=True) expected an Indexed with an end, but {parent.name} gives "
-                f"{'endless data' if parent.output.endless else 'a stream'}. Filter before that stage, or "
-                "write .filter(fn).cache()."
+                f"{'endless data' if parent.output.endless else 'a stream'}. Filter before that "
+                "stage, or write .filter(fn).cache()."
             )
         refuse_epoch_dependent(parent, "filter(indexed=True)")
         of_pair = tagged("IndexedFilter.__init__.<locals>.<lambda>")(lambda pair: fn(pair[1]))
@@ -112,7 +112,7 @@ class SkipErrorsState(NamedTuple):
     skipped: int = 0
     labelled_count: int = 0
     label: str = ""
-    """Where a later stage may read the input again, these two tell `skips.still_ahead` its count."""
+    """If a later stage may read the input again, these two tell `skips.still_ahead` its count."""
 
 
 @tagged("operators.filtering.SkipErrors", f"{STAGE} _limit _types")

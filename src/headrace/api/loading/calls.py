@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from headrace.api.loading.device_transfer import DeviceTransfer, iterator_for
 from headrace.api.loading.driver import Driver
 from headrace.api.loading.loader import Loader
-from headrace.api.loading.options import Options
+from headrace.api.loading.options import PrefetchOptions
 from headrace.checkpoint.resume_point import ResumePoint
 from headrace.data.blocks import Block, Rows
 from headrace.data.keys import counted_keys
@@ -63,7 +63,12 @@ class _CallStage(Splittable):
 
 class _CallDriver(Driver):
     def __init__(
-        self, node: Node, options: Options, context: BaseContext, holders: list[Any], ordered: bool
+        self,
+        node: Node,
+        options: PrefetchOptions,
+        context: BaseContext,
+        holders: list[Any],
+        ordered: bool,
     ) -> None:
         super().__init__(node, options)
         self._context, self._holders, self._in_order = context, holders, ordered
@@ -97,7 +102,7 @@ class CallLoader(Loader[Any]):
         inputs: list[_CallStage] = []
         for name, function in stages.items():
             inputs = [_CallStage(name, function, *inputs)]
-        options = Options.checked(
+        options = PrefetchOptions.checked(
             window, memory=None, workers=workers, mode="process", ordered=True, timeout=timeout
         )
         self._recipe, self._waiting, self._transfer = inputs[0], inputs[0].waiting, transfer

@@ -20,7 +20,7 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class DeviceTransfer:
-    """`finish(start(element))` is the element on its device. The element itself is left as it was."""
+    """`finish(start(element))` is the element on its device. The original is left as it was."""
 
     starts_early = False
     """Whether to call `start` an element ahead, if that is ready. It must return at once."""

@@ -24,7 +24,7 @@ from typing import Any
 from headrace.api.checks.rank_risks import rank_risk
 from headrace.api.loading import freshness
 from headrace.api.loading.freshness import Freshness
-from headrace.api.loading.options import Options
+from headrace.api.loading.options import PrefetchOptions
 from headrace.api.loading.receiver import Receiver
 from headrace.api.loading.turns import LOST_TO_AN_OLDER, Turn, Turns
 from headrace.checkpoint.format import StateFormat, resumed, skipping_stages
@@ -47,7 +47,7 @@ STATS_PATIENCE = 3.0
 
 
 class Driver:
-    def __init__(self, recipe: Node, options: Options) -> None:
+    def __init__(self, recipe: Node, options: PrefetchOptions) -> None:
         self.options = options
         self.node = numbered(recipe)
         """Its sources keep the lengths that they had at the start of the epoch."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 from headrace.api import plain
 from headrace.api.loading.device_transfer import DeviceTransfer, iterator_for
 from headrace.api.loading.driver import Driver
-from headrace.api.loading.options import Options
+from headrace.api.loading.options import PrefetchOptions
 from headrace.api.loading.receiver import Receiver
 from headrace.api.loading.turns import LOST_TO_A_STATE
 from headrace.diagnosis import saving, trace
@@ -54,7 +54,7 @@ class Loader(Generic[T_co]):
             )
         return super().__new__(cls)
 
-    def __init__(self, node: Node, options: Options, to: Any) -> None:
+    def __init__(self, node: Node, options: PrefetchOptions, to: Any) -> None:
         options.prepare_for(node)
         self._recipe = node
         self._driver = Driver(node, options)

@@ -17,7 +17,7 @@ from headrace.support.system import machine
 MOST_WORKERS = 1024
 
 
-class Options(NamedTuple):
+class PrefetchOptions(NamedTuple):
     size: int | None = None
     memory: int | None = None
     workers: int | None = None
@@ -28,7 +28,7 @@ class Options(NamedTuple):
     @classmethod
     def checked(
         cls, size: Any, *, memory: Any, workers: Any, mode: str, ordered: bool, timeout: Any
-    ) -> Options:
+    ) -> PrefetchOptions:
         if isinstance(size, str):
             raise TypeError(
                 f"prefetch's size counts elements, but got {size!r}. For bytes, write "
@@ -60,7 +60,7 @@ class Options(NamedTuple):
         return self.mode == "ray" and not self.is_inline
 
     def prepare_for(self, pipeline: Node) -> None:
-        """Threads share the global random generators, so they cannot run a stage that sets those."""
+        """Threads cannot run a stage that sets the global random generators, which they share."""
         if self.mode != "thread" or self.is_inline:
             return
         for node in pipeline.walk():

@@ -1,8 +1,8 @@
 """Where each new iterator of a loader starts, and what becomes of the one before.
 
-A loader has one set of workers, so its iterators take turns. An older one keeps its position, and goes
-on from there if it is read again. The newer one has then lost its turn for good, and raises: two
-that alternated would restart the pipeline at every element.
+A loader has one set of workers, so its iterators take turns. An older one keeps its position, and
+goes on from there if it is read again. The newer one has then lost its turn for good, and raises:
+two that alternated would restart the pipeline at every element.
 
 An iterator that gave one element and no more was a *look*. The next one starts where it did, so
 that a look on one rank does not put that rank an epoch ahead. Only a look after a look moves on.

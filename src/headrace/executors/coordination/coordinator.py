@@ -150,7 +150,7 @@ class Coordinator:
         self._scope.close()
 
     def _handle(self, event: events.Event) -> None:
-        """A signal handler or a finalizer may bring an event during another, which then goes first."""
+        """An event that a signal handler or a finalizer brings during another waits its turn."""
         with self.lock:
             self._events.append(event)
             if self._is_handling:

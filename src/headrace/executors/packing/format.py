@@ -32,8 +32,8 @@ STACKED, LARGE_ALIKE, ARRAYS, VALUES, OBJECTS, TENSORS, RECORDS = range(7)
 STACKED_BUNDLE, VALUES_BUNDLE = range(7, 9)
 
 
-# A packed block's contents: its body or the body's address, the body's size, the size of the layout at
-# its end, and the addresses of the large arrays.
+# A packed block's contents: its body or the body's address, the body's size, the size of the
+# layout at its end, and the addresses of the large arrays.
 Contents = tuple[bytes | int, int, int, list[int]]
 
 # A form, its details, and the numbers of the columns that it holds.

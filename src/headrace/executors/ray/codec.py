@@ -1,7 +1,7 @@
 """Blocks into Ray's object store and out again, laid out as in process mode.
 
-All the arrays of a packed block are one object. What is in the store cannot be written to and may be
-evicted, so whoever opens a packed block gets copies.
+All the arrays of a packed block are one object. What is in the store cannot be written to and may
+be evicted, so whoever opens a block gets copies.
 """
 
 from __future__ import annotations

@@ -29,7 +29,7 @@ _SKIP = "Restore the file, or add skip_errors(limit) to read past the damage."
 
 
 class Stretch(NamedTuple):
-    """Consecutive records of one plain file. It is also a worker's unit of work."""
+    """Consecutive records of one plain file. It is also a worker's split."""
 
     file: int
     stamp: Stamp

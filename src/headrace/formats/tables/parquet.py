@@ -23,7 +23,7 @@ from headrace.support.errors import DataError
 from headrace.support.tags import SOURCE, tagged
 
 LARGE_GROUP_BYTES = 2 << 20
-"""A worker's unit of work is about this large at most. Saved states depend on it."""
+"""A worker's split is about this large at most. Saved states depend on it."""
 
 RECENT_BYTES = 32 << 20
 SCATTERED_BYTES = 1 << 30

@@ -77,7 +77,7 @@ class Cursor:
         return self.tracker(np.arange(count + 1, count + length + 1))
 
     def as_input(self, counts: Positions) -> dict[str, States]:
-        """The fields `input_count` and `input_state` of the next stage's record, for `by_column`."""
+        """The first two fields of the next stage's record, to be passed to `by_column`."""
         first = counts.item(0)
         if first == counts.item(-1):
             return {"input_count": first, "input_state": self.state_at(first)}

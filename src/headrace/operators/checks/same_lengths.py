@@ -79,8 +79,8 @@ class SameOrder:
     def look(self) -> None:
         if self._count() != self._counts:
             raise PipelineError(
-                f"{self._call} expected the list that {self._counting[0].stage} reads to stay as it "
-                f"was when it was divided, but it has changed. {_CHANGING_SIDES}"
+                f"{self._call} expected the list that {self._counting[0].stage} reads to stay as "
+                f"it was when it was divided, but it has changed. {_CHANGING_SIDES}"
             )
         if (orders := self._present_orders()) == self._orders:
             return

@@ -52,7 +52,8 @@ class BucketState(NamedTuple):
 
 @tagged(
     "operators.bucketing.Bucket",
-    f"{STAGE} _length _boundaries _sizes _pad _tells_reach=_notes_high_water _seed _upstream_stages",
+    f"{STAGE} _length _boundaries _sizes _pad _tells_reach=_notes_high_water "
+    "_seed _upstream_stages",
 )
 class Bucket(Seeded, Stateful):
     traits = Traits(Role.BATCH, reads_again=True, regroups=True)

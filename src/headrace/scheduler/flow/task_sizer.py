@@ -2,8 +2,8 @@
 
 A task should take long enough to dwarf the cost of its messages, and be short enough that all
 workers finish an epoch together. So tasks start with one input, and grow until they take as long
-as the `Tuning` asks. In the middle of a long epoch they grow further. Where bytes are the limit, they
-stay small enough for the processor's cache, or for one step.
+as the `Tuning` asks. In the middle of a long epoch they grow further. Where bytes are the limit,
+they stay small enough for the processor's cache, or for one step.
 """
 
 from __future__ import annotations

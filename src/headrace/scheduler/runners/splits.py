@@ -196,7 +196,7 @@ class ExpansionRunner(ParallelRunner):
         return super()._input_at(position)
 
     def _next_split(self) -> tuple[int, int] | None:
-        """A task starts with no credit, as it may wait long for a worker and keep that from others."""
+        """A task may wait long for a worker, so it starts with no credit that others could use."""
         wanted = super()._next_split()
         return wanted and (wanted[0], 0)
 

@@ -1,11 +1,9 @@
-"""A thread that looks in on another at times, and costs nothing in between."""
+"""A thread that looks in on another at times, and costs next to nothing in between."""
 
-from __future__ import annotations
-
+import math
 import threading
+import time
 from collections.abc import Callable
-
-from headrace.support import _native
 
 
 class Watchdog:
@@ -13,19 +11,29 @@ class Watchdog:
 
     def __init__(self, check: Callable[[], None]) -> None:
         self._check = check
-        self._alarm = _native.Alarm()
+        self._due = math.inf
         self._stopped = False
+        self._changed = threading.Condition()
         threading.Thread(target=self._watch, name="headrace-watchdog", daemon=True).start()
 
     def arm(self, seconds: float, *, only_sooner: bool = False) -> None:
-        self._alarm.set(seconds, only_sooner)
+        """Putting the time off does not wake the thread, which would then want the GIL."""
+        due = time.monotonic() + seconds
+        with self._changed:
+            if due < self._due:
+                self._changed.notify()
+            self._due = min(due, self._due) if only_sooner else due
 
     def stop(self) -> None:
         self._stopped = True
-        self._alarm.set(0)
+        self.arm(0)
 
     def _watch(self) -> None:
-        while not self._stopped:
-            self._alarm.wait()
-            if not self._stopped:
-                self._check()
+        while True:
+            with self._changed:
+                while not self._stopped and (left := self._due - time.monotonic()) > 0:
+                    self._changed.wait(min(left, threading.TIMEOUT_MAX))
+                self._due = math.inf
+            if self._stopped:
+                return
+            self._check()
