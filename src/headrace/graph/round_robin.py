@@ -1,4 +1,8 @@
-"""The order of `interleave`: a few elements in turn from each of the streams that are open."""
+"""The order of `interleave`: a few elements in turn from each of the streams that are open.
+
+A stream that ends gives its slot to the next input, as in tf.data. An interleave that is read in
+place and one whose streams run on workers both use this, so the two cannot differ.
+"""
 
 from __future__ import annotations
 

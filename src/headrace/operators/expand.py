@@ -1,4 +1,9 @@
-"""`flat_map` and `interleave`: each element opens into a stream of its own."""
+"""`flat_map` and `interleave`: each element opens into a stream of its own.
+
+An inner element's key extends its input's key by its count, so it does not depend on who runs it.
+An error ends only its own inner stream, and counts as that stream's last element. A resume opens
+each unfinished stream again, and replays what it had given unless it can go straight there.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""`window`: stacked runs of elements that may overlap."""
+"""`window`: stacked runs of elements that may overlap.
+
+A stream is slid over once, so each input is made once however many windows it is in. The windows
+are strided views of the stacked inputs, and are copied by the first stage that needs them whole.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Counts and times each stage, by a node that stands between it and the next."""
+"""Counts and times each stage, by a node that stands between it and the next.
+
+A worker's meter is a table with a row for each stage. A thread's time counts for the stage that it
+entered last, so a stage's time leaves out its inputs'. Stages that are fused into one loop are
+timed together, and sampled to divide that time among them.
+"""
 
 from __future__ import annotations
 

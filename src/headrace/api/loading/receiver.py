@@ -37,6 +37,9 @@ from headrace.protocol.packed_blocks import DATA, PackedBlock
 from headrace.support.errors import Breakdown
 from headrace.support.progress import Progress
 
+# From `recover` up to the line that has called `next`.
+CONSUMER_STACK_LEVEL = 6
+
 
 class _Reading(NamedTuple):
     """One value, so that a signal handler which saves a state never finds it half changed."""
@@ -271,7 +274,7 @@ class Receiver:
                 if isinstance(failure, Breakdown):
                     failure = not_replayable(self._last_loss, *failure.args)
                 raise self._fail(failure)
-            self.recover(failure, stacklevel=6)
+            self.recover(failure, stacklevel=CONSUMER_STACK_LEVEL)
 
     def recover(self, lost: Lost, stacklevel: int) -> None:
         self.error = INTERRUPTED

@@ -37,21 +37,17 @@ class TaskSource:
         self.requests: queue.SimpleQueue[CutSplit | None] = queue.SimpleQueue()
         """None stops it."""
 
-        arguments = start, codec, open_reader, handle
-        threading.Thread(None, self._serve, "headrace-source", arguments, daemon=True).start()
+        self._start, self._codec = start, codec
+        self._open_reader, self._handle = open_reader, handle
+        threading.Thread(target=self._serve, name="headrace-source", daemon=True).start()
 
-    def _serve(
-        self,
-        start: StartSource,
-        codec: Codec,
-        open_reader: OpenReader,
-        handle: Callable[[Event], None],
-    ) -> None:
+    def _serve(self) -> None:
+        start = self._start
         upstream = start.segment.upstream
         source: _FromSegment | _FromSplitter | None = None
         with contextlib.ExitStack() as stack, contextlib.suppress(Interrupted):
             if upstream is not None:
-                reader = open_reader(upstream, start.epoch, start.position)
+                reader = self._open_reader(upstream, start.epoch, start.position)
                 source = _FromSegment(
                     stack.enter_context(contextlib.closing(reader)), start.position
                 )
@@ -60,8 +56,9 @@ class TaskSource:
                     source = source or _FromSplitter(start.segment.splitter, start.position)
                     supplied = Supplied(start.runner, source.take(request.start, request.size))
                 except Exception as error:
-                    supplied = Supplied(start.runner, pack_fatal(codec, error))
-                handle(supplied)
+                    supplied = Supplied(start.runner, pack_fatal(self._codec, error))
+                self._handle(supplied)
+                del supplied  # An idle source must not keep its block's memory.
 
 
 class _FromSplitter:

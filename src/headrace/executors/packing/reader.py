@@ -1,4 +1,4 @@
-"""Unpacks a packed block into a block."""
+"""Unpacks a block that was laid out as `format.py` describes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Packs a block into a packed block."""
+"""Lays a block out as `format.py` describes."""
 
 from __future__ import annotations
 

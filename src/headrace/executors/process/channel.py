@@ -1,10 +1,15 @@
-"""Pickled messages, and file descriptors, over a Unix socket."""
+"""Pickled messages, and file descriptors, over a Unix socket.
+
+Each frame is a length and a pickled list of messages. Any thread may send, and frames never mix.
+Only one thread may read. `post` never waits, so two peers that both have much to say cannot block
+each other.
+"""
 
 from __future__ import annotations
 
-import _socket as socket  # the module around it takes milliseconds to import, in each process
 import pickle
 import select
+import socket
 import struct
 import threading
 from collections import deque

@@ -5,13 +5,13 @@ which the loop sends when there is room. Other threads leave the selector alone,
 a chore instead. The process ends when the trainer or the launcher hangs up.
 """
 
-import _socket as socket
 import contextlib
 import functools
 import itertools
 import os
 import resource
 import selectors
+import socket
 import sys
 from collections import deque
 from collections.abc import Callable

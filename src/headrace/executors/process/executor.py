@@ -9,11 +9,11 @@ It starts no thread, and only reads what is ready, so it never competes for the 
 
 from __future__ import annotations
 
-import _socket as socket
 import contextlib
 import itertools
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading

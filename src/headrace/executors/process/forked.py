@@ -6,13 +6,13 @@ By spawn, the plan is pickled by the rules of `multiprocessing`, and each worker
 
 from __future__ import annotations
 
-import _socket as socket
 import contextlib
 import functools
 import multiprocessing
 import multiprocessing.util
 import os
 import pickle
+import socket
 import weakref
 from collections.abc import Callable
 from multiprocessing.connection import Connection

@@ -7,13 +7,13 @@ Each child leads a process group. When the trainer hangs up, or dies, the childr
 clean up, and then each group is killed, with whatever processes user code has started in it.
 """
 
-import _socket as socket
 import contextlib
 import faulthandler
 import gc
 import os
 import select
 import signal
+import socket
 import struct
 import sys
 import time

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import _socket as socket
 import contextlib
 import faulthandler
 import gc
 import os
 import signal
+import socket
 import sys
 import threading
 import time

@@ -1,4 +1,8 @@
-"""The coordinator's actor. It runs on the trainer's node, so the two have one clock and store."""
+"""The coordinator's actor. It runs on the trainer's node, so the two have one clock and store.
+
+The trainer's calls run one by one, in their order. Only the call that waits for deliveries, and
+those that must work while the others are stuck, have threads of their own.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ from headrace.executors.program.modules import logs
 from headrace.executors.program.replica import Replica, Unopened
 from headrace.executors.ray import shipping
 from headrace.executors.ray.codec import StoreCodec, sealed, unseal
-from headrace.executors.ray.handle import ActorLink
+from headrace.executors.ray.link import ActorLink
 from headrace.executors.ray.working import dump_stacks
 from headrace.protocol.losses import Lost
 from headrace.protocol.messages import Delivery, Logged, Settings

@@ -1,4 +1,8 @@
-"""The global generators of `random`, NumPy and torch: set for an element, and put back after."""
+"""The global generators of `random`, NumPy and torch: set for an element, and put back after.
+
+They belong to the whole process, so one lock lets only one seeded call use them at a time. The
+caller's own draws go on afterwards as if no stage had run.
+"""
 
 from __future__ import annotations
 

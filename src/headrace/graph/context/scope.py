@@ -1,4 +1,9 @@
-"""The life of one worker, or of one plain iteration: what it has opened, and closes at its end."""
+"""The life of one worker, or of one plain iteration: what it has opened, and closes at its end.
+
+Each thread has a current scope, by which user code finds its worker's objects without being handed
+them. A worker's threads also share a turn: they take it to run stages, and give it up while they
+wait for calls. So stages never run side by side within one worker.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""`Shared`: a value that the trainer changes while workers run."""
+"""`Shared`: a value that the trainer changes while workers run.
+
+Once it goes to another process, the value lives as a pickle in a file in memory, behind a version
+number. `set` writes under an exclusive lock. `get` compares the version, and unpickles under a
+shared lock only if that has changed. So a reader never sees half of an update. Machines that cannot
+map the file get each update through a follower, and keep a mirror of it.
+"""
 
 from __future__ import annotations
 

@@ -2,7 +2,7 @@
 
 A stage that holds elements, such as a buffered shuffle, resumes from before the oldest. An element
 that failed the first time may work now, and would shift all that follow it. So the loader remembers
-it, and it is dropped again. A state cannot hold this, as it tells only what came before a place.
+it, and it is dropped again. A state cannot hold this, as it tells only what came before it.
 """
 
 from __future__ import annotations
@@ -40,13 +40,15 @@ def label(stage: int, epoch: int) -> str:
     return f"skips {stage} {epoch}"
 
 
-_PLACE = re.compile(r'(\d+),"skips (\d+) (\d+)"')
+_LABELLED_COUNT = re.compile(r'(\d+),"skips (\d+) (\d+)"')
 
 
 def still_ahead(skips: Iterable[Skip], state: str) -> list[Skip]:
     """Those that a resume from `state`, as JSON, may come to."""
-    places = {int(stage): (int(epoch), int(at)) for at, stage, epoch in _PLACE.findall(state)}
-    return sorted({s for s in skips if (s.epoch, s.position) >= places.get(s.stage, (0, 0))})
+    counts = {
+        int(stage): (int(epoch), int(at)) for at, stage, epoch in _LABELLED_COUNT.findall(state)
+    }
+    return sorted({s for s in skips if (s.epoch, s.position) >= counts.get(s.stage, (0, 0))})
 
 
 def as_text(skips: list[Skip]) -> str:

@@ -1,4 +1,9 @@
-"""Iterators and datasets with a `state_dict` and a `load_state_dict`, which spare a replay."""
+"""Iterators and datasets with a `state_dict` and a `load_state_dict`, which spare a replay.
+
+A state can be dear to take, so `Snapshots` takes one only as often as a small share of the time
+allows. A resume loads the latest, and replays the few elements since. States are kept as JSON that
+keeps tuples, bytes and arrays, so nothing in a checkpoint is ever unpickled.
+"""
 
 from __future__ import annotations
 
@@ -117,7 +122,7 @@ class Snapshots:
         element = next(self._iterator)
         self._count += 1
         taken = self._take() if time.perf_counter() >= self._due else self._latest
-        # A state that stays the same, as one with only the epoch does, tells nothing of the place.
+        # A state that stays the same, as one with only the epoch does, tells nothing of the count.
         if taken[1] == self._latest[1]:
             self._digest = running_digests([element], self._digest).item()
         else:

@@ -1,4 +1,11 @@
-"""Calls that wait on something: many in flight at once, with retries and time limits."""
+"""Calls that wait on something: many in flight at once, with retries and time limits.
+
+input rows --> queued calls --> a thread pool or the event loop --> results, in input order
+
+All tasks of a worker share one limit for each stage. A few times that limit are queued, so that one
+slow call does not idle the rest. A call that finds no room in `memory` is put off and queued again
+later, except the first in line, which always runs. An error takes its element's place in the order.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +36,9 @@ if TYPE_CHECKING:
 
 FIRST_BACKOFF_SECONDS = 0.05
 LONGEST_BACKOFF_SECONDS = 10.0
+MOST_DOUBLINGS = 30
+MOST_JITTER = 0.5
+JITTER_STEPS = 1009  # A prime, so that a coarse clock still reaches all of them.
 
 # Calls are queued beyond those in flight, so that one slow call does not idle the rest.
 QUEUED_PER_CALL = 4
@@ -265,8 +275,9 @@ def _copy_of(element: Any) -> Any:
 
 def _backoff(attempt: int) -> float:
     # Jitter keeps failed calls from returning in step. The clock's leaves `random` alone.
-    jitter = 1 + time.perf_counter_ns() % 1009 / 2018
-    return min(LONGEST_BACKOFF_SECONDS, FIRST_BACKOFF_SECONDS * 2.0 ** min(attempt, 30) * jitter)
+    jitter = 1 + MOST_JITTER * (time.perf_counter_ns() % JITTER_STEPS) / JITTER_STEPS
+    doubled = FIRST_BACKOFF_SECONDS * 2.0 ** min(attempt, MOST_DOUBLINGS)
+    return min(LONGEST_BACKOFF_SECONDS, doubled * jitter)
 
 
 @tagged("operators.concurrent.AsyncRetrying", "_fn _retries")

@@ -1,4 +1,8 @@
-"""`bucket`: padded batches of elements of like length."""
+"""`bucket`: padded batches of elements of like length.
+
+A resume reads the input again from the oldest element that was held. It drops those that had left
+already, which it knows by the first element of each bucket, and then checks a digest of the rest.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Spreads the members of a few batches or windows over many workers.
 
-A split of work is at least one element, so an epoch of one batch would keep one worker busy. Such a
+A task has at least one element, so an epoch of one batch would keep one worker busy. Such a
 pipeline runs in three segments:
 
     Shares (any worker)  -->  Gather (the coordinator)  -->  Assemble (any worker)

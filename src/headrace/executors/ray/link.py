@@ -1,4 +1,8 @@
-"""The coordinator's end of a worker's actor: a thread that starts it and reads what it says."""
+"""The coordinator's end of a worker's actor: a thread that starts it and reads what it says.
+
+Calls that come before Ray has started the actor are kept, and made in their order once it has. The
+actor's death ends its stream of messages, so the coordinator hears of that after all else.
+"""
 
 from __future__ import annotations
 
