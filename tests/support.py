@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 import pty
 import subprocess
@@ -79,22 +78,6 @@ def wait_until(condition, seconds=20):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
-
-
-def outgrowing_noise(test):
-    """For a test of what is made of planted delays, which it multiplies by its `scale`.
-
-    A busy machine adds delays of its own, which do not grow with the scale. All of the test's must.
-    """
-
-    @functools.wraps(test)
-    def at_growing_scales(**arguments):
-        for scale in (1, 3):
-            with contextlib.suppress(AssertionError):
-                return test(**arguments, scale=scale)
-        return test(**arguments, scale=9)
-
-    return at_growing_scales
 
 
 class Log:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from pipelines import CASES, FILE_CASES, build
-from support import assert_same, load
+from support import Folder, assert_same, load
 
 import headrace as hr
 
@@ -41,27 +41,16 @@ ROWS = {
 }
 
 
-class Table:
-    def __init__(self, rows):
-        self.rows = rows
-
-    def __len__(self):
-        return len(self.rows)
-
-    def __getitem__(self, i):
-        return self.rows[i]
-
-
-class BulkTable(Table):
+class BulkFolder(Folder):
     def __getitems__(self, indices):
-        return [self.rows[i] for i in indices]
+        return [self[i] for i in indices]
 
 
 def ways_to_read(rows):
     return [
         hr.source(rows),
-        hr.source(Table(rows)),
-        hr.source(BulkTable(rows)),
+        hr.source(Folder(rows)),
+        hr.source(BulkFolder(rows)),
         hr.range(len(rows)).map(rows.__getitem__),
         hr.range(len(rows)).map(rows.__getitem__, concurrency=2),
         hr.range(len(rows)).random_map(lambda i, _: rows[i]),
@@ -107,7 +96,7 @@ def test_things_with_a_life_of_their_own_are_not_copied(tmp_path):
             pass
 
     with (tmp_path / "file").open("w") as file:
-        things = [Simulator(), Table([1]), np.random.default_rng(), file, len, Box, iter([])]
+        things = [Simulator(), Folder([1]), np.random.default_rng(), file, len, Box, iter([])]
         assert all(a is b for a, b in zip(hr.source(things).map(lambda x: x), things, strict=True))
 
 

@@ -1,9 +1,10 @@
 """Reads with a fixed cost grow until they are worth it. Reads of slow or large rows stay small."""
 
+import threading
 import time
 
 import pytest
-from support import MB, load, outgrowing_noise
+from support import MB, load
 
 import headrace as hr
 from headrace.support.fixed_cost import TRIAL_ROWS, FixedCost
@@ -48,6 +49,26 @@ def test_reads_shrink_when_rows_turn_slow_but_not_after_a_short_one():
     assert sizes_of(lambda rows: 0.03 + rows * 0.1, 2, cost=cost)[-1] == 1
 
 
+SPENT = {}
+
+
+def spend(seconds):
+    """Moves this thread's clock on, and gives its time."""
+    thread = threading.get_ident()
+    SPENT[thread] = SPENT.get(thread, 0.0) + seconds
+    return SPENT[thread]
+
+
+def simulated_clock():
+    return spend(1e-6)
+
+
+@pytest.fixture
+def simulated_time(monkeypatch):
+    """Reads take only the time that they `spend`. The patch reaches workers with the program."""
+    monkeypatch.setattr(time, "perf_counter", simulated_clock)
+
+
 class Table:
     """Each row tells how many were read with it."""
 
@@ -61,20 +82,18 @@ class Table:
         raise NotImplementedError
 
     def __getitems__(self, indices):
-        time.sleep(self.call_seconds + self.row_seconds * len(indices))
+        spend(self.call_seconds + self.row_seconds * len(indices))
         return [(i, len(indices)) for i in indices]
 
 
 @pytest.mark.parametrize("stage", ["filter", "map"])
-@outgrowing_noise
-def test_getitems_with_a_fixed_cost_is_called_in_bulk(stage, executor, scale=1):
-    rows = hr.source(Table(500, call_seconds=scale * 0.03))
+def test_getitems_with_a_fixed_cost_is_called_in_bulk(stage, executor, simulated_time):
+    rows = hr.source(Table(500, call_seconds=0.03))
     got = load(rows.filter(bool) if stage == "filter" else rows.map(tuple), **executor)
     assert [i for i, _ in got] == list(range(500))
     assert sum(1 / together for _, together in got) < 60
 
 
-@outgrowing_noise
-def test_getitems_with_slow_rows_is_called_for_few(scale=1):
-    got = list(hr.source(Table(30, row_seconds=scale * 0.01)).filter(bool))
+def test_getitems_with_slow_rows_is_called_for_few(simulated_time):
+    got = list(hr.source(Table(30, row_seconds=0.01)).filter(bool))
     assert max(together for _, together in got[8:]) <= TRIAL_ROWS

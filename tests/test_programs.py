@@ -15,6 +15,8 @@ from support import MB, Folder, Log, load, run_script
 
 import headrace as hr
 
+pytestmark = pytest.mark.cold_start
+
 
 @pytest.mark.parametrize("name", programs.PROGRAMS)
 def test_a_loader_gives_what_the_plain_loop_gives(name, tmp_path):

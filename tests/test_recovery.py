@@ -24,6 +24,8 @@ from support import (
 
 import headrace as hr
 
+pytestmark = pytest.mark.cold_start
+
 DEATHS = {
     "SIGKILL": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "SIGSEGV": lambda: ctypes.string_at(0),

@@ -2,12 +2,16 @@
 
 import collections
 import os
+import sys
 import time
 
 import pytest
-from support import Log, load, outgrowing_noise, wait_until
+from support import Log, load, wait_until
 
 import headrace as hr
+
+# Python has no name for CLOCK_MONOTONIC_COARSE.
+COARSE_CLOCK = 6 if sys.platform == "linux" else time.CLOCK_MONOTONIC
 
 
 def test_a_generator_runs_once_and_its_map_on_all_workers(tmp_path):
@@ -51,14 +55,19 @@ def test_flat_map_has_one_generator_open_on_a_worker(mode):
     assert got == [seed for seed in range(20) for _ in range(50)]
 
 
+def outlast_a_block():
+    """A stage goes by the coarse clock, which can stand still through a sleep on a busy machine."""
+    end = time.clock_gettime(COARSE_CLOCK) + 0.005
+    wait_until(lambda: time.clock_gettime(COARSE_CLOCK) > end)
+
+
 @pytest.mark.parametrize("first_block", [0, 7, 9])
-@outgrowing_noise
-def test_a_slow_map_goes_no_further_than_the_batch_that_is_due(first_block, scale=1):
+def test_a_slow_map_goes_no_further_than_the_batch_that_is_due(first_block):
     numbers, calls = hr.concat([hr.range(first_block), hr.range(first_block, 100)]), []
     stream = numbers.filter(lambda rows: rows >= 0, batched=True)
     for rows in (numbers, stream):
         calls.clear()
-        slow = rows.map(lambda i: calls.append(i) or time.sleep(scale * 0.01) or i)
+        slow = rows.map(lambda i: calls.append(i) or outlast_a_block() or i)
         batches = iter(slow.batch(8))
         for count in (8, 16, 24):
             assert (next(batches)[-1], len(calls)) == (count - 1, count)

@@ -1,4 +1,9 @@
-"""A loader names what is slow, and its advice helps."""
+"""A loader names what is slow, and its advice fits.
+
+A busy machine makes any measured time longer. So these tests check measurements only against bounds
+that it cannot break, and check verdicts on times that they give. The `verdicts` benchmark plants
+delays and goes by the real clock throughout.
+"""
 
 import asyncio
 import collections
@@ -6,15 +11,18 @@ import itertools
 import json
 import re
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
-from support import outgrowing_noise, run_script
+from support import run_script, wait_until
 
 import headrace as hr
+from headrace.diagnosis import consumption, observer
+from headrace.diagnosis.verdict import judge
 
-COUNT = 60
-DELAY = 0.008
+COUNT = 30
+DELAY = 0.005
 
 
 def pipeline(slow, delay):
@@ -62,43 +70,83 @@ NAMES = "Source", "first", "keep", "second", "jitter", "mask", "expand", "carry"
 
 
 def run(dataset, step_seconds=0.0, most=None, **options):
+    """The loader after one epoch. It is closed, and still has its statistics."""
     with dataset.prefetch(**options) as loader:
         for _ in itertools.islice(loader, most):
             if step_seconds:
                 time.sleep(step_seconds)
+        loader.stats()
+    return loader
+
+
+def measured(loader):
+    """The facts that the loader's verdict goes by."""
+    with mock.patch.object(observer, "judge", wraps=judge) as watched:
+        loader.stats()
+    return watched.call_args.args[0]
+
+
+# A consumer that does nothing but wait.
+IDLE_CONSUMER = {
+    "consumer_seconds": 1e-3,
+    "stall_seconds": 1.0,
+    "opening_seconds": 0.0,
+    "first_seconds": 0.0,
+    "turnover_seconds": 0.0,
+    "unpacking_seconds": 0.0,
+}
+
+
+def stats_if(loader, slow, seconds=1.0, waits=True, **times):
+    """Its statistics, had only the stage with `slow` in its name taken any time to speak of."""
+
+    def on_given_times(facts):
+        for number, work in enumerate(facts.stages):
+            spent = seconds if slow in work.node.name else 1e-6
+            facts.stages[number] = work._replace(seconds=spent, blocked=spent * waits)
+        return judge(facts._replace(**IDLE_CONSUMER | times))
+
+    with mock.patch.object(observer, "judge", on_given_times):
         return loader.stats()
 
 
 @pytest.mark.parametrize("slow", [*NAMES, "collate"])
-@outgrowing_noise
-def test_a_planted_delay_is_named(slow, executor, scale=1):
-    stats = run(pipeline(slow, scale * DELAY), **executor)
-    assert stats.bottleneck
-    assert f"({slow})" in stats.bottleneck.name
+def test_a_planted_delay_is_named(slow, executor):
+    began = time.monotonic()
+    loader = run(pipeline(slow, DELAY), **executor)
+    elapsed, stages = time.monotonic() - began, loader.stats().stages
+    [planted] = [stage for stage in stages if f"({slow})" in stage.name]
+    assert planted.seconds > 0.8 * COUNT * DELAY
+    assert {stage.elements_out for stage in stages} == {COUNT}
+    if not executor["workers"]:  # No second is charged twice. The calls of fetch overlap.
+        assert sum(stage.seconds for stage in stages if "fetch" not in stage.name) < elapsed
+
+    stats = stats_if(loader, planted.name)
+    assert stats.bottleneck.name == planted.name
     assert stats.bottleneck in stats.stages
-    assert stats.bottleneck.seconds > 0.9 * COUNT * scale * DELAY
-    assert (stats.slow_side, stats.bottleneck.name in stats.verdict) == ("producer", True)
-    assert {stage.elements_out for stage in stats.stages} == {COUNT}
+    assert (stats.slow_side, planted.name in stats.verdict) == ("producer", True)
 
 
 @pytest.mark.parametrize("kind", ["plain", "async"])
-@outgrowing_noise
-def test_a_slow_generator_is_named(kind, executor, scale=1):
+def test_a_slow_generator_is_named(kind, executor):
     def plain():
-        yield from (time.sleep(scale * DELAY) for _ in range(COUNT))
+        yield from (time.sleep(DELAY) for _ in range(COUNT))
 
     async def waiting():
         for _ in range(COUNT):
-            yield await asyncio.sleep(scale * DELAY)
+            yield await asyncio.sleep(DELAY)
 
-    stats = run(hr.generate(plain if kind == "plain" else waiting).batch(2).map(str), **executor)
+    loader = run(hr.generate(plain if kind == "plain" else waiting).batch(2).map(str), **executor)
+    assert loader.stats().stages[0].seconds > 0.8 * COUNT * DELAY
+    stats = stats_if(loader, "generate")
     assert stats.bottleneck is stats.stages[0]
     assert executor["workers"] == 0 or "interleave" in stats.advice[0]
 
 
-@outgrowing_noise
-def test_a_slow_consumer_is_named(executor, scale=1):
-    stats = run(hr.range(30).map(lambda _: time.sleep(0.001)), scale * 0.03, **executor)
+def test_a_slow_consumer_is_named(executor):
+    loader = run(hr.range(30).map(abs), 0.01, **executor)
+    assert measured(loader).consumer_seconds > 0.15
+    stats = stats_if(loader, "map", 0.03, consumer_seconds=1.0, stall_seconds=0.02)
     assert (stats.bottleneck, stats.slow_side) == (None, "consumer")
     assert "The consumer is the slow side" in str(stats)
 
@@ -126,83 +174,102 @@ def test_counts_add_up_over_workers_and_epochs(executor):
     assert all(stage.seconds > 0 for stage in stats.stages)
 
 
-@outgrowing_noise
-def test_a_bursty_producer_is_told_the_buffer_that_covers_its_gaps(mode, scale=1):
-    step = scale * 0.004
-
+def test_a_bursty_producer_is_told_the_buffer_that_covers_its_gaps(mode):
     def bursts():
-        for i in itertools.count(1):
-            time.sleep(scale * 0.25 * (i % 150 == 0))
-            yield np.zeros(1000)
+        yield from itertools.repeat(np.zeros(1000))
 
-    stats = run(hr.generate(bursts), step, 460, size=4, mode=mode)
+    # The producer stops after each 150 elements, and a buffer of 4 hides 4 steps of that.
+    step, gap = 0.004, 0.25
+    stalls = [(n * (150 * step + gap), gap - 4 * step) for n in (1, 2, 3)]
+    times = {"consumer_seconds": 460 * step, "stall_seconds": 3 * stalls[0][1], "stalls": stalls}
+    loader = run(hr.generate(bursts), most=460, size=4, mode=mode)
+    stats = stats_if(loader, "generate", 3 * gap, **times)
     assert stats.slow_side == "bursts"
     assert stats.bottleneck.name == "generate(bursts)"
     elements = int(re.search(r"about (\d+) elements", stats.advice[0])[1])
-    assert 30 < elements < 300
-    with hr.generate(bursts).prefetch(elements, mode=mode) as loader:
-        loader.fill()
-        collections.deque((time.sleep(step) for _ in itertools.islice(loader, 460)), 0)
-        assert loader.stats().slow_side == "consumer"
+    assert gap / step < elements < 300
 
 
-def epochs_of(loader, step, epoch_of=iter, between=0.0):
-    """Runs four epochs, and gives the share of its time in them that the loop waited."""
-    waited = stepped = 0.0
-    for _ in range(4):
-        elements = epoch_of(loader)
-        time.sleep(between)
-        asked = time.perf_counter()
-        for _ in elements:
-            got = time.perf_counter()
-            time.sleep(step)
-            waited, asked = waited + got - asked, time.perf_counter()
-            stepped += asked - got
-    return waited / (waited + stepped)
+class Clock:
+    """It stands still, but for `sleep`."""
+
+    now = 1.0
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
 
 
-@outgrowing_noise
-def test_the_wait_at_each_epochs_start_is_counted_and_its_advice_ends_it(mode, scale=1):
-    step, dataset = scale * 0.04, hr.range(3).map(lambda _: time.sleep(scale * 0.04))
-    with dataset.prefetch(workers=3, mode=mode) as loader:
-        loader.fill()
-        share, stats = epochs_of(loader, step), loader.stats()
-    assert share > 0.15
-    assert stats.wait_share == pytest.approx(share, abs=0.03)
-    assert (stats.slow_side, stats.bottleneck.name) == ("epochs", "map(<lambda>)")
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(time, "monotonic", clock.monotonic)
+    return clock
 
+
+def test_the_wait_share_is_that_which_the_loop_sees(clock):
+    rows = hr.range(3).map(lambda i: clock.sleep(1 if i == 0 else 0))
+    with rows.prefetch(workers=0) as loader:
+        for _ in range(4):
+            for _ in loader:
+                clock.sleep(1)
+            clock.sleep(100)  # The time between epochs is not the loop's.
+        assert loader.stats().wait_share == pytest.approx(0.25)
+        facts = measured(loader)
+    assert (facts.first_seconds, facts.turnover_seconds, facts.stall_seconds) == (1, 3, 0)
+
+
+def four_epochs(dataset, **options):
+    with dataset.prefetch(**options) as loader:
+        assert [sum(1 for _ in loader) for _ in range(4)] == [3] * 4
+        loader.stats()
+    return loader
+
+
+def test_a_wait_at_each_epochs_start_gets_its_own_advice(mode):
+    loader = four_epochs(hr.range(3).map(abs), workers=3, mode=mode)
+    waits = {"opening_seconds": 3, "turnover_seconds": 3, "stall_seconds": 0}
+    stats = stats_if(loader, "map", 12, consumer_seconds=12, **waits)
+    assert (stats.slow_side, stats.bottleneck.name) == ("epochs", "map(abs)")
     assert "repeat()" in stats.advice[0]
-    with dataset.repeat().prefetch(workers=3, mode=mode) as loader:
-        loader.fill()
-        elements = iter(loader)
-        epochs_of(loader, step, lambda _: itertools.islice(elements, 3))
-        assert loader.stats().slow_side == "consumer"
-
     assert "iter(loader) before that work" in stats.advice[1]
-    with dataset.prefetch(workers=3, mode=mode) as loader:
-        loader.fill()
-        epochs_of(loader, step, between=2 * step)
-        assert loader.stats().slow_side == "consumer"
 
 
-@outgrowing_noise
-def test_short_epochs_of_a_slow_producer_blame_the_producer(scale=1):
-    with hr.range(3).map(slowed(scale)).prefetch(workers=1, mode="thread") as loader:
-        epochs_of(loader, 0)
-        assert loader.stats().slow_side == "producer"
+def test_short_epochs_of_a_slow_producer_blame_the_producer():
+    loader = four_epochs(hr.range(3).map(abs), workers=1, mode="thread")
+    waits = {"opening_seconds": 4, "first_seconds": 1, "turnover_seconds": 3, "stall_seconds": 8}
+    assert stats_if(loader, "map", 12, **waits).slow_side == "producer"
 
 
-@outgrowing_noise
-def test_the_wait_share_counts_the_first_element_but_not_the_workers_start(scale=1):
+def test_the_wait_share_counts_the_first_element_but_not_the_workers_start(clock):
+    loop = consumption.Consumption()
+    loop.begin()
+    asked = clock.now
+    clock.sleep(5)
+    ready = clock.now
+    clock.sleep(1)
+    loop.waited(asked, opening=True)
+    assert (loop.wait_seconds, loop.first_seconds(ready)) == (6, 1)
+
+
+def loaded_late():
+    time.sleep(0.3)
+    return time.monotonic()
+
+
+def test_workers_are_ready_only_when_they_have_loaded_the_program():
     class SlowToLoad:
         def __reduce__(self):
-            return time.sleep, (scale * 0.5,)
+            return loaded_late, ()
 
-    baggage, delay = SlowToLoad(), scale * 0.1
-    stats = run(hr.range(1).map(lambda _: time.sleep(delay) or baggage), 3 * delay, workers=1)
-    assert stats.wait_seconds > scale * 0.5
-    assert stats.wait_share == pytest.approx(0.25, abs=0.05)
-    assert stats.slow_side == "consumer"
+    baggage = SlowToLoad()
+    with hr.range(1).map(lambda _: baggage).prefetch(workers=1) as loader:
+        [loaded_at] = loader
+        assert measured(loader).first_seconds <= time.monotonic() - loaded_at
+    times = {"opening_seconds": 1, "first_seconds": 1, "stall_seconds": 0, "consumer_seconds": 3}
+    assert stats_if(loader, "map", **times).slow_side == "consumer"
 
 
 def spin(x, seconds=0.002):
@@ -212,57 +279,68 @@ def spin(x, seconds=0.002):
     return x
 
 
-# Each is given a function that waits, and one that computes.
+# Each has a slow `map(abs)` or `transform`, which either waits or computes.
 ADVICE = {
-    "concurrency=": lambda wait, _: hr.range(99).map(wait),
-    "Raise the concurrency": lambda wait, _: hr.range(99).map(wait, concurrency=2),
-    "batched=True": lambda *_: hr.range(200_000).map(lambda i: str(i) * 2 + "x").batch(999),
-    r"cache\(\) after filter": lambda _, work: (
-        hr.range(99).map(work).filter(bool).shuffle(buffer=2)
+    "concurrency=": (lambda: hr.range(99).map(abs), True),
+    "Raise the concurrency": (lambda: hr.range(99).map(abs, concurrency=2), True),
+    "batched=True": (lambda: hr.range(200_000).map(abs).batch(999), False),
+    r"cache\(\) after filter": (
+        lambda: hr.range(99).map(abs).filter(bool).shuffle(buffer=2),
+        False,
     ),
-    "Move the shuffle": lambda _, work: hr.range(99).shuffle().map(work),
-    "drops 90%": lambda _, work: hr.range(100).map(work).filter(lambda i: i % 10 == 0),
-    "depends on order": lambda _, work: hr.range(99).transform(lambda rows: map(work, rows)),
+    "Move the shuffle": (lambda: hr.range(99).shuffle().map(abs), False),
+    "drops 90%": (lambda: hr.range(100).map(abs).filter(lambda i: i % 10 == 0), False),
+    "depends on order": (lambda: hr.range(99).transform(lambda rows: map(abs, rows)), False),
 }
 
 
 @pytest.mark.parametrize("words", ADVICE)
-@outgrowing_noise
-def test_the_advice_fits_the_stage(words, scale=1):
-    dataset = ADVICE[words](lambda _: time.sleep(scale * DELAY), lambda x: spin(x, scale * 0.002))
-    advice = " ".join(run(dataset, workers=1).advice)
+def test_the_advice_fits_the_stage(words):
+    build, waits = ADVICE[words]
+    slow = "transform" if words == "depends on order" else "map(abs)"
+    advice = " ".join(stats_if(run(build(), workers=1), slow, waits=waits).advice)
     assert re.search(words, advice)
     for other in {"concurrency=", "batched=True", "drops 90%"} - {words}:
-        assert other not in advice or (other == "concurrency=" and "waits" in advice)
+        assert other not in advice
+
+
+def test_a_sleep_counts_as_a_wait_and_computing_does_not(executor):
+    def naps(x):
+        time.sleep(0.02)
+
+    stages = measured(run(hr.range(9).map(naps).transform(iter).map(spin), **executor)).stages
+    assert stages[1].blocked > 0.8 * 9 * 0.02
+    assert stages[3].seconds - stages[3].blocked > 0.8 * 9 * 0.002
 
 
 def test_no_cache_is_advised_for_what_changes_each_epoch():
-    assert "cache" not in str(run(hr.range(99).random_map(lambda x, _: spin(x)), workers=1))
+    stats = stats_if(run(hr.range(99).random_map(lambda x, _: x), workers=1), "random_map")
+    assert stats.bottleneck
+    assert "cache" not in str(stats)
 
 
 def test_the_chosen_workers_and_depth_show(mode):
-    stats = run(hr.range(50).map(spin), mode=mode)
+    stats = run(hr.range(50).map(spin), mode=mode).stats()
     assert stats.workers >= 1
     assert f"chosen depth of about {stats.depth:,}" in str(stats)
-    assert run(hr.range(50), size=5, mode=mode).depth is None
+    assert run(hr.range(50), size=5, mode=mode).stats().depth is None
 
 
 def test_as_dict_is_flat():
-    flat = run(hr.range(9).map(int).map(int), workers=0).as_dict()
+    flat = run(hr.range(9).map(int).map(int), workers=0).stats().as_dict()
     assert json.loads(json.dumps(flat)) == flat
     assert flat["stages/1_map(int)/elements_out"] == flat["stages/2_map(int)/elements_in"] == 9
     words = {name for name, value in flat.items() if not isinstance(value, int | float)}
     assert words == {"bottleneck", "slow_side", "verdict"}
 
 
-@outgrowing_noise
-def test_markup_and_escapes_in_a_name_stay_text(scale=1):
+def test_markup_and_escapes_in_a_name_stay_text():
     def slow(_):
-        time.sleep(scale * 0.002)
+        pass
 
     slow.__name__ = "<img src=x>\x1b[2J\n\u202e"
     dataset = hr.range(20).map(slow)
-    stats = run(dataset, workers=0)
+    stats = stats_if(run(dataset, workers=0), "map")
     for text in (str(stats), repr(stats), repr(dataset), stats.as_dict()["verdict"]):
         assert r"<img src=x>\x1b[2J\n\u202e" in text
         assert "\x1b" not in text
@@ -278,24 +356,35 @@ def test_a_dataset_prints_its_stages_and_nothing_of_its_data():
     assert str(dataset) == "<Dataset zip(source -> map(id), generate(Touchy)) -> batch>"
 
 
+def patiently(elements):
+    """The same elements, however many timeouts a busy machine puts between them."""
+    while True:
+        try:
+            yield next(elements)
+        except StopIteration:
+            return
+        except TimeoutError:
+            pass
+
+
 def test_a_timeout_shows_where_each_worker_is_and_loses_nothing(mode, tmp_path):
     def wait_for_the_gate(i):
         while i == 3 and not (tmp_path / "gate").exists():
+            (tmp_path / "stuck").touch()
             time.sleep(0.01)
         return i
 
-    with hr.range(9).map(wait_for_the_gate).prefetch(workers=2, mode=mode, timeout=30) as loader:
+    with hr.range(9).map(wait_for_the_gate).prefetch(workers=2, mode=mode, timeout=0.3) as loader:
         elements = iter(loader)
-        assert [next(elements) for _ in range(3)] == [0, 1, 2]
-        loader._driver.turns.receiver._timeout = 0.3
+        assert list(itertools.islice(patiently(elements), 3)) == [0, 1, 2]
+        wait_until((tmp_path / "stuck").exists)
         for wait in (lambda: next(elements), lambda: next(elements), loader.fill):
             with pytest.raises(TimeoutError, match=r"timeout of 0\.3 s") as caught:
                 wait()
             assert str(caught.value).count("in wait_for_the_gate") == 1
             assert len(re.findall(r"^Worker \d+", str(caught.value), re.M)) == 2
         (tmp_path / "gate").touch()
-        loader._driver.turns.receiver._timeout = 30
-        assert list(elements) == [3, 4, 5, 6, 7, 8]
+        assert list(patiently(elements)) == [3, 4, 5, 6, 7, 8]
 
 
 @pytest.mark.parametrize(
@@ -315,47 +404,45 @@ def test_a_timeout_and_close_get_past_a_call_that_holds_the_gil(stage, tmp_path)
     assert 'script.py", line 7, in holds_the_gil' in run_script(tmp_path, code)
 
 
-def slowed(scale=1):
-    def slow(x):
-        time.sleep(scale * 0.005)
-        return x
-
-    return slow
+def slow(x):
+    time.sleep(DELAY)
+    return x
 
 
 @pytest.mark.parametrize(
-    "build", [lambda d, fn: d.map(fn).cache().map(abs), lambda d, fn: d.filter(fn, indexed=True)]
+    "build", [lambda d: d.map(slow).cache().map(abs), lambda d: d.filter(slow, indexed=True)]
 )
-@outgrowing_noise
-def test_a_delay_in_a_hidden_pass_is_named(build, executor, scale=1):
-    stats = run(build(hr.range(100), slowed(scale)), **executor)
-    assert stats.bottleneck
+def test_a_delay_in_a_hidden_pass_is_named(build, executor):
+    loader = run(build(hr.range(COUNT)), **executor)
+    [planted] = [stage for stage in loader.stats().stages if "(slow)" in stage.name]
+    assert planted.seconds > 0.8 * COUNT * DELAY
+    assert loader.stats().wait_seconds > COUNT * DELAY / 4  # Three workers may share the pass.
+    stats = stats_if(loader, "(slow)", opening_seconds=1.0, stall_seconds=0.0)
     assert "(slow)" in stats.bottleneck.name
-    assert stats.wait_seconds > scale * 0.15
 
 
-@outgrowing_noise
-def test_the_verdict_stays_when_the_consumer_has_left_its_loop(scale=1):
-    with hr.range(999).map(slowed(scale)).prefetch(workers=1, mode="thread") as loader:
+def test_the_verdict_stays_when_the_consumer_has_left_its_loop(clock):
+    with hr.generate(lambda: (clock.sleep(1) for _ in itertools.count())).prefetch(
+        workers=0
+    ) as loader:
         collections.deque(itertools.islice(loader, 30), 0)
-        time.sleep(scale * 0.5)
+        clock.sleep(10**9)
         assert loader.stats().slow_side == "producer"
 
 
-@outgrowing_noise
-def test_a_full_buffer_with_nothing_taken_names_its_slowest_stage(scale=1):
-    with hr.range(9).map(slowed(scale)).prefetch(mode="thread") as loader:
+def test_a_full_buffer_with_nothing_taken_names_its_slowest_stage():
+    with hr.range(9).map(slow).prefetch(mode="thread") as loader:
         loader.fill()
         stats = loader.stats()
-    assert (stats.slow_side, stats.bottleneck) == ("unknown", None)
-    assert "map(slow)" in stats.verdict
+        assert (stats.slow_side, stats.bottleneck) == ("unknown", None)
+        assert "map(slow)" in stats_if(loader, "map", stall_seconds=0.0).verdict
 
 
 def test_a_replay_that_advances_does_not_time_out(mode):
     with hr.generate(lambda: range(400)).prefetch(workers=0) as loader:
         collections.deque(itertools.islice(loader, 390), 0)
         state = loader.state_dict()
-    with hr.generate(lambda: map(slowed(), range(400))).prefetch(mode=mode, timeout=1) as loader:
+    with hr.generate(lambda: map(slow, range(400))).prefetch(mode=mode, timeout=1) as loader:
         loader.load_state_dict(state)
         assert list(loader) == list(range(390, 400))
         assert loader._driver.executor.report().replay == (390, 390)

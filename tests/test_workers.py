@@ -23,6 +23,8 @@ from support import (
 
 import headrace as hr
 
+pytestmark = pytest.mark.cold_start
+
 LOCAL_CLASSES = """
 import collections, dataclasses, enum, os
 import headrace as hr
