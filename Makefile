@@ -6,16 +6,40 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*/*.cpp native/*
 # Every loader starts an interpreter, which should not have to compile the package each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test suite lint bench soak fuzz wheel installs compilers
+# These import a framework when they are collected.
+FRAMEWORK_FILES := tests/frameworks tests/test_tf_data.py tests/test_other_datasets.py
+DATA_LOADER_FILES := $(wildcard tests/frameworks/test_data_loader*.py)
+PYTEST := $(BIN)/python -m pytest -q
+# Many tests wait, so there are more processes than a small machine has cores.
+PYTEST_CORE := $(PYTEST) -n 4 --dist worksteal $(FRAMEWORK_FILES:%=--ignore=%)
+
+.PHONY: test-core test-frameworks test-data-loader test-ray
+.PHONY: demo test quick lint bench soak fuzz wheel installs compilers
 
 demo: .venv/installed-base
 	$(BIN)/python examples/quickstart.py
 
+# Each part has its own processes, so that a framework is imported once and slows no other test.
+# The part that can use all cores comes last.
 test: .venv/installed-dev
-	$(MAKE) --no-print-directory -j 2 lint suite
+	$(MAKE) --no-print-directory --keep-going -j 2 \
+		test-frameworks lint test-ray test-data-loader test-core
 
-suite: .venv/installed-dev
-	$(BIN)/python -m pytest -q -n 3 $(ARGS)
+test-core: .venv/installed-dev
+	$(PYTEST_CORE) -m "not framework" $(ARGS)
+
+test-frameworks: .venv/installed-dev
+	$(PYTEST) -m framework $(addprefix --ignore=,$(DATA_LOADER_FILES) tests/test_ray.py) $(ARGS)
+
+# These fork for each epoch, which takes five times as long with all the frameworks loaded.
+test-data-loader: .venv/installed-dev
+	$(PYTEST) $(DATA_LOADER_FILES) $(ARGS)
+
+test-ray: .venv/installed-dev
+	$(PYTEST) -m framework tests/test_ray.py $(ARGS)
+
+quick: .venv/installed-test
+	$(PYTEST_CORE) --quick $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -48,4 +72,4 @@ $(BIN)/python:
 # Compiling all of the large frameworks takes minutes. What is imported gets compiled then.
 .venv/installed-%: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".$(if $(filter base,$*),,[$*])"
-	touch $@
+	touch $@ .venv/installed-base $(if $(filter dev,$*),.venv/installed-test)

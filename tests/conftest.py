@@ -12,12 +12,17 @@ os.environ.setdefault("NO_GCE_CHECK", "true")
 for library in ("OMP", "OPENBLAS", "MKL"):
     os.environ.setdefault(f"{library}_NUM_THREADS", "1")
 
-pytest_plugins = ["absent_frameworks", "warm_start"]
+pytest_plugins = ["absent_frameworks", "quick_sample", "warm_start"]
 pytest.register_assert_rewrite("support")
 
 from support import EXECUTORS, Machine  # noqa: E402
 
 TESTS = Path(__file__).parent
+
+
+def pytest_itemcollected(item):
+    if item.path.parent == TESTS / "frameworks":
+        item.add_marker("framework")
 
 
 def pytest_collection_finish():

@@ -41,7 +41,9 @@ BUFFER_BYTES = 40 * MB
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
     quick = {"health_check_period_ms": 300, "health_check_initial_delay_ms": 0}
-    with loopback_cluster(2, STORE_BYTES, health_check_failure_threshold=3, **quick) as started:
+    # Ray's workers are nice by default, and would get almost no time beside other tests.
+    quick |= {"health_check_failure_threshold": 3, "worker_niceness": 0}
+    with loopback_cluster(2, STORE_BYTES, **quick) as started:
         yield started
     assert unroutable_packets() == 0
 

@@ -79,6 +79,7 @@ def test_importing_loads_nothing_heavy(tmp_path):
 
 
 @pytest.mark.parametrize("modules", ["accelerate, headrace", "headrace, accelerate"])
+@pytest.mark.framework
 def test_a_trainer_knows_the_first_loader_of_a_program(modules):
     pytest.importorskip("accelerate")
     script = f"""if True:
@@ -103,6 +104,7 @@ def test_workers_start_before_the_trainer_imports_numpy():
     assert (done.stdout, done.stderr) == ("False\n[[1. 2.]]\n", "")
 
 
+@pytest.mark.framework
 def test_element_types_flow_through_a_pipeline(tmp_path):
     (tmp_path / "user.py").write_text(
         "from collections.abc import Iterator\n"

@@ -75,6 +75,7 @@ def test_an_edit_does_not_compound(executor):
         assert [set(loader) for _ in range(3)] == [{4.0}] * 3
 
 
+@pytest.mark.framework
 def test_images_and_tensors_are_copied_too():
     import torch
 

@@ -214,6 +214,7 @@ def test_a_state_that_is_saved_before_an_epochs_first_element_has_the_datasets(e
     assert rest_of(hr.source(Passes()), state, **executor) == second
 
 
+@pytest.mark.framework
 def test_a_hugging_face_stream_resumes_and_then_starts_from_its_beginning():
     import datasets
 
@@ -248,6 +249,7 @@ def test_a_dataset_with_an_index_and_a_state(executor):
     assert rest_of(hr.source(Curriculum([0] * 4)), state, **executor) == [3, 3]
 
 
+@pytest.mark.framework
 def test_a_state_may_hold_tensors():
     import torch
 

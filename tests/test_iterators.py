@@ -113,7 +113,7 @@ def test_an_iterator_and_a_state_that_is_loaded_meanwhile(executor):
         assert list(unread) == EPOCHS[3]
 
 
-@pytest.mark.parametrize("to", [None, "torch"])
+@pytest.mark.parametrize("to", [None, pytest.param("torch", marks=pytest.mark.framework)])
 def test_threads_that_share_an_iterator_get_each_element_once(to, executor):
     with hr.range(3000).prefetch(16, to=to, **executor) as loader:
         elements, parts = iter(loader), [[] for _ in range(4)]

@@ -185,6 +185,7 @@ def test_elements_that_contain_themselves_travel(executor):
     assert got["left"]["right"] is got["left"]
 
 
+@pytest.mark.framework
 def test_source_uses_batched_reads_and_knows_torch_datasets():
     import torch
 

@@ -13,6 +13,7 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 datasets = pytest.importorskip("datasets")
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.framework
 
 
 def table(count=1000):

@@ -23,6 +23,7 @@ def test_a_loader_gives_what_the_plain_loop_gives(name, tmp_path):
     run_script(tmp_path, programs.write(programs.PROGRAMS[name], tmp_path))
 
 
+@pytest.mark.framework
 def test_torchs_default_dtype_and_generators(tmp_path):
     code = """
         import torch

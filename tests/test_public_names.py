@@ -13,8 +13,6 @@ import pytest
 from support import NUMPY_2
 
 import headrace as hr
-from headrace.diagnosis.stats import StageStats, Stats
-from headrace.episodes.statistics import FieldStatistics
 
 ROOT = Path(__file__).parent.parent
 
@@ -179,7 +177,9 @@ FieldStatistics.std
 """
 
 # Users get these from calls, so their members are public but their names are not exported.
-RECORDS = {"Stats": Stats, "StageStats": StageStats, "FieldStatistics": FieldStatistics}
+STATS = hr.range(1).prefetch(workers=0).stats()
+FIELD = hr.statistics([{"x": 1.0}], ["x"], workers=0)["x"]
+RECORDS = {type(each).__name__: type(each) for each in (STATS, STATS.stages[0], FIELD)}
 MADE_BY_USERS = (hr.DataLoader, hr.Episode, hr.Feature, hr.Shared)
 PROTOCOLS = ("__iter__", "__len__", "__getitem__", "__contains__", "__enter__", "__exit__")
 

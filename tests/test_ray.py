@@ -22,12 +22,14 @@ def namespace():
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.framework
 def test_on_a_cluster():
     command = [*namespace(), sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/on_ray.py"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=TESTS.parent)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.framework
 def test_with_no_cluster_none_is_started(tmp_path):
     code = """
         try:

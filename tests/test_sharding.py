@@ -238,6 +238,7 @@ JOINING = {
 
 
 @pytest.mark.parametrize("framework", JOINING)
+@pytest.mark.framework
 def test_real_ranks_find_their_shards_and_are_warned_without(framework, environment):
     environment(GLOO_SOCKET_IFNAME="lo", JAX_PLATFORMS="cpu")
     with socket.create_server(("127.0.0.1", 0)) as free:

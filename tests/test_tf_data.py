@@ -10,6 +10,7 @@ from tfrecord_writer import example, write_tfrecord
 import headrace as hr
 
 tf = pytest.importorskip("tensorflow")
+pytestmark = pytest.mark.framework
 
 GRID = list(itertools.product([1, 4, 16], [None, 1, 3, 20], [1, 2, 5], [False, True]))
 

@@ -50,6 +50,10 @@ def torch():
     return pytest.importorskip("torch")
 
 
+def kinds_of(table):
+    return [pytest.param(k, marks=[pytest.mark.framework] * ("tensor" in k)) for k in table]
+
+
 def ones(nbytes=MB):
     return np.ones(nbytes, np.uint8)
 
@@ -86,7 +90,7 @@ MEGABYTES = {
 }
 
 
-@pytest.mark.parametrize("kind", MEGABYTES)
+@pytest.mark.parametrize("kind", kinds_of(MEGABYTES))
 def test_a_megabyte_weighs_one_wherever_it_has_travelled(kind):
     element = MEGABYTES[kind]()
     assert weight(element) == weight(pickle.loads(pickle.dumps(element)))
@@ -164,17 +168,18 @@ SMALL_VIEWS = {
 }
 
 
-@pytest.mark.parametrize("kind", SMALL_VIEWS)
+@pytest.mark.parametrize("kind", kinds_of(SMALL_VIEWS))
 def test_a_small_view_counts_for_all_that_it_keeps_alive(kind):
     assert _native.size_of([SMALL_VIEWS[kind](ones())]) == pytest.approx(MB, rel=0.1)
 
 
+@pytest.mark.framework
 def test_a_view_of_what_lives_on_counts_for_itself():
     numbers, tensor = ones(), torch().ones(MB)
     assert _native.size_of([numbers[:10], numbers[10:20], tensor[:10]]) < 1000
 
 
-@pytest.mark.parametrize("kind", SMALL_VIEWS)
+@pytest.mark.parametrize("kind", kinds_of(SMALL_VIEWS))
 @pytest.mark.parametrize("buffer", [50, "1MB"])
 def test_a_shuffle_does_not_hold_what_its_elements_are_views_of(kind, buffer):
     wholes = []

@@ -155,6 +155,7 @@ def test_a_class_that_comes_back_through_shared_stays_the_trainers(tmp_path):
     assert run_script(tmp_path, code) == f"{[(True, 7, 3)] * 3}\n"
 
 
+@pytest.mark.framework
 def test_lambdas_and_local_classes_in_a_notebook():
     from jupyter_client.manager import start_new_kernel
 
@@ -216,6 +217,7 @@ def test_batches_larger_than_dev_shm(tmp_path):
     assert run_script(tmp_path, code, *prefix) == f"{[(100 * MB, i) for i in (9, 19, 29, 39)]}\n"
 
 
+@pytest.mark.framework
 def test_starting_beside_a_held_lock_jax_and_openmp(tmp_path):
     (tmp_path / "guarded.py").write_text(
         "import threading\nlock = threading.Lock()\ndef double(x):\n"

@@ -96,7 +96,7 @@ def serve():
     while True:
         request, received, _, _ = socket.recv_fds(requests, MOST_REQUEST_BYTES, MOST_DESCRIPTORS)
         if not request:
-            return
+            return None
         if not os.fork():
             requests.detach()
             return become(*pickle.loads(request), *received)

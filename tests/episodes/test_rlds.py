@@ -47,6 +47,7 @@ def test_every_kind_of_feature_reads_as_in_tfds():
                     assert_as_tfds_reads(step[path], noted_step[path], path)
 
 
+@pytest.mark.framework
 def test_jpeg_frames_are_those_of_tensorflows_accurate_decoder():
     tf = pytest.importorskip("tensorflow")
     frames = hr.rlds(FIXTURES / "episodes")[3]["jpeg"]

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, features
 
 import headrace as hr
-from headrace.formats.media.images import decode_image
+from headrace.formats.media import images
 
 RNG = np.random.default_rng(0)
 RGB = RNG.integers(0, 256, (6, 8, 3), np.uint8)
@@ -34,14 +34,14 @@ def png16(pixels, size=None):
 
 @pytest.mark.parametrize("kind", ["PNG", "BMP", "WEBP", "TIFF", "PPM", "JPEG2000"])
 def test_lossless_formats_come_back_exactly(kind):
-    image = decode_image(encode(RGB, kind))
+    image = hr.decode_image(encode(RGB, kind))
     assert np.array_equal(image, RGB) and image.flags.writeable
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG"])
 @pytest.mark.parametrize("channels", [None, 1, 2, 3, 4])
 def test_grey_converts_to_any_channels(kind, channels):
-    image = decode_image(encode(np.full((6, 8), 90, np.uint8), kind), channels=channels)
+    image = hr.decode_image(encode(np.full((6, 8), 90, np.uint8), kind), channels=channels)
     expected = {None: [90], 1: [90], 2: [90, 255], 3: [90] * 3, 4: [90] * 3 + [255]}[channels]
     assert image.shape[:2] == (6, 8) and (image == expected).all()
 
@@ -50,28 +50,28 @@ def test_grey_converts_to_any_channels(kind, channels):
 def test_out_is_filled_or_refused(kind):
     data = encode(RGB, kind)
     for out in np.zeros((6, 8, 3), np.uint8), np.zeros((6, 16, 3), np.uint8)[:, ::2]:
-        assert decode_image(data, out=out) is out
-        assert np.array_equal(out, decode_image(data))
+        assert images.decode_image(data, out=out) is out
+        assert np.array_equal(out, hr.decode_image(data))
     with pytest.raises(hr.DataError, match=r"shape \(8, 6, 3\), but got one of \(6, 8, 3\)"):
-        decode_image(data, out=np.zeros((8, 6, 3), np.uint8))
+        images.decode_image(data, out=np.zeros((8, 6, 3), np.uint8))
 
 
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])
 def test_16_bits_are_kept_or_refused(channels):
     pixels = RNG.integers(0, 65536, (5, 7, channels), np.uint16)
-    assert np.array_equal(decode_image(png16(pixels), dtype=np.uint16), pixels)
-    as_rgb = decode_image(png16(pixels), dtype=np.uint16, channels=3)
+    assert np.array_equal(hr.decode_image(png16(pixels), dtype=np.uint16), pixels)
+    as_rgb = hr.decode_image(png16(pixels), dtype=np.uint16, channels=3)
     assert np.array_equal(as_rgb, pixels[..., [0, 1, 2] if channels > 2 else [0, 0, 0]])
     with pytest.raises(hr.DataError, match="16 bits"):
-        decode_image(png16(pixels))
+        hr.decode_image(png16(pixels))
 
 
 def test_floats_are_the_bytes_of_a_pixel():
     depth = RNG.normal(size=(5, 7, 1)).astype(np.float32)
     data = encode(depth.view(np.uint8), "PNG")
-    assert np.array_equal(decode_image(data, dtype=np.float32), depth)
+    assert np.array_equal(hr.decode_image(data, dtype=np.float32), depth)
     with pytest.raises(hr.DataError, match="RGBA PNG"):
-        decode_image(encode(RGB, "PNG"), dtype=np.float32)
+        hr.decode_image(encode(RGB, "PNG"), dtype=np.float32)
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "JPEG2000", "AVIF"])
@@ -79,7 +79,7 @@ def test_every_cut_is_a_data_error(kind):
     data = encode(RGB, kind)
     for size in range(len(data) - 30):
         with pytest.raises(hr.DataError):
-            decode_image(data[:size])
+            hr.decode_image(data[:size])
 
 
 def test_a_huge_claimed_size_is_refused():
@@ -88,7 +88,7 @@ def test_a_huge_claimed_size_is_refused():
     huge_jpeg = jpeg[:at] + struct.pack(">HH", 60_000, 60_000) + jpeg[at + 4 :]
     for data in huge_jpeg, png16(np.zeros((1, 1, 1), np.uint16), (60_000, 60_000)):
         with pytest.raises(hr.DataError, match="the limit is 80,000,000"):
-            decode_image(data)
+            hr.decode_image(data)
 
 
 def by_pillow(data):
@@ -97,8 +97,8 @@ def by_pillow(data):
 
 def test_avif_is_decoded():
     data = encode(RGB, "AVIF")
-    assert np.array_equal(decode_image(data), by_pillow(data))
-    assert np.array_equal(decode_image(data, dtype=np.uint16), by_pillow(data) * np.uint16(257))
+    assert np.array_equal(hr.decode_image(data), by_pillow(data))
+    assert np.array_equal(hr.decode_image(data, dtype=np.uint16), by_pillow(data) * np.uint16(257))
 
 
 PHOTO = RNG.integers(0, 256, (48, 64, 3), np.uint8)
@@ -129,21 +129,21 @@ def test_a_harmless_oddity_changes_no_pixel_and_hides_no_damage(oddity):
     plain = encode(PHOTO, "JPEG")
     data = ODDITIES[oddity](plain)
     assert data != plain
-    assert np.array_equal(decode_image(data), by_pillow(plain))
-    assert np.array_equal(decode_image(data, out=np.empty_like(PHOTO)), by_pillow(plain))
-    assert np.array_equal(decode_image(data, channels=1), decode_image(plain, channels=1))
+    assert np.array_equal(hr.decode_image(data), by_pillow(plain))
+    assert np.array_equal(images.decode_image(data, out=np.empty_like(PHOTO)), by_pillow(plain))
+    assert np.array_equal(hr.decode_image(data, channels=1), hr.decode_image(plain, channels=1))
     cut = data[:-500]
     for damaged in cut, cut + b"\xff\xd9", cut + bytes(5000):
         for dtype in np.uint8, np.uint16:
             with pytest.raises(hr.DataError, match="JPEG image cannot be decoded"):
-                decode_image(damaged, dtype=dtype)
+                hr.decode_image(damaged, dtype=dtype)
 
 
 def test_a_progressive_jpeg_that_is_cut_between_scans_is_refused():
     data = ODDITIES["stray bytes in the header"](encode(PHOTO, "JPEG", progressive=True))
-    assert np.array_equal(decode_image(data), by_pillow(data))
+    assert np.array_equal(hr.decode_image(data), by_pillow(data))
     with pytest.raises(hr.DataError):
-        decode_image(data[: data.rindex(b"\xff\xc4")])
+        hr.decode_image(data[: data.rindex(b"\xff\xc4")])
 
 
 @pytest.mark.parametrize(("across", "down"), [(3, 1), (4, 2), (1, 4)])
@@ -154,9 +154,9 @@ def test_unusual_subsampling_is_decoded(across, down):
     bits = ("001010" * across * down + "0000" * 2) * (144 // (across * down))
     bits += "1" * (-len(bits) % 8)
     data = head[: head.index(b"\xff\xda") + 14] + int(bits, 2).to_bytes(len(bits) // 8)
-    assert np.array_equal(decode_image(data + b"\xff\xd9"), grey)
+    assert np.array_equal(hr.decode_image(data + b"\xff\xd9"), grey)
     with pytest.raises(hr.DataError):
-        decode_image(data[:-9])
+        hr.decode_image(data[:-9])
 
 
 def tiff16(pixels, order, compress):
@@ -177,9 +177,9 @@ def test_no_format_loses_its_low_bits_in_silence():
     files += [(encode(grey, kind), grey[..., None]) for kind in ("TIFF", "JPEG2000")]
     files += [(b"P5 7 5 65535 " + grey.astype(">u2").tobytes(), grey[..., None])]
     for data, expected in files:
-        assert np.array_equal(decode_image(data, dtype=np.uint16), expected)
+        assert np.array_equal(hr.decode_image(data, dtype=np.uint16), expected)
         with pytest.raises(hr.DataError, match="16 bits"):
-            decode_image(data)
+            hr.decode_image(data)
     for dtype in np.uint8, np.uint16:
         with pytest.raises(hr.DataError, match="bits a value"):
-            decode_image(b"P6 7 5 65535 " + deep.astype(">u2").tobytes(), dtype=dtype)
+            hr.decode_image(b"P6 7 5 65535 " + deep.astype(">u2").tobytes(), dtype=dtype)

@@ -122,6 +122,7 @@ def assert_reads_as_local(reader, folder, url, **options):
 
 
 @pytest.mark.parametrize("reader", READERS)
+@pytest.mark.framework
 def test_a_bucket_reads_as_a_folder_does(reader, folder, s3):
     assert_reads_as_local(reader, folder, "s3://data", storage_options=s3)
 
@@ -147,6 +148,7 @@ def test_a_server_without_ranges_sends_each_file_once(reader, folder, server):
     assert server.requests < 40
 
 
+@pytest.mark.framework
 def test_cut_replies_of_a_bucket_are_asked_for_again(folder, s3):
     with serving(folder.parent) as server:  # which is enough of S3 to read a file by its name
         url, options = f"s3://{folder.name}/records.gz", s3 | {"endpoint_url": server.url}
@@ -156,6 +158,7 @@ def test_cut_replies_of_a_bucket_are_asked_for_again(folder, s3):
         assert_same(list(records), list(hr.tfrecord(folder / "records.gz")))
 
 
+@pytest.mark.framework
 def test_a_script_that_stops_early_exits_quietly(server, s3, tmp_path):
     code = f"""
         records = hr.tfrecord("{server.url}/records.gz").shuffle(buffer=3)
@@ -175,6 +178,7 @@ def test_listings_that_fail_or_do_not_exist_lose_no_files(folder, server):
     assert len(hr.lerobot(f"{server.url}/v3")) == 3
 
 
+@pytest.mark.framework
 def test_workers_read_a_bucket(folder, s3):
     def samples(directory, **options):
         return hr.steps(hr.rlds(directory, **options), {"image": [-1, 0]}).shuffle(buffer=9)
@@ -183,6 +187,7 @@ def test_workers_read_a_bucket(folder, s3):
     assert_same(got, list(samples(folder / "robot")))
 
 
+@pytest.mark.framework
 def test_patterns_in_a_bucket(s3):
     def names(pattern):
         return [url.removeprefix("s3://data/") for url in hr.files(pattern, storage_options=s3)]
@@ -323,6 +328,7 @@ def test_any_mix_of_reads_gives_the_bytes_of_the_file(folder, server, monkeypatc
 
 @pytest.mark.parametrize("place", ["http", "s3", "memory"])
 @pytest.mark.parametrize("size", [10, 60_000, 90_000])
+@pytest.mark.framework
 def test_a_file_that_is_replaced_is_an_error(place, size, scratch, s3):
     import fsspec
 
@@ -400,6 +406,7 @@ def test_what_counts_as_a_secret(url, shown):
     assert stores.without_secrets(url) == (shown or url)
 
 
+@pytest.mark.framework
 def test_a_state_moves_between_a_bucket_and_a_folder(folder, s3):
     expected = list(hr.steps(hr.rlds(folder / "robot")).shuffle(buffer=5))
     saver = hr.steps(hr.rlds("s3://data/robot", storage_options=s3)).shuffle(buffer=5)

@@ -240,6 +240,7 @@ def test_misused_arguments(tmp_path, options, error, words):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int64", "bytes"])
+@pytest.mark.framework
 def test_specs_agree_with_tensorflow(tmp_path, dtype):
     tf = pytest.importorskip("tensorflow")
     stored = [None, ints([]), floats([]), objects([])]
@@ -265,6 +266,7 @@ def test_specs_agree_with_tensorflow(tmp_path, dtype):
                 assert plain(row) == plain({"x": expected}), (feature, payload)
 
 
+@pytest.mark.framework
 def test_feature_lists_agree_with_tensorflow(tmp_path):
     tf = pytest.importorskip("tensorflow")
     lists = [[], [[1, 2]], [[1, 2], [3, 4]], [[1, 2], [3]], [[1.0, 2.0]], [[1, 2], ints([])]]
@@ -285,6 +287,7 @@ def test_feature_lists_agree_with_tensorflow(tmp_path):
 
 
 @pytest.mark.parametrize("compression", ["", "GZIP", "ZLIB"])
+@pytest.mark.framework
 def test_files_that_tensorflow_wrote(tmp_path, compression):
     tf = pytest.importorskip("tensorflow")
     payloads = [np.random.default_rng(size).bytes(size) for size in (0, 1, 500, 300_000)]

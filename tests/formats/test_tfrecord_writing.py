@@ -17,6 +17,7 @@ def numbers_in(paths):
 
 
 @pytest.mark.parametrize(("name", "compression"), [("data", ""), ("data.gz", "GZIP")])
+@pytest.mark.framework
 def test_tensorflow_reads_what_is_written(tmp_path, name, compression):
     import tensorflow as tf
 

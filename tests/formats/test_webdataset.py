@@ -72,6 +72,7 @@ def special(name, kind, **attributes):
 @pytest.mark.parametrize(
     "name", ["compressed.tar", "mpdata.tar", "sample.tgz", "tendata.tar", "testgz.tar"]
 )
+@pytest.mark.framework
 def test_real_shards_read_as_the_package_reads_them(name, decode):
     import webdataset
 

@@ -29,7 +29,6 @@ def frugal():
     torch.manual_seed(0)
     gc.freeze()  # the Trainer collects garbage, which takes long with all these modules loaded
     yield
-    gc.unfreeze()
     torch.set_num_threads(before)
 
 
