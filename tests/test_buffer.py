@@ -81,6 +81,7 @@ SIDE_BY_SIDE = {
 
 
 @pytest.mark.parametrize("case", SIDE_BY_SIDE)
+@pytest.mark.long
 def test_many_streams_neither_overfill_the_buffer_nor_keep_it_from_filling(case):
     build, ordered = SIDE_BY_SIDE[case]
     dataset = build(lambda: (np.ones(50_000, np.uint8) for _ in itertools.count()))
@@ -381,6 +382,7 @@ def test_a_billion_shuffled_elements_take_no_memory(tmp_path):
     assert int(run_script(tmp_path, code)) * 1024 < 10 * MB
 
 
+@pytest.mark.long
 def test_fill_shows_progress_on_a_terminal_only(tmp_path):
     code = (
         "import time, headrace as hr\n"

@@ -85,6 +85,7 @@ def test_unordered_states_lose_and_repeat_nothing(case, tmp_path):
     check_any_order(build(case, tmp_path), seed=case)
 
 
+@pytest.mark.long
 def test_every_operator_restores_in_a_new_process(tmp_path):
     states, expected = {}, {}
     for number, case in enumerate([*CASES, *FILE_CASES]):

@@ -52,6 +52,7 @@ def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path):
         ("robot_stitching.py", "3 contexts give 364 chunks"),
     ],
 )
+@pytest.mark.long
 def test_an_example_runs(example, says, tmp_path):
     done = subprocess.run(
         [sys.executable, ROOT / "examples" / example], capture_output=True, text=True, cwd=tmp_path

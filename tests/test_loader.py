@@ -26,6 +26,7 @@ def test_no_work_of_the_next_epoch_is_done_ahead(mode, tmp_path):
     assert len(log.lines()) == 20
 
 
+@pytest.mark.long
 def test_giving_up_epochs_leaks_no_shared_memory():
     dataset = hr.generate(lambda: (np.ones(10**5) for _ in range(99))).map(np.negative).batch(2)
     with dataset.prefetch(8, workers=2) as loader:

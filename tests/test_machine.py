@@ -158,6 +158,7 @@ def test_a_memory_of_your_own_is_kept_however_short_the_machine_runs(own_machine
         wait_until(lambda: iter(loader) and loader.stats().buffered_bytes > 25 * MB)
 
 
+@pytest.mark.long
 def test_an_idle_loader_gives_its_free_pages_back():
     with megabytes().take(100).prefetch(memory="1GB", workers=2) as loader:
         loader.fill()

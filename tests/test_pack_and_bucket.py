@@ -235,6 +235,7 @@ def test_a_save_at_every_step_of_three_shuffled_and_packed_epochs(shuffle, execu
                 assert_same(next(iter(restorer)), epochs[epoch + 1][0])
 
 
+@pytest.mark.long
 def test_a_save_at_every_step_of_three_epochs_packed_end_to_end(executor):
     dataset = some_documents(30).shuffle(buffer=8).repeat(3).pack(16)
     with dataset.prefetch(mode="thread", workers=3) as loader:

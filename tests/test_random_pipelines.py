@@ -47,6 +47,7 @@ def test_inline_and_threads(batch, workers):
 
 @pytest.mark.parametrize("workers", [1, 2, 5, None])
 @pytest.mark.parametrize("batch", range(SCALE))
+@pytest.mark.long
 def test_processes(batch, workers):
     for seed in range(1000 + 5 * batch, 1000 + 5 * batch + 5):
         check_loader(seed + 1000 * (workers or 0), workers=workers)
@@ -62,6 +63,7 @@ def check_restores(seed, saver, restorer):
 
 @pytest.mark.parametrize(("before", "after"), [(0, 3), (1, 0), (4, 2)])
 @pytest.mark.parametrize("batch", range(SCALE))
+@pytest.mark.long
 def test_states_restore_on_other_worker_counts(batch, before, after):
     for seed in range(12 * batch, 12 * batch + 12):
         kinds = ({"mode": "thread", "workers": workers} for workers in (before, after))
@@ -69,6 +71,7 @@ def test_states_restore_on_other_worker_counts(batch, before, after):
 
 
 @pytest.mark.parametrize("batch", range(SCALE))
+@pytest.mark.long
 def test_states_restore_on_processes(batch):
     for seed in range(5000 + 4 * batch, 5000 + 4 * batch + 4):
         check_restores(seed, {"workers": 2}, {"workers": 3})

@@ -187,6 +187,7 @@ def test_no_stage_runs_in_the_trainer():
     assert all(os.getpid() not in pids for pids in batches)
 
 
+@pytest.mark.long
 def test_keeping_50_000_batches_with_few_descriptors(tmp_path):
     code = """
         import psutil, resource
@@ -450,6 +451,7 @@ def test_two_loaders_at_once_and_one_from_a_thread_that_ends():
         assert list(zip(started.pop(), other, strict=True)) == [(i, float(i)) for i in range(50)]
 
 
+@pytest.mark.long
 def test_nothing_is_left_behind():
     me = psutil.Process()
     load(hr.range(9))

@@ -121,6 +121,7 @@ def test_an_epoch_of_video_steps_takes_few_requests(version, scratch):
     assert sum(sent.values()) < 40
 
 
+@pytest.mark.long
 def test_an_epoch_of_lerobot_steps_fetches_shared_files_about_once(scratch):
     pytest.importorskip("av", "17", "an older PyAV does not tell where in a file the frames lie")
     root = lerobot_files.write_dataset(scratch.folder / "robot", "v3.0", [120] * 4)

@@ -39,6 +39,7 @@ def read(tmp_path):
 
 
 @needs_samples
+@pytest.mark.long
 def test_a_real_table_reads_as_pyarrow_reads_it(tmp_path):
     table = pyarrow.parquet.read_table(SAMPLES / "parquet/tfx/data.parquet")
     pyarrow.csv.write_csv(table, tmp_path / "taxi.csv")

@@ -334,6 +334,7 @@ def test_random_changes_to_the_features(tmp_path):
     assert outcomes == {True, False}
 
 
+@pytest.mark.long
 def test_random_changes_to_a_record(tmp_path):
     directory, rng = copied("episodes", tmp_path), random.Random(0)
     shard = shards_in(directory)[0]

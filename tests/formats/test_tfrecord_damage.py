@@ -109,6 +109,7 @@ def test_an_absurd_length_is_refused(raw, length):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and a limit on address space")
+@pytest.mark.long
 def test_lengths_and_bombs_cost_no_memory(tmp_path):
     zeros = gzip.compress(bytes(16 << 20)) * 12
     (tmp_path / "claim").write_bytes(header(2**31 - 1) + bytes(1000))
