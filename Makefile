@@ -7,7 +7,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*/*.cpp native/*
 unexport PYTHONDONTWRITEBYTECODE
 
 # These import a framework when they are collected.
-FRAMEWORK_FILES := tests/frameworks tests/test_tf_data.py tests/test_other_datasets.py
+FRAMEWORK_FILES := tests/frameworks $(patsubst %,tests/test_%.py,other_datasets public_names tf_data)
 DATA_LOADER_FILES := $(wildcard tests/frameworks/test_data_loader*.py)
 PYTEST := $(BIN)/python -m pytest -q
 # Many tests wait, so there are more processes than a small machine has cores.

@@ -8,7 +8,7 @@ import collections
 import math
 import zlib
 
-ONE_CASE_IN = 12
+ONE_CASE_IN = 16
 
 
 def pytest_addoption(parser):

@@ -160,7 +160,14 @@ def shown_on_terminal(code):
 
 
 def descendants(pid=None):
-    return psutil.Process(pid or os.getpid()).children(recursive=True)
+    """Without the interpreter that warm_start.py keeps, but with what that has forked."""
+    return [each for each in psutil.Process(pid).children(recursive=True) if not _is_warm(each)]
+
+
+def _is_warm(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.ppid() == os.getpid() and "warm_start" in " ".join(process.cmdline())
+    return False
 
 
 def is_running(process):

@@ -14,6 +14,9 @@ from support import NUMPY_2
 
 import headrace as hr
 
+pytest.importorskip("torch", reason="hr.DataLoader is one of the names")
+pytestmark = pytest.mark.framework
+
 ROOT = Path(__file__).parent.parent
 
 # A change here breaks users' code. Only add: a name, or a keyword-only option with a default.

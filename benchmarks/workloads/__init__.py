@@ -27,6 +27,7 @@ from benchmarks.workloads import (
     tar,
     trainer,
     transport,
+    verdicts,
     windows,
 )
 
@@ -63,6 +64,7 @@ WORKLOADS: dict[str, Workload[Any]] = {
         state.STATE,
         diagnosis.STATISTICS,
         diagnosis.ADVICE,
+        verdicts.VERDICTS,
         tar.TAR,
         remote.REMOTE,
         parquet.PARQUET,
