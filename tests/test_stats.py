@@ -374,7 +374,9 @@ def test_a_timeout_shows_where_each_worker_is_and_loses_nothing(mode, tmp_path):
             time.sleep(0.01)
         return i
 
-    with hr.range(9).map(wait_for_the_gate).prefetch(workers=2, mode=mode, timeout=0.3) as loader:
+    # With a size of 1, no earlier element can share a block with the one that is stuck.
+    dataset = hr.range(9).map(wait_for_the_gate)
+    with dataset.prefetch(1, workers=2, mode=mode, timeout=0.3) as loader:
         elements = iter(loader)
         assert list(itertools.islice(patiently(elements), 3)) == [0, 1, 2]
         wait_until((tmp_path / "stuck").exists)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
-from tfrecord_checks import new_run, node_of, outcomes, read_every_way, units_of
+from tfrecord_checks import new_run, node_of, outcomes, read_every_way, splits_of
 from tfrecord_writer import example, frame, write_tfrecord
 
 import headrace as hr
@@ -114,7 +114,7 @@ def test_later_passes_cut_a_file_without_scanning_it(big, monkeypatch):
     node = node_of(hr.tfrecord(path, raw=True))
 
     def check(count):
-        units = units_of(node, count)
+        units = splits_of(node, count)
         assert all(count / 2 <= size <= count for _, size in units[:-1])
         found = [pair for unit, _ in units for pair in outcomes(node.read_split(unit, new_run()))]
         assert found == list(enumerate(payloads))
@@ -130,7 +130,7 @@ def test_what_passes_remember_is_bounded(shards, monkeypatch):
     monkeypatch.setattr(index, "_LANDMARKS", index._Landmarks())
     node = node_of(hr.tfrecord(shards, FEATURES))
     for _ in range(3):
-        assert [size for _, size in units_of(node, 100)] == [40, 1, 25]
+        assert [size for _, size in splits_of(node, 100)] == [40, 1, 25]
         assert len(index._LANDMARKS._files) == 2
 
 

@@ -42,15 +42,15 @@ def streamed(dataset):
     return [element for _, element in outcomes(node_of(dataset).stream(new_run()))]
 
 
-def units_of(node, count):
+def splits_of(node, count):
     splitter = node.splitter()
-    return [cut[:2] for cut in iter(lambda: splitter.take(count), None)]
+    return [split[:2] for split in iter(lambda: splitter.take(count), None)]
 
 
-def by_units(node, count, run):
+def by_splits(node, count, run):
     found = []
-    for unit, size in units_of(node, count):
-        part = outcomes(node.read_split(unit, run))
+    for contents, size in splits_of(node, count):
+        part = outcomes(node.read_split(contents, run))
         assert len(part) == size
         found += part
     return found
@@ -70,11 +70,11 @@ def read_every_way(dataset):
     assert [key for key, _ in found] == list(range(len(found)))
     assert comparable(outcomes(node.stream(new_run(block_bytes=1)))) == expected
     for count in (1, 3, 1000):
-        assert comparable(by_units(node, count, run)) == expected
+        assert comparable(by_splits(node, count, run)) == expected
     assert node.sequential
 
     assert node.length() == len(found)
-    assert comparable(by_units(node, 3, run)) == expected
+    assert comparable(by_splits(node, 3, run)) == expected
     order = np.random.default_rng(0).permutation(2 * len(found)) // 2
     for reading in (run, new_run(block_bytes=200)):
         assert comparable(outcomes(node.read(order, reading))) == [expected[i] for i in order]
