@@ -31,8 +31,8 @@ lerobot_files.write_dataset(Path("demo_lerobot"), "v3.0", [9, 7])
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path):
     text = page.read_text()
-    preamble = PREAMBLE + LEROBOT * ("demo_lerobot" in text)
-    run_script(tmp_path, "\n".join([preamble, *re.findall(r"```python\n(.*?)```", text, re.S)]))
+    if examples := re.findall(r"```python\n(.*?)```", text, re.S):
+        run_script(tmp_path, "\n".join([PREAMBLE, LEROBOT * ("demo_lerobot" in text), *examples]))
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists(), target
 
@@ -121,8 +121,9 @@ def test_element_types_flow_through_a_pipeline(tmp_path):
         "assert_type(next(iter(names.filter(bool).cache().prefetch())), str)\n"
     )
     # Reading the frameworks' types takes most of a minute, and `make lint` does that already.
+    others = "torch.*,jax.*,ray.*,accelerate.*,PIL.*,rich.*,av.*,pyarrow.*"
     (tmp_path / "mypy.ini").write_text(
-        "[mypy]\nfollow_imports = silent\n[mypy-torch.*,jax.*,ray.*]\nfollow_imports = skip\n"
+        f"[mypy]\nfollow_imports = silent\n[mypy-{others}]\nfollow_imports = skip\n"
     )
     command = [sys.executable, "-m", "mypy", "--strict", "user.py"]
     checked = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)

@@ -34,7 +34,7 @@ def consume(elements: Iterable[Any], step: float, most: int | None = None) -> No
 def slow_stage(mode: str) -> Iterator[bool]:
     import headrace as hr
 
-    rows = hr.range(60).shuffle().map(abs)
+    rows = hr.range(60).map(abs)
     for dataset in (
         rows.map(slow).filter(bool).batch(2),
         rows.filter(slow).map(abs).window(2),
