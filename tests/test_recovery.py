@@ -24,8 +24,6 @@ from support import (
 
 import headrace as hr
 
-pytestmark = pytest.mark.cold_start
-
 DEATHS = {
     "SIGKILL": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "SIGSEGV": lambda: ctypes.string_at(0),
@@ -33,7 +31,7 @@ DEATHS = {
     "status 3": lambda: os._exit(3),
 }
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*started new workers")
+pytestmark = [pytest.mark.cold_start, pytest.mark.filterwarnings("ignore:.*started new workers")]
 
 
 def dying(folder, at, how="SIGKILL", times=1):
@@ -272,7 +270,7 @@ def test_workers_that_hold_the_gil_end_after_their_launcher_is_killed(tmp_path):
     with hr.range(2).map(stuck).prefetch(workers=2) as loader:
         next(iter(loader))
         wait_until((tmp_path / "stuck").exists)
-        [launcher] = psutil.Process().children()
+        launcher = psutil.Process(loader.stats().worker_pids[0]).parent()
         others = descendants(launcher.pid)
         launcher.kill()
     wait_until(lambda: not any(map(is_running, others)))
