@@ -1,4 +1,4 @@
-"""`verdicts`: whether a loader finds planted delays by the real clock, and whether its advice helps.
+"""`verdicts`: whether a loader finds planted delays by the real clock, and its advice helps.
 
 The tests check the same verdicts on given times, since a busy machine adds delays of its own.
 """
