@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 import pty
 import subprocess
@@ -79,22 +78,6 @@ def wait_until(condition, seconds=20):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
-
-
-def outgrowing_noise(test):
-    """For a test of what is made of planted delays, which it multiplies by its `scale`.
-
-    A busy machine adds delays of its own, which do not grow with the scale. All of the test's must.
-    """
-
-    @functools.wraps(test)
-    def at_growing_scales(**arguments):
-        for scale in (1, 3):
-            with contextlib.suppress(AssertionError):
-                return test(**arguments, scale=scale)
-        return test(**arguments, scale=9)
-
-    return at_growing_scales
 
 
 class Log:
@@ -177,7 +160,14 @@ def shown_on_terminal(code):
 
 
 def descendants(pid=None):
-    return psutil.Process(pid or os.getpid()).children(recursive=True)
+    """Without the interpreter that warm_start.py keeps, but with what that has forked."""
+    return [each for each in psutil.Process(pid).children(recursive=True) if not _is_warm(each)]
+
+
+def _is_warm(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.ppid() == os.getpid() and "warm_start" in " ".join(process.cmdline())
+    return False
 
 
 def is_running(process):

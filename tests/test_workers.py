@@ -23,6 +23,8 @@ from support import (
 
 import headrace as hr
 
+pytestmark = pytest.mark.cold_start
+
 LOCAL_CLASSES = """
 import collections, dataclasses, enum, os
 import headrace as hr
@@ -153,6 +155,7 @@ def test_a_class_that_comes_back_through_shared_stays_the_trainers(tmp_path):
     assert run_script(tmp_path, code) == f"{[(True, 7, 3)] * 3}\n"
 
 
+@pytest.mark.framework
 def test_lambdas_and_local_classes_in_a_notebook():
     from jupyter_client.manager import start_new_kernel
 
@@ -184,6 +187,7 @@ def test_no_stage_runs_in_the_trainer():
     assert all(os.getpid() not in pids for pids in batches)
 
 
+@pytest.mark.long
 def test_keeping_50_000_batches_with_few_descriptors(tmp_path):
     code = """
         import psutil, resource
@@ -214,6 +218,7 @@ def test_batches_larger_than_dev_shm(tmp_path):
     assert run_script(tmp_path, code, *prefix) == f"{[(100 * MB, i) for i in (9, 19, 29, 39)]}\n"
 
 
+@pytest.mark.framework
 def test_starting_beside_a_held_lock_jax_and_openmp(tmp_path):
     (tmp_path / "guarded.py").write_text(
         "import threading\nlock = threading.Lock()\ndef double(x):\n"
@@ -446,6 +451,7 @@ def test_two_loaders_at_once_and_one_from_a_thread_that_ends():
         assert list(zip(started.pop(), other, strict=True)) == [(i, float(i)) for i in range(50)]
 
 
+@pytest.mark.long
 def test_nothing_is_left_behind():
     me = psutil.Process()
     load(hr.range(9))
