@@ -1,8 +1,8 @@
 """What users stored with a release opens in this one: loaders' states, and caches on disk.
 
 A failure here means that users would lose their work, so never write a fixture again. If a cache is
-rebuilt, keep the fingerprint as it was (`support/tags.py`), or add to a revision if the elements have
-changed (`cache/revisions.py`).
+rebuilt, keep the fingerprint as it was (`support/tags.py`), or add to a revision if the elements
+have changed (`cache/revisions.py`).
 """
 
 import importlib

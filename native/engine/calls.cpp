@@ -98,7 +98,7 @@ nb::tuple call_each(const std::vector<Step>& steps, nb::handle structure, nb::li
     size_t bytes = 0;
     Py_ssize_t i = start;
     while (i < stop) {
-        nb::object value = assembler.row(structure.ptr(), i);
+        nb::object value = assembler.recycled_row(structure.ptr(), i);
         // The block lets go of the row, so that a function which returns it is seen to be its only owner.
         for (PyObject* list : lists) PyList_SetItem(list, i, Py_NewRef(Py_None));
         int passes = 1;
@@ -116,6 +116,7 @@ nb::tuple call_each(const std::vector<Step>& steps, nb::handle structure, nb::li
             }
             if (is_filter) continue;
             value.reset();
+            assembler.let_go_of(result);
             value = detached(std::move(result));
         }
         if (passes) {

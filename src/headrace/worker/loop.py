@@ -19,7 +19,7 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from headrace.graph.context.room import Line, Room
 from headrace.graph.context.scope import Scope, taking_turn
@@ -54,10 +54,22 @@ class Interrupted(BaseException):
     """Ends the step that user code or a serial stage is in, because nobody waits for it."""
 
 
+class Mailbox(Protocol):
+    """Where messages can wait for the end of a step, instead of interrupting it."""
+
+    def hold(self, seconds: float) -> None:
+        """From now, for that long."""
+
+    def collect(self) -> None:
+        """Has those that wait handled."""
+
+
 class Worker:
     def __init__(self, scope: Scope, codec: Codec, send: Callable[[Any], None]) -> None:
         self.programs: Callable[[], list[Node]] = list
         self.before_task: Callable[[Start], None] | None = None
+        self.mailbox: Mailbox | None = None
+        self._has_concurrent_tasks = False
         self._scope = scope
         self._meter = scope.meter
         self._codec = codec
@@ -86,6 +98,7 @@ class Worker:
         with self._tasks_lock:
             if isinstance(message, Start):
                 self._scope.sharers = message.sharers
+                self._has_concurrent_tasks |= message.concurrent
                 self._tasks[message.task] = WorkerTask(message, self.programs, self._scope)
                 return
             task = self._tasks.get(message.task)
@@ -130,7 +143,7 @@ class Worker:
         """Works until `stop`, then closes all that the tasks have open."""
         self._prepare_thread()
         try:
-            while (job := self._inbox.get()) is not None and not self._stopped:
+            while (job := self._next_job()) is not None and not self._stopped:
                 job()
                 del job
         finally:
@@ -149,6 +162,13 @@ class Worker:
             with self._send_lock:
                 if step[0].has_output():
                     self._report(step[0], ends_step=False)
+
+    def _next_job(self) -> Callable[[], None] | None:
+        if self.mailbox is not None:
+            self.mailbox.collect()
+            if self._inbox.empty() or self._has_concurrent_tasks:
+                self.mailbox.hold(0)
+        return self._inbox.get()
 
     def _prepare_thread(self) -> None:
         self._scope.adopt_thread()
@@ -200,6 +220,8 @@ class Worker:
                     self._scope.tracer = self._tracer(pull)
                     self._step = task, started + pull.seconds
                     self._watchdog.arm(pull.seconds + WATCH_SECONDS)
+                    if self.mailbox is not None and not self._has_concurrent_tasks:
+                        self.mailbox.hold(min(pull.seconds + WATCH_SECONDS, LONGEST_WATCH_SECONDS))
                 if not task.is_open:
                     task.open(self._codec, self.before_task)
                 ended = task.gather(pull, started + pull.seconds, self._room)

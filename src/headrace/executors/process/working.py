@@ -1,4 +1,4 @@
-"""A worker's process: the main thread runs user code, and another listens to the coordinator."""
+"""A worker's process: the main thread runs user code, and another listens while it waits."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from headrace.executors.process import shipping
 from headrace.executors.process.channel import Channel
 from headrace.executors.process.codec import SharedCodec
 from headrace.executors.process.launch_messages import Setup, Spawn
+from headrace.executors.process.mailbox import SocketMailbox
 from headrace.executors.program.modules import logs
 from headrace.executors.program.replica import Replica, Unopened
 from headrace.graph.context.scope import Scope, set_process_scope
@@ -71,12 +72,15 @@ def main(
         else:
             worker.handle(message)
 
-    def listen() -> None:
-        with contextlib.suppress(EOFError):  # The coordinator has hung up.
-            while True:
-                handle(channel.receive())
+    def stop() -> None:
         logs.send_through(None)
         worker.stop(on_clean_up=say_cleaning_up)
+
+    mailbox = SocketMailbox(channel, handle, stop)
+    worker.mailbox = mailbox
+
+    def listen() -> None:
+        mailbox.listen()
         # An exception lets a generator that sleeps or loops still run its `finally`.
         time.sleep(PATIENCE_SECONDS)
         if worker.in_step:
