@@ -88,3 +88,47 @@ def test_their_errors_have_a_place(pipeline):
         len(pipeline(length=3))
     _, error = until_error(pipeline(names=["label"]))
     assert "in stage keep, on element 0" in full_text(error)
+
+
+def rising_with(old, new, rows):
+    """The page's stateful operator over `rows`, with one slip in its code."""
+    [code] = re.findall(r'```python\n("""`rising`.*?)```', PAGE, re.S)
+    assert old in code
+    names = {}
+    exec(code.replace(old, new), names)
+    return wrap(names["Rising"](rows._node))
+
+
+def state_after_three(dataset):
+    with dataset.prefetch(workers=0) as loader:
+        list(itertools.islice(loader, 3))
+        return loader.state_dict()
+
+
+def test_an_operator_that_tracks_no_state_is_not_resumed():
+    dataset = rising_with("cursor.track(marks.as_states)", "", hr.range(9))
+    with dataset.prefetch(workers=0) as loader:
+        loader.load_state_dict(state_after_three(dataset))
+        with pytest.raises(hr.StateError, match=r"stage rising after 3 .* cursor\.track"):
+            list(loader)
+
+
+def test_a_state_that_could_change_later_is_not_saved():
+    dataset = rising_with("state_at(read), greatest)", "state_at(read), [greatest])", hr.range(9))
+    with pytest.raises(hr.StateError, match=r"got \[2\] of type list"):
+        state_after_three(dataset)
+
+
+def test_a_mix_cannot_change_before_a_holder_that_does_not_tell_how_far_it_has_read():
+    def dataset(weight):
+        mixed = hr.mix({"a": hr.range(99), "b": hr.range(99)}, [1, weight])
+        return rising_with("Traits(Role.FILTER)", "Traits(reads_again=True)", mixed)
+
+    with pytest.raises(hr.StateError, match="past rising"):
+        dataset(2).prefetch(workers=0).load_state_dict(state_after_three(dataset(1)))
+
+
+def test_a_cache_follows_the_input_of_a_stage_whose_tag_leaves_that_out(tmp_path):
+    for numbers in ([1, 2], [3, 4]):
+        dataset = rising_with('Rising", STAGE', 'Rising", "name"', hr.source(numbers))
+        assert list(dataset.cache(tmp_path)) == numbers

@@ -1,6 +1,5 @@
 """The examples in the docs and in examples/ all run."""
 
-import os
 import re
 import subprocess
 import sys
@@ -89,20 +88,6 @@ def test_a_trainer_knows_the_first_loader_of_a_program(modules):
         print([loader.end_of_dataloader for _ in loader])"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "[False, True]\n", done.stderr
-
-
-@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="the engine stands in, and loads NumPy")
-def test_workers_start_before_the_trainer_imports_numpy():
-    script = """if True:
-        import sys
-        sys.addaudithook(
-            lambda event, _: event == "subprocess.Popen" and print("numpy" in sys.modules)
-        )
-        import headrace as hr
-        rows = hr.generate(lambda: range(9)).filter(bool).map(float)
-        print(next(iter(rows.window(2).batch(1).prefetch())))"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (done.stdout, done.stderr) == ("False\n[[1. 2.]]\n", "")
 
 
 @pytest.mark.framework

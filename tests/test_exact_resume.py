@@ -64,6 +64,23 @@ def test_what_was_skipped_stays_skipped_where_it_is_read_again(holder, mode, tmp
             assert got == sorted([i for i in range(60) if i % 7 != 3] * times)
 
 
+@pytest.mark.parametrize("holder", ["shuffle", "pack", "bucket"])
+def test_what_was_skipped_stays_skipped_after_a_named_mix(holder, tmp_path):
+    def fails_once(i):
+        if i == 3 and not (tmp_path / "healed").exists():
+            raise OSError("503")
+        return i
+
+    mixed = hr.mix({"a": hr.range(100), "b": hr.range(100, 200)})
+    dataset = HOLDERS[holder](mixed.map(fails_once).skip_errors(1)).take(25)
+    with dataset.prefetch(workers=0) as loader:
+        states, elements = states_and_elements(loader)
+    (tmp_path / "healed").touch()
+    # The failure is among the first eight inputs, so from here on the first run has met it.
+    for taken in range(8, len(elements)):
+        assert_same(rest_of(dataset, states[taken]), elements[taken:])
+
+
 def test_errors_that_are_skipped_after_a_shuffle_may_heal_too(tmp_path):
     dataset = flaky(tmp_path / "healed").shuffle(buffer=10).skip_errors(99)
     before, state = state_after(dataset, 20)

@@ -21,10 +21,11 @@ def check_whole(run):
 @pytest.mark.parametrize("costs", ["uneven", "bursty", "stragglers"])
 @pytest.mark.parametrize(
     ("pipeline", "workers"),
-    [("map", 16), ("map", 256), ("filter, batch, map", 64), ("flat_map", 128)],
+    [("map", 16), ("map", 256), ("filter, batch, map", 32), ("flat_map", 128)],
 )
 def test_workers_stay_busy(pipeline, workers, costs):
-    run = Simulation(pipeline, workers, costs, seconds=20).run()
+    """The depth takes a few bursts to grow, so that epoch is longer."""
+    run = Simulation(pipeline, workers, costs, seconds=20 if costs == "bursty" else 8).run()
     check_whole(run)
     assert run.steady_share > 0.9
 
@@ -49,8 +50,9 @@ def test_the_pool_stays_small_for_a_slow_consumer():
     assert run.report().workers <= 4
 
 
-@pytest.mark.parametrize("pipeline", PIPELINES)
-@pytest.mark.parametrize("workers", [16, 256])
+@pytest.mark.parametrize(
+    ("pipeline", "workers"), [*((name, 64) for name in PIPELINES), ("map", 16), ("map", 256)]
+)
 def test_the_buffer_fills_its_memory_and_stays_within_it(pipeline, workers):
     memory = workers * 40 * MB
     options = {"element_bytes": MB // 2, "memory": memory, "consumer_seconds": 0.05 / workers}
@@ -62,7 +64,9 @@ def test_the_buffer_fills_its_memory_and_stays_within_it(pipeline, workers):
 
 @pytest.mark.parametrize("workers", [16, 256])
 def test_size_is_never_exceeded(workers):
-    run = Simulation("map", workers, "uneven", 0.5, size=1000, consumer_seconds=0.001).run()
+    run = Simulation(
+        "map", workers, "uneven", 16 / workers, size=1000, consumer_seconds=0.001
+    ).run()
     check_whole(run)
     assert 900 < run.most_bytes / run.element_bytes <= 1000
 

@@ -27,6 +27,7 @@ from headrace.graph.node import ENDLESS, Node, Stage
 from headrace.graph.state.cursor import START, Cursor
 from headrace.graph.state.records import State, StreamPosition, input_of
 from headrace.graph.traits import Traits
+from headrace.support.errors import StateError
 
 # A stream over positions starts with a short read, so that its first element comes soon.
 FIRST_READ = 128
@@ -196,14 +197,19 @@ class Stateful(Stage):
     """A stage that reads its input at its own pace, so that its count does not tell the input's.
 
     Its `stream` starts from `open_input`, and tracks a record that begins with the input's
-    position. The other methods serve a restore into a changed mix, and give None if they cannot
-    tell. A stage that holds elements back overrides `furthest_read`.
+    position. The other methods serve a restore into a changed mix. They give None if they cannot
+    tell, and that restore is then refused.
     """
 
     def open_input(
         self, run: Run, cursor: Cursor, position: StreamPosition | None = None
     ) -> tuple[Iterator[Block], Cursor]:
         """The input's blocks and its cursor, from `position` or else from the saved one."""
+        if position is None and cursor.count and cursor.state is None:
+            raise StateError(
+                f"Expected a state of stage {self.name} after {cursor.count:,} elements, but it "
+                "saved none. Its stream must call cursor.track."
+            )
         return open_input(self.parent, None, run, cursor, position or input_of(cursor.state))
 
     @property
@@ -218,11 +224,15 @@ class Stateful(Stage):
         """
         if position.state is not None or not position.count:
             return input_of(position.state)
-        return StreamPosition(self.demand(position.count) or 0)
+        count = self.demand(position.count)
+        return None if count is None else StreamPosition(count)
 
     def furthest_read(self, position: StreamPosition) -> StreamPosition | None:
-        """A position of the input from which on nothing was used to get to `position`."""
-        return self.input_position(position)
+        """A position of the input from which on nothing was used to get to `position`.
+
+        A stage that `reads_again` has read beyond where it restarts, and only it can tell how far.
+        """
+        return None if self.traits.reads_again and position.count else self.input_position(position)
 
     def most_read(self, count: int) -> int | None:
         """The most inputs that can have been used for `count` elements, whatever the state."""
@@ -274,7 +284,13 @@ def open_input(
 ) -> tuple[Iterator[Block], Cursor]:
     """The blocks of `node` from `position` on, and their cursor, for the stage that has `cursor`.
 
-    Within a split, the first stateful stage counts in the stream that the split was cut from.
+    Within a split, the first stateful stage counts in the stream that the split was cut from. Its
+    cursor is the `inlet`.
+
+    After a resume, the first split gets the saved state of all stages in its segment. A stage needs
+    its part of that for its first input. In `filter(f).unbatch()`, for example, `unbatch` must drop
+    the rows of that batch which it gave before. If the filter passes nothing in this split, the
+    next split has to carry that part again. So the inlet notes how many stages have got input.
     """
     own = cursor.upstream(*position)
     if split is None:

@@ -74,11 +74,12 @@ class Node:
     def made_from(self) -> object:
         """All that the output depends on, by which a cache on disk knows that it is stale.
 
-        These are the fields that its tag lists, or all its attributes if it has no tag. Each
-        `FileRef` among them counts with its version. A source that names files in another way, or
-        that fills an attribute as it is read, overrides this.
+        These are its inputs and the fields that its tag lists, or all its attributes if it has no
+        tag. Each `FileRef` among them counts with its version. A source that names files in another
+        way, or that fills an attribute as it is read, overrides this.
         """
-        return fields_of(self) or dict(vars(self))
+        fields = fields_of(self)
+        return fields | {"inputs": self.inputs} if fields else dict(vars(self))
 
     def with_inputs(self, *inputs: Node) -> Self:
         """The same stage, with the same randomness, reading from other nodes."""

@@ -97,7 +97,7 @@ class Scheduler:
         self._new_depth = partial(Depth, settings.adaptive, clock, pool.workers.__len__)
         self._depth = self._new_depth()
         self._sizers = defaultdict[int, TaskSizer](lambda: TaskSizer(tuning, pool.workers.__len__))
-        self._plan: Plan | Exception
+        self._plan: Plan | Exception = LookupError("No plan has been loaded.")
         self._job: Job | None = None
         self._lost: Lost | None = None
         self._recorder = Recorder()

@@ -1,8 +1,9 @@
 """The coordinator: it brings the scheduler its events, and carries out its commands.
 
 It has no loop of its own. Whichever thread has an event takes the lock, and carries out all the
-commands that follow before it lets go. No command waits or runs user code, so the lock is only ever
-held for a moment. What may take long runs on threads of its own, and comes back as an event:
+commands that follow before it lets go. No command waits or runs user code, so an event holds the
+lock only for a moment. Only `load`, which unpickles the plan while no job runs, may hold it for
+longer. All else that may take long runs on threads of its own, and comes back as an event:
 
 - a worker thread for each serial segment, whose stages read the segments before them;
 - a `TaskSource` for each runner whose tasks are splits;

@@ -44,11 +44,16 @@ _LABELLED_COUNT = re.compile(r'(\d+),"skips (\d+) (\d+)"')
 
 
 def still_ahead(skips: Iterable[Skip], state: str) -> list[Skip]:
-    """Those that a resume from `state`, as JSON, may come to."""
-    counts = {
-        int(stage): (int(epoch), int(at)) for at, stage, epoch in _LABELLED_COUNT.findall(state)
-    }
-    return sorted({s for s in skips if (s.epoch, s.position) >= counts.get(s.stage, (0, 0))})
+    """Those that a resume from `state`, as JSON, may come to.
+
+    A stage's label stands there twice if a later stage has saved a high-water mark. The resume
+    starts from the earlier of the two.
+    """
+    found = [
+        (int(stage), int(epoch), int(at)) for at, stage, epoch in _LABELLED_COUNT.findall(state)
+    ]
+    starts = {stage: (epoch, at) for stage, epoch, at in sorted(found, reverse=True)}
+    return sorted({s for s in skips if (s.epoch, s.position) >= starts.get(s.stage, (0, 0))})
 
 
 def as_text(skips: list[Skip]) -> str:

@@ -75,11 +75,20 @@ def outer_layers(state: State, layers: int) -> State:
 
 def as_text(state: State) -> str:
     """A state as JSON. It raises `StateError` if a part of it is `Unsavable`."""
+    if type(state) is int:
+        return str(state)
     if isinstance(state, tuple):
         return f"[{','.join(map(as_text, state))}]"
     if isinstance(state, Unsavable):
         raise StateError(str(state))
-    return str(state) if type(state) is int else json.dumps(state)
+    if state is None:
+        return "null"
+    if isinstance(state, str):
+        return json.dumps(state)
+    raise StateError(
+        f"Expected None, ints, text and tuples in an operator's state, but got {state!r:.80} of "
+        f"type {type(state).__name__}. Convert it where the operator notes its record."
+    )
 
 
 def from_text(text: str) -> State:

@@ -226,7 +226,11 @@ class SegmentRunner:
         return task is self._order[0]
 
     def _must_wait(self, task: Task) -> bool:
-        """An iterator may block its worker until the consumer has had a later segment's task."""
+        """Whether the task's worker is halfway through a task of a later segment.
+
+        Take a generator that waits for the trainer's reply to its last element, and a `map` after
+        it. If it took a step now, it would block the worker that still has that element to map.
+        """
         beside = task.worker.tasks.values() if task.worker and self.segment.may_block else ()
         number = self.segment.number
         return any(other.half_done and number in other.segment.holds_back for other in beside)
