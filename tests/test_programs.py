@@ -398,3 +398,28 @@ def test_functions_that_read_a_shared_get_fresh_values(mode, options):
     with hr.range(500).prefetch(mode=mode, memory="1GB") as loader:
         loader.fill()
         assert loader.stats().buffered_elements == 500
+
+
+def test_a_setting_waits_for_a_module_that_another_thread_is_importing(tmp_path):
+    (tmp_path / "decimal.py").write_text(
+        "import os, time\n"
+        "time.sleep(float(os.environ.get('IMPORT_SECONDS', 0)))\n"
+        "from _decimal import *\n"
+    )
+    (tmp_path / "background.py").write_text(
+        "import importlib, sys, threading, time\n"
+        "threading.Thread(target=importlib.import_module, args=['decimal']).start()\n"
+        "while 'decimal' not in sys.modules:\n"
+        "    time.sleep(0.001)\n"
+        "import colorsys\n"
+        "def quarter(_):\n"
+        "    import decimal\n"
+        "    return decimal.Decimal(1) / 4\n"
+    )
+    code = """
+        import os, decimal, background
+        os.environ["IMPORT_SECONDS"] = "0.5"
+        with hr.range(2).map(background.quarter).prefetch(workers=1, memory="9MB") as loader:
+            assert list(loader) == [decimal.Decimal("0.25")] * 2
+    """
+    run_script(tmp_path, code)

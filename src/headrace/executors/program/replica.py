@@ -90,7 +90,7 @@ class Replica:
         imports.watch(manifest.origins, self._after_import, self.draws.around_import)
         for each in (*self._modules.values(), *self._private.values()):
             each.forget(stale)
-        self._after_import(list(sys.modules))
+        self._after_import(imports.finished())
         for name, each in list(self._private.items()):
             self._provide(each, name, each.slots())
         for name in manifest.plugins:
@@ -103,7 +103,7 @@ class Replica:
         for name, data in manifest.settings.items():
             setting = SETTINGS[name]
             is_due = setting.after_imports or self._settings.get(name) != data
-            if is_due and setting.module in sys.modules:
+            if is_due and (setting.module in modules or imports.is_finished(setting.module)):
                 self._settings[name] = data
                 setting.set(sys.modules[setting.module], pickle.loads(data))
         for name in modules:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
 from pathlib import Path
@@ -27,6 +27,29 @@ def origins(own: dict[str, ModuleType]) -> dict[str, ModuleOrigin]:
         folders = vars(module).get("__path__")
         found[name] = ModuleOrigin(str(module.__file__), None if folders is None else list(folders))
     return found
+
+
+def is_finished(name: str) -> bool:
+    """A module enters `sys.modules` half made, and another thread may be importing it now."""
+    return name in sys.modules and not _is_under_way(name)
+
+
+def finished() -> list[str]:
+    """The names of the imported modules. It waits for the imports of other threads."""
+    names = list(sys.modules)
+    for name in filter(_is_under_way, names):
+        with suppress(Exception):  # The thread that wants the module gets its error.
+            __import__(name)
+    return list(filter(is_finished, names))
+
+
+def _is_under_way(name: str) -> bool:
+    module = sys.modules.get(name)
+    if not issubclass(type(module), ModuleType):
+        return False
+    # Asking a lazy module for any attribute would load it.
+    spec = object.__getattribute__(module, "__dict__").get("__spec__")
+    return bool(getattr(spec, "_initializing", False))
 
 
 class _Finished(threading.local):
