@@ -65,9 +65,9 @@ def test_the_listener_takes_messages_once_the_hold_ends(post, seconds):
     assert handled == [("late", listener)]
 
 
-def test_a_hang_up_ends_the_listener_once_the_hold_has_ended(post):
+def test_a_hang_up_does_not_wait_for_the_hold(post):
     sender, mailbox, _, listener = post
-    mailbox.hold(0.05)
+    mailbox.hold(600)
     sender.hang_up()
     wait_until(lambda: not listener.is_alive())
 

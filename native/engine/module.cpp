@@ -3,6 +3,7 @@
 
 NB_MODULE(_native, module) {
     if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
+    headrace::bind_alarm(module);
     headrace::bind_calls(module);
     headrace::bind_columns(module);
     headrace::bind_digests(module);

@@ -93,6 +93,7 @@ void copy_rows(RowSource source, const int64_t* positions, npy_intp count, char*
 size_t size_of(PyObject* value);
 nb::object snapshot(nb::object value, nb::handle copy_other);
 
+void bind_alarm(nb::module_& module);
 void bind_calls(nb::module_& module);
 void bind_columns(nb::module_& module);
 void bind_digests(nb::module_& module);

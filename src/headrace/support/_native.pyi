@@ -150,6 +150,17 @@ class Meter:
     def table(self) -> bytes:
         """A row of doubles for each stage."""
 
+class Alarm:
+    """One thread waits for it, without the GIL, while others move its time. It starts unset."""
+
+    def set(self, seconds: float, only_sooner: bool = False) -> None: ...
+    def wait(self) -> None:
+        """Until its time has come, which unsets it."""
+
+    def wait_for_input(self, descriptor: int, /) -> None:
+        """Until its time has passed and there is something to read. A signal or a hang-up may end
+        the wait sooner."""
+
 class Memory:
     def __init__(
         self, descriptor: int, region: int, budget: int, region_bits: int, portable: bool, /

@@ -1,8 +1,7 @@
 """A worker's messages, read so that they do not disturb user code.
 
 The main thread collects them between its steps. A listening thread does so only while that one is
-idle or late, because it would have to fight user code for the GIL. So a hang-up too is noticed only
-then.
+idle or late, because it would have to fight user code for the GIL.
 """
 
 from __future__ import annotations
@@ -12,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from headrace.executors.process.channel import Channel
-from headrace.support.system.watchdog import Alarm
+from headrace.support import _native
 
 
 class SocketMailbox:
@@ -24,7 +23,7 @@ class SocketMailbox:
         self._on_end = on_end
         self._ended = False
         self._reading = threading.Lock()
-        self._held_until = Alarm()
+        self._held_until = _native.Alarm()
         self.hold(0)
 
     def hold(self, seconds: float) -> None:
@@ -42,7 +41,5 @@ class SocketMailbox:
     def listen(self) -> None:
         """Returns once the coordinator has hung up."""
         while not self._ended:
-            self._held_until.wait()
-            self._channel.wait()
-            self._held_until.wait()  # A step may have begun meanwhile.
+            self._held_until.wait_for_input(self._channel.socket.fileno())
             self.collect()
