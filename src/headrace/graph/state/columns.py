@@ -63,7 +63,7 @@ def pick(states: States, rows: Positions) -> States:
 
 def row(states: States, index: int) -> State:
     if isinstance(states, tuple):
-        return tuple([row(each, index) for each in states])
+        return tuple([each if type(each) is int else row(each, index) for each in states])
     if isinstance(states, np.ndarray):
         return states.item(index)
     if isinstance(states, Runs):

@@ -78,7 +78,8 @@ def as_text(state: State) -> str:
     if type(state) is int:
         return str(state)
     if isinstance(state, tuple):
-        return f"[{','.join(map(as_text, state))}]"
+        parts = [str(each) if type(each) is int else as_text(each) for each in state]
+        return f"[{','.join(parts)}]"
     if isinstance(state, Unsavable):
         raise StateError(str(state))
     if state is None:
