@@ -38,16 +38,39 @@ def dataset(folder, version):
     return hr.concat([alike, hr.source(others), hr.rlds(write_robot(folder, [2]))])
 
 
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
-def test_each_version_is_read(version, tmp_path):
-    file = MappedFile.open(str(FIXTURES / f"cache-v{version}"))
+def with_pixels():
+    """Scaled frames, the second of them damaged, and constant columns."""
+    files = [b"P5 4 1 255 " + bytes(range(n, n + 4)) for n in range(3)]
+    files[1] = files[1][:-2]
+    episode = hr.Episode({"camera": hr.frames(files)}).resize((3, 2), method="nearest")
+    absent = episode.replace({"camera": np.broadcast_to(np.uint8(0), (3, 3, 2, 1))})
+    return hr.source([episode.replace({"task": "é"}), hr.stitch([episode[[2, 0, 2]], absent])])
+
+
+def elements_of(name):
+    file = MappedFile.open(str(FIXTURES / name))
     store = DiskStore(file, classes_of(json.loads(file.summary()), []))
     assert store.index_is_sound()
     blocks = store.read(np.arange(len(store.keys)), Run(Scope()))
-    assert_same([row for block in blocks for row in block.rows()], list(dataset(tmp_path, version)))
+    return [row for block in blocks for row in block.rows()]
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_each_version_is_read(version, tmp_path):
+    assert_same(elements_of(f"cache-v{version}"), list(dataset(tmp_path, version)))
+
+
+@pytest.mark.parametrize("version", range(2, VERSION + 1))
+def test_scaled_frames_of_each_version_are_read(version):
+    (first, second), expected = elements_of(f"cache-v{version}-pixels"), with_pixels()
+    assert_same([list(first[::2]), list(second)], [list(expected[0][::2]), list(expected[1])])
+    with pytest.raises(hr.DataError, match="file 1 of those"):
+        first[1]
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         len(dataset(Path(temporary, "robot"), VERSION).cache(temporary))
         shutil.copyfile(Path(temporary, "data.cache"), FIXTURES / f"cache-v{VERSION}")
+        len(with_pixels().cache(temporary))
+        shutil.copyfile(Path(temporary, "data.cache"), FIXTURES / f"cache-v{VERSION}-pixels")

@@ -66,6 +66,7 @@ Episode.meta
 Episode.nbytes
 Episode.paths
 Episode.replace(columns, *, meta=None)
+Episode.resize(size, *, fit='stretch', paths=None, method=None)
 class Feature(dtype, shape=(), default=...)
 Feature.default
 Feature.dtype
@@ -118,17 +119,22 @@ as_tf_dataset(loader, *, signature=None)
 concat(datasets)
 csv(paths, *, columns=None, types=None, fill=None, names=None, skip=None, delimiter=None,
     quoted=True, decimal=None, thousands=None, encoding='utf-8', storage_options=None)
-decode_image(data, *, channels=None, dtype=numpy.uint8)
+decode_image(data, *, channels=None, dtype=numpy.uint8, box=None, size=None, fit='stretch',
+    method='bilinear', upright=False)
 files(paths, *, storage_options=None)
+frames(files, *, channels=None, dtype=None)
 generate(fn, *, seed=None)
 hdf5_episodes(paths, *, split=None, max_steps=None, groups=None, ends=None, final_step=False,
     bgr=None, storage_options=None)
+image_size(data, *, upright=False)
 jsonl(paths, *, floats=(), encoding='utf-8', storage_options=None)
 lerobot(dir, *, episodes=None, split=None, frames='auto', tolerance=None, storage_options=None)
 mix(datasets, weights=None, *, seed=0)
 parquet(paths, columns=None, *, fill=None, storage_options=None)
 per_worker(factory)
+random_box(size, rng, *, area=(0.08, 1), ratio=(0.75, 1.3333333333333333))
 range(start, stop=None, step=1, /)
+resize(images, size, *, fit='stretch', box=None, method='bilinear')
 rlds(dir, split='train', *, storage_options=None)
 source(obj, *, seed=None)
 statistics(dataset, paths, *, workers=None)

@@ -53,12 +53,22 @@ Counted count(nb::handle owner, int stage, nb::handle start, nb::handle argument
     return {nb::iter(checked(blocks)), nb::borrow(owner), meter, stage};
 }
 
+struct PixelWork {
+    Meter::Column kind;
+};
+
 }  // namespace
 
 void bind_meter(nb::module_& module) {
     nb::class_<Counted>(module, "Counted", nb::type_slots(counted_slots)).def("close", [](Counted& self) {
         if (self.blocks.is_valid() && nb::hasattr(self.blocks, "close")) self.blocks.attr("close")();
     });
+    nb::class_<PixelWork>(module, "PixelWork")
+        .def("__enter__", [](PixelWork&) { Meter::begin_pixel_work(); })
+        .def("__exit__", [](PixelWork& self, nb::args) { Meter::end_pixel_work(self.kind); });
+    module.attr("DECODING_IMAGES") = PixelWork{Meter::kImages};
+    module.attr("DECODING_VIDEO") = PixelWork{Meter::kVideo};
+    module.attr("SCALING") = PixelWork{Meter::kScaling};
     nb::class_<Meter>(module, "Meter")
         .def(nb::init<>())
         .def("count", &count)
@@ -69,6 +79,7 @@ void bind_meter(nb::module_& module) {
         .def("add_call", [](Meter& meter, int stage, double seconds, double blocked) {
             meter.add(stage, Meter::kSeconds, seconds);
             meter.add(stage, Meter::kBlocked, blocked);
+            meter.collect_pixel_work(stage);
         })
         .def("table", [](const Meter& meter) {
             return nb::bytes(meter.rows.data(), meter.rows.size() * sizeof meter.rows[0]);

@@ -24,13 +24,14 @@ inline double seconds_on(clockid_t clock) {
 class Meter {
 public:
     static constexpr int kIdle = -1;
-    enum Column { kElements, kSeconds, kBlocked, kTicks, kFused, kColumns };
+    enum Column { kElements, kSeconds, kBlocked, kTicks, kFused, kImages, kVideo, kScaling, kColumns };
 
     // Returns the stage that this thread was in.
     int enter(int stage) {
         const double now = seconds_on(CLOCK_MONOTONIC), spent = now - thread_.since;
         const int before = thread_.meter == this ? thread_.stage : kIdle;
         add(before, kSeconds, spent);
+        collect_pixel_work(before);
         if (spent > kWorthASystemCall) {
             const double off_core = now - seconds_on(CLOCK_THREAD_CPUTIME_ID);
             const double away = std::clamp(off_core - thread_.off_core, 0.0, spent);
@@ -45,6 +46,22 @@ public:
         if (stage == kIdle) return;
         if (size_t(stage) >= rows.size()) rows.resize(stage + 1, {});
         rows[stage][column] += amount;
+    }
+
+    // Work on pixels knows no meter. Its thread keeps the seconds until a meter collects them. Where
+    // such work is nested, only the outermost counts.
+    static void begin_pixel_work() {
+        if (!thread_.pixel_depth++) thread_.pixels_since = seconds_on(CLOCK_MONOTONIC);
+    }
+
+    static void end_pixel_work(Column kind) {
+        if (!--thread_.pixel_depth) thread_.pixel_seconds[kind - kImages] += seconds_on(CLOCK_MONOTONIC) - thread_.pixels_since;
+    }
+
+    void collect_pixel_work(int stage) {
+        for (int kind = kImages; kind < kColumns; ++kind) {
+            if (double& seconds = thread_.pixel_seconds[kind - kImages]) add(stage, Column(kind), std::exchange(seconds, 0));
+        }
     }
 
     std::vector<std::array<double, kColumns>> rows;
@@ -68,6 +85,8 @@ private:
         int stage;
         double since, off_core;
         long sleeps;
+        int pixel_depth;
+        double pixels_since, pixel_seconds[kColumns - kImages];
     };
     static inline thread_local Thread thread_ = {};
 };

@@ -40,8 +40,8 @@ bool find_tables(const Header& header, Plane* planes) {
 
 class Decoder {
  public:
-  Decoder(const Header& header, const Kernels& kernels, uint8_t* pixels, bool blue_first)
-      : header_(header), kernels_(kernels), pixels_(pixels), blue_first_(blue_first) {
+  Decoder(const Header& header, const Kernels& kernels, Box box, uint8_t* pixels, bool blue_first)
+      : header_(header), kernels_(kernels), box_(box), pixels_(pixels), blue_first_(blue_first) {
     const size_t stride = (header.width / kPixelsAtOnce + 3) * kPixelsAtOnce;  // with a margin at each end
     samples_.resize(header.channels * 32 * stride + 2 * kPixelsAtOnce);
     uint8_t* first = samples_.data() + kPixelsAtOnce + -uintptr_t(samples_.data()) % kPixelsAtOnce;
@@ -66,21 +66,25 @@ class Decoder {
       // The last row of pixels may have to wait for the row of chroma below it.
       const size_t bottom = (row + 1) * unit_height;
       const size_t ready = bottom < header_.height ? bottom - (header_.down - 1) : header_.height;
-      write_rows(std::exchange(done, ready), ready);
+      write_rows(std::max(std::exchange(done, ready), box_.top), std::min(ready, box_.top + box_.height));
     }
     return reader.end() == scan.data() + size;
   }
 
  private:
   static constexpr size_t kMostParts = 6;
+  // A pixel's colour is blended from chroma that may lie in a unit up to this many pixels away.
+  static constexpr size_t kChromaReach = 2;
 
   const Header& header_;
   const Kernels& kernels_;
+  const Box box_;
   uint8_t* pixels_;
   bool blue_first_;
   Buffer samples_;
   Plane planes_[3];
   Part parts_[kMostParts] = {};
+  Block unused_;
 
   // Where one block of each unit goes.
   struct Target {
@@ -98,11 +102,31 @@ class Decoder {
     return target;
   }
 
+  // Whether pixels `first` to `first + count`, along one axis, need the unit of `size` at `start`.
+  static bool is_needed(size_t start, size_t size, size_t first, size_t count) {
+    return start + size + kChromaReach > first && start < first + count + kChromaReach;
+  }
+
+  INLINE_AVX2 bool skip_unit(ScanReader& reader, Target* target, const Target* last) {
+    for (; target != last; ++target) {
+      Plane& plane = *target->plane;
+      target->to += 8 * plane.across;
+      if (reader.read(*plane.tables, plane.level, unused_) == ScanReader::Found::kDamage) return false;
+    }
+    return true;
+  }
+
   WITH_AVX2 bool read_units(ScanReader& reader, const uint8_t* end, size_t row) {
     Target targets[kMostParts];
     const Target* last = start_row(row, targets);
-    uintptr_t ahead = uintptr_t(pixels_) + row * 8 * header_.down * header_.width * header_.channels;
+    const size_t y = row * 8 * header_.down;
+    const bool is_row_needed = is_needed(y, 8 * header_.down, box_.top, box_.height);
+    uintptr_t ahead = uintptr_t(pixels_) + (y - box_.top) * box_.width * header_.channels;
     for (size_t x = 0; x < header_.width; x += 8 * header_.across) {
+      if (!is_row_needed || !is_needed(x, 8 * header_.across, box_.left, box_.width)) {
+        if (!skip_unit(reader, targets, last) || reader.end() > end) return false;
+        continue;
+      }
       Part* part = parts_;
       for (Target* target = targets; target != last; ++target) {
         // The pixels seldom go to memory that is in the cache.
@@ -137,42 +161,51 @@ class Decoder {
     }
   }
 
-  Samples samples_of(size_t y) const {
+  // Those of row `y` from pixel `x` on, which is the first that its sample of chroma covers.
+  Samples samples_of(size_t y, size_t x) const {
     size_t near = y, far = y;
     if (header_.down == 2) {
       near = y / 2;
       far = y % 2 ? std::min(near + 1, (header_.height - 1) / 2) : near - (near > 0);
     }
-    return {planes_[0].row(y), {planes_[1].row(near), planes_[1].row(far)}, {planes_[2].row(near), planes_[2].row(far)}};
+    const size_t at = x >> (header_.across - 1);
+    return {planes_[0].row(y) + x, {planes_[1].row(near) + at, planes_[1].row(far) + at}, {planes_[2].row(near) + at, planes_[2].row(far) + at}};
   }
 
+  uint8_t* pixel(size_t y, size_t x) const { return pixels_ + ((y - box_.top) * box_.width + x - box_.left) * header_.channels; }
+
   void write_rows(size_t y, size_t end) const {
-    const size_t width = header_.width, whole = width - width % kPixelsAtOnce, stride = width * header_.channels;
+    const size_t start = box_.left + box_.left % header_.across, right = box_.left + box_.width;
+    const size_t whole = (right - start) / kPixelsAtOnce * kPixelsAtOnce;
     const bool has_twins = header_.down == 2 && kernels_.colour_twins;
+    const auto finish_row = [&](size_t row) {
+      write_few(row, box_.left, start - box_.left);
+      write_few(row, start + whole, right - start - whole);
+    };
     for (; y < end; ++y) {
-      uint8_t* to = pixels_ + y * stride;
       if (header_.channels == 1) {
-        std::memcpy(to, planes_[0].row(y), width);
+        std::memcpy(pixel(y, box_.left), planes_[0].row(y) + box_.left, box_.width);
         continue;
       }
       if (has_twins && y % 2 && y + 1 < end) {
-        kernels_.colour_twins(samples_of(y), planes_[0].row(y + 1), whole, to, stride, blue_first_);
-        finish_row(y++, whole);
+        kernels_.colour_twins(samples_of(y, start), planes_[0].row(y + 1) + start, whole, pixel(y, start), 3 * box_.width, blue_first_);
+        finish_row(y++);
       } else {
-        colourer()(samples_of(y), 0, whole, to, blue_first_);
+        colourer()(samples_of(y, start), 0, whole, pixel(y, start), blue_first_);
       }
-      finish_row(y, whole);
+      finish_row(y);
     }
   }
 
   Colourer colourer() const { return kernels_.colourers[header_.across + header_.down - 2]; }
 
-  // Fewer pixels are left than a kernel makes at once.
-  void finish_row(size_t y, size_t done) const {
-    if (done == header_.width) return;
-    uint8_t rest[3 * kPixelsAtOnce];
-    colourer()(samples_of(y), done, done + kPixelsAtOnce, rest, blue_first_);
-    std::memcpy(pixels_ + 3 * (y * header_.width + done), rest, 3 * (header_.width - done));
+  // For fewer pixels than a kernel makes at once.
+  void write_few(size_t y, size_t x, size_t count) const {
+    if (!count) return;
+    uint8_t made[3 * kPixelsAtOnce];
+    const size_t before = x & (header_.across - 1);
+    colourer()(samples_of(y, x - before), 0, kPixelsAtOnce, made, blue_first_);
+    std::memcpy(pixel(y, x), made + 3 * before, 3 * count);
   }
 };
 
@@ -189,8 +222,8 @@ const std::vector<const Kernels*>& available_kernels() {
   return *kernels;
 }
 
-bool decode(const Header& header, const Kernels& kernels, uint8_t* pixels, bool blue_first) {
-  return Decoder(header, kernels, pixels, blue_first).decode();
+bool decode(const Header& header, const Kernels& kernels, Box box, uint8_t* pixels, bool blue_first) {
+  return Decoder(header, kernels, box, pixels, blue_first).decode();
 }
 
 }  // namespace headrace::jpeg
@@ -204,7 +237,7 @@ const std::vector<const Kernels*>& available_kernels() {
   return none;
 }
 
-bool decode(const Header&, const Kernels&, uint8_t*, bool) { return false; }
+bool decode(const Header&, const Kernels&, Box, uint8_t*, bool) { return false; }
 
 }  // namespace headrace::jpeg
 

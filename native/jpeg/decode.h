@@ -14,7 +14,16 @@ namespace headrace::jpeg {
 // Those that this processor can run, the fastest first.
 const std::vector<const Kernels*>& available_kernels();
 
-// Writes the pixels, row by row, with the header's channels. False if it declines, maybe midway.
-bool decode(const Header& header, const Kernels& kernels, uint8_t* pixels, bool blue_first);
+// Part of an image, in pixels.
+struct Box {
+  size_t top, left, height, width;
+};
+
+// Writes the pixels of `box`, which is inside the image, row by row and with the header's channels.
+// False if it declines, maybe midway.
+//
+// Blocks outside the box are not transformed. They are still read, to the last, since damage within
+// the box often shows only in that the scan does not end where it should.
+bool decode(const Header& header, const Kernels& kernels, Box box, uint8_t* pixels, bool blue_first);
 
 }  // namespace headrace::jpeg

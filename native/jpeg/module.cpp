@@ -41,7 +41,8 @@ bool is_on() {
 bool decode_as(Bytes file, const npy_intp* shape, void* pixels, bool blue_first) {
   const auto header = jpeg::read_header(file);
   return header && header->height == size_t(shape[0]) && header->width == size_t(shape[1]) &&
-         header->channels == size_t(shape[2]) && jpeg::decode(*header, *kernels, static_cast<uint8_t*>(pixels), blue_first);
+         header->channels == size_t(shape[2]) &&
+         jpeg::decode(*header, *kernels, {0, 0, header->height, header->width}, static_cast<uint8_t*>(pixels), blue_first);
 }
 
 nb::object shape_of(nb::handle file) {
@@ -55,6 +56,16 @@ bool decode_into(nb::handle file, nb::handle out, bool blue_first) {
   const Bytes bytes = contents(file);
   nb::gil_scoped_release released;
   return decode_as(bytes, PyArray_DIMS(image), PyArray_DATA(image), blue_first);
+}
+
+bool decode_box(nb::handle file, size_t top, size_t left, nb::handle out) {
+  PyArrayObject* image = as_pixels(out, 3);
+  const auto header = image && is_on() ? jpeg::read_header(contents(file)) : std::nullopt;
+  if (!header || header->channels != size_t(PyArray_DIM(image, 2)) || !PyArray_SIZE(image)) return false;
+  const jpeg::Box box{top, left, size_t(PyArray_DIM(image, 0)), size_t(PyArray_DIM(image, 1))};
+  if (top > header->height || box.height > header->height - top || left > header->width || box.width > header->width - left) return false;
+  nb::gil_scoped_release released;
+  return jpeg::decode(*header, *kernels, box, static_cast<uint8_t*>(PyArray_DATA(image)), false);
 }
 
 std::vector<size_t> decode_each(nb::list files, nb::handle out) {
@@ -89,5 +100,6 @@ NB_MODULE(_jpeg, m) {
   m.def("use_kernels", &use_kernels, nb::arg().none());
   m.def("shape_of", &shape_of);
   m.def("decode_into", &decode_into, nb::arg(), nb::arg(), nb::arg() = false);
+  m.def("decode_box", &decode_box);
   m.def("decode_each", &decode_each);
 }

@@ -27,6 +27,7 @@ _LATE = {
     "Episode": "episodes.episode",
     "hdf5_episodes": "episodes.hdf5.source",
     "lerobot": "episodes.lerobot.source",
+    "frames": "episodes.pixels.image_list",
     "rlds": "episodes.rlds",
     "anchors": "episodes.sampling.steps",
     "steps": "episodes.sampling.steps",
@@ -38,6 +39,9 @@ _LATE = {
     "Feature": "formats.records.features",
     "files": "formats.files",
     "decode_image": "formats.media.image_files",
+    "image_size": "formats.media.image_files",
+    "random_box": "formats.media.scaling.geometry",
+    "resize": "formats.media.scaling.resize",
     "csv": "formats.lines.sources",
     "jsonl": "formats.lines.sources",
     "text": "formats.lines.sources",
@@ -59,6 +63,7 @@ if _typing.TYPE_CHECKING:
     from headrace.episodes.episode import Episode
     from headrace.episodes.hdf5.source import hdf5_episodes
     from headrace.episodes.lerobot.source import lerobot
+    from headrace.episodes.pixels.image_list import frames
     from headrace.episodes.rlds import rlds
     from headrace.episodes.sampling.steps import anchors, steps
     from headrace.episodes.statistics import Statistics, statistics
@@ -66,7 +71,9 @@ if _typing.TYPE_CHECKING:
     from headrace.episodes.zarr.source import zarr_episodes
     from headrace.formats.files import files
     from headrace.formats.lines.sources import csv, jsonl, text
-    from headrace.formats.media.image_files import decode_image
+    from headrace.formats.media.image_files import decode_image, image_size
+    from headrace.formats.media.scaling.geometry import random_box
+    from headrace.formats.media.scaling.resize import resize
     from headrace.formats.records.array_record import array_record
     from headrace.formats.records.features import Feature
     from headrace.formats.records.tfrecord import tfrecord
@@ -119,14 +126,18 @@ __all__ = [
     "csv",
     "decode_image",
     "files",
+    "frames",
     "generate",
     "hdf5_episodes",
+    "image_size",
     "jsonl",
     "lerobot",
     "mix",
     "parquet",
     "per_worker",
+    "random_box",
     "range",
+    "resize",
     "rlds",
     "source",
     "statistics",

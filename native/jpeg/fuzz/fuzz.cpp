@@ -58,10 +58,15 @@ int main(int count, char** arguments) {
     const Data file = damaged(seeds[random() % seeds.size()], random);
     const auto header = jpeg::read_header({file.data(), file.size()});
     if (!header || header->width * header->height > kMostPixels) continue;
+    jpeg::Box box{0, 0, header->height, header->width};
+    if (random() % 2) {
+      box.top = random() % box.height, box.left = random() % box.width;
+      box.height = 1 + random() % (box.height - box.top), box.width = 1 + random() % (box.width - box.left);
+    }
     std::vector<Data> results;
     for (const jpeg::Kernels* kernels : jpeg::available_kernels()) {
-      Data& pixels = results.emplace_back(header->width * header->height * header->channels, results.size());
-      if (!jpeg::decode(*header, *kernels, pixels.data(), rounds % 2)) pixels.clear();
+      Data& pixels = results.emplace_back(box.width * box.height * header->channels, results.size());
+      if (!jpeg::decode(*header, *kernels, box, pixels.data(), rounds % 2)) pixels.clear();
       if (pixels != results.front()) return std::fprintf(stderr, "%s differs in round %zu\n", kernels->name, rounds), 1;
     }
     decoded += !results.empty() && !results.front().empty();

@@ -17,12 +17,15 @@ from typing import Any
 
 from headrace.cache import disk_store
 from headrace.cache.disk_file import MappedFile, drafting
-from headrace.cache.fingerprints import fingerprint
+from headrace.cache.disk_runs import RunWriter
+from headrace.cache.disk_values import ValueWriter
+from headrace.cache.fingerprints import Fingerprint, fingerprint
 from headrace.cache.memory import CACHE_FIELDS, Cache
 from headrace.data.blocks import Block
 from headrace.graph.interfaces import Sharding
 from headrace.graph.node import Node
 from headrace.graph.prepass import PrePass, origins_of
+from headrace.storage.atomic import only_writer
 from headrace.support.arguments import type_name
 from headrace.support.tags import tagged
 
@@ -63,6 +66,11 @@ def _file_name(node: Node) -> str:
     return f"shard-{node.index}-of-{node.count}.cache"
 
 
+class _BuiltMeanwhile(Exception):
+    def __init__(self, store: disk_store.DiskStore) -> None:
+        self.store = store
+
+
 @tagged("operators.disk_cache.node._Building")
 class _Building(PrePass[disk_store.DiskStore]):
     """A pass that has nothing to read if a file was made from the same things."""
@@ -81,25 +89,43 @@ class _Building(PrePass[disk_store.DiskStore]):
         return super().node
 
     def _look_for_file(self, node: Node) -> None:
-        files, code, known = fingerprint(node)
+        made_from = fingerprint(node)
+        if found := self._file_for(made_from):
+            self._result, self._work = found, None
+        self._made_from = made_from.files, made_from.code
+
+    def _file_for(self, made_from: Fingerprint) -> disk_store.DiskStore | None:
+        files, code, known = made_from
         if file := MappedFile.open(str(self._path)):
             with contextlib.suppress(*disk_store.DAMAGE):
                 summary = json.loads(file.summary())
                 if files == summary["origin"]["files"] and code in summary["origin"]["code"]:
                     found = disk_store.DiskStore(file, disk_store.classes_of(summary, known))
-                    if found.index_is_sound():
-                        self._result, self._work = found, None
-        self._made_from = files, code
+                    return found if found.index_is_sound() else None
+        return None
 
     def _build(self, blocks: Iterator[Block]) -> disk_store.DiskStore:
+        files, code = self._made_from or ("", "")
+
         def origin() -> dict[str, Any]:
             """A function may change what it captures, such as a memo, merely by running."""
-            files, code = self._made_from or ("", "")
             return {"files": files, "code": [code, fingerprint(self.made_from()).code]}
 
+        def take_turn() -> None:
+            """Frames take long and fill disks, so of several ranks only the first makes them."""
+            turn.enter_context(only_writer(self._path))
+            classes = fingerprint(self.made_from()).classes
+            if found := self._file_for(Fingerprint(files, code, classes)):
+                raise _BuiltMeanwhile(found)
+
         try:
-            with drafting(self._path) as draft:
-                return disk_store.write(blocks, draft, origin)
+            with contextlib.ExitStack() as turn, drafting(self._path) as draft:
+                writer = ValueWriter(draft, RunWriter(draft, take_turn))
+                store = disk_store.write(blocks, writer, self.total, origin)
+            writer.runs.warn_of_failures()
+            return store
+        except _BuiltMeanwhile as built:
+            return built.store
         except OSError as error:
             if error.errno in _OUT_OF_ROOM:
                 error.add_note(

@@ -35,7 +35,7 @@ HEADER_BYTES = 64
 MAGIC = b"Headrace cache\r\n"
 _HEADER = struct.Struct("<16sII16sQQQ")
 _TOKEN_BYTES = 16
-_ALIGNMENT = 16
+ALIGNMENT = 16
 _BUFFER_BYTES = 1 << 20  # a whole number of pages
 
 _open_files: weakref.WeakValueDictionary[bytes, MappedFile] = weakref.WeakValueDictionary()
@@ -64,6 +64,7 @@ class CacheWriter:
     """Appends the body to a draft, and notes the checksum of each page on the way."""
 
     def __init__(self, draft: Draft) -> None:
+        self.path = draft.target
         self._draft, self._file = draft, draft.file
         self._buffer = memoryview(bytearray(_BUFFER_BYTES))
         self._buffered = 0
@@ -73,8 +74,8 @@ class CacheWriter:
 
     def append(self, data: Any, *, aligned: bool = False) -> tuple[int, int]:
         """Writes a contiguous buffer, and gives its offset and size."""
-        if aligned and self._end % _ALIGNMENT:
-            self.append(bytes(-self._end % _ALIGNMENT))
+        if aligned and self._end % ALIGNMENT:
+            self.append(bytes(-self._end % ALIGNMENT))
         rest = memoryview(data).cast("B")
         offset, size = self._end, len(rest)
         self._end += size

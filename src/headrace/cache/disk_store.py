@@ -1,10 +1,10 @@
 """The elements in a cache's file.
 
-    table | the other elements | keys | extents
+    table | the other elements | scaled frames | keys | extents
 
 That is its body. Elements are records of a table for as long as they are alike, as in memory. Each
 later one has an extent: the offset and size of its JSON. The file's summary is JSON too, and says
-where all this lies.
+where all this lies. `disk_runs` writes the scaled frames.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from headrace.cache.disk_file import HEADER_BYTES, CacheWriter, MappedFile
+from headrace.cache.disk_runs import Runs
 from headrace.cache.disk_values import (
     ValueReader,
     ValueWriter,
@@ -39,9 +40,11 @@ from headrace.support.system.memory_file import MemoryFile
 DAMAGE = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError
 
 
-def write(blocks: Iterator[Block], draft: CacheWriter, origin: Callable[[], Any]) -> DiskStore:
-    """`origin` says what the elements were made from, once all have been."""
-    writer, table = ValueWriter(draft), _TableWriter()
+def write(
+    blocks: Iterator[Block], writer: ValueWriter, total: int | None, origin: Callable[[], Any]
+) -> DiskStore:
+    """`total` is the number of elements, if known. `origin` says at the end what made them."""
+    draft, runs, table = writer.draft, writer.runs, _TableWriter()
     keys, extents = [np.empty(0, np.uint64)], array.array("q")
     for block in raising(blocks):
         keys.append(block.keys.copy())
@@ -51,6 +54,9 @@ def write(blocks: Iterator[Block], draft: CacheWriter, origin: Callable[[], Any]
                     extents.extend(draft.append(writer.text(row)))
                 except DataError as error:
                     raise Failure.at("cache", key, error).error from error.__cause__
+        if runs.is_full:
+            runs.write(total and sum(map(len, keys)) / total)
+    runs.write(1)
     index = np.concatenate([*keys, np.array(extents, np.uint64)]).astype("<u8")
     summary = {
         "table": table.described(writer),
@@ -58,6 +64,7 @@ def write(blocks: Iterator[Block], draft: CacheWriter, origin: Callable[[], Any]
         "elements": sum(map(len, keys)),
         "index": [*draft.append(index, aligned=True), zlib.crc32(index.data)],
         "origin": origin(),
+        **runs.written.for_summary(),
     }
     return DiskStore(draft.publish(json.dumps(summary).encode()), list(writer.classes))
 
@@ -144,8 +151,8 @@ class DiskStore:
 
     def __init__(self, file: MappedFile, classes: list[type]) -> None:
         self._file = file
-        self._reader = ValueReader(file, classes)
         summary = json.loads(file.summary())
+        self._reader = ValueReader(file, classes, Runs.of_summary(summary))
         offset, size, self._index_checksum = summary["index"]
         self._index = file.unverified_span(offset, size).view("<u8")  # it has its own checksum
         self.keys = self._index[: summary["elements"]]

@@ -25,6 +25,7 @@ from numpy.lib.format import descr_to_dtype
 
 from headrace.cache import extensions
 from headrace.cache.disk_file import CacheWriter, MappedFile
+from headrace.cache.disk_runs import Runs, RunWriter
 from headrace.data import trees
 from headrace.data.exact_arrays import has_mask
 from headrace.data.keys import Array
@@ -46,8 +47,9 @@ def is_storable_class(cls: Any) -> bool:
 
 
 class ValueWriter:
-    def __init__(self, draft: CacheWriter) -> None:
+    def __init__(self, draft: CacheWriter, runs: RunWriter) -> None:
         self.draft = draft
+        self.runs = runs
         self.classes: dict[type, int] = {}
         self.shared: dict[Any, Any] = {}
         """Where each thing lies that several elements refer to, so that it is written once."""
@@ -99,8 +101,9 @@ class ValueWriter:
 
 
 class ValueReader:
-    def __init__(self, file: MappedFile, classes: Sequence[type]) -> None:
+    def __init__(self, file: MappedFile, classes: Sequence[type], runs: Runs) -> None:
         self.file = file
+        self.runs = runs
         self.classes = classes
         self._from_json = json.JSONDecoder(object_pairs_hook=self._made).decode
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from headrace.diagnosis.facts import Facts, Work
+from headrace.diagnosis.pixels import pixel_advice
 from headrace.graph.access import is_generator
 from headrace.graph.node import Node
 from headrace.graph.traits import Role
@@ -18,9 +19,12 @@ MOST_FACTOR = 8.0
 
 def advice_for(stage: Work, facts: Facts, factor: float) -> tuple[str, ...]:
     """`factor` is how many times faster the pipeline should be."""
-    rules = _batching(stage, facts), _filtering(stage, facts), _caching(stage, facts)
+    pixels = tuple(pixel_advice(stage, facts))
     width = _widening(stage, facts, min(factor, MOST_FACTOR))
-    return *width, *(advice for rule in rules for advice in rule)
+    # To cache finished samples would store each frame as often as samples use it.
+    is_sampled = pixels and any(work.node.traits.samples for work in facts.stages)
+    caching = () if is_sampled else _caching(stage, facts)
+    return *pixels, *width, *_batching(stage, facts), *_filtering(stage, facts), *caching
 
 
 def _widening(stage: Work, facts: Facts, factor: float) -> Iterator[str]:

@@ -34,6 +34,14 @@ class Work(NamedTuple):
         return self.seconds / max(1, self.elements_in, self.elements_out)
 
 
+class PixelWork(NamedTuple):
+    """The seconds within all stages that went into decoding images, decoding video, and scaling."""
+
+    images: float = 0.0
+    video: float = 0.0
+    scaling: float = 0.0
+
+
 class Facts(NamedTuple):
     stages: list[Work]
     mode: str
@@ -64,6 +72,7 @@ class Facts(NamedTuple):
     is_full: bool
     stall_seconds: float
     stalls: list[tuple[float, float]]
+    pixels: PixelWork = PixelWork()
 
     @property
     def wait_share(self) -> float:

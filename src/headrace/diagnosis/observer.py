@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from headrace.diagnosis.consumption import Consumption
-from headrace.diagnosis.facts import Facts, Work
+from headrace.diagnosis.facts import Facts, PixelWork, Work
 from headrace.diagnosis.stats import StageStats, Stats
 from headrace.diagnosis.verdict import judge
 from headrace.graph.access import is_read_by_position
@@ -92,8 +92,11 @@ class Observation(NamedTuple):
         report, consumption = self.report, self.consumption
         starting = max(0.0, report.ready_at - (consumption.first_asked or report.ready_at))
         opening = consumption.opening_seconds + consumption.preparing_seconds
+        last = (self.passes[-1].node if self.passes else self.node).number
+        rows = metering.by_stage(report.meter, last + 1)
         return Facts(
-            stages=self._work(),
+            stages=self._work(rows),
+            pixels=PixelWork(*rows[:, metering.IMAGES :].sum(axis=0).tolist()),
             mode=self.mode,
             workers=0 if self.settings.workers == 0 else max(1, report.workers),
             workers_are_fixed=self.settings.workers is not None,
@@ -112,10 +115,8 @@ class Observation(NamedTuple):
             stalls=[stall[:2] for stall in list(consumption.stalls) if not stall[2]],
         )
 
-    def _work(self) -> list[Work]:
+    def _work(self, rows: metering.Table) -> list[Work]:
         """A cache's input shows before the pipeline. Any other pass counts for its own stage."""
-        last = (self.passes[-1].node if self.passes else self.node).number
-        rows = metering.by_stage(self.report.meter, last + 1)
         stages, once = [], rows[:, metering.SECONDS] * 0
         for owner, node, assignments in self.passes:
             if owner.traits.role is Role.CACHE:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from headrace.diagnosis.advice import advice_for
 from headrace.diagnosis.facts import Facts, Work
+from headrace.diagnosis.pixels import blame_decoding
 from headrace.diagnosis.stats import SlowSide
 from headrace.support.wording import format_bytes, format_rate, format_seconds
 
@@ -96,7 +97,7 @@ def _blame(stage: Work, facts: Facts) -> str:
     share = stage.seconds / max(1e-9, sum(each.seconds for each in facts.stages))
     return (
         f"The slowest stage is {stage.label}, with {share:.0%} of the work: "
-        f"{format_seconds(stage.seconds_each)} an element."
+        f"{format_seconds(stage.seconds_each)} an element.{blame_decoding(facts)}"
     )
 
 

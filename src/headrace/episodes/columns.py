@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -28,6 +29,11 @@ class StepLayout(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.dtype} of shape {self.shape}"
+
+    @property
+    def nbytes(self) -> int:
+        """It is 0 if a size is unknown."""
+        return self.dtype.itemsize * math.prod(size or 0 for size in self.shape)
 
 
 class LazyColumn:
@@ -84,6 +90,13 @@ class LazyColumn:
         """What `encoded` gives, if anything: "image", "opencv image" or "sound"."""
         return None
 
+    def groups(self) -> Positions | None:
+        """For video, a number for each step. It is equal for steps that share a key frame."""
+        return None
+
+    def select(self, which: range | Positions) -> LazyColumn:
+        return Selected(self, which)
+
     def spans(self) -> list[FileSpan]:
         """What is worth fetching ahead to read all steps, if the column is in a remote file."""
         return []
@@ -113,6 +126,13 @@ def spans_of(column: Column) -> list[FileSpan]:
         return column.spans() if isinstance(column, LazyColumn) else []
     except DataError:  # reading raises it again, and knows the step
         return []
+
+
+def groups_of(column: Column) -> Positions | None:
+    try:
+        return column.groups() if isinstance(column, LazyColumn) and len(column) else None
+    except DataError:  # as in `spans_of`
+        return None
 
 
 def take(column: Column, steps: Positions) -> Array:
@@ -147,11 +167,9 @@ def stack_steps(values: list[Any]) -> Array:
 
 def select(column: Column, which: range | Positions) -> Column:
     """Some steps of a column, with no data copied or read."""
-    if isinstance(column, Selected):
-        return Selected(column.base, column.locate(which))
-    if isinstance(which, range) and not isinstance(column, LazyColumn):
-        return column[_as_slice(which)]
-    return Selected(column, which)
+    if isinstance(column, LazyColumn):
+        return column.select(which)
+    return column[_as_slice(which)] if isinstance(which, range) else Selected(column, which)
 
 
 def within(steps: range | Positions, which: Any) -> Any:
@@ -207,6 +225,13 @@ class Selected(LazyColumn):
     def spans(self) -> list[FileSpan]:
         """A short clip of a long column is better read on its own."""
         return spans_of(self.base) if 2 * len(self) >= len(self.base) else []
+
+    def groups(self) -> Positions | None:
+        groups = groups_of(self.base)
+        return None if groups is None else groups[np.asarray(self._steps)]
+
+    def select(self, which: range | Positions) -> LazyColumn:
+        return Selected(self.base, self.locate(which))
 
     def locate(self, which: Any) -> Any:
         return within(self._steps, which)
@@ -281,6 +306,16 @@ class Joined(LazyColumn):
 
     def spans(self) -> list[FileSpan]:
         return [span for part in self._parts for span in spans_of(part)]
+
+    def groups(self) -> Positions | None:
+        found = list(map(groups_of, self._parts))
+        if all(groups is None for groups in found):
+            return None
+        own = [
+            np.arange(len(part)) if groups is None else groups
+            for part, groups in zip(self._parts, found, strict=True)
+        ]
+        return np.concatenate([groups * len(own) + number for number, groups in enumerate(own)])
 
     def find(self, step: int) -> tuple[Column, int]:
         number = int(self._starts.searchsorted(step, "right")) - 1

@@ -14,9 +14,19 @@ from headrace.data.keys import Array, Positions
 from headrace.episodes import columns as lazy
 from headrace.episodes.columns import Column, LazyColumn
 from headrace.episodes.deferred import Deferred
-from headrace.episodes.fields import Names, Schema, as_column, by_column, named_values, schema_of
+from headrace.episodes.fields import (
+    Names,
+    Schema,
+    as_column,
+    by_column,
+    for_each_step,
+    named_values,
+    schema_of,
+)
 from headrace.episodes.media import Media, step_at, steps_at
 from headrace.episodes.meta import EditedMeta, Meta, loaded
+from headrace.episodes.pixels.scaled import has_images, method_for, scaled
+from headrace.formats.media.scaling.geometry import Fit, Method, checked_scaling
 from headrace.support import _native
 from headrace.support.arguments import type_name
 from headrace.support.tags import tagged
@@ -191,7 +201,8 @@ class Episode:
     ) -> Episode:
         """The episode with these columns added or replaced. None removes a column or a group.
 
-        `meta` is merged into the episode's in the same way.
+        A number or a text is the value of every step. It takes no memory for each, and nor does an
+        array from `np.broadcast_to`. `meta` is merged into the episode's in the same way.
 
         >>> episode = hr.Episode({"a": [1, 2], "b": [3, 4]})
         >>> list(episode.replace({"a": None, "twice": 2 * episode["b"]}))[0]
@@ -202,13 +213,47 @@ class Episode:
         for names, value in named_values(columns):
             path = "/".join(names)
             if value is not None:
-                result[names_by_path.get(path, names)] = as_column(names, value)
+                result[names_by_path.get(path, names)] = as_column(
+                    names, for_each_step(value, self._length)
+                )
             for removed in self._schema.expand(path) if value is None else ():
                 result.pop(names_by_path[removed], None)
         new_meta = self._latest_meta()
         if meta is not None:
             new_meta = EditedMeta(new_meta, _own_meta(meta))
         return self._rearranged(list(result.items()), new_meta)
+
+    def resize(
+        self,
+        size: Sequence[int],
+        *,
+        fit: Fit = "stretch",
+        paths: str | Iterable[str] | None = None,
+        method: Method | None = None,
+    ) -> Episode:
+        """The episode with its images and video at this (height, width). Nothing is decoded yet.
+
+        `fit` and `method` are as in `hr.resize`. By default, depth and masks are scaled by
+        "nearest", and so never blended. Columns that are plain arrays have to be named in `paths`.
+
+        >>> episode = hr.Episode({"camera": np.zeros((5, 480, 640, 3), np.uint8)})
+        >>> episode.resize((224, 224), fit="pad", paths="camera")["camera"].shape
+        (5, 224, 224, 3)
+        """
+        scaling = checked_scaling(size, fit, "bilinear" if method is None else method)
+        held = dict(zip(self.paths, self._columns, strict=True))
+        if paths is not None:
+            chosen = self._schema.expand(paths)
+        elif not (chosen := [p for p in held if has_images(p, held[p])]) and self._length:
+            raise ValueError(
+                f"resize expected a column of image files or video, but found none among "
+                f"{', '.join(held)}. To scale arrays, name them: resize(size, paths=[...])."
+            )
+        columns = dict(zip(self._schema.names, self._entries(), strict=True))
+        for path in chosen:
+            own = scaling._replace(method=method or method_for(path, held[path]))
+            columns[self._schema.names[self._schema.numbers[path]]] = scaled(path, held[path], own)
+        return self._rearranged(list(columns.items()), self._latest_meta())
 
     def at(
         self,

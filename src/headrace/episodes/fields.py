@@ -14,6 +14,7 @@ from headrace.data.exact_arrays import has_mask
 from headrace.data.stacking import collate
 from headrace.data.tensors import is_tensor
 from headrace.episodes.columns import Column, LazyColumn, frozen, stack_steps
+from headrace.episodes.constant import Constant
 from headrace.episodes.media import Media
 from headrace.support import _native
 from headrace.support.arguments import type_name
@@ -111,6 +112,18 @@ def by_column(steps: list[Any]) -> dict[Any, Any]:
     return {key: [step[key] for step in steps] for key in steps[0]}
 
 
+def for_each_step(value: Any, length: int) -> Any:
+    """A number or a text as a column of that length. Anything else is left as it is."""
+    is_scalar = isinstance(value, int | float | complex | str | bytes | np.generic)
+    if not is_scalar and (getattr(value, "ndim", None) != 0 or has_mask(value)):
+        return value
+    is_text = isinstance(value, str | bytes)
+    single = (
+        np.array(value, object) if is_text else np.array(value if is_scalar else np.asarray(value))
+    )
+    return Constant(single.astype(object) if single.dtype.kind in "UT" else single, (length,))
+
+
 def as_column(names: Names, value: Any) -> Column:
     """A writable array is copied, since its owner may well fill it again."""
     if isinstance(value, LazyColumn):
@@ -122,6 +135,8 @@ def as_column(names: Names, value: Any) -> Column:
             f"Expected plain arrays in {'/'.join(names)!r}, but got a masked one, whose mask an "
             "Episode would lose. Pass its filled() values, and its mask as another column."
         )
+    if isinstance(value, np.ndarray) and value.size and value.strides[:1] == (0,):
+        return Constant.of(value)
     if isinstance(value, list | tuple | range) and len(value):
         values: list[Any] = [
             np.asarray(each) if isinstance(each, tuple) or is_tensor(each) else each

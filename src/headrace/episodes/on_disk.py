@@ -1,5 +1,7 @@
 """Episodes in a cache's file. Images, sounds and video go there as they are encoded.
 
+Scaled frames are the exception. They are stored as pixels, so that reading one decodes nothing.
+
 This module registers `Episode` with `cache/disk_values.py`. Plain columns are stored as arrays. A
 column of media is stored as stretches that each have one source, and comes back as a lazy column
 that decodes from the mapped file. So a cached episode needs none of its original files.
@@ -18,10 +20,13 @@ from headrace.cache.disk_values import ValueReader, ValueWriter, plain_dtype, re
 from headrace.data.keys import Array, Positions
 from headrace.episodes import columns as lazy
 from headrace.episodes.columns import Column, Joined, LazyColumn, Selected, StepLayout
+from headrace.episodes.constant import Constant
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import schema_of
 from headrace.episodes.file_columns import FilledColumn, each_step_once
 from headrace.episodes.lerobot.video import Video
+from headrace.episodes.pixels.scaled import Scaled
+from headrace.episodes.pixels.storing import jobs_for
 from headrace.formats.media.audio import decode_audio
 from headrace.formats.media.depth import Quantiser
 from headrace.formats.media.images import decode_image
@@ -32,7 +37,8 @@ from headrace.storage import FileHandle, FileRef, Stamp
 from headrace.support.errors import DataError
 
 _COPY_BYTES = 1 << 24
-_RAW = "raw"
+_RAW, _CONSTANT = "raw", "constant"
+_COLUMN_BYTES = 1000  # about what the objects of a column that waits to be scaled take
 
 
 def _take_apart(episode: Episode, writer: ValueWriter) -> list[Any]:
@@ -42,10 +48,16 @@ def _take_apart(episode: Episode, writer: ValueWriter) -> list[Any]:
 
 def _of_column(column: Column, writer: ValueWriter) -> Any:
     """An array; or for media its layout, and a description of each stretch that has one source."""
+    if isinstance(column, Constant):
+        return _of_constant(column, writer)
     if not lazy.is_media(column):
         return writer.plain(lazy.whole(column))
     stretches = _stretches(column, np.arange(len(column)))
     return [_of_layout(column), [_of_stretch(*each, writer) for each in stretches]]
+
+
+def _of_constant(column: Constant, writer: ValueWriter) -> Any:
+    return [_CONSTANT, column.shape, writer.plain(column.values)]
 
 
 def _of_layout(column: Column) -> list[Any]:
@@ -66,8 +78,12 @@ def _stretches(column: Column, steps: Positions) -> Iterator[tuple[Column, Posit
 
 
 def _of_stretch(column: Column, steps: Positions, writer: ValueWriter) -> Any:
+    if isinstance(column, Constant):
+        return _of_constant(column.select(steps), writer)
     if not isinstance(column, LazyColumn) or not column.is_media:
         return writer.plain(lazy.take(column, steps))
+    if isinstance(column, Scaled | _CachedPixels) and column.layout.nbytes:
+        return _of_pixels(column, steps, writer)
     if isinstance(column, Video | _CachedVideo):
         file, times, tolerance, earliest, depth = column.frames_at(steps)
         where = [_embedded(file, writer), writer.plain(np.array(times)), tolerance, earliest]
@@ -81,6 +97,16 @@ def _of_stretch(column: Column, steps: Positions, writer: ValueWriter) -> Any:
         spans[step] = writer.draft.append(data, aligned=not column.encoding)
     extents = np.array([spans[step] for step in steps.tolist()], np.int64)
     return [encoding, _of_layout(column), writer.plain(extents)]
+
+
+def _of_pixels(column: LazyColumn, steps: Positions, writer: ValueWriter) -> Any:
+    """Each distinct frame is stored once, in the order in which video decodes."""
+    distinct, order = np.unique(steps, return_inverse=True)
+    first, last = distinct[[0, -1]].tolist()
+    stored = column.select(range(first, last + 1) if last - first < len(distinct) else distinct)
+    size = len(stored) * column.layout.nbytes
+    place = writer.runs.reserve(size, jobs_for(stored), stored.nbytes + _COLUMN_BYTES)
+    return ["pixels", _of_layout(column), *place, writer.plain(order.astype("<u4"))]
 
 
 def _embedded(file: FileRef, writer: ValueWriter) -> tuple[int, int]:
@@ -99,19 +125,19 @@ def _embedded(file: FileRef, writer: ValueWriter) -> tuple[int, int]:
 
 def _put_together(parts: list[Any], reader: ValueReader) -> Episode:
     names, length, meta, described = parts
-    columns = [_column(each, reader.file) for each in described]
+    columns = [_column(each, reader) for each in described]
     if len(columns) != len(names) or any(len(column) != length for column in columns):
         raise ValueError("an episode's columns do not fit it")
     return assembled(schema_of(tuple(map(tuple, names))), columns, length, meta)
 
 
-def _column(described: Any, file: MappedFile) -> Column:
-    if isinstance(described, np.ndarray):
-        return described
+def _column(described: Any, reader: ValueReader) -> Column:
+    if isinstance(described, np.ndarray) or described[0] == _CONSTANT:
+        return _stretch(described, reader)
     layout = _layout(*described[0])
-    parts = [_stretch(each, file) for each in described[1]]
+    parts = [_stretch(each, reader) for each in described[1]]
     if not parts:
-        return _CachedFiles(file, _RAW, layout, np.empty((0, 2), np.int64))
+        return _CachedFiles(reader.file, _RAW, layout, np.empty((0, 2), np.int64))
     is_whole = len(parts) == 1 and lazy.is_media(parts[0]) and lazy.layout_of(parts[0]) == layout
     return parts[0] if is_whole else Joined(parts, layout)
 
@@ -120,10 +146,14 @@ def _layout(dtype: str, shape: list[int | None]) -> StepLayout:
     return StepLayout(np.dtype(object) if dtype == "|O" else plain_dtype(dtype), tuple(shape))
 
 
-def _stretch(described: Any, file: MappedFile) -> Column:
+def _stretch(described: Any, reader: ValueReader) -> Column:
     if isinstance(described, np.ndarray):
         return described
-    kind, layout, *where = described
+    file, (kind, layout, *where) = reader.file, described
+    if kind == _CONSTANT:
+        return Constant(where[0], tuple(layout))
+    if kind == "pixels":
+        return _CachedPixels(_layout(*layout), reader, *where)
     if kind == "values":
         return _CachedValues(_layout(*layout), *where)
     if kind == "video":
@@ -211,6 +241,28 @@ class _CachedFiles(_CachedMedia):
             raise DataError(
                 f"In the cache {self._file.path}, at byte {offset:,}, step {step}: {error}"
             ) from error
+
+
+class _CachedPixels(_CachedMedia):
+    """Scaled frames. `_steps` has the offset of each."""
+
+    __slots__ = ("_failures", "_file")
+
+    def __init__(
+        self, layout: StepLayout, reader: ValueReader, run: int, start: int, order: Array
+    ) -> None:
+        offsets = reader.runs.offsets[run] + start + order.astype(np.int64) * layout.nbytes
+        super().__init__(layout, offsets)
+        self._file, failures = reader.file, reader.runs.failures
+        own = offsets.tolist() if failures else ()
+        self._failures = {offset: failures[offset] for offset in own if offset in failures}
+
+    def take_into(self, steps: Positions, out: Array) -> None:
+        rows = out.reshape(len(steps), -1).view(np.uint8)
+        for row, offset in zip(rows, self._steps[steps].tolist(), strict=True):
+            if offset in self._failures:
+                raise DataError(f"{self._failures[offset]} (From the cache {self._file.path}.)")
+            row[:] = self._file.span(offset, len(row))
 
 
 class _CachedVideo(_CachedMedia):

@@ -25,6 +25,7 @@ from headrace.formats.tfds.source import SplitNode, checked_features
 from headrace.formats.tfds.values import ImageValues
 from headrace.graph.traits import Traits
 from headrace.storage import FileSpan, StorageOptions
+from headrace.support._native import DECODING_IMAGES
 from headrace.support.errors import DataError
 from headrace.support.tags import SOURCE, tagged
 
@@ -254,8 +255,9 @@ class _FramesInOrder:
                 steps = np.arange(step, min(step + count, len(self._column)))
                 self._first, self._files = step, self._record.strings(self._images.key, steps)
             data, frame = self._files[step - self._first], np.empty(self._shape, np.uint8)
-            if not _jpeg.decode_into(data, frame):
-                frame = self._images.decoded(data)
+            with DECODING_IMAGES:
+                if not _jpeg.decode_into(data, frame):
+                    frame = self._images.decoded(data)
         except DataError as error:
             raise self._column.blamed(error, [step]) from None
         frame.setflags(write=False)

@@ -19,5 +19,8 @@ def shape_of(file: bytes, /) -> tuple[int, int, int] | None:
 def decode_into(file: bytes, out: np.ndarray[Any, Any], blue_first: bool = False, /) -> bool:
     """False if it declines the file, or `out` is not contiguous uint8 of the file's shape."""
 
+def decode_box(file: bytes, top: int, left: int, out: np.ndarray[Any, Any], /) -> bool:
+    """As `decode_into`, for the part of the image that starts there and has the shape of `out`."""
+
 def decode_each(files: list[bytes | None], out: np.ndarray[Any, Any], /) -> list[int]:
     """Each file into its row of `out`, passing over None. Gives the numbers of those declined."""

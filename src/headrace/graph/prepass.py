@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from headrace.data.blocks import Block
@@ -43,6 +44,12 @@ class PrePass(Generic[T]):
         work = self._work
         return work[0] if work else None
 
+    @property
+    def total(self) -> int | None:
+        """How many elements are still to be read, if that is known."""
+        node = self._work and self._work[0]
+        return node.length() if node is not None and is_read_by_position(node) else None
+
     def result(self) -> T:
         node = self.node
         if node is not None:
@@ -54,10 +61,9 @@ class PrePass(Generic[T]):
         with self._lock:
             if self._work is None:
                 return
-            node, build = self._work
-            total = node.length() if is_read_by_position(node) else None
-            with Progress(self.title, total) as progress:
-                self._result = build(_counted(blocks, progress))
+            _, build = self._work
+            with contextlib.closing(_counted(blocks, Progress(self.title, self.total))) as counted:
+                self._result = build(counted)
             self._work = None
 
     def forget(self) -> None:
@@ -76,12 +82,14 @@ class PrePass(Generic[T]):
         vars(self).update(state, _lock=threading.Lock())
 
 
-def _counted(blocks: Iterator[Block], progress: Progress) -> Iterator[Block]:
+def _counted(blocks: Iterator[Block], progress: Progress) -> Generator[Block, None, None]:
+    """The bar ends with the blocks, since a build may go on with one of its own."""
     done = 0
-    for block in blocks:
-        done += len(block)
-        progress.show(done)
-        yield block.opened()
+    with progress:
+        for block in blocks:
+            done += len(block)
+            progress.show(done)
+            yield block.opened()
 
 
 class NeedsPrePass(Node):

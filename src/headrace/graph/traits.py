@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 
 class Role(enum.Enum):
@@ -74,6 +74,9 @@ class Traits(NamedTuple):
 
     pinned_epoch: int | None = None
     """The epoch that it runs at, whichever epoch reads it."""
+
+    samples: Literal["by position", "pooled"] | None = None
+    """How it makes samples from episodes, if it does."""
 
     @property
     def gives_all(self) -> bool:

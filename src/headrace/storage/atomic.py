@@ -17,10 +17,13 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+from headrace.support.wording import printable
 
 _BUFFER_BYTES = 1 << 20
 _ABANDONED_SECONDS = 3600
@@ -61,6 +64,31 @@ class Draft:
 def _set_lock(file: BinaryIO, operation: int) -> None:
     with contextlib.suppress(OSError):  # some network file systems have no locks
         fcntl.flock(file, operation)
+
+
+@contextlib.contextmanager
+def only_writer(target: Path) -> Iterator[None]:
+    """Waits until no other process is within this for `target`. One that dies gives up its turn.
+
+    It only saves work: where the file system has no locks, all go on at once.
+    """
+    path = target.with_name(f"{target.name}.lock")
+    while True:
+        with path.open("ab") as file:
+            with contextlib.suppress(OSError):
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    name = printable(str(target))
+                    print(f"Waiting for another process, which writes {name}.", file=sys.stderr)
+                    fcntl.flock(file, fcntl.LOCK_EX)
+            if os.fstat(file.fileno()).st_nlink:  # or else the last holder has removed this one
+                try:
+                    yield
+                    return
+                finally:
+                    path.unlink(missing_ok=True)
+                    _set_lock(file, fcntl.LOCK_UN)
 
 
 def write_atomically(target: Path, data: bytes) -> None:

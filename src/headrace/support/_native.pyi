@@ -134,6 +134,16 @@ class Pages:
     def rows_are_sound(self, positions: _Positions, row_bytes: int, /) -> bool:
         """Of a table at the start of the data."""
 
+class PixelWork:
+    """The time within its `with` counts as this kind of work, for the thread's present stage."""
+
+    def __enter__(self) -> None: ...
+    def __exit__(self, *details: object) -> None: ...
+
+DECODING_IMAGES: PixelWork
+DECODING_VIDEO: PixelWork
+SCALING: PixelWork
+
 class Meter:
     def count(
         self, stage: int, start: Callable[..., Iterator[Any]], arguments: tuple[Any, ...], /

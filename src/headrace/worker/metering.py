@@ -33,7 +33,8 @@ from headrace.graph.state.cursor import START, Cursor
 from headrace.graph.traits import Traits
 
 # The columns of a meter's table, as in meter.h.
-ELEMENTS, SECONDS, BLOCKED, TICKS, FUSED = range(5)
+COLUMNS = 8
+ELEMENTS, SECONDS, BLOCKED, TICKS, FUSED, IMAGES, VIDEO, SCALING = range(COLUMNS)
 
 Table = np.ndarray[Any, np.dtype[np.float64]]
 
@@ -100,7 +101,7 @@ class Metered(RandomAccess, Generating):
 
 def by_stage(table: bytes, stages: int) -> Table:
     """With the time of each run of fused stages divided among them."""
-    rows = np.zeros((stages, FUSED + 1))
+    rows = np.zeros((stages, COLUMNS))
     rows.ravel()[: len(table) // 8] = np.frombuffer(table)
     first = 0
     for last in range(stages):

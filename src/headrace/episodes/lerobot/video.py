@@ -21,7 +21,13 @@ from headrace.episodes.lerobot.features import LeRobotField
 from headrace.episodes.lerobot.rows import ParquetRows
 from headrace.formats.media.depth import Quantiser
 from headrace.formats.media.frame_times import FrameTimes
-from headrace.formats.media.video import FrameError, frame_times, read_frames, span_between
+from headrace.formats.media.video import (
+    FrameError,
+    frame_times,
+    key_frames_of,
+    read_frames,
+    span_between,
+)
 from headrace.formats.media.video_decoder import EXACT_SECONDS
 from headrace.storage import FileRef, FileSpan
 from headrace.support.bounded_cache import BoundedCache
@@ -85,6 +91,11 @@ class Video(FileColumn[ParquetRows, LeRobotField]):
         video = span_between(clip.path, clip.start, clip.limit)
         return [video, *ParquetValues(self._rows, _TIMESTAMP).spans()]
 
+    def groups(self) -> Positions:
+        file = frame_times(self._clip.path)
+        times = np.nan_to_num(self._times(file), nan=file.first)
+        return np.array(key_frames_of(self._clip.path, times.tolist(), file.first))
+
     def take_into(self, steps: Positions, out: Array) -> None:
         path, times, tolerance, earliest, quantiser = self.frames_at(steps)
         try:
@@ -96,18 +107,21 @@ class Video(FileColumn[ParquetRows, LeRobotField]):
         self, steps: Positions
     ) -> tuple[FileRef, list[float], float, float, Quantiser | None]:
         """The file, the times, the tolerance, the earliest time and the depth of `read_frames`."""
-        clip, name = self._clip, self._field.name
+        clip = self._clip
         try:
             file = frame_times(clip.path)
         except DataError as error:
             raise self._error(error, int(steps.min())) from error.__cause__
-        key = self._rows, name, clip, self._timing, file[:3]
-        times = _matches.get(key, lambda: self._match(file))[steps]
+        times = self._times(file)[steps]
         if np.isnan(times).any():
             step = steps.item(int(np.isnan(times).argmax()))
             raise self._error(self._has_no_frame(file, step), step)
         tolerance = min(EXACT_SECONDS, file.period / 4)
         return clip.path, times.tolist(), tolerance, file.first, self._field.quantiser
+
+    def _times(self, file: FrameTimes) -> Array:
+        key = self._rows, self._field.name, self._clip, self._timing, file[:3]
+        return _matches.get(key, lambda: self._match(file))
 
     def _match(self, file: FrameTimes) -> Array:
         matching, frames = self._timing.matching, self._frames(file)

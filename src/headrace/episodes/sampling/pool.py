@@ -2,7 +2,8 @@
 
 Episodes enter the pool in a random order, and each gives its steps in a random order. It stays with
 one worker, which fetches what its samples need in large pieces and holds that encoded. So remote
-data is read once an epoch, and a sample is decoded only when its turn is near.
+data is read once an epoch, and a sample is decoded only when its turn is near. Frames of video that
+are decoded on the way are kept for their own samples (see `held`).
 """
 
 from __future__ import annotations
@@ -39,12 +40,17 @@ class StepSource(NeedsPrePass, IndexedStage):
         """The columns of an episode that its samples are made from."""
         return ()
 
+    def read_pooled(self, number: int, positions: Positions, run: Run) -> Iterator[Block]:
+        """As `read`, for all the samples that are still to come of one episode."""
+        return self.read(positions, run)
+
     def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
         return EpisodePool(self, permute)
 
 
 @tagged("episodes.pool.Pool", f"{STAGE} _open_inner _anchors _permute")
 class EpisodePool(Expand):
+    traits = Expand.traits._replace(samples="pooled")
     _cycle = POOLED_EPISODES
 
     def __init__(self, anchors: StepSource, permute: Callable[[Node], Node]) -> None:
@@ -66,7 +72,7 @@ class EpisodePool(Expand):
         )
         positions = np.concatenate([block.rows() for block in blocks])
         with holding(_within_limit(anchors.columns_read(element, run))):
-            yield from anchors.read(positions, run)
+            yield from anchors.read_pooled(element, positions, run)
 
 
 @tagged("episodes.pool._Numbers", f"{STAGE} hidden=prepass")

@@ -21,10 +21,12 @@ from headrace.data.keys import Array, Keys, Positions, extend, source_keys
 from headrace.episodes import columns as lazy
 from headrace.episodes.episode import Episode, whole_numbers
 from headrace.episodes.media import steps_at
+from headrace.episodes.sampling.held import holding_video
 from headrace.episodes.sampling.pool import StepSource
 from headrace.graph.context.run import Run
 from headrace.graph.node import Node, watch
 from headrace.graph.prepass import PrePass, refuse_epoch_dependent
+from headrace.graph.traits import Traits
 from headrace.operators.calls.calling import ReadSizer, call_rows
 from headrace.operators.calls.seeding import refuse_idle_seed, seed_argument
 from headrace.operators.checks.recounting import Recount
@@ -74,8 +76,8 @@ def steps(
     Steps beyond an episode's ends are clamped to them, and are false in `valid`. A sample reads and
     decodes only what it asks for. `where` and `seed` are as in `anchors`.
 
-    With `shuffle(buffer=...)`, which suits remote data, samples come from a pool of episodes that
-    are each fetched once and stay encoded.
+    With `shuffle(buffer=...)`, which suits video and remote data, samples come from a pool of
+    episodes. Each is fetched once, and each frame of its video is decoded once.
 
     >>> episodes = [hr.Episode({"action": [1, 2, 3]})]
     >>> values, valid = hr.steps(episodes, {"action": range(3)})[1]
@@ -105,6 +107,13 @@ class _AnchorIndex(NamedTuple):
         steps = np.concatenate(chosen) if chosen and not isinstance(chosen[0], int) else None
         return cls(np.concatenate(keys), np.cumsum([0, *counts]), steps)
 
+    def locate(self, positions: Positions) -> tuple[Positions, Positions]:
+        """The number of each one's episode, and its step there."""
+        numbers = self.firsts.searchsorted(positions, "right") - 1
+        if self.steps is None:
+            return numbers, positions - self.firsts[numbers]
+        return numbers, self.steps[positions].astype(np.int64)
+
 
 def _choose(where: Where | None, paths: list[str], episode: Any) -> int | Array:
     if not isinstance(episode, Episode):
@@ -126,6 +135,7 @@ def _choose(where: Where | None, paths: list[str], episode: Any) -> int | Array:
 
 @tagged("episodes.sampling.Anchors", f"{NODE} hidden=prepass _open _chooses _seed")
 class Anchors(StepSource):
+    traits = Traits(samples="by position")
     prepass: PrePass[_AnchorIndex]
     _seed: int | None = None
 
@@ -165,15 +175,20 @@ class Anchors(StepSource):
         return int(self.prepass.result().firsts[-1])
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
+        return self._read(positions, run, None)
+
+    def _read(self, positions: Positions, run: Run, pooled: Episode | None) -> Iterator[Block]:
+        """`pooled` stands in for the episode that all of `positions` lie in."""
         index, sizer = self.prepass.result(), ReadSizer(run)
         for part in sizer.parts(positions):
-            numbers = index.firsts.searchsorted(part, "right") - 1
-            if index.steps is None:
-                steps = part - index.firsts[numbers]
-            else:
-                steps = index.steps[part].astype(np.int64)
+            numbers, steps = index.locate(part)
             keys = extend(index.keys[numbers], source_keys(steps))
-            blocks = list(self._samples(self._episodes(numbers.tolist(), run), steps, keys, run))
+            episodes = (
+                [pooled] * len(part)
+                if pooled is not None
+                else self._episodes(numbers.tolist(), run)
+            )
+            blocks = list(self._samples(episodes, steps, keys, run))
             sizer.measure(blocks)
             while blocks:
                 yield blocks.pop(0)
@@ -195,7 +210,17 @@ class Anchors(StepSource):
 @tagged("episodes.sampling.Steps", f"{NODE} hidden=prepass _open _chooses _seed")
 class Steps(Anchors):
     def columns_read(self, number: int, run: Run) -> Iterable[lazy.Column]:
-        return self._episodes([number], run)[0]._columns
+        [episode] = self._episodes([number], run)
+        return episode.keep(list(self._by_column(episode)))._columns
+
+    def _by_column(self, episode: Episode) -> dict[str, Positions]:
+        """The offsets at which a sample reads each column."""
+        return dict.fromkeys(episode.paths, np.zeros(1, np.int64))
+
+    def read_pooled(self, number: int, positions: Positions, run: Run) -> Iterator[Block]:
+        [episode] = self._episodes([number], run)
+        _, steps = self.prepass.result().locate(positions)
+        return self._read(positions, run, holding_video(episode, steps, self._by_column(episode)))
 
     def _samples(
         self, episodes: list[Episode], steps: Positions, keys: Keys, run: Run
@@ -230,10 +255,6 @@ class Windows(Steps):
     def arguments(self) -> dict[str, Any]:
         offsets = {path: each.tolist() for path, each in self._offsets.items()}
         return {"offsets": offsets, **super().arguments()}
-
-    def columns_read(self, number: int, run: Run) -> Iterable[lazy.Column]:
-        [episode] = self._episodes([number], run)
-        return episode.keep(list(self._offsets))._columns
 
     def _by_column(self, episode: Episode) -> dict[str, Positions]:
         """A column's own offsets count for more than those of its group."""

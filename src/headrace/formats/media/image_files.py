@@ -1,47 +1,95 @@
-"""`decode_image`, as users call it."""
+"""`decode_image` and `image_size`, as users call them."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from headrace.formats.media import images
+from headrace.formats.media.orientation import AS_STORED, orientation_of
+from headrace.formats.media.scaling.geometry import Fit, Method, checked_box, checked_scaling
+from headrace.formats.media.scaling.resampling import resample
 from headrace.support.arguments import type_name
 
 
 def decode_image(
-    data: bytes, *, channels: int | None = None, dtype: npt.DTypeLike = np.uint8
+    data: bytes,
+    *,
+    channels: int | None = None,
+    dtype: npt.DTypeLike = np.uint8,
+    box: Sequence[int] | None = None,
+    size: Sequence[int] | None = None,
+    fit: Fit = "stretch",
+    method: Method = "bilinear",
+    upright: bool = False,
 ) -> npt.NDArray[Any]:
     """An image file's bytes as an array of shape (height, width, channels), or a `DataError`.
 
     JPEG, PNG, WebP, GIF, BMP, TIFF, PPM, JPEG 2000 and AVIF are told by content, up to 80 million
-    pixels. A rotation that EXIF asks for is not applied.
+    pixels.
 
     Args:
         data: The bytes of the file.
         channels: 1 to 4, to convert to; 3 makes grey and transparent images fit in one batch with
             the rest. By default those of the file.
         dtype: `uint8`, which refuses deeper files; `uint16`; or `float32`, for a float TIFF.
+        box: The (top, left, height, width) of the part to use. It is quicker than a crop after.
+        size: The (height, width) to scale to. `fit` and `method` are as in `resize`.
+        upright: Whether to turn the image as its EXIF data asks. `box` and `size` then refer to
+            the upright image.
 
     >>> grey = b"P5 2 1 255 " + bytes([0, 200])  # a file of two pixels
     >>> hr.decode_image(grey, channels=3).tolist()
     [[[0, 0, 0], [200, 200, 200]]]
+    >>> hr.decode_image(grey, size=(1, 1)).tolist()
+    [[[100]]]
     """
+    data = file_bytes(data, "decode_image expected the bytes of one image file")
+    if size is None and (fit != "stretch" or method != "bilinear"):
+        raise ValueError("decode_image got fit or method, but no size. Pass size=(height, width).")
+    turn = orientation_of(data) if upright else AS_STORED
+    if box is None and size is None and turn is AS_STORED:
+        return images.decode_image(data, channels=channels, dtype=dtype)
+    whole = turn.turned(images.size_of(data))
+    used = checked_box(box, whole)
+    scaling = checked_scaling(used[2:] if size is None else size, fit, method)
+    used, filled = scaling.boxes(used)
+    pixels = images.decode_box(data, turn.stored_box(used, whole), channels, dtype)
+    if turn is AS_STORED and pixels.shape[:2] == filled[2:] == scaling.size:
+        return pixels if pixels.base is None else pixels.copy()  # a view would keep all the image
+    blank = np.empty if filled[2:] == scaling.size else np.zeros
+    result = blank((*scaling.size, pixels.shape[2]), pixels.dtype)
+    resample(pixels, turn.as_stored(filled.of(result)), method)
+    return result
+
+
+def image_size(data: bytes, *, upright: bool = False) -> tuple[int, int]:
+    """An image file's (height, width), from its header alone. `upright` is as in `decode_image`.
+
+    >>> hr.image_size(b"P5 2 1 255 " + bytes([0, 200]))
+    (1, 2)
+    """
+    data = file_bytes(data, "image_size expected the bytes of one image file")
+    size = images.size_of(data)
+    return orientation_of(data).turned(size) if upright else size
+
+
+def file_bytes(data: object, expected: str) -> bytes:
     if isinstance(data, bytearray | memoryview):
-        data = bytes(data)
+        return bytes(data)
     if not isinstance(data, bytes):
-        raise TypeError(
-            f"decode_image expected the bytes of one image file, but got {type_name(data)}. "
-            f"{_advice(data)}"
-        )
-    return images.decode_image(data, channels=channels, dtype=dtype)
+        raise TypeError(f"{expected}, but got {type_name(data)}. {_advice(data)}")
+    return data
 
 
 def _advice(given: object) -> str:
     if isinstance(given, dict):
         return 'Pick its field, as in map(lambda sample: hr.decode_image(sample["jpg"])).'
+    if isinstance(given, np.ndarray) and given.ndim >= 3:
+        return "Pixels need no decoding. Their size is shape[-3:-1], and hr.resize scales them."
     if isinstance(given, np.ndarray | list):
         return "Decode each element before batch, and take the one value of a feature with [0]."
     return "For a path, pass Path(path).read_bytes()."

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import simplejpeg
 
-from headrace.formats.media.images import JPEG, MAX_PIXELS, PNG
+from headrace.formats.media.images import JPEG, PNG
+from headrace.formats.media.scaling.geometry import MAX_PIXELS
 
 _CHANNELS_BY_COLOUR_TYPE = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}
 

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import io
 import struct
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,11 +21,10 @@ from headrace.data.keys import Array
 from headrace.formats import _jpeg
 from headrace.formats.media.deep_images import bits_of, deep_pixels, with_channels
 from headrace.formats.media.odd_jpegs import Tidied, tidied
+from headrace.formats.media.scaling.geometry import MAX_PIXELS, Box, Size
 from headrace.storage.signatures import HEAD_BYTES, likely_format
+from headrace.support._native import DECODING_IMAGES
 from headrace.support.errors import DataError
-
-MAX_PIXELS = 80_000_000
-"""A few bytes can claim any size. This is below the size at which Pillow starts to warn."""
 
 JPEG = b"\xff\xd8\xff"
 PNG = b"\x89PNG\r\n\x1a\n"
@@ -53,46 +53,82 @@ def decode_image(
             `float32`, for a float TIFF or an RGBA PNG whose four bytes a pixel are one float.
         out: An array of that dtype to decode into. The image has to have its shape.
     """
+    if out is not None:
+        if out.dtype != dtype or out.ndim != 3:
+            raise ValueError(
+                f"Expected out to be {np.dtype(dtype)} with 3 axes, but got {out.dtype} with "
+                f"{out.ndim}."
+            )
+        channels = channels or out.shape[2]
+    kind = checked_dtype(dtype, channels)
+    with DECODING_IMAGES:
+        if data[:3] == JPEG and kind == _UINT8 and channels != 2:
+            image = _decode_common_jpeg(data, channels, out)
+            return _decode_jpeg(data, channels, out) if image is None else image
+        if data[:3] == JPEG:
+            _decode_jpeg(data, None, None)  # Pillow would pass over damage
+        return _into(out, _decode_other(data, channels, kind))
+
+
+def checked_dtype(dtype: npt.DTypeLike, channels: int | None) -> np.dtype[Any]:
     kind = np.dtype(dtype)
     if kind not in (_UINT8, _UINT16, _FLOAT32):
         raise ValueError(f"Expected uint8, uint16 or float32 as an image's dtype, but got {kind}.")
-    if out is not None:
-        if out.dtype != kind or out.ndim != 3:
-            raise ValueError(
-                f"Expected out to be {kind} with 3 axes, but got {out.dtype} with {out.ndim}."
-            )
-        channels = channels or out.shape[2]
     if channels is not None and channels not in (_MODES if kind != _FLOAT32 else (1,)):
         raise ValueError(f"A {kind} image cannot have {channels} channels.")
-    if data[:3] == JPEG and kind == _UINT8 and channels != 2:
-        image = _decode_common_jpeg(data, channels, out)
-        return _decode_jpeg(data, channels, out) if image is None else image
-    if data[:3] == JPEG:
-        _decode_jpeg(data, None, None)  # Pillow would pass over damage
-    return _into(out, _decode_other(data, channels, kind))
+    return kind
+
+
+def decode_box(data: bytes, box: Box, channels: int | None, dtype: npt.DTypeLike) -> Array:
+    """As `decode_image`, for a part of the image. It may give a view of the whole."""
+    shape = _jpeg.shape_of(data)
+    if shape and channels in (None, shape[2]) and checked_dtype(dtype, channels) == _UINT8:
+        part = np.empty((box.height, box.width, shape[2]), np.uint8)
+        with DECODING_IMAGES:
+            if _jpeg.decode_box(data, box.top, box.left, part):
+                return part
+    return box.of(decode_image(data, channels=channels, dtype=dtype))
 
 
 def decode_into(data: bytes, out: Array) -> None:
     """As `decode_image`, for one of many images of a known shape. `out` is contiguous."""
-    if _jpeg.decode_into(data, out):
-        return
-    colorspace = _COLORSPACES.get(out.shape[2]) if out.dtype == _UINT8 else None
-    if colorspace and data[:3] == JPEG:
-        # This skips the header. An image that is larger than the buffer is refused all the same.
-        with contextlib.suppress(ValueError, KeyError):
-            if simplejpeg.decode_jpeg(data, colorspace, buffer=out).shape == out.shape:
-                return
-    decode_image(data, dtype=out.dtype, out=out)
+    with DECODING_IMAGES:
+        if _jpeg.decode_into(data, out):
+            return
+        colorspace = _COLORSPACES.get(out.shape[2]) if out.dtype == _UINT8 else None
+        if colorspace and data[:3] == JPEG:
+            # This skips the header. An image larger than the buffer is refused all the same.
+            with contextlib.suppress(ValueError, KeyError):
+                if simplejpeg.decode_jpeg(data, colorspace, buffer=out).shape == out.shape:
+                    return
+        decode_image(data, dtype=out.dtype, out=out)
 
 
 def decode_each(files: list[bytes | None], out: Array) -> None:
     """Each file into its row of `out`, with no Python in between. None repeats the row before."""
-    declined = set(_jpeg.decode_each(files, out))
+    with DECODING_IMAGES:
+        declined = set(_jpeg.decode_each(files, out))
     for number, data in enumerate(files):
         if data is None:
             out[number] = out[number - 1]
         elif number in declined:
             decode_into(data, out[number])
+
+
+def header_of(data: bytes) -> tuple[np.dtype[Any], tuple[int, int, int]]:
+    """The least dtype that holds the image, and its shape, or a `DataError`."""
+    if shape := _jpeg.shape_of(data):
+        _check_size(*shape[:2])
+        return _UINT8, shape
+    with _as_data_errors(data):
+        image = _opened_within_limit(data)
+        is_deep = bits_of(image, data) > 8 and image.format != "AVIF"
+    dtype = _FLOAT32 if image.mode == "F" else _UINT16 if is_deep else _UINT8
+    return dtype, (image.height, image.width, _own_channels(image))
+
+
+def size_of(data: bytes) -> Size:
+    return header_of(data)[1][:2]
 
 
 def _decode_common_jpeg(data: bytes, channels: int | None, out: Array | None) -> Array | None:
@@ -153,12 +189,8 @@ def _into(out: Array | None, image: Array) -> Array:
 
 def _decode_other(data: bytes, channels: int | None, dtype: np.dtype[Any]) -> Array:
     is_png = data.startswith(PNG) and len(data) > 25
-    if is_png:
-        width, height = struct.unpack_from(">II", data, 16)
-        _check_size(height, width)
-    try:
-        image = _open(data)
-        _check_size(image.height, image.width)
+    with _as_data_errors(data):
+        image = _opened_within_limit(data)
         if image.format == "JPEG2000" and data.rfind(_JPEG_2000_END) <= data.rfind(_JPEG_2000_TILE):
             raise EOFError("it is cut short")  # OpenJPEG leaves the tiles that it lacks blank
         if dtype == _FLOAT32:
@@ -170,7 +202,7 @@ def _decode_other(data: bytes, channels: int | None, dtype: np.dtype[Any]) -> Ar
                 f"The image has {max(bits, 32)} bits a value, which {dtype} would cut. {fix}."
             )
         if bits > 8 and dtype == _UINT16:
-            return with_channels(deep_pixels(data, _open), channels)
+            return with_channels(deep_pixels(data, open_image), channels)
         if bits > 8 and image.format != "AVIF":  # whose encoders make 10 bits of ordinary photos
             raise DataError(
                 f"The image has {bits} bits a value, which uint8 would cut. Use uint16."
@@ -179,6 +211,15 @@ def _decode_other(data: bytes, channels: int | None, dtype: np.dtype[Any]) -> Ar
         if image.mode == "P" and "transparency" in image.info:
             image = image.convert("RGBA")
         pixels = np.asarray(image if image.mode == mode else image.convert(mode))
+    pixels = pixels.reshape(image.height, image.width, len(mode))
+    return pixels if dtype == _UINT8 else pixels.astype(np.uint16) * np.uint16(257)
+
+
+@contextlib.contextmanager
+def _as_data_errors(data: bytes) -> Iterator[None]:
+    """For whatever Pillow raises about a file."""
+    try:
+        yield
     except UnidentifiedImageError:
         looks = likely_format(data[:HEAD_BYTES])
         raise DataError(
@@ -196,11 +237,19 @@ def _decode_other(data: bytes, channels: int | None, dtype: np.dtype[Any]) -> Ar
         Image.DecompressionBombError,
     ) as error:
         raise DataError(f"The image cannot be decoded: {error}.") from None
-    pixels = pixels.reshape(image.height, image.width, len(mode))
-    return pixels if dtype == _UINT8 else pixels.astype(np.uint16) * np.uint16(257)
 
 
-def _open(data: bytes) -> Any:
+def _opened_within_limit(data: bytes) -> Any:
+    if data.startswith(PNG) and len(data) > 25:  # before Pillow can warn of its size
+        width, height = struct.unpack_from(">II", data, 16)
+        _check_size(height, width)
+    image = open_image(data)
+    _check_size(image.height, image.width)
+    return image
+
+
+def open_image(data: bytes) -> Any:
+    """Pillow's image, of which only the header has been read."""
     return Image.open(io.BytesIO(data), formats=_formats() if data[:8] != PNG else ["PNG"])
 
 
@@ -213,7 +262,7 @@ def _formats() -> list[str]:
 
 def _own_channels(image: Any) -> int:
     has_alpha = "A" in image.getbands() or (image.mode == "P" and "transparency" in image.info)
-    return (1 if image.mode in ("1", "L", "LA") else 3) + has_alpha
+    return (1 if image.mode[0] in "1LIF" and image.mode != "LAB" else 3) + has_alpha
 
 
 def _floats(image: Any, is_plain_png: bool) -> Array:

@@ -10,10 +10,16 @@ from headrace.data.keys import Array
 from headrace.formats import _jpeg
 from headrace.formats.media.image_headers import image_header
 from headrace.formats.media.images import JPEG, decode_image
+from headrace.support._native import DECODING_IMAGES
 
 
 def decode_as_opencv(data: bytes, out: Array) -> None:
     """Gives back the array that OpenCV was given."""
+    with DECODING_IMAGES:
+        _decode(data, out)
+
+
+def _decode(data: bytes, out: Array) -> None:
     if _jpeg.decode_into(data, out, True):
         return
     has_colour = out.shape[2] >= 3

@@ -21,6 +21,7 @@ from headrace.formats.media.depth import Quantiser, bits_of
 from headrace.formats.media.frame_times import FrameTimes
 from headrace.formats.media.video_decoder import EXACT_SECONDS, VideoDecoder, library
 from headrace.storage import FileRef, FileSpan, Stamp, advice
+from headrace.support._native import DECODING_VIDEO
 from headrace.support.bounded_cache import ENTRY_BYTES, BoundedCache
 from headrace.support.errors import DataError
 
@@ -71,8 +72,8 @@ def read_frames(
     except DataError as error:
         raise FrameError(str(error), number) from None
     try:
-        with _pool.borrowed(file, times[number]) as decoder:
-            shift = 0.0 if abs(decoder.start - earliest) <= EXACT_SECONDS else decoder.start
+        with _pool.borrowed(file, times[number]) as decoder, DECODING_VIDEO:
+            shift = _shift(decoder, earliest)
             previous = None
             for number in order:
                 if previous is not None and times[previous] == times[number]:
@@ -89,6 +90,17 @@ def read_frames(
             f"{advice(path, 'MP4')}",
             number,
         ) from error
+
+
+def _shift(decoder: VideoDecoder, earliest: float) -> float:
+    return 0.0 if abs(decoder.start - earliest) <= EXACT_SECONDS else decoder.start
+
+
+def key_frames_of(path: FileRef, times: list[float], earliest: float) -> list[int]:
+    """For each time, as in `read_frames`, a number for the key frame that it is decoded from."""
+    with _looked_at((path, path.stamp())) as decoder:
+        shift = _shift(decoder, earliest)
+        return decoder.key_frames_of([time + shift for time in times])
 
 
 def frame_times(path: FileRef) -> FrameTimes:

@@ -108,6 +108,16 @@ class VideoDecoder:
             after = entries.search_timestamp(int((self.start + stop) * ticks), backward=False)
         return entries[max(first, 0)].pos, size if after < 0 else entries[after].pos
 
+    def key_frames_of(self, times: list[float]) -> list[int]:
+        """Their places in the file's index. Where PyAV shows no index, all are the same."""
+        entries: Any = getattr(self._stream, "index_entries", ())
+        if not len(entries):
+            return [0] * len(times)
+        ticks = 1 / float(self._stream.time_base)
+        # The index has the times of decoding, which with B-frames come before those of showing.
+        origin = entries[0].timestamp + (EXACT_SECONDS - self.start) * ticks
+        return [entries.search_timestamp(math.floor(origin + time * ticks)) for time in times]
+
     def is_near(self, time: float) -> bool:
         """Whether going on is cheaper than a seek, which lands half a key interval early."""
         first, last = (

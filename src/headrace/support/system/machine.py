@@ -81,15 +81,25 @@ def core_limit(root: str) -> tuple[int, str]:
     return math.ceil(cores), file
 
 
+def machine_cores() -> int:
+    """All that this process may run on, whatever other ranks there are."""
+    cores = core_limit(ROOT)[0]
+    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+
+
 def usable_cores() -> int:
     # An affinity narrower than the rank's share is the launcher's way of giving it that share.
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
-    return max(1, math.ceil(min(allowed, core_limit(ROOT)[0] / local_ranks())))
+    return max(1, math.ceil(min(machine_cores(), core_limit(ROOT)[0] / local_ranks())))
 
 
 def default_memory() -> int:
     """Half of the available memory, divided among the ranks on this machine."""
     return max(1, MemoryLimits(ROOT).available() // 2 // local_ranks())
+
+
+def total_memory() -> int:
+    """All that the machine or the container has."""
+    return MemoryLimits(ROOT).total()
 
 
 class MemoryLimits:
@@ -111,6 +121,10 @@ class MemoryLimits:
         """The one that states the lowest limit. Of equal ones, the outermost has the most users."""
         lowest = min(reversed(self._groups), key=lambda group: group[0], default=None)
         return self._meminfo if lowest is None else lowest[1]
+
+    def total(self) -> int:
+        physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return min([physical, *(group[0] for group in self._groups)])
 
     def available(self) -> int:
         available = _field(self._meminfo, "MemAvailable:") * 1024

@@ -1,0 +1,127 @@
+"""The columns of `Episode.resize`, which scale each frame when it is read."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import numpy as np
+
+from headrace.data.keys import Array, Positions
+from headrace.episodes import columns as lazy
+from headrace.episodes.columns import Column, LazyColumn, StepLayout
+from headrace.episodes.constant import Constant
+from headrace.formats.media.scaling.geometry import Method, Scaling
+from headrace.formats.media.scaling.resampling import BLENDABLE
+from headrace.formats.media.scaling.resize import (
+    MOST_COLOURS,
+    check_images,
+    has_channels_first,
+    scale_into,
+)
+from headrace.storage import FileSpan
+from headrace.support.tags import tagged
+
+# Full-size frames are large, so a long read decodes only so many before it scales them.
+_FRAMES_AT_ONCE = 4
+
+# A mean of two distances or of two labels would be neither.
+_NEVER_BLENDED = re.compile(r"depth|segmentation|(?<![a-z])(seg|segm|masks?)(?![a-z])", re.I)
+
+
+@tagged("episodes.pixels.Scaled")
+class Scaled(LazyColumn):
+    __slots__ = ("_base", "_layout", "_scaling")
+
+    is_media = True
+
+    def __init__(self, base: Column, scaling: Scaling) -> None:
+        self._base: Column = lazy.frozen(base)
+        self._scaling = scaling
+        dtype, shape = lazy.layout_of(base)
+        scaled = scaling.size if len(shape) == 2 else (*shape[:-3], *scaling.size, shape[-1])
+        self._layout = StepLayout(dtype.newbyteorder("="), scaled)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Scaled, (self._base, self._scaling)
+
+    def __len__(self) -> int:
+        return len(self._base)
+
+    @property
+    def layout(self) -> StepLayout:
+        return self._layout
+
+    @property
+    def nbytes(self) -> int:
+        return self._base.nbytes
+
+    def spans(self) -> list[FileSpan]:
+        return lazy.spans_of(self._base)
+
+    def groups(self) -> Positions | None:
+        return lazy.groups_of(self._base)
+
+    def take(self, steps: Positions) -> Array:
+        layout: Any = self._layout
+        if None in layout.shape:
+            return lazy.stack_steps([self._of_any_shape(step) for step in steps.tolist()])
+        out = np.empty((len(steps), *layout.shape), layout.dtype)
+        self.take_into(steps, out)
+        return out
+
+    def _of_any_shape(self, step: int) -> Array:
+        """The number of channels, or of images in a step, is known only once it is decoded."""
+        frame = lazy.one(self._base, step)
+        shape = *frame.shape[:-3], *self._scaling.size, frame.shape[-1]
+        self._scale(frame, out := np.empty(shape, self._layout.dtype))
+        return out
+
+    def take_into(self, steps: Positions, out: Array) -> None:
+        places: dict[int, list[int]] = {}
+        for place, step in enumerate(steps.tolist()):
+            places.setdefault(step, []).append(place)
+        in_order = sorted(places)
+        for start in range(0, len(in_order), _FRAMES_AT_ONCE):
+            some = in_order[start : start + _FRAMES_AT_ONCE]
+            for step, frame in zip(some, lazy.take(self._base, np.array(some)), strict=True):
+                first, *repeats = places[step]
+                self._scale(frame, out[first])
+                if repeats:
+                    out[repeats] = out[first]
+
+    def _scale(self, frame: Array, out: Array) -> None:
+        if frame.ndim == 2:
+            frame, out = frame[..., None], out[..., None]
+        scale_into(frame.astype(out.dtype, copy=False), out, self._scaling)
+
+
+def has_images(path: str, column: Column) -> bool:
+    """Whether `resize` takes it unasked. An array in memory may be a grid of symbols, or any."""
+    shape = lazy.layout_of(column).shape
+    if not (lazy.is_media(column) or isinstance(column, Constant)):
+        return False
+    if len(shape) < 3:  # which may as well be sound or a cloud of points
+        return len(shape) == 2 and lazy.is_media(column) and bool(_NEVER_BLENDED.search(path))
+    return (shape[-1] or 0) <= MOST_COLOURS or has_channels_first(shape)
+
+
+def method_for(path: str, column: Column) -> Method:
+    dtype, shape = lazy.layout_of(column)
+    is_depth = dtype != np.uint8 and (len(shape) == 2 or shape[-1:] == (1,))
+    can_blend = dtype.newbyteorder("=") in BLENDABLE or dtype.kind == "f"
+    return "nearest" if is_depth or not can_blend or _NEVER_BLENDED.search(path) else "bilinear"
+
+
+def scaled(path: str, column: Column, scaling: Scaling) -> Column:
+    dtype, shape = lazy.layout_of(column)
+    expected = f"resize expected {path!r} to hold images"
+    with_channels = (*shape, 1) if len(shape) == 2 else shape
+    check_images(dtype.newbyteorder("="), with_channels, scaling.method, expected)
+    result = Scaled(column, scaling)
+    if not isinstance(column, Constant):
+        return result
+    layout: Any = result.layout
+    is_blank = not column.values.any()
+    values = np.zeros((), layout.dtype) if is_blank else result.take(np.zeros(1, np.int64))
+    return Constant(values, (len(column), *layout.shape))
