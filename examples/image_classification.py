@@ -12,13 +12,12 @@ from image_shards import write_shards
 
 import headrace as hr
 
-CROP, BATCH_SIZE, EPOCHS = 56, 64, 3
+SIZE, BATCH_SIZE, EPOCHS = (56, 56), 64, 3
 
 
 def augment(sample, rng):
-    image = hr.decode_image(sample["jpg"], channels=3)
-    top, left = (rng.integers(size - CROP + 1) for size in image.shape[:2])
-    image = image[top : top + CROP, left : left + CROP]
+    box = hr.random_box(hr.image_size(sample["jpg"]), rng, area=(0.5, 1))
+    image = hr.decode_image(sample["jpg"], channels=3, box=box, size=SIZE)
     return {"image": image[:, ::-1] if rng.random() < 0.5 else image, "label": sample["cls"]}
 
 

@@ -46,6 +46,7 @@ def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path):
         ("language_model.py", "The batches are the same."),
         ("time_series.py", "from the cache"),
         ("image_classification.py", "Epoch 2: 1000 images"),
+        ("imagenet.py", "val: 50 images"),
         ("robot_nested.py", "Decoded 364 steps"),
         ("robot_octo.py", "goal_image    uint8[64, 57, 57, 3]"),
         ("robot_stitching.py", "3 contexts give 364 chunks"),
@@ -70,6 +71,17 @@ def test_a_robot_example_runs_on_a_given_directory(example, says):
     done = subprocess.run([sys.executable, script, directory], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, ""), done.stderr
     assert says in done.stdout
+
+
+@needs_samples
+@pytest.mark.long
+def test_the_vla_example_mixes_two_real_robots_and_resumes():
+    folders = SAMPLES / "tfds/octo/bridge_dataset", SAMPLES / "lerobot/v21_g1"
+    command = [sys.executable, ROOT / "examples/robot_vla.py", *folders, "29"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    assert "'camera': (32, 2, 224, 224, 3)" in done.stdout
+    assert done.stdout.endswith("Action widths: [7, 26]\nResumed exactly: True\n")
 
 
 def test_importing_loads_nothing_heavy(tmp_path):
