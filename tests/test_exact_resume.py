@@ -81,6 +81,32 @@ def test_what_was_skipped_stays_skipped_after_a_named_mix(holder, tmp_path):
         assert_same(rest_of(dataset, states[taken]), elements[taken:])
 
 
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_skip_among_the_first_elements_of_a_named_mix_is_kept(holder, tmp_path):
+    """The holder then resumes from its input's very start, which has no state."""
+    mixed = hr.mix({"a": hr.range(100), "b": hr.range(100, 200)})
+    [first], healed = mixed.take(1), tmp_path / "healed"
+    flawed = mixed.map(lambda i: i // (i != first or healed.exists()))
+    dataset = HOLDERS[holder](flawed.skip_errors(1)).take(12)
+    with dataset.prefetch(workers=0) as loader:
+        states, elements = states_and_elements(loader)
+    healed.touch()
+    for taken in range(1, len(elements)):
+        assert_same(rest_of(dataset, states[taken]), elements[taken:])
+
+
+@pytest.mark.parametrize("group", ["batch", "bucket"])
+def test_a_batch_that_fails_only_when_unbatch_reads_it_again_is_refused(group, tmp_path):
+    broken = tmp_path / "broken"
+    rows = hr.range(12).map(lambda i: i // (i != 2 or not broken.exists()))
+    batches = rows.batch(4) if group == "batch" else rows.bucket(lambda i: i % 2, [1], [3, 3])
+    dataset = batches.unbatch().skip_errors(9)
+    _, state = state_after(dataset, 2)
+    broken.touch()
+    with pytest.raises(hr.StateError, match="unbatch"):
+        rest_of(dataset, state)
+
+
 def test_errors_that_are_skipped_after_a_shuffle_may_heal_too(tmp_path):
     dataset = flaky(tmp_path / "healed").shuffle(buffer=10).skip_errors(99)
     before, state = state_after(dataset, 20)

@@ -35,7 +35,7 @@ from headrace.graph.state.records import (
     by_column,
     input_of,
 )
-from headrace.graph.state.rereading import replaying
+from headrace.graph.state.rereading import Removed, check_held, replaying
 from headrace.graph.traits import Role, Traits
 from headrace.operators.calls.calling import call_rows
 from headrace.operators.calls.seeding import Seeded, refuse_idle_seed
@@ -262,6 +262,9 @@ class UnbatchState(NamedTuple):
     rows_given: int = 0
     """Of the current batch."""
 
+    digest: int | None = None
+    """Tells that batch from another, and from a failure. A state of version 1 has none."""
+
 
 @tagged("operators.batching.Unbatch", STAGE)
 class Unbatch(Stateful, ElementWise):
@@ -277,13 +280,15 @@ class Unbatch(Stateful, ElementWise):
         return self.input_position(position)
 
     def read_split(self, split: Any, run: Run, cursor: Cursor = START) -> Iterator[Block]:
-        position, before = input_of(cursor.state), as_record(UnbatchState, cursor.state).rows_given
+        position, saved = input_of(cursor.state), as_record(UnbatchState, cursor.state)
+        before, expected = saved.rows_given, saved.digest if saved.rows_given else None
         blocks, source = open_input(self.parent, split, run.wanting(1), cursor, position)
-        marks = Marks(cursor.count, (source.count, cursor.count - before))
+        marks = Marks(cursor.count, (source.count, cursor.count - before, expected or 0))
 
         def states(counts: Positions) -> States:
-            numbers, starts = marks.numbers(counts)
-            return by_column(UnbatchState, **source.as_input(numbers), rows_given=counts - starts)
+            numbers, starts, digests = marks.numbers(counts)
+            own = {"rows_given": counts - starts, "digest": digests}
+            return by_column(UnbatchState, **source.as_input(numbers), **own)
 
         def rows() -> Iterator[Block]:
             given, number = cursor.count - before, source.count
@@ -292,8 +297,14 @@ class Unbatch(Stateful, ElementWise):
                 parts = self._blocks_of(block.opened())[::-1]
                 while parts:
                     if length := len(parts[-1]):
+                        if (
+                            expected
+                            and given == cursor.count - before
+                            and not _is_removed(parts[-1])
+                        ):
+                            check_held(self.name, expected, _digest(parts[-1]))
                         if cursor.tracked and given >= cursor.count:
-                            marks.note(given + 1, (number, given))
+                            marks.note(given + 1, (number, given, _digest(parts[-1])))
                         given += length
                         yield parts.pop()
                     else:
@@ -320,6 +331,15 @@ class Unbatch(Stateful, ElementWise):
             return Failure.at(self.name, key, error)
         keys = extend(key, counted_keys(0, count))
         return Columns(structure, list(map(as_column, leaves)), keys)
+
+
+def _digest(rows: Block) -> int:
+    """It is never 0, which stands for none."""
+    return (rows.keys.item(0) % 2**30 + 1) * 2 + isinstance(rows, Failure)
+
+
+def _is_removed(rows: Block) -> bool:
+    return isinstance(rows, Failure) and rows.kind is Removed
 
 
 def _batch_length(leaves: list[Any], structure: trees.Structure) -> int:

@@ -40,15 +40,15 @@ def label(stage: int, epoch: int) -> str:
     return f"skips {stage} {epoch}"
 
 
+def is_label(value: object) -> bool:
+    return type(value) is str and value.startswith("skips ")
+
+
 _LABELLED_COUNT = re.compile(r'(\d+),"skips (\d+) (\d+)"')
 
 
 def still_ahead(skips: Iterable[Skip], state: str) -> list[Skip]:
-    """Those that a resume from `state`, as JSON, may come to.
-
-    A stage's label stands there twice if a later stage has saved a high-water mark. The resume
-    starts from the earlier of the two.
-    """
+    """Those that a resume from `state`, as JSON, may come to."""
     found = [
         (int(stage), int(epoch), int(at)) for at, stage, epoch in _LABELLED_COUNT.findall(state)
     ]

@@ -30,6 +30,7 @@ from headrace.graph.state.rereading import Removed, check_held, trimmed
 from headrace.graph.traits import Role, Traits
 from headrace.operators.calls.calling import call_rows
 from headrace.operators.calls.seeding import Seeded
+from headrace.operators.shuffling.high_water import without_labels
 from headrace.support import _native
 from headrace.support.arguments import stage_name, type_name, whole_number
 from headrace.support.tags import STAGE, tagged
@@ -218,7 +219,7 @@ class _Buckets:
             state = self._source.state_at(read)
             oldest = min(self._oldest.values(), key=operator.itemgetter(0), default=(read, state))
             firsts = tuple([held[0][0] if held else read for held in self._held])
-            ahead = state if self._stage._notes_high_water else None
+            ahead = without_labels(state) if self._stage._notes_high_water else None
             digest = trimmed(self._squares)
             self._marks.note(self._given, BucketState(*oldest, read, ahead, firsts, digest))
 

@@ -16,13 +16,26 @@ from headrace.data.blocks import Block
 from headrace.data.keys import Positions
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
+from headrace.graph.context.skips import is_label
 from headrace.graph.interfaces import named_mix
 from headrace.graph.node import Node, Stage
+from headrace.graph.state.columns import Runs
 from headrace.graph.state.cursor import START, Cursor
 from headrace.graph.state.logs import StateLog
 from headrace.graph.state.records import State, States, StreamPosition, as_record, by_column
 from headrace.operators.shuffling.buffer import BufferShuffle
 from headrace.support.tags import STAGE, tagged
+
+
+def without_labels(states: States) -> States:
+    """The labels of `skip_errors` say where a resume starts. None starts this far ahead."""
+    if isinstance(states, tuple):
+        return tuple(map(without_labels, states))
+    if isinstance(states, Runs):
+        return Runs(states.ends, list(map(without_labels, states.parts)))
+    if isinstance(states, np.ndarray) and states.dtype.hasobject:
+        return np.fromiter(map(without_labels, states), object, len(states))
+    return "" if is_label(states) else states
 
 
 class Tap(Stage):
@@ -37,7 +50,7 @@ class Tap(Stage):
         source = cursor.upstream(cursor.count, cursor.state)
         behind, self.ahead = (
             StateLog(cursor.count, cursor.state),
-            StateLog(cursor.count, cursor.state),
+            StateLog(cursor.count, without_labels(cursor.state)),
         )
         self.count = cursor.count
         cursor.track(behind.states)
@@ -46,7 +59,7 @@ class Tap(Stage):
             for block in blocks:
                 states = source.states_after(self.count, len(block))
                 behind.add(len(block), states)
-                self.ahead.add(len(block), states)
+                self.ahead.add(len(block), without_labels(states))
                 self.count += len(block)
                 yield block
         finally:
