@@ -364,7 +364,35 @@ CASES = {
     "cache of a cache": lambda: hr.range(9).filter(bool).cache().shuffle().epoch(1).cache(),
 }
 
+
+def filmed(number):
+    files = [b"P5 4 2 255 " + bytes(range(t, 240, 30)) for t in range(number, 2 * number + 1)]
+    episode = hr.Episode({"camera": hr.frames(files)}).replace({"task": f"task {number}"})
+    return episode.resize((3, 3), fit="pad")
+
+
+def cropped(sample, rng):
+    values, _ = sample
+    return values["task"], hr.resize(values["camera"], (2, 2), box=hr.random_box((3, 3), rng))
+
+
+def video_pool(folder):
+    from episodes import lerobot_files
+
+    if not (folder / "robot").exists():
+        lerobot_files.write_dataset(folder / "robot", "v3.0", [5, 14, 1])
+    episodes = hr.lerobot(folder / "robot").map(lambda episode: episode.resize((4, 6)))
+    return hr.steps(episodes, {lerobot_files.CAMERA: [-1, 0]}).shuffle(buffer=3)
+
+
 FILE_CASES = {
+    "scaled frames": lambda folder: hr.steps(
+        hr.range(5).map(filmed), {"camera": [-1, 0], "task": 0}
+    ).random_map(cropped),
+    "scaled frames on disk": lambda folder: (
+        hr.steps(hr.range(5).map(filmed).cache(folder / "c"), {"camera": [0, 1]}).shuffle().batch(2)
+    ),
+    "pool of video": video_pool,
     **TABLE_CASES,
     **SHARD_CASES,
     "files": files_of,

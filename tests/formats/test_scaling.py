@@ -12,6 +12,7 @@ from support import assert_same
 
 import headrace as hr
 from headrace.formats import _jpeg
+from headrace.formats.media import image_files
 from headrace.formats.media.scaling import resampling
 
 
@@ -212,6 +213,24 @@ def test_scaling_while_decoding_equals_scaling_after(name, fit):
         assert scaled.flags.writeable and scaled.flags.c_contiguous
 
 
+@pytest.mark.usefixtures("each_filter")
+@pytest.mark.parametrize("code", [1, 6])
+def test_a_large_photograph_is_reduced_as_it_is_decoded_and_stays_close(code, monkeypatch):
+    exif = Image.Exif()
+    exif[0x0112] = code
+    data = encoded(photo(1603, 1805), exif=exif.tobytes())
+    whole = hr.decode_image(data, upright=True)
+    monkeypatch.setattr(image_files, "_LARGE_PIXELS", 2_000_000)
+    with pytest.raises(hr.DataError):
+        hr.decode_image(data[:-999], size=(50, 50))
+    monkeypatch.setattr(_jpeg, "decode_box", None)
+    for box in None, (3, 101, 1499, 1501):
+        for side in 60, 150, 300:
+            scaled = hr.decode_image(data, box=box, size=(side, side), fit="pad", upright=True)
+            expected = hr.resize(whole, (side, side), box=box, fit="pad")
+            assert abs(scaled.astype(int) - expected).mean() < 2
+
+
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
 @pytest.mark.parametrize("code", range(10))
 def test_upright_turns_as_a_viewer_does(format, code):
@@ -275,7 +294,7 @@ def test_the_work_releases_the_gil(work):
             if work == "box":
                 hr.decode_image(data, box=(1, 1, 9, 9))
             else:
-                resampling._filter.scaled(image, (9, 9))
+                resampling._filter.scaled(image, (9, 9), None)
         assert has_run
     finally:
         sys.setswitchinterval(interval)

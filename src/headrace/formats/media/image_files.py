@@ -10,9 +10,15 @@ import numpy.typing as npt
 
 from headrace.formats.media import images
 from headrace.formats.media.orientation import AS_STORED, orientation_of
-from headrace.formats.media.scaling.geometry import Fit, Method, checked_box, checked_scaling
+from headrace.formats.media.scaling.geometry import Box, Fit, Method, checked_box, checked_scaling
 from headrace.formats.media.scaling.resampling import resample
 from headrace.support.arguments import type_name
+
+# libjpeg-turbo can reduce a JPEG image as it decodes. That is slower than our own decoder, until
+# the full image is so large that the allocator has to ask the system for fresh pages each time.
+_LARGE_PIXELS = 10_000_000
+_REDUCTIONS = 8, 4, 2
+_LEFT_TO_THE_FILTER = 2  # With less, the blocks' plain averages would show as aliasing.
 
 
 def decode_image(
@@ -57,13 +63,29 @@ def decode_image(
     used = checked_box(box, whole)
     scaling = checked_scaling(used[2:] if size is None else size, fit, method)
     used, filled = scaling.boxes(used)
-    pixels = images.decode_box(data, turn.stored_box(used, whole), channels, dtype)
-    if turn is AS_STORED and pixels.shape[:2] == filled[2:] == scaling.size:
-        return pixels if pixels.base is None else pixels.copy()  # a view would keep all the image
+    stored, window = turn.stored_box(used, whole), None
+    factor = (
+        _reduction(used, filled) if method == "bilinear" and np.dtype(dtype) == np.uint8 else None
+    )
+    if factor and (reduced := images.decode_reduced(data, factor, channels)) is not None:
+        top, left, height, width = (side / factor for side in stored)
+        pixels, window = reduced, (top, left, height, width)
+    else:
+        pixels = images.decode_box(data, stored, channels, dtype)
+        if turn is AS_STORED and pixels.shape[:2] == filled[2:] == scaling.size:
+            return pixels if pixels.base is None else pixels.copy()  # A view keeps all the image.
     blank = np.empty if filled[2:] == scaling.size else np.zeros
     result = blank((*scaling.size, pixels.shape[2]), pixels.dtype)
-    resample(pixels, turn.as_stored(filled.of(result)), method)
+    resample(pixels, turn.as_stored(filled.of(result)), method, window)
     return result
+
+
+def _reduction(used: Box, filled: Box) -> int | None:
+    """By how much a large photograph may be reduced as it is decoded, if that is worth it."""
+    if used.height * used.width < _LARGE_PIXELS:
+        return None
+    shrinking = min(used.height / filled.height, used.width / filled.width)
+    return next((each for each in _REDUCTIONS if shrinking >= each * _LEFT_TO_THE_FILTER), None)
 
 
 def image_size(data: bytes, *, upright: bool = False) -> tuple[int, int]:

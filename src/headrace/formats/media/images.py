@@ -90,6 +90,22 @@ def decode_box(data: bytes, box: Box, channels: int | None, dtype: npt.DTypeLike
     return box.of(decode_image(data, channels=channels, dtype=dtype))
 
 
+def decode_reduced(data: bytes, factor: int, channels: int | None) -> Array | None:
+    """A JPEG file at a half, a quarter or an eighth of its size, rounded up. That spares most of
+    the arithmetic. It gives None for any other file, and for one that is odd or damaged."""
+    if data[:3] != JPEG or channels == 2:
+        return None
+    _, (height, width, own_channels) = header_of(data)
+    size = -(-height // factor), -(-width // factor)
+    with contextlib.suppress(ValueError, KeyError), DECODING_IMAGES:
+        colorspace = _COLORSPACES[channels or own_channels]
+        image: Array = simplejpeg.decode_jpeg(
+            data, colorspace, min_height=size[0], min_width=size[1]
+        )
+        return image if image.shape[:2] == size else None
+    return None
+
+
 def decode_into(data: bytes, out: Array) -> None:
     """As `decode_image`, for one of many images of a known shape. `out` is contiguous."""
     with DECODING_IMAGES:
