@@ -47,7 +47,9 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
+# Some peers go into .venv-peers, a folder each, where the tests do not see them.
 bench: .venv/installed-bench
+	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: .venv/installed-dev

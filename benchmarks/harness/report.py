@@ -38,6 +38,10 @@ def as_markdown(results: Results) -> str:
         f"### {workload.name}",
         workload.summary,
         _table(["Contender", workload.unit, "Spread"], figures + failures),
+        *(
+            f"{name} was not run, so no target counts it: {why}."
+            for name, why in results.absent.items()
+        ),
     ]
     if verdicts := [_verdict_row(v, workload.lower_is_better) for v in results.verdicts()]:
         parts.append(_table(_VERDICT_HEADER, verdicts))
@@ -61,6 +65,7 @@ def as_json(results: Results) -> dict[str, Any]:
         "unit": results.workload.unit,
         "figures": results.figures,
         "failures": results.failures,
+        "absent": results.absent,
         "verdicts": [asdict(verdict) for verdict in results.verdicts()],
         "passed": results.passed,
     }

@@ -1,7 +1,7 @@
 """A workload's figures, and how they stand against its targets."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
@@ -25,16 +25,19 @@ class Results:
     workload: Workload[Any]
     figures: dict[str, list[float]]
     failures: dict[str, str]
+    absent: dict[str, str]
+    """The reason for each contender that was left out because its peer is not installed."""
 
     @property
     def passed(self) -> bool:
         return not self.failures and all(v.must_reached is not False for v in self.verdicts())
 
     def verdicts(self) -> Iterator[Verdict]:
-        """Judges the targets whose contenders all have figures."""
+        """Judges the targets whose contenders all have figures, apart from absent rivals."""
         for target in self.workload.targets:
-            if self.figures.keys() >= {target.contender, *target.against}:
-                yield self._judge(target)
+            rivals = tuple(name for name in target.against if name not in self.absent)
+            if self.figures.keys() >= {target.contender, *(rivals or target.against)}:
+                yield self._judge(replace(target, against=rivals))
 
     def _judge(self, target: Target) -> Verdict:
         best = min if self.workload.lower_is_better else max

@@ -18,7 +18,10 @@ def run_workload(
     workload: Workload[Any], names: Sequence[str], rounds: int, seconds: float
 ) -> Results:
     """Measures the named contenders. One that fails is left out of the later rounds."""
-    trials: dict[str, list[dict[str, float]]] = {name: [] for name in names}
+    needs = {name: peer for name, peer in workload.needs.items() if name in names}
+    absent = {name: reason for name, peer in needs.items() if (reason := peer.why_absent())}
+    variables = {name: peer.variables() for name, peer in needs.items()}
+    trials: dict[str, list[dict[str, float]]] = {name: [] for name in names if name not in absent}
     failures: dict[str, str] = {}
     with _temporary_cache(), workload.prepare() as inputs:
         for number in range(1, rounds + 1):
@@ -27,7 +30,12 @@ def run_workload(
                 name: partial(workload.measure, workload.contenders[name], inputs, seconds)
                 for name in (list(trials) if number % 2 else reversed(trials))
             }
-            ended = run_round(measures, time_limit=60 + 5 * seconds, in_turns=workload.in_turns)
+            ended = run_round(
+                measures,
+                variables=variables,
+                time_limit=60 + 5 * seconds,
+                in_turns=workload.in_turns,
+            )
             for name, trial in ended:
                 if isinstance(trial, TrialFailed):
                     del trials[name]
@@ -39,7 +47,7 @@ def run_workload(
                 print(f"{workload.name} {number}/{rounds} {name}: {outcome}", file=sys.stderr)
     figures = {key: [each[key] for each in own] for own in trials.values() for key in own[0]}
     constants = {name: [value] * rounds for name, value in workload.constants.items()}
-    return Results(workload, figures | constants, failures)
+    return Results(workload, figures | constants, failures, absent)
 
 
 @contextmanager

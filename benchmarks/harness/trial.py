@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -35,7 +35,12 @@ class TrialFailed(Exception):
 class Trial:
     """Runs `measure()` in a process of its own, and leaves no process behind once closed."""
 
-    def __init__(self, measure: Callable[[], float | Figures], time_limit: float) -> None:
+    def __init__(
+        self,
+        measure: Callable[[], float | Figures],
+        time_limit: float,
+        variables: Mapping[str, str],
+    ) -> None:
         self._temporary = tempfile.TemporaryDirectory(prefix="headrace-trial-")
         self._folder = Path(self._temporary.name)
         (self._folder / "call").write_bytes(pickle.dumps(measure))
@@ -45,11 +50,11 @@ class Trial:
         self._suspended: list[psutil.Process] = []
         self._suspended_at = 0.0
         self._turns = itertools.count()
-        variables = {"TMPDIR": str(self._folder), CLOCK_VARIABLE: str(self._folder / "clock")}
+        own = {"TMPDIR": str(self._folder), CLOCK_VARIABLE: str(self._folder / "clock")}
         with (self._folder / "log").open("wb") as log:
             self._leader = subprocess.Popen(
                 [sys.executable, "-m", __name__, self._folder],
-                env=os.environ | variables,
+                env={**os.environ, **variables, **own},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -18,13 +18,17 @@ Outcome = Figures | TrialFailed
 
 
 def run_round(
-    measures: Mapping[str, Callable[[], float | Figures]], *, time_limit: float, in_turns: bool
+    measures: Mapping[str, Callable[[], float | Figures]],
+    *,
+    variables: Mapping[str, Mapping[str, str]],
+    time_limit: float,
+    in_turns: bool,
 ) -> Iterator[tuple[str, Outcome]]:
-    """Gives each contender's outcome as its trial ends."""
+    """Gives each contender's outcome as its trial ends. `variables` add to its environment."""
     waiting: deque[tuple[str, Trial]] = deque()
     with ExitStack() as stack:
         for name, measure in measures.items():
-            trial = Trial(measure, time_limit)
+            trial = Trial(measure, time_limit, variables.get(name, {}))
             stack.callback(trial.close)
             while (outcome := _run(trial, _LOOK_SECONDS)) is None:
                 if in_turns and trial.timing:

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from benchmarks.harness.installs import Install
+
 Contender = TypeVar("Contender")
 
 
@@ -50,6 +52,9 @@ class Workload(Generic[Contender]):
 
     `constants` are figures that follow from arithmetic; targets name them as they do contenders.
 
+    `needs` has the peer of each contender that is installed apart. Where that peer is absent, the
+    contender is left out, and the report says why.
+
     `in_turns` lets the contenders of a round take short turns while they are timed. Turn it off
     where time counts while a contender is suspended: a server's wait, a sleep, a set pace.
     """
@@ -62,5 +67,6 @@ class Workload(Generic[Contender]):
     targets: Sequence[Target]
     prepare: Callable[[], AbstractContextManager[Any]] = nullcontext
     constants: Mapping[str, float] = field(default_factory=dict)
+    needs: Mapping[str, Install] = field(default_factory=dict)
     lower_is_better: bool = False
     in_turns: bool = True
