@@ -18,6 +18,7 @@ from benchmarks.workloads import (
     nested,
     pack,
     parquet,
+    photos,
     remote,
     rows,
     series,
@@ -28,6 +29,7 @@ from benchmarks.workloads import (
     trainer,
     transport,
     verdicts,
+    video,
     windows,
 )
 
@@ -59,6 +61,10 @@ WORKLOADS: dict[str, Workload[Any]] = {
         memory.MEMORY,
         memory.SCALING,
         images.IMAGES,
+        photos.PHOTOS,
+        video.VIDEO,
+        video.POOL,
+        video.CACHED,
         many_workers.MANY_WORKERS,
         pack.PACK,
         state.STATE,

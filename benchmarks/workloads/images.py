@@ -16,6 +16,7 @@ from benchmarks.harness.checks import require, require_equal
 from benchmarks.harness.timing import steady_rate
 from benchmarks.harness.workload import Target, Workload
 from benchmarks.workloads.photographs import decode, generate_photographs
+from benchmarks.workloads.shared_tensors import shared_pixels
 
 Sample = dict[str, Any]
 Batcher = Callable[[list[str]], Iterable[Any]]
@@ -61,9 +62,7 @@ def torch(paths: list[str]) -> Iterable[Sample]:
 
     def collate(samples: list[Sample]) -> Sample:
         """Straight into shared memory. Its own collate takes no flipped view without a copy."""
-        shape = len(samples), SIDE, SIDE, 3
-        storage = torch.UntypedStorage._new_shared(int(np.prod(shape)))
-        images = torch.empty(0, dtype=torch.uint8).set_(storage).view(shape)
+        images = shared_pixels(len(samples), SIDE, SIDE, 3)
         np.stack([sample["image"] for sample in samples], out=images.numpy())
         return {"image": images, "choice": np.stack([sample["choice"] for sample in samples])}
 

@@ -1,4 +1,4 @@
-"""The JPEG files of `images` and `ray`."""
+"""The JPEG files of `images`, `photos`, `dropin` and `ray`."""
 
 import tempfile
 from collections.abc import Iterator
