@@ -33,7 +33,7 @@ def run_workload(
             ended = run_round(
                 measures,
                 variables=variables,
-                time_limit=60 + 5 * seconds,
+                time_limit=workload.spare_seconds + 5 * seconds,
                 in_turns=workload.in_turns,
             )
             for name, trial in ended:

@@ -57,6 +57,8 @@ class Workload(Generic[Contender]):
 
     `in_turns` lets the contenders of a round take short turns while they are timed. Turn it off
     where time counts while a contender is suspended: a server's wait, a sleep, a set pace.
+
+    `spare_seconds` is how long a trial may take, beyond its timing, before it counts as hung.
     """
 
     name: str
@@ -70,3 +72,4 @@ class Workload(Generic[Contender]):
     needs: Mapping[str, Install] = field(default_factory=dict)
     lower_is_better: bool = False
     in_turns: bool = True
+    spare_seconds: float = 60

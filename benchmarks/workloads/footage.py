@@ -37,7 +37,7 @@ def _scene(rng: np.random.Generator, height: int, width: int) -> np.ndarray:
         np.asarray(enlarged(rng.standard_normal((height // grain, width // grain), np.float32)))
         for grain in (2, 4, 8, 16, 32)
     )
-    return (np.asarray(image) + 2.5 * texture[..., None]).clip(8, 240).astype(np.uint8)
+    return (np.asarray(image) + 1.8 * texture[..., None]).clip(8, 240).astype(np.uint8)
 
 
 def _pictures() -> Iterator[np.ndarray]:

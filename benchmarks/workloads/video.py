@@ -140,6 +140,7 @@ def _workload(
         needs=dict.fromkeys(["torchcodec", "lerobot", "lerobot-uint8"], TORCHCODEC),
         measure=measure,
         targets=targets,
+        spare_seconds=180,  # A trial may decode all of the video twice.
     )
 
 
