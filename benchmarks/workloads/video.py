@@ -30,7 +30,7 @@ from benchmarks.workloads.video_data import (
 
 Contender = Callable[[Recording, float], float | Figures]
 
-SHUFFLE_BUFFER = 1000
+SHUFFLE_BUFFER = 256  # as `stats()` advises
 _LONGER = 3  # A batch takes a fifth of a second, and workers give theirs together.
 _CHECK_EVERY = 16  # batches of an epoch
 

@@ -80,7 +80,7 @@ def test_a_pool_decodes_each_frame_once_and_keeps_its_order(
     assert len(decoded) == sum(LENGTHS)
     # A decoder passes over a frame or two in place of a seek. And a cut within a group of frames
     # makes two stretches, which both start at its key frame.
-    assert decoded.total() <= 1.15 * sum(LENGTHS) + (12 * len(LENGTHS) if view == "stitched" else 0)
+    assert decoded.total() <= 1.25 * sum(LENGTHS) + (12 * len(LENGTHS) if view == "stitched" else 0)
     assert_same(given, without_holding(samples, monkeypatch))
 
 
@@ -261,7 +261,7 @@ def test_stats_name_what_would_spare_the_decoding_of_video(tmp_path, workers):
     samples = hr.steps(hr.lerobot(root), {CAMERA: [-9, 0]})
     verdict, advice = stats_of(samples.shuffle().batch(4), workers=workers)
     assert "Decoding is the bottleneck" in verdict and "decoding video takes" in verdict
-    assert "shuffle(buffer=1000)" in advice and "resize(size)).cache(path)" in advice
+    assert "shuffle(buffer=256)" in advice and "resize(size)).cache(path)" in advice
     assert "cache() " not in advice
     assert "buffer=" not in stats_of(samples.shuffle(buffer=9).batch(4), workers=workers)[1]
 

@@ -52,6 +52,7 @@ def test_every_view_gives_the_scaled_frames(sources, name, fit, tmp_path):
         hr.stitch([small[2:5], small[[8, 0, 0]]]),
         hr.stitch([episode[2:5], episode[[8, 0, 0]]]).resize(SIZE, fit=fit),
         episode[steps].resize(SIZE, fit=fit),
+        hr.source([episode]).cache(tmp_path / "whole")[0].resize(SIZE, fit=fit)[steps],
     ]
     cached = hr.source(views).cache(tmp_path)
     for view in *views, *cached, *pickle.loads(pickle.dumps(views)):

@@ -43,7 +43,7 @@ def pixel_advice(slowest: Work, facts: Facts) -> Iterator[str]:
         is_shuffled = any(stage.node.traits.role is Role.SHUFFLE for stage in facts.stages)
         if video > images and is_shuffled and sampling == {"by position"}:
             yield (
-                "Each shuffled sample seeks in its videos. With shuffle(buffer=1000) after "
+                "Each shuffled sample seeks in its videos. With shuffle(buffer=256) after "
                 "hr.steps, samples come from a pool of episodes, and each frame is decoded once."
             )
         resize = "episodes.map(lambda episode: episode.resize(size))"

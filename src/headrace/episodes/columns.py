@@ -233,6 +233,9 @@ class Selected(LazyColumn):
     def select(self, which: range | Positions) -> LazyColumn:
         return Selected(self.base, self.locate(which))
 
+    def with_base(self, base: Column) -> Selected:
+        return Selected(base, self._steps)
+
     def locate(self, which: Any) -> Any:
         return within(self._steps, which)
 
@@ -316,6 +319,10 @@ class Joined(LazyColumn):
             for part, groups in zip(self._parts, found, strict=True)
         ]
         return np.concatenate([groups * len(own) + number for number, groups in enumerate(own)])
+
+    @property
+    def parts(self) -> list[Column]:
+        return self._parts
 
     def find(self, step: int) -> tuple[Column, int]:
         number = int(self._starts.searchsorted(step, "right")) - 1

@@ -31,7 +31,7 @@ from headrace.formats.media.audio import decode_audio
 from headrace.formats.media.depth import Quantiser
 from headrace.formats.media.images import decode_image
 from headrace.formats.media.opencv_images import decode_as_opencv
-from headrace.formats.media.video import read_frames
+from headrace.formats.media.video import key_frames_of, read_frames
 from headrace.formats.tfds.schema import MAX_VALUE_BYTES
 from headrace.storage import FileHandle, FileRef, Stamp
 from headrace.support.errors import DataError
@@ -291,6 +291,10 @@ class _CachedVideo(_CachedMedia):
     def take_into(self, steps: Positions, out: Array) -> None:
         file, times, tolerance, earliest, depth = self.frames_at(steps)
         read_frames(file, times, out, tolerance=tolerance, earliest=earliest, depth=depth)
+
+    def groups(self) -> Positions:
+        _, earliest, _ = self._timing
+        return np.array(key_frames_of(self._file, self._steps.tolist(), earliest))
 
 
 class _Embedded(FileRef):

@@ -1,4 +1,9 @@
-"""The columns of `Episode.resize`, which scale each frame when it is read."""
+"""The columns of `Episode.resize`, which scale each frame when it is read.
+
+Video takes the same way as images: it is converted to RGB and then scaled. FFmpeg can do both at
+once, but that is faster only if pairs of pixels share their chroma, which smears strong colours by
+five to ten levels on average.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +14,7 @@ import numpy as np
 
 from headrace.data.keys import Array, Positions
 from headrace.episodes import columns as lazy
-from headrace.episodes.columns import Column, LazyColumn, StepLayout
+from headrace.episodes.columns import Column, Joined, LazyColumn, Selected, StepLayout
 from headrace.episodes.constant import Constant
 from headrace.formats.media.scaling.geometry import Method, Scaling
 from headrace.formats.media.scaling.resampling import BLENDABLE
@@ -118,7 +123,16 @@ def scaled(path: str, column: Column, scaling: Scaling) -> Column:
     expected = f"resize expected {path!r} to hold images"
     with_channels = (*shape, 1) if len(shape) == 2 else shape
     check_images(dtype.newbyteorder("="), with_channels, scaling.method, expected)
+    return _scaled(column, scaling)
+
+
+def _scaled(column: Column, scaling: Scaling) -> Column:
+    """Each source is scaled on its own, so that a constant part of a stitch stays constant."""
     result = Scaled(column, scaling)
+    if isinstance(column, Selected):
+        return column.with_base(_scaled(column.base, scaling))
+    if isinstance(column, Joined):
+        return Joined([_scaled(part, scaling) for part in column.parts], result.layout)
     if not isinstance(column, Constant):
         return result
     layout: Any = result.layout

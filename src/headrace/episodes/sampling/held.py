@@ -85,7 +85,8 @@ class HeldFrames(FilledColumn):
                 del frames[step]
 
     def _decode(self, steps: Positions) -> None:
-        is_wanted = np.isin(self._groups, self._groups[steps]) & (self._uses > 0)
+        groups = np.unique(self._groups[steps])[:, None]
+        is_wanted = (self._groups == groups).any(axis=0) & (self._uses > 0)
         is_wanted[[*self._frames, *steps]] = False
         room = max(0, self._most_frames - len(self._frames) - len(steps))
         if len(others := np.flatnonzero(is_wanted)[:room]):
