@@ -2,12 +2,14 @@
 
 import pickle
 
+import av
 import h5py
 import lerobot_files
 import numpy as np
 import pytest
 import simplejpeg
 from lerobot_files import CAMERA, PICTURE, frame, png
+from PIL import Image
 from support import assert_same, load
 from tfds_files import write_robot
 
@@ -43,8 +45,10 @@ def sources(tmp_path_factory):
 @pytest.mark.parametrize("name", ["video", "png", "rlds", "hdf5", "jpeg", "ragged"])
 def test_every_view_gives_the_scaled_frames(sources, name, fit, tmp_path):
     episode, path = sources[name]
-    expected = np.stack([hr.resize(each, SIZE, fit=fit) for each in episode[path]])
+    afterwards = np.stack([hr.resize(each, SIZE, fit=fit) for each in episode[path]])
     small = episode.resize(SIZE, fit=fit)
+    expected = np.array(small[path])
+    assert abs(expected.astype(int) - afterwards).mean() <= (1 if name == "video" else 0)
     assert small.paths == episode.paths and small[path].shape == expected.shape
     assert small.nbytes == episode.nbytes and small.meta.keys() == episode.meta.keys()
     steps = [2, 3, 4, 8, 0, 0]
@@ -61,6 +65,31 @@ def test_every_view_gives_the_scaled_frames(sources, name, fit, tmp_path):
         [(values, _)] = hr.steps([view], {path: [-1, 0]}).batch(6)
         assert_same(values[path], expected[steps][[[0, 0], *([t, t + 1] for t in range(5))]])
     assert small[:0][path][:].shape == (0, *expected.shape[1:])
+
+
+@pytest.mark.parametrize(
+    ("pixel_format", "tags"),
+    [
+        ("yuv420p", {}),
+        ("yuv420p", {"colorspace": "bt709"}),
+        ("yuv420p", {"colorspace": "bt709", "color_range": "pc"}),
+        ("yuv444p", {}),
+    ],
+)
+@pytest.mark.parametrize("codec", ["libx264", "libvpx-vp9"])
+def test_strong_colours_in_video_shrink_as_pillow_shrinks_them(tmp_path, codec, pixel_format, tags):
+    root = lerobot_files.write_dataset(tmp_path, "v2.1", [1])
+    patches = np.random.default_rng(0).integers(0, 256, (12, 16, 3), np.uint8)
+    picture = av.VideoFrame.from_ndarray(patches.repeat(20, 0).repeat(20, 1), "rgb24")
+    with av.open(str(next(root.glob("videos/*/*/*.mp4"))), "w") as container:
+        stream = container.add_stream(codec, lerobot_files.FPS, options=tags)
+        stream.height, stream.width, stream.pix_fmt = 240, 320, pixel_format
+        container.mux([*stream.encode(picture), *stream.encode()])
+    lerobot_files.edit_info(root, features={CAMERA: {"dtype": "video", "shape": [240, 320, 3]}})
+    episode = hr.lerobot(root)[0]
+    for size in (112, 112), (119, 159), (120, 160), (31, 45), (16, 16), (3, 2), (300, 400):
+        expected = Image.fromarray(episode[CAMERA][0]).resize(size[::-1], Image.Resampling.BILINEAR)
+        assert abs(episode.resize(size)[CAMERA][0].astype(int) - expected).mean() < 2
 
 
 @pytest.mark.parametrize("options", [{"workers": 2}, {"mode": "thread", "workers": 2}])

@@ -34,7 +34,8 @@ CODECS = {
 def read(path, steps, fps=FPS, **options):
     out = np.empty((len(steps), HEIGHT, WIDTH, 3), np.uint8)
     times = [float(np.float32(step / fps)) for step in steps]
-    video.read_frames(locate(path), times, out, **{"tolerance": 0.25 / fps} | options)
+    form = video.FrameForm(out.shape[1:3])
+    video.read_frames(locate(path), times, out, form, **{"tolerance": 0.25 / fps} | options)
     return out
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from headrace.data.keys import Array, Positions
+from headrace.formats.media.scaling.geometry import Scaling
 from headrace.storage import FileSpan
 from headrace.support import _native
 from headrace.support.errors import DataError
@@ -104,6 +105,15 @@ class LazyColumn:
     @property
     def nbytes(self) -> int:
         return REFERENCE_BYTES
+
+
+class ScalesItself(LazyColumn):
+    """Its decoder scales the frames, which is quicker than to make them at full size first."""
+
+    __slots__ = ()
+
+    def take_into(self, steps: Positions, out: Array, scaling: Scaling | None = None) -> None:
+        raise NotImplementedError
 
 
 Column = Array | LazyColumn

@@ -19,7 +19,7 @@ from headrace.cache.disk_file import MappedFile
 from headrace.cache.disk_values import ValueReader, ValueWriter, plain_dtype, register
 from headrace.data.keys import Array, Positions
 from headrace.episodes import columns as lazy
-from headrace.episodes.columns import Column, Joined, LazyColumn, Selected, StepLayout
+from headrace.episodes.columns import Column, Joined, LazyColumn, ScalesItself, Selected, StepLayout
 from headrace.episodes.constant import Constant
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import schema_of
@@ -31,7 +31,9 @@ from headrace.formats.media.audio import decode_audio
 from headrace.formats.media.depth import Quantiser
 from headrace.formats.media.images import decode_image
 from headrace.formats.media.opencv_images import decode_as_opencv
+from headrace.formats.media.scaling.geometry import Scaling
 from headrace.formats.media.video import key_frames_of, read_frames
+from headrace.formats.media.video_decoder import FrameForm
 from headrace.formats.tfds.schema import MAX_VALUE_BYTES
 from headrace.storage import FileHandle, FileRef, Stamp
 from headrace.support.errors import DataError
@@ -265,7 +267,7 @@ class _CachedPixels(_CachedMedia):
             row[:] = self._file.span(offset, len(row))
 
 
-class _CachedVideo(_CachedMedia):
+class _CachedVideo(_CachedMedia, ScalesItself):
     """Frames of an embedded video. `_steps` has the time of each."""
 
     __slots__ = ("_file", "_timing")
@@ -288,9 +290,10 @@ class _CachedVideo(_CachedMedia):
     ) -> tuple[FileRef, list[float], float, float, Quantiser | None]:
         return self._file, self._steps[steps].tolist(), *self._timing
 
-    def take_into(self, steps: Positions, out: Array) -> None:
+    def take_into(self, steps: Positions, out: Array, scaling: Scaling | None = None) -> None:
         file, times, tolerance, earliest, depth = self.frames_at(steps)
-        read_frames(file, times, out, tolerance=tolerance, earliest=earliest, depth=depth)
+        form = FrameForm(self._layout.shape[:2], depth, scaling)
+        read_frames(file, times, out, form, tolerance=tolerance, earliest=earliest)
 
     def groups(self) -> Positions:
         _, earliest, _ = self._timing

@@ -14,13 +14,14 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from headrace.data.keys import Array, Positions
-from headrace.episodes.columns import StepLayout
+from headrace.episodes.columns import ScalesItself, StepLayout
 from headrace.episodes.file_columns import FileColumn, array_bytes
 from headrace.episodes.lerobot.columns import ParquetValues
 from headrace.episodes.lerobot.features import LeRobotField
 from headrace.episodes.lerobot.rows import ParquetRows
 from headrace.formats.media.depth import Quantiser
 from headrace.formats.media.frame_times import FrameTimes
+from headrace.formats.media.scaling.geometry import Scaling
 from headrace.formats.media.video import (
     FrameError,
     frame_times,
@@ -28,7 +29,7 @@ from headrace.formats.media.video import (
     read_frames,
     span_between,
 )
-from headrace.formats.media.video_decoder import EXACT_SECONDS
+from headrace.formats.media.video_decoder import EXACT_SECONDS, FrameForm
 from headrace.storage import FileRef, FileSpan
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.errors import DataError
@@ -74,7 +75,7 @@ class Clip(NamedTuple):
 
 
 @tagged("episodes.lerobot.columns.Video")
-class Video(FileColumn[ParquetRows, LeRobotField]):
+class Video(FileColumn[ParquetRows, LeRobotField], ScalesItself):
     __slots__ = ("_clip", "_timing")
 
     is_media = True
@@ -96,10 +97,11 @@ class Video(FileColumn[ParquetRows, LeRobotField]):
         times = np.nan_to_num(self._times(file), nan=file.first)
         return np.array(key_frames_of(self._clip.path, times.tolist(), file.first))
 
-    def take_into(self, steps: Positions, out: Array) -> None:
+    def take_into(self, steps: Positions, out: Array, scaling: Scaling | None = None) -> None:
         path, times, tolerance, earliest, quantiser = self.frames_at(steps)
+        form = FrameForm(self.layout.shape[:2], quantiser, scaling)
         try:
-            read_frames(path, times, out, tolerance=tolerance, earliest=earliest, depth=quantiser)
+            read_frames(path, times, out, form, tolerance=tolerance, earliest=earliest)
         except FrameError as error:
             raise self._error(error, steps.item(error.number)) from error.__cause__
 

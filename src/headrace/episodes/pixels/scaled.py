@@ -1,9 +1,4 @@
-"""The columns of `Episode.resize`, which scale each frame when it is read.
-
-Video takes the same way as images: it is converted to RGB and then scaled. FFmpeg can do both at
-once, but that is faster only if pairs of pixels share their chroma, which smears strong colours by
-five to ten levels on average.
-"""
+"""The columns of `Episode.resize`, which scale each frame when it is read."""
 
 from __future__ import annotations
 
@@ -14,7 +9,7 @@ import numpy as np
 
 from headrace.data.keys import Array, Positions
 from headrace.episodes import columns as lazy
-from headrace.episodes.columns import Column, Joined, LazyColumn, Selected, StepLayout
+from headrace.episodes.columns import Column, Joined, LazyColumn, ScalesItself, Selected, StepLayout
 from headrace.episodes.constant import Constant
 from headrace.formats.media.scaling.geometry import Method, Scaling
 from headrace.formats.media.scaling.resampling import BLENDABLE
@@ -83,6 +78,9 @@ class Scaled(LazyColumn):
         return out
 
     def take_into(self, steps: Positions, out: Array) -> None:
+        if isinstance(self._base, ScalesItself):
+            self._base.take_into(steps, out, self._scaling)
+            return
         places: dict[int, list[int]] = {}
         for place, step in enumerate(steps.tolist()):
             places.setdefault(step, []).append(place)
@@ -127,7 +125,7 @@ def scaled(path: str, column: Column, scaling: Scaling) -> Column:
 
 
 def _scaled(column: Column, scaling: Scaling) -> Column:
-    """Each source is scaled on its own, so that a constant part of a stitch stays constant."""
+    """Each source is scaled in its own best way, however it has been cut and stitched."""
     result = Scaled(column, scaling)
     if isinstance(column, Selected):
         return column.with_base(_scaled(column.base, scaling))

@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from headrace.formats.media.depth import Quantiser, bits_of
+from headrace.formats.media.depth import bits_of
 from headrace.formats.media.frame_times import FrameTimes
-from headrace.formats.media.video_decoder import EXACT_SECONDS, VideoDecoder, library
+from headrace.formats.media.video_decoder import EXACT_SECONDS, FrameForm, VideoDecoder, library
 from headrace.storage import FileRef, FileSpan, Stamp, advice
 from headrace.support._native import DECODING_VIDEO
 from headrace.support.bounded_cache import ENTRY_BYTES, BoundedCache
@@ -47,17 +47,17 @@ def read_frames(
     path: FileRef,
     times: list[float],
     out: np.ndarray[Any, Any],
+    form: FrameForm,
     *,
     tolerance: float,
     earliest: float = 0.0,
-    depth: Quantiser | None = None,
 ) -> None:
     """Fills `out`, of shape (times, height, width, channels), with the frame nearest each time.
 
     Times are in seconds from the file's first frame. But if `earliest`, the first time that anyone
     would ask of this file, is that frame's own timestamp, they are on the file's clock already.
 
-    An `out` of uint16 gets the codes of a depth video. With `depth`, it is float32 distances.
+    An `out` of uint16 gets the codes of a depth video.
     """
     av = library()
     order = sorted(range(len(times)), key=times.__getitem__)
@@ -80,7 +80,7 @@ def read_frames(
                     out[number] = out[previous]
                 else:
                     frame = decoder.frame_at(times[number] + shift, tolerance)
-                    decoder.convert(frame, out[number], depth)
+                    decoder.convert(frame, out[number], form)
                 previous = number
     except DataError as error:
         raise FrameError(f"{path} {error}", number) from None

@@ -13,12 +13,16 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.data.keys import Array
 from headrace.formats.media.depth import Quantiser, depth_in
 from headrace.formats.media.frame_times import FrameTimes, from_index, from_packets
+from headrace.formats.media.scaling.geometry import Scaling
+from headrace.formats.media.scaling.resize import scale_into
+from headrace.formats.media.video_shrinking import Shrinker
 from headrace.formats.opening import reopened
 from headrace.storage import FileRef, Stamp
 from headrace.support.errors import DataError
@@ -42,12 +46,25 @@ def library() -> Any:
     return require("av", extra="lerobot", purpose="Decoding video")
 
 
+class FrameForm(NamedTuple):
+    """What a video's frames are, and what is to be made of them."""
+
+    size: tuple[Any, ...]
+    """Their height and width in the file."""
+
+    depth: Quantiser | None = None
+    """Turns the codes of a depth video into float32 distances."""
+
+    scaling: Scaling | None = None
+
+
 class VideoDecoder:
     def __init__(self, path: FileRef, stamp: Stamp) -> None:
         self.file = path, stamp
         self._reformatter: Any = library().video.reformatter.VideoReformatter()
         has_threads = "threads" in (self._reformatter.reformat.__doc__ or "")
         self._conversion = {"threads": 1} if has_threads else {}
+        self._shrinker = Shrinker(library(), self._conversion)
         self._key_time = math.inf
         self._key_interval = 0.0
         """The longest time between two key frames that has been seen so far."""
@@ -210,15 +227,22 @@ class VideoDecoder:
         for packet in itertools.chain([key], packets):
             yield from (frame for frame in packet.decode() if frame.pts >= key.pts)
 
-    def convert(self, frame: Any, out: np.ndarray[Any, Any], depth: Quantiser | None) -> None:
-        if (frame.height, frame.width) != out.shape[:2]:
+    def convert(self, frame: Any, out: Array, form: FrameForm) -> None:
+        height, width = form.size
+        if (frame.height, frame.width) != (height, width):
             raise DataError(
                 f"has frames of height and width {(frame.height, frame.width)}, but "
-                f"{out.shape[:2]} was expected. Correct the shape in the dataset's metadata."
+                f"{(height, width)} was expected. Correct the shape in the dataset's metadata."
             )
+        if form.scaling is None:
+            out[...] = self._pixels(frame, out, form.depth)
+        elif not self._shrinker.shrink(frame, out, form.scaling):
+            scale_into(self._pixels(frame, out, form.depth), out, form.scaling)
+
+    def _pixels(self, frame: Any, out: Array, depth: Quantiser | None) -> Array:
+        """At full size, with the dtype and the channels of `out`."""
         if out.dtype != np.uint8:
-            out[...] = depth_in(frame, depth)
-            return
+            return depth_in(frame, depth).astype(out.dtype, copy=False)
         if frame.format.name.startswith("gray") and frame.format.name != "gray":
             raise DataError(
                 f"holds {frame.format.name} depth, which uint8 would ruin. Set is_depth_map in "
@@ -226,4 +250,4 @@ class VideoDecoder:
             )
         pixel_format = _PIXEL_FORMATS[out.shape[2]]
         converted = self._reformatter.reformat(frame, format=pixel_format, **self._conversion)
-        out[...] = converted.to_ndarray().reshape(out.shape)
+        return np.reshape(converted.to_ndarray(), (frame.height, frame.width, -1))
