@@ -1,7 +1,5 @@
 """A dataset read in its caller, with no loader: `iter`, `len` and `[]`."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Generator, Iterator
 from typing import Any

@@ -4,8 +4,6 @@ Where a library such as TensorFlow keeps all modules alive, Python clears ours b
 the script. `atexit` would be too soon, as other handlers and daemon threads may still be reading.
 """
 
-from __future__ import annotations
-
 import atexit
 import sys
 from collections.abc import Generator

@@ -5,8 +5,6 @@ of them is asked which stretch of its input that is, from the last stage back to
 then keeps its old order over that stretch, and begins a new phase after it.
 """
 
-from __future__ import annotations
-
 from headrace.graph.access import Stateful
 from headrace.graph.context.skips import Skip
 from headrace.graph.interfaces import Mixing, MixInput, Sharding, named_mix

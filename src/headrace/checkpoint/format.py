@@ -4,8 +4,6 @@ Every field is a scalar or a list of text, and the same fields are always there,
 libraries which flatten or retype nested values leave a state whole.
 """
 
-from __future__ import annotations
-
 import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence

@@ -5,8 +5,6 @@ order, as `os.listdir` or a set may give them, are another matter: positions wou
 elements, and the rest of the epoch would repeat some and lose others.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 

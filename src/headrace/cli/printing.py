@@ -1,7 +1,5 @@
 """All that the command prints goes through here, so no name or value can act on the terminal."""
 
-from __future__ import annotations
-
 import json
 import sys
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """Finds the pipeline that `FILE.py:NAME` names."""
 
-from __future__ import annotations
-
 import difflib
 import inspect
 import sys

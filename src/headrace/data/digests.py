@@ -4,8 +4,6 @@ They read a sample of each element's plain data, and call none of the user's met
 can take the end only, so that a folder may move. Saved states hold them, so they never change.
 """
 
-from __future__ import annotations
-
 import itertools
 import os
 from pathlib import PurePath

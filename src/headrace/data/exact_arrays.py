@@ -1,7 +1,5 @@
 """What `np.asarray` loses in silence: the last digits of large integers, and masks."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

@@ -5,8 +5,6 @@ environment, a model, a dataset, an open file, a random generator. `native/engin
 with containers and arrays, and asks this module about the rest.
 """
 
-from __future__ import annotations
-
 import copy
 import enum
 import functools

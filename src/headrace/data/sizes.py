@@ -3,8 +3,6 @@
 The engine's `size_of` asks `measure_for` once about each class that it does not know.
 """
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable

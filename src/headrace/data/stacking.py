@@ -1,7 +1,5 @@
 """Stacks elements leaf by leaf, as `batch`, `window` and batched functions need them."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

@@ -4,8 +4,6 @@ A dtype that NumPy lacks, such as bfloat16, is viewed as integers of its size. T
 only to rebuild a tensor that another process has sent.
 """
 
-from __future__ import annotations
-
 import importlib
 import sys
 import weakref

@@ -4,8 +4,6 @@ A structure is None for a leaf, or `(kind, children)`. The kind is None for a tu
 dict, and a `Container` for the rest.
 """
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 from collections import OrderedDict, UserDict, defaultdict

@@ -1,7 +1,5 @@
 """Thread mode: the coordinator and the workers run in the trainer's own process."""
 
-from __future__ import annotations
-
 import threading
 from collections import deque
 from typing import Any

@@ -3,8 +3,6 @@
 They get a file object and never a path. So they take no locks, and open nothing by themselves.
 """
 
-from __future__ import annotations
-
 import contextlib
 import io
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """A stage as one line of text, by which a saved state knows its pipeline."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

@@ -4,8 +4,6 @@ They test for these classes and never for an operator's, so a new operator of on
 is treated like the ones that are there.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Self

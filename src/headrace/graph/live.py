@@ -8,8 +8,6 @@ The state of an iterator is its own `state_dict` if it has one. Otherwise it is 
 elements so far, and a resume replays the iterator and checks that the digest is the same.
 """
 
-from __future__ import annotations
-
 import math
 import threading
 from collections.abc import Callable, Iterator

@@ -4,8 +4,6 @@ Each sequence has a pair of them. The first ignores the order, and the second do
 hold them, so they never change.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

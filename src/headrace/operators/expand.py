@@ -5,8 +5,6 @@ An error ends only its own inner stream, and counts as that stream's last elemen
 each unfinished stream again, and replays what it had given unless it can go straight there.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Generator, Iterator

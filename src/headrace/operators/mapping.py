@@ -1,7 +1,5 @@
 """`map` and `random_map`."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Sources over what is already in Python: sequences, arrays, ranges and generators."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self

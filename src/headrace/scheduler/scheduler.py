@@ -15,8 +15,6 @@ After each event it does whatever has become possible, so it never has to be pol
 It is not safe for threads. Its caller must bring it one event at a time.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial

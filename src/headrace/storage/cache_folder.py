@@ -1,7 +1,5 @@
 """The user's cache folder, for what is slow to work out and safe to lose."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Turns the `paths` argument of a source into a list of files."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence

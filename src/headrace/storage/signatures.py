@@ -1,7 +1,5 @@
 """Guesses a file's format from its first bytes, for error messages."""
 
-from __future__ import annotations
-
 import codecs
 
 HEAD_BYTES = 512

@@ -1,7 +1,5 @@
 """Checks of the arguments that users pass. None of them calls `repr` on what could be data."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import math

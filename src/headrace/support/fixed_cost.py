@@ -4,8 +4,6 @@ Reads are usually cut by time. If each has a fixed cost above that time, such as
 database, they shrink to one row and stay there. Only a larger read can show that it would be free.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Tells your own modules from installed ones."""
 
-from __future__ import annotations
-
 import os
 import sys
 import threading

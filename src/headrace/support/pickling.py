@@ -1,7 +1,5 @@
 """cloudpickle, for code that travels between the trainer and its workers."""
 
-from __future__ import annotations
-
 import io
 import sys
 import weakref

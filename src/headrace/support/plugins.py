@@ -1,7 +1,5 @@
 """How a lower layer reaches code that lies above it. The package's root names the modules."""
 
-from __future__ import annotations
-
 import importlib
 from typing import Any
 

@@ -6,8 +6,6 @@ A tag reads like the place where its class first lived, but it is only a label: 
 when the class moves or is renamed.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar

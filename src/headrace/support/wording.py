@@ -1,7 +1,5 @@
 """Text and numbers, as messages and reports show them."""
 
-from __future__ import annotations
-
 
 def printable(text: str, longest: int | None = None) -> str:
     """With control characters escaped, so that a user's text cannot act on a terminal."""

@@ -10,8 +10,6 @@ one, even until the consumer has seen what it made before. So a watchdog sends w
 outbox, tells the coordinator that this worker is stuck, and hands back the tasks that wait behind.
 """
 
-from __future__ import annotations
-
 import contextlib
 import queue
 import threading

@@ -1,7 +1,5 @@
 """Turns the blocks that a step has made into as few as are worth a message each."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterator
 

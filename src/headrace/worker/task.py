@@ -6,8 +6,6 @@ One thread at a time gathers. Another may pack meanwhile, so that what a task ha
 while the user's code blocks.
 """
 
-from __future__ import annotations
-
 import threading
 import time
 from collections import deque

@@ -5,8 +5,6 @@ subset of a shuffle in each epoch. Any two such choices overlap, so nobody means
 parts. Of disjoint parts, all but one leave out the first element, and those are refused.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import TypeVar
 

@@ -1,7 +1,5 @@
 """Pipelines that are likely to go wrong when several ranks train in step."""
 
-from __future__ import annotations
-
 from headrace.graph.interfaces import Sharding
 from headrace.graph.node import Node
 from headrace.graph.traits import Role

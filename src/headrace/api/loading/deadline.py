@@ -1,7 +1,5 @@
 """`prefetch(timeout=...)`: when a wait has gone on for too long."""
 
-from __future__ import annotations
-
 import time
 
 from headrace.protocol.executor import Executor

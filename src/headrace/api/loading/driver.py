@@ -10,8 +10,6 @@ A plan is loaded anew only if something that it depends on has changed. Otherwis
 has the executor send what has changed in the user's program.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """Keeps the buffer shallow where functions read a `Shared`, so that its updates come soon."""
 
-from __future__ import annotations
-
 import gc
 import math
 import time

@@ -1,7 +1,5 @@
 """What `iter(loader)` gives."""
 
-from __future__ import annotations
-
 from typing import Generic, Self, TypeVar
 
 from headrace.api.loading.driver import Driver

@@ -12,8 +12,6 @@ A Ctrl-C may come between any two steps. Wherever that could lose a block, `erro
 After a death it has the executor restart, and begins a new job at its position.
 """
 
-from __future__ import annotations
-
 import contextlib
 import time
 import warnings

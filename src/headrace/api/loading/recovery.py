@@ -8,8 +8,6 @@ The work that was lost is redone in smaller tasks. So if one element is to blame
 all the elements before it to the consumer, and name it and its stage.
 """
 
-from __future__ import annotations
-
 from collections import deque
 
 from headrace.protocol.losses import NARROWING, BisectRange, BisectRanges, Lost

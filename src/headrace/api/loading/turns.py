@@ -8,8 +8,6 @@ An iterator that gave one element and no more was a *look*. The next one starts 
 that a look on one rank does not put that rank an epoch ahead. Only a look after a look moves on.
 """
 
-from __future__ import annotations
-
 import weakref
 
 from headrace.api.loading.receiver import Receiver

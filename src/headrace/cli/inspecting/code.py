@@ -1,7 +1,5 @@
 """The call that loads a dataset, both to make and to print."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import headrace as hr

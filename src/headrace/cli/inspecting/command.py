@@ -1,7 +1,5 @@
 """The command, and the table of formats."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 from collections.abc import Callable

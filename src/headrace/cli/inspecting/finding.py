@@ -1,7 +1,5 @@
 """Sorts what is at some paths into datasets: folders with metadata, and sets of shards."""
 
-from __future__ import annotations
-
 import contextlib
 import glob
 import json

@@ -1,7 +1,5 @@
 """Reads the start of a dataset, or all of it, and goes on past its faults."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Callable, Iterator

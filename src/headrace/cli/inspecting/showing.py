@@ -1,7 +1,5 @@
 """Summaries as lines of text."""
 
-from __future__ import annotations
-
 from headrace.cli.inspecting.summary import FieldSummary, Summary
 from headrace.cli.printing import columns
 from headrace.support.wording import counted, format_bytes, printable

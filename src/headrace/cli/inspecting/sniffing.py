@@ -1,7 +1,5 @@
 """Tells a file's format from its contents."""
 
-from __future__ import annotations
-
 import codecs
 import contextlib
 import csv

@@ -1,7 +1,5 @@
 """What is known of one dataset."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The fields of some elements: their dtypes, their shapes, and a glimpse of their values."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Iterator

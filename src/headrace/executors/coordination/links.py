@@ -1,7 +1,5 @@
 """The coordinator's end of its connection to a worker."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from typing import Any

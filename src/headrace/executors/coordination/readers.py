@@ -1,7 +1,5 @@
 """Turns the scheduler's events and answers into reads that wait, for a thread that needs those."""
 
-from __future__ import annotations
-
 import queue
 from collections.abc import Callable
 from contextlib import AbstractContextManager

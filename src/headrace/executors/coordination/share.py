@@ -1,7 +1,5 @@
 """One loader's share of the machine, which changes as other loaders and programs come and go."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Sequence
 from typing import NamedTuple

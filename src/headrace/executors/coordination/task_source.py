@@ -4,8 +4,6 @@ Cutting a split may read a file, unpack a block or wait for the segment before. 
 thread of its own, which holds no lock meanwhile. It gives one `Supplied` for each `CutSplit`.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import queue

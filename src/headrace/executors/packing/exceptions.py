@@ -1,7 +1,5 @@
 """Exceptions that cross between processes with their type, notes and traceback."""
 
-from __future__ import annotations
-
 import pickle
 import sys
 import traceback

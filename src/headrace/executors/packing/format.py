@@ -6,8 +6,6 @@ rest is the block's body: stacked small arrays, and pickles for what is no array
 small arrays as copies, which frees the body at once.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, Protocol
 

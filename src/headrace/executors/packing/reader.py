@@ -1,7 +1,5 @@
 """Unpacks a block that was laid out as `format.py` describes."""
 
-from __future__ import annotations
-
 import io
 import pickle
 from typing import Any

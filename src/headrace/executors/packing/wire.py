@@ -1,7 +1,5 @@
 """The frequent messages as plain tuples, which pickle several times faster than named ones."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from headrace.protocol.messages import Delivery, Output, Pull, Stalled, Start, Taken

@@ -5,8 +5,6 @@ Only one thread may read. `post` never waits, so two peers that both have much t
 each other.
 """
 
-from __future__ import annotations
-
 import pickle
 import select
 import socket

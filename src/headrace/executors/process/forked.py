@@ -4,8 +4,6 @@ By fork, workers inherit the whole program, so nothing of it is sent, and nothin
 By spawn, the plan is pickled by the rules of `multiprocessing`, and each worker unpickles its own.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import multiprocessing

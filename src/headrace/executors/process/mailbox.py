@@ -4,8 +4,6 @@ The main thread collects them between its steps. A listening thread does so only
 idle or late, because it would have to fight user code for the GIL.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from typing import Any

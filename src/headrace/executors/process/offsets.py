@@ -4,8 +4,6 @@ Forks share their offsets, so the `seek` of one worker would move the `read` of 
 are written keep the shared offset, by which their writers append to each other.
 """
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import gc

@@ -1,7 +1,5 @@
 """Brings a `Shipment`'s memory files to another process, each once, and opens it there."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from typing import NamedTuple

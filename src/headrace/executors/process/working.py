@@ -1,7 +1,5 @@
 """A worker's process: the main thread runs user code, and another listens while it waits."""
 
-from __future__ import annotations
-
 import contextlib
 import faulthandler
 import gc

@@ -4,8 +4,6 @@ A stream that counts its passes, and seeds its order from that, would otherwise 
 count is carried over only if the trainer's own value of it is still the same.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -7,8 +7,6 @@ A module gets its variables once its import, and any import around that, has fin
 the module is half made, and may still be registering things.
 """
 
-from __future__ import annotations
-
 import builtins
 import importlib
 import io

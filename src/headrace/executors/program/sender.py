@@ -5,8 +5,6 @@ sends `shipment` and `files` to each worker's `Replica`. The test for a change i
 and compare, which is exact and asks nothing of the user's objects.
 """
 
-from __future__ import annotations
-
 import pickle
 
 from headrace.executors.program.manifest import Key, Manifest, PickleRecord, Shipment

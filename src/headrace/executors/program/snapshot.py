@@ -5,8 +5,6 @@ never changes the result: it is used only while a digest or the addresses show t
 If the pipeline needs something that cannot travel, the error names the stage that holds it.
 """
 
-from __future__ import annotations
-
 import itertools
 import sys
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The cluster that the user has connected to, and this rank's share of it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from headrace.support.errors import PipelineError

@@ -4,8 +4,6 @@ The trainer's calls run one by one, in their order. Only the call that waits for
 those that must work while the others are stuck, have threads of their own.
 """
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import os

@@ -3,8 +3,6 @@
 It waits on futures, since `ray.wait` and `ray.get` garble what a signal handler raises in them.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import os

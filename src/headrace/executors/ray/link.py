@@ -4,8 +4,6 @@ Calls that come before Ray has started the actor are kept, and made in their ord
 actor's death ends its stream of messages, so the coordinator hears of that after all else.
 """
 
-from __future__ import annotations
-
 import sys
 import threading
 import time

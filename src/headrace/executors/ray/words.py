@@ -1,7 +1,5 @@
 """Ray's errors run to many lines: identifiers, the reason, and then general advice."""
 
-from __future__ import annotations
-
 import re
 
 from ray.exceptions import RayError

@@ -4,8 +4,6 @@ What a call yields belongs to the caller. So finished blocks are the coordinator
 worker that dies after making them; and the death comes in that stream, after all that it had said.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import faulthandler

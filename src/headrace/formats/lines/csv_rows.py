@@ -1,7 +1,5 @@
 """What a record means in CSV."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import re

@@ -1,7 +1,5 @@
 """The types of CSV columns: chosen once from the first rows, and then held to."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """What a record means in plain text and in JSON Lines."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence

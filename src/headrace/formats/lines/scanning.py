@@ -1,7 +1,5 @@
 """Finds where the records of a text file start and stop, without decoding or parsing them."""
 
-from __future__ import annotations
-
 import codecs
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple

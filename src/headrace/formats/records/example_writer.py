@@ -1,7 +1,5 @@
 """Serialises a dict as an Example."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The ways to turn payloads into elements, whatever container the payloads came from."""
 
-from __future__ import annotations
-
 import difflib
 import math
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Reads the records of one TFRecord file in order, with a `Failure` in place of each bad one."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 

@@ -4,8 +4,6 @@ It tells where records lie and how large they are. So a remote file can be fetch
 read can be bounded before it is made. The library reads the records, and verifies this index.
 """
 
-from __future__ import annotations
-
 import struct
 from typing import NamedTuple
 

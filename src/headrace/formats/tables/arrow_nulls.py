@@ -1,7 +1,5 @@
 """`fill=`: values in place of the nulls of a table's columns."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Opens Parquet files, and decodes their row groups within a limit of memory."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import re

@@ -1,7 +1,5 @@
 """Parquet files in folders, as Spark, Hive and pyarrow write them: `table/year=2024/part-0`."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path

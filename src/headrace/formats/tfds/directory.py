@@ -1,7 +1,5 @@
 """Finds a prepared dataset's folder, and reads what it says of itself."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path

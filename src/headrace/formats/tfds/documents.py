@@ -1,7 +1,5 @@
 """TFDS's JSON files. Most are protobuf messages, which have more than one spelling."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import re

@@ -10,8 +10,6 @@ all that. Its name is a hash of the shard's path and the features, so a changed 
 old index.
 """
 
-from __future__ import annotations
-
 import hashlib
 import os
 import struct

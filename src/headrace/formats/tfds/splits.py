@@ -1,7 +1,5 @@
 """Split strings, such as "train[:75%]+test", with TFDS's arithmetic."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import NamedTuple

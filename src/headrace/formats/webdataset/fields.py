@@ -1,7 +1,5 @@
 """Decodes a member by the last suffix of its name. Nothing here can run code that a file holds."""
 
-from __future__ import annotations
-
 import functools
 import io
 import json

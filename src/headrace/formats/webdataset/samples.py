@@ -1,7 +1,5 @@
 """Gathers the members of one shard into samples."""
 
-from __future__ import annotations
-
 import io
 import itertools
 import re

@@ -3,8 +3,6 @@
 `tarfile` takes ten times as long over a header, and takes a cut or damaged one for the end.
 """
 
-from __future__ import annotations
-
 import io
 import zlib
 from collections.abc import Iterator

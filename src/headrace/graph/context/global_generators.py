@@ -4,8 +4,6 @@ They belong to the whole process, so one lock lets only one seeded call use them
 caller's own draws go on afterwards as if no stage had run.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import importlib.util

@@ -5,8 +5,6 @@ that failed the first time may work now, and would shift all that follow it. So 
 it, and it is dropped again. A state cannot hold this, as it tells only what came before it.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections import deque

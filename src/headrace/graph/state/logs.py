@@ -4,8 +4,6 @@ Each is asked for counts in ascending order, and forgets what lies before them. 
 bounded by the elements that are still on their way out of the worker.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, TypeVar

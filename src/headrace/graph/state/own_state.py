@@ -5,8 +5,6 @@ allows. A resume loads the latest, and replays the few elements since. States ar
 keeps tuples, bytes and arrays, so nothing in a checkpoint is ever unpickled.
 """
 
-from __future__ import annotations
-
 import base64
 import json
 import math

@@ -1,7 +1,5 @@
 """For stages that resume by reading some of their input again, and must find it as it was."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np

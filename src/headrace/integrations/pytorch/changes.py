@@ -1,7 +1,5 @@
 """A digest of a dataset, by which persistent workers are found to have an old copy of it."""
 
-from __future__ import annotations
-
 import os
 from types import FunctionType, MethodType, ModuleType
 from typing import Any

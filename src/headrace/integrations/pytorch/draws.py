@@ -1,7 +1,5 @@
 """Saves and restores what decides the next random draws: generators, and counts of epochs."""
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import functools

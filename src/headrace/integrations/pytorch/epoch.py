@@ -4,8 +4,6 @@ It holds no process, so the loader can keep it for `state_dict` after its iterat
 Requests go to the workers in turn, as in torch, so that each has the batches that it would there.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch

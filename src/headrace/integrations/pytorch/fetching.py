@@ -5,8 +5,6 @@ after it, so the trainer can always bring a new worker to where the last batch w
 An error is a result like any other, since the caller may catch it and go on.
 """
 
-from __future__ import annotations
-
 import contextlib
 import pickle
 import random

@@ -5,8 +5,6 @@ another iterator has taken the workers, all pending requests are sent again from
 no batch is lost or repeated. A lock lets several threads read from one iterator.
 """
 
-from __future__ import annotations
-
 import pickle
 import sys
 import threading

@@ -1,7 +1,5 @@
 """The `state_dict` methods of the user's samplers, datasets and iterators, as in torchdata."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """The workers of a `DataLoader`: a `CallLoader` that runs a `Fetcher`."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import multiprocessing

@@ -4,8 +4,6 @@ A sampler with a `state_dict` is given that. Any other is run again from its sta
 generators as they were then, and a digest of its indices tells whether they have come the same way.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from typing import Any

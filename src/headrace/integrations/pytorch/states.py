@@ -1,7 +1,5 @@
 """A `DataLoader`'s saved state. It is JSON, unless the user's own states within it are not."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sized
 from typing import Any
 

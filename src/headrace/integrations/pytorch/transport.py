@@ -1,7 +1,5 @@
 """Lays a batch out so that its large tensors reach the trainer with no copy."""
 
-from __future__ import annotations
-
 import io
 import pickle
 from multiprocessing.reduction import ForkingPickler

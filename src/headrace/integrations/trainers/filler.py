@@ -4,8 +4,6 @@
 trainer knows neither, so it would count that in its losses and predictions.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import MutableMapping
 from typing import Any, NamedTuple

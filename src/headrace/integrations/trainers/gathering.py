@@ -1,7 +1,5 @@
 """`gather_for_metrics` for a `Loader`: each example once, in the data's order."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -10,8 +10,6 @@ Lightning's loop tells a loader too little:
 - It starts the shorter of several loaders over within an epoch.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import operator

@@ -1,7 +1,5 @@
 """What the trainers' integrations have in common: a loader's wrapper, and states by rank."""
 
-from __future__ import annotations
-
 import json
 import sys
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """Finds the arrays and tensors in an element, so that a transfer can convert each."""
 
-from __future__ import annotations
-
 import copy
 import sys
 from collections.abc import Callable, MutableMapping

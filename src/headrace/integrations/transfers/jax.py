@@ -1,7 +1,5 @@
 """Elements as JAX arrays, on a device or a sharding."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Which transfer `prefetch(to=...)` asks for."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Elements as torch tensors: over their own memory on the CPU, or copied to a device."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 from typing import Any

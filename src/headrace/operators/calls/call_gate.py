@@ -1,7 +1,5 @@
 """Counts the calls and the results of one pass of a concurrent stage against its worker's room."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 

@@ -1,7 +1,5 @@
 """Turns what a user's function returns into an iterator, and an exception from it into an error."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any

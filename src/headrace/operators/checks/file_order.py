@@ -1,7 +1,5 @@
 """Refuses to slide a window over files that are sorted as text, where `day_10` precedes `day_2`."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

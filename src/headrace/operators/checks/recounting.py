@@ -3,8 +3,6 @@
 Its positions would otherwise name other elements, and new ones would never come.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

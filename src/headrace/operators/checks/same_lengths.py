@@ -4,8 +4,6 @@ Parts are chosen by position, and a permutation depends on the length. So if a l
 `split`, or is shuffled in place, elements change sides.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

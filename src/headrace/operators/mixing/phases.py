@@ -5,8 +5,6 @@ order stays up to the last element that the state has used, and a new phase begi
 states carry the phases for as long as anything may read from them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
 

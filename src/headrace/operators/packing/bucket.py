@@ -4,8 +4,6 @@ A resume reads the input again from the oldest element that was held. It drops t
 already, which it knows by the first element of each bucket, and then checks a digest of the rest.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import operator

@@ -1,7 +1,5 @@
 """The arrays of `pack`: elements checked and taken apart, and rows put together from them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Copies of small views, for a stage that would keep all they are views of by holding them."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The full shuffle, and `split`."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence

@@ -4,8 +4,6 @@ The order of the shuffle depends on these weights, and a saved state on that ord
 depends on values alone, is the same in every process, and must not change between releases.
 """
 
-from __future__ import annotations
-
 import copyreg
 import types
 from collections.abc import Iterator

@@ -6,8 +6,6 @@
 `memory` bounds the last two together. The earlier segments have a small share on top of that.
 """
 
-from __future__ import annotations
-
 from headrace.graph.context.run import BLOCK_BYTES
 from headrace.protocol.messages import Settings, Taken
 

@@ -9,8 +9,6 @@ allowed at least one element. So no bound can stop a pipeline for good, and each
 most the steps that are in flight.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import NamedTuple

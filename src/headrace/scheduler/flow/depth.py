@@ -10,8 +10,6 @@ The buffer starts just deep enough to keep the workers busy, and deepens only wh
 The scheduler tells it what happens, and asks it for `blocks` and `nbytes`.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -6,8 +6,6 @@ as the `Tuning` asks. In the middle of a long epoch they grow further. Where byt
 they stay small enough for the processor's cache, or for one step.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from headrace.scheduler.flow.tuning import Tuning

@@ -4,8 +4,6 @@ The planner puts an `Exchange` node in place of each such input. When a job star
 is `connected` to that job, and its `stream` then blocks until the workers have made the next block.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 from collections.abc import Callable, Iterator

@@ -6,8 +6,6 @@ it through `Exchange` nodes. A parallel segment with too few batches for the wor
 as `spreading.py` describes.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple

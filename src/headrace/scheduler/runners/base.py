@@ -11,8 +11,6 @@ segment, and otherwise a serial stage or the next segment's task source.
 many tasks run. The subclasses say where tasks come from, and which worker may take them.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import deque
 from collections.abc import Hashable

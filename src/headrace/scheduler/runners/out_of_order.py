@@ -4,8 +4,6 @@ Each is a `Remainder`: a span for what the reader has not got of each task, and 
 have no task yet. Neighbouring spans that nobody has touched are joined, so it stays short.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 from weakref import WeakKeyDictionary

@@ -5,8 +5,6 @@ comes from the `TaskSizer`. After a resume, the splits cover only the spans of t
 saved state has left, and the first of them carries what its stages had saved.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from operator import attrgetter
 

@@ -4,8 +4,6 @@ A stream's first steps are short, since its reader may need only a few elements 
 soon. They grow with what it has given, and with the buffer that the consumer has to live on.
 """
 
-from __future__ import annotations
-
 from headrace.graph.state.columns import row
 from headrace.graph.state.records import StreamPosition
 from headrace.graph.state.remainder import InputSpan

@@ -1,7 +1,5 @@
 """Keeps passwords, tokens and signatures out of the text of paths and errors."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from urllib.parse import unquote

@@ -4,8 +4,6 @@ Its own file system reads 5 MB past each range, and to check a file's version th
 file's whole folder. Each download names its commit, though, so one listing serves for all of those.
 """
 
-from __future__ import annotations
-
 import importlib
 import os
 import threading

@@ -1,7 +1,5 @@
 """What a server said, from the exceptions of aiohttp, httpx, requests, urllib and botocore."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import time

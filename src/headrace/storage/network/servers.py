@@ -3,8 +3,6 @@
 An HTTP server that serves no ranges gives the whole file, which then waits in a temporary one.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import tempfile

@@ -8,8 +8,6 @@ Background requests share one pool of threads in each process. None of them may 
 or a full pool would deadlock.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import random

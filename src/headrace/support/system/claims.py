@@ -6,8 +6,6 @@ other with no launcher's help, nothing is written, and a claim ends with its pro
 block nobody. Where the system has no such locks, each loader believes that it is alone.
 """
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os

@@ -3,8 +3,6 @@
 `share.py` lowers that while other loaders or programs need their part.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

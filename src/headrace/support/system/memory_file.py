@@ -1,7 +1,5 @@
 """Files in memory that have no name, so that nothing is left behind however a process ends."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 import weakref

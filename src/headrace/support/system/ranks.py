@@ -1,7 +1,5 @@
 """Which rank of a distributed job this process is. Nothing here imports or starts a framework."""
 
-from __future__ import annotations
-
 import os
 import sys
 from typing import NamedTuple

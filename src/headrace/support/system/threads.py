@@ -4,8 +4,6 @@ Unlike those of `concurrent.futures`, they are daemons, so that a call which nev
 keep its process from ending.
 """
 
-from __future__ import annotations
-
 import queue
 import threading
 from collections.abc import Callable

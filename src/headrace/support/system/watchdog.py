@@ -1,7 +1,5 @@
 """A thread that looks in on another at times, and costs nothing in between."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """A cache on disk, read without the pipeline that made it."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import json

@@ -1,7 +1,5 @@
 """Datasets of episodes."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time

@@ -1,7 +1,5 @@
 """The formats whose elements say what their fields are."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from headrace.cli.inspecting.code import load

@@ -1,7 +1,5 @@
 """TFDS folders, which declare their fields, and may hold the episodes of RLDS."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import headrace as hr

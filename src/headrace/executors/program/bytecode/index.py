@@ -4,8 +4,6 @@
 user's loaded modules. It disassembles only code that mentions a name which it is asked about.
 """
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import dis

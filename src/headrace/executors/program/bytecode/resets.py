@@ -4,8 +4,6 @@ Only workers fill a cache, so the trainer's is as empty after its `cache.clear()
 Where the trainer's code has such a reset, the empty value is sent anew for each epoch.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from types import CodeType, FunctionType
 from typing import Any

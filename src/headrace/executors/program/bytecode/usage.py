@@ -1,7 +1,5 @@
 """Estimates which of the user's code runs in workers, which in the trainer, and which at import."""
 
-from __future__ import annotations
-
 import sys
 from types import FunctionType, ModuleType
 

@@ -4,8 +4,6 @@ Each interpreter salts those hashes anew unless `PYTHONHASHSEED` was set at its 
 cannot be handed on. Buckets or splits by such a hash would silently disagree with the trainer's.
 """
 
-from __future__ import annotations
-
 import sys
 from pathlib import PurePath
 from typing import Any

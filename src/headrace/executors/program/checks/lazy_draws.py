@@ -4,8 +4,6 @@ Each worker has a stream of its own, and would draw another value. That is right
 environment and wrong for a fixed projection, and only the user knows which of them it is.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from types import CodeType, FunctionType

@@ -4,8 +4,6 @@ Each worker fills a table of its own, so one value would get several numbers, an
 values. It is a common way to make labels, and nothing in the output shows that they are wrong.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection
 from types import FunctionType

@@ -4,8 +4,6 @@ One that only a single generator function or the serial stages use is left alone
 the plain loop. Each other gets a salt, from which `branching.py` derives the workers' streams.
 """
 
-from __future__ import annotations
-
 from collections import Counter, OrderedDict
 from typing import Any
 

@@ -5,8 +5,6 @@ to streams that depend on its first task, which no other worker of the loader ha
 function that runs once has no rival, and draws what it would in the plain loop.
 """
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Iterator

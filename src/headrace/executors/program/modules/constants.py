@@ -1,7 +1,5 @@
 """Compares and applies libraries' constants, which `libraries.py` has marshalled by module."""
 
-from __future__ import annotations
-
 import marshal
 from types import FunctionType, ModuleType
 from typing import Any

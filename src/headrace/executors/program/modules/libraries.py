@@ -5,8 +5,6 @@ The trainer cannot tell a changed constant from one that is as the import left i
 and a worker compares them with its own as it imports each module.
 """
 
-from __future__ import annotations
-
 import contextlib
 import marshal
 import sys

@@ -4,8 +4,6 @@ A worker's loggers get the trainer's levels. Each that has handlers in the train
 of its own, one that sends records there. The trainer handles them as it receives its elements.
 """
 
-from __future__ import annotations
-
 import logging
 import marshal
 import os

@@ -3,8 +3,6 @@
 A line such as `metrics = open("metrics.csv", "w")` has already run once, in the trainer.
 """
 
-from __future__ import annotations
-
 import builtins
 import contextlib
 import io

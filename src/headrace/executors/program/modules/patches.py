@@ -4,8 +4,6 @@ A library has too many classes and objects to compare them all. But the user's c
 few that it changes, so the trainer looks those up, and workers set them after their own import.
 """
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Iterator

@@ -3,8 +3,6 @@
 Only the script's count, since a worker runs the imports of each other module that it uses.
 """
 
-from __future__ import annotations
-
 import functools
 import sys
 from types import FunctionType, ModuleType

@@ -4,8 +4,6 @@ Each is read in the trainer if its module is loaded there, and is set in a worke
 loaded the module too. To carry another, add a row to `SETTINGS`.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -1,7 +1,5 @@
 """In a worker: gives a module, and its classes, the values that the trainer has."""
 
-from __future__ import annotations
-
 import enum
 import marshal
 from collections.abc import Callable

@@ -3,8 +3,6 @@
 By value again, every packed block would carry their code and all the globals that it uses.
 """
 
-from __future__ import annotations
-
 import io
 import os
 import weakref

@@ -1,7 +1,5 @@
 """Decides whether a function or class travels by name or by value, and takes it apart."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import io

@@ -3,8 +3,6 @@
 What it cleans up, such as a scratch folder, belongs to the trainer's original, which lives on.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any

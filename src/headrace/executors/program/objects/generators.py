@@ -1,7 +1,5 @@
 """Random generators that the program keeps, which would draw the same numbers in every worker."""
 
-from __future__ import annotations
-
 import random
 import sys
 from typing import Any

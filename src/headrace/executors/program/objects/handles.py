@@ -4,8 +4,6 @@ A record holds the file's identity. So a file that the trainer has written to is
 next epoch, and a worker that finds another file under the name raises in place of reading that.
 """
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import io

@@ -1,7 +1,5 @@
 """Functions that remember their results, as `functools.cache` makes them."""
 
-from __future__ import annotations
-
 import functools
 import gc
 from collections.abc import Callable

@@ -4,8 +4,6 @@ A `__getstate__` or `__reduce__` that lists the constructor's arguments loses wh
 set since. What those methods name, and what an object manages for itself, is left to them.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

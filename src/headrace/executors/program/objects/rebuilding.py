@@ -1,7 +1,5 @@
 """The functions that records call while a worker unpickles them."""
 
-from __future__ import annotations
-
 import importlib
 import marshal
 import operator

@@ -1,7 +1,5 @@
 """Takes objects apart as pickle's `__reduce__` does, and tells which are the user's."""
 
-from __future__ import annotations
-
 import contextlib
 import enum
 import functools

@@ -4,8 +4,6 @@ Each interpreter hashes text in a way of its own. So `list(classes)`, which many
 their labels by, would be another list in a worker.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A `threading.local`, whose every thread in a worker starts with what the trainer's thread has."""
 
-from __future__ import annotations
-
 import copy
 import enum
 import threading

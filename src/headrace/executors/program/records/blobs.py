@@ -4,8 +4,6 @@ A pass offers each buffer under a key that holds its digest, and `keep` then wri
 file is changed once it is written, so a worker can still read an earlier snapshot's blobs.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any

@@ -1,7 +1,5 @@
 """The trainer's side of a `SharedList`: whether a long list has changed, and its packed form."""
 
-from __future__ import annotations
-
 import itertools
 import pickle
 from pathlib import PurePath

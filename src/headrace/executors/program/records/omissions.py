@@ -4,8 +4,6 @@ A bound method brings its whole object along, with a log file, a trainer or the 
 the pipeline never uses. And a handle that is opened at first use can be opened again in a worker.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 

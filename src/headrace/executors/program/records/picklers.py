@@ -5,8 +5,6 @@ so it sets long containers aside as the record's *bulk*. A `_ReferencePickler` p
 a blob, at nearly pickle's own speed, and only when the bulk's digest is new.
 """
 
-from __future__ import annotations
-
 import enum
 import io
 import itertools

@@ -5,8 +5,6 @@ changes: functions, classes, random generators, the objects that stages hold, an
 records share. Sharing shows only during a pass, so a pass that finds more must be made again.
 """
 
-from __future__ import annotations
-
 import contextlib
 from types import FunctionType
 from typing import Any

@@ -5,8 +5,6 @@ these name to the table, which records their values and so may list more, until 
 Library code is followed only a few calls deep, in search of registries that the user has filled.
 """
 
-from __future__ import annotations
-
 import enum
 import functools
 import pickle

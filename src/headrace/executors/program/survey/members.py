@@ -1,7 +1,5 @@
 """Tells which members of a module or class are data, and which a worker's import makes anyway."""
 
-from __future__ import annotations
-
 import functools
 from types import FunctionType
 from typing import Any

@@ -6,8 +6,6 @@ made, unless that is known to differ, in which case any use of it raises. No wor
 script, so a needed variable of the script that cannot travel raises at once.
 """
 
-from __future__ import annotations
-
 import enum
 import gc
 import marshal

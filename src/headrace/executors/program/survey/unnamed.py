@@ -4,8 +4,6 @@ A project has thousands, and they seldom change. So their records are made once,
 until anything that went into them has changed.
 """
 
-from __future__ import annotations
-
 import contextlib
 import enum
 import gc

@@ -4,8 +4,6 @@ It compares the addresses of all that they refer to, which the garbage collector
 it may report a change where a value was only replaced by an equal one.
 """
 
-from __future__ import annotations
-
 import collections
 import functools
 import gc
