@@ -221,10 +221,18 @@ nb::object gather(nb::handle source, nb::handle positions) {
     if (!count) return result;
     const npy_intp row_bytes = byte_count(as_array(result)) / count;
     char* to = PyArray_BYTES(as_array(result));
-    const bool placed = is_placed(to);
+    const char* first = PyArray_BYTES(column);
+    const npy_intp stride = PyArray_STRIDE(column, 0);
     std::optional<nb::gil_scoped_release> unlocked;
     if (count * row_bytes >= kWorthReleasingTheGil) unlocked.emplace();
-    copy_rows({PyArray_BYTES(column), PyArray_STRIDE(column, 0), row_bytes}, at, count, to, placed);
+    constexpr npy_intp kAhead = 16;
+    for (npy_intp i = 0; i < count; ++i) {
+        if (i + kAhead < count) {
+            __builtin_prefetch(first + at[i + kAhead] * stride);
+            __builtin_prefetch(first + at[i + kAhead] * stride + row_bytes - 1);
+        }
+        std::memcpy(to + i * row_bytes, first + at[i] * stride, row_bytes);
+    }
     return result;
 }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
-#include <cstdlib>
 #include <cstring>
 #include <optional>
 #include <system_error>
@@ -106,16 +105,6 @@ struct Axes {
     Axes inner() const { return {shape + 1, strides + 1, count - 1}; }
 };
 
-// The rows of a crop are too short for the processor to see the next ones coming.
-void fetch_row_ahead(const char* row, npy_intp stride, npy_intp bytes) {
-    constexpr npy_intp kRowsAhead = 3, kLongestRow = 4096;
-    if (std::abs(bytes) > kLongestRow) return;
-    const uintptr_t start = uintptr_t(row) + kRowsAhead * stride + std::min<npy_intp>(bytes, 0);
-    for (uintptr_t line = start & ~uintptr_t{63}; line <= start + std::abs(bytes); line += 64) {
-        __builtin_prefetch(reinterpret_cast<void*>(line));
-    }
-}
-
 // Calls `copy(to, from)` for each part that spans the last `kept` axes, and has `bytes`.
 template <typename Copy>
 char* for_each_part(char* to, const char* from, Axes axes, int kept, npy_intp bytes, Copy copy) {
@@ -179,8 +168,6 @@ bool copy_pixels(PyArrayObject* source, char* to, Axes axes, npy_intp run) {
     if (byte_count(source) >= kWorthStreaming) unlocked.emplace();
     const npy_intp row_bytes = pixels * channels * run;
     for_each_part(to, PyArray_BYTES(source), axes, 1 + by_channel, row_bytes, [&](char* row, const char* from) {
-        if (along) fetch_row_ahead(from, axes.strides[along - 1], pixels * pixel_step);
-        fetch_row_ahead(row, row_bytes, row_bytes);
         for (npy_intp i = 0; i < channels; ++i) copier(row + i * run, channels * run, from + i * channel_step, pixel_step, pixels);
     });
     return true;
@@ -200,10 +187,7 @@ struct Runs {
     }
 
     void stream(char* to, const char* from) const {
-        for_each_part(to, from, axes, 0, bytes, [&](char* part, const char* run) {
-            if (axes.count) fetch_row_ahead(run, axes.strides[axes.count - 1], bytes);
-            stream_bytes(part, run, bytes);
-        });
+        for_each_part(to, from, axes, 0, bytes, [&](char* part, const char* run) { stream_bytes(part, run, bytes); });
         finish_streaming();
     }
 };
@@ -265,35 +249,6 @@ void copy_bytes_of(PyArrayObject* source, char* to, bool for_another_process) {
         const nb::object target = new_array(PyArray_DESCR(source), PyArray_NDIM(source), PyArray_DIMS(source), to);
         if (PyArray_CopyInto(as_array(target), source) < 0) throw nb::python_error();
     }
-}
-
-void copy_rows(RowSource source, const int64_t* positions, npy_intp count, char* to, bool for_another_process) {
-    constexpr npy_intp kAhead = 16, kStageBytes = 1 << 14;
-    const auto [first, stride, row_bytes] = source;
-    const bool streaming = for_another_process && count * row_bytes >= kWorthStreaming;
-    // Only whole cache lines can be streamed, so short rows are first put together in the cache.
-    char stage[kStageBytes];
-    const bool staging = streaming && row_bytes <= kStageBytes / 4;
-    npy_intp staged = 0;
-    for (npy_intp i = 0; i < count; ++i) {
-        if (i + kAhead < count) {
-            __builtin_prefetch(first + positions[i + kAhead] * stride);
-            __builtin_prefetch(first + positions[i + kAhead] * stride + row_bytes - 1);
-        }
-        const char* row = first + positions[i] * stride;
-        if (staging) {
-            std::memcpy(stage + staged, row, row_bytes);
-            staged += row_bytes;
-            if (staged + row_bytes <= kStageBytes && i + 1 < count) continue;
-            stream_bytes(to + (i + 1) * row_bytes - staged, stage, staged);
-            staged = 0;
-        } else if (streaming) {
-            stream_bytes(to + i * row_bytes, row, row_bytes);
-        } else {
-            std::memcpy(to + i * row_bytes, row, row_bytes);
-        }
-    }
-    if (streaming) finish_streaming();
 }
 
 nb::object copy_of(PyArrayObject* source) {

@@ -82,14 +82,6 @@ nb::object copy_of(PyArrayObject* source);
 nb::object placed_copies_of_rows(PyArrayObject* column);
 void set_copying_threads(int count);
 
-struct RowSource {
-    const char* first;
-    npy_intp stride, row_bytes;
-};
-
-// The rows at `positions`, end to end. It needs no GIL.
-void copy_rows(RowSource source, const int64_t* positions, npy_intp count, char* to, bool for_another_process);
-
 size_t size_of(PyObject* value);
 nb::object snapshot(nb::object value, nb::handle copy_other);
 
