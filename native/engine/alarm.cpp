@@ -5,7 +5,6 @@
 #include "python.h"
 
 #include <poll.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -17,29 +16,13 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 using Lock = std::unique_lock<std::mutex>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 constexpr Clock::time_point kNever = Clock::time_point::max();
 
 // Waking this late means that the process stood still, as a throttled container does. The thread that
 // would have put the alarm off then gets this long to do so.
 constexpr std::chrono::milliseconds kPause(20);
-
-// Before 3.14, an interpreter that is exiting unwinds a daemon thread that asks for the GIL, and
-// unwinding through nanobind aborts the process. So the thread stops here instead.
-template <class Wait>
-void without_gil(Wait wait) {
-    struct Stop {
-        bool unwinding = true;
-        ~Stop() {
-            while (unwinding) pause();
-        }
-    };
-    PyThreadState* state = PyEval_SaveThread();
-    wait();
-    Stop stop;
-    PyEval_RestoreThread(state);
-    stop.unwinding = false;
-}
 
 // One thread waits, and any may set it.
 class Alarm {
@@ -52,22 +35,18 @@ class Alarm {
     }
 
     void wait() {
-        without_gil([&] {
-            Lock lock(mutex_);
-            wait_until_due(lock);
-            due_ = kNever;
-        });
+        Lock lock(mutex_);
+        wait_until_due(lock);
+        due_ = kNever;
     }
 
     void wait_for_input(int descriptor) {
-        without_gil([&] {
-            pollfd input{descriptor, POLLIN, 0};
-            // What had come may have been read meanwhile, so a wait is followed by another look.
-            while (poll(&input, 1, -1) > 0 && input.revents == POLLIN) {
-                Lock lock(mutex_);
-                if (!wait_until_due(lock)) return;
-            }
-        });
+        pollfd input{descriptor, POLLIN, 0};
+        // What had come may have been read meanwhile, so a wait is followed by another look.
+        while (poll(&input, 1, -1) > 0 && input.revents == POLLIN) {
+            Lock lock(mutex_);
+            if (!wait_until_due(lock)) return;
+        }
     }
 
   private:
@@ -99,8 +78,8 @@ void bind_alarm(nb::module_& module) {
     nb::class_<Alarm>(module, "Alarm")
         .def(nb::init<>())
         .def("set", &Alarm::set, nb::arg("seconds"), nb::arg("only_sooner") = false)
-        .def("wait", &Alarm::wait)
-        .def("wait_for_input", &Alarm::wait_for_input);
+        .def("wait", &Alarm::wait, WithoutGil())
+        .def("wait_for_input", &Alarm::wait_for_input, WithoutGil());
 }
 
 }  // namespace headrace
