@@ -152,14 +152,19 @@ NumberType type_of(nb::handle out) {
   throw nb::type_error("numbers are read into a contiguous array of float32, integers or bool");
 }
 
+size_t width_of(nb::handle out, const Indices& rows) {
+  const size_t size = PyArray_SIZE(array_of(out)), width = rows.count ? size / rows.count : 0;
+  if (width * rows.count != size) throw nb::value_error("the array does not fit the rows");
+  return width;
+}
+
 int64_t read_rows(nb::handle from, uint64_t base, nb::handle table, size_t key, nb::handle rows,
                   nb::handle out) {
   Origin origin(from);
   const Values values = values_of(origin, base, table, key);
   const Indices indices(rows);
   const NumberType type = type_of(out);
-  const size_t size = PyArray_SIZE(array_of(out)), width = indices.count ? size / indices.count : 0;
-  if (width * indices.count != size) throw nb::value_error("the array does not fit the rows");
+  const size_t width = width_of(out, indices);
   auto* into = static_cast<uint8_t*>(PyArray_DATA(array_of(out)));
   int64_t culprit = 0;
   const Outcome outcome = origin.checked(
@@ -185,73 +190,33 @@ nb::object read_strings(nb::handle from, uint64_t base, nb::handle table, size_t
   return outcome == Outcome::kRead ? nb::object(strings) : nb::none();
 }
 
-// Some values of one key, from each of several records, with one check of each file at the end.
-class Several {
- public:
-  Several(nb::list places, size_t key, nb::handle which) : indices_(which) {
-    each = places.size() ? indices_.count / places.size() : 0;
-    if (each * places.size() != indices_.count) throw nb::value_error("the indices do not fit");
-    for (nb::handle place : places) {
-      Origin& origin = origins_.emplace_back(place[0]);
-      values.push_back(values_of(origin, nb::cast<uint64_t>(place[1]), place[2], key));
-    }
-  }
-
-  const int64_t* indices(size_t record) const { return indices_.data + record * each; }
-
-  // Whether `read(record)` went well for all.
-  template <typename Read>
-  bool read_all(Read read) {
-    std::vector<const OpenFile*> files;
-    for (const Origin& origin : origins_) files.push_back(origin.file());
-    std::sort(files.begin(), files.end(), std::less<>());
-    files.erase(std::unique(files.begin(), files.end()), files.end());
-    std::optional<nb::gil_scoped_release> released;
-    if (!std::count(files.begin(), files.end(), nullptr)) released.emplace();
-    for (size_t record = 0; record < values.size(); ++record) {
-      if (read(record) != Outcome::kRead) return false;
-    }
-    return std::all_of(files.begin(), files.end(), [](auto* file) { return !file || file->unchanged(); });
-  }
-
-  std::vector<Values> values;
-  size_t each;
-
- private:
-  Indices indices_;
-  std::deque<Origin> origins_;  // `values` refer to them, so they must not move
-};
-
+// Some rows of one key, from each of several records, with one check of each file at the end.
 bool read_rows_of_each(nb::list places, size_t key, nb::handle rows, nb::handle out) {
-  Several several(places, key, rows);
-  const NumberType type = type_of(out);
-  const size_t size = PyArray_SIZE(array_of(out)), count = several.each * places.size();
-  const size_t width = count ? size / count : 0;
-  if (width * count != size) throw nb::value_error("the array does not fit the rows");
-  auto* into = static_cast<uint8_t*>(PyArray_DATA(array_of(out)));
-  const size_t stride = several.each * width * PyArray_ITEMSIZE(array_of(out));
-  int64_t culprit = 0;
-  return several.read_all([&](size_t i) {
-    return several.values[i].read_rows(several.indices(i), several.each, width, type, into + i * stride, culprit);
-  });
-}
-
-nb::object read_strings_of_each(nb::list places, size_t key, nb::handle which) {
-  Several several(places, key, which);
-  nb::list strings;
-  std::vector<uint8_t*> into;
-  for (size_t i = 0; i < places.size(); ++i) {
-    for (size_t j = 0; j < several.each; ++j) {
-      const size_t size = several.values[i].string_size(several.indices(i)[j]);
-      const nb::object string = owned(PyBytes_FromStringAndSize(nullptr, size));
-      into.push_back(data_of(string));
-      strings.append(string);
-    }
+  const Indices indices(rows);
+  const size_t each = places.size() ? indices.count / places.size() : 0;
+  if (each * places.size() != indices.count) throw nb::value_error("the indices do not fit");
+  std::deque<Origin> origins;  // `values` refer to them, so they must not move
+  std::vector<Values> values;
+  std::vector<const OpenFile*> files;
+  for (nb::handle place : places) {
+    Origin& origin = origins.emplace_back(place[0]);
+    values.push_back(values_of(origin, nb::cast<uint64_t>(place[1]), place[2], key));
+    files.push_back(origin.file());
   }
-  const bool read = several.read_all([&](size_t i) {
-    return several.values[i].read_strings(several.indices(i), several.each, into.data() + i * several.each);
-  });
-  return read ? nb::object(strings) : nb::none();
+  std::sort(files.begin(), files.end(), std::less<>());
+  files.erase(std::unique(files.begin(), files.end()), files.end());
+
+  const NumberType type = type_of(out);
+  const size_t width = width_of(out, indices), stride = each * width * PyArray_ITEMSIZE(array_of(out));
+  auto* into = static_cast<uint8_t*>(PyArray_DATA(array_of(out)));
+  std::optional<nb::gil_scoped_release> released;
+  if (!std::count(files.begin(), files.end(), nullptr)) released.emplace();
+  int64_t culprit = 0;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const Outcome outcome = values[i].read_rows(indices.data + i * each, each, width, type, into + i * stride, culprit);
+    if (outcome != Outcome::kRead) return false;
+  }
+  return std::all_of(files.begin(), files.end(), [](auto* file) { return !file || file->unchanged(); });
 }
 
 nb::object read_payload(OpenFile& file, uint64_t offset, uint64_t size) {
@@ -304,7 +269,6 @@ void bind_locations(nb::module_& m) {
   m.def("read_rows", &read_rows);
   m.def("read_strings", &read_strings);
   m.def("read_rows_of_each", &read_rows_of_each);
-  m.def("read_strings_of_each", &read_strings_of_each);
 }
 
 }  // namespace headrace

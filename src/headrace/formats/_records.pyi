@@ -172,8 +172,3 @@ def read_rows_of_each(
     places: list[_Place], key: int, rows: npt.NDArray[np.int64], out: npt.NDArray[Any], /
 ) -> bool:
     """`read_rows` for each source, base and table, with a row of `rows`. False at any fault."""
-
-def read_strings_of_each(
-    places: list[_Place], key: int, indices: npt.NDArray[np.int64], /
-) -> list[bytes] | None:
-    """`read_strings` for each source, base and table, with a row of `indices`, in one list."""

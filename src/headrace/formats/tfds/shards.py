@@ -235,27 +235,13 @@ class TfdsRecord:
 
 def numbers_of_each(records: list[TfdsRecord], key: int, rows: Positions, out: Array) -> None:
     """`TfdsRecord.numbers`, with a row of `rows` and of `out` for each record."""
-    for part in _parts(records):
+    # A part keeps its files open, so it must not have more than their cache does.
+    step = _REMOTE_FILES if records[0].shard.remote else OPEN_FILES // 2
+    for start in range(0, len(records), step):
+        part = slice(start, start + step)
         if not _records.read_rows_of_each(_places(records[part]), key, rows[part], out[part]):
             for record, wanted, row in zip(records[part], rows[part], out[part], strict=True):
                 record.numbers(key, wanted, row)  # which tells what is wrong
-
-
-def strings_of_each(records: list[TfdsRecord], key: int, indices: Positions) -> list[bytes]:
-    """`TfdsRecord.strings`, with a row of `indices` for each record, in one list."""
-    strings: list[bytes] = []
-    for part in _parts(records):
-        pairs = zip(records[part], indices[part], strict=True)
-        strings += _records.read_strings_of_each(_places(records[part]), key, indices[part]) or [
-            string for record, wanted in pairs for string in record.strings(key, wanted)
-        ]
-    return strings
-
-
-def _parts(records: list[TfdsRecord]) -> list[slice]:
-    """Each keeps its files open, so that it must not have more than their cache."""
-    step = _REMOTE_FILES if records[0].shard.remote else OPEN_FILES // 2
-    return [slice(start, start + step) for start in range(0, len(records), step)]
 
 
 def _places(records: list[TfdsRecord]) -> list[Any]:

@@ -12,7 +12,7 @@ from headrace.data.keys import Array, Positions
 from headrace.formats.media import images
 from headrace.formats.media.audio import decode_audio
 from headrace.formats.tfds.schema import MAX_VALUE_BYTES, Leaf, Shape
-from headrace.formats.tfds.shards import Misfit, TfdsRecord, numbers_of_each, strings_of_each
+from headrace.formats.tfds.shards import Misfit, TfdsRecord, numbers_of_each
 
 BYTES, FLOATS, INTEGERS = 1, 2, 3
 """A key's kind in a table: the number of its list in the Feature message."""
@@ -214,7 +214,9 @@ class ImageValues(LeafValues):
 
     def fill_each(self, records: list[TfdsRecord], items: Positions, out: Array) -> None:
         """All are read first: in turns, reading and decoding evict each other from the cache."""
-        files: list[Any] = strings_of_each(records, self.key, items)
+        files: list[Any] = []
+        for record, wanted in zip(records, items, strict=True):
+            files += record.strings(self.key, wanted)
         repeats = np.zeros(items.shape, bool)  # as where steps are clamped to an episode's end
         repeats[:, 1:] = items[:, 1:] == items[:, :-1]
         for number in np.flatnonzero(repeats).tolist():
