@@ -17,7 +17,7 @@ from headrace.formats.media.scaling.geometry import Box, Scaling
 from headrace.support import _native
 
 _LEAST_SIDE = 16  # With fewer pixels, FFmpeg's filter is not exact enough.
-_TWICE = np.uint16(0x0101)  # A byte times this is that byte, twice.
+_TWICE = np.array([0x0101], np.uint16)  # A byte times this is that byte, twice.
 
 
 class Shrinker:
@@ -44,16 +44,22 @@ class Shrinker:
         return True
 
     def _pixels(self, frame: Any, height: int, width: int) -> Any:
-        small = self._scaler.reformat(frame, width, height, "yuv444p", **self._options)
+        # H.264 says that its chroma lies to the left. Scaling heeds that and a plain conversion
+        # does not, so the planes are copied to a frame that says nothing, to keep the two alike.
+        plain = self._new_frame(frame.width, frame.height, "yuv420p")
+        for source, target in zip(frame.planes, plain.planes, strict=True):
+            _samples(target)[...] = _samples(source)
+        small = self._scaler.reformat(plain, width, height, "yuv444p", **self._options)
         # The quick conversion works on two rows and sixteen columns at a time.
         pairs = self._new_frame(2 * (width + -width % 8), height + height % 2, "yuv422p")
         pairs.colorspace, pairs.color_range = frame.colorspace, frame.color_range
-
-        def samples(plane: Any, dtype: type = np.uint8) -> Array:
-            return np.frombuffer(plane, dtype).reshape(plane.height, -1)[:height, :width]
-
-        np.multiply(samples(small.planes[0]), _TWICE, out=samples(pairs.planes[0], np.uint16))
-        for chroma in 1, 2:
-            samples(pairs.planes[chroma])[...] = samples(small.planes[chroma])
+        luma, blue, red = map(_samples, small.planes)
+        _samples(pairs.planes[0]).view(np.uint16)[:height, :width] = luma * _TWICE
+        _samples(pairs.planes[1])[:height, :width] = blue
+        _samples(pairs.planes[2])[:height, :width] = red
         converted = self._converter.reformat(pairs, format="rgb24", **self._options).to_ndarray()
         return _native.stack_arrays([converted[:height, : 2 * width : 2]])  # quicker than NumPy
+
+
+def _samples(plane: Any) -> Array:
+    return np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width]
