@@ -55,6 +55,10 @@ uint32_t portable(Bytes bytes) {
   return ~crc;
 }
 
+void portable_three(Payloads payloads, uint32_t* into) {
+  for (size_t i = 0; i < 3; ++i) into[i] = portable(payloads[i]);
+}
+
 #if defined(__x86_64__)
 
 #define CRC_TARGET __attribute__((target("sse4.2")))
@@ -123,26 +127,55 @@ CRC_TARGET uint32_t hardware(Bytes bytes) {
   return ~uint32_t(crc);
 }
 
+// Short payloads side by side need none of the look-ups that join the stripes of one.
+CRC_TARGET void hardware_three(Payloads payloads, uint32_t* into) {
+  const uint8_t *a = payloads[0].data, *b = payloads[1].data, *c = payloads[2].data;
+  uint64_t x = ~0u, y = ~0u, z = ~0u;
+  size_t i = 0;
+#pragma GCC unroll 4
+  for (; i + 8 <= payloads.size; i += 8) {
+    x = add_word(x, load<uint64_t>(a + i));
+    y = add_word(y, load<uint64_t>(b + i));
+    z = add_word(z, load<uint64_t>(c + i));
+  }
+  for (; i < payloads.size; ++i) x = add_byte(x, a[i]), y = add_byte(y, b[i]), z = add_byte(z, c[i]);
+  into[0] = ~uint32_t(x), into[1] = ~uint32_t(y), into[2] = ~uint32_t(z);
+}
+
 #endif
 
 const std::vector<Crc32c> kImplementations = [] {
   std::vector<Crc32c> found;
 #ifdef CRC_TARGET
-  if (has_hardware()) found.push_back({kHardwareName, hardware});
+  if (has_hardware()) found.push_back({kHardwareName, hardware, hardware_three});
 #endif
-  found.push_back({"portable", portable});
+  found.push_back({"portable", portable, portable_three});
   return found;
 }();
 
 const Crc32c kFastest = kImplementations.front();
 
+uint32_t masked(uint32_t crc) { return (crc >> 15 | crc << 17) + kMaskDelta; }
+
 }  // namespace
 
 const std::vector<Crc32c>& crc32c_implementations() { return kImplementations; }
 
-uint32_t masked_crc32c(Bytes bytes) {
-  const uint32_t crc = kFastest.compute(bytes);
-  return (crc >> 15 | crc << 17) + kMaskDelta;
+uint32_t masked_crc32c(Bytes bytes) { return masked(kFastest.compute(bytes)); }
+
+size_t count_sound(Payloads payloads) {
+  const auto stored = [&](size_t index) { return load<uint32_t>(payloads[index].end()); };
+  size_t done = 0;
+  while (done + 3 <= payloads.count) {
+    uint32_t crcs[3];
+    kFastest.compute_three(payloads.from(done), crcs);
+    for (const uint32_t crc : crcs) {
+      if (masked(crc) != stored(done)) return done;
+      ++done;
+    }
+  }
+  while (done < payloads.count && masked_crc32c(payloads[done]) == stored(done)) ++done;
+  return done;
 }
 
 uint32_t length_with_checksum(uint32_t checksum) {

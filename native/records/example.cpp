@@ -9,6 +9,14 @@ constexpr uint32_t kFirstField = wire::tag(1, wire::kDelimited);
 constexpr uint32_t kSecondField = wire::tag(2, wire::kDelimited);
 constexpr uint32_t kThirdField = wire::tag(3, wire::kDelimited);
 
+// A block's column is larger than the cache, and short copies into it would wait for each line.
+inline void prepare_to_write(const uint8_t* place, size_t count) {
+  constexpr size_t kAhead = 4096;
+  for (size_t at = 0; at < std::min(count, kAhead); at += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(place) + kAhead + at), 1, 2);
+  }
+}
+
 }  // namespace
 
 // In many files all records have one layout, and comparing it is much quicker than parsing it.
@@ -178,6 +186,7 @@ void Example::copy_numbers(const Feature& feature, Payloads payloads, uint8_t* i
     for (const Run* run = first; run != last; ++run) {
       const Bytes bytes{payloads[row].data + run->offset, run->size};
       if (is_float) {
+        prepare_to_write(into, bytes.size);
         std::memcpy(into, bytes.data, bytes.size);
         into += bytes.size;
         continue;

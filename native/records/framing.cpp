@@ -72,10 +72,10 @@ Payloads Framer::alike(size_t most) const {
   size_t count = 0;
   for (size_t at = 0; count < most && at + stride <= held.size; at += stride, ++count) {
     if (std::memcmp(held.data + at, last_header_, kHeaderBytes)) break;
-    if (!has_payload({held.data + at, stride}, length)) break;
   }
   if (!count) return {};
-  return {held.data + kHeaderBytes, length, stride, count};
+  const Payloads framed{held.data + kHeaderBytes, length, stride, count};
+  return framed.head(count_sound(framed));
 }
 
 Frame Framer::step_over_damage(Bytes header) {

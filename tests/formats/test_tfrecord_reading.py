@@ -11,6 +11,7 @@ from tfrecord_checks import new_run, node_of, outcomes, read_every_way, splits_o
 from tfrecord_writer import example, frame, write_tfrecord
 
 import headrace as hr
+from headrace.formats.records import index
 
 FEATURES = {"n": hr.Feature("int64"), "x": hr.Feature("float32", (2,))}
 
@@ -108,7 +109,7 @@ def test_blocks_end_near_their_size(big, tmp_path):
     assert max(len(block) for block in node.stream(run)) == 3
 
 
-def test_each_pass_cuts_a_file_into_splits_of_the_size_asked_for(big):
+def test_later_passes_cut_a_file_without_scanning_it(big, monkeypatch):
     path, payloads = big
     node = node_of(hr.tfrecord(path, raw=True))
 
@@ -118,8 +119,19 @@ def test_each_pass_cuts_a_file_into_splits_of_the_size_asked_for(big):
         found = [pair for unit, _ in units for pair in outcomes(node.read_split(unit, new_run()))]
         assert found == list(enumerate(payloads))
 
-    for count in (700, 20, 300, 1000):
+    for count in (700, 20, 300):
         check(count)
+    monkeypatch.delattr(index, "Reader")
+    check(1000)
+
+
+def test_what_passes_remember_is_bounded(shards, monkeypatch):
+    monkeypatch.setattr(index, "_LANDMARK_MEMORY", 1200)
+    monkeypatch.setattr(index, "_LANDMARKS", index._Landmarks())
+    node = node_of(hr.tfrecord(shards, FEATURES))
+    for _ in range(3):
+        assert [size for _, size in splits_of(node, 100)] == [40, 1, 25]
+        assert len(index._LANDMARKS._files) == 2
 
 
 def test_nodes_splitters_and_units_travel(shards):

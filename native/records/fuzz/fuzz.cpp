@@ -65,6 +65,10 @@ void check_checksums(Inputs& inputs) {
   for (const Crc32c& crc : crc32c_implementations()) {
     CHECK(crc.compute(data.bytes()) == expected);
     CHECK(crc.compute(view("123456789")) == 0xE3069283);
+    const Payloads thirds{data.bytes().data, data.bytes().size / 3, data.bytes().size / 3, 3};
+    uint32_t three[3];
+    crc.compute_three(thirds, three);
+    for (size_t i = 0; i < 3; ++i) CHECK(three[i] == crc.compute(thirds[i]));
   }
   const uint64_t length = inputs.below(size_t(1) << 32);
   const Bytes stored{reinterpret_cast<const uint8_t*>(&length), sizeof length};

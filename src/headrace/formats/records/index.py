@@ -6,6 +6,8 @@ needs only a few offsets, just ahead of them, which `ScanningSplitter` finds as 
 
 from __future__ import annotations
 
+import random
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +23,10 @@ from headrace.graph.node import Node
 from headrace.graph.prepass import PrePass
 from headrace.graph.state.records import State, as_record
 from headrace.storage import FileRef, Stamp
+
+_BYTES_PER_LANDMARK = 1 << 16
+_LANDMARK_MEMORY = 16 << 20
+_BYTES_PER_ENTRY = 512  # what a remembered file costs besides its landmarks
 
 
 class RecordIndex(NamedTuple):
@@ -98,6 +104,7 @@ class ScanningSplitter:
     _stamp: Stamp | None
     _number: int
     _offset: int
+    _passed: list[Positions]
 
     def __init__(self, files: list[FileRef]) -> None:
         self._files = files
@@ -121,6 +128,7 @@ class ScanningSplitter:
             if self._stamp is None:
                 with self._files[self._file].open() as file:
                     self._stamp = file.stamp
+                self._passed = [np.zeros((2, 1), np.int64)]
             if self._offset < self._stamp.size:
                 state = tuple(self.state)
                 stretch = self._next_stretch(self._stamp, min(max(count, 1), RECORDS_PER_SCAN))
@@ -134,15 +142,67 @@ class ScanningSplitter:
         self._number = self._offset = 0
 
     def _next_stretch(self, stamp: Stamp, count: int) -> Stretch:
+        version = self._files[self._file], stamp
+        known = _LANDMARKS.get(version)
+        if known is not None:
+            nearest = known[0].searchsorted(self._number + count, "right") - 1
+            number, offset = known[:, nearest].tolist()
+        if known is None or (2 * (number - self._number) < count and offset < stamp.size):
+            bounds = self._scan(stamp, count)
+            number, offset = self._number + len(bounds) - 1, bounds.item(-1)
+            if known is None:
+                self._note_landmarks(version, bounds)
+        records = number - self._number
+        stretch = Stretch(self._file, stamp, self._offset, offset, self._number, records, self._key)
+        self._number, self._offset = number, offset
+        self._key += records
+        return stretch
+
+    def _scan(self, stamp: Stamp, count: int) -> Positions:
         with self._files[self._file].open(stamp) as file:
             file.read_ahead(self._offset)
             bounds = Reader(file.source, size=stamp.size, start=self._offset).scan(count)
             file.check_unchanged()
             if len(bounds) < 2:
                 raise file.changed()
-        records, stop = len(bounds) - 1, bounds.item(-1)
-        stretch = Stretch(self._file, stamp, self._offset, stop, self._number, records, self._key)
-        self._offset = stop
-        self._number += records
-        self._key += records
-        return stretch
+        return bounds
+
+    def _note_landmarks(self, version: tuple[FileRef, Stamp], bounds: Positions) -> None:
+        size = version[1].size
+        gap = max(_BYTES_PER_LANDMARK, size >> 16)
+        start, stop = bounds.item(0), bounds.item(-1)
+        targets = list(range(-(-start // gap) * gap, stop, gap)) + [size] * (stop == size)
+        if targets:
+            picked = bounds.searchsorted(targets)
+            self._passed.append(np.stack([picked + self._number, bounds[picked]]))
+        if stop == size:
+            passed = np.concatenate(self._passed, axis=1)
+            _LANDMARKS.put(version, passed.take(np.unique(passed[0], return_index=True)[1], axis=1))
+
+
+class _Landmarks:
+    """The numbers and offsets of some records, in files that a splitter has been through.
+
+    With them, later passes in the same process need not read the file to cut it up.
+    """
+
+    def __init__(self) -> None:
+        self._files: dict[tuple[FileRef, Stamp], Positions] = {}
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def get(self, version: tuple[FileRef, Stamp]) -> Positions | None:
+        return self._files.get(version)
+
+    def put(self, version: tuple[FileRef, Stamp], landmarks: Positions) -> None:
+        with self._lock:
+            if self._files.setdefault(version, landmarks) is not landmarks:
+                return
+            self._bytes += landmarks.nbytes + _BYTES_PER_ENTRY
+            if self._bytes > _LANDMARK_MEMORY:
+                # At random, as passes go round in a cycle: the oldest is the next to be needed.
+                for dropped in random.Random().sample(list(self._files), len(self._files) // 8 + 1):
+                    self._bytes -= self._files.pop(dropped).nbytes + _BYTES_PER_ENTRY
+
+
+_LANDMARKS = _Landmarks()
