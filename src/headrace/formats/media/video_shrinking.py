@@ -8,6 +8,7 @@ written twice, to make a pair of its own for the quick conversion, and one of th
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ class Shrinker:
     """For one decoder. `options` are those of its own conversions."""
 
     def __init__(self, av: Any, options: dict[str, Any]) -> None:
-        self._new_frame = av.VideoFrame
+        self._blank = functools.lru_cache(2)(functools.partial(_blank, av))
         self._options = options
         # Each keeps what it has prepared for its last pair of formats and sizes.
         self._scaler, self._converter = (av.video.reformatter.VideoReformatter() for _ in range(2))
@@ -46,19 +47,25 @@ class Shrinker:
     def _pixels(self, frame: Any, height: int, width: int) -> Any:
         # H.264 says that its chroma lies to the left. Scaling heeds that and a plain conversion
         # does not, so the planes are copied to a frame that says nothing, to keep the two alike.
-        plain = self._new_frame(frame.width, frame.height, "yuv420p")
-        for source, target in zip(frame.planes, plain.planes, strict=True):
-            _samples(target)[...] = _samples(source)
+        plain, planes = self._blank(frame.width, frame.height, "yuv420p")
+        for source, target in zip(frame.planes, planes, strict=True):
+            target[...] = _samples(source)
         small = self._scaler.reformat(plain, width, height, "yuv444p", **self._options)
         # The quick conversion works on two rows and sixteen columns at a time.
-        pairs = self._new_frame(2 * (width + -width % 8), height + height % 2, "yuv422p")
+        pairs, planes = self._blank(2 * (width + -width % 8), height + height % 2, "yuv422p")
         pairs.colorspace, pairs.color_range = frame.colorspace, frame.color_range
         luma, blue, red = map(_samples, small.planes)
-        _samples(pairs.planes[0]).view(np.uint16)[:height, :width] = luma * _TWICE
-        _samples(pairs.planes[1])[:height, :width] = blue
-        _samples(pairs.planes[2])[:height, :width] = red
+        doubled = planes[0].view(np.uint16)[:height, :width]
+        np.multiply(luma, _TWICE, out=doubled)
+        planes[1][:height, :width], planes[2][:height, :width] = blue, red
         converted = self._converter.reformat(pairs, format="rgb24", **self._options).to_ndarray()
         return _native.stack_arrays([converted[:height, : 2 * width : 2]])  # quicker than NumPy
+
+
+def _blank(av: Any, width: int, height: int, pixel_format: str) -> tuple[Any, list[Array]]:
+    """A frame to write into, and its planes."""
+    frame = av.VideoFrame(width, height, pixel_format)
+    return frame, list(map(_samples, frame.planes))
 
 
 def _samples(plane: Any) -> Array:
