@@ -5,8 +5,6 @@ Reading calls only the functions in this module's tables, and a class is its num
 the process already has, so a file can make nothing run.
 """
 
-from __future__ import annotations
-
 import datetime
 import decimal
 import enum

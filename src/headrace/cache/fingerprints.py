@@ -9,8 +9,6 @@ Our own classes count by their tags, and stages by their revisions. Users keep c
 releases, so the bytes that are hashed for an unchanged pipeline must never change.
 """
 
-from __future__ import annotations
-
 import copyreg
 import dis
 import enum

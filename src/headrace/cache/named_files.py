@@ -5,8 +5,6 @@ well be that of a log or a checkpoint, which would rebuild a cache in each run, 
 its suffix is one of stored data.
 """
 
-from __future__ import annotations
-
 import itertools
 import os
 import re

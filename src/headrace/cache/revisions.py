@@ -5,8 +5,6 @@ a fix to a reader. The caches on disk that were made with it are then rebuilt, a
 Its fields may change at the same time. A stage goes by the name that it has in errors.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 REVISIONS = {

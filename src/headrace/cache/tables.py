@@ -3,8 +3,6 @@
 It takes elements for as long as they are alike. A cache keeps the rest in some way of its own.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """The measurements that a verdict and its advice go by."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from headrace.graph.node import Node

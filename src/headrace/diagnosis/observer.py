@@ -1,7 +1,5 @@
 """Puts the coordinator's report and the loader's own figures together."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from headrace.diagnosis.consumption import Consumption

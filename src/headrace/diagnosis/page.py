@@ -1,7 +1,5 @@
 """A loader's report as one HTML page, which has no script and fetches nothing."""
 
-from __future__ import annotations
-
 import time
 from html import escape
 from importlib import resources

@@ -1,7 +1,5 @@
 """Whether decoding is the bottleneck, and which ways to decode less the pipeline has not used."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from headrace.diagnosis.facts import Facts, Work

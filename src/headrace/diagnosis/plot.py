@@ -1,7 +1,5 @@
 """The page's time plot, as SVG: the buffer, the consumer's waits, and the workers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from html import escape

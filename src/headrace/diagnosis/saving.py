@@ -1,7 +1,5 @@
 """Writes a report or a trace where the user said."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """A loader's history in Chrome's trace event format, which Perfetto reads."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from typing import Any

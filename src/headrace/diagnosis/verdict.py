@@ -5,8 +5,6 @@ is faster than the consumer and the consumer still waits, either the elements co
 the wait is at the start of each epoch, when the buffer is empty.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from typing import NamedTuple

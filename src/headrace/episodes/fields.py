@@ -1,7 +1,5 @@
 """The names of an episode's columns, and the values that users give for them."""
 
-from __future__ import annotations
-
 import difflib
 import functools
 from collections.abc import Iterable, Iterator, Mapping

@@ -5,8 +5,6 @@ A column is a pair: `EpisodeRows`, which says where an episode lies in its files
 columns here to read them. Disk caches know a column by its subclass's tag.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from typing import Any, Generic, Protocol, TypeVar

@@ -1,7 +1,5 @@
 """An episode's `meta`, which is read from its files only when it is first asked for."""
 
-from __future__ import annotations
-
 from numbers import Real
 from typing import Any
 

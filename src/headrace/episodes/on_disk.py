@@ -7,8 +7,6 @@ column of media is stored as stretches that each have one source, and comes back
 that decodes from the mapped file. So a cached episode needs none of its original files.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from typing import Any

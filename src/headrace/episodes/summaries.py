@@ -1,7 +1,5 @@
 """Moments and quantiles of a stream of rows, in bounded memory."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Results that take a whole pass over some data: a file index, a cache."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence

@@ -5,8 +5,6 @@ out of it, and follow from its traits and from the outputs of its inputs. Every 
 careful choice, so a stage that declares nothing is run correctly.
 """
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol

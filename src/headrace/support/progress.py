@@ -1,7 +1,5 @@
 """A progress bar that appears only on a terminal, and only once the wait has become long."""
 
-from __future__ import annotations
-
 import sys
 import time
 from typing import Any, Self

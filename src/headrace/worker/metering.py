@@ -5,8 +5,6 @@ entered last, so a stage's time leaves out its inputs'. Stages that are fused in
 timed together, and sampled to divide that time among them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The lazy columns of an episode, which ask its format for the rows that they need."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 

@@ -1,7 +1,5 @@
 """Where the episodes end, in arrays that hold the steps of many one after another."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any

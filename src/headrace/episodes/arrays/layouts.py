@@ -1,7 +1,5 @@
 """Finds the episodes of a file: it is one, it has a group for each, or they lie end to end."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Iterator, Sequence

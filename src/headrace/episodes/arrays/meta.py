@@ -1,7 +1,5 @@
 """Puts an episode's `meta` together."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Iterable

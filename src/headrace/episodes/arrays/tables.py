@@ -1,7 +1,5 @@
 """Sorts the arrays of a group into columns, which have a row for each step, and metadata."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """What the layouts need to know of a file, whatever its format."""
 
-from __future__ import annotations
-
 from typing import Any, Protocol
 
 from headrace.data.keys import Array

@@ -4,8 +4,6 @@ h5py holds one lock through each call, reads included, and needs it to free any 
 the thread that does the fetching came to collect one, each would wait for the other for ever.
 """
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import os

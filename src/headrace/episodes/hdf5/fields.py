@@ -1,7 +1,5 @@
 """What an HDF5 dataset holds for each step, and where in the file that is."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from typing import Any

@@ -1,7 +1,5 @@
 """Open HDF5 files, and walks over them that never leave the file."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import functools

@@ -4,8 +4,6 @@ Rows that are stored as NumPy holds them are read straight from the file, since 
 thread at a time and takes far longer over a call. All else goes through h5py.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """An open HDF5 file, as the layouts see it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from headrace.data.keys import Array

@@ -1,7 +1,5 @@
 """Chooses episodes by their numbers, which may have gaps, and by the dataset's splits."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 

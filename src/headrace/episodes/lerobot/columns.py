@@ -1,7 +1,5 @@
 """The lazy columns that a LeRobot episode has in its Parquet file."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Tells depth from pictures. The metadata says what may be depth, and a first frame decides."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Iterable

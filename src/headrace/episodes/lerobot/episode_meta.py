@@ -1,7 +1,5 @@
 """An episode's `meta`, with the statistics that its dataset stores."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import marshal

@@ -1,7 +1,5 @@
 """What each column holds, and how Arrow's values become arrays of that layout."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, Literal, NamedTuple
 

@@ -1,7 +1,5 @@
 """The files of a LeRobot dataset: where they are, and how they are opened."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import json

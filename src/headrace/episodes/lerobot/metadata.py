@@ -1,7 +1,5 @@
 """The `meta` folder of each version, as one description of the dataset."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The fields that a dataset's episodes have: those declared, put right by what its files store."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator

@@ -6,8 +6,6 @@ where the counts differ, and only if they give every row a frame. An encoder tha
 leaves no gap, so nothing tells which rows have lost theirs.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Literal, NamedTuple
 

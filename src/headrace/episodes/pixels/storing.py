@@ -1,7 +1,5 @@
 """Divides the scaled frames that a cache stores into jobs, which can run side by side."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any

@@ -9,8 +9,6 @@ Decoding the whole episode when it opens would cost the same. But the first batc
 for 32 episodes, and each later episode would stall all workers, as the streams take turns.
 """
 
-from __future__ import annotations
-
 import contextlib
 from typing import cast
 

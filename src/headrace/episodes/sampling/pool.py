@@ -6,8 +6,6 @@ data is read once an epoch, and a sample is decoded only when its turn is near. 
 are decoded on the way are kept for their own samples (see `held`).
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 

@@ -7,8 +7,6 @@ chunks. So the block that is wanted gets a header of its own, and is decoded as 
 A chunk is a header, the offset of each block, and the blocks, which may be in any order.
 """
 
-from __future__ import annotations
-
 import struct
 from typing import NamedTuple
 

@@ -4,8 +4,6 @@ numcodecs would unpickle a chunk, or import a plugin, if an array's metadata tol
 sees an array only after each of its codecs has been found in a fixed list.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Finds the stores that `paths` name, and the files in each."""
 
-from __future__ import annotations
-
 import contextlib
 import glob
 import os

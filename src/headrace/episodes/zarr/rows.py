@@ -1,7 +1,5 @@
 """An episode's rows and metadata in a store."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The files of a store, which are those of a folder or the members of a zip."""
 
-from __future__ import annotations
-
 import struct
 import zipfile
 import zlib

@@ -1,7 +1,5 @@
 """The groups and arrays of a store, as the layouts see them."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Decodes sound files: PCM WAV with the standard library, and the rest with PyAV."""
 
-from __future__ import annotations
-
 import io
 import wave
 from typing import Any

@@ -1,7 +1,5 @@
 """Depth in video: the codes in a frame's first plane, and the distances that they stand for."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """When each frame of a video file is shown, found with no decoding."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """What a JPEG or PNG file would decode to, from its header alone."""
 
-from __future__ import annotations
-
 import struct
 from typing import Any
 

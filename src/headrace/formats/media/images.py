@@ -3,8 +3,6 @@
 Common JPEG files take a native short cut. simplejpeg decodes the others, and Pillow other formats.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import io

@@ -4,8 +4,6 @@ libjpeg warns alike of these and of damage, and tells only its first warning. To
 would hide any damage behind it, so the file is tidied and then decoded strictly again.
 """
 
-from __future__ import annotations
-
 import re
 import struct
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Image files that OpenCV wrote. It takes any array that it is given for blue, green, red."""
 
-from __future__ import annotations
-
 import contextlib
 
 import simplejpeg

@@ -1,7 +1,5 @@
 """The turn or mirroring that an image file's EXIF data asks for."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import NamedTuple
 

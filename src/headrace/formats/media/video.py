@@ -6,8 +6,6 @@ frames that it wants. A decoder serves one thread at a time. One that has failed
 forked child starts with none.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

@@ -6,8 +6,6 @@ to the time, or raises: a damaged or missing frame is never replaced by another.
 its `DataError`s follow the file's name, which the caller adds.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

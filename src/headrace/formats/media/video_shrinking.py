@@ -6,8 +6,6 @@ first and scale afterwards. So the planes are scaled with chroma for each pixel.
 written twice, to make a pair of its own for the quick conversion, and one of the two is kept.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

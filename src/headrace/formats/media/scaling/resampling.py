@@ -5,8 +5,6 @@ that of the Rust crate fast_image_resize, which uses SIMD and releases the GIL. 
 has no wheel for Linux on ARM, so there the same filter is Pillow's, which is several times slower.
 """
 
-from __future__ import annotations
-
 import importlib.util
 import threading
 from typing import Any
