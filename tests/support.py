@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import pty
+import re
 import subprocess
 import sys
 import textwrap
@@ -134,14 +135,14 @@ def start_script(folder, code, *prefix, **options):
     )
 
 
-def run_script(folder, code, *prefix, **options):
-    """The output of a script that must succeed with nothing on stderr."""
+def run_script(folder, code, *prefix, may_say="", **options):
+    """The output of a script that must succeed with nothing on stderr but the pattern `may_say`."""
     with start_script(folder, code, *prefix, **options) as process:
         try:
             out, err = process.communicate(timeout=100)
         finally:
             process.kill()
-    assert (process.returncode, err) == (0, ""), err
+    assert (process.returncode, re.sub(may_say, "", err)) == (0, ""), err
     return out
 
 

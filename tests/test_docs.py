@@ -31,7 +31,8 @@ lerobot_files.write_dataset(Path("demo_lerobot"), "v3.0", [9, 7])
 def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path):
     text = page.read_text()
     if examples := re.findall(r"```python\n(.*?)```", text, re.S):
-        run_script(tmp_path, "\n".join([PREAMBLE, LEROBOT * ("demo_lerobot" in text), *examples]))
+        script = "\n".join([PREAMBLE, LEROBOT * ("demo_lerobot" in text), *examples])
+        run_script(tmp_path, script, may_say=r"The cache in .* for its scaled frames, .*\n")
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists(), target
 

@@ -98,10 +98,13 @@ def test_a_pool_of_full_size_frames_resumes_on_workers(root):
         assert list(map(lerobot_files.number_in, values[CAMERA][:, 1])) == values["index"].tolist()
 
 
-@pytest.mark.parametrize("most_frames", [0, 5, 1000])
-def test_held_frames_stay_within_their_bound_and_all_go(root, most_frames, monkeypatch):
-    memory = most_frames * FRAME_BYTES * held.POOLED_EPISODES / held.HELD_SHARE
+@pytest.mark.parametrize(("share", "free"), [(0, 1), (5, 1), (1000, 1), (1000, 0.1)])
+def test_held_frames_stay_within_their_bound_and_all_go(root, share, free, monkeypatch):
+    most_frames = share if free > held.SPARED_SHARE else 0
+    memory = share * FRAME_BYTES * held.POOLED_EPISODES / held.HELD_SHARE
     monkeypatch.setattr(held, "total_memory", lambda: memory)
+    monkeypatch.setattr(held, "available_memory", lambda: free * memory)
+    monkeypatch.setattr(held, "_is_memory_short", held._is_memory_short.__wrapped__)
     levels, take_into = {}, held.HeldFrames.take_into
 
     def watched(column, steps, out):

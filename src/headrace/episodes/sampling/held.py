@@ -10,6 +10,8 @@ for 32 episodes, and each later episode would stall all workers, as the streams 
 """
 
 import contextlib
+import functools
+import time
 from typing import cast
 
 import numpy as np
@@ -20,12 +22,18 @@ from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.file_columns import FilledColumn
 from headrace.episodes.sampling.pool import POOLED_EPISODES
 from headrace.support.errors import DataError
-from headrace.support.system.machine import local_ranks, total_memory
+from headrace.support.system.machine import available_memory, local_ranks, total_memory
 
 _FRAMES_AT_ONCE = 16
 
 HELD_SHARE = 1 / 4
 """Of the machine's memory, the most that all pooled episodes of all its ranks hold in frames."""
+
+SPARED_SHARE = 1 / 8
+"""With less of it free, nothing more is held. A mixture may have many pools, which do not know of
+each other."""
+
+_LOOKS_PER_SECOND = 10
 
 
 def holding_video(episode: Episode, steps: Positions, offsets: dict[str, Positions]) -> Episode:
@@ -43,6 +51,11 @@ def holding_video(episode: Episode, steps: Positions, offsets: dict[str, Positio
             uses = np.bincount(read.ravel(), minlength=len(episode))
             columns[numbers[path]] = HeldFrames(video, groups, uses, share)
     return assembled(episode._schema, columns, len(episode), episode._latest_meta())
+
+
+@functools.lru_cache(1)
+def _is_memory_short(moment: int) -> bool:
+    return available_memory() < SPARED_SHARE * total_memory()
 
 
 class HeldFrames(FilledColumn):
@@ -73,20 +86,23 @@ class HeldFrames(FilledColumn):
 
     def take_into(self, steps: Positions, out: Array) -> None:
         frames, asked = self._frames, steps.tolist()
+        most = (
+            0 if _is_memory_short(int(time.monotonic() * _LOOKS_PER_SECOND)) else self._most_frames
+        )
         if missing := {step for step in asked if step not in frames}:
-            self._decode(np.array(sorted(missing)))
+            self._decode(np.array(sorted(missing)), most)
         for place, step in enumerate(asked):
             out[place] = frames[step]
         np.subtract.at(self._uses, steps, 1)
         for step in set(asked):
-            if self._uses[step] <= 0 or (step in missing and len(frames) > self._most_frames):
+            if self._uses[step] <= 0 or (step in missing and len(frames) > most):
                 del frames[step]
 
-    def _decode(self, steps: Positions) -> None:
+    def _decode(self, steps: Positions, most: int) -> None:
         groups = np.unique(self._groups[steps])[:, None]
         is_wanted = (self._groups == groups).any(axis=0) & (self._uses > 0)
         is_wanted[[*self._frames, *steps]] = False
-        room = max(0, self._most_frames - len(self._frames) - len(steps))
+        room = max(0, most - len(self._frames) - len(steps))
         if len(others := np.flatnonzero(is_wanted)[:room]):
             # A damaged frame must fail only the samples that would fail without a pool.
             with contextlib.suppress(DataError):

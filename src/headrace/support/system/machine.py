@@ -92,7 +92,11 @@ def usable_cores() -> int:
 
 def default_memory() -> int:
     """Half of the available memory, divided among the ranks on this machine."""
-    return max(1, MemoryLimits(ROOT).available() // 2 // local_ranks())
+    return max(1, available_memory() // 2 // local_ranks())
+
+
+def available_memory() -> int:
+    return MemoryLimits(ROOT).available()
 
 
 def total_memory() -> int:

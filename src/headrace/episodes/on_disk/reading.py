@@ -1,30 +1,18 @@
-"""Episodes in a cache's file. Images, sounds and video go there as they are encoded.
+"""Makes an episode from its description, with lazy columns over the cache's mapped file."""
 
-Scaled frames are the exception. They are stored as pixels, so that reading one decodes nothing.
-
-This module registers `Episode` with `cache/disk_values.py`. Plain columns are stored as arrays. A
-column of media is stored as stretches that each have one source, and comes back as a lazy column
-that decodes from the mapped file. So a cached episode needs none of its original files.
-"""
-
-import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from headrace.cache.disk_file import MappedFile
-from headrace.cache.disk_values import ValueReader, ValueWriter, plain_dtype, register
+from headrace.cache.disk_values import ValueReader, plain_dtype
 from headrace.data.keys import Array, Positions
 from headrace.episodes import columns as lazy
-from headrace.episodes.columns import Column, Joined, LazyColumn, ScalesItself, Selected, StepLayout
+from headrace.episodes.columns import Column, Joined, ScalesItself, StepLayout
 from headrace.episodes.constant import Constant
 from headrace.episodes.episode import Episode, assembled
 from headrace.episodes.fields import schema_of
 from headrace.episodes.file_columns import FilledColumn, each_step_once
-from headrace.episodes.lerobot.video import Video
-from headrace.episodes.pixels.scaled import Scaled
-from headrace.episodes.pixels.storing import jobs_for
 from headrace.formats.media.audio import decode_audio
 from headrace.formats.media.depth import Quantiser
 from headrace.formats.media.images import decode_image
@@ -36,94 +24,10 @@ from headrace.formats.tfds.schema import MAX_VALUE_BYTES
 from headrace.storage import FileHandle, FileRef, Stamp
 from headrace.support.errors import DataError
 
-_COPY_BYTES = 1 << 24
-_RAW, _CONSTANT = "raw", "constant"
-_COLUMN_BYTES = 1000  # about what the objects of a column that waits to be scaled take
+RAW, CONSTANT = "raw", "constant"
 
 
-def _take_apart(episode: Episode, writer: ValueWriter) -> list[Any]:
-    columns = [_of_column(column, writer) for column in episode._columns]
-    return [episode._schema.names, len(episode), writer.plain(episode.meta), columns]
-
-
-def _of_column(column: Column, writer: ValueWriter) -> Any:
-    """An array; or for media its layout, and a description of each stretch that has one source."""
-    if isinstance(column, Constant):
-        return _of_constant(column, writer)
-    if not lazy.is_media(column):
-        return writer.plain(lazy.whole(column))
-    stretches = _stretches(column, np.arange(len(column)))
-    return [_of_layout(column), [_of_stretch(*each, writer) for each in stretches]]
-
-
-def _of_constant(column: Constant, writer: ValueWriter) -> Any:
-    return [_CONSTANT, column.shape, writer.plain(column.values)]
-
-
-def _of_layout(column: Column) -> list[Any]:
-    dtype, shape = lazy.layout_of(column)
-    return [dtype.str, shape]
-
-
-def _stretches(column: Column, steps: Positions) -> Iterator[tuple[Column, Positions]]:
-    if isinstance(column, Selected):
-        yield from _stretches(column.base, column.locate(steps))
-    elif isinstance(column, Joined):
-        found = [column.find(step) for step in steps.tolist()]
-        for _, alike in itertools.groupby(found, lambda each: id(each[0])):
-            parts, within = zip(*alike, strict=True)
-            yield from _stretches(parts[0], np.array(within))
-    elif len(steps):
-        yield column, steps
-
-
-def _of_stretch(column: Column, steps: Positions, writer: ValueWriter) -> Any:
-    if isinstance(column, Constant):
-        return _of_constant(column.select(steps), writer)
-    if not isinstance(column, LazyColumn) or not column.is_media:
-        return writer.plain(lazy.take(column, steps))
-    if isinstance(column, Scaled | _CachedPixels) and column.layout.nbytes:
-        return _of_pixels(column, steps, writer)
-    if isinstance(column, Video | _CachedVideo):
-        file, times, tolerance, earliest, depth = column.frames_at(steps)
-        where = [_embedded(file, writer), writer.plain(np.array(times)), tolerance, earliest]
-        return ["video", _of_layout(column), *where, *(depth or ())]
-    encoding = column.encoding or _RAW
-    if encoding == _RAW and (None in column.layout.shape or column.layout.dtype.hasobject):
-        return ["values", _of_layout(column), writer.plain(lazy.take(column, steps))]
-    spans = {}
-    for step in dict.fromkeys(steps.tolist()):
-        data = column.encoded(step) if column.encoding else column.one(step).tobytes()
-        spans[step] = writer.draft.append(data, aligned=not column.encoding)
-    extents = np.array([spans[step] for step in steps.tolist()], np.int64)
-    return [encoding, _of_layout(column), writer.plain(extents)]
-
-
-def _of_pixels(column: LazyColumn, steps: Positions, writer: ValueWriter) -> Any:
-    """Each distinct frame is stored once, in the order in which video decodes."""
-    distinct, order = np.unique(steps, return_inverse=True)
-    first, last = distinct[[0, -1]].tolist()
-    stored = column.select(range(first, last + 1) if last - first < len(distinct) else distinct)
-    size = len(stored) * column.layout.nbytes
-    place = writer.runs.reserve(size, jobs_for(stored), stored.nbytes + _COLUMN_BYTES)
-    return ["pixels", _of_layout(column), *place, writer.plain(order.astype("<u4"))]
-
-
-def _embedded(file: FileRef, writer: ValueWriter) -> tuple[int, int]:
-    """All of the file, since frames depend on others and episodes share files."""
-    stamp = file.stamp()
-    if (file, stamp) not in writer.shared:
-        start, _ = writer.draft.append(b"")
-        with file.open(stamp) as handle:
-            for offset in range(0, stamp.size, _COPY_BYTES):
-                writer.draft.append(handle.read(offset, _COPY_BYTES))
-            handle.check_unchanged()
-        writer.shared[file, stamp] = start, stamp.size
-    span: tuple[int, int] = writer.shared[file, stamp]
-    return span
-
-
-def _put_together(parts: list[Any], reader: ValueReader) -> Episode:
+def put_together(parts: list[Any], reader: ValueReader) -> Episode:
     names, length, meta, described = parts
     columns = [_column(each, reader) for each in described]
     if len(columns) != len(names) or any(len(column) != length for column in columns):
@@ -132,12 +36,12 @@ def _put_together(parts: list[Any], reader: ValueReader) -> Episode:
 
 
 def _column(described: Any, reader: ValueReader) -> Column:
-    if isinstance(described, np.ndarray) or described[0] == _CONSTANT:
+    if isinstance(described, np.ndarray) or described[0] == CONSTANT:
         return _stretch(described, reader)
     layout = _layout(*described[0])
     parts = [_stretch(each, reader) for each in described[1]]
     if not parts:
-        return _CachedFiles(reader.file, _RAW, layout, np.empty((0, 2), np.int64))
+        return _CachedFiles(reader.file, RAW, layout, np.empty((0, 2), np.int64))
     is_whole = len(parts) == 1 and lazy.is_media(parts[0]) and lazy.layout_of(parts[0]) == layout
     return parts[0] if is_whole else Joined(parts, layout)
 
@@ -150,14 +54,14 @@ def _stretch(described: Any, reader: ValueReader) -> Column:
     if isinstance(described, np.ndarray):
         return described
     file, (kind, layout, *where) = reader.file, described
-    if kind == _CONSTANT:
+    if kind == CONSTANT:
         return Constant(where[0], tuple(layout))
     if kind == "pixels":
-        return _CachedPixels(_layout(*layout), reader, *where)
+        return CachedPixels(_layout(*layout), reader, *where)
     if kind == "values":
         return _CachedValues(_layout(*layout), *where)
     if kind == "video":
-        return _CachedVideo(_layout(*layout), _Embedded(file, *where[0]), *where[1:])
+        return CachedVideo(_layout(*layout), _Embedded(file, *where[0]), *where[1:])
     return _CachedFiles(file, kind, _layout(*layout), *where)
 
 
@@ -206,16 +110,16 @@ class _CachedFiles(_CachedMedia):
 
     @property
     def encoding(self) -> str | None:
-        return None if self._kind == _RAW else self._kind
+        return None if self._kind == RAW else self._kind
 
     def encoded(self, step: int) -> bytes:
-        if self._kind == _RAW:
+        if self._kind == RAW:
             return super().encoded(step)
         return self._file.span(*self._steps[step].tolist()).tobytes()
 
     def take_into(self, steps: Positions, out: Array) -> None:
         for place, step in each_step_once(steps, out):
-            if self._kind in (_RAW, "sound"):
+            if self._kind in (RAW, "sound"):
                 out[place] = self._decoded(step, None)
             else:
                 self._decoded(step, out[place])
@@ -226,7 +130,7 @@ class _CachedFiles(_CachedMedia):
     def _decoded(self, step: int, out: Array | None) -> Array:
         dtype, shape = self._layout
         offset, size = self._steps[step].tolist()
-        if self._kind == _RAW:
+        if self._kind == RAW:
             return self._file.span(offset, size).view(dtype).reshape(shape)
         data = self.encoded(step)
         try:
@@ -243,7 +147,7 @@ class _CachedFiles(_CachedMedia):
             ) from error
 
 
-class _CachedPixels(_CachedMedia):
+class CachedPixels(_CachedMedia):
     """Scaled frames. `_steps` has the offset of each."""
 
     __slots__ = ("_failures", "_file")
@@ -265,7 +169,7 @@ class _CachedPixels(_CachedMedia):
             row[:] = self._file.span(offset, len(row))
 
 
-class _CachedVideo(_CachedMedia, ScalesItself):
+class CachedVideo(_CachedMedia, ScalesItself):
     """Frames of an embedded video. `_steps` has the time of each."""
 
     __slots__ = ("_file", "_timing")
@@ -338,6 +242,3 @@ class _InMemory(FileHandle):
 
     def close(self) -> None:
         pass
-
-
-register(Episode, "episode", _take_apart, _put_together)
