@@ -18,6 +18,7 @@ from support import assert_same, load
 
 import headrace as hr
 from headrace.cache import disk_runs
+from headrace.episodes.pixels import storing
 from headrace.episodes.sampling import held
 from headrace.formats.media import video
 from headrace.formats.media.video_decoder import VideoDecoder
@@ -267,6 +268,19 @@ def test_stats_name_what_would_spare_the_decoding_of_video(tmp_path, workers):
     assert "shuffle(buffer=256)" in advice and "resize(size)).cache(path)" in advice
     assert "cache() " not in advice
     assert "buffer=" not in stats_of(samples.shuffle(buffer=9).batch(4), workers=workers)[1]
+
+
+def test_the_time_that_a_caches_frames_took_is_not_held_against_the_pipeline(
+    root, tmp_path, monkeypatch
+):
+    made = storing._made
+    monkeypatch.setattr(storing, "_made", lambda *job: time.sleep(0.4) or made(*job))
+    batches = hr.steps(small(root).cache(tmp_path), OFFSETS).shuffle().batch(12)
+    with batches.prefetch(mode="thread", workers=1) as loader:
+        loader.fill()
+        for _ in loader:
+            time.sleep(0.05)
+        assert loader.stats().slow_side == "consumer"
 
 
 @pytest.mark.parametrize("concurrency", [1, 2])

@@ -106,6 +106,8 @@ def test_depth_and_masks_are_never_blended():
         "range": hr.frames([png(edge)]),
         "wristDepth": hr.frames([png(np.dstack([labels] * 3))]),
         "seg_mask": hr.frames([png(labels)]),
+        "handMask": hr.frames([png(labels)]),
+        "instance_id": hr.frames([png(labels)]),
         "masked_grey": hr.frames([png(labels)]),
         "metres": np.stack([edge / 1000] * 1),
         "ids": np.stack([labels[..., None].astype(np.int32)]),
@@ -114,7 +116,7 @@ def test_depth_and_masks_are_never_blended():
     step = episode.resize(SIZE, paths=columns)[0]
     assert {path for path, image in step.items() if len(np.unique(image)) > 2} == {"masked_grey"}
     assert step["metres"].shape == SIZE and step["range"].dtype == np.uint16
-    assert len(np.unique(episode.resize(SIZE, method="bilinear")[0]["range"])) > 2
+    assert len(np.unique(episode.resize(SIZE, paths="range", method="bilinear")[0]["range"])) > 2
 
 
 def test_depth_video_keeps_its_codes(tmp_path):
@@ -127,23 +129,34 @@ def test_depth_video_keeps_its_codes(tmp_path):
     assert small.shape == (3, *SIZE, 1) and np.unique(small).tolist() == [300, 3000]
 
 
-def test_only_images_are_taken_unasked(tmp_path):
-    with h5py.File(tmp_path / "episode_0.hdf5", "w") as file:
-        file["action"] = np.zeros((2, 2))
-        for name, shape in {"rgb": (64, 96, 3), "points": (4096, 3), "depth": (64, 96)}.items():
-            file[name] = np.ones((2, *shape), np.float32)
-    episode = hr.hdf5_episodes(tmp_path / "episode_0.hdf5")[0]
-    small = episode.replace({"grid": np.zeros((2, 7, 7, 3), np.uint8)}).resize(SIZE)
-    shapes = {path: small[path].shape[1:] for path in ("rgb", "depth", "points", "grid")}
-    assert shapes == {"rgb": (*SIZE, 3), "depth": SIZE, "points": (4096, 3), "grid": (7, 7, 3)}
+@pytest.mark.parametrize("held", ["in a file", "in memory", "constant and stitched"])
+def test_only_what_looks_like_images_is_taken_unasked(tmp_path, held):
+    images = {"rgb": ("f4", 64, 96, 3), "wrist": ("u1", 32, 32, 3), "grey": ("u1", 84, 84)}
+    images["depth"] = "f4", 64, 96
+    others = {"action": ("f8", 2), "points": ("f4", 4096, 3), "clouds": ("f4", 2, 1024, 3)}
+    others |= {"intrinsics": ("f4", 4, 3, 3), "grid": ("u1", 7, 7, 3), "text": ("f4", 77, 512)}
+    columns = {
+        path: np.ones((2, *shape), kind) for path, (kind, *shape) in (images | others).items()
+    }
+    if held == "in a file":
+        with h5py.File(tmp_path / "episode_0.hdf5", "w") as file:
+            file.update(columns)
+        episode = hr.hdf5_episodes(tmp_path / "episode_0.hdf5")[0]
+    elif held == "in memory":
+        episode = hr.Episode(columns)
+    else:
+        same = {path: np.broadcast_to(each[0], each.shape) for path, each in columns.items()}
+        episode = hr.stitch([hr.Episode(same)] * 2)
+    step = episode.resize(SIZE)[1]
+    assert {path for path in columns if step[path].shape[:2] == SIZE} == set(images)
 
 
 def test_what_cannot_be_scaled_is_named():
     episode = hr.Episode({"x": [1.0, 2.0], "first": np.zeros((2, 3, 64, 64), np.uint8)})
-    with pytest.raises(ValueError, match=r"none among x, first.*paths="):
-        episode.resize(SIZE)
+    with pytest.raises(ValueError, match=r"none among x\..*paths="):
+        episode.keep("x").resize(SIZE)
     with pytest.raises(ValueError, match=r"'first' to hold images.*moveaxis"):
-        episode.resize(SIZE, paths="first")
+        episode.resize(SIZE)
     with pytest.raises(ValueError, match="'x' to hold images"):
         episode.resize(SIZE, paths="x")
     with pytest.raises(KeyError, match="Did you mean 'first'"):
@@ -202,10 +215,13 @@ def test_an_absent_camera_takes_no_memory_anywhere(sources, tmp_path):
     small = absent.resize((224, 224), fit="pad")
     assert len(pickle.dumps([absent, absent[2:], absent[[1, 2]], small])) < 2000
     stitched = hr.stitch([small, episode[:1].resize((224, 224))])
-    cached = hr.source([absent, small, stitched]).cache(tmp_path)
+    twice = hr.stitch([absent, absent])[3:]
+    assert twice.resize(SIZE)[path].shape == (15, *SIZE, 3)
+    cached = hr.source([absent, small, stitched, twice]).cache(tmp_path)
+    assert_same(list(cached[3]), list(twice))
     assert cached[0].nbytes == cached[1].nbytes == 1
     assert (tmp_path / "data.cache").stat().st_size < 1.1 * 224 * 224 * 3
-    [(values, _)] = hr.steps(cached[1:], {path: [0]}).batch(19)
+    [(values, _)] = hr.steps(cached[1:3], {path: [0]}).batch(19)
     assert values[path].any(axis=(1, 2, 3, 4)).tolist() == [False] * 18 + [True]
     assert values[path].flags.writeable
 

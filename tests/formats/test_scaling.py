@@ -56,7 +56,7 @@ def each_filter(request, monkeypatch):
 def test_any_box_at_any_size_is_as_pillows_bilinear(dtype):
     rng = np.random.default_rng(1)
     for channels in [1, 2, 3, 4, 6, 13] * 6:
-        image = photo(*rng.integers(5, 200, 2), channels).astype(dtype)
+        image = photo(*rng.integers(14, 200, 2), channels).astype(dtype)
         box, size = any_box(rng, *image.shape[:2]), tuple(rng.integers(1, 120, 2).tolist())
         scaled = hr.resize(image, size, box=box)
         assert scaled.dtype == np.dtype(dtype).newbyteorder("=")
@@ -136,10 +136,11 @@ def test_bad_arguments_are_named(arguments, kind, words):
         (IMAGE.transpose(2, 0, 1), ValueError, "moveaxis"),
         (IMAGE[..., 0], ValueError, r"\[\.\.\., None\]"),
         (np.zeros((9, 20, 40), np.uint8), ValueError, r"\[\.\.\., None\]"),
+        (np.zeros((8, 28, 28), np.uint8), ValueError, r"\[\.\.\., None\]"),
         (IMAGE[:0], ValueError, "no pixels"),
         (encoded(IMAGE), TypeError, "decode_image"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_is_no_array_of_images_is_refused(images, kind, words):
     with pytest.raises(kind, match=words):

@@ -236,6 +236,8 @@ def _stack_shapes(arrays: list[Array], dtype: np.dtype[Any], path: str, pad: Any
             if odd_rank is not None
             else "Pad them with batch(n, pad=0), or make them equal in a map first."
         )
+        if odd_rank is None and dtype == np.uint8 and len(shape) >= 3:
+            fix += " For images, use hr.resize, or hr.decode_image with size= and channels=3."
         raise DataError(
             f"Expected equal shapes in {describe_path(path)}, but got {shape} and "
             f"{other if odd_rank is None else odd_rank}. {fix}"

@@ -71,6 +71,8 @@ class Facts(NamedTuple):
     stall_seconds: float
     stalls: list[tuple[float, float]]
     pixels: PixelWork = PixelWork()
+    preparing_seconds: float = 0.0
+    """The part of `opening_seconds` that was for pre-passes."""
 
     @property
     def wait_share(self) -> float:

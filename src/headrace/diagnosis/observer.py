@@ -105,6 +105,7 @@ class Observation(NamedTuple):
             taken=self.taken_in_all,
             consumer_seconds=max(0.0, consumption.seconds - consumption.wait_seconds),
             opening_seconds=max(0.0, opening - starting),
+            preparing_seconds=consumption.preparing_seconds,
             first_seconds=consumption.first_seconds(report.ready_at),
             turnover_seconds=consumption.turnover_seconds,
             unpacking_seconds=consumption.unpacking_seconds,

@@ -16,7 +16,7 @@ def _shares(facts: Facts) -> list[float]:
 
 def _dominates(facts: Facts) -> bool:
     images, video, scaling = _shares(facts)
-    return images + video + scaling >= DECODING_DOMINATES and images + video > scaling / 2
+    return images + video > 0 and images + video + scaling >= DECODING_DOMINATES
 
 
 def blame_decoding(facts: Facts) -> str:
@@ -25,7 +25,9 @@ def blame_decoding(facts: Facts) -> str:
         return ""
     shares = zip(("decoding images", "decoding video", "scaling"), _shares(facts), strict=True)
     parts = [f"{what} takes {share:.0%}" for what, share in shares if share >= 0.01]
-    return f" Decoding is the bottleneck: of all the work, {' and '.join(parts)}."
+    images, video, scaling = facts.pixels
+    which = "Decoding" if images + video >= scaling else "Scaling"
+    return f" {which} is the bottleneck: of all the work, {' and '.join(parts)}."
 
 
 def pixel_advice(slowest: Work, facts: Facts) -> Iterator[str]:

@@ -34,8 +34,13 @@ class Verdict(NamedTuple):
 
 
 def judge(facts: Facts) -> Verdict:
-    own, waited = facts.consumer_seconds, facts.stall_seconds + facts.opening_seconds
     needed, slowest = _scarcest(facts)
+    if facts.taken and slowest.once <= 0.5:
+        # The wait for a pre-pass says nothing of the other stages. Nor does it always show in its
+        # own, as the loader itself writes a cache's file and makes its scaled frames.
+        opening = max(0.0, facts.opening_seconds - facts.preparing_seconds)
+        facts = facts._replace(opening_seconds=opening)
+    own, waited = facts.consumer_seconds, facts.stall_seconds + facts.opening_seconds
     if not needed:
         return Verdict("unknown", "No verdict yet: no stage has finished any work.")
     if not facts.taken:

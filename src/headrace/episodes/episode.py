@@ -233,11 +233,11 @@ class Episode:
     ) -> Episode:
         """The episode with its images and video at this (height, width). Nothing is decoded yet.
 
-        `fit` and `method` are as in `hr.resize`. By default, depth and masks are scaled by
-        "nearest", and so never blended. Columns that are plain arrays have to be named in `paths`.
+        `fit` and `method` are as in `hr.resize`. By default it takes the columns that look like
+        images, and scales those that look like depth or labels by "nearest", which blends nothing.
 
         >>> episode = hr.Episode({"camera": np.zeros((5, 480, 640, 3), np.uint8)})
-        >>> episode.resize((224, 224), fit="pad", paths="camera")["camera"].shape
+        >>> episode.resize((224, 224), fit="pad")["camera"].shape
         (5, 224, 224, 3)
         """
         scaling = checked_scaling(size, fit, "bilinear" if method is None else method)
@@ -246,8 +246,8 @@ class Episode:
             chosen = self._schema.expand(paths)
         elif not (chosen := [p for p in held if has_images(p, held[p])]) and self._length:
             raise ValueError(
-                f"resize expected a column of image files or video, but found none among "
-                f"{', '.join(held)}. To scale arrays, name them: resize(size, paths=[...])."
+                f"resize expected a column of images, but found none among {', '.join(held)}. Name "
+                "small ones in paths=, and make a column of files' bytes with hr.frames."
             )
         columns = dict(zip(self._schema.names, self._entries(), strict=True))
         for path in chosen:
@@ -320,7 +320,8 @@ def _arranged(named: list[tuple[Names, Any]], length: int | None) -> tuple[Schem
         if not isinstance(column, int) and len(column) != length:
             raise ValueError(
                 f"Expected one value a step in each column, but {'/'.join(names)!r} has "
-                f"{len(column)} and {expected}. To change the length, slice the episode first."
+                f"{len(column)} and {expected}. To change the length, slice the episode first. "
+                "To give each step the same array, use np.broadcast_to."
             )
     schema, by_names = schema_of(tuple(names for names, _ in named)), dict(named)
     return schema, [by_names[names] for names in schema.names], length

@@ -152,7 +152,7 @@ def as_column(names: Names, value: Any) -> Column:
     if not isinstance(array, np.ndarray) or array.ndim == 0:
         raise TypeError(
             f"Expected a value for each step in {'/'.join(names)!r}, but got {type_name(value)}. "
-            "Put what holds for the whole episode in meta."
+            "Put what holds for the whole episode in meta, or add it with replace."
         )
     column: Column = frozen(array.astype(object) if array.dtype.kind in "UT" else array)
     return column

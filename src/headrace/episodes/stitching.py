@@ -86,7 +86,8 @@ def _joined(path: str, parts: list[tuple[int, Episode]]) -> Column:
         if not same_kind or any(a != b and None not in (a, b) for a, b in sizes):
             raise DataError(
                 f"stitch expected {path!r} to be alike in all, but it is {layout} in input "
-                f"{parts[0][0]} and {other} in input {number}. Convert it with replace first."
+                f"{parts[0][0]} and {other} in input {number}. Convert it with replace first, or "
+                "scale cameras with resize."
             )
         layout = StepLayout(layout.dtype, tuple(a if a == b else None for a, b in sizes))
     return Joined(columns, layout) if len(columns) > 1 else columns[0]

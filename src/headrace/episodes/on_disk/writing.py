@@ -19,7 +19,7 @@ from headrace.episodes.pixels.storing import jobs_for
 from headrace.storage import FileRef
 
 _COPY_BYTES = 1 << 24
-_COLUMN_BYTES = 1000  # about what the objects of a column that waits to be scaled take
+_COLUMN_BYTES = 1000  # about what a column's own objects, or its description, take
 
 
 def take_apart(episode: Episode, writer: ValueWriter) -> list[Any]:
@@ -31,10 +31,18 @@ def _of_column(column: Column, writer: ValueWriter) -> Any:
     """An array; or for media its layout, and a description of each stretch that has one source."""
     if isinstance(column, Constant):
         return _of_constant(column, writer)
-    if not lazy.is_media(column):
+    if not (lazy.is_media(column) or _has_large_constant(column)):
         return writer.plain(lazy.whole(column))
     stretches = _stretches(column, np.arange(len(column)))
     return [_of_layout(column), [_of_stretch(*each, writer) for each in stretches]]
+
+
+def _has_large_constant(column: Column) -> bool:
+    if isinstance(column, Selected):
+        return len(column) > 0 and _has_large_constant(column.base)
+    if isinstance(column, Joined):
+        return any(map(_has_large_constant, column.parts))
+    return isinstance(column, Constant) and column.layout.nbytes > _COLUMN_BYTES
 
 
 def _of_constant(column: Constant, writer: ValueWriter) -> Any:

@@ -25,8 +25,13 @@ from headrace.support.tags import tagged
 # Full-size frames are large, so a long read decodes only so many before it scales them.
 _FRAMES_AT_ONCE = 4
 
+# A smaller array is more likely a grid of symbols, or a stack of matrices.
+_LEAST_SIDE = 32
+
 # A mean of two distances or of two labels would be neither.
-_NEVER_BLENDED = re.compile(r"depth|segmentation|(?<![a-z])(seg|segm|masks?)(?![a-z])", re.I)
+_NEVER_BLENDED = re.compile(
+    r"depth|segm|semantic|instance|label|mask(?!ed)|(?<![a-z])seg(?![a-z])", re.I
+)
 
 
 @tagged("episodes.pixels.Scaled")
@@ -100,13 +105,20 @@ class Scaled(LazyColumn):
 
 
 def has_images(path: str, column: Column) -> bool:
-    """Whether `resize` takes it unasked. An array in memory may be a grid of symbols, or any."""
-    shape = lazy.layout_of(column).shape
-    if not (lazy.is_media(column) or isinstance(column, Constant)):
-        return False
-    if len(shape) < 3:  # which may as well be sound or a cloud of points
-        return len(shape) == 2 and lazy.is_media(column) and bool(_NEVER_BLENDED.search(path))
-    return (shape[-1] or 0) <= MOST_COLOURS or has_channels_first(shape)
+    """Whether `resize` takes it unasked. It must not take matrices, points, sound or embeddings."""
+    dtype, shape = lazy.layout_of(column)
+    has_levels = dtype.kind == "u" and dtype.itemsize <= 2
+
+    def are_large(sides: tuple[int | None, ...]) -> bool:
+        return all(side is None or side >= _LEAST_SIDE for side in sides)
+
+    if len(shape) < 3:
+        is_plane = len(shape) == 2 and None not in shape and are_large(shape)
+        return is_plane and (has_levels or bool(_NEVER_BLENDED.search(path)))
+    if has_channels_first(shape):  # to be refused, and not passed over
+        return are_large(shape[-2:])
+    is_frame = lazy.is_media(column) and (has_levels or shape[-1] == 1)
+    return (shape[-1] or 0) <= MOST_COLOURS and (is_frame or are_large(shape[-3:-1]))
 
 
 def method_for(path: str, column: Column) -> Method:
@@ -119,6 +131,9 @@ def method_for(path: str, column: Column) -> Method:
 def scaled(path: str, column: Column, scaling: Scaling) -> Column:
     dtype, shape = lazy.layout_of(column)
     expected = f"resize expected {path!r} to hold images"
+    if len(shape) < 2:
+        fix = "For files' bytes, use hr.frames." if dtype.hasobject else "Leave it out of paths."
+        raise ValueError(f"{expected}, but each step is {dtype} of shape {shape}. {fix}")
     with_channels = (*shape, 1) if len(shape) == 2 else shape
     check_images(dtype.newbyteorder("="), with_channels, scaling.method, expected)
     return _scaled(column, scaling)

@@ -112,6 +112,8 @@ def _advice(given: object) -> str:
         return 'Pick its field, as in map(lambda sample: hr.decode_image(sample["jpg"])).'
     if isinstance(given, np.ndarray) and given.ndim >= 3:
         return "Pixels need no decoding. Their size is shape[-3:-1], and hr.resize scales them."
+    if isinstance(given, np.ndarray) and given.dtype == np.uint8:
+        return "For a file that an array holds, pass array.tobytes()."
     if isinstance(given, np.ndarray | list):
         return "Decode each element before batch, and take the one value of a feature with [0]."
     return "For a path, pass Path(path).read_bytes()."

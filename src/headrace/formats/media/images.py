@@ -73,7 +73,10 @@ def checked_dtype(dtype: npt.DTypeLike, channels: int | None) -> np.dtype[Any]:
     if kind not in (_UINT8, _UINT16, _FLOAT32):
         raise ValueError(f"Expected uint8, uint16 or float32 as an image's dtype, but got {kind}.")
     if channels is not None and channels not in (_MODES if kind != _FLOAT32 else (1,)):
-        raise ValueError(f"A {kind} image cannot have {channels} channels.")
+        most = "1" if kind == _FLOAT32 else "1 to 4"
+        raise ValueError(
+            f"A {kind} image cannot have {channels!r} channels. Pass a number: {most}."
+        )
     return kind
 
 
@@ -285,7 +288,7 @@ def _floats(image: Any, is_plain_png: bool) -> Array:
     if image.mode != "RGBA" or not is_plain_png:
         raise DataError(
             "Expected a float32 image to be an 8-bit RGBA PNG with a float in each pixel, but got "
-            f"{image.format} of mode {image.mode}."
+            f"{image.format} of mode {image.mode}. Decode a picture as uint8, and convert it after."
         )
     return np.asarray(image).view("<f4")
 

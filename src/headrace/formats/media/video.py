@@ -19,7 +19,7 @@ from headrace.formats.media.depth import bits_of
 from headrace.formats.media.frame_times import FrameTimes
 from headrace.formats.media.video_decoder import EXACT_SECONDS, FrameForm, VideoDecoder, library
 from headrace.storage import FileRef, FileSpan, Stamp, advice
-from headrace.support._native import DECODING_VIDEO
+from headrace.support._native import DECODING_VIDEO, SCALING
 from headrace.support.bounded_cache import ENTRY_BYTES, BoundedCache
 from headrace.support.errors import DataError
 
@@ -70,15 +70,17 @@ def read_frames(
     except DataError as error:
         raise FrameError(str(error), number) from None
     try:
-        with _pool.borrowed(file, times[number]) as decoder, DECODING_VIDEO:
+        with _pool.borrowed(file, times[number]) as decoder:
             shift = _shift(decoder, earliest)
             previous = None
             for number in order:
                 if previous is not None and times[previous] == times[number]:
                     out[number] = out[previous]
                 else:
-                    frame = decoder.frame_at(times[number] + shift, tolerance)
-                    decoder.convert(frame, out[number], form)
+                    with DECODING_VIDEO:
+                        frame = decoder.frame_at(times[number] + shift, tolerance)
+                    with SCALING if form.scaling else DECODING_VIDEO:
+                        decoder.convert(frame, out[number], form)
                 previous = number
     except DataError as error:
         raise FrameError(f"{path} {error}", number) from None

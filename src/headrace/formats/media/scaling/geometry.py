@@ -69,6 +69,10 @@ def checked_scaling(size: Any, fit: Any, method: Any) -> Scaling:
 
 
 def checked_size(size: Any) -> Size:
+    if isinstance(size, numbers.Integral):
+        raise TypeError(
+            f"Expected a size as (height, width), but got {size}. Write ({size}, {size})."
+        )
     height, width = _whole_numbers(size, "a size", "(height, width)", 2)
     if height < 1 or width < 1:
         raise ValueError(f"Expected a size of at least (1, 1), but got {(height, width)}.")
@@ -84,7 +88,8 @@ def checked_box(box: Any, size: Size) -> Box:
         raise ValueError(
             f"Expected a box of at least one pixel inside the image, which has height {size[0]} "
             f"and width {size[1]}, but got top {top}, left {left}, height {height} and width "
-            f"{width}. A box is (top, left, height, width), and not two corners."
+            f"{width}. A box is (top, left, height, width): rows come first, and there is no "
+            "second corner."
         )
     return Box(top, left, height, width)
 

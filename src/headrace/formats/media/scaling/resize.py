@@ -49,6 +49,8 @@ def resize(
     >>> hr.resize(history, (4, 4), fit="pad")[0, :, 0, 0].tolist()
     [255, 255, 255, 0]
     """
+    if hasattr(images, "paths"):
+        raise TypeError("resize expected an array, but got an episode. Call episode.resize(size).")
     scaling, array = checked_scaling(size, fit, method), np.asarray(images)
     if array.dtype.kind in "OSUV":
         raise TypeError(
@@ -72,8 +74,11 @@ def check_images(
     """None in `shape` is a size that differs between images. `expected` begins the message."""
     if has_channels_first(shape):
         fix = "If the channels come first, move them: np.moveaxis(images, -3, -1)."
-    elif len(shape) < 3 or (shape[-1] or 0) > MOST_CHANNELS:
-        fix = f"There may be {MOST_CHANNELS} channels. Give grey images one: images[..., None]."
+    elif len(shape) < 3 or _ends_in_a_width(shape):
+        fix = (
+            f"Grey images need an axis for their channel: images[..., None]. Of more than "
+            f"{MOST_COLOURS} channels there can be {MOST_CHANNELS}, and fewer than the width."
+        )
     elif 0 in shape[-3:]:
         fix = "They have no pixels."
     elif method == "bilinear" and dtype not in BLENDABLE:
@@ -86,6 +91,11 @@ def check_images(
     raise ValueError(
         f"{expected} of shape (..., height, width, channels), but got {tuple(shape)}. {fix}"
     )
+
+
+def _ends_in_a_width(shape: Sequence[int | None]) -> bool:
+    width, channels = shape[-2] or MOST_CHANNELS + 1, shape[-1] or 0
+    return channels > MOST_COLOURS and channels > min(MOST_CHANNELS, width - 1)
 
 
 def has_channels_first(shape: Sequence[int | None]) -> bool:
