@@ -30,9 +30,17 @@ def test_workers_stay_busy(pipeline, workers, costs):
     assert run.steady_share > 0.9
 
 
-@pytest.mark.parametrize(("costs", "ordered"), [("uneven", True), ("bursty", False)])
-def test_an_interleave_keeps_them_busy_unless_its_order_ties_it_to_a_slow_stream(costs, ordered):
-    run = Simulation("interleave", 64, costs, 5 if ordered else 20, ordered=ordered).run()
+@pytest.mark.parametrize(
+    ("costs", "workers", "seconds", "ordered"),
+    [
+        ("uneven", 64, 5, True),
+        ("stragglers", 16, 20, True),
+        ("bursty", 16, 30, True),
+        ("bursty", 64, 20, False),
+    ],
+)
+def test_an_interleave_keeps_them_busy(costs, workers, seconds, ordered):
+    run = Simulation("interleave", workers, costs, seconds, ordered=ordered).run()
     check_whole(run)
     assert run.steady_share > 0.9
 

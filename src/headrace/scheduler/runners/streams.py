@@ -18,8 +18,9 @@ from headrace.scheduler.tasks import Task, WorkerState
 FIRST_STEP_ELEMENTS = 256
 STEP_GROWTH = 2
 
-# Streams that are read side by side gain nothing from running far ahead of each other.
-MOST_BLOCKS_PER_STREAM = 8
+# Streams that have ended wait for their turn behind a slow one. The credit window bounds what they
+# hold, but empty ones take no credit, so their number needs a bound too.
+MOST_CYCLES_AHEAD = 16
 
 
 class _StreamRunner(SegmentRunner):
@@ -103,7 +104,10 @@ class SerialRunner(GeneratorRunner):
 
 
 class InterleaveRunner(_StreamRunner, ExpansionRunner):
-    """It keeps a cycle of streams open, whose blocks go to the reader as they come."""
+    """It keeps a cycle of streams open, whose blocks go to the reader as they come.
+
+    While one stream is late, the others may run as far ahead as the credit window allows.
+    """
 
     _has_opened_all = False
 
@@ -114,7 +118,7 @@ class InterleaveRunner(_StreamRunner, ExpansionRunner):
 
     def _next_split(self) -> tuple[int, int] | None:
         cycle = self.segment.cycle
-        has_room = len(self._running) < cycle and len(self._order) <= cycle + self.min_in_flight
+        has_room = len(self._running) < cycle and len(self._order) <= MOST_CYCLES_AHEAD * cycle
         return (1, 0) if has_room else None
 
     def _worker_for(self, task: Task) -> WorkerState:
@@ -131,10 +135,6 @@ class InterleaveRunner(_StreamRunner, ExpansionRunner):
     @property
     def _width(self) -> int:
         return self.segment.cycle
-
-    def _is_content(self, task: Task) -> bool:
-        is_far_ahead = len(task.credits) + len(task.blocks) >= MOST_BLOCKS_PER_STREAM
-        return is_far_ahead or super()._is_content(task)
 
     def _top_up(self, task: Task) -> bool:
         """One pull at a time, so that each stream gets its turn."""
