@@ -140,7 +140,7 @@ def test_every_stage_and_reader_has_a_tag_of_its_own_and_a_revision(met):
     assert not [cls for cls in classes if tag_of(cls) is None]
     assert len({tag_of(cls).name for cls in classes}) == len(classes)
     names = {value.name.partition("(")[0] for value in met if isinstance(value, Node)}
-    assert names - PARTS_OF_READERS == REVISIONS.keys() - {"decode_image", "statistics"}
+    assert names - PARTS_OF_READERS == REVISIONS.keys() - {"decode_image", "resize", "statistics"}
 
 
 def test_no_attribute_is_left_out_of_a_tag_by_mistake(met):

@@ -32,7 +32,7 @@ from headrace.support.system.machine import machine_cores
 from headrace.support.wording import counted, format_bytes, printable
 
 MOST_HELD_BYTES = 256_000_000
-MOST_THREADS = 16  # They make about a gigabyte a second, which is what one thread can write.
+MOST_THREADS = 16  # So many keep the one thread that writes busy.
 
 
 class Made(NamedTuple):

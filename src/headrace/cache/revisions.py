@@ -17,6 +17,7 @@ REVISIONS = {
     "jsonl": 1,
     "lerobot": 2,
     "parquet": 1,
+    "resize": 1,
     "rlds": 1,
     "text": 1,
     "tfds": 1,

@@ -297,11 +297,8 @@ class Unbatch(Stateful, ElementWise):
                 parts = self._blocks_of(block.opened())[::-1]
                 while parts:
                     if length := len(parts[-1]):
-                        if (
-                            expected
-                            and given == cursor.count - before
-                            and not _is_removed(parts[-1])
-                        ):
+                        is_resumed = given == cursor.count - before
+                        if expected and is_resumed and not _is_removed(parts[-1]):
                             check_held(self.name, expected, _digest(parts[-1]))
                         if cursor.tracked and given >= cursor.count:
                             marks.note(given + 1, (number, given, _digest(parts[-1])))

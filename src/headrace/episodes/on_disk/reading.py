@@ -165,7 +165,10 @@ class CachedPixels(_CachedMedia):
         rows = out.reshape(len(steps), -1).view(np.uint8)
         for row, offset in zip(rows, self._steps[steps].tolist(), strict=True):
             if offset in self._failures:
-                raise DataError(f"{self._failures[offset]} (From the cache {self._file.path}.)")
+                raise DataError(
+                    f"{self._failures[offset]} (From the cache {self._file.path}. Delete that to "
+                    "try again.)"
+                )
             row[:] = self._file.span(offset, len(row))
 
 

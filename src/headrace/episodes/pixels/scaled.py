@@ -34,7 +34,7 @@ _NEVER_BLENDED = re.compile(
 )
 
 
-@tagged("episodes.pixels.Scaled")
+@tagged("episodes.pixels.Scaled", reader="resize")
 class Scaled(LazyColumn):
     __slots__ = ("_base", "_layout", "_scaling")
 

@@ -64,9 +64,8 @@ def decode_image(
     scaling = checked_scaling(used[2:] if size is None else size, fit, method)
     used, filled = scaling.boxes(used)
     stored, window = turn.stored_box(used, whole), None
-    factor = (
-        _reduction(used, filled) if method == "bilinear" and np.dtype(dtype) == np.uint8 else None
-    )
+    may_reduce = method == "bilinear" and np.dtype(dtype) == np.uint8
+    factor = _reduction(used, filled) if may_reduce else None
     if factor and (reduced := images.decode_reduced(data, factor, channels)) is not None:
         top, left, height, width = (side / factor for side in stored)
         pixels, window = reduced, (top, left, height, width)
