@@ -238,7 +238,9 @@ def test_upright_turns_as_a_viewer_does(format, code):
     exif = Image.Exif()
     exif[0x0112] = code
     data = encoded(photo(30, 50), format, exif=exif.tobytes())
-    shown = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+    # An older Pillow turns a TIFF twice here, so its pixels are judged as a PNG's.
+    judged = encoded(photo(30, 50), "PNG", exif=exif.tobytes()) if format == "TIFF" else data
+    shown = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(judged))))
     assert_same(hr.decode_image(data, upright=True), shown.copy())
     assert hr.image_size(data, upright=True) == shown.shape[:2]
     assert hr.image_size(data) == hr.decode_image(data).shape[:2]

@@ -26,6 +26,7 @@ from headrace.support.errors import DataError
 
 JPEG = b"\xff\xd8\xff"
 PNG = b"\x89PNG\r\n\x1a\n"
+EXIF_ORIENTATION = 0x0112
 _COLORSPACES = {1: "GRAY", 3: "RGB", 4: "RGBA"}
 
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
@@ -140,6 +141,8 @@ def header_of(data: bytes) -> tuple[np.dtype[Any], tuple[int, int, int]]:
     with _as_data_errors(data):
         image = _opened_within_limit(data)
         is_deep = bits_of(image, data) > 8 and image.format != "AVIF"
+        if image.format == "TIFF" and image.tag_v2.get(EXIF_ORIENTATION, 1) != 1:
+            image.load()  # It is turned as it loads, and an older Pillow knows its size only then.
     dtype = _FLOAT32 if image.mode == "F" else _UINT16 if is_deep else _UINT8
     return dtype, (image.height, image.width, _own_channels(image))
 

@@ -4,10 +4,8 @@ import contextlib
 from typing import NamedTuple
 
 from headrace.data.keys import Array
-from headrace.formats.media.images import open_image
+from headrace.formats.media.images import EXIF_ORIENTATION, open_image
 from headrace.formats.media.scaling.geometry import Box, Size
-
-_EXIF_ORIENTATION = 0x0112
 
 
 class Orientation(NamedTuple):
@@ -52,5 +50,5 @@ def orientation_of(data: bytes) -> Orientation:
     with contextlib.suppress(Exception):
         image = open_image(data)
         if image.format != "TIFF":  # which Pillow always turns
-            return _BY_CODE.get(image.getexif().get(_EXIF_ORIENTATION), AS_STORED)
+            return _BY_CODE.get(image.getexif().get(EXIF_ORIENTATION), AS_STORED)
     return AS_STORED
