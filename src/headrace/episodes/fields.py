@@ -115,11 +115,9 @@ def for_each_step(value: Any, length: int) -> Any:
     is_scalar = isinstance(value, int | float | complex | str | bytes | np.generic)
     if not is_scalar and (getattr(value, "ndim", None) != 0 or has_mask(value)):
         return value
-    is_text = isinstance(value, str | bytes)
-    single = (
-        np.array(value, object) if is_text else np.array(value if is_scalar else np.asarray(value))
-    )
-    return Constant(single.astype(object) if single.dtype.kind in "UT" else single, (length,))
+    # NumPy's own types for text would strip trailing zeros.
+    single = np.asarray(value, object if isinstance(value, str | bytes) else None)
+    return Constant(single.astype(object if single.dtype.kind in "UT" else single.dtype), (length,))
 
 
 def as_column(names: Names, value: Any) -> Column:
