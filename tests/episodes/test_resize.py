@@ -151,16 +151,29 @@ def test_only_what_looks_like_images_is_taken_unasked(tmp_path, held):
     assert {path for path in columns if step[path].shape[:2] == SIZE} == set(images)
 
 
+def test_a_column_that_could_be_either_is_asked_about():
+    ids = np.tile(np.uint8([3, 9]).repeat(41)[:, None], (64, 1, 1))
+    grid = hr.Episode({"board": np.stack([np.dstack([ids] * 3)])})
+    with pytest.raises(ValueError, match=r"whether 'board'.*images or a grid.*paths="):
+        grid.resize(SIZE)
+    assert grid.resize(SIZE, paths="board")[0]["board"].shape == (*SIZE, 3)
+    parts = hr.Episode({"observation.images.parts": hr.frames([png(ids[..., 0])])})
+    for options in {}, {"paths": parts.paths}:
+        with pytest.raises(ValueError, match=r"grey camera or labels.*bilinear.*nearest"):
+            parts.resize(SIZE, **options)
+    assert np.unique(parts.resize(SIZE, method="nearest")[parts.paths[0]]).tolist() == [3, 9]
+
+
 def test_what_cannot_be_scaled_is_named():
-    episode = hr.Episode({"x": [1.0, 2.0], "first": np.zeros((2, 3, 64, 64), np.uint8)})
+    episode = hr.Episode({"x": [1.0, 2.0], "camera": np.zeros((2, 3, 64, 64), np.uint8)})
     with pytest.raises(ValueError, match=r"none among x\..*paths="):
         episode.keep("x").resize(SIZE)
-    with pytest.raises(ValueError, match=r"'first' to hold images.*moveaxis"):
+    with pytest.raises(ValueError, match=r"'camera' to hold images.*moveaxis"):
         episode.resize(SIZE)
     with pytest.raises(ValueError, match="'x' to hold images"):
         episode.resize(SIZE, paths="x")
-    with pytest.raises(KeyError, match="Did you mean 'first'"):
-        episode.resize(SIZE, paths="firts")
+    with pytest.raises(KeyError, match="Did you mean 'camera'"):
+        episode.resize(SIZE, paths="camrea")
     with pytest.raises(ValueError, match="at least"):
         episode.resize((0, 4))
 

@@ -25,7 +25,7 @@ from headrace.episodes.fields import (
 )
 from headrace.episodes.media import Media, step_at, steps_at
 from headrace.episodes.meta import EditedMeta, Meta, loaded
-from headrace.episodes.pixels.scaled import has_images, method_for, scaled
+from headrace.episodes.pixels.scaled import image_paths, method_for, scaled
 from headrace.formats.media.scaling.geometry import Fit, Method, checked_scaling
 from headrace.support import _native
 from headrace.support.arguments import type_name
@@ -235,6 +235,7 @@ class Episode:
 
         `fit` and `method` are as in `hr.resize`. By default it takes the columns that look like
         images, and scales those that look like depth or labels by "nearest", which blends nothing.
+        Where a column could be either, it raises.
 
         >>> episode = hr.Episode({"camera": np.zeros((5, 480, 640, 3), np.uint8)})
         >>> episode.resize((224, 224), fit="pad")["camera"].shape
@@ -244,7 +245,7 @@ class Episode:
         held = dict(zip(self.paths, self._columns, strict=True))
         if paths is not None:
             chosen = self._schema.expand(paths)
-        elif not (chosen := [p for p in held if has_images(p, held[p])]) and self._length:
+        elif not (chosen := image_paths(held)) and self._length:
             raise ValueError(
                 f"resize expected a column of images, but found none among {', '.join(held)}. Name "
                 "small ones in paths=, and make a column of files' bytes with hr.frames."

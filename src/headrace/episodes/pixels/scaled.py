@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,10 @@ from headrace.data.keys import Array, Positions
 from headrace.episodes import columns as lazy
 from headrace.episodes.columns import Column, Joined, LazyColumn, ScalesItself, Selected, StepLayout
 from headrace.episodes.constant import Constant
+from headrace.episodes.pixels.kinds import holds_images, holds_levels
 from headrace.formats.media.scaling.geometry import Method, Scaling
-from headrace.formats.media.scaling.resampling import BLENDABLE
 from headrace.formats.media.scaling.resize import (
-    MOST_COLOURS,
     check_images,
-    has_channels_first,
     scale_into,
 )
 from headrace.storage import FileSpan
@@ -24,14 +21,6 @@ from headrace.support.tags import tagged
 
 # Full-size frames are large, so a long read decodes only so many before it scales them.
 _FRAMES_AT_ONCE = 4
-
-# A smaller array is more likely a grid of symbols, or a stack of matrices.
-_LEAST_SIDE = 32
-
-# A mean of two distances or of two labels would be neither.
-_NEVER_BLENDED = re.compile(
-    r"depth|segm|semantic|instance|label|mask(?!ed)|(?<![a-z])seg(?![a-z])", re.I
-)
 
 
 @tagged("episodes.pixels.Scaled", reader="resize")
@@ -104,28 +93,26 @@ class Scaled(LazyColumn):
         scale_into(frame.astype(out.dtype, copy=False), out, self._scaling)
 
 
-def has_images(path: str, column: Column) -> bool:
-    """Whether `resize` takes it unasked. It must not take matrices, points, sound or embeddings."""
-    dtype, shape = lazy.layout_of(column)
-    has_levels = dtype.kind == "u" and dtype.itemsize <= 2
-
-    def are_large(sides: tuple[int | None, ...]) -> bool:
-        return all(side is None or side >= _LEAST_SIDE for side in sides)
-
-    if len(shape) < 3:
-        is_plane = len(shape) == 2 and None not in shape and are_large(shape)
-        return is_plane and (has_levels or bool(_NEVER_BLENDED.search(path)))
-    if has_channels_first(shape):  # to be refused, and not passed over
-        return are_large(shape[-2:])
-    is_frame = lazy.is_media(column) and (has_levels or shape[-1] == 1)
-    return (shape[-1] or 0) <= MOST_COLOURS and (is_frame or are_large(shape[-3:-1]))
+def image_paths(columns: dict[str, Column]) -> list[str]:
+    """Those that `resize` takes unasked."""
+    answers = {path: holds_images(path, column) for path, column in columns.items()}
+    if unclear := [path for path, answer in answers.items() if answer is None]:
+        raise ValueError(
+            f"resize cannot tell whether {unclear[0]!r}, which is "
+            f"{lazy.layout_of(columns[unclear[0]])}, holds images or a grid of other values. Name "
+            "all the columns to scale in paths=."
+        )
+    return [path for path, answer in answers.items() if answer]
 
 
 def method_for(path: str, column: Column) -> Method:
-    dtype, shape = lazy.layout_of(column)
-    is_depth = dtype != np.uint8 and (len(shape) == 2 or shape[-1:] == (1,))
-    can_blend = dtype.newbyteorder("=") in BLENDABLE or dtype.kind == "f"
-    return "nearest" if is_depth or not can_blend or _NEVER_BLENDED.search(path) else "bilinear"
+    if (levels := holds_levels(path, column)) is None:
+        raise ValueError(
+            f"resize cannot tell whether {path!r}, with one channel of uint8, is a grey camera or "
+            f'labels. Scale it in a call of its own, with paths={path!r} and method="bilinear" for '
+            'a camera, or method="nearest" for labels.'
+        )
+    return "nearest" if levels else "bilinear"
 
 
 def scaled(path: str, column: Column, scaling: Scaling) -> Column:
