@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -343,3 +343,16 @@ class Joined(LazyColumn):
 
     def encoded(self, step: int) -> bytes:
         return _encoded(*self.find(step))
+
+
+def stretches(column: Column, steps: Positions) -> Iterator[tuple[Column, Positions]]:
+    """`steps` in runs that each have one source, however the column was cut and stitched."""
+    if isinstance(column, Selected):
+        yield from stretches(column.base, column.locate(steps))
+    elif isinstance(column, Joined):
+        found = [column.find(step) for step in steps.tolist()]
+        for _, alike in itertools.groupby(found, lambda each: id(each[0])):
+            parts, within = zip(*alike, strict=True)
+            yield from stretches(parts[0], np.array(within))
+    elif len(steps):
+        yield column, steps

@@ -1,7 +1,5 @@
 """Describes an episode's columns for a cache, and writes or reserves their data."""
 
-import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -33,7 +31,7 @@ def _of_column(column: Column, writer: ValueWriter) -> Any:
         return _of_constant(column, writer)
     if not (lazy.is_media(column) or _has_large_constant(column)):
         return writer.plain(lazy.whole(column))
-    stretches = _stretches(column, np.arange(len(column)))
+    stretches = lazy.stretches(column, np.arange(len(column)))
     return [_of_layout(column), [_of_stretch(*each, writer) for each in stretches]]
 
 
@@ -52,18 +50,6 @@ def _of_constant(column: Constant, writer: ValueWriter) -> Any:
 def _of_layout(column: Column) -> list[Any]:
     dtype, shape = lazy.layout_of(column)
     return [dtype.str, shape]
-
-
-def _stretches(column: Column, steps: Positions) -> Iterator[tuple[Column, Positions]]:
-    if isinstance(column, Selected):
-        yield from _stretches(column.base, column.locate(steps))
-    elif isinstance(column, Joined):
-        found = [column.find(step) for step in steps.tolist()]
-        for _, alike in itertools.groupby(found, lambda each: id(each[0])):
-            parts, within = zip(*alike, strict=True)
-            yield from _stretches(parts[0], np.array(within))
-    elif len(steps):
-        yield column, steps
 
 
 def _of_stretch(column: Column, steps: Positions, writer: ValueWriter) -> Any:
