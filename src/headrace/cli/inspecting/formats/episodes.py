@@ -1,6 +1,7 @@
 """Datasets of episodes."""
 
 import contextlib
+import math
 import os
 import time
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from headrace.cli.inspecting.finding import Found
 from headrace.cli.inspecting.reading import EXAMINING_SECONDS, MOST_EXAMINED
 from headrace.cli.inspecting.summary import FieldSummary, Summary
 from headrace.cli.inspecting.values import FieldSurvey, glimpse, layout
+from headrace.data.keys import Positions
 from headrace.episodes.arrays.layouts import splits_in
 from headrace.episodes.hdf5.files import Hdf5File
 from headrace.episodes.hdf5.tree import Hdf5Tree
@@ -22,7 +24,7 @@ from headrace.episodes.media import Media
 from headrace.storage import FileRef, locate
 from headrace.support.progress import Progress
 
-_FRAMES_AT_ONCE = 32
+_FRAMES_AT_ONCE, _BYTES_AT_ONCE = 32, 32_000_000
 _PLAIN = str, int, float
 
 
@@ -100,11 +102,21 @@ def note_lengths(
 def _read_whole(episode: hr.Episode, summary: Summary) -> None:
     for path in episode.paths:
         with summary.noting_faults():
-            if isinstance(column := episode[path], Media):
-                for start in range(0, len(column), _FRAMES_AT_ONCE):
-                    column[start : start + _FRAMES_AT_ONCE]
+            for steps in runs_of(episode, path):
+                episode.at(steps, [path])
     with summary.noting_faults():
         _ = episode.meta
+
+
+def runs_of(episode: hr.Episode, path: str) -> Iterator[Positions]:
+    """All steps of a column, in runs that are small enough to hold once they are read."""
+    no_steps = episode[:0][path]
+    step_bytes = no_steps.dtype.itemsize * math.prod(size or 1 for size in no_steps.shape[1:])
+    count = max(1, _BYTES_AT_ONCE // step_bytes)
+    if isinstance(no_steps, Media):
+        count = min(count, _FRAMES_AT_ONCE)
+    for start in range(0, len(episode), count):
+        yield np.arange(start, min(start + count, len(episode)))
 
 
 def _add_column(one_step: hr.Episode, path: str, summary: Summary) -> None:
