@@ -26,24 +26,31 @@ _FLAGS = [
     "--disable-component-update",
     "--host-resolver-rules=MAP * ~NOTFOUND",
     "--no-first-run",
+    "--virtual-time-budget=20000",
     "--allow-file-access-from-files",
     *["--no-sandbox"] * (os.geteuid() == 0),
 ]
 
 
 def evaluate(page, function, widths):
-    """What a JavaScript `function(document, window)` returns, with the page at each width."""
+    """What a JavaScript `function(document, window)` returns, with the page at each width.
+
+    It may be async. Timers run on a virtual clock, so it does not really wait for them.
+    """
     frames = "".join(f'<iframe src="{page.name}" width="{width}"></iframe>' for width in widths)
     harness = page.with_name("harness.html")
     harness.write_text(
-        f"<!doctype html><meta charset='utf-8'>{frames}<pre></pre><script>onload = () => {{"
-        "document.querySelector('pre').textContent = JSON.stringify("
+        f"<!doctype html><meta charset='utf-8'>{frames}<pre></pre><script>onload = async () => {{"
+        "document.querySelector('pre').textContent = JSON.stringify(await Promise.all("
         "[...document.querySelectorAll('iframe')].map("
-        f"frame => ({function})(frame.contentDocument, frame.contentWindow))) }}</script>"
+        f"async frame => ({function})(frame.contentDocument, frame.contentWindow)))"
+        ".catch(error => ({failure: error.stack}))) }</script>"
     )
     profile = f"--user-data-dir={page.with_name('profile')}"
     command = [CHROMIUM, *_FLAGS, profile, "--dump-dom", harness.as_uri()]
     done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=90)
     found = re.search(r"<pre>(.+?)</pre>", done.stdout, re.S)
     assert found, done.stderr
-    return json.loads(html.unescape(found[1]))
+    results = json.loads(html.unescape(found[1]))
+    assert isinstance(results, list), results["failure"]
+    return results

@@ -67,6 +67,7 @@ Episode.nbytes
 Episode.paths
 Episode.replace(columns, *, meta=None)
 Episode.resize(size, *, fit='stretch', paths=None, method=None)
+Episode.show(path=None)
 class Feature(dtype, shape=(), default=...)
 Feature.default
 Feature.dtype

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, Self, overload
 
 import numpy as np
@@ -282,6 +285,20 @@ class Episode:
             flat = lazy.take(self._columns[self._schema.numbers[path]], steps.ravel())
             values[path] = flat.reshape(steps.shape + flat.shape[1:])[()]
         return values, steps == wanted
+
+    def show(self, path: str | os.PathLike[str] | None = None) -> Path | None:
+        """Writes one page that plays the cameras in step with plots, and returns its path.
+
+        With no path, a notebook displays the page and gets None. Anywhere else the page goes into
+        a new temporary folder, and its address is printed.
+
+        >>> hr.Episode({"action": [0.0, 0.5, 1.0]}, {"fps": 30}).show("episode.html").name
+        'episode.html'
+        """
+        # The viewer is built on this module, and is slow to import, so it is loaded at first need.
+        showing = importlib.import_module("headrace.episodes.viewing.showing")
+        written: Path | None = showing.show(self, path)
+        return written
 
     def _segment_around(self, within: npt.ArrayLike) -> tuple[Any, Any]:
         """The first and the last step."""
