@@ -256,6 +256,24 @@ def stats_of(dataset, **options):
     return stats.verdict, " ".join(stats.advice)
 
 
+class WarmedUp:
+    """An identity function that reads a step wherever it is made or unpickled.
+
+    A process's first read imports PyAV, pyarrow and pandas, which can take longer than all the
+    decoding of a short test. A worker unpickles its pipeline before it times any stage.
+    """
+
+    def __init__(self, root):
+        self.root = root
+        hr.steps(hr.lerobot(root), {CAMERA: 0})[0]
+
+    def __reduce__(self):
+        return WarmedUp, (self.root,)
+
+    def __call__(self, element):
+        return element
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_stats_name_what_would_spare_the_decoding_of_video(tmp_path, workers):
     root = lerobot_files.write_dataset(tmp_path, "v2.1", [120])
@@ -263,11 +281,22 @@ def test_stats_name_what_would_spare_the_decoding_of_video(tmp_path, workers):
         next(root.glob("videos/*/*/*.mp4")), range(120), ("libx264", {"crf": "0"})
     )
     samples = hr.steps(hr.lerobot(root), {CAMERA: [-9, 0]})
-    verdict, advice = stats_of(samples.shuffle().batch(4), workers=workers)
+    verdict, advice = stats_of(samples.shuffle().batch(4).map(WarmedUp(root)), workers=workers)
     assert "Decoding is the bottleneck" in verdict and "decoding video takes" in verdict
     assert "shuffle(buffer=256)" in advice and "resize(size)).cache(path)" in advice
     assert "cache() " not in advice
     assert "buffer=" not in stats_of(samples.shuffle(buffer=9).batch(4), workers=workers)[1]
+
+
+@pytest.mark.parametrize("buffer", [None, 9])
+def test_opening_a_video_counts_as_decoding_it(tmp_path, buffer, monkeypatch):
+    root = lerobot_files.write_dataset(tmp_path, "v2.1", [2])
+    samples = hr.steps(hr.lerobot(root), {CAMERA: 0}).shuffle(buffer=buffer)
+    list(samples)
+    video._pool.clear()
+    opened = VideoDecoder._open
+    monkeypatch.setattr(VideoDecoder, "_open", lambda self: time.sleep(0.3) or opened(self))
+    assert "decoding video takes" in stats_of(samples, workers=0)[0]
 
 
 def test_the_time_that_a_caches_frames_took_is_not_held_against_the_pipeline(
@@ -288,11 +317,17 @@ def test_stats_tell_decoding_from_the_users_own_work(concurrency):
     files = hr.source(jpegs(2, scale=12)).repeat(20)
 
     def stats(fn):
+        fn(files[0])  # A first call imports the decoder and the scaler.
         return stats_of(files.map(fn, concurrency=concurrency), workers=0)
+
+    def mostly_other_work(data):
+        start = time.perf_counter()
+        hr.decode_image(data)
+        time.sleep(5 * (time.perf_counter() - start))  # Load slows decoding, but no fixed sleep.
 
     verdict, advice = stats(lambda data: hr.decode_image(data).shape)
     assert "decoding images takes" in verdict and "pass box= and size=" in advice
     verdict, advice = stats(lambda data: hr.decode_image(data, box=(0, 0, 99, 99), size=(9, 9)))
     assert "decoding images takes" in verdict and "pass box=" not in advice
-    verdict, advice = stats(lambda data: (hr.decode_image(data).shape, time.sleep(0.02)))
+    verdict, advice = stats(mostly_other_work)
     assert "Decoding" not in verdict and "hr.resize" in advice

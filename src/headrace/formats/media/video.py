@@ -70,7 +70,9 @@ def read_frames(
     except DataError as error:
         raise FrameError(str(error), number) from None
     try:
-        with _pool.borrowed(file, times[number]) as decoder:
+        with contextlib.ExitStack() as stack:
+            with DECODING_VIDEO:  # With many short videos, opening them is much of the cost.
+                decoder = stack.enter_context(_pool.borrowed(file, times[number]))
             shift = _shift(decoder, earliest)
             previous = None
             for number in order:
@@ -98,7 +100,8 @@ def _shift(decoder: VideoDecoder, earliest: float) -> float:
 
 def key_frames_of(path: FileRef, times: list[float], earliest: float) -> list[int]:
     """For each time, as in `read_frames`, a number for the key frame that it is decoded from."""
-    with _looked_at((path, path.stamp())) as decoder:
+    # This opens the decoder that the frames will come from, so its time counts as theirs.
+    with DECODING_VIDEO, _looked_at((path, path.stamp())) as decoder:
         shift = _shift(decoder, earliest)
         return decoder.key_frames_of([time + shift for time in times])
 
