@@ -1,9 +1,11 @@
 import io
+import re
 import struct
 import zlib
 
 import numpy as np
 import pytest
+import simplejpeg
 from PIL import Image, features
 
 import headrace as hr
@@ -137,6 +139,52 @@ def test_a_harmless_oddity_changes_no_pixel_and_hides_no_damage(oddity):
         for dtype in np.uint8, np.uint16:
             with pytest.raises(hr.DataError, match="JPEG image cannot be decoded"):
                 hr.decode_image(damaged, dtype=dtype)
+
+
+LAYOUTS = {
+    "plain": {},
+    "restarts": {"restart_marker_blocks": 5},
+    "progressive": {"progressive": True},
+}
+
+
+def padded(data, padding):
+    """Before each restart marker and the end marker."""
+    scan = data.index(b"\xff\xda")
+    return data[:scan] + re.sub(rb"(?=\xff[\xd0-\xd7\xd9])", padding, data[scan:])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("padding", [bytes(20), b"\xff\0" * 12, b"\xff\0", b"\x7f"])
+def test_padding_is_forgiven_even_after_data_that_looks_like_it(layout, padding):
+    for rows in range(0, 48, 4):  # Flat rows end their data in zeros.
+        pixels = np.concatenate([PHOTO[: 48 - rows], np.full((rows, 64, 3), 128, np.uint8)])
+        plain = encode(pixels, "JPEG", quality=100 - rows, **LAYOUTS[layout])
+        assert np.array_equal(hr.decode_image(padded(plain, padding)), by_pillow(plain))
+
+
+def test_restart_intervals_below_the_last_row_are_passed_over():
+    plain = encode(PHOTO, "JPEG", restart_marker_rows=1, subsampling=0)
+    shorter = replaced(plain, b"\xff\xc0", 5, struct.pack(">H", 24))
+    assert np.array_equal(hr.decode_image(shorter), by_pillow(plain)[:24])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_damage_that_libjpeg_notices_never_passes_for_padding(layout):
+    plain, surpluses = encode(PHOTO, "JPEG", **LAYOUTS[layout]), 0
+    for at in range(plain.rindex(b"\xff\xda") + 20, len(plain) - 40, 7):
+        for data in (
+            plain[:at] + plain[at + 3 :],
+            plain[:at] + plain[at - 20 :],
+            plain[:at] + bytes(len(plain) - at - 2) + plain[-2:],
+        ):
+            try:
+                simplejpeg.decode_jpeg(data)
+            except ValueError as error:
+                surpluses += "extraneous" in str(error)
+                with pytest.raises(hr.DataError, match="JPEG image cannot be decoded"):
+                    hr.decode_image(data)
+    assert surpluses >= 10
 
 
 def test_a_progressive_jpeg_that_is_cut_between_scans_is_refused():

@@ -18,7 +18,7 @@ from PIL import Image, UnidentifiedImageError
 from headrace.data.keys import Array
 from headrace.formats import _jpeg
 from headrace.formats.media.deep_images import bits_of, deep_pixels, with_channels
-from headrace.formats.media.odd_jpegs import Tidied, tidied
+from headrace.formats.media.odd_jpegs import Tidied, tidied, unpadded
 from headrace.formats.media.scaling.geometry import MAX_PIXELS, Box, Size
 from headrace.storage.signatures import HEAD_BYTES, likely_format
 from headrace.support._native import DECODING_IMAGES
@@ -164,7 +164,7 @@ def _decode_jpeg(data: bytes, channels: int | None, out: Array | None) -> Array:
     try:
         height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data, strict=False)
         shape = height, width, channels or (1 if colorspace == "Gray" else 3)
-        return _by_library(data, shape, out, strict=True)
+        return _by_library(data, shape, out)
     except (ValueError, KeyError) as error:
         # simplejpeg's KeyError holds only a code, for a header that it has no name for.
         why = "its header is damaged or cut short" if isinstance(error, KeyError) else str(error)
@@ -179,23 +179,21 @@ def _decode_jpeg(data: bytes, channels: int | None, out: Array | None) -> Array:
 def _decode_odd_jpeg(tidy: Tidied, channels: int | None, out: Array | None) -> Array:
     shape = tidy.height, tidy.width, channels or (1 if tidy.components == 1 else 3)
     try:
-        return _by_library(tidy.data, shape, out, strict=True)
+        return _by_library(tidy.data, shape, out)
     except ValueError as error:
         if tidy.had_end and "extraneous bytes" in str(error):  # some cameras pad their scans
-            return _by_library(tidy.data, shape, out, strict=False)
+            return _by_library(unpadded(tidy), shape, out)
         if tidy.had_end and "subsampling" in str(error):  # TurboJPEG takes only the usual ones
             return _into(out, _decode_other(tidy.data, shape[2], _UINT8))
         raise
 
 
-def _by_library(
-    data: bytes, shape: tuple[int, int, int], out: Array | None, *, strict: bool
-) -> Array:
+def _by_library(data: bytes, shape: tuple[int, int, int], out: Array | None) -> Array:
     _check_size(*shape[:2])
     if out is not None:
         _check_fit(shape, out)
     image = out if out is not None and out.flags.c_contiguous else np.empty(shape, np.uint8)
-    simplejpeg.decode_jpeg(data, _COLORSPACES[shape[2]], buffer=image, strict=strict)
+    simplejpeg.decode_jpeg(data, _COLORSPACES[shape[2]], buffer=image, strict=True)
     return _into(out, image)
 
 
