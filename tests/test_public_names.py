@@ -121,9 +121,9 @@ concat(datasets)
 csv(paths, *, columns=None, types=None, fill=None, names=None, skip=None, delimiter=None,
     quoted=True, decimal=None, thousands=None, encoding='utf-8', storage_options=None)
 decode_image(data, *, channels=None, dtype=numpy.uint8, box=None, size=None, fit='stretch',
-    method='bilinear', upright=False)
+    method=None, upright=False, palette=None)
 files(paths, *, storage_options=None)
-frames(files, *, channels=None, dtype=None)
+frames(files, *, channels=None, dtype=None, palette=None)
 generate(fn, *, seed=None)
 hdf5_episodes(paths, *, split=None, max_steps=None, groups=None, ends=None, final_step=False,
     bgr=None, storage_options=None)

@@ -10,6 +10,7 @@ import numpy.typing as npt
 
 from headrace.formats.media import images
 from headrace.formats.media.orientation import AS_STORED, orientation_of
+from headrace.formats.media.palettes import Palette, check_palette
 from headrace.formats.media.scaling.geometry import Box, Fit, Method, checked_box, checked_scaling
 from headrace.formats.media.scaling.resampling import resample
 from headrace.support.arguments import type_name
@@ -29,8 +30,9 @@ def decode_image(
     box: Sequence[int] | None = None,
     size: Sequence[int] | None = None,
     fit: Fit = "stretch",
-    method: Method = "bilinear",
+    method: Method | None = None,
     upright: bool = False,
+    palette: Palette | None = None,
 ) -> npt.NDArray[Any]:
     """An image file's bytes as an array of shape (height, width, channels), or a `DataError`.
 
@@ -46,6 +48,8 @@ def decode_image(
         size: The (height, width) to scale to. `fit` and `method` are as in `resize`.
         upright: Whether to turn the image as its EXIF data asks. `box` and `size` then refer to
             the upright image.
+        palette: "ids" gives the indices of a mask that has a palette, and scales by "nearest".
+            By default such a file gives its colours, and needs "colours" to be made grey.
 
     >>> grey = b"P5 2 1 255 " + bytes([0, 200])  # a file of two pixels
     >>> hr.decode_image(grey, channels=3).tolist()
@@ -54,11 +58,17 @@ def decode_image(
     [[[100]]]
     """
     data = file_bytes(data, "decode_image expected the bytes of one image file")
-    if size is None and (fit != "stretch" or method != "bilinear"):
+    if palette is not None:
+        check_palette(palette, channels, np.dtype(dtype))
+    if palette == "ids" and method == "bilinear":
+        raise ValueError('method="bilinear" would blend ids into other ids. Leave method out.')
+    usual: Method = "nearest" if palette == "ids" else "bilinear"
+    method = usual if method is None else method
+    if size is None and (fit != "stretch" or method != usual):
         raise ValueError("decode_image got fit or method, but no size. Pass size=(height, width).")
     turn = orientation_of(data) if upright else AS_STORED
     if box is None and size is None and turn is AS_STORED:
-        return images.decode_image(data, channels=channels, dtype=dtype)
+        return images.decode_image(data, channels=channels, dtype=dtype, palette=palette)
     whole = turn.turned(images.size_of(data))
     used = checked_box(box, whole)
     scaling = checked_scaling(used[2:] if size is None else size, fit, method)
@@ -70,7 +80,7 @@ def decode_image(
         top, left, height, width = (side / factor for side in stored)
         pixels, window = reduced, (top, left, height, width)
     else:
-        pixels = images.decode_box(data, stored, channels, dtype)
+        pixels = images.decode_box(data, stored, channels, dtype, palette=palette)
         if turn is AS_STORED and pixels.shape[:2] == filled[2:] == scaling.size:
             return pixels if pixels.base is None else pixels.copy()  # A view keeps all the image.
     blank = np.empty if filled[2:] == scaling.size else np.zeros

@@ -19,6 +19,7 @@ from headrace.data.keys import Array
 from headrace.formats import _jpeg
 from headrace.formats.media.deep_images import bits_of, deep_pixels, with_channels
 from headrace.formats.media.odd_jpegs import Tidied, tidied, unpadded
+from headrace.formats.media.palettes import Palette, check_grey_is_clear, check_palette, ids_of
 from headrace.formats.media.scaling.geometry import MAX_PIXELS, Box, Size
 from headrace.storage.signatures import HEAD_BYTES, likely_format
 from headrace.support._native import DECODING_IMAGES
@@ -41,6 +42,7 @@ def decode_image(
     *,
     channels: int | None = None,
     dtype: npt.DTypeLike = np.uint8,
+    palette: Palette | None = None,
     out: Array | None = None,
 ) -> Array:
     """An image file as an array of shape (height, width, channels), or a `DataError`.
@@ -50,6 +52,8 @@ def decode_image(
         channels: 1 to 4, to convert to. By default those of `out`, or else of the file.
         dtype: `uint8`, which refuses deeper files; `uint16`, which scales 8-bit files up; or
             `float32`, for a float TIFF or an RGBA PNG whose four bytes a pixel are one float.
+        palette: What an image with a palette stands for. By default its colours, but a request
+            for grey is refused.
         out: An array of that dtype to decode into. The image has to have its shape.
     """
     if out is not None:
@@ -60,13 +64,15 @@ def decode_image(
             )
         channels = channels or out.shape[2]
     kind = checked_dtype(dtype, channels)
+    if palette is not None:
+        check_palette(palette, channels, kind)
     with DECODING_IMAGES:
-        if data[:3] == JPEG and kind == _UINT8 and channels != 2:
+        if data[:3] == JPEG and kind == _UINT8 and channels != 2 and palette != "ids":
             image = _decode_common_jpeg(data, channels, out)
             return _decode_jpeg(data, channels, out) if image is None else image
         if data[:3] == JPEG:
             _decode_jpeg(data, None, None)  # Pillow would pass over damage
-        return _into(out, _decode_other(data, channels, kind))
+        return _into(out, _decode_other(data, channels, kind, palette))
 
 
 def checked_dtype(dtype: npt.DTypeLike, channels: int | None) -> np.dtype[Any]:
@@ -81,15 +87,22 @@ def checked_dtype(dtype: npt.DTypeLike, channels: int | None) -> np.dtype[Any]:
     return kind
 
 
-def decode_box(data: bytes, box: Box, channels: int | None, dtype: npt.DTypeLike) -> Array:
+def decode_box(
+    data: bytes,
+    box: Box,
+    channels: int | None,
+    dtype: npt.DTypeLike,
+    *,
+    palette: Palette | None = None,
+) -> Array:
     """As `decode_image`, for a part of the image. It may give a view of the whole."""
-    shape = _jpeg.shape_of(data)
+    shape = None if palette == "ids" else _jpeg.shape_of(data)
     if shape and channels in (None, shape[2]) and checked_dtype(dtype, channels) == _UINT8:
         part = np.empty((box.height, box.width, shape[2]), np.uint8)
         with DECODING_IMAGES:
             if _jpeg.decode_box(data, box.top, box.left, part):
                 return part
-    return box.of(decode_image(data, channels=channels, dtype=dtype))
+    return box.of(decode_image(data, channels=channels, dtype=dtype, palette=palette))
 
 
 def decode_reduced(data: bytes, factor: int, channels: int | None) -> Array | None:
@@ -205,7 +218,9 @@ def _into(out: Array | None, image: Array) -> Array:
     return out
 
 
-def _decode_other(data: bytes, channels: int | None, dtype: np.dtype[Any]) -> Array:
+def _decode_other(
+    data: bytes, channels: int | None, dtype: np.dtype[Any], palette: Palette | None = None
+) -> Array:
     is_png = data.startswith(PNG) and len(data) > 25
     with _as_data_errors(data):
         image = _opened_within_limit(data)
@@ -219,12 +234,16 @@ def _decode_other(data: bytes, channels: int | None, dtype: np.dtype[Any]) -> Ar
             raise DataError(
                 f"The image has {max(bits, 32)} bits a value, which {dtype} would cut. {fix}."
             )
+        if palette == "ids" and (bits <= 8 or _own_channels(image) > 1):
+            return ids_of(image, bits).astype(dtype)
         if bits > 8 and dtype == _UINT16:
             return with_channels(deep_pixels(data, open_image), channels)
         if bits > 8 and image.format != "AVIF":  # whose encoders make 10 bits of ordinary photos
             raise DataError(
                 f"The image has {bits} bits a value, which uint8 would cut. Use uint16."
             )
+        if palette is None and channels in (1, 2):
+            check_grey_is_clear(image)
         mode = _MODES[channels or _own_channels(image)]
         if image.mode == "P" and "transparency" in image.info:
             image = image.convert("RGBA")
