@@ -1,4 +1,9 @@
-"""What a JPEG or PNG file would decode to, from its header alone."""
+"""What a JPEG or PNG file would decode to, from its header alone.
+
+This tells whether bytes are an image at all, so it reads only the first fields, and never raises.
+`images.header_of` cannot stand in: it refuses a PNG with a damaged chunk, which would turn a column
+of frames into bytes, and it counts a palette's transparency as a fourth channel.
+"""
 
 import struct
 from typing import Any
