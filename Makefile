@@ -1,5 +1,6 @@
 # Each target sets up what it needs in .venv. Prerequisites: Python 3.11+, make, a C++17 compiler.
 PYTHON ?= python3
+LEROBOT_PYTHON ?= python3.12
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*/*.cpp native/*/*.h native/*/*.txt)
 
@@ -11,10 +12,10 @@ FRAMEWORK_FILES := tests/frameworks $(patsubst %,tests/test_%.py,other_datasets 
 DATA_LOADER_FILES := $(wildcard tests/frameworks/test_data_loader*.py)
 PYTEST := $(BIN)/python -m pytest -q
 # Many tests wait, so there are more processes than a small machine has cores.
-PYTEST_CORE := $(PYTEST) -n 4 --dist worksteal $(FRAMEWORK_FILES:%=--ignore=%)
+PYTEST_CORE := $(PYTEST) -n 4 --dist worksteal $(FRAMEWORK_FILES:%=--ignore=%) --ignore=tests/interop
 
 .PHONY: test-core test-frameworks test-data-loader test-ray
-.PHONY: demo test quick lint bench soak fuzz wheel installs compilers
+.PHONY: demo test quick lint interop bench soak fuzz wheel installs compilers
 
 demo: .venv/installed-base
 	$(BIN)/python examples/quickstart.py
@@ -46,6 +47,15 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
+
+# LeRobot itself reads what we write. It needs Python 3.12 and its own torch, of several GB.
+interop: .venv/installed-test .venv-lerobot/installed
+	$(PYTEST) tests/interop $(ARGS)
+
+.venv-lerobot/installed:
+	$(LEROBOT_PYTHON) -m venv .venv-lerobot
+	.venv-lerobot/bin/python -m pip install --quiet --no-compile "lerobot[dataset]==0.7.1"
+	touch $@
 
 # Some peers go into .venv-peers, a folder each, where the tests do not see them.
 bench: .venv/installed-bench

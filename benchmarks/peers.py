@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from benchmarks.harness.installs import Install
+from benchmarks.harness.installs import FOLDER, Install
 
 
 def link_ffmpeg(folder: Path, libraries: Path) -> None:
@@ -33,6 +33,24 @@ TORCHCODEC = Install(
     "import torchcodec.decoders",
     link_ffmpeg,
 )
+
+
+class OwnEnvironment(Install):
+    """A peer that needs another Python. Its contenders run `python` themselves."""
+
+    @property
+    def python(self) -> Path:
+        return FOLDER.with_name(f".venv-{self.name}") / "bin/python"
+
+    def variables(self) -> dict[str, str]:
+        return {"HF_HUB_OFFLINE": "1"}
+
+    def why_absent(self) -> str | None:
+        is_there = (self.python.parents[1] / "installed").exists()
+        return None if is_there else f"{self.name} is not installed (`make interop` installs it)"
+
+
+LEROBOT = OwnEnvironment("lerobot", (), "")
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ import pytest
 # What the `dev` extra has and the `test` extra lacks.
 FRAMEWORKS = """
     accelerate datasets grain jax jupyter_client keras lightning ml_dtypes moto mypy ray s3fs
-    tensorflow torch transformers webdataset
+    tensorflow tensorflow_datasets torch transformers webdataset
 """.split()  # noqa: SIM905
 ABSENT = {name for name in FRAMEWORKS if importlib.util.find_spec(name) is None}
 

@@ -1,4 +1,4 @@
-"""Runs `headrace inspect` in this process."""
+"""Runs `headrace inspect`, or another command, in this process."""
 
 import contextlib
 import io
@@ -15,10 +15,10 @@ class Done(NamedTuple):
     err: str
 
 
-def run(*arguments):
+def run(*arguments, command="inspect"):
     out, err = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        code = main(["inspect", *map(str, arguments)])
+        code = main([command, *map(str, arguments)])
     assert (out.getvalue() + err.getvalue()).replace("\n", "").isprintable()
     return Done(code, out.getvalue(), err.getvalue())
 

@@ -5,6 +5,7 @@ from typing import Any
 from benchmarks.harness.workload import Workload
 from benchmarks.workloads import (
     cluster,
+    convert,
     defaults,
     diagnosis,
     dropin,
@@ -65,6 +66,7 @@ WORKLOADS: dict[str, Workload[Any]] = {
         video.VIDEO,
         video.POOL,
         video.CACHED,
+        convert.CONVERT,
         many_workers.MANY_WORKERS,
         pack.PACK,
         state.STATE,

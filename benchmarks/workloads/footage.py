@@ -13,7 +13,7 @@ FPS = 30
 KEY_INTERVAL = 2
 FRAMES = 1200
 
-_LEROBOT_DEFAULTS = {"g": str(KEY_INTERVAL), "crf": "30", "preset": "12"}
+LEROBOT_DEFAULTS = {"g": str(KEY_INTERVAL), "crf": "30", "preset": "12"}
 _SCENE_FRAMES = 200
 _SWAY = 80  # pixels, to each side
 _ARM = 140, 260
@@ -40,7 +40,7 @@ def _scene(rng: np.random.Generator, height: int, width: int) -> np.ndarray:
     return (np.asarray(image) + 1.8 * texture[..., None]).clip(8, 240).astype(np.uint8)
 
 
-def _pictures() -> Iterator[np.ndarray]:
+def pictures() -> Iterator[np.ndarray]:
     """The camera circles and never rests, an arm crosses the scene, and the sensor adds noise."""
     rng = np.random.default_rng(0)
     noise = rng.integers(0, 6, (2 * HEIGHT, WIDTH, 1), np.uint8).repeat(3, 2)
@@ -66,9 +66,9 @@ def _encode(path: Path) -> None:
     import av
 
     with av.open(path, "w") as container:
-        stream = container.add_stream("libsvtav1", FPS, options=_LEROBOT_DEFAULTS)
+        stream = container.add_stream("libsvtav1", FPS, options=LEROBOT_DEFAULTS)
         stream.height, stream.width, stream.pix_fmt = HEIGHT, WIDTH, "yuv420p"
-        for picture in _pictures():
+        for picture in pictures():
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
         container.mux(stream.encode())
 
@@ -92,13 +92,13 @@ def decode_footage(footage: Path, numbers: range) -> list[np.ndarray]:
     """Whole RGB frames, as PyAV gives them with its defaults."""
     import av
 
-    pictures = []
+    found = []
     with av.open(footage) as container:
         stream = container.streams.video[0]
         container.seek(int(Fraction(numbers.start, FPS) / stream.time_base), stream=stream)
         for frame in container.decode(stream):
             if round(frame.time * FPS) in numbers:
-                pictures.append(frame.to_ndarray(format="rgb24"))
-            if len(pictures) == len(numbers):
+                found.append(frame.to_ndarray(format="rgb24"))
+            if len(found) == len(numbers):
                 break
-    return pictures
+    return found

@@ -34,6 +34,8 @@ _LATE = {
     "Statistics": "episodes.statistics",
     "statistics": "episodes.statistics",
     "stitch": "episodes.stitching",
+    "write_lerobot": "episodes.writing.lerobot.writer",
+    "write_rlds": "episodes.writing.rlds.writer",
     "zarr_episodes": "episodes.zarr.source",
     "array_record": "formats.records.array_record",
     "Feature": "formats.records.features",
@@ -54,6 +56,7 @@ _LATE = {
     "DataLoader": "integrations.pytorch.data_loader",
 }
 _plugins.modules["targets"] = "headrace.integrations.transfers.targets"
+_plugins.modules["viewer"] = "headrace.episodes.viewing.showing"
 _disk_cache.extensions.append("headrace.episodes.on_disk")
 
 if _typing.TYPE_CHECKING:
@@ -68,6 +71,8 @@ if _typing.TYPE_CHECKING:
     from headrace.episodes.sampling.steps import anchors, steps
     from headrace.episodes.statistics import Statistics, statistics
     from headrace.episodes.stitching import stitch
+    from headrace.episodes.writing.lerobot.writer import write_lerobot
+    from headrace.episodes.writing.rlds.writer import write_rlds
     from headrace.episodes.zarr.source import zarr_episodes
     from headrace.formats.files import files
     from headrace.formats.lines.sources import csv, jsonl, text
@@ -147,6 +152,8 @@ __all__ = [
     "tfds",
     "tfrecord",
     "webdataset",
+    "write_lerobot",
+    "write_rlds",
     "write_tfrecord",
     "zarr_episodes",
     "zip",

@@ -1,5 +1,6 @@
 """`Episode.resize`, `frames` and constant columns."""
 
+import io
 import pickle
 
 import av
@@ -162,6 +163,9 @@ def test_a_column_that_could_be_either_is_asked_about():
         with pytest.raises(ValueError, match=r"grey camera or labels.*bilinear.*nearest"):
             parts.resize(SIZE, **options)
     assert np.unique(parts.resize(SIZE, method="nearest")[parts.paths[0]]).tolist() == [3, 9]
+    Image.fromarray(ids[..., 0]).convert("P").save(file := io.BytesIO(), "PNG")
+    masks = hr.Episode({"camera": hr.frames([file.getvalue()] * 2, palette="ids")})[1:]
+    assert np.unique(masks.resize(SIZE)["camera"]).tolist() == [3, 9]
 
 
 def test_what_cannot_be_scaled_is_named():
@@ -241,8 +245,8 @@ def test_an_absent_camera_takes_no_memory_anywhere(sources, tmp_path):
 
 def test_a_broadcast_picture_is_copied_once_and_scaled():
     picture = frame(3)
-    episode = hr.Episode({"goal": np.broadcast_to(picture, (500, *picture.shape))})
+    episode = hr.Episode({"goal_image": np.broadcast_to(picture, (500, *picture.shape))})
     expected, picture[...] = hr.resize(picture, SIZE, fit="pad"), 0
     small = episode.resize(SIZE, fit="pad")
     assert small.nbytes == expected.nbytes
-    assert_same(small[499]["goal"].copy(), expected)
+    assert_same(small[499]["goal_image"].copy(), expected)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import NoReturn
 
+from headrace.cli import check, convert, view
 from headrace.cli.inspecting.command import inspect
 from headrace.cli.outcome import CommandError, Exit, Outcome
 from headrace.cli.printing import print_json, print_lines, print_warning
@@ -22,7 +23,7 @@ _EXIT_CODES = """exit codes:
   0    all is well
   1    the data is damaged or incomplete, or the pipeline raised an exception
   2    a wrong argument, path or name
-  3    inspect: no format that Headrace reads
+  3    no format that the command reads
   4    a library is not installed
   5    profile: the pipeline does not keep up
   130  interrupted"""
@@ -71,7 +72,7 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="headrace", description="Looks into data, and into pipelines.")
     parser.add_argument("--version", action="version", version=metadata.version("headrace"))
-    commands = parser.add_subparsers(required=True, metavar="{inspect,profile}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: Callable[..., Outcome], purpose: str) -> argparse.ArgumentParser:
         each = commands.add_parser(
@@ -89,6 +90,13 @@ def _parser() -> argparse.ArgumentParser:
     add = command("inspect", inspect, "show what some data holds, and how to load it").add_argument
     add("paths", nargs="+", metavar="PATH", help="a file, a folder, a pattern or a URL")
     add("--verify", action="store_true", help="read everything, and check every checksum")
+
+    for name, module, purpose in (
+        ("check", check, "find what is wrong with a dataset of episodes, and where"),
+        ("view", view, "write a page that plays episodes"),
+        ("convert", convert, "write episodes as LeRobot or RLDS"),
+    ):
+        module.add_arguments(command(name, module.run, purpose).add_argument)
 
     add = command("profile", profile, "run a pipeline, and say what holds it up").add_argument
     add("target", metavar="FILE.py:NAME", help="a Dataset, a Loader or a function that gives one")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -30,7 +29,7 @@ from headrace.episodes.media import Media, step_at, steps_at
 from headrace.episodes.meta import EditedMeta, Meta, loaded
 from headrace.episodes.pixels.scaled import image_paths, method_for, scaled
 from headrace.formats.media.scaling.geometry import Fit, Method, checked_scaling
-from headrace.support import _native
+from headrace.support import _native, plugins
 from headrace.support.arguments import type_name
 from headrace.support.tags import tagged
 
@@ -295,9 +294,7 @@ class Episode:
         >>> hr.Episode({"action": [0.0, 0.5, 1.0]}, {"fps": 30}).show("episode.html").name
         'episode.html'
         """
-        # The viewer is built on this module, and is slow to import, so it is loaded at first need.
-        showing = importlib.import_module("headrace.episodes.viewing.showing")
-        written: Path | None = showing.show(self, path)
+        written: Path | None = plugins.load("viewer").show(self, path)
         return written
 
     def _segment_around(self, within: npt.ArrayLike) -> tuple[Any, Any]:

@@ -14,6 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from headrace.api.dataset import Dataset
+from headrace.api.passes import pass_over
 from headrace.api.sources import source
 from headrace.data import trees
 from headrace.data.exact_arrays import has_mask
@@ -273,7 +274,7 @@ def statistics(
     if data._node.output.endless:
         raise ValueError("statistics expected data with an end. Compute them before repeat().")
     summaries: dict[str, RunningSummary] = {}
-    with data.map(functools.partial(_observations, wanted)).prefetch(workers=workers) as loader:
+    with pass_over(data.map(functools.partial(_observations, wanted)), workers=workers) as loader:
         for number, observations in enumerate(loader):
             if observations and summaries and observations.keys() != summaries.keys():
                 raise DataError(

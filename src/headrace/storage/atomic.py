@@ -3,11 +3,6 @@
 The bytes go into a draft, which is synced to the disk and then renamed to the file's own name. So
 a crash or an error leaves the old file as it was, and of two writers that race, the later wins.
 
-    write_atomically(path, data)                 # one small file
-
-    with writing_together() as create:           # many, which appear only once all are complete
-        with create(path) as file: ...
-
 A writer that is killed leaves its draft behind. An open draft is locked, which lets
 `remove_abandoned` tell such a leftover from the work of a living writer.
 """
@@ -19,7 +14,7 @@ import fcntl
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -91,32 +86,25 @@ def only_writer(target: Path) -> Iterator[None]:
                     _set_lock(file, fcntl.LOCK_UN)
 
 
-def write_atomically(target: Path, data: bytes) -> None:
-    with writing_together() as create, create(target) as file:
-        file.write(data)
-
-
 @contextlib.contextmanager
-def writing_together() -> Iterator[Callable[[Path], contextlib.AbstractContextManager[BinaryIO]]]:
-    """Gives a function that opens each file. All are published if the block ends with no error."""
-    drafts: list[Draft] = []
-    with contextlib.ExitStack() as closing:
+def locked(folder: Path) -> Iterator[None]:
+    """For a brief change that no other process may come between. It leaves no file behind."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # as in `_set_lock`
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
-        @contextlib.contextmanager
-        def create(target: Path) -> Iterator[BinaryIO]:
-            draft = closing.enter_context(contextlib.closing(Draft(target)))
-            yield draft.file
-            draft.sync()
-            draft.file.close()  # a dataset may have more files than a process can keep open
-            drafts.append(draft)
 
-        yield create
-        for draft in drafts:
-            draft.publish()
+def write_atomically(target: Path, data: bytes) -> None:
+    with contextlib.closing(Draft(target)) as draft:
+        draft.file.write(data)
+        draft.sync()
+        draft.publish()
 
 
 def remove_abandoned(drafts: Iterable[Path]) -> None:
-    """Removes those that nobody has locked. Do not pass it the drafts of `writing_together`."""
+    """Removes those that nobody has locked."""
     for path in drafts:
         with contextlib.suppress(OSError), path.open("r+b") as file:
             status = path.stat()

@@ -67,7 +67,7 @@ class Driver:
         self._loaded: tuple[Any, ...] | None = None
         self._freshness: Freshness | None = None
         self._format: StateFormat | None = None
-        self._has_warned = False
+        self.warns_of_ranks = True
 
     @functools.cached_property
     def settings(self) -> Settings:
@@ -120,8 +120,8 @@ class Driver:
     def receiver_at_start(self) -> Receiver:
         """For a new pass: the current job if nothing has come of it yet, and else a new one."""
         executor, turns = self.running_executor(), self.turns
-        if not self._has_warned:
-            self._has_warned = True
+        if self.warns_of_ranks:
+            self.warns_of_ranks = False
             if risk := rank_risk(self.node):
                 warnings.warn(risk, stacklevel=3)
         old, origin = turns.receiver, turns.next_origin()

@@ -64,6 +64,7 @@ def holds_levels(path: str, column: Column) -> bool | None:
         return True
     if len(shape) != 2 and shape[-1:] != (1,):
         return False
-    if dtype != np.uint8:
+    sources = (source for source, _ in lazy.stretches(column, np.arange(len(column))))
+    if dtype != np.uint8 or any(getattr(source, "palette", None) == "ids" for source in sources):
         return True
     return False if _GREY_CAMERA.search(path) else None
