@@ -48,6 +48,7 @@ def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path):
         ("time_series.py", "from the cache"),
         ("image_classification.py", "Epoch 2: 1000 images"),
         ("imagenet.py", "val: 50 images"),
+        ("robot_curation.py", "of 364 steps."),
         ("robot_nested.py", "Decoded 364 steps"),
         ("robot_octo.py", "goal_image    uint8[64, 57, 57, 3]"),
         ("robot_stitching.py", "3 contexts give 364 chunks"),

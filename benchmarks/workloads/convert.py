@@ -70,9 +70,11 @@ def _episode(folder: Path, number: int) -> Any:
 
 
 def headrace(source: str, scale: int, folder: Path) -> Figures:
-    """The whole call is timed, with the start of its workers."""
+    """The whole call is timed, with the start of its workers. As for the peers, imports are not."""
     import headrace as hr
 
+    with tempfile.TemporaryDirectory() as target:
+        hr.write_lerobot([getattr(hr, source)(folder / source)[0][:2]], target, workers=0)
     cut = TRIM if source == "lerobot" else slice(None)
     with tempfile.TemporaryDirectory() as target, _most_megabytes() as most:
         start = perf_counter()

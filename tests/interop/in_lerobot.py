@@ -35,6 +35,17 @@ def normalised(dataset, actions):
     return found
 
 
+def after_its_tools(dataset, root):
+    """They round the rate down, and their pandas code fails on arrays of several axes."""
+    numbers = [
+        each for key, each in dataset.features.items() if key not in dataset.meta.camera_keys
+    ]
+    if dataset.fps % 1 or any(len(each["shape"]) > 1 for each in numbers):
+        return dataset
+    twice = merge_datasets([dataset] * 2, "local/twice", root.with_name(f"{root.name}-twice"))
+    return delete_episodes(twice, [0], root.with_name(f"{root.name}-fewer"), "local/fewer")
+
+
 def main(root):
     def load(**options):
         return LeRobotDataset("local/data", root, return_uint8=True, **options)
@@ -46,9 +57,8 @@ def main(root):
     window = load(episodes=[1], delta_timestamps=offsets)[0]
     found |= {f"window/{key}": np.asarray(value) for key, value in window.items()}
     found["stored"] = np.array(dataset.hf_dataset.data["action"].to_pylist())
-    fewer = delete_episodes(dataset, [0], root.with_name(f"{root.name}-fewer"), "local/fewer")
-    merged = merge_datasets([fewer, fewer], "local/merged", root.with_name(f"{root.name}-merged"))
-    np.savez(root.with_suffix(".npz"), **found, merged=merged[len(merged) - 1]["action"])
+    edited = after_its_tools(dataset, root)
+    np.savez(root.with_suffix(".npz"), **found, edited=edited[len(edited) - 1]["action"])
 
 
 for folder in sys.argv[1:]:

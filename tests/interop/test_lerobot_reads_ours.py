@@ -57,7 +57,7 @@ def check(episodes, folder, **options):
     np.testing.assert_allclose(theirs["QUANTILES"][:, moves], central, atol=2e-3, rtol=1e-3)
     assert theirs["window/action_is_pad"].tolist() == [True, False]
     assert_equal(theirs["window/action"], episodes[1]["action"][[0, 0]], "a window")
-    assert_equal(theirs["merged"], episodes[-1]["action"][-1], "after LeRobot's own tools")
+    assert_equal(theirs["edited"], episodes[-1]["action"][-1], "after LeRobot's own tools")
 
 
 def assert_equal(got, expected, what):
@@ -67,25 +67,27 @@ def assert_equal(got, expected, what):
         if expected.dtype == np.uint8:
             got = (got * 255).round() if got.dtype.kind == "f" else got
             errors = np.abs(got - expected.astype(float)).mean((1, 2, 3))
-            assert errors.max() <= ("torchcodec" in what), what  # It converts colours its own way.
+            assert errors.max() < 1, what  # Each FFmpeg converts colours in its own way.
             return
     expected = expected.astype(got.dtype) if got.dtype.kind == "f" else expected
     assert got.tolist() == expected.tolist(), what
 
 
-def test_every_kind_of_column_over_several_files(tmp_path, monkeypatch):
+@pytest.mark.parametrize("without", [(), ("observation/pose", "observation/touch")])
+def test_every_kind_of_column_over_several_files(tmp_path, monkeypatch, without):
     monkeypatch.setattr(writer, "MOST_EPISODES_PER_FILE", 2)
-    episodes = [of_every_kind(number, length) for number, length in enumerate([5, 1, 8, 4])]
+    episodes = [of_every_kind(number, length) for number, length in enumerate([5, 8, 1, 4])]
     episodes = [e.replace({"odd_camera": e["observation/image"][:][:, :63, :65]}) for e in episodes]
     episodes[3] = hr.stitch([episodes[3], episodes[0]]).replace({}, meta={"success": True})
-    check(episodes, tmp_path / "out")
+    check([each.replace(dict.fromkeys(without)) for each in episodes], tmp_path / "out")
 
 
-@pytest.mark.parametrize("video", [None, {"codec": "hevc"}])
-def test_cut_h264_at_a_rate_that_is_no_whole_number(tmp_path, video):
+@pytest.mark.parametrize(("fps", "video"), [(10, None), (29.97, None), (30, {"codec": "hevc"})])
+def test_cut_h264(tmp_path, fps, video):
     episode = hr.lerobot(lerobot_files.write_dataset(tmp_path / "old", "v2.1", [40]))[0]
+    episode = episode.replace({lerobot_files.PICTURE: None})
     episodes = [episode[5:], episode, hr.stitch([episode[14:31], episode[:9]])]
-    check(episodes, tmp_path / "out", fps=29.97, video=video)
+    check(episodes, tmp_path / "out", fps=fps, video=video)
 
 
 @needs_samples

@@ -12,6 +12,8 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from headrace.data.keys import Array
 from headrace.support.errors import DataError
 from headrace.support.extras import require
@@ -59,7 +61,7 @@ class Encoder:
         context.pix_fmt, context.thread_count = encoding.pixel_format, threads
         context.framerate = min(max(rate, _SLOWEST), _FASTEST)
         context.time_base = 1 / context.framerate
-        context.options = _with_threads(encoding, threads)
+        context.options = _with_own_parameters(encoding, threads)
         with self._explaining(), _same_priority():
             context.open()
         self.unused_options = list(context.options)
@@ -72,7 +74,7 @@ class Encoder:
         packets: list[Packet] = []
         count = 0
         for count, pixels in enumerate(frames, 1):
-            frame = self._av.VideoFrame.from_ndarray(pixels, "rgb24")
+            frame = self._av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(pixels), "rgb24")
             with self._explaining():
                 frame = self._reformatter.reformat(
                     frame, format=self._context.pix_fmt, **self._conversion
@@ -101,12 +103,15 @@ def _plain(packet: Any) -> Packet:
     return Packet(bytes(packet), packet.pts, packet.is_keyframe)
 
 
-def _with_threads(encoding: Encoding, threads: int) -> dict[str, str]:
-    """These two take no notice of FFmpeg's number of threads. The user's own settings come last."""
+def _with_own_parameters(encoding: Encoding, threads: int) -> dict[str, str]:
+    """These two take no notice of FFmpeg's number of threads. The user's own settings come last.
+
+    In the open groups that x265 makes by default, torchcodec seeks to the wrong frame.
+    """
     options = dict(encoding.options)
     for encoder, name, own in (
         ("libsvtav1", "svtav1-params", "lp=1" if threads == 1 else ""),
-        ("libx265", "x265-params", f"pools={threads}:log-level=none"),
+        ("libx265", "x265-params", f"pools={threads}:open-gop=0:log-level=none"),
     ):
         if encoding.encoder == encoder and own:
             options[name] = ":".join(filter(None, (own, options.get(name))))
