@@ -15,7 +15,7 @@ from written_cases import CAMERA as JPEGS
 from written_cases import LOSSLESS, NUMBERS, bytes_in, everything_in, of_every_kind, plain
 
 import headrace as hr
-from headrace.episodes.writing.lerobot import packing, writer
+from headrace.episodes.writing.lerobot import meta_files, packing, writer
 
 AV1 = "libsvtav1", {"g": "2", "preset": "12"}
 SOURCES = {
@@ -76,11 +76,13 @@ def test_the_files_do_not_depend_on_how_the_episodes_come(tmp_path):
 def test_the_bookkeeping_is_made_anew_across_files(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "MOST_EPISODES_PER_FILE", 2)
     monkeypatch.setattr(packing, "FILES_PER_CHUNK", 2)
+    monkeypatch.setattr(meta_files, "_EPISODES_AT_ONCE", 2)
+    monkeypatch.setattr(meta_files, "LIST_BYTES", 1)
     old = hr.lerobot(lerobot_files.write_dataset(tmp_path / "old", "v3.0", [9, 7, 8]))
     clips = [old[2][3:4], old[0][1:], old[1][:4], old[0][2:6], hr.stitch([old[1][5:], old[2]])]
     flags = {"is_first": False, "is_last": False}
     back = written([clip.replace(flags) for clip in clips], tmp_path / "out")
-    assert len(list((tmp_path / "out").glob("videos/*/chunk-001/*"))) == 1
+    assert len(list((tmp_path / "out").glob("*/*/chunk-001/*"))) == 2
     assert np.concatenate([each["index"] for each in back]).tolist() == list(range(27))
     for number, (got, clip) in enumerate(zip(back, clips, strict=True)):
         steps = np.arange(len(clip))
@@ -100,7 +102,7 @@ def test_the_statistics_are_those_of_what_was_written(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "MOST_EPISODES_PER_FILE", 2)
     episodes = [of_every_kind(number, 3 + number)[1:] for number in range(4)]
     stats = written(episodes, tmp_path)[0].meta["stats"]
-    listed = pq.read_table(tmp_path / "meta/episodes/chunk-000/file-001.parquet").to_pylist()[1]
+    listed = pq.read_table(tmp_path / "meta/episodes/chunk-000/file-000.parquet").to_pylist()[3]
     for path in "action", "observation/pose", "observation/metres", JPEGS:
         values, name = np.concatenate([each[path][:] for each in episodes]), path.replace("/", ".")
         rows = values.reshape(-1, values.shape[-1]).astype(float) / (255 if path == JPEGS else 1)

@@ -1,2 +1,1 @@
-"""`write_lerobot`. A worker makes an episode's piece, and a segment of pieces becomes one file of
-each kind: rows, a video for each camera, and the list of its episodes."""
+"""`write_lerobot`. Workers make the episodes' pieces, and each segment becomes a set of files."""

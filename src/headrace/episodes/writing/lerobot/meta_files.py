@@ -12,6 +12,7 @@ from headrace.episodes.writing.lerobot.pieces import TASK, arrow
 from headrace.formats.writing.drafts import DraftFolder, sync
 
 FILE_MEGABYTES = 200
+LIST_BYTES = 100_000_000
 
 _EPISODES_AT_ONCE = 100
 
@@ -39,7 +40,8 @@ def write_meta(draft: DraftFolder, packer: packing.Packer, own_meta: Any) -> Non
     for name in (*LEROBOT_COLUMNS, *(SEAM_COLUMNS if notes["has_seams"] else ())):
         dtype = "float32" if name == "timestamp" else "int64"
         features[name] = {"dtype": dtype, "shape": [1], "names": None}
-    merged = _write_episodes(draft, features, own_meta)
+    merged = {name: statistics.Merged() for name in features if features[name]["shape"][1:]}
+    _write_episodes(draft, merged, own_meta)
     stats = {
         name: merged[name].result()
         if name in merged
@@ -73,36 +75,31 @@ def write_meta(draft: DraftFolder, packer: packing.Packer, own_meta: Any) -> Non
 
 
 def _write_episodes(
-    draft: DraftFolder, features: dict[str, Any], own_meta: Any
-) -> dict[str, statistics.Merged]:
-    """It also merges the statistics of the features that have several axes."""
-    pa, schema = arrow(), None
-    merged = {name: statistics.Merged() for name in features if features[name]["shape"][1:]}
-    for number in range(len(draft.journal.closed)):
+    draft: DraftFolder, merged: dict[str, statistics.Merged], own_meta: Any
+) -> None:
+    """In as few files as may be, since LeRobot's merge tool loses track of all but the first."""
+    pa, numbers = arrow(), range(len(draft.journal.closed))
+    episodes = (row for number in numbers for row in packing.episodes_of(draft, number))
+    batches = iter(lambda: list(itertools.islice(episodes, _EPISODES_AT_ONCE)), [])
+    for number, first in enumerate(batches):  # The inner loop takes the batches after it.
         path = packing.path_of(draft, packing.EPISODES_PATH, number)
-        episodes, writer = packing.episodes_of(draft, number), None
-        try:
-            while rows := list(itertools.islice(episodes, _EPISODES_AT_ONCE)):
+        place = {f"meta/episodes/{key}": each for key, each in packing.place_of(number).items()}
+        schema = pa.schema([*pa.Table.from_pylist([_flat(first[0]) | place]).schema, *own_meta])
+        with arrow("pyarrow.parquet").ParquetWriter(path, schema) as writer:
+            for rows in itertools.chain([first], batches):
                 for row, (name, total) in itertools.product(rows, merged.items()):
                     total.add(row["stats"][name])
-                metas = [row.pop("meta") for row in rows]
-                rows = list(map(_with_flat_stats, rows))
-                schema = schema or pa.schema([*pa.Table.from_pylist(rows[:1]).schema, *own_meta])
-                writer = writer or arrow("pyarrow.parquet").ParquetWriter(path, schema)
-                whole = [row | meta for row, meta in zip(rows, metas, strict=True)]
+                whole = [_flat(row) | place | row["meta"] for row in rows]
                 writer.write_table(pa.Table.from_pylist(whole, schema))
-        finally:
-            if writer:
-                writer.close()
+                if path.stat().st_size >= LIST_BYTES:
+                    break
         sync(path)
-    return merged
 
 
-def _with_flat_stats(row: dict[str, Any]) -> dict[str, Any]:
-    stats = row.pop("stats")
-    return row | {
-        f"stats/{name}/{key}": each for name in stats for key, each in stats[name].items()
-    }
+def _flat(row: dict[str, Any]) -> dict[str, Any]:
+    stats = row["stats"]
+    flat = {f"stats/{name}/{key}": each for name in stats for key, each in stats[name].items()}
+    return {key: each for key, each in row.items() if key not in ("stats", "meta")} | flat
 
 
 def _rows(draft: DraftFolder, name: str) -> Iterator[Array]:

@@ -85,7 +85,6 @@ class Packer:
                 for camera, video in videos.items():
                     place = place_of(number) | _add_clip(video, table[camera], header)
                     row |= {f"videos/{camera}/{key}": each for key, each in place.items()}
-                row |= {f"meta/episodes/{key}": each for key, each in place_of(number).items()}
                 print(json.dumps(row), file=listing)
                 rows = rows or stack.enter_context(_rows_writer(paths[0], steps.schema))
                 _write_rows(rows, steps)
