@@ -61,6 +61,9 @@ class Traits(NamedTuple):
     regroups: bool = False
     """It holds elements, and gives them in groups whose number depends on their contents."""
 
+    redraws: bool = False
+    """Each position gives another element of its input in each epoch, by a random draw."""
+
     calls_by_row: bool = False
     """It calls the user's function once for each element, though `batched=True` is possible."""
 
