@@ -1,7 +1,8 @@
 """How every reader finds and opens files, whether local or behind an fsspec URL.
 
-    refs = resolve(paths, storage_options)       # a FileRef for each match, sorted
-    folder = locate(dir, storage_options)        # one place, taken literally: folder / "name"
+    options = remote_options(storage_options, local_cache, local_cache_size)
+    refs = resolve(paths, options)               # a FileRef for each match, sorted
+    folder = locate(dir, options)                # one place, taken literally: folder / "name"
 
 A `FileRef` is small, hashable and picklable. `str(ref)` has no credentials, so it is what errors,
 states and cache keys use; `file_sizes(refs)` is what a source's `size()` returns. `ref.stamp()` is
@@ -31,10 +32,13 @@ Files are written through `atomic`.
 from headrace.storage.compression import are_compressed, compression_of, contents
 from headrace.storage.network.remote import FileSpan, holding
 from headrace.storage.network.stores import StorageOptions, Unreachable
+from headrace.storage.options import AnyOptions, CacheFolder, remote_options
 from headrace.storage.patterns import Paths, locate, resolve, stamp_all
 from headrace.storage.refs import FileHandle, FileRef, Stamp, advice, file_sizes
 
 __all__ = [
+    "AnyOptions",
+    "CacheFolder",
     "FileHandle",
     "FileRef",
     "FileSpan",
@@ -49,6 +53,7 @@ __all__ = [
     "file_sizes",
     "holding",
     "locate",
+    "remote_options",
     "resolve",
     "stamp_all",
 ]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from glob import iglob
 from itertools import islice
 from pathlib import Path, PurePath
@@ -16,10 +16,10 @@ from headrace.storage.network.servers import HttpStore, S3Store
 from headrace.storage.network.stores import (
     REQUESTS_AT_ONCE,
     RemoteStore,
-    StorageOptions,
     for_each,
     in_background,
 )
+from headrace.storage.options import AnyOptions, RemoteOptions, checked_options
 from headrace.storage.refs import FileRef, Stamp
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -43,14 +43,14 @@ def as_list(paths: Any) -> list[Any]:
     return list(paths) if is_list(paths) else [paths]
 
 
-def resolve(paths: Paths, storage_options: StorageOptions = None) -> list[FileRef]:
+def resolve(paths: Paths, storage_options: AnyOptions = None) -> list[FileRef]:
     """The files that match: each pattern's sorted, the patterns in the order given."""
     patterns = as_list(paths)
     if not patterns:
         raise ValueError(
             "The list of paths is empty. Give at least one file, or a pattern such as 'data/*'."
         )
-    texts, options = list(map(_as_text, patterns)), _checked_options(storage_options)
+    texts, options = list(map(_as_text, patterns)), checked_options(storage_options)
     if isinstance(paths, set | frozenset):
         texts.sort()  # once more, now that ~ is expanded
     urls = [text for text in texts if _URL.match(text)]
@@ -58,22 +58,13 @@ def resolve(paths: Paths, storage_options: StorageOptions = None) -> list[FileRe
     return [ref for text in texts for ref in remote.get(text) or map(LocalRef, _matches(text))]
 
 
-def locate(place: object, storage_options: StorageOptions = None) -> FileRef:
+def locate(place: object, storage_options: AnyOptions = None) -> FileRef:
     """A file or folder that need not exist."""
-    text, options = _as_text(place), _checked_options(storage_options)
+    text, options = _as_text(place), checked_options(storage_options)
     if not _URL.match(text):
         return LocalRef(str(Path(text).resolve()))
     store = _store_for(text, options)
     return RemoteRef(store, store.root)
-
-
-def _checked_options(options: object) -> dict[str, Any]:
-    if options is not None and not isinstance(options, Mapping):
-        raise TypeError(
-            "Expected storage_options to be a dict of fsspec's options, such as {'anon': True}, "
-            f"but got {type(options).__name__}."
-        )
-    return dict(options or {})
 
 
 def _as_text(pattern: object) -> str:
@@ -91,12 +82,12 @@ def _as_text(pattern: object) -> str:
     return os.path.expanduser(text)  # noqa: PTH111 (Path's raises for a name such as "~old")
 
 
-def _store_for(url: str, options: dict[str, Any]) -> RemoteStore:
+def _store_for(url: str, options: RemoteOptions) -> RemoteStore:
     protocol = "" if "::" in url else url.partition("://")[0]
-    return _STORES.get(protocol, RemoteStore)(url, options)
+    return _STORES.get(protocol, RemoteStore)(url, options.fsspec, cache=options.cache)
 
 
-def _remote_matches(urls: list[str], options: dict[str, Any]) -> list[list[FileRef]]:
+def _remote_matches(urls: list[str], options: RemoteOptions) -> list[list[FileRef]]:
     """Names are asked after many at a time, and a vast range ends at its first missing file."""
     found: list[dict[FileRef, None]] = [{} for _ in urls]
     members = ((i, member) for i, url in enumerate(urls) for member in _expand_braces(url))
@@ -125,7 +116,7 @@ def stamp_all(refs: Sequence[FileRef]) -> list[Stamp | None]:
 
 
 def _place_of(
-    url: str, options: dict[str, Any], stores: dict[str, RemoteStore]
+    url: str, options: RemoteOptions, stores: dict[str, RemoteStore]
 ) -> tuple[RemoteStore, str]:
     """The files of one folder share a store, and so its options travel once."""
     folder, _, name = url.rpartition("/")

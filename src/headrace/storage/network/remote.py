@@ -174,7 +174,7 @@ class RemoteFile(FileHandle):
         _headers.put((self.ref, self.stamp), list(self._kept))
 
     def fetch(self, start: int, stop: int) -> bytes:
-        """Exactly these bytes, which lie within the file, from the server."""
+        """Exactly these bytes, which lie within the file, from the server or the local cache."""
         return self.ref.store.fetch(self.ref.key, self.stamp, start, stop) if start < stop else b""
 
     def start_fetching(self, start: int, stop: int) -> _Request:

@@ -15,9 +15,12 @@ import time
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from headrace.storage.network.credentials import describe_error, without_secrets
+from headrace.storage.network.local_cache.cache import LocalCache
+from headrace.storage.network.local_cache.names import name_of
 from headrace.storage.network.replies import seconds_to_wait, status_of
 from headrace.storage.refs import FileRef, Stamp, changed
 from headrace.support.bounded_cache import BoundedCache
@@ -42,6 +45,9 @@ _VERSION_FIELDS = (
     *("ETag", "etag", "generation", "blob_id", "sha", "md5Hash", "CRC"),
     *("mtime", "LastModified", "Last-Modified", "last_modified", "modificationTime", "created"),
 )
+NO_VERSION = 0
+"""What `version_of` gives where a server tells none of those."""
+
 _PASSING_STATUSES = (408, 425, 429)
 
 
@@ -60,13 +66,20 @@ class Modified(Exception):
 class RemoteStore:
     """Travels as its URL and options. Each process makes its own connections."""
 
-    def __init__(self, url: str, options: dict[str, Any], token: bytes | None = None) -> None:
+    def __init__(
+        self,
+        url: str,
+        options: dict[str, Any],
+        token: bytes | None = None,
+        cache: LocalCache | None = None,
+    ) -> None:
         self._url = url
         self._options = options
         self._token = token or os.urandom(12)
+        self._cache = cache
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._url, self._options, self._token)
+        return type(self), (self._url, self._options, self._token, self._cache)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, RemoteStore) and other._token == self._token
@@ -143,6 +156,20 @@ class RemoteStore:
 
     def fetch(self, key: str, stamp: Stamp, start: int, stop: int) -> bytes:
         """All of these bytes, from the version with `stamp`."""
+        if (cache := self._cache) is None:
+            return self._download(key, stamp, start, stop)
+        if stamp.version == NO_VERSION:
+            cache.warn_once(
+                "no version",
+                f"{self._name(key)} is not kept in the local cache, since its server gives no ETag "
+                "or time of modification, by which to tell when it is replaced. Have the server "
+                "send one, or download the files.",
+            )
+            return self._download(key, stamp, start, stop)
+        name = name_of(self.url_of(key), self._options, stamp)
+        return cache.read(name, stamp.size, start, stop, partial(self._download, key, stamp))
+
+    def _download(self, key: str, stamp: Stamp, start: int, stop: int) -> bytes:
         try:
             return self.retrying(key, self._fetch_whole, key, stamp, start, stop)
         except Modified as modified:
