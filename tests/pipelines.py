@@ -385,6 +385,10 @@ def video_pool(folder):
     return hr.steps(episodes, {lerobot_files.CAMERA: [-1, 0]}).shuffle(buffer=3)
 
 
+def by_files(dataset):
+    return dataset.shard(0, 2, by="files", remainder="keep")
+
+
 FILE_CASES = {
     "scaled frames": lambda folder: hr.steps(
         hr.range(5).map(filmed), {"camera": [-1, 0], "task": 0}
@@ -405,6 +409,11 @@ FILE_CASES = {
         strict=False,
     ).enumerate(),
     "tfrecord, sharded": lambda folder: tfrecords(folder).shard(1, 2).batch(7),
+    "tfrecord, by files": lambda folder: by_files(tfrecords(folder)).random_map(jitter).batch(4),
+    "tfrecord, permuted and by files": lambda folder: by_files(
+        tfrecords(folder, "gzip").shuffle(buffer=4).filter(lambda r: r["id"] % 3)
+    ),
+    "files, by files": lambda folder: by_files(files_of(folder).shuffle().interleave(hr.tfrecord)),
     "tfrecord, shuffled": lambda folder: tfrecords(folder).shuffle().batch(7),
     "tfrecord, files permuted": lambda folder: tfrecords(folder).shuffle(buffer=4),
     "tfrecord, compressed": lambda folder: tfrecords(folder, "gzip").random_map(jitter),

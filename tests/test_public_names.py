@@ -114,42 +114,48 @@ TrainerMixin.get_test_dataloader(test_dataset)
 TrainerMixin.get_train_dataloader()
 class WorkerDied, a kind of HeadraceError
 anchors(episodes, *, where=None, seed=None)
-array_record(paths, *, storage_options=None)
+array_record(paths, *, storage_options=None, local_cache=None, local_cache_size='100GB')
 arrays(tree)
 as_tf_dataset(loader, *, signature=None)
 concat(datasets)
 csv(paths, *, columns=None, types=None, fill=None, names=None, skip=None, delimiter=None,
-    quoted=True, decimal=None, thousands=None, encoding='utf-8', storage_options=None)
+    quoted=True, decimal=None, thousands=None, encoding='utf-8', storage_options=None,
+    local_cache=None, local_cache_size='100GB')
 decode_image(data, *, channels=None, dtype=numpy.uint8, box=None, size=None, fit='stretch',
     method=None, upright=False, palette=None)
 files(paths, *, storage_options=None)
 frames(files, *, channels=None, dtype=None, palette=None)
 generate(fn, *, seed=None)
 hdf5_episodes(paths, *, split=None, max_steps=None, groups=None, ends=None, final_step=False,
-    bgr=None, storage_options=None)
+    bgr=None, storage_options=None, local_cache=None, local_cache_size='100GB')
 image_size(data, *, upright=False)
-jsonl(paths, *, floats=(), encoding='utf-8', storage_options=None)
-lerobot(dir, *, episodes=None, split=None, frames='auto', tolerance=None, storage_options=None)
+jsonl(paths, *, floats=(), encoding='utf-8', storage_options=None, local_cache=None,
+    local_cache_size='100GB')
+lerobot(dir, *, episodes=None, split=None, frames='auto', tolerance=None, storage_options=None,
+    local_cache=None, local_cache_size='100GB')
 mix(datasets, weights=None, *, seed=0)
-parquet(paths, columns=None, *, fill=None, storage_options=None)
+parquet(paths, columns=None, *, fill=None, storage_options=None, local_cache=None,
+    local_cache_size='100GB')
 per_worker(factory)
 random_box(size, rng, *, area=(0.08, 1), ratio=(0.75, 1.3333333333333333))
 range(start, stop=None, step=1, /)
 resize(images, size, *, fit='stretch', box=None, method='bilinear')
-rlds(dir, split='train', *, storage_options=None)
+rlds(dir, split='train', *, storage_options=None, local_cache=None, local_cache_size='100GB')
 source(obj, *, seed=None)
 statistics(dataset, paths, *, workers=None)
 steps(episodes, offsets=None, *, where=None, seed=None)
 stitch(episodes)
-text(paths, *, encoding='utf-8', storage_options=None)
-tfds(dir, split='train', *, decode=True, storage_options=None)
-tfrecord(paths, features=None, *, raw=False, storage_options=None)
-webdataset(paths, *, decode=True, storage_options=None)
+text(paths, *, encoding='utf-8', storage_options=None, local_cache=None, local_cache_size='100GB')
+tfds(dir, split='train', *, decode=True, storage_options=None, local_cache=None,
+    local_cache_size='100GB')
+tfrecord(paths, features=None, *, raw=False, storage_options=None, local_cache=None,
+    local_cache_size='100GB')
+webdataset(paths, *, decode=True, storage_options=None, local_cache=None, local_cache_size='100GB')
 write_lerobot(episodes, dir, *, fps=None, video=None, workers=None)
 write_rlds(episodes, dir, *, split='train', shards=None, jpeg_quality=None, workers=None)
 write_tfrecord(dataset, path, *, shards=1, workers=0)
 zarr_episodes(paths, *, split=None, max_steps=None, groups=None, ends=None, final_step=False,
-    bgr=None, fill_missing=False, storage_options=None)
+    bgr=None, fill_missing=False, storage_options=None, local_cache=None, local_cache_size='100GB')
 zip(datasets, *, strict=True)
 class Stats
 Stats.advice

@@ -429,3 +429,16 @@ def test_an_epoch_of_records_fetches_them_once(reader, shuffled, folder, server)
     size = sum(Path(path).stat().st_size for path in hr.files(f"{folder}/{name}"))
     assert size <= server.sent < 1.1 * size
     assert server.requests < 20
+
+
+def test_a_local_cache_serves_a_bucket(s3, tmp_path, monkeypatch):
+    def records():
+        return list(
+            iter(hr.tfrecord("s3://data/records-*", storage_options=s3, local_cache=tmp_path))
+        )
+
+    expected = records()
+    monkeypatch.setattr(servers.S3Store, "_fetch", None)
+    assert_same(records(), expected)
+    assert len(expected) == 60
+    assert not any(SECRET.encode() in path.read_bytes() for path in tmp_path.glob("*/*"))

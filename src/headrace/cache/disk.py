@@ -22,7 +22,7 @@ from headrace.cache.disk_values import ValueWriter
 from headrace.cache.fingerprints import Fingerprint, fingerprint
 from headrace.cache.memory import CACHE_FIELDS, Cache
 from headrace.data.blocks import Block
-from headrace.graph.interfaces import Sharding
+from headrace.graph.interfaces import OfOneRank
 from headrace.graph.node import Node
 from headrace.graph.prepass import PrePass, origins_of
 from headrace.storage.atomic import only_writer
@@ -58,7 +58,7 @@ def _folder(given: Any) -> Path:
 
 def _file_name(node: Node) -> str:
     """Ranks that cache their own parts can share a folder."""
-    while not isinstance(node, Sharding):
+    while not isinstance(node, OfOneRank):
         sharded = [each for each in origins_of(node) if each.output.sharded]
         if not sharded:
             return "data.cache"

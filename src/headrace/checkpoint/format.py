@@ -17,7 +17,7 @@ from headrace.checkpoint.source_checks import Sources
 from headrace.graph.context import skips
 from headrace.graph.context.skips import Skip
 from headrace.graph.describing import describe
-from headrace.graph.interfaces import Sharding, named_mix
+from headrace.graph.interfaces import OfOneRank, named_mix
 from headrace.graph.node import Node
 from headrace.graph.reordering import reordered
 from headrace.graph.state.records import StreamPosition, as_record, as_text, from_text
@@ -122,7 +122,7 @@ class StateFormat:
         is_one_count = (
             node.output.indexed and not start.reordered
         )  # which ranks in step have in common
-        is_told_apart = any(isinstance(each, Sharding) and each.count > 1 for each in node.walk())
+        is_told_apart = any(isinstance(each, OfOneRank) and each.count > 1 for each in node.walk())
         has_own = state["datasets"] or state["before"]
         if (has_own or (start.is_within_epoch and not is_one_count)) and not is_told_apart:
             raise StateError(
@@ -182,6 +182,11 @@ class StateFormat:
     def _advice(self, state: Mapping[str, Any]) -> str:
         if not any(line.startswith("shard(") for line in state["pipeline"]):
             return ""
+        if any(line.startswith('shard(by="files"') for line in state["pipeline"]):
+            return (
+                ' With shard(by="files"), each rank needs the state that it saved itself, and the '
+                "number of ranks cannot change."
+            )
         if self._elastic is not None and state["reordered"]:
             return " With ordered=False, each rank needs the state that it saved itself."
         return (

@@ -24,7 +24,7 @@ from headrace.formats.tfds.shards import TfdsRecord, TfdsShard
 from headrace.formats.tfds.source import SplitNode, checked_features
 from headrace.formats.tfds.values import ImageValues
 from headrace.graph.traits import Traits
-from headrace.storage import FileSpan, StorageOptions
+from headrace.storage import CacheFolder, FileSpan, StorageOptions, remote_options
 from headrace.support._native import DECODING_IMAGES
 from headrace.support.errors import DataError
 from headrace.support.tags import SOURCE, tagged
@@ -36,7 +36,12 @@ _FIRST_FRAMES, _MOST_FRAMES = 8, 64
 
 
 def rlds(
-    dir: str | os.PathLike[str], split: str = "train", *, storage_options: StorageOptions = None
+    dir: str | os.PathLike[str],
+    split: str = "train",
+    *,
+    storage_options: StorageOptions = None,
+    local_cache: CacheFolder = None,
+    local_cache_size: int | str = "100GB",
 ) -> Indexed[Episode]:
     """The episodes of an RLDS dataset, such as one of Open X-Embodiment, in file order.
 
@@ -50,7 +55,8 @@ def rlds(
     >>> episode["action"].shape[1:], episode[0]["observation"]["image"].shape
     ((7,), (64, 64, 3))
     """
-    directory = Directory(dir, storage_options)
+    options = remote_options(storage_options, local_cache, local_cache_size)
+    directory = Directory(dir, options)
     steps = step_leaves(directory)
     if not steps:
         names = ", ".join(dict.fromkeys(leaf.names[0] for leaf in directory.leaves))

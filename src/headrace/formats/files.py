@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from headrace.api.dataset import Indexed
+from headrace.operators.file_sharding import DivisibleByFiles
 from headrace.operators.sources import Items
 from headrace.storage import FileRef, Paths, StorageOptions, resolve
+from headrace.storage.local import LocalRef
 from headrace.storage.network.credentials import without_secrets
 from headrace.support.system.file_version import FileVersion
 from headrace.support.tags import tagged
@@ -27,10 +29,17 @@ def files(paths: Paths, *, storage_options: StorageOptions = None) -> Indexed[st
 
 
 @tagged("formats.files._Files")
-class _FilePaths(Items):
+class _FilePaths(DivisibleByFiles, Items):
     def __init__(self, refs: list[FileRef]) -> None:
         super().__init__("files", [ref.address for ref in refs])
         self._remote = [ref for ref in refs if ref.remote]
+
+    def file_count(self) -> int:
+        return len(self._items)
+
+    def only_files(self, chosen: slice) -> _FilePaths:
+        remote = {ref.address: ref for ref in self._remote}
+        return _FilePaths([remote.get(path) or LocalRef(path) for path in self._items[chosen]])
 
     def file_paths(self) -> list[str]:
         return list(map(without_secrets, self._items) if self._remote else self._items)

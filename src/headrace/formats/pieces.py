@@ -9,6 +9,7 @@ into a `PieceByPiece`, whose pieces can come in any order.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -18,16 +19,19 @@ from headrace.data.keys import Keys, Positions, counted_keys, source_keys
 from headrace.graph.access import RandomAccess
 from headrace.graph.context.run import Run
 from headrace.graph.interfaces import ReadsFiles
-from headrace.graph.node import Node
+from headrace.graph.node import Node, on_top
 from headrace.graph.prepass import NeedsPrePass, PrePass
 from headrace.graph.state.cursor import START, Cursor
 from headrace.graph.state.remainder import InputSpan, Remainder
 from headrace.operators.calls.calling import call_rows
 from headrace.operators.combining import read_routed
 from headrace.operators.expand import Expand
+from headrace.operators.file_sharding import DivisibleByFiles
 from headrace.storage import FileRef, file_sizes
-from headrace.support.errors import DataError
+from headrace.support.errors import DataError, PipelineError
 from headrace.support.tags import NODE, SOURCE, STAGE, tagged
+
+EVERY_FILE = slice(None)
 
 _ROWS_PER_READ = 1 << 20
 
@@ -104,8 +108,18 @@ class PieceNumbers(NeedsPrePass, RandomAccess):
         yield Rows(positions.tolist(), positions.astype(np.uint64))
 
 
-class FileSource(ReadsFiles):
+class FileSource(ReadsFiles, DivisibleByFiles):
     """A source whose saved states hold the sizes of its files."""
+
+    def file_count(self) -> int:
+        return len(self.file_paths())
+
+    def only_files(self, chosen: slice) -> Node:
+        raise PipelineError(
+            f'shard(by="files") expected a reader that can leave out files, but {self.name} '
+            'cannot. Write hr.files(paths).shard(by="files").flat_map(reader), or shard with '
+            'by="elements".'
+        )
 
     def file_paths(self) -> list[FileRef]:
         raise NotImplementedError
@@ -139,7 +153,10 @@ class ScannedFiles(IndexedFiles):
 
 @tagged("formats.pieces.PieceByPiece", f"{STAGE} _open_inner _refs _arguments")
 class PieceByPiece(FileSource, Expand):
-    """The elements of `source` as an expansion of its pieces, whose order can then be changed."""
+    """The elements of `source` as an expansion of its pieces, whose order can then be changed.
+
+    `of_files` gives the source over some of its files, with its pieces in order.
+    """
 
     def __init__(
         self,
@@ -148,16 +165,27 @@ class PieceByPiece(FileSource, Expand):
         read_piece: Callable[[Any, Run], Iterator[Block]],
         refs: list[FileRef],
         arguments: dict[str, Any],
+        of_files: Callable[[slice], Node],
     ) -> None:
         super().__init__(name, pieces, read_piece)
         self._refs = refs
         self._arguments = arguments
+        self._of_files = of_files
+
+    def only_files(self, chosen: slice) -> Node:
+        return permuted_like(self, self._of_files(chosen))
 
     def arguments(self) -> dict[str, Any]:
         return self._arguments
 
     def file_paths(self) -> list[FileRef]:
         return self._refs
+
+
+def permuted_like(expansion: Expand, source: Node) -> Node:
+    """`source` with its pieces permuted by the same stages as those of `expansion`, if any."""
+    stages = [node for node in expansion.parent.walk() if node.inputs][::-1]
+    return source.with_pieces_permuted(partial(on_top, stages)) if stages else source
 
 
 class CountedFiles(IndexedFiles):
@@ -181,7 +209,9 @@ class CountedFiles(IndexedFiles):
 
     def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
         numbers = permute(PieceNumbers(self.prepass))
-        return PieceByPiece(self.name, numbers, self._whole_piece, self.refs, self.arguments())
+        return PieceByPiece(
+            self.name, numbers, self._whole_piece, self.refs, self.arguments(), self.only_files
+        )
 
     def _whole_piece(self, piece: int, run: Run) -> Iterator[Block]:
         firsts = self.prepass.result().firsts
@@ -208,7 +238,8 @@ class CountedFiles(IndexedFiles):
     def piece_by_piece(self) -> Node:
         """The same elements, in a node whose stream gives each piece to one worker."""
         numbers = PieceNumbers(self.prepass)
-        return _InPieces(self, PieceByPiece("pieces", numbers, self._whole_piece, [], {}))
+        pieces = PieceByPiece("pieces", numbers, self._whole_piece, [], {}, self.only_files)
+        return _InPieces(self, pieces)
 
     def keys(self, piece: int, rows: Positions) -> Keys:
         return (rows + self.prepass.result().firsts.item(piece)).view(np.uint64)
@@ -246,6 +277,11 @@ class _InPieces(FileSource, RandomAccess):
 
     def file_paths(self) -> list[FileRef]:
         return self._files.refs
+
+    def only_files(self, chosen: slice) -> Node:
+        files = self._files.only_files(chosen)
+        assert isinstance(files, CountedFiles)
+        return files.piece_by_piece()
 
     def length(self) -> int:
         return self._files.length()

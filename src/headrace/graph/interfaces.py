@@ -105,12 +105,16 @@ class Expanding(Generating, Stateful, Splittable):
         return Remainder.at(position).furthest_read
 
 
-class Sharding(Stage):
-    """A stage that gives one rank every `count`-th element, from `index` on."""
+class OfOneRank(Stage):
+    """A stage that gives the part of the data that is for rank `index` of `count`."""
 
     index: int
     count: int
     remainder: str | None
+
+
+class Sharding(OfOneRank):
+    """A stage that gives one rank every `count`-th element, from `index` on."""
 
     def after(self, offset: int) -> Self:
         """The same, for data of which all ranks together have taken `offset` elements."""

@@ -19,6 +19,7 @@ class Role(enum.Enum):
 
     FILTER = enum.auto()
     SKIP_ERRORS = enum.auto()
+    TAKE_WHILE = enum.auto()
     BATCH = enum.auto()
     """Stacks its inputs, each into one element only."""
 
@@ -132,6 +133,10 @@ class OutputTraits(NamedTuple):
     watches: tuple[SourceWatch, ...] = ()
     """Those of all stages up to here. In a worker each has become None."""
 
+    rank_salt: int = 0
+    """It differs between ranks that read their own files. A stage that draws by position, and not
+    by key, adds it to `random_stages`."""
+
 
 def fold(traits: Traits, inputs: Sequence[OutputTraits], *, can_read: bool) -> OutputTraits:
     """The output of a stage with these traits. `can_read` says that its class has `read`."""
@@ -158,6 +163,7 @@ def _together(inputs: Sequence[OutputTraits]) -> OutputTraits:
         padded=any(each.padded for each in inputs),
         hides_filler=next(filter(None, (each.hides_filler for each in inputs)), None),
         watches=tuple(watch for each in inputs for watch in each.watches),
+        rank_salt=max(each.rank_salt for each in inputs),
     )
 
 

@@ -18,6 +18,7 @@ from headrace.graph.prepass import has_prepass
 from headrace.graph.state.cursor import START, Cursor
 from headrace.graph.state.records import InputState, States, StreamPosition, by_column, input_of
 from headrace.graph.traits import Traits
+from headrace.operators.file_sharding import by_files
 from headrace.operators.selecting import with_positions
 from headrace.support.arguments import whole_number
 from headrace.support.system.ranks import rank_and_count
@@ -35,28 +36,10 @@ class Shard(Sharding, Stateful, IndexedStage):
     offset = 0
     """How many elements all ranks had taken when their number changed within an epoch."""
 
-    def __init__(
-        self, parent: Node, index: int | None, count: int | None, remainder: str | None
-    ) -> None:
+    def __init__(self, parent: Node, index: int, count: int, remainder: str | None) -> None:
         super().__init__("shard", parent)
-        if (index is None) != (count is None):
-            raise TypeError(
-                "shard expected both an index and a count, as in shard(rank, world_size), or "
-                "neither, to find them itself."
-            )
-        if index is None or count is None:
-            index, count = rank_and_count()
-        self.count = whole_number(count, "shard's count", 1)
-        self.index = whole_number(index, "shard's index", 0)
-        if self.index >= self.count:
-            raise ValueError(
-                f"Expected shard's index to be below its count, {count}, but got {index}. "
-                "The index comes first, and starts at 0."
-            )
-        if remainder is not None and remainder not in REMAINDERS:
-            raise ValueError(
-                f'Expected "drop", "pad" or "keep" as shard\'s remainder, but got {remainder!r}.'
-            )
+        self.index = index
+        self.count = count
         self.remainder = remainder
         padded = self.output.padded or remainder == "pad"
         self.output = self.output._replace(sharded=True, padded=padded)
@@ -151,3 +134,29 @@ class Shard(Sharding, Stateful, IndexedStage):
                 yield waiting
             elif last is not None:
                 yield last.with_keys(np.array([FILLER], np.uint64))
+
+
+def shard(
+    parent: Node, index: int | None, count: int | None, remainder: str | None, by: str
+) -> Node:
+    if by not in ("elements", "files"):
+        raise ValueError(f'Expected "elements" or "files" as shard\'s by, but got {by!r:.60}.')
+    if (index is None) != (count is None):
+        raise TypeError(
+            "shard expected both an index and a count, as in shard(rank, world_size), or "
+            "neither, to find them it"
+        )
+    if index is None or count is None:
+        index, count = rank_and_count()
+    count = whole_number(count, "shard's count", 1)
+    index = whole_number(index, "shard's index", 0)
+    if index >= count:
+        raise ValueError(
+            f"Expected shard's index to be below its count, {count}, but got {index}. "
+            "The index comes first, and starts at 0."
+        )
+    if remainder is not None and remainder not in REMAINDERS:
+        raise ValueError(
+            f'Expected "drop", "pad" or "keep" as shard\'s remainder, but got {remainder!r}.'
+        )
+    return (by_files if by == "files" else Shard)(parent, index, count, remainder)

@@ -14,7 +14,8 @@ from headrace.episodes.episode import Episode
 from headrace.episodes.hdf5.files import Hdf5File, library
 from headrace.episodes.hdf5.rows import Hdf5Meta, Hdf5Rows
 from headrace.episodes.hdf5.tree import Hdf5Tree
-from headrace.storage import FileRef, Paths, StorageOptions, resolve
+from headrace.operators.file_sharding import DivisibleByFiles
+from headrace.storage import CacheFolder, FileRef, Paths, StorageOptions, remote_options, resolve
 from headrace.support.tags import SOURCE, tagged
 
 
@@ -28,6 +29,8 @@ def hdf5_episodes(
     final_step: bool = False,
     bgr: bool | None = None,
     storage_options: StorageOptions = None,
+    local_cache: CacheFolder = None,
+    local_cache_size: int | str = "100GB",
 ) -> Indexed[Episode]:
     """The episodes of HDF5 files, such as those of robomimic, ALOHA, DROID, Minari or D4RL.
 
@@ -47,6 +50,8 @@ def hdf5_episodes(
         bgr: True for JPEG and PNG files that OpenCV wrote from RGB frames, which swaps red and
             blue. By default it is true for the files of ALOHA and RoboTwin.
         storage_options: For fsspec, such as credentials.
+        local_cache: A folder in which to keep what is fetched from URLs, for all ranks and runs.
+        local_cache_size: The most that it holds. What was used longest ago makes room.
 
     >>> import h5py, numpy as np
     >>> with h5py.File("lift.hdf5", "w") as file:
@@ -57,7 +62,8 @@ def hdf5_episodes(
     given = checked_options(split, max_steps, groups, ends, final_step, bgr)
     library()
     arguments = {"split": None, "max_steps": None} | given  # saved states always have these two
-    return Indexed(Hdf5Episodes(resolve(paths, storage_options), arguments))
+    options = remote_options(storage_options, local_cache, local_cache_size)
+    return Indexed(Hdf5Episodes(resolve(paths, options), arguments))
 
 
 def _tables(
@@ -69,10 +75,17 @@ def _tables(
 
 
 @tagged("episodes.hdf5.source.Hdf5Episodes", f"{SOURCE} hidden=prepass _arguments")
-class Hdf5Episodes(ArrayEpisodes[Hdf5File]):
+class Hdf5Episodes(DivisibleByFiles, ArrayEpisodes[Hdf5File]):
     def __init__(self, paths: list[FileRef], arguments: dict[str, Any]) -> None:
         survey = functools.partial(_tables, paths, arguments)
         super().__init__("hdf5_episodes", "Indexing HDF5 files", len(paths), survey, arguments)
+        self._paths = paths
+
+    def file_count(self) -> int:
+        return len(self._paths)
+
+    def only_files(self, chosen: slice) -> Hdf5Episodes:
+        return Hdf5Episodes(self._paths[chosen], self._arguments)
 
     def locate(
         self, file: Hdf5File, table: StepTable, episode: str | int | None, start: int, length: int

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import copy
 import itertools
 import math
 import os
@@ -25,10 +26,20 @@ from headrace.episodes.lerobot.features import LeRobotField, info_of, names_of
 from headrace.episodes.lerobot.metadata import Entry, FilePart, Metadata
 from headrace.episodes.lerobot.probing import fields_of
 from headrace.episodes.lerobot.rows import ParquetRows
+from headrace.episodes.lerobot.sharing import sharing_files
 from headrace.episodes.lerobot.video import Clip, Matching, Timing, Video
 from headrace.formats.pieces import OneAtATime
 from headrace.graph.traits import Traits
-from headrace.storage import FileRef, Stamp, StorageOptions, locate
+from headrace.operators.file_sharding import DivisibleByFiles
+from headrace.storage import (
+    AnyOptions,
+    CacheFolder,
+    FileRef,
+    Stamp,
+    StorageOptions,
+    locate,
+    remote_options,
+)
 from headrace.support.arguments import seconds, type_name
 from headrace.support.errors import DataError
 from headrace.support.tags import SOURCE, tagged
@@ -42,6 +53,8 @@ def lerobot(
     frames: Matching = "auto",
     tolerance: float | None = None,
     storage_options: StorageOptions = None,
+    local_cache: CacheFolder = None,
+    local_cache_size: int | str = "100GB",
 ) -> Indexed[Episode]:
     """The episodes of a LeRobot dataset of version 2.0, 2.1 or 3.0, by `episode_index`.
 
@@ -55,7 +68,8 @@ def lerobot(
     frame within `tolerance` seconds of its timestamp, by default a quarter of a step, and it is an
     error if some row has none. `frames="index"` or `"time"` forces one of the two ways.
 
-    `dir` may be an fsspec URL, with `storage_options` such as credentials.
+    `dir` may be an fsspec URL, with `storage_options` such as credentials. What is fetched is
+    kept in the folder `local_cache`, if there is one, up to `local_cache_size`.
 
     >>> episodes = hr.lerobot("demo_lerobot")
     >>> [len(episode) for episode in episodes], episodes[0]["observation.state"].shape
@@ -66,14 +80,15 @@ def lerobot(
     if frames not in get_args(Matching):
         raise ValueError(f'Expected "auto", "index" or "time" as frames, but got {frames!r}.')
     files.arrow()
-    metadata = Metadata(_root(dir, storage_options))
+    options = remote_options(storage_options, local_cache, local_cache_size)
+    metadata = Metadata(_root(dir, options))
     return Indexed(LeRobot(metadata, chosen(metadata, episodes, split), frames, tolerance))
 
 
-def _root(given: object, storage_options: StorageOptions) -> FileRef:
+def _root(given: object, options: AnyOptions) -> FileRef:
     if not isinstance(given, str | os.PathLike):
         raise TypeError(f"hr.lerobot expected the path of a folder, but got {type_name(given)}.")
-    ref = locate(given, storage_options)
+    ref = locate(given, options)
     if (ref / "meta/info.json").find():
         return ref
     if ref.remote:
@@ -98,8 +113,9 @@ def _root(given: object, storage_options: StorageOptions) -> FileRef:
     f"{SOURCE} _root _entries _timing _meta _fields _task_table _adds_task _schema _starts _stops "
     "_video_rows _video_stops _template _splits _statistics _is_part",
 )
-class LeRobot(OneAtATime):
+class LeRobot(DivisibleByFiles, OneAtATime):
     traits = Traits(in_memory=True)
+    files_are = "runs of episodes with no file in common"
 
     def __init__(
         self, metadata: Metadata, entries: list[Entry], frames: Matching, tolerance: float | None
@@ -138,6 +154,15 @@ class LeRobot(OneAtATime):
 
     def length(self) -> int:
         return len(self._entries)
+
+    def file_count(self) -> int:
+        return len(sharing_files(self._entries))
+
+    def only_files(self, chosen: slice) -> LeRobot:
+        part = copy.copy(self)
+        part._entries = [entry for run in sharing_files(self._entries)[chosen] for entry in run]
+        part._is_part = True
+        return part
 
     def arguments(self) -> dict[str, Any]:
         numbers = np.array([entry.number for entry in self._entries], "<i8")

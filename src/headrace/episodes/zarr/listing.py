@@ -12,10 +12,10 @@ from typing import NamedTuple
 from headrace.episodes.arrays.tree import listed
 from headrace.episodes.zarr.stores import IN_FOLDER, Store, ZarrFile
 from headrace.storage import (
+    AnyOptions,
     FileRef,
     Paths,
     Stamp,
-    StorageOptions,
     advice,
     locate,
     resolve,
@@ -59,7 +59,7 @@ class Location(NamedTuple):
         return Store(self.ref, None), places
 
 
-def find_stores(paths: Paths, options: StorageOptions) -> list[Location]:
+def find_stores(paths: Paths, options: AnyOptions) -> list[Location]:
     patterns = as_list(paths)
     if not patterns:
         raise ValueError("The list of paths is empty. Give a store, or a pattern such as '*.zarr'.")
@@ -70,7 +70,7 @@ def is_store(folder: FileRef) -> bool:
     return any((folder / name).find() for name in GROUP_FILES)
 
 
-def _matches(pattern: object, options: StorageOptions) -> list[Location]:
+def _matches(pattern: object, options: AnyOptions) -> list[Location]:
     ref = locate(pattern, options)
     is_zip = ref.name.endswith(".zip")  # a signed URL is refused for any name below its own
     if (not is_zip and is_store(ref)) if ref.remote else Path(ref.path).is_dir():

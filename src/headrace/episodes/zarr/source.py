@@ -18,7 +18,8 @@ from headrace.episodes.zarr.listing import Location, find_stores
 from headrace.episodes.zarr.rows import ZarrMeta, ZarrRows
 from headrace.episodes.zarr.stores import Store
 from headrace.episodes.zarr.tree import ZarrTree
-from headrace.storage import Paths, StorageOptions
+from headrace.operators.file_sharding import DivisibleByFiles
+from headrace.storage import CacheFolder, Paths, StorageOptions, remote_options
 from headrace.support.tags import SOURCE, tagged
 
 
@@ -33,6 +34,8 @@ def zarr_episodes(
     bgr: bool | None = None,
     fill_missing: bool = False,
     storage_options: StorageOptions = None,
+    local_cache: CacheFolder = None,
+    local_cache_size: int | str = "100GB",
 ) -> Indexed[Episode]:
     """The episodes of Zarr stores, such as the replay buffers of Diffusion Policy and UMI.
 
@@ -45,6 +48,8 @@ def zarr_episodes(
         fill_missing: Reads a chunk that is not there as the array's fill value. Zarr 3 leaves out
             the chunks that hold nothing else, but so does a copy that was cut short.
         storage_options: For fsspec, such as credentials.
+        local_cache: A folder in which to keep what is fetched from URLs, for all ranks and runs.
+        local_cache_size: The most that it holds. What was used longest ago makes room.
 
     >>> import numpy as np, zarr
     >>> root = zarr.open_group("push.zarr", mode="w")
@@ -56,7 +61,8 @@ def zarr_episodes(
     arguments = checked_options(split, max_steps, groups, ends, final_step, bgr)
     flag(fill_missing, "fill_missing")
     library()
-    return Indexed(ZarrEpisodes(find_stores(paths, storage_options), arguments, fill_missing))
+    options = remote_options(storage_options, local_cache, local_cache_size)
+    return Indexed(ZarrEpisodes(find_stores(paths, options), arguments, fill_missing))
 
 
 class _ListedStore(NamedTuple):
@@ -79,12 +85,22 @@ def _survey(
 
 
 @tagged("episodes.zarr.source.ZarrEpisodes", f"{SOURCE} hidden=prepass _arguments")
-class ZarrEpisodes(ArrayEpisodes[_ListedStore]):
+class ZarrEpisodes(DivisibleByFiles, ArrayEpisodes[_ListedStore]):
+    files_are = "stores"
+
     def __init__(
         self, locations: list[Location], arguments: dict[str, Any], fill_missing: bool
     ) -> None:
         survey = functools.partial(_survey, locations, arguments, fill_missing)
         super().__init__("zarr_episodes", "Indexing Zarr stores", len(locations), survey, arguments)
+        self._locations = locations
+        self._fill_missing = fill_missing
+
+    def file_count(self) -> int:
+        return len(self._locations)
+
+    def only_files(self, chosen: slice) -> ZarrEpisodes:
+        return ZarrEpisodes(self._locations[chosen], self._arguments, self._fill_missing)
 
     def locate(
         self,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import io
 from collections.abc import Callable, Iterator
@@ -91,6 +92,14 @@ class LineFiles:
         self.compressed = are_compressed(refs, lambda file: compression_of(file.head()))
         self._layouts: dict[int, TextLayout] = {}
         self._landmarks: dict[int, list[int]] = {}
+
+    def only(self, chosen: slice) -> LineFiles:
+        """Some of the files, with the grammar that was settled from all."""
+        part = copy.copy(self)
+        part.refs, part.stamps = self.refs[chosen], self.stamps[chosen]
+        part.compressed = self.compressed[chosen]
+        part._layouts, part._landmarks = {}, {}
+        return part
 
     def open(self, number: int) -> FileHandle:
         return self.refs[number].open(self.stamps[number])

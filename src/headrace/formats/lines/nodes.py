@@ -19,6 +19,7 @@ from headrace.data.keys import Positions, counted_keys, first_key_of, source_key
 from headrace.formats.lines.files import LineFiles, Records
 from headrace.formats.lines.scanning import WINDOW_BYTES, TextWindow
 from headrace.formats.pieces import (
+    EVERY_FILE,
     EachFile,
     PieceByPiece,
     PieceNumbers,
@@ -50,16 +51,18 @@ _NOWHERE = np.empty(0, np.int64)
 
 
 def node_of(files: LineFiles) -> Node:
-    if not any(files.compressed):
-        return Lines(files)
+    return _file_by_file(files, EVERY_FILE) if any(files.compressed) else Lines(files)
+
+
+def _file_by_file(files: LineFiles, chosen: slice) -> Node:
+    files = files if chosen == EVERY_FILE else files.only(chosen)
     numbers = Items("files", list(range(len(files.refs))))
-    return _piece_by_piece(files, numbers, partial(_whole_file, files))
+    read, of_files = partial(_whole_file, files), partial(_file_by_file, files)
+    return PieceByPiece(files.grammar.name, numbers, read, files.refs, _arguments(files), of_files)
 
 
-def _piece_by_piece(
-    files: LineFiles, pieces: Node, read: Callable[[int, Run], Iterator[Block]]
-) -> Node:
-    return PieceByPiece(files.grammar.name, pieces, read, files.refs, _arguments(files))
+def _lines_of(files: LineFiles, chosen: slice) -> Node:
+    return Lines(files.only(chosen))
 
 
 def _arguments(files: LineFiles) -> dict[str, Any]:
@@ -214,9 +217,16 @@ class Lines(ScannedFiles):
     def file_paths(self) -> list[FileRef]:
         return self._files.refs
 
+    def only_files(self, chosen: slice) -> Node:
+        return _lines_of(self._files, chosen)
+
     def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
-        ranges = _Ranges(self._files)
-        return _piece_by_piece(self._files, permute(PieceNumbers(ranges.pieces)), ranges)
+        files, ranges = self._files, _Ranges(self._files)
+        pieces = permute(PieceNumbers(ranges.pieces))
+        of_files = partial(
+            _lines_of, files
+        )  # A method would take this node's index to the workers.
+        return PieceByPiece(self.name, pieces, ranges, files.refs, self.arguments(), of_files)
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         return self._scan(cursor) if self.sequential else super().stream(run, cursor)

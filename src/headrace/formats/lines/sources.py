@@ -13,12 +13,17 @@ from headrace.formats.lines.grammars import JsonLines, PlainText, json_values
 from headrace.formats.lines.json_numbers import fields_of
 from headrace.formats.lines.nodes import node_of
 from headrace.formats.tables.arrow_values import arrow
-from headrace.storage import Paths, StorageOptions, resolve
+from headrace.storage import CacheFolder, Paths, StorageOptions, remote_options, resolve
 from headrace.support.arguments import whole_number
 
 
 def text(
-    paths: Paths, *, encoding: str = "utf-8", storage_options: StorageOptions = None
+    paths: Paths,
+    *,
+    encoding: str = "utf-8",
+    storage_options: StorageOptions = None,
+    local_cache: CacheFolder = None,
+    local_cache_size: int | str = "100GB",
 ) -> Dataset[str]:
     r"""Each line of some text files, blank ones too, without its line end.
 
@@ -30,13 +35,16 @@ def text(
         paths: A path, a glob, a brace range, an fsspec URL or a list of them.
         encoding: That of files with no byte-order mark.
         storage_options: For the fsspec file system of URLs.
+        local_cache: A folder in which to keep what is fetched from URLs, for all ranks and runs.
+        local_cache_size: The most that it holds. What was used longest ago makes room.
 
     >>> with open("poem.txt", "w") as file:
     ...     print("a mill", "and its race", sep="\n", file=file)
     >>> list(hr.text("poem.txt"))
     ['a mill', 'and its race']
     """
-    return _dataset(LineFiles(resolve(paths, storage_options), PlainText(), encoding))
+    options = remote_options(storage_options, local_cache, local_cache_size)
+    return _dataset(LineFiles(resolve(paths, options), PlainText(), encoding))
 
 
 def jsonl(
@@ -45,6 +53,8 @@ def jsonl(
     floats: Sequence[str] | Literal[False] = (),
     encoding: str = "utf-8",
     storage_options: StorageOptions = None,
+    local_cache: CacheFolder = None,
+    local_cache_size: int | str = "100GB",
 ) -> Dataset[Any]:
     """The JSON value of each line that is not blank. Compression and indexing are as in `text`.
 
@@ -57,6 +67,8 @@ def jsonl(
             is as `json.loads` gives it.
         encoding: That of files with no byte-order mark.
         storage_options: For the fsspec file system of URLs.
+        local_cache: A folder in which to keep what is fetched from URLs, for all ranks and runs.
+        local_cache_size: The most that it holds. What was used longest ago makes room.
 
     >>> with open("chat.jsonl", "w") as file:
     ...     print('{"text": "hello", "score": 0.5}', file=file)
@@ -68,7 +80,8 @@ def jsonl(
     ):
         raise TypeError(f"Expected a list of paths or False as floats, but got {floats!r:.200}.")
     grammar = JsonLines(floats is not False and sorted(floats))
-    files = LineFiles(resolve(paths, storage_options), grammar, encoding)
+    options = remote_options(storage_options, local_cache, local_cache_size)
+    files = LineFiles(resolve(paths, options), grammar, encoding)
     if floats is not False:
         records = (value for *_, values in files.sample(json_values) for value in values)
         grammar.fields = fields_of(records, floats)
@@ -89,6 +102,8 @@ def csv(
     thousands: str | None = None,
     encoding: str = "utf-8",
     storage_options: StorageOptions = None,
+    local_cache: CacheFolder = None,
+    local_cache_size: int | str = "100GB",
 ) -> Dataset[dict[str, Any]]:
     r"""A dict for each row of some CSV or TSV files. Compression and indexing are as in `text`.
 
@@ -109,6 +124,8 @@ def csv(
         thousands: What separates groups of digits, if anything does: `","`, `"."`, `" "` or `"'"`.
         encoding: That of files with no byte-order mark.
         storage_options: For the fsspec file system of URLs.
+        local_cache: A folder in which to keep what is fetched from URLs, for all ranks and runs.
+        local_cache_size: The most that it holds. What was used longest ago makes room.
 
     >>> with open("shops.csv", "w") as file:
     ...     print("town,sales", "Bath,3", "York,5", sep="\n", file=file)
@@ -143,7 +160,8 @@ def csv(
     grammar = Csv(
         Dialect(delimiter, None if names is None else tuple(names), skip, bool(quoted)), columns
     )
-    files = LineFiles(resolve(paths, storage_options), grammar, encoding)
+    options = remote_options(storage_options, local_cache, local_cache_size)
+    files = LineFiles(resolve(paths, options), grammar, encoding)
     grammar.choose_types(files, types or {}, decimal, thousands or "")
     grammar.choose_fill(fill)
     return _dataset(files)

@@ -18,7 +18,17 @@ from headrace.data.keys import Positions
 from headrace.formats.pieces import CountedFiles
 from headrace.formats.records.riegeli import SIGNATURE, ChunkIndex, read_chunks
 from headrace.graph.context.run import Run
-from headrace.storage import FileHandle, FileRef, Paths, Stamp, StorageOptions, advice, resolve
+from headrace.storage import (
+    CacheFolder,
+    FileHandle,
+    FileRef,
+    Paths,
+    Stamp,
+    StorageOptions,
+    advice,
+    remote_options,
+    resolve,
+)
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.errors import DataError
 from headrace.support.extras import require
@@ -36,19 +46,28 @@ _indexes: BoundedCache[ChunkIndex] = BoundedCache(_KEPT_INDEX_BYTES, attrgetter(
 _readers: BoundedCache[Any] = BoundedCache(_OPEN_READERS)
 
 
-def array_record(paths: Paths, *, storage_options: StorageOptions = None) -> Indexed[bytes]:
+def array_record(
+    paths: Paths,
+    *,
+    storage_options: StorageOptions = None,
+    local_cache: CacheFolder = None,
+    local_cache_size: int | str = "100GB",
+) -> Indexed[bytes]:
     """The bytes of each record in some ArrayRecord files, in file order.
 
     Args:
         paths: A path, a glob, a brace range, an fsspec URL or a list of them.
         storage_options: For the fsspec file system of URLs.
+        local_cache: A folder in which to keep what is fetched from URLs, for all ranks and runs.
+        local_cache_size: The most that it holds. What was used longest ago makes room.
 
     >>> records = hr.array_record("words.array_record")
     >>> len(records), records[-1]
     (2, b'race')
     """
     library()
-    return Indexed(ArrayRecords(resolve(paths, storage_options)))
+    options = remote_options(storage_options, local_cache, local_cache_size)
+    return Indexed(ArrayRecords(resolve(paths, options)))
 
 
 def library() -> Any:
@@ -169,6 +188,9 @@ class ArrayRecords(CountedFiles):
     def __init__(self, refs: list[FileRef]) -> None:
         self._files = [ArrayRecordFile(ref, ref.stamp()) for ref in refs]
         super().__init__("array_record", refs, partial(_cuts, self._files))
+
+    def only_files(self, chosen: slice) -> ArrayRecords:
+        return ArrayRecords(self.refs[chosen])
 
     def read_piece(
         self, piece: int, rows: Positions, run: Run, *, scattered: bool

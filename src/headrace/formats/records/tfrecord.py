@@ -13,7 +13,7 @@ from headrace.api.dataset import Dataset, wrap
 from headrace.data.blocks import Block
 from headrace.data.keys import Positions, first_key_of, source_keys
 from headrace.formats import _records
-from headrace.formats.pieces import PieceByPiece
+from headrace.formats.pieces import EVERY_FILE, PieceByPiece
 from headrace.formats.records.examples import SelectedFeatures, WholeRecords
 from headrace.formats.records.features import Feature
 from headrace.formats.records.index import (
@@ -28,6 +28,7 @@ from headrace.graph.state.cursor import START, Cursor
 from headrace.graph.state.logs import Marks
 from headrace.operators.sources import Items, is_consecutive
 from headrace.storage import (
+    CacheFolder,
     FileRef,
     FileSpan,
     Paths,
@@ -35,6 +36,7 @@ from headrace.storage import (
     StorageOptions,
     are_compressed,
     holding,
+    remote_options,
     resolve,
 )
 from headrace.support.tags import SOURCE, tagged
@@ -48,6 +50,8 @@ def tfrecord(
     *,
     raw: bool = False,
     storage_options: StorageOptions = None,
+    local_cache: CacheFolder = None,
+    local_cache_size: int | str = "100GB",
 ) -> Dataset[Any]:
     """A dict for each Example or SequenceExample in some TFRecord files, in file order.
 
@@ -65,6 +69,8 @@ def tfrecord(
             flat array, and a feature list as a list of them.
         raw: Give each record's bytes, which can then be anything.
         storage_options: For fsspec, such as credentials.
+        local_cache: A folder in which to keep what is fetched from URLs, for all ranks and runs.
+        local_cache_size: The most that it holds. What was used longest ago makes room.
 
     >>> paths = hr.write_tfrecord([{"x": [0.5, 1.5]}, {"x": [2.5, 3.5]}], "rows.tfrecord")
     >>> rows = hr.tfrecord("*.tfrecord", {"x": hr.Feature("float32", (2,))})
@@ -76,13 +82,25 @@ def tfrecord(
     reader = RecordReader(
         _NAME, WholeRecords(raw=raw) if features is None else SelectedFeatures(features)
     )
-    files = resolve(paths, storage_options)
+    options = remote_options(storage_options, local_cache, local_cache_size)
+    files = resolve(paths, options)
     arguments = {"features": features and list(features), "raw": raw}
-    numbered = Items("files", list(enumerate(files)))
-    pieces = PieceByPiece(_NAME, numbered, _FileOpener(reader), files, arguments)
+    pieces = _file_by_file(files, reader, arguments)
     has_compressed = any(are_compressed(files, sniff))
     dataset: Dataset[Any] = wrap(pieces if has_compressed else PlainFiles(files, reader, pieces))
     return dataset
+
+
+def _file_by_file(
+    files: list[FileRef],
+    reader: RecordReader,
+    arguments: dict[str, Any],
+    chosen: slice = EVERY_FILE,
+) -> PieceByPiece:
+    files = files[chosen]
+    numbered = Items("files", list(enumerate(files)))
+    of_files = partial(_file_by_file, files, reader, arguments)
+    return PieceByPiece(_NAME, numbered, _FileOpener(reader), files, arguments, of_files)
 
 
 def _offsets_of(files: list[FileRef], number: int) -> tuple[Stamp, Positions]:
@@ -111,6 +129,10 @@ class PlainFiles(RecordFiles):
         self._paths = paths
         self._remote = any(path.remote for path in paths)
         self._reader = reader
+
+    def only_files(self, chosen: slice) -> PlainFiles:
+        pieces = _file_by_file(self._paths, self._reader, self.arguments(), chosen)
+        return PlainFiles(pieces.file_paths(), self._reader, pieces)
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         if not self.sequential:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ from headrace.formats.tables.arrow_values import ArrowTable, arrow, chosen_colum
 from headrace.formats.tables.parquet_files import footer_of, group_bounds, read_group, schema_of
 from headrace.formats.tables.parquet_folders import Partitions, find_files
 from headrace.graph.context.run import Run
-from headrace.storage import FileRef, Paths, StorageOptions
+from headrace.storage import CacheFolder, FileRef, Paths, StorageOptions, remote_options
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.errors import DataError
 from headrace.support.tags import SOURCE, tagged
@@ -38,6 +39,8 @@ def parquet(
     *,
     fill: Any = None,
     storage_options: StorageOptions = None,
+    local_cache: CacheFolder = None,
+    local_cache_size: int | str = "100GB",
 ) -> Indexed[dict[str, Any]]:
     """A dict for each row of some Parquet files, in file order.
 
@@ -51,6 +54,8 @@ def parquet(
         fill: What stands for a null, so that rows can be batched: a dict by column, or one value
             for all integer and bool columns. A float, such as NaN, makes those float64.
         storage_options: For the fsspec file system of URLs.
+        local_cache: A folder in which to keep what is fetched from URLs, for all ranks and runs.
+        local_cache_size: The most that it holds. What was used longest ago makes room.
 
     >>> import pyarrow as pa, pyarrow.parquet as pq
     >>> pq.write_table(pa.table({"town": ["Bath", "York"], "sales": [3, 5]}), "shops.parquet")
@@ -58,7 +63,8 @@ def parquet(
     {'sales': np.int64(5)}
     """
     arrow()
-    refs, places = find_files(paths, storage_options)
+    options = remote_options(storage_options, local_cache, local_cache_size)
+    refs, places = find_files(paths, options)
     files = _ParquetFiles(refs, Partitions(places), columns, fill)
     node = Parquet(files)
     return Indexed(node.piece_by_piece() if files.has_large_groups else node)
@@ -90,6 +96,13 @@ class _ParquetFiles:
         self.has_large_groups = (
             footer.num_row_groups > 0 and footer.row_group(0).total_byte_size >= LARGE_GROUP_BYTES
         )
+
+    def only(self, chosen: slice) -> _ParquetFiles:
+        """Some of the files, with the columns and types that were settled from all."""
+        part = copy.copy(self)
+        part.refs, part.stamps = self.refs[chosen], self.stamps[chosen]
+        part._partitions = self._partitions.only(chosen)
+        return part
 
     def _settle_blank_types(self) -> None:
         """A writer that saw only nulls or empty lists in a column could not tell its type."""
@@ -168,6 +181,9 @@ class Parquet(CountedFiles):
             SCATTERED_BYTES, attrgetter("nbytes")
         )
         self._scattered_sizes: dict[int, int] = {}
+
+    def only_files(self, chosen: slice) -> Parquet:
+        return Parquet(self._files.only(chosen))
 
     @property
     def has_fixed_cost(self) -> bool:

@@ -1,13 +1,14 @@
 """Parquet files in folders, as Spark, Hive and pyarrow write them: `table/year=2024/part-0`."""
 
+import copy
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from urllib.parse import unquote
 
 from headrace.formats.tables.arrow_values import arrow
-from headrace.storage import FileRef, Paths, StorageOptions, resolve
+from headrace.storage import AnyOptions, FileRef, Paths, resolve
 from headrace.storage.network.credentials import without_secrets
 from headrace.storage.patterns import as_list, is_list
 from headrace.support.errors import DataError
@@ -26,7 +27,7 @@ _HIDDEN = re.compile(r"(^|/)[_.][^/=]*(/|$)")
 """What pyarrow passes over in a folder. A pattern may well mean such a name."""
 
 
-def find_files(paths: Paths, options: StorageOptions) -> tuple[list[FileRef], list[str]]:
+def find_files(paths: Paths, options: AnyOptions) -> tuple[list[FileRef], list[str]]:
     """The files of data, and of each the part of its path in which folders may name columns.
 
     As in pyarrow, that is what lies below a folder, and all that a list spells out. Of a pattern,
@@ -60,7 +61,7 @@ def _is_data(ref: FileRef, bases: set[str], folders: set[str]) -> bool:
     return not (_MARKER.search(below) or _HIDDEN.search(_below(ref.path, folders)))
 
 
-def _as_pattern(place: Any, options: StorageOptions) -> Any:
+def _as_pattern(place: Any, options: AnyOptions) -> Any:
     try:
         resolve(place, options)
     except IsADirectoryError:
@@ -100,6 +101,12 @@ class Partitions:
         names = dict.fromkeys(name for values in named for name in values)
         self._texts = {name: [values.get(name) for values in named] for name in names}
         self._are_integers = {name: _are_integers(texts) for name, texts in self._texts.items()}
+
+    def only(self, chosen: slice) -> Self:
+        """For some of the files, with the types of all."""
+        part = copy.copy(self)
+        part._texts = {name: texts[chosen] for name, texts in self._texts.items()}
+        return part
 
     @property
     def types(self) -> dict[str, Any]:

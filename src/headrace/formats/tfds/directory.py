@@ -9,7 +9,7 @@ from headrace.formats.tfds import documents
 from headrace.formats.tfds.documents import Malformed, blaming, expect, integer, member
 from headrace.formats.tfds.packed import SHARD_TYPES
 from headrace.formats.tfds.schema import Leaf, leaves_of
-from headrace.storage import FileRef, StorageOptions, locate
+from headrace.storage import AnyOptions, FileRef, locate
 from headrace.support.arguments import type_name
 from headrace.support.errors import DataError
 
@@ -25,7 +25,7 @@ class SplitInfo(NamedTuple):
 
 
 class Directory:
-    def __init__(self, given: object, storage_options: StorageOptions = None) -> None:
+    def __init__(self, given: object, storage_options: AnyOptions = None) -> None:
         self.folder = _version_folder(given, storage_options)
         with blaming(self.folder / INFO):
             info = documents.load(self.folder / INFO)
@@ -89,7 +89,7 @@ def _split(entry: Any) -> tuple[str, SplitInfo]:
     return name, SplitInfo(member(entry, "filepathTemplate", "") or _TEMPLATE, lengths)
 
 
-def _version_folder(given: object, storage_options: StorageOptions) -> FileRef:
+def _version_folder(given: object, storage_options: AnyOptions) -> FileRef:
     """The folder itself, or the latest version in it, of the only or the default configuration."""
     if not isinstance(given, str | os.PathLike):
         raise TypeError(f"Expected the path of a dataset's folder, but got {type_name(given)}.")

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import bisect
+import copy
 import itertools
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from headrace.api.dataset import Indexed
 from headrace.data.blocks import Block, Rows
 from headrace.data.keys import Positions, counted_keys
-from headrace.formats.pieces import OneAtATime
+from headrace.formats.pieces import OneAtATime, permuted_like
 from headrace.formats.tfds.directory import INFO, Directory
 from headrace.formats.tfds.fields import Features, features_of
 from headrace.formats.tfds.index import Indexes, RecordSurvey, ShardIndex
@@ -25,8 +26,16 @@ from headrace.graph.node import Node
 from headrace.graph.prepass import NeedsPrePass
 from headrace.operators.calls.calling import call_rows
 from headrace.operators.expand import Expand
+from headrace.operators.file_sharding import DivisibleByFiles
 from headrace.operators.sources import Items
-from headrace.storage import FileSpan, StorageOptions, holding, stamp_all
+from headrace.storage import (
+    CacheFolder,
+    FileSpan,
+    StorageOptions,
+    holding,
+    remote_options,
+    stamp_all,
+)
 from headrace.support.errors import DataError
 from headrace.support.tags import SOURCE, STAGE, tagged
 
@@ -40,6 +49,8 @@ def tfds(
     *,
     decode: bool = True,
     storage_options: StorageOptions = None,
+    local_cache: CacheFolder = None,
+    local_cache_size: int | str = "100GB",
 ) -> Indexed[dict[str, Any]]:
     """A nested dict for each record of a dataset that TensorFlow Datasets prepared, in file order.
 
@@ -49,12 +60,15 @@ def tfds(
         split: As in TFDS: `"train"`, `"train[:75%]"`, `"train[10:200]+test"`, `"all"`.
         decode: With False, images, video frames and sound files stay `bytes`.
         storage_options: For fsspec, such as credentials.
+        local_cache: A folder in which to keep what is fetched from URLs, for all ranks and runs.
+        local_cache_size: The most that it holds. What was used longest ago makes room.
 
     >>> records = hr.tfds("demo_robot", split="train[:50%]")
     >>> len(records), sorted(records[0])
     (6, ['episode_metadata', 'steps'])
     """
-    directory = Directory(dir, storage_options)
+    options = remote_options(storage_options, local_cache, local_cache_size)
+    directory = Directory(dir, options)
     return Indexed(Tfds(directory, split, checked_features(directory, decode=decode)))
 
 
@@ -65,8 +79,10 @@ def checked_features(directory: Directory, *, decode: bool = True) -> Features:
         raise DataError(f"{directory.folder}: {error} Rename one in features.json.") from None
 
 
-class SplitNode(NeedsPrePass, OneAtATime):
+class SplitNode(DivisibleByFiles, NeedsPrePass, OneAtATime):
     """An element for each record of a split."""
+
+    files_are = "shards"
 
     def __init__(
         self, name: str, noun: str, directory: Directory, split: str, survey: RecordSurvey | None
@@ -83,6 +99,22 @@ class SplitNode(NeedsPrePass, OneAtATime):
         self._indexes = Indexes(name, self._shards, survey)
         self.prepass = self._indexes.prepass
         self._split = split
+        self._survey = survey
+
+    def file_count(self) -> int:
+        return len(self._shards)
+
+    def only_files(self, chosen: slice) -> Self:
+        numbers = {old: new for new, old in enumerate(range(len(self._shards))[chosen])}
+        kept = [i for i, (which, _) in enumerate(self._pieces) if which in numbers]
+        part = copy.copy(self)
+        part._shards = self._shards[chosen]
+        lengths = (self._firsts[i + 1] - self._firsts[i] for i in kept)
+        part._firsts = [0, *itertools.accumulate(lengths)]
+        part._pieces = [(numbers[self._pieces[i][0]], self._pieces[i][1]) for i in kept]
+        part._indexes = Indexes(self.name, part._shards, self._survey)
+        part.prepass = part._indexes.prepass
+        return part
 
     def arguments(self) -> dict[str, Any]:
         return {"split": self._split}
@@ -175,10 +207,19 @@ class Tfds(SplitNode):
 
 
 @tagged("formats.tfds.source._ShardByShard", f"{STAGE} _open_inner _described")
-class _ShardByShard(Expand):
-    def __init__(self, whole: Node, shards: Node, read: Callable[..., Iterator[Block]]) -> None:
+class _ShardByShard(DivisibleByFiles, Expand):
+    files_are = SplitNode.files_are
+
+    def __init__(self, whole: Tfds, shards: Node, read: Callable[..., Iterator[Block]]) -> None:
         super().__init__(whole.name, shards, read)
         self._described = whole.arguments(), whole.size()
+        self._whole = whole
+
+    def file_count(self) -> int:
+        return self._whole.file_count()
+
+    def only_files(self, chosen: slice) -> Node:
+        return permuted_like(self, self._whole.only_files(chosen))
 
     def arguments(self) -> dict[str, Any]:
         return self._described[0]

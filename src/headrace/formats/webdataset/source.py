@@ -28,6 +28,7 @@ from headrace.graph.state.logs import Marks
 from headrace.graph.state.records import as_record
 from headrace.operators.sources import Items
 from headrace.storage import (
+    CacheFolder,
     FileHandle,
     FileRef,
     FileSpan,
@@ -36,6 +37,7 @@ from headrace.storage import (
     StorageOptions,
     are_compressed,
     holding,
+    remote_options,
     resolve,
 )
 from headrace.support.errors import DataError
@@ -47,7 +49,12 @@ _HELD_BYTES = 32 << 20
 
 
 def webdataset(
-    paths: Paths, *, decode: bool = True, storage_options: StorageOptions = None
+    paths: Paths,
+    *,
+    decode: bool = True,
+    storage_options: StorageOptions = None,
+    local_cache: CacheFolder = None,
+    local_cache_size: int | str = "100GB",
 ) -> Dataset[dict[str, Any]]:
     """A dict for each sample in some tar shards, in file order.
 
@@ -61,14 +68,16 @@ def webdataset(
         decode: Whether to decode text, integers, JSON and arrays by their suffix. Images stay
             `bytes`, for `hr.decode_image` in a `map`, and so do pickles.
         storage_options: For fsspec, such as credentials.
+        local_cache: A folder in which to keep what is fetched from URLs, for all ranks and runs.
+        local_cache_size: The most that it holds. What was used longest ago makes room.
 
     >>> sample = hr.webdataset("pets-{000..001}.tar")[0]
     >>> sample["__key__"], sample["cls"], hr.decode_image(sample["jpg"]).shape
     ('cat', 0, (8, 8, 3))
     """
-    shards = _Shards(resolve(paths, storage_options), bool(decode))
-    numbers = Items("shards", range(len(shards.refs)))
-    pieces = PieceByPiece(_NAME, numbers, shards.whole, shards.refs, {"decode": shards.decode})
+    options = remote_options(storage_options, local_cache, local_cache_size)
+    shards = _Shards(resolve(paths, options), bool(decode))
+    pieces = shards.one_by_one()
     has_compressed = any(are_compressed(shards.refs, is_compressed))
     if not (has_compressed or shards.refs[0].remote):
         with shards.refs[0].open() as file:
@@ -84,6 +93,16 @@ class _Shards:
     def __init__(self, refs: list[FileRef], decode: bool) -> None:
         self.refs = refs
         self.decode = decode
+
+    def only(self, chosen: slice) -> _Shards:
+        return _Shards(self.refs[chosen], self.decode)
+
+    def one_by_one(self) -> PieceByPiece:
+        numbers, arguments = Items("shards", range(len(self.refs))), {"decode": self.decode}
+        return PieceByPiece(_NAME, numbers, self.whole, self.refs, arguments, self._some_one_by_one)
+
+    def _some_one_by_one(self, chosen: slice) -> PieceByPiece:
+        return self.only(chosen).one_by_one()
 
     def whole(self, number: int, run: Run) -> Iterator[Block]:
         with self.refs[number].open() as file:
@@ -114,6 +133,10 @@ class _PlainShards(RecordFiles):
     def __init__(self, shards: _Shards, pieces: PieceByPiece) -> None:
         super().__init__(pieces, "Indexing tar shards", shards.offsets)
         self._shards = shards
+
+    def only_files(self, chosen: slice) -> _PlainShards:
+        shards = self._shards.only(chosen)
+        return _PlainShards(shards, shards.one_by_one())
 
     def splitter(self) -> Splitter | None:
         """To find where samples begin is most of the work, so with no index one process reads."""

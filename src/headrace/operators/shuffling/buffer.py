@@ -13,6 +13,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Hashable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,6 +74,13 @@ class ShuffleState(NamedTuple):
     """Of the keys that are held now. A state of version 1 has neither this nor `failed`."""
 
 
+def _permuted_on_rank(seed: int, salt: int, pieces: Node) -> Node:
+    """The pieces lie before the `shard`, so they do not carry its salt."""
+    shuffle = Shuffle(pieces, seed)
+    shuffle.output = shuffle.output._replace(rank_salt=salt)
+    return shuffle
+
+
 @tagged("operators.buffer_shuffle.BufferShuffle", f"_seed {STAGE} _by_bytes _capacity")
 class BufferShuffle(Drawing, Stateful):
     traits = Traits(Role.SHUFFLE, order_free=True, keeps_length=True, reads_again=True)
@@ -80,7 +88,9 @@ class BufferShuffle(Drawing, Stateful):
     def __init__(self, parent: Node, seed: int, buffer: int | str) -> None:
         self._seed = whole_number(seed, "shuffle's seed")
         permute = tagged("BufferShuffle.__init__.<locals>.<lambda>")(lambda n: Shuffle(n, seed))
-        super().__init__("shuffle", parent.with_pieces_permuted(permute))
+        salt = parent.output.rank_salt
+        on_rank = partial(_permuted_on_rank, seed, salt)
+        super().__init__("shuffle", parent.with_pieces_permuted(on_rank if salt else permute))
         self._by_bytes = isinstance(buffer, str)
         what = "shuffle's buffer"
         self._capacity = (
@@ -113,7 +123,8 @@ class BufferShuffle(Drawing, Stateful):
         blocks, source = self.open_input(run.wanting(1), cursor)
         slots = ENDLESS if self._by_bytes else self._capacity
         saved = as_record(ShuffleState, cursor.state or (0, None, 0, ((0, slots),), (), 0))
-        key = hash_ints(self._seed, run.epoch, self.output.random_stages, BUFFER_TAG)
+        stage = self.output.random_stages + self.output.rank_salt
+        key = hash_ints(self._seed, run.epoch, stage, BUFFER_TAG)
         buffer = _Buffer(key, self._capacity if self._by_bytes else None, saved, cursor)
 
         def states(mark: tuple[int, int, _Changes, _Failed], counts: Positions) -> States:

@@ -54,7 +54,8 @@ class Shuffle(Drawing, IndexedStage):
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         epoch = 0 if self._fixed else run.epoch
-        key = hash_ints(self.seed, epoch, self.output.random_stages, _PERMUTATION)
+        stage = self.output.random_stages + self.output.rank_salt
+        key = hash_ints(self.seed, epoch, stage, _PERMUTATION)
         return self.parent.read(_native.permute(positions, self.parent.length(), key), run)
 
 
