@@ -28,6 +28,17 @@ NOT_IN_THE_OUTPUT = {
 }
 """The attributes that no tag lists, because the same elements come whatever they hold."""
 
+KEPT_TO_DIVIDE = {
+    "Hdf5Episodes._paths",
+    "PieceByPiece._of_files",
+    "Rlds._survey",
+    "Tfds._survey",
+    "ZarrEpisodes._fill_missing",
+    "ZarrEpisodes._locations",
+    "_ShardByShard._whole",
+}
+"""What readers keep only for `only_files`. It counts already, within a field that is listed."""
+
 PARTS_OF_READERS = {"episodes", "pieces", "shards"}
 """Nodes that come only with a reader's or with `steps`, whose revision counts for them."""
 
@@ -152,7 +163,7 @@ def test_no_attribute_is_left_out_of_a_tag_by_mistake(met):
         for attribute in getattr(value, "_fields" if isinstance(value, tuple) else "__dict__")
         if attribute not in {*tag.fields.values(), *NOT_IN_THE_OUTPUT}
     }
-    assert not left_out, "List each in its class's tag, or in NOT_IN_THE_OUTPUT."
+    assert not left_out - KEPT_TO_DIVIDE, "List each in its class's tag, or in NOT_IN_THE_OUTPUT."
 
 
 class Drawing:

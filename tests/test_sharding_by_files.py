@@ -160,6 +160,11 @@ def test_a_buffered_shuffle_permutes_the_files_of_a_rank(records):
     assert {ids(shuffled.epoch(k))[0] for k in range(20)} == {0, 10, 16}
 
 
+def test_no_contiguous_window_spans_two_files_of_a_rank(records):
+    rank = ranks_of(records)[1].map(lambda row: row["id"].item())
+    assert [each.tolist() for each in rank.window(9, contiguous=True)] == [[*PARTS[1]], [*PARTS[3]]]
+
+
 def drawn(row, rng):
     return rng.random()
 

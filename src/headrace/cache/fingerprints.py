@@ -38,6 +38,9 @@ _PLAIN_MARSHAL = 2  # later versions also record which equal values are one obje
 _BYTES_AT_ONCE = 2**24
 _MANY_ENTRIES = 64
 
+_NOT_IN_OUTPUT = "local_cache", "local_cache_size"
+"""Options whose defaults must not count, or a pipeline that holds a reader would lose its cache."""
+
 
 class Fingerprint(NamedTuple):
     files: str
@@ -225,6 +228,8 @@ def _of_function(fn: types.FunctionType) -> list[Any]:
     parts = [fn.__defaults__, fn.__kwdefaults__, cells]
     if _is_ours(fn):
         name = tag.name if (tag := tag_of(fn)) else fn.__qualname__
+        if defaults := fn.__kwdefaults__:
+            parts[1] = {key: each for key, each in defaults.items() if key not in _NOT_IN_OUTPUT}
         return [*parts, name, *revised([name])]
     if is_library_file(fn.__code__.co_filename):
         return [*parts, fn.__code__, *_library_name(fn.__module__ or "", fn.__qualname__)]

@@ -46,7 +46,7 @@ class DivisibleByFiles(Node):
         raise NotImplementedError
 
 
-@tagged("operators.file_sharding.FileShard", f"{STAGE} count index {IN_MEMORY}")
+@tagged("operators.file_sharding.FileShard", f"{STAGE} count index remainder {IN_MEMORY}")
 class FileShard(OfOneRank, Streaming):
     """Its input has every `count`-th file of a reader, from `index` on."""
 
@@ -117,7 +117,7 @@ def _divided(node: Node, index: int, count: int, remainder: str | None) -> Node:
 
 def _refuse_unless_transparent(node: Node) -> None:
     """The ranks' outputs make up a stage's whole output only if it treats no elements together."""
-    traits = node.traits
+    traits, is_endless_mix = node.traits, isinstance(node, Mixing) and node.output.endless
     if traits.samples or (isinstance(node, NeedsPrePass) and (node.inputs or _is_cache(node))):
         why = "is worked out from all of its input"
     elif not node.inputs:
@@ -126,7 +126,7 @@ def _refuse_unless_transparent(node: Node) -> None:
             f'it comes from {node.name}. Shard that with by="elements". In a concat or a mix, each '
             "input can have its own shard."
         )
-    elif traits.order_free or traits.role is Role.SHUFFLE or isinstance(node, Mixing):
+    elif traits.order_free or traits.role is Role.SHUFFLE or is_endless_mix:
         return
     else:
         why = "depends on where each element stands among those of all files"

@@ -97,7 +97,8 @@ def _file_by_file(
     arguments: dict[str, Any],
     chosen: slice = EVERY_FILE,
 ) -> PieceByPiece:
-    files = files[chosen]
+    # A disk cache's fingerprint tells a copy of the list from the list itself.
+    files = files if chosen == EVERY_FILE else files[chosen]
     numbered = Items("files", list(enumerate(files)))
     of_files = partial(_file_by_file, files, reader, arguments)
     return PieceByPiece(_NAME, numbered, _FileOpener(reader), files, arguments, of_files)
