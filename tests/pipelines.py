@@ -7,12 +7,13 @@ that are here as they are, down to the names in their functions.
 import asyncio
 import collections
 import dataclasses
+import gzip
 import itertools
 import random
 
 import numpy as np
 from support import NUMPY_2
-from table_files import TABLE_CASES
+from table_files import TABLE_CASES, jsonls, large_groups
 from tar_files import SHARD_CASES
 from tfrecord_writer import example, write_tfrecord
 
@@ -362,6 +363,37 @@ CASES = {
     "cache": lambda: stream().map(lambda r: (r["x"], r["id"])).cache().shuffle().batch(8),
     "cache of odd values": lambda: hr.source([1, 2, *odd_values()]).cache().shuffle(),
     "cache of a cache": lambda: hr.range(9).filter(bool).cache().shuffle().epoch(1).cache(),
+    "take_while": lambda: hr.range(20).repeat().enumerate().take_while(lambda pair: pair[0] < 25),
+    "take_while past failures": lambda: (
+        hr.range(40).map(fails_on_sevens).take_while(lambda i: 20 // (i - 3)).skip_errors(5)
+    ),
+    "mix until the first end": lambda: hr.mix(
+        [hr.range(9).shuffle(), hr.range(10, 13).repeat()], [2, 1], stop="first"
+    ).random_map(jitter),
+    "mix of all": lambda: hr.mix([hr.range(9).shuffle(), hr.range(10, 13)], stop="all").batch(2),
+    "mix of all, of streams past failures": lambda: hr.mix(
+        {"a": hr.generate(Letters), "b": hr.range(16).map(fails_on_sevens), "c": hr.range(2)},
+        stop="all",
+    ).skip_errors(3),
+    "window, contiguous": lambda: (
+        hr.concat([hr.range(12)[np.arange(12) != 4], hr.range(12, 17).repeat(2)])
+        .map(fails_on_sevens)
+        .skip_errors(9)
+        .window(3, 1, key=lambda i: i // 10, contiguous=True)
+    ),
+    "window, contiguous, past failures": lambda: (
+        (hr.range(4).flat_map(lambda n: hr.range(3 * n).filter(lambda i: i != 3)))
+        .map(fails_on_sevens)
+        .window(2, 1, contiguous=True)
+        .skip_errors(9)
+    ),
+    "bucket, of one shape": lambda: documents(20).bucket(
+        size_of, [4, 9], tokens=20, pad_to="boundary", mask="valid"
+    ),
+    "bucket, of whole batches, past failures": lambda: (
+        documents(30).bucket(size_of, [3, 8], tokens=15, drop_remainder=True).skip_errors(9)
+    ),
+    "pack, padded": lambda: documents(12).pack(10, pad={"tokens": -1}),
 }
 
 
@@ -383,6 +415,11 @@ def video_pool(folder):
         lerobot_files.write_dataset(folder / "robot", "v3.0", [5, 14, 1])
     episodes = hr.lerobot(folder / "robot").map(lambda episode: episode.resize((4, 6)))
     return hr.steps(episodes, {lerobot_files.CAMERA: [-1, 0]}).shuffle(buffer=3)
+
+
+def in_a_local_cache(folder):
+    tfrecords(folder)
+    return hr.tfrecord(f"local://{folder}/*.tfrecord", local_cache=folder / "fetched")
 
 
 def by_files(dataset):
@@ -414,10 +451,23 @@ FILE_CASES = {
         tfrecords(folder, "gzip").shuffle(buffer=4).filter(lambda r: r["id"] % 3)
     ),
     "files, by files": lambda folder: by_files(files_of(folder).shuffle().interleave(hr.tfrecord)),
+    "tfrecord, in a local cache": lambda folder: in_a_local_cache(folder).shuffle().batch(9),
     "tfrecord, shuffled": lambda folder: tfrecords(folder).shuffle().batch(7),
     "tfrecord, files permuted": lambda folder: tfrecords(folder).shuffle(buffer=4),
     "tfrecord, compressed": lambda folder: tfrecords(folder, "gzip").random_map(jitter),
     "tfrecord, interleaved": lambda folder: files_of(folder).interleave(hr.tfrecord),
+    "tfrecord, mixed to the end": lambda folder: hr.mix(
+        [tfrecords(folder), tfrecords(folder).take(3)], stop="all"
+    ).batch(9),
+    "tfrecord, contiguous windows": lambda folder: (
+        tfrecords(folder).filter(lambda r: r["id"] % 30).window(9, contiguous=True)
+    ),
+    "parquet, contiguous windows": lambda folder: (
+        large_groups(folder).map(lambda r: r["id"]).window(4, 3, contiguous=True)
+    ),
+    "jsonl, compressed, contiguous windows": lambda folder: jsonls(folder, gzip.compress).window(
+        4, 3, contiguous=True
+    ),
 }
 
 
@@ -482,6 +532,7 @@ SEEDED_CASES = {
     ),
     "bucket": lambda: hr.range(30).bucket(lambda _: random.randrange(3), [1], [2, 4], seed=0),
     "window": lambda: hr.range(30).window(3, 2, key=now_and_then, seed=0),
+    "take_while": lambda: hr.range(99).take_while(lambda i: i < 3 or random.random() < 0.9, seed=0),
     "anchors": lambda: hr.anchors(episodes(), where=some_steps, seed=0).shuffle(),
     "steps": lambda: hr.steps(episodes(), {"id": [0, 1]}, where=some_steps, seed=0).shuffle(),
     "serial stages in a row": lambda: (

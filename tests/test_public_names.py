@@ -34,7 +34,8 @@ DataLoader.stats()
 class Dataset
 Dataset.__iter__
 Dataset.batch(n, *, drop_remainder=False, pad=None, mask=None, collate=None, seed=None)
-Dataset.bucket(length, boundaries, batch_sizes, *, pad=0, seed=None)
+Dataset.bucket(length, boundaries, batch_sizes=None, *, tokens=None, pad=0, pad_to='longest',
+    drop_remainder=False, mask=None, seed=None)
 Dataset.cache(path=None)
 Dataset.enumerate()
 Dataset.epoch(k)
@@ -42,7 +43,7 @@ Dataset.filter(fn, *, batched=False, indexed=False, seed=None)
 Dataset.flat_map(fn, *, seed=None)
 Dataset.interleave(fn, cycle=None, run=1, *, seed=None)
 Dataset.map(fn, *, batched=False, concurrency=1, retries=0, timeout=None, seed=None)
-Dataset.pack(length, *, split=False)
+Dataset.pack(length, *, split=False, pad=0)
 Dataset.prefetch(size=None, *, memory=None, workers=None, mode='process', ordered=True, to=None,
     timeout=None)
 Dataset.random_map(fn, seed=0)
@@ -52,9 +53,11 @@ Dataset.shuffle(seed=0, *, buffer=None)
 Dataset.skip(n)
 Dataset.skip_errors(limit, types=Exception)
 Dataset.take(n)
+Dataset.take_while(fn, *, seed=None)
 Dataset.transform(fn, *, seed=None)
 Dataset.unbatch()
-Dataset.window(size, shift=None, stride=1, drop_remainder=False, *, key=None, seed=None)
+Dataset.window(size, shift=None, stride=1, drop_remainder=False, *, key=None, contiguous=False,
+    seed=None)
 class Episode(columns, meta=None)
 Episode.__contains__
 Episode.__getitem__
@@ -133,7 +136,7 @@ jsonl(paths, *, floats=(), encoding='utf-8', storage_options=None, local_cache=N
     local_cache_size='100GB')
 lerobot(dir, *, episodes=None, split=None, frames='auto', tolerance=None, storage_options=None,
     local_cache=None, local_cache_size='100GB')
-mix(datasets, weights=None, *, seed=0)
+mix(datasets, weights=None, *, stop=None, seed=0)
 parquet(paths, columns=None, *, fill=None, storage_options=None, local_cache=None,
     local_cache_size='100GB')
 per_worker(factory)

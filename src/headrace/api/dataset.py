@@ -26,6 +26,7 @@ from headrace.operators import (
     seeded_stages,
     selecting,
     sharding,
+    take_while,
     transform,
     windowing,
 )
@@ -271,6 +272,16 @@ class Dataset(Recipe, Generic[T_co]):
         first = selecting.TakeOrSkip("take", self._node, 0, whole_number(n, "take's n", 0))
         return type(self)(taken_apart(first))
 
+    def take_while(self, fn: Callable[[T_co], object], *, seed: int | None = None) -> Dataset[T_co]:
+        """The elements before the first for which `fn` is false. It gives endless data an end.
+
+        `fn` sees the elements in order, and none beyond that one. `seed` is as for `map`.
+
+        >>> list(hr.range(5).repeat().take_while(lambda x: x < 3))
+        [0, 1, 2]
+        """
+        return Dataset(take_while.TakeWhile(self._node, fn, seed))
+
     def skip(self, n: int) -> Self:
         """All but the first `n` elements. A shuffle before it must be pinned by `epoch`, or repeat.
 
@@ -286,17 +297,19 @@ class Dataset(Recipe, Generic[T_co]):
         count: int | None = None,
         *,
         remainder: Literal["drop", "pad", "keep"] | None = None,
+        by: Literal["elements", "files"] = "elements",
     ) -> Self:
         """Every `count`-th element from `index` on: one rank's part of the data.
 
         Without arguments they come from torch.distributed, JAX or the launcher's environment.
         Unless the data is endless or divides evenly, choose a `remainder`: "drop" or "pad" give
-        all ranks the same length, and "keep" gives each element to exactly one.
+        all ranks the same length, and "keep" gives each element to exactly one. With `by="files"`,
+        each rank reads only its own files, so the ranks' lengths may differ.
 
         >>> list(hr.range(5).shard(1, 2, remainder="keep"))
         [1, 3]
         """
-        return type(self)(sharding.Shard(self._node, index, count, remainder))
+        return wrap(sharding.shard(self._node, index, count, remainder, by))  # type: ignore[return-value]
 
     def enumerate(self) -> Dataset[tuple[int, T_co]]:
         """Pairs of a position and an element.
@@ -353,49 +366,75 @@ class Dataset(Recipe, Generic[T_co]):
         drop_remainder: bool = False,
         *,
         key: Callable[[T_co], object] | None = None,
+        contiguous: bool = False,
         seed: int | None = None,
     ) -> Dataset[Any]:
         """Stacks of `size` elements, `stride` apart, starting every `shift` (by default `size`).
 
         Windows at the end are shorter, unless dropped. A change of `key(element)` is such an end.
-        `seed` sets the global generators for each call of `key`.
+        With `contiguous`, so is each place where an element was dropped or a file ends. Either
+        gives a stream. `seed` sets the global generators for each call of `key`.
 
         >>> [w.tolist() for w in hr.range(4).window(3, shift=1, drop_remainder=True)]
         [[0, 1, 2], [1, 2, 3]]
+        >>> [w.tolist() for w in hr.range(6).filter(lambda x: x != 3).window(2, contiguous=True)]
+        [[0, 1], [2], [4, 5]]
         """
-        node = windowing.Window(self._node, size, shift, stride, drop_remainder, key, seed)
+        node = windowing.Window(
+            self._node, size, shift, stride, drop_remainder, key, seed, contiguous=contiguous
+        )
         return wrap(node)
 
     def bucket(
         self,
         length: Callable[[T_co], int],
         boundaries: Sequence[int],
-        batch_sizes: Sequence[int],
+        batch_sizes: Sequence[int] | None = None,
         *,
+        tokens: int | None = None,
         pad: Any = 0,
+        pad_to: Literal["longest", "boundary"] = "longest",
+        drop_remainder: bool = False,
+        mask: str | None = None,
         seed: int | None = None,
     ) -> Dataset[Any]:
         """Padded batches of like `length(element)`, as tf.data's `bucket_by_sequence_length`.
 
         Each boundary is the least length of the next bucket, and each bucket has its batch size.
-        `seed` sets the global generators for each call of `length`.
+        `tokens`, in place of `batch_sizes`, makes each as large as fits so many padded items.
+        `pad_to="boundary"` pads to the longest length that a bucket allows. With either, elements
+        must be shorter than the last boundary. `drop_remainder` and `mask` treat each bucket's
+        short last batch as `batch` does. `seed` sets the global generators for each `length` call.
 
         >>> [b.tolist() for b in hr.source([[1], [2, 3, 4], [5, 6]]).bucket(len, [3], [2, 2])]
         [[[1, 0], [5, 6]], [[2, 3, 4]]]
         """
-        return Dataset(bucket.Bucket(self._node, length, boundaries, batch_sizes, pad, seed))
+        node = bucket.Bucket(
+            self._node,
+            length,
+            boundaries,
+            batch_sizes,
+            pad,
+            seed,
+            tokens=tokens,
+            pad_to=pad_to,
+            drop_remainder=drop_remainder,
+            mask=mask,
+        )
+        return Dataset(node)
 
-    def pack(self, length: int, *, split: bool = False) -> Dataset[dict[str, Any]]:
+    def pack(self, length: int, *, split: bool = False, pad: Any = 0) -> Dataset[dict[str, Any]]:
         """Dicts of equally long sequences as rows of `length`, with `segment_ids` and `positions`.
 
-        Padding is 0 in every field. Sequences stay whole, and an overlong one is an error, unless
-        `split`, which joins them in order and cuts wherever a row ends.
+        Sequences stay whole, and an overlong one is an error, unless `split`, which joins them in
+        order and cuts wherever a row ends. `pad` fills up a row: a number, or a dict of them by
+        path, with 0 for the fields that it leaves out.
 
         >>> [row] = hr.source([{"tokens": [7, 8]}, {"tokens": [9]}]).pack(4)
         >>> {name: array.tolist() for name, array in row.items()}
         {'tokens': [7, 8, 9, 0], 'segment_ids': [1, 1, 2, 0], 'positions': [0, 1, 0, 0]}
         """
-        return Dataset(pack.Pack(self._node, length, split))
+        return Dataset(pack.Pack(self._node, length, split, pad))
 
     def transform(
         self, fn: Callable[[Iterator[T_co]], Iterable[U]], *, seed: int | None = None
@@ -537,11 +576,12 @@ class Indexed(Dataset[T_co]):
                   mask: str | None = None, collate: Callable[[list[T_co]], Any] | None = None,
                   seed: int | None = None) -> Indexed[Any]: ...
 
-        @overload  # type: ignore[no-overload-impl,override]
+        @overload  # type: ignore[no-overload-impl]
         def window(self, size: int, shift: int | None = None, stride: int = 1,
-                   drop_remainder: bool = False, *, key: None = None) -> Indexed[Any]: ...
+                   drop_remainder: bool = False, *, key: None = None,
+                   contiguous: Literal[False] = False) -> Indexed[Any]: ...
         @overload
         def window(self, size: int, shift: int | None = None, stride: int = 1,
-                   drop_remainder: bool = False, *, key: Callable[[T_co], object],
-                   seed: int | None = None) -> Dataset[Any]: ...
+                   drop_remainder: bool = False, *, key: Callable[[T_co], object] | None = None,
+                   contiguous: bool = False, seed: int | None = None) -> Dataset[Any]: ...
         # fmt: on

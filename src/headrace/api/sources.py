@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeVar, overload
+from typing import Any, Literal, Protocol, TypeVar, overload
 
 from headrace.api.checks import default_seeds
 from headrace.api.checks.default_seeds import DEFAULT_SEED
@@ -12,6 +12,7 @@ from headrace.api.dataset import Dataset, Indexed, wrap
 from headrace.api.loading.loader import Loader
 from headrace.graph.node import ENDLESS, Node
 from headrace.operators.combining import Concat, Zip
+from headrace.operators.mixing.finite import FiniteMix
 from headrace.operators.mixing.mix import Mix
 from headrace.operators.seeded_stages import SeededItems, SeededStream
 from headrace.operators.sources import Arrays, Generate, Items
@@ -167,6 +168,7 @@ def zip(datasets: Any, *, strict: bool = True) -> Any:
 
 
 _Weights = Sequence[float] | Mapping[str, float] | None
+_Stop = Literal["first", "all"] | None
 
 
 @overload
@@ -174,6 +176,7 @@ def mix(
     datasets: Sequence[Indexed[T]] | Mapping[str, Indexed[T]],
     weights: _Weights = ...,
     *,
+    stop: _Stop = ...,
     seed: int = ...,
 ) -> Indexed[T]: ...
 @overload
@@ -181,22 +184,36 @@ def mix(
     datasets: Sequence[Dataset[T]] | Mapping[str, Dataset[T]],
     weights: _Weights = ...,
     *,
+    stop: _Stop = ...,
     seed: int = ...,
 ) -> Dataset[T]: ...
-def mix(datasets: Any, weights: _Weights = None, *, seed: int = DEFAULT_SEED) -> Any:
-    """The datasets' elements in proportion to `weights`, without end; an `Indexed` if all are.
+def mix(
+    datasets: Any, weights: _Weights = None, *, stop: _Stop = None, seed: int = DEFAULT_SEED
+) -> Any:
+    """The datasets' elements in proportion to `weights`; an `Indexed` if all are.
 
-    An input that ends starts its next epoch. In any prefix, each input's count is within 4 of its
-    share. With a dict of datasets, weights and inputs may change when a state is restored, and each
-    input goes on where it was.
+    In any prefix, each input's count is within 4 of its share. Without `stop` there is no end: an
+    input that ends starts its next epoch. With a dict of datasets, weights and inputs may then
+    change when a state is restored, and each input goes on where it was.
+
+    `stop="first"` ends when an input has no element left for its turn. With `stop="all"` the others
+    go on without it, until each element has come once.
 
     >>> mixed = hr.mix({"a": hr.source(["a"]), "b": hr.source(["b"])}, {"a": 3, "b": 1})
     >>> list(mixed.take(100)).count("a")
     75
+    >>> sorted(hr.mix([hr.range(3), hr.range(10, 12)], stop="all"))
+    [0, 1, 2, 10, 11]
     """
     inputs, named = _labelled("hr.mix", datasets), isinstance(datasets, Mapping)
     default_seeds.refuse_same_draws_in_turn("hr.mix", inputs)
-    return wrap(default_seeds.with_seed(seed, lambda s: Mix(inputs, weights, s, named=named)))
+
+    def make(seed: int) -> Mix | FiniteMix:
+        if stop is None:
+            return Mix(inputs, weights, seed, named=named)
+        return FiniteMix(inputs, weights, seed, stop, named=named)
+
+    return wrap(default_seeds.with_seed(seed, make))
 
 
 def _labelled(caller: str, datasets: Any) -> dict[Any, Node]:

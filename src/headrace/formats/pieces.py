@@ -20,9 +20,10 @@ from headrace.graph.access import RandomAccess
 from headrace.graph.context.run import Run
 from headrace.graph.interfaces import ReadsFiles
 from headrace.graph.node import Node, on_top
-from headrace.graph.prepass import NeedsPrePass, PrePass
+from headrace.graph.prepass import NeedsPrePass, PrePass, has_prepass
 from headrace.graph.state.cursor import START, Cursor
 from headrace.graph.state.remainder import InputSpan, Remainder
+from headrace.operators.adjacency import FileEnds
 from headrace.operators.calls.calling import call_rows
 from headrace.operators.combining import read_routed
 from headrace.operators.expand import Expand
@@ -134,6 +135,13 @@ class IndexedFiles(FileSource, NeedsPrePass, RandomAccess):
     def length(self) -> int:
         return int(self.prepass.result().firsts.item(-1))
 
+    def file_starts(self) -> Positions:
+        starts: Positions = self.prepass.result().firsts[:-1]
+        return starts
+
+    def with_keys_in_runs(self) -> Node:
+        return FileEnds(self, self) if len(self.file_paths()) > 1 else self
+
 
 class ScanState(NamedTuple):
     """The state of a scan: a record at or before its count."""
@@ -178,6 +186,10 @@ class PieceByPiece(FileSource, Expand):
     def arguments(self) -> dict[str, Any]:
         return self._arguments
 
+    def with_keys_in_runs(self) -> Node | None:
+        """Where it is a reader itself, each piece is a whole file with keys of its own."""
+        return None if has_prepass(self.parent) else self
+
     def file_paths(self) -> list[FileRef]:
         return self._refs
 
@@ -212,6 +224,11 @@ class CountedFiles(IndexedFiles):
         return PieceByPiece(
             self.name, numbers, self._whole_piece, self.refs, self.arguments(), self.only_files
         )
+
+    def file_starts(self) -> Positions:
+        pieces = self.prepass.result()
+        starts: Positions = pieces.firsts[:-1][pieces.numbers == 0]
+        return starts
 
     def _whole_piece(self, piece: int, run: Run) -> Iterator[Block]:
         firsts = self.prepass.result().firsts
@@ -285,6 +302,9 @@ class _InPieces(FileSource, RandomAccess):
 
     def length(self) -> int:
         return self._files.length()
+
+    def with_keys_in_runs(self) -> Node:
+        return FileEnds(self, self._files) if len(self.file_paths()) > 1 else self
 
     def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
         return self._files.with_pieces_permuted(permute)

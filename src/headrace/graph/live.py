@@ -18,7 +18,7 @@ import numpy as np
 from headrace.data import trees
 from headrace.data.blocks import Block, Rows
 from headrace.data.digests import running_digests
-from headrace.data.keys import counted_keys, extend
+from headrace.data.keys import Keys, counted_keys, extend
 from headrace.graph.context.run import BLOCK_BYTES, Run
 from headrace.graph.context.scope import Scope, close_iterator
 from headrace.graph.state import own_state
@@ -34,7 +34,13 @@ REPLAY_STEP_SECONDS = 0.05
 class LiveIterator:
     """One thread may `cut` while another is in `pull`."""
 
-    def __init__(self, iterator: Iterator[Any], outer_key: int | None = None) -> None:
+    def __init__(
+        self,
+        iterator: Iterator[Any],
+        outer_key: int | None = None,
+        within: Callable[[int, Keys], Keys] = extend,
+    ) -> None:
+        self._within = within
         self.iterator = self._source = iterator
         self._log: StateLog | None = None
         self._digest = 0
@@ -117,7 +123,7 @@ class LiveIterator:
                 self._digest = digests.item(-1)
             keys = counted_keys(self.made, len(items))
             self.made += len(items)
-        return Rows(items, keys if self._outer_key is None else extend(self._outer_key, keys))
+        return Rows(items, keys if self._outer_key is None else self._within(self._outer_key, keys))
 
 
 def read_live(stream: Iterator[Block | LiveIterator], run: Run) -> Iterator[Block]:

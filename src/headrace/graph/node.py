@@ -91,9 +91,19 @@ class Node:
 
     def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
         """This stream with `permute` applied to the files or other pieces that it is read from."""
-        if not self.traits.order_free:
-            return self
-        return self.with_inputs(*(node.with_pieces_permuted(permute) for node in self.inputs))
+        return self.with_inputs_permuted(permute) if self.traits.order_free else self
+
+    def with_inputs_permuted(self, permute: Callable[[Node], Node]) -> Node:
+        """Permuted files are a stream, which cannot tell its length."""
+        clone = self.with_inputs(*(node.with_pieces_permuted(permute) for node in self.inputs))
+        if not all(node.output.has_length for node in clone.inputs):
+            clone.output = clone.output._replace(has_length=False)
+        return clone
+
+    def with_keys_in_runs(self) -> Node | None:
+        """This stream with keys that rise by one just where elements were neighbours in their
+        source. None leaves it to the general rules in `operators/adjacency.py`."""
+        return None
 
     def walk(self) -> Iterator[Node]:
         """This node and all upstream, sources first."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from headrace.data import trees
 from headrace.data.blocks import Block, Column, Columns, Failure, Rows, join
-from headrace.data.keys import FILLER, Keys, Positions, counted_keys, extend
+from headrace.data.keys import FILLER, Keys, Positions, counted_keys
 from headrace.data.results import detach
 from headrace.data.stacking import collate, stack_block
 from headrace.graph.access import (
@@ -37,6 +37,7 @@ from headrace.graph.state.records import (
 )
 from headrace.graph.state.rereading import Removed, check_held, replaying
 from headrace.graph.traits import Role, Traits
+from headrace.operators.adjacency import Rekeying, unknown_neighbours
 from headrace.operators.calls.calling import call_rows
 from headrace.operators.calls.seeding import Seeded, refuse_idle_seed
 from headrace.operators.mapping import as_column, has_rows
@@ -143,24 +144,8 @@ class Stacking(Seeded, Grouping, Stateful, Streaming):
                 continue
             batches = block.rows()
             for i, (batch, mask) in enumerate(zip(batches, own, strict=True)):
-                if type(batch) is tuple:
-                    batches[i] = *batch, mask.copy()
-                elif isinstance(batch, MutableMapping) and self._mask not in batch:
-                    batch[self._mask] = mask.copy()
-                else:
-                    raise self._no_place_for_mask(batch)
+                batches[i] = with_mask(batch, self._mask, mask.copy(), "batch")
             yield Rows(batches, block.keys)
-
-    def _no_place_for_mask(self, batch: Any) -> DataError:
-        if isinstance(batch, MutableMapping):
-            return DataError(
-                f"batch would add the field {self._mask!r} as its mask, but the elements already "
-                "have one of that name. Choose another."
-            )
-        return DataError(
-            f"batch expected dicts or tuples, to add {self._mask!r} to, but got a batch that is "
-            f"{type_name(batch)}. Name the parts first, as in .map(lambda x: {{'x': x}})."
-        )
 
     def _stack_members(self, block: Block, keys: Keys, size: int, run: Run) -> Iterator[Block]:
         if isinstance(block, Columns) and self._collate is None:
@@ -179,6 +164,37 @@ class Stacking(Seeded, Grouping, Stateful, Streaming):
 
     def _collate_one(self, rows: list[Any]) -> Any:
         return collate(rows, self._pad, optional=True)
+
+
+def check_mask(mask: object, parent: Node, operator: str) -> None:
+    if not isinstance(mask, str | None):
+        raise TypeError(
+            f"Expected a field's name as {operator}'s mask, such as \"valid\", but got "
+            f"{type_name(mask)}."
+        )
+    if mask is not None and parent.output.hides_filler:
+        raise ValueError(
+            f"{operator} cannot mask shard's filler, since {parent.output.hides_filler} comes "
+            "between and gives elements of its own. Shard after that stage."
+        )
+
+
+def with_mask(batch: Any, name: str | None, mask: Any, operator: str) -> Any:
+    """A dict gets the field `name`, and a tuple one more item."""
+    if type(batch) is tuple:
+        return *batch, mask
+    if not isinstance(batch, MutableMapping):
+        raise DataError(
+            f"{operator} expected dicts or tuples, to add {name!r} to, but got a batch that is "
+            f"{type_name(batch)}. Name the parts first, as in .map(lambda x: {{'x': x}})."
+        )
+    if name in batch:
+        raise DataError(
+            f"{operator} would add the field {name!r} as its mask, but the elements already "
+            "have one of that name. Choose another."
+        )
+    batch[name] = mask
+    return batch
 
 
 def _filled_up(block: Block, size: int) -> Block:
@@ -215,16 +231,7 @@ class Batch(Stacking):
         super().__init__(name, parent, size, size, 1, drop_remainder)
         if pad is not None and collate is not None:
             raise ValueError("batch got both pad and collate, but collate does all the stacking.")
-        if not isinstance(mask, str | None):
-            raise TypeError(
-                f"Expected a field's name as batch's mask, such as \"valid\", but got "
-                f"{type_name(mask)}."
-            )
-        if mask is not None and self.output.hides_filler:
-            raise ValueError(
-                f"batch cannot mask shard's filler, since {self.output.hides_filler} comes between "
-                "and gives elements of its own. Shard after that stage."
-            )
+        check_mask(mask, parent, "batch")
         self._pad = pad
         self._mask = mask
         self._collate = collate
@@ -266,12 +273,21 @@ class UnbatchState(NamedTuple):
     """Tells that batch from another, and from a failure. A state of version 1 has none."""
 
 
-@tagged("operators.batching.Unbatch", STAGE)
-class Unbatch(Stateful, ElementWise):
+@tagged("operators.batching.Unbatch", f"{STAGE} _in_runs")
+class Unbatch(Rekeying, Stateful, ElementWise):
     traits = Traits(order_free=True, streams_only=True, reads_again=True)
 
     def __init__(self, parent: Node) -> None:
         super().__init__("unbatch", parent)
+
+    def with_keys_in_runs(self) -> Node:
+        """The rows of one element are a run, unless we stacked them ourselves."""
+        for node in self.parent.walk():
+            if isinstance(node, Grouping) or node.traits.regroups:
+                raise unknown_neighbours(
+                    node, "does not keep track of that", "For speed, use map(fn, batched=True)."
+                )
+        return self._keeping_runs(self.parent)
 
     def furthest_read(self, position: StreamPosition) -> StreamPosition | None:
         saved = as_record(UnbatchState, position.state)
@@ -326,7 +342,7 @@ class Unbatch(Stateful, ElementWise):
             count = _batch_length(leaves, structure)
         except DataError as error:
             return Failure.at(self.name, key, error)
-        keys = extend(key, counted_keys(0, count))
+        keys = self._within(key, counted_keys(0, count))
         return Columns(structure, list(map(as_column, leaves)), keys)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from headrace.data.blocks import Block, Columns, Failure, Rows, as_rows, join, separate_failures
-from headrace.data.keys import FILLER, Positions, extend
+from headrace.data.keys import FILLER, Positions
 from headrace.graph.access import RandomAccess, is_read_by_position, is_sequential
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import close_iterator
@@ -19,7 +19,9 @@ from headrace.graph.prepass import has_prepass
 from headrace.graph.state.cursor import START, Cursor
 from headrace.graph.state.logs import Succession, SuccessionState
 from headrace.graph.state.records import as_record
+from headrace.graph.state.rereading import replaying
 from headrace.graph.traits import Role, Traits
+from headrace.operators.adjacency import Rekeying, in_run, in_runs
 from headrace.operators.calls.calling import ReadSizer
 from headrace.support import _native
 from headrace.support.errors import DataError
@@ -52,9 +54,9 @@ class Combination(RandomAccess):
 
 @tagged(
     "operators.combining.Concat",
-    f"{NODE} indexed=output.indexed {IN_MEMORY} endless=output.endless",
+    f"{NODE} indexed=output.indexed {IN_MEMORY} endless=output.endless _in_runs",
 )
-class Concat(Combination):
+class Concat(Rekeying, Combination):
     traits = Traits(Role.CONCAT, order_free=True, keeps_length=True)
 
     def __init__(self, inputs: Sequence[Node]) -> None:
@@ -71,6 +73,9 @@ class Concat(Combination):
         return min(ENDLESS, sum(node.length() for node in self.inputs))
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
+        if has_lost_its_place(self, cursor):
+            yield from replayed(self, run, cursor)
+            return
         saved = as_record(SuccessionState, cursor.state)
         if cursor.count and cursor.state is None:
             starts = self._starts()
@@ -79,7 +84,7 @@ class Concat(Combination):
         parts = Succession(cursor, saved)
         for number in range(saved.part, len(self.inputs)):
             blocks = parts.stream(number, partial(self.inputs[number].stream, run.wanting(1)))
-            yield from _from_input(number, blocks)
+            yield from self._from_input(number, blocks)
 
     def _starts(self) -> Positions:
         return np.cumsum([0, *(node.length() for node in self.inputs[:-1])])
@@ -89,13 +94,29 @@ class Concat(Combination):
         numbers = np.searchsorted(starts, positions, "right") - 1
 
         def read_input(number: int, within: Positions) -> Iterator[Block]:
-            return _from_input(number, self.inputs[number].read(within, run))
+            return self._from_input(number, self.inputs[number].read(within, run))
 
         return read_routed(numbers, positions - starts[numbers], read_input, run)
 
+    def _from_input(self, number: int, blocks: Iterator[Block]) -> Iterator[Block]:
+        return (block.with_keys(self._of_part(block.keys, number)) for block in blocks)
 
-def _from_input(number: int, blocks: Iterator[Block]) -> Iterator[Block]:
-    return (block.with_keys(extend(block.keys, number)) for block in blocks)
+    def with_keys_in_runs(self) -> Node:
+        return self._keeping_runs(*map(in_runs, self.inputs))
+
+
+def has_lost_its_place(node: Node, cursor: Cursor) -> bool:
+    """Whether a stage that finds its place by its inputs' lengths now reads them as streams.
+
+    Files are read by position, and so save no state, only once they have been indexed.
+    """
+    return bool(cursor.count) and cursor.state is None and not node.output.indexed
+
+
+def replayed(node: Node, run: Run, cursor: Cursor) -> Iterator[Block]:
+    afresh = cursor.upstream()
+    cursor.track(afresh.states)
+    return replaying(node.stream(run, afresh), cursor.count, run.scope)
 
 
 def read_routed(
@@ -138,9 +159,9 @@ def _read_runs(
 
 @tagged(
     "operators.combining.Zip",
-    f"{NODE} indexed=output.indexed {IN_MEMORY} _names _strict endless=output.endless",
+    f"{NODE} indexed=output.indexed {IN_MEMORY} _names _strict endless=output.endless _in_runs",
 )
-class Zip(Combination):
+class Zip(Rekeying, Combination):
     """`names` makes each element a dict; without, it is a tuple."""
 
     def __init__(self, inputs: Sequence[Node], names: tuple[Any, ...] | None, strict: bool) -> None:
@@ -172,6 +193,9 @@ class Zip(Combination):
         streams = [node.stream(run, c) for node, c in zip(self.inputs, sources, strict=True)]
         return self._zip(streams, cursor.count)
 
+    def with_keys_in_runs(self) -> Node:
+        return self._keeping_runs(*map(in_runs, self.inputs))
+
     def _zip(self, streams: list[Iterator[Block]], done: int = 0) -> Iterator[Block]:
         heads: list[Block | None] = [None] * len(streams)
         try:
@@ -199,6 +223,10 @@ class Zip(Combination):
 
     def _side_by_side(self, parts: list[Block]) -> Block:
         keys = parts[0].keys
+        for part in parts[1:] if self._in_runs else ():
+            keys = in_run(
+                keys, part.keys - keys
+            )  # The difference changes where only one has a gap.
         for part in parts[1:] if self.output.sharded else ():
             keys = np.where(part.keys == FILLER, part.keys, keys)
         for part in parts:

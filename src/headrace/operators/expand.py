@@ -14,7 +14,7 @@ import numpy as np
 
 from headrace.data.blocks import Block, Failure, Rows
 from headrace.data.digests import running_digests
-from headrace.data.keys import Positions, counted_keys, extend, hash_ints
+from headrace.data.keys import Positions, counted_keys, hash_ints
 from headrace.data.results import detach
 from headrace.graph.access import POSITIONS_PER_READ, open_input
 from headrace.graph.context.run import PREPASS_EPOCH, Run
@@ -31,6 +31,7 @@ from headrace.graph.state.records import States
 from headrace.graph.state.remainder import InputSpan, Remainder, remainders
 from headrace.graph.state.rereading import replaying
 from headrace.graph.traits import Role, Traits
+from headrace.operators.adjacency import Rekeying, in_runs, unknown_neighbours
 from headrace.operators.calls.iterating import iterator_of
 from headrace.support.arguments import stage_name, whole_number
 from headrace.support.errors import Diverged
@@ -133,8 +134,8 @@ def _states(marks: Marks[tuple[int, int, Cursor]], source: Cursor, counts: Posit
     return remainders(number, state, [(number, None, counts - np.array(starts)[which], inner)])
 
 
-@tagged("operators.expand.ExpandByFunction", f"{STAGE} _open_inner _cycle run_length")
-class ExpandByFunction(Expand):
+@tagged("operators.expand.ExpandByFunction", f"{STAGE} _open_inner _cycle run_length _in_runs")
+class ExpandByFunction(Rekeying, Expand):
     """A user's `fn(element)` gives any iterable, or a dataset."""
 
     traits = Expand.traits._replace(role=Role.GENERATE)
@@ -151,6 +152,16 @@ class ExpandByFunction(Expand):
     def arguments(self) -> dict[str, Any]:
         return {"cycle": self._cycle, "run": self.run_length} if self.interleaves else {}
 
+    def with_keys_in_runs(self) -> Node:
+        """No run goes beyond one input, so it does not matter how the inputs came."""
+        if self.interleaves:
+            raise unknown_neighbours(
+                self,
+                "takes from its streams in turn",
+                "Put window in its function, or use flat_map.",
+            )
+        return self._keeping_runs(self.parent)
+
     def inner(self, element: Any, key: int, run: Run, cursor: Cursor) -> Parts:
         made = 0
         try:
@@ -164,9 +175,10 @@ class ExpandByFunction(Expand):
                 self._check_or_note(inner, cursor)
                 for start in range(cursor.count, len(inner), POSITIONS_PER_READ):
                     part = list(inner[start : start + POSITIONS_PER_READ])
-                    yield Rows(part, extend(key, counted_keys(start, len(part))))
+                    yield Rows(part, self._within(key, counted_keys(start, len(part))))
             else:
-                live = LiveIterator(iterator_of(inner, run, f"The function of {self.name}"), key)
+                iterator = iterator_of(inner, run, f"The function of {self.name}")
+                live = LiveIterator(iterator, key, self._within)
                 try:
                     live.resume(cursor, self.name, run.scope)
                     yield live
@@ -190,7 +202,7 @@ class ExpandByFunction(Expand):
     def _of_dataset(self, node: Node, key: int, run: Run, cursor: Cursor) -> Iterator[Block]:
         """Only an `Indexed` goes straight to its place. A stream is replayed, as a state could not
         tell whether the function still returns the same stages. Its state is a digest."""
-        made = cursor.count
+        made, node = cursor.count, in_runs(node) if self._in_runs else node
         if run.epoch < 0:
             refuse_epoch_dependent(node, "cache")
         run = run.at_epoch(PREPASS_EPOCH if run.epoch < 0 else hash_ints(run.epoch, key))
@@ -201,10 +213,11 @@ class ExpandByFunction(Expand):
             blocks = replaying(blocks, made, run.scope)
         try:
             for block in blocks:
+                counts = block.keys if self._in_runs else counted_keys(made, len(block))
                 if isinstance(block, Failure):
                     block = Failure.at(self.name, key, block.error)
                 made += len(block)
-                yield block.with_keys(extend(key, counted_keys(made - len(block), len(block))))
+                yield block.with_keys(self._within(key, counts))
         finally:
             close_iterator(blocks)
 

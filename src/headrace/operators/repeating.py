@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from headrace.data.blocks import Block
-from headrace.data.keys import Positions, extend, hash_ints
+from headrace.data.keys import Positions, hash_ints
 from headrace.graph.access import Split, Splitter, Streaming, splitter_of, state_layers_of
 from headrace.graph.context.run import Run
 from headrace.graph.node import ENDLESS, Node
@@ -16,6 +16,7 @@ from headrace.graph.state.cursor import START, Cursor
 from headrace.graph.state.logs import Succession, SuccessionState
 from headrace.graph.state.records import State, as_record, by_column
 from headrace.graph.traits import Role, Traits
+from headrace.operators.adjacency import Rekeying, in_runs
 from headrace.operators.combining import read_routed
 from headrace.support.arguments import whole_number
 from headrace.support.errors import PipelineError
@@ -57,8 +58,8 @@ class Epoch(Streaming):
         return self.parent.read_split(split, run.at_epoch(self._epoch), cursor)
 
 
-@tagged("operators.repeating.Repeat", f"{STAGE} _times {IN_MEMORY}")
-class Repeat(Streaming):
+@tagged("operators.repeating.Repeat", f"{STAGE} _times {IN_MEMORY} _in_runs")
+class Repeat(Rekeying, Streaming):
     traits = Traits(Role.REPEAT, only_chooses=True, order_free=True, keeps_length=True)
 
     def __init__(self, parent: Node, times: int | None) -> None:
@@ -122,6 +123,9 @@ class Repeat(Streaming):
         turn, inner = split
         return self._in_turn(turn, self.parent.read_split(inner, self._run_of(turn, run)))
 
+    def with_keys_in_runs(self) -> Node:
+        return self._keeping_runs(in_runs(self.parent))
+
     def _run_of(self, turn: int, run: Run) -> Run:
         # No pass gets through ENDLESS turns, so endless ones never meet each other's epochs.
         per_pass = ENDLESS if self._times is None else self._times
@@ -132,7 +136,7 @@ class Repeat(Streaming):
         if not turn:
             return blocks
         part = hash_ints(turn, self.output.repeats)
-        return (block.with_keys(extend(block.keys, part)) for block in blocks)
+        return (block.with_keys(self._of_part(block.keys, part)) for block in blocks)
 
 
 class _RepeatSplitter:

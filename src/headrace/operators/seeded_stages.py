@@ -159,7 +159,7 @@ class SeededStream(Seeded, Generate):
 
 @tagged(
     "operators.seeding.SeededExpand",
-    f"{STAGE} _open_inner _cycle run_length _seed _upstream_stages",
+    f"{STAGE} _open_inner _cycle run_length _seed _upstream_stages _in_runs",
 )
 class SeededExpand(Seeded, ExpandByFunction):
     def __init__(

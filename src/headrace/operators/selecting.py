@@ -31,6 +31,7 @@ from headrace.graph.state.records import (
     input_of,
 )
 from headrace.graph.traits import Traits
+from headrace.operators.adjacency import Rekeying, in_run, in_runs, keeping_keys, unknown_neighbours
 from headrace.operators.checks.same_lengths import SameLengths
 from headrace.support.arguments import refuse_numbers_as_mask, type_name, whole_number
 from headrace.support.tags import IN_MEMORY, STAGE, tagged
@@ -49,6 +50,9 @@ class Selection(IndexedStage):
     def first_position(self) -> tuple[int | None, bool]:
         """The lowest that it keeps, if any, and whether it keeps all from there to its highest."""
         raise NotImplementedError
+
+    def with_keys_in_runs(self) -> Node:
+        return keeping_keys(self)
 
     def _input_length(self) -> int:
         if self.same_lengths is not None:
@@ -172,6 +176,15 @@ class Slice(Selection):
     def keeps_order(self) -> bool:
         return (self._slice.step or 1) > 0
 
+    def with_keys_in_runs(self) -> Node:
+        if self._slice.step not in (None, 1):
+            raise unknown_neighbours(
+                self,
+                f"has the step {self._slice.step}, which parts them all",
+                "Use window's stride.",
+            )
+        return super().with_keys_in_runs()
+
     def _range(self) -> range:
         return range(self._input_length())[self._slice]
 
@@ -184,8 +197,8 @@ class Slice(Selection):
         return self.parent.read(chosen.start + positions * min(chosen.step, ENDLESS), run)
 
 
-@tagged("operators.selecting.Pick", f"{STAGE} _mask_length _indices _extremes {IN_MEMORY}")
-class Pick(Selection):
+@tagged("operators.selecting.Pick", f"{STAGE} _mask_length _indices _extremes {IN_MEMORY} _in_runs")
+class Pick(Rekeying, Selection):
     """The elements at a list of indices, or where a mask is true."""
 
     def __init__(self, parent: Node, which: Any) -> None:
@@ -234,8 +247,13 @@ class Pick(Selection):
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         chosen = self._indices[positions]
         chosen[chosen < 0] += self.parent.length()
-        for block, part in with_positions(self.parent.read(chosen, run), positions):
-            yield block.with_keys(extend(block.keys, source_keys(part)))
+        # Along consecutive indices, the distance from a position to its index stays the same.
+        parts, keys_of = (chosen - positions, in_run) if self._in_runs else (positions, extend)
+        for block, part in with_positions(self.parent.read(chosen, run), parts):
+            yield block.with_keys(keys_of(block.keys, source_keys(part)))
+
+    def with_keys_in_runs(self) -> Node:
+        return self._keeping_runs(in_runs(self.parent))
 
 
 def with_positions(

@@ -33,9 +33,11 @@ from headrace.graph.state.records import (
 )
 from headrace.graph.state.rereading import replaying
 from headrace.graph.traits import Traits
+from headrace.operators.adjacency import in_runs, split_at_gaps
 from headrace.operators.batching import Stacking
 from headrace.operators.calls.seeding import refuse_idle_seed
 from headrace.operators.checks.file_order import refuse_unpadded_numbers
+from headrace.operators.checks.short_runs import GAP_ADVICE, KEY_ADVICE, ShortRuns
 from headrace.support.arguments import stage_name, whole_number
 from headrace.support.tags import STAGE, tagged
 
@@ -55,10 +57,12 @@ class WindowState(NamedTuple):
 @tagged(
     "operators.windowing.Window",
     f"{STAGE} _size _shift _stride _span _drop_remainder _pad _collate _mask _key "
-    "_seed _upstream_stages",
+    "_seed _upstream_stages _contiguous",
 )
 class Window(Stacking):
     traits = Traits(keeps_length=True, reads_again=True)
+
+    _contiguous = False
 
     def __init__(
         self,
@@ -69,9 +73,13 @@ class Window(Stacking):
         drop_remainder: bool,
         key: Callable[[Any], Any] | None,
         seed: int | None = None,
+        *,
+        contiguous: bool = False,
     ) -> None:
         size = whole_number(size, "the window size", 1)
-        if key is not None:
+        if contiguous:
+            self._contiguous, parent = True, in_runs(parent)
+        if key is not None or contiguous:
             self.traits = Traits(streams_only=True, reads_again=True)
         super().__init__(
             "window" if key is None else stage_name("window", key),
@@ -84,8 +92,13 @@ class Window(Stacking):
         self._key = key
         refuse_idle_seed(seed, key, "window", "key")
         self._take_seed(seed, "window")
-        if key is None and size > 1:
+        if not self._has_runs and size > 1:
             refuse_unpadded_numbers(parent)
+
+    @property
+    def _has_runs(self) -> bool:
+        """Whether the data says where windows start afresh."""
+        return self._key is not None or self._contiguous
 
     @property
     def sequential(self) -> bool:
@@ -98,10 +111,11 @@ class Window(Stacking):
     def arguments(self) -> dict[str, Any]:
         names = "size", "shift", "stride", "drop_remainder"
         sizes = {name: getattr(self, f"_{name}") for name in names}
-        return {**sizes, "key": bool(self._key), **super().arguments()}
+        contiguous = {"contiguous": True} if self._contiguous else {}
+        return {**sizes, "key": bool(self._key), **contiguous, **super().arguments()}
 
     def demand(self, count: int) -> int | None:
-        return super().demand(count) if self._key is None else None
+        return None if self._has_runs else super().demand(count)
 
     def input_position(self, position: StreamPosition) -> StreamPosition:
         if position.state is None:
@@ -118,9 +132,9 @@ class Window(Stacking):
         if is_read_by_position(self) and self._shift >= self._span and not cursor.state:
             return super().stream(run, cursor)
         saved, start = as_record(WindowState, cursor.state), self.input_position(cursor.position)
-        want = math.gcd(self._span, self._shift) if self._key is None else 1
+        want = 1 if self._has_runs else math.gcd(self._span, self._shift)
         blocks, source = self.open_input(run.wanting(want), cursor, start)
-        restarts = _Restarts(cursor, source, saved.gap, saved.given, lookback=self._key is not None)
+        restarts = _Restarts(cursor, source, saved.gap, saved.given, lookback=self._has_runs)
         cursor.track(restarts.states)
         return replaying(self._slid(blocks, restarts, saved.gap, run), saved.given, run.scope)
 
@@ -128,23 +142,35 @@ class Window(Stacking):
         self, blocks: Iterator[Block], restarts: _Restarts, gap: int, run: Run
     ) -> Iterator[Block]:
         slide = _Slide(self, run, restarts, gap)
-        for block in self._runs(blocks, run):
+        advice = GAP_ADVICE if self._key is None else KEY_ADVICE
+        short = ShortRuns(self.name, self._span if self._drop_remainder else 0, advice, run.scope)
+        first = start = restarts.read
+        for block in self._runs(split_at_gaps(blocks) if self._contiguous else blocks, run):
             if block is None:
+                short.add(restarts.read - start)
+                start = restarts.read
                 yield from slide.finish()
                 slide = _Slide(self, run, restarts, 0)
             else:
                 restarts.read += len(block)
                 yield from slide.add(block)
+        if not first:
+            short.add(restarts.read - start)
+            short.judge()
         yield from slide.finish()
 
-    def _runs(self, blocks: Iterator[Block], run: Run) -> Iterator[Block | None]:
-        """The blocks, with None wherever the key changes."""
+    def _runs(self, blocks: Iterator[Block | None], run: Run) -> Iterator[Block | None]:
+        """The blocks, with None also wherever the key changes."""
         if self._key is None:
             yield from blocks
             return
         last: list[Any] = []
         key_of = self._keyed(self._key, run)
         for block in blocks:
+            if block is None:
+                last = []
+                yield None
+                continue
             block, start = block.opened(), 0
             keys = block.keys.tolist()
             for i, row in enumerate([] if isinstance(block, Failure) else block.rows()):
@@ -170,7 +196,7 @@ class Window(Stacking):
 class _Restarts:
     """After a window that was cut with no failure near, a slide can start afresh at the next one.
 
-    With a key it starts one element earlier, which tells whether the key has changed since.
+    Where there are runs it starts one element earlier, which tells whether a run has ended since.
     """
 
     def __init__(self, cursor: Cursor, source: Cursor, gap: int, replayed: int, *, lookback: bool):

@@ -24,6 +24,7 @@ from headrace.formats.tfds.splits import Piece, pieces_of
 from headrace.graph.context.run import Run
 from headrace.graph.node import Node
 from headrace.graph.prepass import NeedsPrePass
+from headrace.operators.adjacency import FileEnds
 from headrace.operators.calls.calling import call_rows
 from headrace.operators.expand import Expand
 from headrace.operators.file_sharding import DivisibleByFiles
@@ -121,6 +122,12 @@ class SplitNode(DivisibleByFiles, NeedsPrePass, OneAtATime):
 
     def length(self) -> int:
         return self._firsts[-1]
+
+    def file_starts(self) -> Positions:
+        return np.array(self._firsts[:-1], np.int64)
+
+    def with_keys_in_runs(self) -> Node:
+        return FileEnds(self, self)
 
     def _place(self, position: int) -> tuple[int, int]:
         """The shard's number, and the record's number in it."""

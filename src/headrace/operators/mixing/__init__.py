@@ -1,1 +1,1 @@
-"""`mix`: several inputs without end, in fixed proportions."""
+"""`mix`: several inputs in fixed proportions, without end or for one epoch."""

@@ -4,7 +4,6 @@ A resume reads the input again from the oldest element that was held. It drops t
 already, which it knows by the first element of each bucket, and then checks a digest of the rest.
 """
 
-import functools
 import itertools
 import operator
 from bisect import bisect_right
@@ -26,15 +25,22 @@ from headrace.graph.state.logs import Marks
 from headrace.graph.state.records import State, StreamPosition, as_record
 from headrace.graph.state.rereading import Removed, check_held, trimmed
 from headrace.graph.traits import Role, Traits
+from headrace.operators.batching import check_mask, with_mask
 from headrace.operators.calls.calling import call_rows
 from headrace.operators.calls.seeding import Seeded
+from headrace.operators.packing.bucket_sizes import batch_sizes, checked_boundaries
+from headrace.operators.packing.padding import widened
 from headrace.operators.shuffling.high_water import without_labels
 from headrace.support import _native
 from headrace.support.arguments import stage_name, type_name, whole_number
+from headrace.support.errors import DataError
 from headrace.support.tags import STAGE, tagged
 
 # The count of inputs before an element, its key, and the element.
 _Entry = tuple[int, int, Any]
+
+# A bucket's number, and the entries that leave it together.
+_Batch = tuple[int, list[_Entry]]
 
 
 class BucketState(NamedTuple):
@@ -56,10 +62,15 @@ class BucketState(NamedTuple):
 @tagged(
     "operators.bucketing.Bucket",
     f"{STAGE} _length _boundaries _sizes _pad _tells_reach=_notes_high_water "
-    "_seed _upstream_stages",
+    "_seed _upstream_stages _to_boundary _tokens _drop_remainder _mask",
 )
 class Bucket(Seeded, Stateful):
     traits = Traits(Role.BATCH, reads_again=True, regroups=True)
+
+    _to_boundary = False
+    _tokens: int | None = None
+    _drop_remainder = False
+    _mask: str | None = None
 
     def __init__(
         self,
@@ -69,25 +80,50 @@ class Bucket(Seeded, Stateful):
         sizes: Any,
         pad: Any,
         seed: int | None = None,
+        *,
+        tokens: int | None = None,
+        pad_to: str = "longest",
+        drop_remainder: bool = False,
+        mask: str | None = None,
     ) -> None:
         super().__init__(stage_name("bucket", length), parent)
         self._length = length
-        self._boundaries = _numbers(boundaries, "bucket's boundaries", 0)
-        self._sizes = _numbers(sizes, "bucket's batch_sizes", 1)
+        if pad_to not in ("longest", "boundary"):
+            raise ValueError(
+                f'Expected "longest" or "boundary" as bucket\'s pad_to, but got {pad_to!r}.'
+            )
+        check_mask(mask, parent, "bucket")
+        # An option is set only where it is used, so that other pipelines keep their caches.
+        if pad_to == "boundary":
+            self._to_boundary = True
+        if tokens is not None:
+            self._tokens = whole_number(tokens, "bucket's tokens", 1)
+        if drop_remainder:
+            self._drop_remainder = True
+        if mask is not None:
+            self._mask = mask
+        self._boundaries = checked_boundaries(boundaries, self._closed_by)
+        self._sizes = batch_sizes(self._boundaries, sizes, self._tokens, self._closed_by)
         self._pad = pad
         self._notes_high_water = named_mix(parent) is not None
         self._take_seed(seed, "bucket")
-        if any(a >= b for a, b in itertools.pairwise(self._boundaries)):
-            raise ValueError(f"bucket expected rising boundaries, but got {self._boundaries}.")
-        if len(self._sizes) != len(self._boundaries) + 1:
-            raise ValueError(
-                f"bucket expected {len(self._boundaries) + 1} batch sizes, one more than there are "
-                f"boundaries, but got {len(self._sizes)}. The last is for all that is longer."
-            )
+
+    @property
+    def _closed_by(self) -> str | None:
+        """The option that needs a longest length for each bucket, and so rules out the open one."""
+        if self._to_boundary:
+            return 'pad_to="boundary"'
+        return None if self._tokens is None else "tokens="
 
     def arguments(self) -> dict[str, Any]:
         own = {"boundaries": self._boundaries, "batch_sizes": self._sizes, "pad": self._pad}
-        return own | super().arguments()
+        options = {
+            "pad_to": self._to_boundary and "boundary",
+            "tokens": self._tokens,
+            "drop_remainder": self._drop_remainder,
+            "mask": self._mask,
+        }
+        return own | {name: each for name, each in options.items() if each} | super().arguments()
 
     def furthest_read(self, position: StreamPosition) -> StreamPosition:
         saved = as_record(BucketState, position.state)
@@ -105,25 +141,43 @@ class Bucket(Seeded, Stateful):
         finally:
             close_iterator(blocks)
 
-    def _batches(self, made: list[list[_Entry] | Failure], run: Run) -> Iterator[Block]:
-        stack = functools.partial(collate, pad=self._pad, optional=True)
+    def _batches(self, made: list[_Batch | Failure], run: Run) -> Iterator[Block]:
         for failed, some in itertools.groupby(made, lambda each: isinstance(each, Failure)):
             groups: list[Any] = list(some)
             if failed:
                 yield from groups
             else:
-                keys = np.array([group[0][1] for group in groups], np.uint64)
-                members = [[entry[2] for entry in group] for group in groups]
-                yield from call_rows(self.name, stack, Rows(members, keys), run)
+                keys = np.array([entries[0][1] for _, entries in groups], np.uint64)
+                yield from call_rows(self.name, self._stacked, Rows(groups, keys), run)
+
+    def _stacked(self, group: _Batch) -> Any:
+        number, entries = group
+        rows = [entry[2] for entry in entries]
+        if self._mask is not None:  # Copies of a real element are safe in any model.
+            rows += rows[-1:] * (self._sizes[number] - len(rows))
+        batch = collate(rows, self._pad, optional=True)
+        if self._to_boundary:
+            batch = widened(batch, self._boundaries[number] - 1, self._pad)
+        if self._mask is None:
+            return batch
+        real = 0 if entries[0][1] == FILLER else len(entries)
+        return with_mask(batch, self._mask, np.arange(len(rows)) < real, "bucket")
 
     def _number_of(self, length: Any) -> int:
         try:
-            return bisect_right(self._boundaries, operator.index(length))
+            number = bisect_right(self._boundaries, operator.index(length))
         except TypeError:
             raise TypeError(
                 f"{self.name} expected its function to return a whole number, the element's "
                 f"length, but got {type_name(length)}."
             ) from None
+        if number == len(self._sizes):
+            raise DataError(
+                f"{self.name} has {self._closed_by}, so it expected a length below its last "
+                f"boundary, {self._boundaries[-1]:,}, but got {length:,}. Add a boundary above the "
+                "longest element, or shorten or filter out such elements first."
+            )
+        return number
 
 
 class _Buckets:
@@ -150,8 +204,8 @@ class _Buckets:
     def to_reread(self) -> int:
         return max(0, self._resumed_at - self._read)
 
-    def add(self, block: Block) -> list[list[_Entry] | Failure]:
-        made: list[list[_Entry] | Failure] = []
+    def add(self, block: Block) -> list[_Batch | Failure]:
+        made: list[_Batch | Failure] = []
         if isinstance(block, Failure):
             self._check_once_caught_up()
             self._read += 1
@@ -172,7 +226,7 @@ class _Buckets:
                 self._give(Failure.at(stage.name, key, error), made)
                 continue
             if key == FILLER:  # among real elements, nothing could tell it from them
-                self._give([(count, key, row)], made)
+                self._give((number, [(count, key, row)]), made)
             elif count >= self._resumed_at or count >= self._firsts[number]:
                 held = self._held[number]
                 if not held and self._tracked:
@@ -188,8 +242,8 @@ class _Buckets:
             saved, self._saved_digest = self._saved_digest, None
             check_held(self._stage.name, saved, trimmed(self._squares))
 
-    def finish(self) -> list[list[_Entry] | Failure]:
-        made: list[list[_Entry] | Failure] = []
+    def finish(self) -> list[_Batch | Failure]:
+        made: list[_Batch | Failure] = []
         self._check_once_caught_up(has_ended=True)
         self._resumed_at = 0
         for number, held in enumerate(self._held):
@@ -197,7 +251,7 @@ class _Buckets:
                 self._give(self._take(number), made)
         return made
 
-    def _take(self, number: int) -> list[_Entry]:
+    def _take(self, number: int) -> _Batch:
         """There is more than a batch only if `length` has changed since the state was saved."""
         held = self._held[number]
         batch = held[: self._stage._sizes[number]]
@@ -205,11 +259,13 @@ class _Buckets:
         self._squares -= sum([entry[1] * entry[1] for entry in batch])
         if not held:
             self._oldest.pop(number, None)
-        return batch
+        return number, batch
 
-    def _give(self, output: list[_Entry] | Failure, made: list[list[_Entry] | Failure]) -> None:
+    def _give(self, output: _Batch | Failure, made: list[_Batch | Failure]) -> None:
         read = self._read
         if read <= self._resumed_at:
+            return
+        if self._stage._drop_remainder and self._is_short(output):
             return
         made.append(output)
         self._given += 1
@@ -221,8 +277,5 @@ class _Buckets:
             digest = trimmed(self._squares)
             self._marks.note(self._given, BucketState(*oldest, read, ahead, firsts, digest))
 
-
-def _numbers(values: Any, what: str, least: int) -> list[int]:
-    if isinstance(values, str | bytes) or not hasattr(values, "__iter__"):
-        raise TypeError(f"Expected a list of whole numbers as {what}, but got {type_name(values)}.")
-    return [whole_number(value, f"one of {what}", least) for value in values]
+    def _is_short(self, output: _Batch | Failure) -> bool:
+        return isinstance(output, tuple) and len(output[1]) < self._stage._sizes[output[0]]

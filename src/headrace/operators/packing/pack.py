@@ -9,8 +9,9 @@ To resume, it is enough to know which ones after the oldest have already left.
 from __future__ import annotations
 
 import itertools
+import numbers
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -29,7 +30,7 @@ from headrace.graph.state.rereading import Removed, check_held, digest_of_keys
 from headrace.graph.traits import Traits
 from headrace.operators.packing.rows import Piece, packed, pieces_of
 from headrace.operators.shuffling.high_water import Tap
-from headrace.support.arguments import whole_number
+from headrace.support.arguments import type_name, whole_number
 from headrace.support.tags import STAGE, tagged
 
 # The order of the output depends on these two, so they are fixed.
@@ -65,11 +66,14 @@ class PackState(NamedTuple):
     """Of the keys that are held. A state of version 1 has none."""
 
 
-@tagged("operators.packing.Pack", f"{STAGE} _length _split _tells_reach=_notes_high_water")
+@tagged("operators.packing.Pack", f"{STAGE} _length _split _tells_reach=_notes_high_water _pad")
 class Pack(Stateful):
     traits = Traits(reads_again=True, regroups=True)
 
-    def __init__(self, parent: Node, length: int, split: bool) -> None:
+    _pad: Any = None
+    """None stands for the default, 0."""
+
+    def __init__(self, parent: Node, length: int, split: bool, pad: Any = 0) -> None:
         super().__init__("pack", parent)
         self._length = whole_number(length, "pack's length", 1)
         if self._length > LONGEST_ROW:
@@ -77,10 +81,19 @@ class Pack(Stateful):
                 f"Expected at most {LONGEST_ROW:,} as pack's length, but got {length}."
             )
         self._split = bool(split)
+        for fill in pad.values() if isinstance(pad, Mapping) else [pad]:
+            if not isinstance(fill, numbers.Number | np.bool_):
+                raise TypeError(
+                    "Expected a number as pack's pad, or a dict of them by path, but got "
+                    f"{type_name(fill)}."
+                )
+        if pad != 0:
+            self._pad = dict(pad) if isinstance(pad, Mapping) else pad
         self._notes_high_water = named_mix(parent) is not None
 
     def arguments(self) -> dict[str, Any]:
-        return {"length": self._length, "split": self._split}
+        pad = {} if self._pad is None else {"pad": self._pad}
+        return {"length": self._length, "split": self._split, **pad}
 
     def furthest_read(self, position: StreamPosition) -> StreamPosition:
         saved = as_record(PackState, position.state)
@@ -94,8 +107,8 @@ class Pack(Stateful):
 
         def states(counts: Positions) -> States:
             marks, which = packer.marks.spread(counts)
-            *numbers, left, digests = zip(*marks, strict=True)
-            oldest, high_water, cut = np.array(numbers)[:, which]
+            *counted, left, digests = zip(*marks, strict=True)
+            oldest, high_water, cut = np.array(counted)[:, which]
             return by_column(
                 PackState,
                 **source.as_input(oldest),
@@ -127,7 +140,7 @@ class Pack(Stateful):
             if failed:
                 yield from group
             while rows := list(itertools.islice(group, most)):
-                yield from packed(rows, self._length)
+                yield from packed(rows, self._length, self._pad)
 
 
 class _Packer:

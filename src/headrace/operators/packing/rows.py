@@ -8,6 +8,7 @@ import numpy as np
 from headrace.data import trees
 from headrace.data.blocks import Block, Column, Columns, Failure
 from headrace.data.exact_arrays import exact_array, has_mask, may_be_rounded
+from headrace.operators.packing.padding import filled_like
 from headrace.support.arguments import type_name
 from headrace.support.errors import DataError
 
@@ -94,24 +95,24 @@ def _arrays(column: list[Any], path: str) -> list[Array]:
     )
 
 
-def packed(rows: list[list[Piece]], length: int) -> Iterator[Block]:
+def packed(rows: list[list[Piece]], length: int, pad: Any) -> Iterator[Block]:
     """A row's dtypes and its order of fields follow from its own members, whatever the block."""
     try:
-        block = _filled(rows, length)
-    except (TypeError, ValueError):
+        block = _filled(rows, length, pad)
+    except (TypeError, ValueError, DataError):
         for row in rows:
             try:
-                yield _filled([_made_alike(row)], length)
+                yield _filled([_made_alike(row)], length, pad)
             except DataError as error:
                 yield Failure.at("pack", row[0][2], error)
     else:
         yield block
 
 
-def _filled(rows: list[list[Piece]], length: int) -> Block:
+def _filled(rows: list[list[Piece]], length: int, pad: Any) -> Block:
     """Raises TypeError or ValueError unless all pieces are alike."""
     *_, structure, leaves = rows[0][0]
-    zeros = [np.zeros((length, *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
+    padding = _padding(structure, leaves, length, pad)
     ramp, flat = np.arange(length, dtype=np.int32), np.zeros(length, np.int32)
     parts: list[Any] = []
     ids: list[int] = []
@@ -126,7 +127,7 @@ def _filled(rows: list[list[Piece]], length: int) -> Block:
         sizes += own
         positions += [ramp[:size] for size in own]
         if gap := length - sum(own):
-            parts.append([each[:gap] for each in zeros])
+            parts.append([each[:gap] for each in padding])
             ids.append(0)
             sizes.append(gap)
             positions.append(flat[:gap])
@@ -135,6 +136,24 @@ def _filled(rows: list[list[Piece]], length: int) -> Block:
     columns: list[Column] = [each.reshape(len(rows), length, *each.shape[1:]) for each in joined]
     keys = np.array([row[0][2] for row in rows], np.uint64)
     return Columns(((*structure[0], *ADDED), (*structure[1], None, None)), columns, keys)
+
+
+def _padding(structure: Any, leaves: tuple[Array, ...], length: int, pad: Any) -> list[Array]:
+    """A whole row of it for each field. None stands for zeros."""
+    zeros = [np.zeros((length, *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
+    if pad is None:
+        return zeros
+    paths = list(trees.paths(structure))
+    fills = pad if isinstance(pad, Mapping) else dict.fromkeys(paths, pad)
+    if unknown := [path for path in fills if path not in paths]:
+        raise DataError(
+            f"pack expected pad to name fields of the elements, which are {paths}, but it names "
+            f"{unknown[0]!r}. Correct it, or leave it out."
+        )
+    return [
+        filled_like(each, path, fills[path]) if path in fills else each
+        for each, path in zip(zeros, paths, strict=True)
+    ]
 
 
 def _made_alike(row: list[Piece]) -> list[Piece]:
