@@ -50,7 +50,7 @@ def test_every_format_converts_with_its_numbers_exact(tmp_path, source, to):
 
 
 def test_choosing_episodes_columns_and_a_size(recorded, tmp_path):
-    choices = "--episodes", "3,0:2", "--columns", f"action,{CAMERA},task", "--resize", "32x48"
+    choices = "--episodes", "3,0:2", "--columns", "action,observation.images", "--resize", "32x48"
     done = convert(recorded, tmp_path, "--to", "lerobot", *choices, "--json")
     assert json.loads(done.out)["episodes"] == 3
     back = hr.lerobot(tmp_path)

@@ -191,6 +191,24 @@ def test_data_of_its_own_is_not_taken_for_bookkeeping(tmp_path):
     assert (first["task"][0], second["task"][0]) == ("", "lift")
 
 
+def test_nor_is_a_clock_beside_a_counter_or_one_that_replaced_lerobots(tmp_path):
+    own = {"timestamp": np.float32([0, 0.13, 0.21]), "frame_index": np.array([100, 103, 106])}
+    [got] = written([plain(0, 3, **own)], tmp_path / "a")
+    assert_same([got[f"original_{name}"] for name in own], list(own.values()))
+    kept = hr.rlds(hr.write_rlds([plain(0, 3, **own)], tmp_path / "b"))[0]
+    assert_same([kept[name] for name in own], list(own.values()))
+    clip = got.keep(["x", "timestamp", "frame_index"]).replace({"timestamp": own["timestamp"]})
+    [again] = written([clip], tmp_path / "c")
+    assert_same(again["original_timestamp"], own["timestamp"])
+    assert "original_frame_index" not in again
+
+
+@pytest.mark.parametrize("replaced", ["task", "language_instruction"])
+def test_the_instruction_that_was_replaced_becomes_the_task(tmp_path, replaced):
+    [both] = written([plain(0, language_instruction=["old"] * 5)], tmp_path / "a")
+    assert set(written([both[1:].replace({replaced: "new"})], tmp_path / "b")[0]["task"]) == {"new"}
+
+
 def test_a_rate_that_is_no_whole_number(tmp_path):
     episode = with_video(tmp_path / "old", AV1)[::3]
     back = written([episode, episode], tmp_path / "out")
@@ -289,6 +307,7 @@ def test_a_video_that_is_cut_short_is_not_copied_as_if_it_were_whole(tmp_path):
         ({"video": {"cfr": 20}}, ValueError, "no option 'cfr'"),
         ({"video": {"crf": "high"}}, ValueError, "do not work"),
         ({"video": {"pix_fmt": "nonsense"}}, ValueError, "do not work"),
+        ({"video": {"crf": 0}}, ValueError, "from 1 to 63"),
         ({"workers": -1}, ValueError, "0 or more"),
     ],
 )

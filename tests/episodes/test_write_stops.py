@@ -1,10 +1,12 @@
 """What the writers share: kills, errors, full disks, and folders that are in the way."""
 
+import contextlib
 import errno
 import os
 import signal
 import subprocess
 
+import numpy as np
 import pytest
 from support import Log, full_text, run_script, shown_on_terminal, start_script
 from written_cases import bytes_in, everything_in, plain
@@ -41,6 +43,7 @@ if where := os.environ.get("KILL"):
 def make(number):
     with open("made", "a") as log:
         print(number, file=log)
+    time.sleep(0.01)  # or a block would take many
     camera = np.full((3, 64, 64, 3), 20 * number, np.uint8)
     return hr.Episode({"x": [number] * 3, "camera": camera}, {"fps": 5, "task": f"t{number // 2}"})
 
@@ -89,7 +92,8 @@ def test_a_killed_run_goes_on_where_it_stopped(tmp_path, undisturbed, kind, wher
     assert "move_to" in where or not list(tmp_path.glob("out/[!.]*"))
     (tmp_path / "made").write_text("")
     run_script(tmp_path, SCRIPT, env=env, may_say=r"Going on with .* after [4-9] \w+\.\n")
-    assert min(map(int, Log(tmp_path / "made").lines()), default=10) > 4
+    # The first is made again to see that it is the same, and its block may hold the second.
+    assert not {"3", "4"} & set(Log(tmp_path / "made").lines())
     assert bytes_in(tmp_path / "out") == undisturbed(kind)
     assert {path.name for path in tmp_path.iterdir()} == {"made", "out", "script.py"}
 
@@ -120,6 +124,22 @@ def test_after_an_error_only_the_same_data_goes_on(tmp_path, keeping, capsys, ki
     WRITERS[kind](flaky(first), tmp_path, workers=0)
     assert says in capsys.readouterr().err and not list(tmp_path.glob(".*"))
     assert [each["x"][0] / 100 for each in READERS[kind](tmp_path)] == list(range(first, first + 5))
+
+
+@pytest.mark.parametrize("is_random", [False, True])
+def test_what_a_function_reads_for_itself_is_not_mixed(tmp_path, keeping, monkeypatch, is_random):
+    def make(number):
+        if number == 3 and os.environ["OFFSET"] == "0":
+            raise ConnectionError
+        noise = np.random.default_rng().random(5) * is_random
+        return plain(int(os.environ["OFFSET"]), noise=noise)
+
+    for offset in "01":
+        monkeypatch.setenv("OFFSET", offset)
+        with contextlib.suppress(ConnectionError):
+            hr.write_rlds(hr.range(5).map(make), tmp_path, workers=0)
+    offsets = [each["x"][0] / 100 for each in hr.rlds(tmp_path)]
+    assert offsets == ([0, 0, 0, 1, 1] if is_random else [1] * 5)
 
 
 @pytest.mark.parametrize("kind", WRITERS)

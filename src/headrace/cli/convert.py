@@ -10,6 +10,7 @@ import headrace as hr
 from headrace.cli.episode_sets import EpisodeSet, add_choices, as_command_errors, open_episodes
 from headrace.cli.outcome import Exit, Outcome
 from headrace.episodes.fields import UnknownPath
+from headrace.episodes.tasks import tasks_of
 from headrace.episodes.writing.contents import as_rate
 from headrace.support.wording import counted, format_bytes
 
@@ -68,7 +69,8 @@ def run(options: argparse.Namespace) -> Outcome:
             )
             load = f"hr.lerobot({options.target!r})"
         else:
-            split, quality = found.split or "train", options.jpeg_quality
+            named = re.fullmatch(r"(?!all$)([\w-]+)(\[[^+]*)?", found.split or "")
+            split, quality = named[1] if named else "train", options.jpeg_quality
             folder = hr.write_rlds(
                 episodes, options.target, split=split, jpeg_quality=quality, workers=options.workers
             )
@@ -80,7 +82,8 @@ def run(options: argparse.Namespace) -> Outcome:
     ]
     if found.other_splits:
         others = ", ".join(found.other_splits)
-        lines += [f"That was the split {found.split}. For {others}, run it again with --split."]
+        how = "--split" if options.to == "rlds" else "--split and another folder"
+        lines += [f"That was the split {found.split}. For {others}, run it again with {how}."]
     document = {"path": str(folder), "episodes": len(episodes), "bytes": size}
     return Outcome(Exit.OK, lines, document | {"other_splits": found.other_splits})
 
@@ -88,9 +91,20 @@ def run(options: argparse.Namespace) -> Outcome:
 def _edited(
     columns: list[str] | None, size: Any, fit: Any, fps: float | None, episode: hr.Episode
 ) -> hr.Episode:
-    episode = episode.keep(columns) if columns else episode
+    episode = _with_only(columns, episode) if columns else episode
     episode = episode.resize(size, fit=fit) if size else episode
     return episode.replace({}, meta={"fps": fps}) if fps else episode
+
+
+def _with_only(columns: list[str], episode: hr.Episode) -> hr.Episode:
+    """LeRobot's groups are parts of a name. The task stays, as nobody thinks of it as a column."""
+    paths = []
+    for name in columns:
+        dotted = [path for path in episode.paths if path.startswith(f"{name}.")]
+        paths += dotted if dotted and name not in episode else [name, *dotted]
+    kept, tasks = episode.keep(paths), tasks_of(episode)
+    has_lost_it = tasks and tasks_of(kept.replace({}, meta={"tasks": None})) is None
+    return kept.replace({"task": tasks}) if has_lost_it else kept
 
 
 def _try_on_the_first(found: EpisodeSet, edit: Any, options: argparse.Namespace) -> None:

@@ -14,6 +14,7 @@ from headrace.episodes import columns as lazy
 from headrace.episodes.columns import Column, StepLayout
 from headrace.episodes.episode import SEGMENT, SEGMENT_STEP, Episode
 from headrace.episodes.fields import Names
+from headrace.episodes.tasks import is_from_a_file
 from headrace.formats.writing.driver import Unwritable
 from headrace.support.arguments import type_name
 
@@ -49,10 +50,7 @@ class Contents:
         for key in _OLD_PLACE if is_from_lerobot else ():
             self.meta.pop(key, None)
 
-        self.old_bookkeeping: list[str] = []
-        """LeRobot's columns that it had. Other data may have a `timestamp` of its own."""
-        if is_from_lerobot or ("frame_index",) in self.columns:
-            self.old_bookkeeping = [name for name in LEROBOT_COLUMNS if (name,) in self.columns]
+        self.old_bookkeeping = _bookkeeping_in(self.columns, is_from_lerobot)
         for name in self.old_bookkeeping:
             del self.columns[name,]
 
@@ -70,6 +68,26 @@ class Contents:
     def flags(self) -> dict[Names, Column]:
         steps = np.arange(self.length)
         return {("is_first",): steps == 0, ("is_last",): steps == self.length - 1}
+
+
+def _bookkeeping_in(columns: dict[Names, Column], is_from_lerobot: bool) -> list[str]:
+    """LeRobot's own columns. Other data may have a clock or a camera's counter of the same name."""
+    names = [name for name in LEROBOT_COLUMNS if (name,) in columns]
+    if {"timestamp", "frame_index"} <= set(names):
+        stamps, frames = (lazy.whole(columns[name,]) for name in ("timestamp", "frame_index"))
+        if _are_made_from(stamps, frames):
+            return names if is_from_lerobot else ["timestamp", "frame_index"]
+    if not is_from_lerobot:
+        return []
+    return [name for name in names if name != "timestamp" or is_from_a_file(columns[name,])]
+
+
+def _are_made_from(stamps: Array, frames: Array) -> bool:
+    """Whether the times are just the frames' numbers over some rate, as a writer makes them."""
+    if (stamps.dtype, frames.dtype, stamps.shape[1:], frames.shape[1:]) != ("f4", "i8", (), ()):
+        return False
+    period = float(stamps.max()) / max(1, frames.max())
+    return np.allclose(stamps, frames * period, rtol=1e-6, atol=0)
 
 
 def one_segment(length: int) -> dict[str, Array]:

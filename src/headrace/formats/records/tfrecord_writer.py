@@ -93,9 +93,6 @@ class _TfRecordWriter(ShardWriter):
                     "match both sets. Remove those files, or choose another path."
                 )
 
-    def admit(self, encoded: bytes, draft: DraftFolder) -> bytes:
-        return encoded
-
     def finish(self, draft: DraftFolder) -> None:
         lengths = equal_runs(draft.count, len(self.names))
         if not self.target.name.endswith(".gz"):
@@ -112,14 +109,14 @@ class _TfRecordWriter(ShardWriter):
         draft.move_to(self.target.parent)
 
 
-def _record_of(element: object) -> bytes:
+def _record_of(element: object) -> tuple[None, bytes]:
     if not isinstance(element, Mapping | bytes):
         raise Unwritable(
             f"expected a dict or bytes, but got {type_name(element)}. Name its parts, as in "
             'map(lambda x: {"x": x}).'
         )
     try:
-        return framed(element if isinstance(element, bytes) else example_of(element))
+        return None, framed(element if isinstance(element, bytes) else example_of(element))
     except DataError as error:
         raise Unwritable(str(error)) from None
 

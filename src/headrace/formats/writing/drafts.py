@@ -24,6 +24,9 @@ class Journal:
     closed: list[int] = dataclasses.field(default_factory=list)
     """The number of pieces in each full segment."""
 
+    first_piece: int = 0
+    """Its checksum."""
+
     open_count: int = 0
     open_bytes: int = 0
     loader_state: dict[str, Any] | None = None

@@ -9,6 +9,7 @@ import functools
 import os
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import metadata
@@ -51,15 +52,14 @@ class Writer:
     options: tuple[Any, ...]
     """All that shapes the output, other than the data."""
 
-    encode: Callable[[Any], Any]
-    """It runs on the workers, so it has to be picklable."""
+    encode: Callable[[Any], tuple[Any, bytes]]
+    """It gives what `admit` has to know, and the piece. It runs on the workers."""
 
     def check_target(self) -> None:
         """Raises if something is in the way."""
 
-    def admit(self, encoded: Any, draft: DraftFolder) -> bytes:
-        """The piece to append, once the element is found to be like those before it."""
-        raise NotImplementedError
+    def admit(self, about: Any, draft: DraftFolder) -> None:
+        """Raises unless the element is like those before it."""
 
     def is_full(self, draft: DraftFolder) -> bool:
         """Whether the open segment should be closed. It is asked after each piece."""
@@ -99,24 +99,41 @@ def write(data: Iterable[Any], writer: Writer, workers: Workers, total: int | No
         writer.check_target()
     writer.draft_path.parent.mkdir(parents=True, exist_ok=True)
     with only_writer(writer.draft_path):
-        _Run(writer, made_from).write(data, workers, total)
+        was_left = writer.draft_path.exists()
+        draft = DraftFolder(writer.draft_path, made_from)
+        if draft.count and _has_changed(data, writer, draft.journal.first_piece):
+            draft.remove()
+            draft = DraftFolder(writer.draft_path, made_from)
+        target, done = printable(str(writer.target)), counted(draft.count, writer.unit)
+        if was_left:
+            anew = f"Starting {target} anew, as what was left does not fit."
+            print(f"Going on with {target} after {done}." if draft.count else anew, file=sys.stderr)
+        _Run(writer, draft).write(data, workers, total)
+
+
+def _has_changed(data: Iterable[Any], writer: Writer, first_piece: int) -> bool:
+    """A fingerprint misses what a function reads for itself, such as a file of calibrations.
+
+    So the first element is made again. If it differs each time, the data is random by nature, as
+    rollouts are, and what has been written is as good as any.
+    """
+
+    def checksum() -> int | None:
+        encode = functools.partial(_encoded, writer.encode)
+        first = data.take(1) if isinstance(data, Dataset) else ()
+        with _results(first, encode, Workers(0), None) as (results, _):
+            pieces = [result[1] for result in results if type(result) is not _Refusal]
+        return zlib.crc32(pieces[0]) if pieces else None
+
+    return (now := checksum()) != first_piece and now == checksum()
 
 
 class _Run:
-    def __init__(self, writer: Writer, made_from: str | None) -> None:
+    def __init__(self, writer: Writer, draft: DraftFolder) -> None:
         self._writer = writer
-        was_left = writer.draft_path.exists()
-        self._draft = draft = DraftFolder(writer.draft_path, made_from)
+        self._draft = draft
         self._saved_count = draft.count
         self._keep_from = time.monotonic() + (0 if draft.count else WORTH_KEEPING_SECONDS)
-        target = printable(str(writer.target))
-        if draft.count:
-            print(
-                f"Going on with {target} after {counted(draft.count, writer.unit)}.",
-                file=sys.stderr,
-            )
-        elif was_left:
-            print(f"Starting {target} anew, as what was left does not fit.", file=sys.stderr)
 
     def write(self, data: Iterable[Any], workers: Workers, total: int | None) -> None:
         writer, draft, journal = self._writer, self._draft, self._draft.journal
@@ -162,7 +179,11 @@ class _Run:
         try:
             if type(result) is _Refusal:
                 raise result.kind(result.reason)
-            draft.append(writer.admit(result, draft))
+            about, piece = result
+            writer.admit(about, draft)
+            if not draft.count:
+                draft.journal.first_piece = zlib.crc32(piece)
+            draft.append(piece)
         except DataError as error:
             which = f"{writer.unit.capitalize()} {draft.count}"
             raise type(error)(f"{which} cannot be written: {error}") from None

@@ -47,6 +47,11 @@ def encoding_of(options: Mapping[str, Any]) -> Encoding:
 def check_options(options: Mapping[str, Any]) -> None:
     """Tries them on an encoder, so that a slip shows before any work is done."""
     encoding = encoding_of(options)
+    if encoding.encoder == ENCODERS["av1"] and encoding.options.get("crf") == "0":
+        raise ValueError(
+            "Expected a crf from 1 to 63 for AV1, but got 0, which its encoder takes for 35. The "
+            "best is 1, and video=False loses nothing."
+        )
     try:
         unused = Encoder(encoding, _TRIAL_SIZE, Fraction(30), 1).unused_options
     except (DataError, ValueError) as error:

@@ -12,7 +12,7 @@ import numpy as np
 from headrace.data.keys import Array
 from headrace.episodes import columns as lazy
 from headrace.episodes.columns import Column
-from headrace.episodes.summaries import RunningSummary
+from headrace.episodes.summaries import RunningSummary, at_quantiles
 
 Stats = dict[str, Any]
 """Nested lists, by the name of the statistic."""
@@ -52,9 +52,7 @@ def _of_rows(rows: Array) -> dict[str, Array]:
 
 def _named(mean: Array, std: Array, ordered: Array) -> dict[str, Array]:
     """`ordered` has the values at evenly spaced quantiles, from the least to the greatest."""
-    places = np.array([0, *_QUANTILES.values(), 1]) * (len(ordered) - 1)
-    below, above = (ordered[side(places).astype(int)] for side in (np.floor, np.ceil))
-    between = np.where(below == above, below, below + (above - below) * (places % 1)[:, None])
+    between = at_quantiles(ordered, np.array([0, *_QUANTILES.values(), 1]))
     least, *quantiles, most = np.where(np.isnan(ordered[-1]), np.nan, between)
     found = {"min": least, "max": most, "mean": mean, "std": std}
     return found | dict(zip(_QUANTILES, quantiles, strict=True))
@@ -72,8 +70,8 @@ def of_all_rows(parts: Iterable[Array]) -> Stats:
             summary = summary or RunningSummary(rows.shape[1:])
             summary.add(rows)
         assert summary is not None
-        std, table, _ = summary.finish()
-        return _listed(_named(summary.mean, std, table), summary.count)
+        found = summary.finish()
+        return _listed(_named(found.mean, found.std, found.quantiles), found.rows)
 
 
 class Merged:

@@ -87,8 +87,8 @@ class _LeRobotWriter(Writer):
                 "a new or empty folder, or delete this one."
             )
 
-    def admit(self, encoded: tuple[Header, bytes], draft: DraftFolder) -> bytes:
-        (header, piece), notes = encoded, draft.journal.notes
+    def admit(self, about: Header, draft: DraftFolder) -> None:
+        header, notes = about, draft.journal.notes
         if not notes:
             robot = header.meta.get("robot_type")
             notes |= {"fps": header.fps, "features": header.features, "has_seams": False}
@@ -102,7 +102,6 @@ class _LeRobotWriter(Writer):
             _refuse_other_features(header.features, notes["features"])
         notes["has_seams"] |= header.is_stitched
         notes["meta"] = _as_text(_with_fields_of(header.meta, _schema_in(notes)))
-        return piece
 
     def is_full(self, draft: DraftFolder) -> bool:
         journal = draft.journal

@@ -44,19 +44,22 @@ class Record(NamedTuple):
     """The fields, without the seams."""
 
     is_stitched: bool
-    data: bytes
+    nbytes: int
 
 
 def step_leaf(names: Names, storage: str, dtype: str, shape: Shape) -> Leaf:
     return Leaf((STEPS, *names), (None,), 1, storage, dtype, shape)
 
 
-def record_of(settings: Settings, episode: object) -> Record:
+def record_of(settings: Settings, episode: object) -> tuple[Record, bytes]:
     contents = Contents(episode)
     builder = _Builder(settings)
-    for names, column in _columns(contents).items():
+    renamed = _nested(list(contents.columns))
+    for names, column in _columns(contents, renamed).items():
         builder.add_column(names, column)
     for names, array in meta_leaves(contents.meta):
+        if names[0] in ("names", "units") and names[1:] in renamed:  # They go by columns' paths.
+            names = names[0], "/".join(renamed[names[1:]])
         names = (f"original_{STEPS}", *names[1:]) if names[0] == STEPS else names
         builder.add_values(Leaf(names, (), 0, "", "", array.shape), array[None])
     # Readers ignore these keys unless features.json lists them, as it does once any is stitched.
@@ -65,12 +68,13 @@ def record_of(settings: Settings, episode: object) -> Record:
         payload = example_of(builder.values | seams)
     except DataError as error:
         raise Unwritable(str(error)) from None
-    return Record(builder.leaves, contents.is_stitched, framed(payload))
+    return Record(builder.leaves, contents.is_stitched, len(payload)), framed(payload)
 
 
-def _columns(contents: Contents) -> dict[Names, Column]:
+def _columns(contents: Contents, renamed: dict[Names, Names]) -> dict[Names, Column]:
     """LeRobot's other bookkeeping points into tables that RLDS does not have."""
-    columns, frames = _nested(contents.columns), np.arange(contents.length)
+    columns = {renamed[names]: column for names, column in contents.columns.items()}
+    frames = np.arange(contents.length)
     fps = as_rate(contents.meta.get("fps"))
     if "timestamp" in contents.old_bookkeeping and fps:
         columns["timestamp",] = (frames / fps).astype(np.float32)
@@ -79,7 +83,7 @@ def _columns(contents: Contents) -> dict[Names, Column]:
     return columns | contents.flags()
 
 
-def _nested(columns: dict[Names, Column]) -> dict[Names, Column]:
+def _nested(columns: list[Names]) -> dict[Names, Names]:
     """LeRobot's `observation.state` goes into the group `observation`, unless that would clash."""
     split: dict[Names, Names] = {
         names: tuple(names[0].split("."))
@@ -92,8 +96,7 @@ def _nested(columns: dict[Names, Column]) -> dict[Names, Column]:
         return any(own[: len(other)] == other[: len(own)] for other in others)
 
     return {
-        split[names] if names in split and not clashes(names) else names: column
-        for names, column in columns.items()
+        names: split[names] if names in split and not clashes(names) else names for names in columns
     }
 
 

@@ -25,7 +25,6 @@ from headrace.support.arguments import whole_number
 
 _SEAMS = [step_leaf((name,), "none", "int64", ()) for name in SEAM_COLUMNS]
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
-_RECORD_OVERHEAD = 16
 
 
 def write_rlds(
@@ -107,17 +106,16 @@ class _RldsWriter(ShardWriter):
                 "Choose another split or folder."
             )
 
-    def admit(self, encoded: Record, draft: DraftFolder) -> bytes:
+    def admit(self, about: Record, draft: DraftFolder) -> None:
         notes = draft.journal.notes
         if self._old:
-            self._fit_into(self._old, encoded.leaves, is_stitched=encoded.is_stitched)
-        if encoded.leaves != self._checked:
-            first = list(map(as_leaf, notes.get("leaves", encoded.leaves)))
-            notes["leaves"] = merged(encoded.leaves, first, "episode 0", may_widen=True)
-            self._checked = encoded.leaves
-        notes["has_seams"] = notes.get("has_seams") or encoded.is_stitched
-        notes["bytes"] = notes.get("bytes", 0) + len(encoded.data) - _RECORD_OVERHEAD
-        return encoded.data
+            self._fit_into(self._old, about.leaves, is_stitched=about.is_stitched)
+        if about.leaves != self._checked:
+            first = list(map(as_leaf, notes.get("leaves", about.leaves)))
+            notes["leaves"] = merged(about.leaves, first, "episode 0", may_widen=True)
+            self._checked = about.leaves
+        notes["has_seams"] = notes.get("has_seams") or about.is_stitched
+        notes["bytes"] = notes.get("bytes", 0) + about.nbytes
 
     def _fit_into(self, old: Directory, leaves: list[Leaf], *, is_stitched: bool) -> None:
         has_seams = is_stitched or set(_SEAMS) <= set(old.leaves)
