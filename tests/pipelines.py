@@ -190,6 +190,11 @@ def jitter(x, rng):
     return x, rng.random()
 
 
+def series():
+    rows = hr.range(40).map(lambda i: {"id": i % 3, "t": -i, "note": str(i)})
+    return hr.series(rows.filter(lambda row: row["t"] % 11), by="id", time="t", gap=3)
+
+
 CASES = {
     "range": lambda: hr.range(5, 500, 3),
     "empty": lambda: hr.range(0).shuffle().map(str).batch(2).window(2).repeat(2),
@@ -394,6 +399,25 @@ CASES = {
         documents(30).bucket(size_of, [3, 8], tokens=15, drop_remainder=True).skip_errors(9)
     ),
     "pack, padded": lambda: documents(12).pack(10, pad={"tokens": -1}),
+    "sample by weight": lambda: hr.range(9).sample(14, weights=np.arange(9)).random_map(jitter),
+    "sample without replacement, past failures": lambda: (
+        hr.range(20).map(fails_on_sevens).sample(15, weights=np.arange(20), replace=False)
+    ).skip_errors(3),
+    "sample by class": lambda: hr.range(30).sample(balance=lambda i: i < 4).shard(1, 2).batch(4),
+    "split by key": lambda: hr.range(40).split([0.5, 0.5], key=lambda i: i // 3)[0].shuffle(),
+    "split of a stream": lambda: hr.range(30).filter(bool).split([0.5, 0.5], key=str)[1],
+    "split in order": lambda: hr.range(12).split([5, 7], shuffle=False)[1],
+    "series": lambda: series().shuffle().map(lambda episode: episode[1:]),
+    "steps of series": lambda: (
+        hr.steps(
+            series().map(lambda episode: episode[1:]), {"t": [-1, 1], "note": 0}, complete=True
+        )
+        .shuffle()
+        .batch(3)
+    ),
+    "steps with a limit, within seams": lambda: hr.steps(
+        series().map(lambda episode: hr.stitch([episode] * 2)), {"t": [0, 3]}, seams=False, limit=4
+    ).shuffle(buffer=5),
 }
 
 

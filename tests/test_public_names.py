@@ -48,10 +48,12 @@ Dataset.prefetch(size=None, *, memory=None, workers=None, mode='process', ordere
     timeout=None)
 Dataset.random_map(fn, seed=0)
 Dataset.repeat(epochs=None)
-Dataset.shard(index=None, count=None, *, remainder=None)
+Dataset.sample(n=None, *, weights=None, balance=None, replace=True, seed=0)
+Dataset.shard(index=None, count=None, *, remainder=None, by='elements')
 Dataset.shuffle(seed=0, *, buffer=None)
 Dataset.skip(n)
 Dataset.skip_errors(limit, types=Exception)
+Dataset.split(fractions, seed=0, *, key=None, shuffle=True)
 Dataset.take(n)
 Dataset.take_while(fn, *, seed=None)
 Dataset.transform(fn, *, seed=None)
@@ -79,7 +81,6 @@ class HeadraceError, a kind of Exception
 class Indexed, a kind of Dataset
 Indexed.__getitem__
 Indexed.__len__
-Indexed.split(fractions, seed=0)
 class Loader
 Loader.__enter__
 Loader.__exit__
@@ -105,9 +106,9 @@ class Statistics, a kind of Mapping
 Statistics.__getitem__
 Statistics.__iter__
 Statistics.__len__
-Statistics.denormalize(element, *, method='standard')
+Statistics.denormalize(element, *, method='standard', skip=None)
 Statistics.load(path)
-Statistics.normalize(element, *, method='standard')
+Statistics.normalize(element, *, method='standard', clip=None, skip=None)
 Statistics.save(path)
 class TrainerMixin
 TrainerMixin.evaluation_loop(dataloader, *others, **options)
@@ -144,9 +145,10 @@ random_box(size, rng, *, area=(0.08, 1), ratio=(0.75, 1.3333333333333333))
 range(start, stop=None, step=1, /)
 resize(images, size, *, fit='stretch', box=None, method='bilinear')
 rlds(dir, split='train', *, storage_options=None, local_cache=None, local_cache_size='100GB')
+series(rows, *, by=None, time=None, gap=None, memory='512MB')
 source(obj, *, seed=None)
-statistics(dataset, paths, *, workers=None)
-steps(episodes, offsets=None, *, where=None, seed=None)
+statistics(dataset, paths, *, skip_nan=False, workers=None)
+steps(episodes, offsets=None, *, where=None, complete=False, seams=True, limit=None, seed=None)
 stitch(episodes)
 text(paths, *, encoding='utf-8', storage_options=None, local_cache=None, local_cache_size='100GB')
 tfds(dir, split='train', *, decode=True, storage_options=None, local_cache=None,
@@ -187,11 +189,11 @@ StageStats.seconds
 StageStats.share
 class FieldStatistics
 FieldStatistics.count
-FieldStatistics.denormalize(values, *, method='standard')
+FieldStatistics.denormalize(values, *, method='standard', skip=None)
 FieldStatistics.max
 FieldStatistics.mean
 FieldStatistics.min
-FieldStatistics.normalize(values, *, method='standard')
+FieldStatistics.normalize(values, *, method='standard', clip=None, skip=None)
 FieldStatistics.quantile(q)
 FieldStatistics.rank_error
 FieldStatistics.std

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import assert_same
 from test_episodes import episode
 
 import headrace as hr
@@ -132,3 +133,71 @@ def test_a_dimension_that_varies_only_by_rounding_is_only_shifted(method, dtype,
 def test_a_small_true_spread_is_scaled(values):
     stats = hr.statistics([hr.Episode({"x": values})], "x", workers=0)["x"]
     assert stats.normalize(values).std() == pytest.approx(1, rel=1e-4)
+
+
+@pytest.mark.parametrize("rows", [50, 5000, 140_000])
+def test_a_table_gives_what_its_rows_give(rows):
+    rng = np.random.default_rng(0)
+    table = {"x": rng.standard_normal(rows), "g": {"n": rng.integers(9, size=(rows, 2))}}
+    by_column = hr.statistics(hr.arrays(table), ["x", "g"], workers=2 * (rows > 50))
+    parts = [hr.arrays(table)[start : start + 999] for start in range(0, rows, 999)]
+    in_parts = hr.statistics(hr.concat(parts), ["x", "g"], workers=0)
+    for path, values in ("x", table["x"]), ("g/n", table["g"]["n"]):
+        assert_same(by_column[path], in_parts[path])
+        np.testing.assert_allclose(by_column[path].std, values.std(0))
+    assert by_column["x"].quantile(0.9) == pytest.approx(np.quantile(table["x"], 0.9), abs=1e-3)
+
+
+@pytest.mark.parametrize("as_table", [True, False])
+def test_skip_nan_leaves_it_out_of_its_dimension(as_table):
+    values = np.random.default_rng(0).standard_normal((300, 2))
+    values[::3, 0] = np.nan
+    data = hr.arrays({"x": values}) if as_table else [hr.Episode({"x": values})]
+    with pytest.raises(hr.DataError, match="skip_nan=True"):
+        hr.statistics(data, "x", workers=0)
+    found = hr.statistics(data, "x", skip_nan=True, workers=0)["x"]
+    expected = [fn(values, axis=0) for fn in (np.nanmean, np.nanstd, np.nanmin, np.nanmax)]
+    np.testing.assert_allclose([found.mean, found.std, found.min, found.max], expected)
+    np.testing.assert_allclose(found.quantile(0.3), np.nanquantile(values, 0.3, axis=0))
+    assert found.count == 200 and np.isnan(found.normalize(values)).sum() == 100
+    for bad, message in (np.nan, "only NaN"), (np.inf, "finite"):
+        with pytest.raises(hr.DataError, match=message):
+            hr.statistics(hr.arrays({"x": [[1, bad]]}), "x", skip_nan=True, workers=0)
+
+
+def of_an_arm():
+    rows = hr.arrays({"action": [[0.0, 0.0], [4.0, 10.0]], "x": [0.0, 2.0]})
+    return hr.statistics(rows, ["action", "x"], workers=0)
+
+
+def test_clip_and_skip():
+    stats, action = of_an_arm(), np.float32([[8, 7], [-2, 30]])
+    assert_same(
+        stats["action"].normalize(action, clip=2, skip=[-1]), np.float32([[2, 7], [-2, 30]])
+    )
+    assert stats["action"].normalize(action, clip=(0, 4)).tolist() == [[3, np.float32(0.4)], [0, 4]]
+    valid = {"action": np.ones(2, bool)}
+    values, same = stats.normalize(({"action": action}, valid), skip=1)
+    assert values["action"].tolist() == [[3, 7], [-2, 30]] and same is valid
+    assert_same(stats.denormalize((values, valid), skip={"action": 1})[0], {"action": action})
+    for options, message in (
+        ({"skip": [1]}, "skip by path"),
+        ({"skip": {"action": [2]}}, "last axis"),
+        ({"skip": {"actoin": [0]}}, "Did you mean"),
+        ({"clip": -1}, "above 0"),
+    ):
+        with pytest.raises((ValueError, KeyError), match=message):
+            stats.normalize({"action": action, "x": np.ones(2)}, **options)
+
+
+@pytest.mark.framework
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32"])
+def test_tensors_stay_tensors(dtype):
+    torch, jnp = pytest.importorskip("torch"), pytest.importorskip("jax.numpy")
+    stats, floats = of_an_arm(), dtype.replace("int", "float")
+    for make, library in (torch.tensor, torch), (jnp.array, jnp):
+        action = make([[8, 7], [-2, 30]], dtype=getattr(library, dtype))
+        found = stats.normalize({"action": action}, clip=2, skip=[1])["action"]
+        assert (type(found), found.dtype) == (type(action), getattr(library, floats))
+        assert found.tolist() == [[2, 7], [-2, 30]]
+        assert stats["action"].denormalize(found, skip=[1]).tolist() == [[6, 7], [-2, 30]]

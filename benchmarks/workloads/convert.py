@@ -5,7 +5,6 @@ import itertools
 import os
 import subprocess
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
@@ -15,7 +14,6 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-import psutil
 
 from benchmarks.harness.checks import require, require_equal
 from benchmarks.harness.report import usable_cores
@@ -23,7 +21,7 @@ from benchmarks.harness.workload import Figures, Target, Workload
 from benchmarks.peers import LEROBOT
 from benchmarks.workloads import footage
 from benchmarks.workloads.footage import FPS, HEIGHT, WIDTH
-from benchmarks.workloads.memory import SCALE, total_megabytes
+from benchmarks.workloads.memory import SCALE, most_megabytes
 
 EPISODES, STEPS = 12, 100
 CAMERAS = "top", "wrist"
@@ -32,7 +30,6 @@ TRIM = slice(5, -4)  # It starts between two key frames.
 
 _JOINTS = 14
 _TOLERANCE = 4  # grey levels, on average
-_LOOK_SECONDS = 0.5
 
 
 @contextlib.contextmanager
@@ -76,7 +73,7 @@ def headrace(source: str, scale: int, folder: Path) -> Figures:
     with tempfile.TemporaryDirectory() as target:
         hr.write_lerobot([getattr(hr, source)(folder / source)[0][:2]], target, workers=0)
     cut = TRIM if source == "lerobot" else slice(None)
-    with tempfile.TemporaryDirectory() as target, _most_megabytes() as most:
+    with tempfile.TemporaryDirectory() as target, most_megabytes(every=0.5) as most:
         start = perf_counter()
         episodes = hr.concat([getattr(hr, source)(folder / source)] * scale).map(lambda e: e[cut])
         hr.write_lerobot(episodes, target)
@@ -97,23 +94,6 @@ def _require_episode(got: Any, given: Any) -> None:
             (1, 2, 3)
         )
         require(own <= _TOLERANCE and own < next_one, f"a frame is {own:.1f} levels off")
-
-
-@contextlib.contextmanager
-def _most_megabytes() -> Iterator[list[float]]:
-    seen, done = [total_megabytes()], threading.Event()
-
-    def look() -> None:
-        while not done.wait(_LOOK_SECONDS):
-            with contextlib.suppress(psutil.Error):  # A process has ended meanwhile.
-                seen.append(total_megabytes())
-
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(look)
-        try:
-            yield seen
-        finally:
-            done.set()
 
 
 def encoder(streams: int, folder: Path) -> float:

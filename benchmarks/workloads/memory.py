@@ -1,9 +1,10 @@
 """`memory` and `scaling`: what a pipeline holds, and whether that or its rate depends on size."""
 
 import shutil
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -47,6 +48,23 @@ def total_megabytes() -> float:
     """The PSS of this process and its descendants, which counts a shared page once among them."""
     tree = [psutil.Process(), *psutil.Process().children(recursive=True)]
     return sum(process.memory_full_info().pss for process in tree) / 1e6
+
+
+@contextmanager
+def most_megabytes(every: float) -> Iterator[list[float]]:
+    """A list that gets `total_megabytes()` every so many seconds."""
+    seen, done = [total_megabytes()], threading.Event()
+
+    def look() -> None:
+        while not done.wait(every):
+            with suppress(psutil.Error):  # A process has ended meanwhile.
+                seen.append(total_megabytes())
+
+    threading.Thread(target=look).start()
+    try:
+        yield seen
+    finally:
+        done.set()
 
 
 class Outcome(NamedTuple):

@@ -31,8 +31,9 @@ _LATE = {
     "rlds": "episodes.rlds",
     "anchors": "episodes.sampling.steps",
     "steps": "episodes.sampling.steps",
+    "series": "episodes.series.source",
     "Statistics": "episodes.statistics",
-    "statistics": "episodes.statistics",
+    "statistics": "episodes.summarising",
     "stitch": "episodes.stitching",
     "write_lerobot": "episodes.writing.lerobot.writer",
     "write_rlds": "episodes.writing.rlds.writer",
@@ -69,8 +70,10 @@ if _typing.TYPE_CHECKING:
     from headrace.episodes.pixels.image_list import frames
     from headrace.episodes.rlds import rlds
     from headrace.episodes.sampling.steps import anchors, steps
-    from headrace.episodes.statistics import Statistics, statistics
+    from headrace.episodes.series.source import series
+    from headrace.episodes.statistics import Statistics
     from headrace.episodes.stitching import stitch
+    from headrace.episodes.summarising import statistics
     from headrace.episodes.writing.lerobot.writer import write_lerobot
     from headrace.episodes.writing.rlds.writer import write_rlds
     from headrace.episodes.zarr.source import zarr_episodes
@@ -144,6 +147,7 @@ __all__ = [
     "range",
     "resize",
     "rlds",
+    "series",
     "source",
     "statistics",
     "steps",

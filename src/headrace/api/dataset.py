@@ -7,6 +7,7 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterat
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 
 import numpy as np
+import numpy.typing as npt
 
 from headrace.api import plain
 from headrace.api.checks.default_seeds import DEFAULT_SEED, with_seed
@@ -31,7 +32,7 @@ from headrace.operators import (
     windowing,
 )
 from headrace.operators.packing import bucket, pack
-from headrace.operators.shuffling import high_water, permutation
+from headrace.operators.shuffling import high_water, permutation, sampling, splitting
 from headrace.support.arguments import type_name, whole_number
 from headrace.support.tags import tagged
 
@@ -57,7 +58,7 @@ class Dataset(Recipe, Generic[T_co]):
     """An immutable recipe for a stream of elements. Building one reads nothing and starts nothing.
 
     Iterating it runs epoch 0 in the caller; `prefetch` runs it ahead of the caller. Sources
-    such as `hr.source` make one. Only an `Indexed` has `len()`, `[]` and `split`; `cache` makes one
+    such as `hr.source` make one. Only an `Indexed` has `len()` and `[]`; `cache` makes one
     of any finite stream.
 
     >>> odd = hr.range(6).filter(lambda x: x % 2)
@@ -290,6 +291,49 @@ class Dataset(Recipe, Generic[T_co]):
         """
         rest = selecting.TakeOrSkip("skip", self._node, whole_number(n, "skip's n", 0), None)
         return type(self)(kept_apart(rest, "skip"))
+
+    def sample(
+        self,
+        n: int | None = None,
+        *,
+        weights: Callable[[T_co], Any] | npt.ArrayLike | None = None,
+        balance: Callable[[T_co], object] | npt.ArrayLike | None = None,
+        replace: bool = True,
+        seed: int = DEFAULT_SEED,
+    ) -> Indexed[T_co]:
+        """`n` random draws from an `Indexed`, new in each epoch. By default `n` is its length.
+
+        `weights`: each element's relative chance. `balance`: each element's class, so that all
+        classes come equally often. Either is a value for each element, or a function that is
+        evaluated once for all of them, at first need.
+
+        >>> draws = hr.range(100).sample(50, balance=lambda x: x < 10)
+        >>> sum(x < 10 for x in draws)
+        25
+        """
+        return Indexed(
+            with_seed(seed, lambda s: sampling.sample(self._node, n, weights, balance, replace, s))
+        )
+
+    def split(
+        self,
+        fractions: Sequence[float],
+        seed: int = 0,
+        *,
+        key: Callable[[T_co], object] | None = None,
+        shuffle: bool = True,
+    ) -> tuple[Self, ...]:
+        """Random, disjoint parts that hold the same elements in every epoch.
+
+        `fractions` sum to 1, or are counts. With `shuffle=False` the parts are consecutive. With
+        `key`, which a stream needs, an element's side follows from a hash of `key(element)`. So a
+        group stays together, and stays on its side when the data grows.
+
+        >>> train, held_out = hr.range(10).split([0.8, 0.2])
+        >>> len(train), len(held_out)
+        (8, 2)
+        """
+        return tuple(map(wrap, splitting.split(self._node, fractions, seed, key, shuffle)))  # type: ignore[arg-type]
 
     def shard(
         self,
@@ -537,15 +581,6 @@ class Indexed(Dataset[T_co]):
         if hasattr(which, "__index__") and not getattr(which, "ndim", 0):
             return plain.element_at(self._node, whole_number(which, "an index"))
         return Indexed(kept_apart(selecting.Pick(self._node, which), "A list of indices or a mask"))
-
-    def split(self, fractions: Sequence[float], seed: int = 0) -> tuple[Indexed[T_co], ...]:
-        """Random, disjoint parts that hold the same elements in every epoch.
-
-        >>> train, held_out = hr.range(10).split([0.8, 0.2])
-        >>> len(train), len(held_out)
-        (8, 2)
-        """
-        return tuple(map(Indexed, permutation.split(self._node, fractions, seed)))
 
     if TYPE_CHECKING:  # What keeps an Indexed indexed, told to type checkers.
         # fmt: off

@@ -23,6 +23,7 @@ from headrace.graph.prepass import NeedsPrePass, PrePass, refuse_epoch_dependent
 from headrace.graph.traits import Role, Traits
 from headrace.operators.calls.calling import call_rows
 from headrace.operators.sources import read_only
+from headrace.support.system.file_views import FileView
 from headrace.support.system.memory_file import MemoryFile
 from headrace.support.tags import SOURCE, tagged
 
@@ -40,11 +41,13 @@ class Cache(NeedsPrePass, RandomAccess):
 
     traits = Traits(Role.CACHE, in_memory=True)
 
-    def __init__(self, parent: Node) -> None:
-        super().__init__("cache")
+    def __init__(self, parent: Node, name: str = "cache") -> None:
+        super().__init__(name)
         if parent.output.endless:
-            raise ValueError("cache expected data with an end. Write .cache().repeat().")
-        refuse_epoch_dependent(parent, "cache")
+            raise ValueError(
+                f"{name} expected data with an end. Repeat after it, as in .{name}().repeat()."
+            )
+        refuse_epoch_dependent(parent, name)
         self.output = parent.output._replace(
             indexed=True, has_length=True, in_memory=True, depth=1, watches=()
         )
@@ -184,6 +187,8 @@ class _ElementPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray and not value.flags.c_contiguous:
             return np.ascontiguousarray(value).__reduce_ex__(5)
+        if isinstance(value, FileView):
+            return value.by_reference(_Kept(value.file))
         return tensors.reduced(value) if tensors.is_plain(value) else NotImplemented
 
 

@@ -45,6 +45,8 @@ REVISIONS = {
     "random_map": 1,
     "range": 1,
     "repeat": 1,
+    "sample": 1,
+    "series": 1,
     "shard": 1,
     "shuffle": 1,
     "skip": 1,

@@ -1,4 +1,4 @@
-"""`statistics`: what normalising needs, from one parallel pass."""
+"""`Statistics`: how to normalise with them, and their file. `summarising.py` computes them."""
 
 from __future__ import annotations
 
@@ -6,23 +6,19 @@ import dataclasses
 import functools
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 import numpy.typing as npt
 
-from headrace.api.dataset import Dataset
-from headrace.api.passes import pass_over
-from headrace.api.sources import source
-from headrace.data import trees
-from headrace.data.exact_arrays import has_mask
+from headrace.data import tensors, trees
 from headrace.data.keys import Array
 from headrace.episodes.episode import Episode
 from headrace.episodes.fields import unknown_path
-from headrace.episodes.media import Media
-from headrace.episodes.summaries import RunningSummary
+from headrace.episodes.summaries import at_quantiles
 from headrace.storage.atomic import write_atomically
 from headrace.support.arguments import type_name
 from headrace.support.errors import DataError
@@ -30,6 +26,8 @@ from headrace.support.tags import tagged
 
 T = TypeVar("T")
 Method = Literal["standard", "range", "quantile"]
+Clip = float | tuple[float, float] | None
+Skip = int | Sequence[int] | None
 
 FORMAT = "headrace statistics"
 FORMAT_VERSION = 1
@@ -72,49 +70,76 @@ class FieldStatistics:
         share = np.asarray(q, np.float64)
         if not ((share >= 0) & (share <= 1)).all():
             raise ValueError(f"Expected a quantile from 0 to 1, such as 0.99, but got {share}.")
-        place = share * (len(self._quantiles) - 1)
-        below, above = (self._quantiles[side(place).astype(int)] for side in (np.floor, np.ceil))
-        part = (place - np.floor(place)).reshape(place.shape + (1,) * self.mean.ndim)
-        return np.asarray(below + (above - below) * part)
+        return at_quantiles(self._quantiles, share)
 
-    def normalize(self, values: npt.ArrayLike, *, method: Method = "standard") -> Array:
-        """`values`, with any leading axes, brought to a standard scale.
+    def normalize(
+        self, values: Any, *, method: Method = "standard", clip: Clip = None, skip: Skip = None
+    ) -> Any:
+        """`values`, with any leading axes, brought to a standard scale. A tensor stays one.
 
         "standard" gives mean 0 and deviation 1. "range" takes the minimum and the maximum to -1 and
-        1, and "quantile" the 1% and 99% quantiles. Nothing is clipped. A dimension that has no
-        spread, other than from rounding, is only shifted.
+        1, and "quantile" the 1% and 99% quantiles. A dimension that has no spread, other than from
+        rounding, is only shifted. `clip` bounds the result, as `(low, high)` or to plus and minus
+        that number. `skip` lists places on the last axis to leave as they are, such as a gripper's.
 
         >>> stats = hr.statistics([{"x": 1.0}, {"x": 5.0}], "x", workers=0)
-        >>> stats["x"].normalize([3.0, 7.0])
-        array([0., 2.])
+        >>> stats["x"].normalize([3.0, 7.0]), stats["x"].normalize([3.0, 7.0], clip=1)
+        (array([0., 2.]), array([0., 1.]))
         """
-        array, centre, scale = self._operands(values, method)
-        return np.asarray((array - centre) / scale, _float_dtype(array))
+        values, centre, scale = self._operands(values, method, skip)
+        result = (values - _like(values, centre)) / _like(values, scale)
+        if clip is not None:
+            is_skipped = self._skipped(skip)
+            low, high = (
+                _like(values, np.where(is_skipped, unbounded, bound))
+                for bound, unbounded in zip(_bounds(clip), (-np.inf, np.inf), strict=True)
+            )
+            result = result.clip(low, high)
+        return _as_floats_like(values, result)
 
-    def denormalize(self, values: npt.ArrayLike, *, method: Method = "standard") -> Array:
+    def denormalize(self, values: Any, *, method: Method = "standard", skip: Skip = None) -> Any:
         """The inverse of `normalize`.
 
         >>> stats = hr.statistics([{"x": 1.0}, {"x": 5.0}], "x", workers=0)
         >>> stats["x"].denormalize([-1.0, 1.0], method="range")
         array([1., 5.])
         """
-        array, centre, scale = self._operands(values, method)
-        return np.asarray(array * scale + centre, _float_dtype(array))
+        values, centre, scale = self._operands(values, method, skip)
+        return _as_floats_like(values, values * _like(values, scale) + _like(values, centre))
 
-    def _operands(self, values: npt.ArrayLike, method: str) -> tuple[Array, Array, Array]:
-        array, shape = np.asarray(values), self.mean.shape
-        if array.shape[array.ndim - len(shape) :] != shape:
+    def _operands(self, values: Any, method: str, skip: Skip) -> tuple[Any, Array, Array]:
+        values, shape = values if _is_a_frameworks(values) else np.asarray(values), self.mean.shape
+        if tuple(values.shape[values.ndim - len(shape) :]) != shape:
             raise DataError(
                 f"Expected values whose shape ends in {shape}, as those that the statistics are "
-                f"of, but got {array.shape}."
+                f"of, but got {tuple(values.shape)}."
             )
+        centre, scale = self._centre_and_scale(method)
+        if skip is not None:
+            is_skipped = self._skipped(skip)
+            centre, scale = np.where(is_skipped, 0, centre), np.where(is_skipped, 1, scale)
+        return values, centre, scale
+
+    def _centre_and_scale(self, method: str) -> tuple[Array, Array]:
         if method == "standard":
             varies = (self.max - self.min > self._rounding) & (self.std > 0)
-            return array, self.mean, np.where(varies, self.std, 1)
+            return self.mean, np.where(varies, self.std, 1)
         if method not in ("range", "quantile"):
             raise ValueError(f'Expected "standard", "range" or "quantile", but got {method!r}.')
         low, high = (self.min, self.max) if method == "range" else self._central_range
-        return array, (low + high) / 2, np.where(high - low > self._rounding, (high - low) / 2, 1)
+        return (low + high) / 2, np.where(high - low > self._rounding, (high - low) / 2, 1)
+
+    def _skipped(self, skip: Skip) -> Array:
+        is_skipped = np.zeros(self.mean.shape, bool)
+        if skip is not None and np.size(skip):
+            try:
+                is_skipped[..., np.asarray(skip)] = True
+            except IndexError:
+                raise ValueError(
+                    f"Expected places on the last axis of the shape {self.mean.shape} as skip, "
+                    f"such as [-1], but got {skip!r:.60}."
+                ) from None
+        return is_skipped
 
     @functools.cached_property
     def _rounding(self) -> Array:
@@ -133,8 +158,35 @@ class FieldStatistics:
         return self.quantile([0.01, 0.99])
 
 
-def _float_dtype(array: Array) -> np.dtype[Any]:
-    return array.dtype if array.dtype.kind == "f" else np.dtype(np.float32)
+def _bounds(clip: Any) -> tuple[float, float]:
+    bounds = np.asarray(clip)
+    if bounds.dtype.kind in "iuf" and bounds.shape in ((), (2,)):
+        low, high = bounds.tolist() if bounds.ndim else (-bounds.item(), bounds.item())
+        if low < high:
+            return low, high
+    raise ValueError(f"Expected a number above 0, or (low, high), as clip, but got {clip!r:.60}.")
+
+
+def _is_a_frameworks(values: Any) -> bool:
+    return tensors.is_tensor(values) or isinstance(
+        values, getattr(sys.modules.get("jax"), "Array", ())
+    )
+
+
+def _like(values: Any, operand: Array) -> Any:
+    """A tensor takes only tensors on its own device, and one of Apple's takes no float64."""
+    if not tensors.is_tensor(values):
+        return operand
+    torch = sys.modules["torch"]
+    dtype = torch.float32 if values.device.type == "mps" else torch.float64
+    return torch.tensor(operand, dtype=dtype, device=values.device)
+
+
+def _as_floats_like(values: Any, result: Any) -> Any:
+    if tensors.is_tensor(values):
+        return result.to(values.dtype) if values.is_floating_point() else result.float()
+    dtype = np.float32 if values.dtype.kind in "biu" else values.dtype
+    return np.asarray(result, dtype) if isinstance(values, np.ndarray) else result.astype(dtype)
 
 
 @tagged("episodes.statistics.Statistics")
@@ -163,46 +215,73 @@ class Statistics(Mapping[str, FieldStatistics]):
     def __repr__(self) -> str:
         return f"<Statistics of {', '.join(self._fields)}>"
 
-    def normalize(self, element: T, *, method: Method = "standard") -> T:
-        """An episode, or a dict that is nested or by path, with the paths known here normalised.
+    def normalize(
+        self,
+        element: T,
+        *,
+        method: Method = "standard",
+        clip: Clip = None,
+        skip: Skip | Mapping[str, Skip] = None,
+    ) -> T:
+        """An episode, a dict or a sample's `(values, valid)`, with the paths known here normalised.
 
-        `method` is as in `statistics[path].normalize`.
+        The options are as in `statistics[path].normalize`. For several paths, `skip` is by path.
 
         >>> stats = hr.statistics([{"x": 1.0}, {"x": 5.0}], "x", workers=0)
         >>> stats.normalize({"x": np.array([3.0, 7.0]), "task": "lift"})
         {'x': array([0., 2.]), 'task': 'lift'}
         """
-        return self._apply(FieldStatistics.normalize, element, method)
+        convert = functools.partial(FieldStatistics.normalize, method=method, clip=clip)
+        return self._apply(convert, element, skip)
 
-    def denormalize(self, element: T, *, method: Method = "standard") -> T:
+    def denormalize(
+        self, element: T, *, method: Method = "standard", skip: Skip | Mapping[str, Skip] = None
+    ) -> T:
         """The inverse of `normalize`.
 
         >>> stats = hr.statistics([{"x": 1.0}, {"x": 5.0}], "x", workers=0)
         >>> stats.denormalize({"x": np.array([0.0, 2.0])})
         {'x': array([3., 7.])}
         """
-        return self._apply(FieldStatistics.denormalize, element, method)
+        return self._apply(
+            functools.partial(FieldStatistics.denormalize, method=method), element, skip
+        )
 
-    def _apply(self, convert: Any, element: T, method: str) -> T:
+    def _apply(self, convert: Any, element: T, skip: Any) -> T:
+        return cast(T, self._converted(convert, element, skip))
+
+    def _converted(self, convert: Any, element: Any, skip: Any) -> Any:
         leaves, structure = trees.flatten(element)
         paths = element.paths if isinstance(element, Episode) else tuple(trees.paths(structure))
-        if self._fields.keys().isdisjoint(paths):
+        known = [path for path in self._fields if path in paths]
+        if not known and type(element) is tuple and element and isinstance(element[0], Mapping):
+            return self._converted(convert, element[0], skip), *element[1:]
+        if not known:
             raise DataError(
                 f"Expected an episode or a dict with one of the paths {', '.join(self._fields)}, "
                 f"but got {type_name(element)} with {', '.join(paths) or 'no paths'}. "
                 "For one array, use statistics[path].normalize(array)."
             )
-        result: T
+        skips = self._by_path(skip, known)
         if isinstance(element, Episode):
-            known = [(path, field) for path, field in self._fields.items() if path in paths]
-            changed = {path: convert(field, element[path], method=method) for path, field in known}
-            result = element.replace(changed if len(element) else {})  # type: ignore[assignment]
-            return result
+            changed = {p: convert(self[p], element[p], skip=skips.get(p)) for p in known}
+            return element.replace(changed if len(element) else {})
         for i, path in enumerate(paths):
             if path in self._fields:
-                leaves[i] = convert(self._fields[path], leaves[i], method=method)
-        result = trees.unflatten(structure, leaves)
-        return result
+                leaves[i] = convert(self[path], leaves[i], skip=skips.get(path))
+        return trees.unflatten(structure, leaves)
+
+    def _by_path(self, skip: Any, paths: list[str]) -> Mapping[str, Skip]:
+        if isinstance(skip, Mapping):
+            for path in skip.keys() - self._fields.keys():
+                raise unknown_path(str(path), list(self._fields))
+            return skip
+        if skip is not None and len(paths) > 1:
+            raise ValueError(
+                f"Expected skip by path, such as {{{paths[0]!r}: [-1]}}, as it could be meant for "
+                f"any of {', '.join(paths)}."
+            )
+        return {paths[0]: skip}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes JSON, and replaces the file only once all is written.
@@ -252,92 +331,3 @@ def _loaded(name: str, saved: dict[str, Any]) -> FieldStatistics:
         raise ValueError(f"the numbers of {name!r} do not fit together")
     held = {_ARRAYS[key]: array for key, array in arrays.items()}
     return FieldStatistics(count=int(saved["count"]), rank_error=float(saved["rank_error"]), **held)
-
-
-def statistics(
-    dataset: Dataset[Any] | Iterable[Any], paths: str | Iterable[str], *, workers: int | None = None
-) -> Statistics:
-    """The statistics of these paths, or groups of them, for each of their dimensions.
-
-    An `Episode` counts with each of its steps, and none of its media is decoded. Any other element
-    counts once. The pass runs on `workers` processes, as in `prefetch`.
-
-    >>> episodes = [hr.Episode({"action": [0.0, 2.0]}), hr.Episode({"action": [4.0]})]
-    >>> stats = hr.statistics(episodes, ["action"])
-    >>> float(stats["action"].mean), float(stats["action"].quantile(0.75))
-    (2.0, 3.0)
-    >>> stats.normalize(episodes[0], method="range")["action"]
-    array([-1.,  0.])
-    """
-    wanted = [paths] if isinstance(paths, str) else list(paths)
-    data = source([dataset] if isinstance(dataset, Episode) else dataset)
-    if data._node.output.endless:
-        raise ValueError("statistics expected data with an end. Compute them before repeat().")
-    summaries: dict[str, RunningSummary] = {}
-    with pass_over(data.map(functools.partial(_observations, wanted)), workers=workers) as loader:
-        for number, observations in enumerate(loader):
-            if observations and summaries and observations.keys() != summaries.keys():
-                raise DataError(
-                    f"Expected the paths {', '.join(summaries)} in each element, but element "
-                    f"{number} has {', '.join(observations)}. Name those that all have."
-                )
-            for path, rows in observations.items():
-                summary = summaries.get(path) or summaries.setdefault(
-                    path, RunningSummary(rows.shape[1:])
-                )
-                if rows.shape[1:] != summary.shape:
-                    raise DataError(
-                        f"Expected one shape in {path!r}, but got {summary.shape} and, in element "
-                        f"{number}, {rows.shape[1:]}. Make them equal in a map first."
-                    )
-                summary.add(rows)
-    if not summaries:
-        raise DataError("statistics expected at least one path and one step, but there are none.")
-    return Statistics({path: _finished(summary) for path, summary in summaries.items()})
-
-
-def _observations(paths: list[str], element: Any) -> dict[str, Array]:
-    """The numbers at `paths`, with a first axis that counts observations."""
-    if isinstance(element, Episode):
-        found = {p: element[p] for p in element._schema.expand(paths)} if len(element) else {}
-    else:
-        leaves, structure = trees.flatten(element)
-        by_path = dict(zip(trees.paths(structure), leaves, strict=True))
-        found = {}
-        for path in paths:
-            group = [known for known in by_path if f"{known}/".startswith(f"{path}/")]
-            if not group:
-                raise unknown_path(path, list(by_path))
-            if masked := [known for known in group if has_mask(by_path[known])]:
-                raise DataError(
-                    f"Expected a plain array in {masked[0]!r}, but got a masked one. Filter out "
-                    "the elements that have masked values, or fill those, in a map first."
-                )
-            found |= {known: np.asarray(by_path[known])[None] for known in group}
-    for path, rows in found.items():
-        if isinstance(rows, Media) or rows.dtype.kind not in "biuf":
-            got = (
-                "frames, which are not decoded for this" if isinstance(rows, Media) else rows.dtype
-            )
-            raise DataError(f"Expected numbers in {path!r}, but got {got}. Leave that path out.")
-        if not np.isfinite(rows).all():
-            step = int(np.argwhere(~np.isfinite(rows))[0, 0])
-            where = f" at step {step}" if isinstance(element, Episode) else ""
-            raise DataError(
-                f"Expected finite numbers in {path!r}, but got NaN or infinity{where}. "
-                "Filter or replace them first."
-            )
-    return found
-
-
-def _finished(summary: RunningSummary) -> FieldStatistics:
-    std, table, rank_error = summary.finish()
-    return FieldStatistics(
-        count=summary.count,
-        mean=summary.mean.reshape(summary.shape),
-        std=std.reshape(summary.shape),
-        min=summary.least.reshape(summary.shape),
-        max=summary.greatest.reshape(summary.shape),
-        _quantiles=table.reshape(len(table), *summary.shape),
-        rank_error=rank_error,
-    )

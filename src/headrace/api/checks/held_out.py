@@ -20,7 +20,7 @@ S = TypeVar("S", bound=Selection)
 
 def kept_apart(selection: S, call: str) -> S:
     """`selection`, if no element can move between it and the rest. `call` names it in errors."""
-    if not any(node.traits.role is Role.SHUFFLE for node in selection.walk()):
+    if not any(map(_moves_elements, selection.walk())):
         return selection
     start, is_run = selection.first_position()
     if start == 0 and _is_from_elsewhere(selection):
@@ -28,9 +28,10 @@ def kept_apart(selection: S, call: str) -> S:
     shuffles = list(_shuffles_across(selection.parent, start if is_run or not start else None))
     if start and any(shuffles):
         raise PipelineError(
-            f"{call} expected an order that is the same in every epoch, but a shuffle before it "
-            "gives a new one in each. Elements would change sides, and held-out ones would be "
-            "trained on. For disjoint parts, write train, held_out = data.split([0.8, 0.2]), and "
+            f"{call} expected an order that is the same in every epoch, but a shuffle or a draw "
+            "before it gives a new one in each. Elements would change sides, and held-out ones "
+            "would be trained on. "
+            "For disjoint parts, write train, held_out = data.split([0.8, 0.2]), and "
             "shuffle each. Or pin the order, and take every part from the pinned data: "
             "fixed = data.shuffle().epoch(0), then fixed.take(n) and fixed.skip(n)."
         )
@@ -38,6 +39,10 @@ def kept_apart(selection: S, call: str) -> S:
         selection.same_lengths = SameLengths(selection.parent, call)
         watch(selection, SameOrder(selection.parent, call))
     return selection
+
+
+def _moves_elements(node: Node) -> bool:
+    return node.traits.role is Role.SHUFFLE or node.traits.redraws
 
 
 def taken_apart(first: S) -> S:
@@ -62,7 +67,7 @@ def _shuffles_across(node: Node, cut: int | None) -> Iterator[bool]:
     # Data that repeats has each element on both sides anyway. Skipping it is a resume by hand.
     if cut == 0 or node.output.endless or role is Role.REPEAT:
         return
-    if role is Role.SHUFFLE:
+    if _moves_elements(node):
         yield node.traits.pinned_epoch is None
     elif role is Role.CONCAT and cut and node.output.indexed and not has_prepass(node):
         for part in node.inputs:

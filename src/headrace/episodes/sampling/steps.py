@@ -16,15 +16,25 @@ import numpy.typing as npt
 
 from headrace.api.dataset import Dataset, Indexed
 from headrace.cache.memory import Cache
-from headrace.data.blocks import Block, Columns, Rows, raising
-from headrace.data.keys import Array, Keys, Positions, extend, source_keys
+from headrace.data.blocks import Block, Columns, Rows
+from headrace.data.keys import Array, Positions, hash_ints
 from headrace.episodes import columns as lazy
 from headrace.episodes.episode import Episode, whole_numbers
-from headrace.episodes.media import steps_at
+from headrace.episodes.fields import Schema
+from headrace.episodes.sampling.choosing import (
+    AnchorIndex,
+    Located,
+    Reach,
+    Where,
+    choose,
+    choose_within,
+)
+from headrace.episodes.sampling.flat import FlatColumns, flatten
 from headrace.episodes.sampling.held import holding_video
 from headrace.episodes.sampling.pool import StepSource
-from headrace.graph.context.run import Run
-from headrace.graph.node import Node, watch
+from headrace.graph.context.run import PREPASS_EPOCH, Run
+from headrace.graph.context.scope import Scope
+from headrace.graph.node import ENDLESS, Node, draw_random_numbers, watch
 from headrace.graph.prepass import PrePass, refuse_epoch_dependent
 from headrace.graph.traits import Traits
 from headrace.operators.calls.calling import ReadSizer, call_rows
@@ -34,12 +44,14 @@ from headrace.operators.mapping import Map
 from headrace.operators.seeded_stages import SeededMap
 from headrace.operators.sources import Items
 from headrace.storage import Unreachable
-from headrace.support.arguments import refuse_numbers_as_mask, stage_name, type_name, whole_number
+from headrace.support.arguments import stage_name, type_name, whole_number
 from headrace.support.bounded_cache import BoundedCache
-from headrace.support.errors import DataError
 from headrace.support.tags import NODE, tagged
 
-Where = Callable[[Episode], npt.ArrayLike]
+_Episodes = Callable[[], list[Episode]]
+"""Opens the episode of each of some anchors. Flat columns need none of them."""
+
+_LIMIT_TAG = 4  # It keeps these draws apart from those of a shuffle with the same seed.
 
 # For each process. An open episode holds references and views, and none of what it has read.
 OPEN_EPISODES = 4096
@@ -69,12 +81,19 @@ def steps(
     offsets: Mapping[str, npt.ArrayLike] | None = None,
     *,
     where: Where | None = None,
+    complete: bool = False,
+    seams: bool = True,
+    limit: int | None = None,
     seed: int | None = None,
 ) -> Indexed[Any]:
     """Each step; or with `offsets`, each `(values, valid)`: two dicts by path, at `t + offset`.
 
     Steps beyond an episode's ends are clamped to them, and are false in `valid`. A sample reads and
     decodes only what it asks for. `where` and `seed` are as in `anchors`.
+
+    `complete` keeps only the steps for which every offset is inside. With `seams=False`, offsets
+    stop at the seams of a stitched episode as they do at its ends. `limit` takes at most so many
+    steps of each episode, drawn anew in each epoch by `seed`.
 
     With `shuffle(buffer=...)`, which suits video and remote data, samples come from a pool of
     episodes. Each is fetched once, and each frame of its video is decoded once.
@@ -85,59 +104,43 @@ def steps(
     ([2, 3, 3], [True, True, False])
     """
     if offsets is None:
-        return Indexed(Steps("steps", episodes, where, seed))
-    return Indexed(Windows(episodes, offsets, where, seed))
+        return Indexed(Steps("steps", episodes, where, seed, limit))
+    return Indexed(Windows(episodes, offsets, where, seed, limit, complete=complete, seams=seams))
 
 
-class _AnchorIndex(NamedTuple):
-    keys: Keys
-    firsts: Positions
-    """The position of each episode's first anchor, and then their number."""
-
-    steps: npt.NDArray[np.uint32] | None
-    """Each anchor's step, unless all steps are anchors."""
+class _Prepared(NamedTuple):
+    anchors: AnchorIndex
+    flat: FlatColumns
 
     @classmethod
-    def build(cls, blocks: Iterator[Block]) -> _AnchorIndex:
-        keys, chosen = [np.empty(0, np.uint64)], []
-        for block in raising(blocks):
-            keys.append(block.keys.copy())
-            chosen += [each if isinstance(each, int) else each.copy() for each in block.rows()]
-        counts = [each if isinstance(each, int) else len(each) for each in chosen]
-        steps = np.concatenate(chosen) if chosen and not isinstance(chosen[0], int) else None
-        return cls(np.concatenate(keys), np.cumsum([0, *counts]), steps)
+    def build(
+        cls, reach: Reach, limit: int | None, paths: list[str], parent: Any, blocks: Iterator[Block]
+    ) -> _Prepared:
+        """`parent` has the episodes in memory. It is None if the samples read no columns."""
+        index = AnchorIndex.build(reach, limit, blocks)
+        if parent is None:
+            return cls(index, FlatColumns(None, {}))
+        with Scope() as scope:
+            blocks = scope.entering(parent.read_range(0, ENDLESS, Run(scope, PREPASS_EPOCH)))
+            episodes = (episode for block in blocks for episode in block.rows())
+            return cls(index, flatten(episodes, paths, index.starts))
 
-    def locate(self, positions: Positions) -> tuple[Positions, Positions]:
-        """The number of each one's episode, and its step there."""
-        numbers = self.firsts.searchsorted(positions, "right") - 1
-        if self.steps is None:
-            return numbers, positions - self.firsts[numbers]
-        return numbers, self.steps[positions].astype(np.int64)
-
-
-def _choose(where: Where | None, paths: list[str], episode: Any) -> int | Array:
-    if not isinstance(episode, Episode):
-        raise DataError(
-            f"Expected an Episode, but got {type_name(episode)}. "
-            "Make one from a dict of columns with .map(hr.Episode)."
-        )
-    if len(episode):
-        episode._schema.expand(paths)
-    if where is None:
-        return len(episode)
-    if not len(episode):
-        return np.zeros(0, np.uint32)
-    chosen = where(episode)
-    if not isinstance(chosen, slice):
-        refuse_numbers_as_mask(np.asarray(chosen), len(episode), may_repeat=False)
-    return np.asarray(steps_at(chosen, len(episode)), np.uint32)
+    @property
+    def firsts(self) -> Positions:
+        return self.anchors.firsts
 
 
-@tagged("episodes.sampling.Anchors", f"{NODE} hidden=prepass _open _chooses _seed")
+_FIELDS = f"{NODE} hidden=prepass _open _chooses _seed _options"
+
+
+@tagged("episodes.sampling.Anchors", _FIELDS)
 class Anchors(StepSource):
     traits = Traits(samples="by position")
-    prepass: PrePass[_AnchorIndex]
+    prepass: PrePass[_Prepared]
+    _reads_columns = False
     _seed: int | None = None
+    _options: Mapping[str, Any] = {}
+    """Those of `complete`, `seams` and `limit` that are not at their defaults."""
 
     def __init__(
         self,
@@ -145,7 +148,9 @@ class Anchors(StepSource):
         episodes: Any,
         where: Where | None,
         seed: int | None = None,
+        limit: int | None = None,
         paths: Iterable[str] = (),
+        reach: Reach | None = None,
     ) -> None:
         parent = _node_of(name, episodes)
         if parent.output.endless:
@@ -156,44 +161,65 @@ class Anchors(StepSource):
             parent = Cache(parent)
             forget.append(parent.prepass.forget)
         super().__init__(name, parent)
-        refuse_idle_seed(seed, where, name, "where")
+        if limit is None:
+            refuse_idle_seed(seed, where, name, "where")
+        else:
+            self._options = {
+                **self._options,
+                "limit": whole_number(limit, f"the limit of {name}", 1),
+            }
+            self.traits = self.traits._replace(redraws=True)
+            draw_random_numbers(self)
         if seed is not None:
             self._seed = whole_number(seed, f"the seed of {name}")
-        choose = functools.partial(_choose, where, list(paths))
-        chooser = Map(parent, choose) if seed is None else SeededMap(parent, choose, seed)
+        fn = choose if reach is None else functools.partial(choose_within, reach)
+        chosen = functools.partial(fn, where, list(paths))
+        chooser = (
+            SeededMap(parent, chosen, seed) if where and seed is not None else Map(parent, chosen)
+        )
         chooser.rename(name if where is None else stage_name(name, where))
-        self.prepass = PrePass("Counting steps", chooser, _AnchorIndex.build)
+        read = parent if self._reads_columns else None
+        build = functools.partial(_Prepared.build, reach or Reach(), limit, list(paths), read)
+        self.prepass = PrePass("Counting steps", chooser, build)
         self._open: BoundedCache[Episode] = BoundedCache(OPEN_EPISODES)
         forget += self.prepass.forget, self._open.clear
         watch(self, Recount(name, counted, forget))
         self._chooses = where is not None
 
     def arguments(self) -> dict[str, Any]:
-        return {"where": True, **seed_argument(self._seed)} if self._chooses else {}
+        chooses = {"where": True} if self._chooses else {}
+        return {**chooses, **seed_argument(self._seed), **self._options}
 
     def length(self) -> int:
         return int(self.prepass.result().firsts[-1])
+
+    def _locate(self, positions: Positions, run: Run) -> Located:
+        draw = None
+        if self.traits.redraws:
+            stage = self.output.random_stages + self.output.rank_salt
+            draw = hash_ints(self._seed or 0, run.epoch, stage, _LIMIT_TAG)
+        return self.prepass.result().anchors.locate(positions, draw)
 
     def read(self, positions: Positions, run: Run) -> Iterator[Block]:
         return self._read(positions, run, None)
 
     def _read(self, positions: Positions, run: Run, pooled: Episode | None) -> Iterator[Block]:
         """`pooled` stands in for the episode that all of `positions` lie in."""
-        index, sizer = self.prepass.result(), ReadSizer(run)
+        sizer = ReadSizer(run)
         for part in sizer.parts(positions):
-            numbers, steps = index.locate(part)
-            keys = extend(index.keys[numbers], source_keys(steps))
-            episodes = (
-                [pooled] * len(part)
-                if pooled is not None
-                else self._episodes(numbers.tolist(), run)
+            located = self._locate(part, run)
+            episodes = functools.cache(
+                functools.partial(self._episodes, located.numbers, run, pooled)
             )
-            blocks = list(self._samples(episodes, steps, keys, run))
+            blocks = list(self._samples(located, episodes, run))
             sizer.measure(blocks)
             while blocks:
                 yield blocks.pop(0)
 
-    def _episodes(self, numbers: list[int], run: Run) -> list[Episode]:
+    def _episodes(self, wanted: Any, run: Run, pooled: Episode | None = None) -> list[Episode]:
+        if pooled is not None:
+            return [pooled] * len(wanted)
+        numbers = np.asarray(wanted).tolist()
         found: dict[int, Any] = {number: self._open.find(number) for number in numbers}
         if missing := [number for number, episode in found.items() if episode is None]:
             blocks = self.parent.read(np.array(missing), run.wanting(1))
@@ -201,45 +227,57 @@ class Anchors(StepSource):
             found |= {n: self._open.put(n, each) for n, each in zip(missing, read, strict=True)}
         return [found[number] for number in numbers]
 
-    def _samples(
-        self, episodes: list[Episode], steps: Positions, keys: Keys, run: Run
-    ) -> Iterable[Block]:
-        return [Rows(list(zip(episodes, steps.tolist(), strict=True)), keys)]
+    def _samples(self, located: Located, episodes: _Episodes, run: Run) -> Iterable[Block]:
+        return [Rows(list(zip(episodes(), located.steps.tolist(), strict=True)), located.keys)]
 
 
-@tagged("episodes.sampling.Steps", f"{NODE} hidden=prepass _open _chooses _seed")
+@tagged("episodes.sampling.Steps", _FIELDS)
 class Steps(Anchors):
+    _reads_columns = True
+
     def columns_read(self, number: int, run: Run) -> Iterable[lazy.Column]:
         [episode] = self._episodes([number], run)
-        return episode.keep(list(self._by_column(episode)))._columns
+        return episode.keep(list(self._by_column(episode._schema)))._columns
 
-    def _by_column(self, episode: Episode) -> dict[str, Positions]:
+    def _by_column(self, schema: Schema) -> dict[str, Positions]:
         """The offsets at which a sample reads each column."""
-        return dict.fromkeys(episode.paths, np.zeros(1, np.int64))
+        return dict.fromkeys(schema.numbers, np.zeros(1, np.int64))
 
     def read_pooled(self, number: int, positions: Positions, run: Run) -> Iterator[Block]:
         [episode] = self._episodes([number], run)
-        _, steps = self.prepass.result().locate(positions)
-        return self._read(positions, run, holding_video(episode, steps, self._by_column(episode)))
+        steps, offsets = self._locate(positions, run).steps, self._by_column(episode._schema)
+        return self._read(positions, run, holding_video(episode, steps, offsets))
 
-    def _samples(
-        self, episodes: list[Episode], steps: Positions, keys: Keys, run: Run
-    ) -> Iterable[Block]:
-        [pairs] = super()._samples(episodes, steps, keys, run)
+    def _samples(self, located: Located, episodes: _Episodes, run: Run) -> Iterable[Block]:
+        if block := self._all_at_once(located, episodes):
+            return [block]
+        [pairs] = super()._samples(located, episodes, run)
         return call_rows(self.name, self._sample, pairs, run)
+
+    def _all_at_once(self, located: Located, episodes: _Episodes) -> Block | None:
+        schema, flat = self.prepass.result().flat
+        if schema is None or len(flat) < len(schema.numbers):
+            return None
+        steps = located.steps[:, None]
+        columns = [lazy.frozen(each.gather(located.numbers, steps))[:, 0] for each in flat.values()]
+        return Columns(schema.structure, list(columns), located.keys)
 
     def _sample(self, anchor: tuple[Episode, int]) -> Any:
         return anchor[0][anchor[1]]
 
 
-@tagged("episodes.sampling.Windows", f"_offsets {NODE} hidden=prepass _open _chooses _seed")
+@tagged("episodes.sampling.Windows", f"_offsets {_FIELDS}")
 class Windows(Steps):
     def __init__(
         self,
         episodes: Any,
         offsets: Mapping[str, Any],
         where: Where | None,
-        seed: int | None = None,
+        seed: int | None,
+        limit: int | None,
+        *,
+        complete: bool,
+        seams: bool,
     ) -> None:
         if not isinstance(offsets, Mapping) or not offsets:
             raise TypeError(
@@ -250,59 +288,75 @@ class Windows(Steps):
             path: whole_numbers(each, f"the offsets of {path!r}").copy()
             for path, each in offsets.items()
         }
-        super().__init__("steps", episodes, where, seed, offsets)
+        reach = None
+        if complete or not seams:
+            self._options = {"complete": bool(complete), "seams": bool(seams)}
+            used = np.concatenate([[0], *(each.ravel() for each in self._offsets.values())])
+            sides = (-int(used.min()), int(used.max())) if complete else (0, 0)
+            reach = Reach(*sides, stops_at_seams=not seams)
+        super().__init__("steps", episodes, where, seed, limit, offsets, reach)
 
     def arguments(self) -> dict[str, Any]:
         offsets = {path: each.tolist() for path, each in self._offsets.items()}
         return {"offsets": offsets, **super().arguments()}
 
-    def _by_column(self, episode: Episode) -> dict[str, Positions]:
+    def _by_column(self, schema: Schema) -> dict[str, Positions]:
         """A column's own offsets count for more than those of its group."""
         groups_first = sorted(self._offsets, key=len)
-        chosen = {p: self._offsets[g] for g in groups_first for p in episode._schema.expand(g)}
-        return {path: chosen[path] for path in episode._schema.expand(self._offsets)}
+        chosen = {p: self._offsets[g] for g in groups_first for p in schema.expand(g)}
+        return {path: chosen[path] for path in schema.expand(self._offsets)}
 
     def _sample(self, anchor: tuple[Episode, int]) -> Any:
         episode, step = anchor
+        within = None if self._options.get("seams", True) else step
         values: dict[str, Array] = {}
         valid = {}
-        for path, offsets in self._by_column(episode).items():
-            found, valid[path] = episode.at(step + offsets, path)
+        for path, offsets in self._by_column(episode._schema).items():
+            found, valid[path] = episode.at(step + offsets, path, within=within)
             values |= found
         return values, valid
 
-    def _samples(
-        self, episodes: list[Episode], steps: Positions, keys: Keys, run: Run
-    ) -> Iterable[Block]:
+    def _all_at_once(self, located: Located, episodes: _Episodes) -> Block | None:
         try:
-            if block := self._by_columns(episodes, steps, keys):
-                return [block]
+            return self._by_columns(located, episodes)
         except Unreachable:
             raise  # it has been tried often enough
         except Exception:
-            pass  # one by one, the samples at fault are found
-        return super()._samples(episodes, steps, keys, run)
+            return None  # one by one, the samples at fault are found
 
-    def _by_columns(self, episodes: list[Episode], steps: Positions, keys: Keys) -> Block | None:
-        """All samples at once, each read straight into its place; None if they are not alike."""
-        schema = episodes[0]._schema
-        if any(episode._schema is not schema for episode in episodes):
-            return None
-        offsets = self._by_column(episodes[0])
-        columns = {p: [each._columns[schema.numbers[p]] for each in episodes] for p in offsets}
+    def _by_columns(self, located: Located, episodes: _Episodes) -> Block | None:
+        """Each sample is read straight into its place. It is None if they are not alike."""
+        index, (schema, flat) = self.prepass.result()
+        if schema is None:
+            schema = episodes()[0]._schema
+            if any(episode._schema is not schema for episode in episodes()):
+                return None
+        offsets = self._by_column(schema)
+        columns = {
+            path: [each._columns[schema.numbers[path]] for each in episodes()]
+            for path in offsets
+            if path not in flat
+        }
         for sources in columns.values():
             layouts = set(map(lazy.layout_of, sources))
             if len(layouts) > 1 or None in layouts.pop().shape:
                 return None
-        last = np.array([episode._length - 1 for episode in episodes])[:, None]
+        first, last = (np.reshape(side, (-1, 1)) for side in index.bounds(located))
         values, valid = {}, {}
-        for path, sources in columns.items():
-            shape = len(steps), *offsets[path].shape
-            wanted = steps[:, None] + offsets[path].ravel()
-            clamped = np.minimum(np.maximum(wanted, 0), last)
-            values[path] = _gathered(sources, clamped, shape)
-            valid[path] = (clamped == wanted).reshape(shape)
-        return Columns.from_tree((values, valid), keys)
+        for path, own in offsets.items():
+            shape = len(located.steps), *own.shape
+            wanted = clamped = located.steps[:, None] + own.ravel()
+            if self._options.get("complete"):
+                valid[path] = np.ones(shape, bool)
+            else:
+                clamped = np.minimum(np.maximum(wanted, first), last)
+                valid[path] = (clamped == wanted).reshape(shape)
+            if path in flat:
+                found = lazy.frozen(flat[path].gather(located.numbers, clamped))
+                values[path] = found.reshape(shape + found.shape[2:])
+            else:
+                values[path] = _gathered(columns[path], clamped, shape)
+        return Columns.from_tree((values, valid), located.keys)
 
 
 def _gathered(sources: list[lazy.Column], steps: Positions, shape: tuple[int, ...]) -> Array:

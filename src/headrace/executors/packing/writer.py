@@ -38,6 +38,7 @@ from headrace.scheduler.planning.spreading import MemberShare
 from headrace.support import _native
 from headrace.support.arguments import type_name
 from headrace.support.errors import DataError
+from headrace.support.system.file_views import FileView
 from headrace.support.system.memory_file import aligned
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -228,6 +229,8 @@ class _ObjectPickler(ReturningPickler):
             return (value if value.flags.writeable else value.copy()).__reduce_ex__(5)
         if tensors.is_plain(value):
             return tensors.reduced(value)
+        if isinstance(value, FileView) and value.file.is_inherited:
+            return value.by_reference(value.file.token)
         if type(value) is MemberShare:
             return _PickledShare.of(value).__reduce__()
         return super().reducer_override(value)

@@ -1,5 +1,6 @@
 """Files in memory that have no name, so that nothing is left behind however a process ends."""
 
+import functools
 import os
 import tempfile
 import weakref
@@ -25,6 +26,15 @@ class MemoryFile:
         self.close = weakref.finalize(self, os.close, self.descriptor)
         self.close.atexit = False
         self._end = 0
+        self.is_inherited = token is not None
+        """Whether it came from the trainer, which then has it too."""
+
+        open_files.setdefault(self.token, self)
+
+    @classmethod
+    def on_disk(cls) -> "MemoryFile":
+        """One in the temporary folder, for more than memory may hold."""
+        return cls(_on_disk())
 
     def fileno(self) -> int:
         return self.descriptor
@@ -34,6 +44,18 @@ class MemoryFile:
         offset = aligned(self._end)
         self.write(data, offset)
         return offset
+
+    def reserve(self, size: int) -> int:
+        """The offset of so many bytes, which are to be written later."""
+        offset = aligned(self._end)
+        os.ftruncate(self.descriptor, offset + size)
+        self._end = offset + size
+        return offset
+
+    def read_into(self, out: Any, offset: int) -> None:
+        view = memoryview(out)
+        while view and (count := os.preadv(self.descriptor, [view], offset)):
+            view, offset = view[count:], offset + count
 
     def write(self, data: Any, offset: int) -> None:
         view = memoryview(data)
@@ -48,8 +70,19 @@ class MemoryFile:
         size = os.fstat(self.descriptor).st_size
         return _native.map_private(self.descriptor, size) if size else np.empty(0, np.uint8)
 
+    @functools.cached_property
+    def contents(self) -> np.ndarray[Any, np.dtype[np.uint8]]:
+        """A read-only `view` that is kept, for a file that is complete."""
+        view = self.view()
+        view.flags.writeable = False
+        return view
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_contents, (self.view(),)
+
+
+open_files: weakref.WeakValueDictionary[bytes, MemoryFile] = weakref.WeakValueDictionary()
+"""Those of this process, by their tokens."""
 
 
 def _from_contents(contents: np.ndarray[Any, np.dtype[np.uint8]]) -> MemoryFile:
@@ -68,5 +101,9 @@ def _create() -> int:
         return os.memfd_create("headrace")
     if has_memfd():
         return _native.memfd_create("headrace")
+    return _on_disk()
+
+
+def _on_disk() -> int:
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())

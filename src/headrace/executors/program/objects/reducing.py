@@ -29,6 +29,7 @@ from headrace.executors.program.objects import (
     thread_locals,
 )
 from headrace.executors.program.objects.rebuilding import Reduced
+from headrace.support.system.file_views import FileView
 
 _PICKLE_METHODS = "__reduce__", "__reduce_ex__", "__getstate__"
 CONSTANTS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -91,6 +92,8 @@ def reduce_object(value: Any) -> Reduced | str:
         return thread_locals.reduce_local(value)
     if tensors.is_plain(value):
         return tensors.reduced(value)
+    if isinstance(value, FileView):
+        return value.by_reference(value.file)
     if generators.is_generator(value):
         for home, generator in generators.global_generators().items():
             if value is generator:  # as through `from random import choice`
