@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from headrace.api.dataset import Dataset, wrap
-from headrace.api.passes import blocks_of, pass_over
+from headrace.api.passes import blocks_of
 from headrace.api.sources import source
 from headrace.data import trees
 from headrace.data.blocks import Block, Columns
@@ -54,8 +55,9 @@ def statistics(
     if data._node.output.endless:
         raise ValueError("statistics expected data with an end. Compute them before repeat().")
     tally = _Tally(skip_nan)
-    with pass_over(wrap(_Observe(data._node, wanted, skip_nan)), workers=workers) as loader:
-        for block in blocks_of(loader):
+    observed = wrap(_Observe(data._node, wanted, skip_nan))
+    with contextlib.closing(blocks_of(observed, workers)) as blocks:
+        for block in blocks:
             tally.add(block)
     if not tally.summaries:
         raise DataError("statistics expected at least one path and one step, but there are none.")

@@ -11,7 +11,7 @@ from headrace.graph.node import Node
 from headrace.graph.state.cursor import Cursor
 from headrace.protocol.executor import INTERRUPTED, Assignment, Tick
 from headrace.protocol.messages import Begin, Delivery, Request
-from headrace.protocol.packed_blocks import DATA, FAILURE, Codec, PackedBlock
+from headrace.protocol.packed_blocks import DATA, FAILURE, Codec, PackedBlock, is_for_the_consumer
 from headrace.protocol.reports import Report, summed
 from headrace.worker.metering import metered
 
@@ -36,7 +36,7 @@ class InlineExecutor:
     def request(self, message: Request) -> None:
         if isinstance(message, Begin):
             close_iterator(self._blocks)
-            self._job = message.job
+            self._job, self._epoch = message.job, message.epoch
             self._count = message.taken
             self._cursor = Cursor(message.taken, message.state, tracked=True)
             self._blocks = self._scope.entering(self._stream(message.epoch))
@@ -58,7 +58,9 @@ class InlineExecutor:
             block = next(self._blocks, None)
         except BaseException as error:  # Ctrl-C too has ended the generators that it went through
             block = Failure(error, counted_keys(0, 1))
-        packed = None if block is None else self.codec.pack(block, final=True)
+        packed = None
+        if block is not None:
+            packed = self.codec.pack(block, final=is_for_the_consumer(block, self._epoch))
         if packed is not None and packed.kind == DATA:
             packed = PackedBlock(*packed[:4], self._cursor.states_after(self._count, packed.length))
             self._count += packed.length

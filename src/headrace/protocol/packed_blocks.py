@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, Protocol
 
-from headrace.data.blocks import Block, Failure
+from headrace.data.blocks import Block, Columns, Failure
 from headrace.data.keys import counted_keys
 from headrace.graph.state.records import States
 
@@ -32,6 +32,11 @@ class CannotTravel(Exception):
     def __init__(self, index: int, reason: str) -> None:
         self.index = index
         self.reason = reason
+
+
+def is_for_the_consumer(block: Block, epoch: int) -> bool:
+    """For a pipeline's last stage. A pre-pass takes columns as they are, and needs no rows."""
+    return epoch >= 0 or not isinstance(block, Columns)
 
 
 class Codec(Protocol):

@@ -26,7 +26,7 @@ from headrace.protocol.messages import (
     Pull,
     Start,
 )
-from headrace.protocol.packed_blocks import CannotTravel, Codec, PackedBlock
+from headrace.protocol.packed_blocks import CannotTravel, Codec, PackedBlock, is_for_the_consumer
 from headrace.support.errors import PipelineError
 from headrace.worker.metering import maker_of
 from headrace.worker.outbox import drain
@@ -135,7 +135,8 @@ class WorkerTask:
 
     def _pack(self, codec: Codec, block: Block, packed: list[PackedBlock]) -> None:
         try:
-            one = codec.pack(block, final=self.start.final)
+            final = self.start.final and is_for_the_consumer(block, self.start.epoch)
+            one = codec.pack(block, final=final)
         except CannotTravel as refusal:
             if refusal.index:
                 self._pack(codec, block.select(slice(refusal.index)), packed)
