@@ -42,7 +42,8 @@ Dataset.epoch(k)
 Dataset.filter(fn, *, batched=False, indexed=False, seed=None)
 Dataset.flat_map(fn, *, seed=None)
 Dataset.interleave(fn, cycle=None, run=1, *, seed=None)
-Dataset.map(fn, *, batched=False, concurrency=1, retries=0, timeout=None, seed=None)
+Dataset.map(fn, *, batched=False, concurrency=1, retries=0, retry_on=None, rate=None,
+    timeout=None, seed=None)
 Dataset.pack(length, *, split=False, pad=0)
 Dataset.prefetch(size=None, *, memory=None, workers=None, mode='process', ordered=True, to=None,
     timeout=None)
@@ -98,6 +99,15 @@ Loader.state_dict()
 Loader.stats()
 Loader.trace(path)
 class PipelineError, a kind of HeadraceError
+class Replay(capacity, *, priority=None, seed=0)
+Replay.__len__
+Replay.add(steps, *, stream=0)
+Replay.episodes()
+Replay.load(dir)
+Replay.sample(n, offsets)
+Replay.save(dir)
+Replay.steps(offsets, *, minimum=1)
+Replay.update(ids, priorities)
 class Shared(value)
 Shared.get()
 Shared.set(value)
@@ -173,6 +183,7 @@ Stats.depth
 Stats.memory_limit
 Stats.size_limit
 Stats.skipped
+Stats.skipped_errors
 Stats.slow_side
 Stats.stages
 Stats.taken_elements
@@ -203,7 +214,7 @@ FieldStatistics.std
 STATS = hr.range(1).prefetch(workers=0).stats()
 FIELD = hr.statistics([{"x": 1.0}], ["x"], workers=0)["x"]
 RECORDS = {type(each).__name__: type(each) for each in (STATS, STATS.stages[0], FIELD)}
-MADE_BY_USERS = (hr.DataLoader, hr.Episode, hr.Feature, hr.Shared)
+MADE_BY_USERS = (hr.DataLoader, hr.Episode, hr.Feature, hr.Replay, hr.Shared)
 PROTOCOLS = ("__iter__", "__len__", "__getitem__", "__contains__", "__enter__", "__exit__")
 
 # Lightning and Trainer call these; users do not.

@@ -17,6 +17,7 @@ _LATE = {
     "Indexed": "api.dataset",
     "Loader": "api.loading.loader",
     "as_tf_dataset": "integrations.tensorflow",
+    "actors": "api.sources",
     "arrays": "api.sources",
     "concat": "api.sources",
     "generate": "api.sources",
@@ -28,6 +29,7 @@ _LATE = {
     "hdf5_episodes": "episodes.hdf5.source",
     "lerobot": "episodes.lerobot.source",
     "frames": "episodes.pixels.image_list",
+    "Replay": "episodes.replay.replay",
     "rlds": "episodes.rlds",
     "anchors": "episodes.sampling.steps",
     "steps": "episodes.sampling.steps",
@@ -63,11 +65,12 @@ _disk_cache.extensions.append("headrace.episodes.on_disk")
 if _typing.TYPE_CHECKING:
     from headrace.api.dataset import Dataset, Indexed
     from headrace.api.loading.loader import Loader
-    from headrace.api.sources import arrays, concat, generate, mix, range, source, zip
+    from headrace.api.sources import actors, arrays, concat, generate, mix, range, source, zip
     from headrace.episodes.episode import Episode
     from headrace.episodes.hdf5.source import hdf5_episodes
     from headrace.episodes.lerobot.source import lerobot
     from headrace.episodes.pixels.image_list import frames
+    from headrace.episodes.replay.replay import Replay
     from headrace.episodes.rlds import rlds
     from headrace.episodes.sampling.steps import anchors, steps
     from headrace.episodes.series.source import series
@@ -121,11 +124,13 @@ __all__ = [
     "Indexed",
     "Loader",
     "PipelineError",
+    "Replay",
     "Shared",
     "StateError",
     "Statistics",
     "TrainerMixin",
     "WorkerDied",
+    "actors",
     "anchors",
     "array_record",
     "arrays",

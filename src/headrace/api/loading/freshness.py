@@ -51,7 +51,12 @@ class Freshness:
 
 
 def reads_shared(pipeline: Node) -> bool:
-    """Whether its stages hold a `Shared`, or code of the user's that names one."""
+    """Whether its stages hold a `Shared`, or code of the user's that names one.
+
+    A source that draws from live data, as `Replay.steps` does, goes stale in a buffer likewise.
+    """
+    if any(node.output.live and node.output.indexed for node in pipeline.walk()):
+        return True
     if not shared.any_exists():
         return False
     waiting: deque[Any] = deque([pipeline])

@@ -19,6 +19,7 @@ from headrace.graph.state.cursor import Cursor
 from headrace.graph.state.rereading import Removed
 from headrace.operators.adjacency import unknown_neighbours
 from headrace.operators.combining import Combination, join_in_order
+from headrace.operators.mixing.labelling import made_alike
 from headrace.operators.mixing.order import LEAST_SHARE
 from headrace.operators.mixing.phases import NO_INPUT, Name, Schedule
 from headrace.support.arguments import type_name, whole_number
@@ -37,7 +38,7 @@ class Merging(Drawing, Combination):
         self.names: tuple[Name, ...] = tuple(sorted(inputs))
         self.weights = tuple(by_name[name] for name in self.names)
         self.seed = whole_number(seed, "mix's seed")
-        super().__init__("mix", [inputs[name] for name in self.names])
+        super().__init__("mix", made_alike([inputs[name] for name in self.names]))
         # What later stages draw must not change with the inputs. Their keys keep the draws apart.
         self.output = self.output._replace(random_stages=0, repeats=0)
         self._parts = [_key_part(name) for name in self.names]

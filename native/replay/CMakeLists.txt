@@ -1,0 +1,1 @@
+add_native_module(_replay episodes adding.cpp drawing.cpp module.cpp ring.cpp storing.cpp)
