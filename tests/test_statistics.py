@@ -191,6 +191,24 @@ def test_clip_and_skip():
 
 
 @pytest.mark.framework
+@pytest.mark.parametrize(
+    ("dtype", "values"),
+    [
+        ("bfloat16", [1000, 1008, 1016]),
+        ("float16", [0, 6e4, 3e4]),
+        ("int32", 1.7e9 + np.r_[0, 50, 199]),
+    ],
+)
+def test_the_statistics_are_not_rounded_to_a_tensors_dtype(dtype, values):
+    torch, jnp = pytest.importorskip("torch"), pytest.importorskip("jax.numpy")
+    spread = np.ptp(values) * np.array([0.1, 2.3])
+    stats = hr.statistics(hr.arrays({"x": min(values) + spread}), "x", workers=0)["x"]
+    for make, library in (torch.tensor, torch), (jnp.array, jnp):
+        found = stats.normalize(make(list(map(int, values)), dtype=getattr(library, dtype)))
+        np.testing.assert_allclose(found.tolist(), stats.normalize(np.array(values, float)), 0.01)
+
+
+@pytest.mark.framework
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32"])
 def test_tensors_stay_tensors(dtype):
     torch, jnp = pytest.importorskip("torch"), pytest.importorskip("jax.numpy")

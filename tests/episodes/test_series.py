@@ -134,6 +134,16 @@ def test_rounding_is_no_gap(dtype):
     assert list(map(len, hr.series(hr.arrays({"t": times}), time="t", gap=0.1))) == [500, 499]
 
 
+def test_a_hole_among_coarse_floats_is_a_gap():
+    times = np.float32([0, 1, 2, 4, 5]) + np.float32(5e6)
+    assert list(map(len, hr.series(hr.arrays({"t": times}), time="t", gap=1))) == [3, 2]
+
+
+def test_windows_that_fit_no_series_are_not_passed_over(caplog):
+    assert len(hr.steps(hr.series(two()), {"x": range(3)}, complete=True)) == 0
+    assert "needs 3 steps in a row, and the longest of its 1 episodes has 2" in caplog.text
+
+
 def test_no_rows_make_no_episodes():
     assert len(hr.steps(hr.series([], by="id"), {"x": 0})) == 0
 
@@ -190,6 +200,8 @@ BAD = {
     "shapes that vary": ([{"x": [1]}, {"x": [1, 2]}], {}, "equal shapes"),
     "no dicts": ([1, 2], {}, "each row to be a dict"),
     "a duration": (two(), {"time": "t", "gap": np.timedelta64(1, "s")}, "a number, as gap"),
+    "months": ([{"t": "2024-01-01"}], {"time": "t", "gap": np.timedelta64(1, "M")}, "31"),
+    "some zones": ([{"t": "2024-01-01"}, {"t": "2024-01-02T00:00Z"}], {"time": "t"}, "time zone"),
     "a number": ([{"t": "2024-01-01"}], {"time": "t", "gap": 60}, "a duration"),
 }
 

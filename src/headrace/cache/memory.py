@@ -44,9 +44,7 @@ class Cache(NeedsPrePass, RandomAccess):
     def __init__(self, parent: Node, name: str = "cache") -> None:
         super().__init__(name)
         if parent.output.endless:
-            raise ValueError(
-                f"{name} expected data with an end. Repeat after it, as in .{name}().repeat()."
-            )
+            raise ValueError("cache expected data with an end. Write .cache().repeat().")
         refuse_epoch_dependent(parent, name)
         self.output = parent.output._replace(
             indexed=True, has_length=True, in_memory=True, depth=1, watches=()

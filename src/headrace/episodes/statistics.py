@@ -87,7 +87,7 @@ class FieldStatistics:
         (array([0., 2.]), array([0., 1.]))
         """
         values, centre, scale = self._operands(values, method, skip)
-        result = (values - _like(values, centre)) / _like(values, scale)
+        result = _less(values, centre) / _like(values, scale)
         if clip is not None:
             is_skipped = self._skipped(skip)
             low, high = (
@@ -105,7 +105,9 @@ class FieldStatistics:
         array([1., 5.])
         """
         values, centre, scale = self._operands(values, method, skip)
-        return _as_floats_like(values, values * _like(values, scale) + _like(values, centre))
+        return _as_floats_like(
+            values, _widened(values) * _like(values, scale) + _like(values, centre)
+        )
 
     def _operands(self, values: Any, method: str, skip: Skip) -> tuple[Any, Array, Array]:
         values, shape = values if _is_a_frameworks(values) else np.asarray(values), self.mean.shape
@@ -177,9 +179,26 @@ def _like(values: Any, operand: Array) -> Any:
     """A tensor takes only tensors on its own device, and one of Apple's takes no float64."""
     if not tensors.is_tensor(values):
         return operand
+    return sys.modules["torch"].tensor(operand, dtype=_widest(values), device=values.device)
+
+
+def _widest(tensor: Any) -> Any:
     torch = sys.modules["torch"]
-    dtype = torch.float32 if values.device.type == "mps" else torch.float64
-    return torch.tensor(operand, dtype=dtype, device=values.device)
+    return torch.float32 if tensor.device.type == "mps" else torch.float64
+
+
+def _widened(values: Any) -> Any:
+    """torch would round an operand that has no axes to the tensor's own dtype."""
+    return values.to(_widest(values)) if tensors.is_tensor(values) else values
+
+
+def _less(values: Any, centre: Array) -> Any:
+    """JAX has no float64 by default, so it would round large integers before it subtracts."""
+    if _is_a_frameworks(values) and not tensors.is_tensor(values) and values.dtype == np.int32:
+        whole = centre.clip(-(2**31), 2**31 - 1).astype(np.int32)
+        if (abs(centre) > 2**24).any():
+            return (values - whole) - (centre - whole)
+    return _widened(values) - _like(values, centre)
 
 
 def _as_floats_like(values: Any, result: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -115,6 +116,12 @@ class AnchorIndex(NamedTuple):
         counts = np.maximum(np.diff(starts) - reach.before - reach.after, 0)
         if chosen:
             counts = np.array(list(map(len, chosen)))
+        if starts[-1] and not counts.any() and reach.before + reach.after:
+            logging.getLogger("headrace").warning(
+                "steps has no sample: complete=True needs %d steps in a row, and the longest of "
+                "its %d episodes has %d. Use fewer offsets, or a larger gap in hr.series.",
+                *(reach.before + 1 + reach.after, len(lengths), max(lengths)),
+            )
         anchors = np.cumsum([0, *counts.tolist()])
         firsts = anchors if limit is None else np.cumsum([0, *counts.clip(max=limit).tolist()])
         inner = [starts[number] + each for number, each in seams.items()]

@@ -57,6 +57,7 @@ class ChunkMaker:
         """By the value of `by`, or by a tuple of them if there is not just one."""
 
         self._shapes: dict[str, tuple[int, ...]] = {}
+        self._has_zone: set[bool] = set()
         self._has_large_integers: set[str] = set()
 
     def chunks(self, blocks: Iterator[Block]) -> Iterator[Chunk]:
@@ -163,7 +164,13 @@ class ChunkMaker:
             pass
         if not isinstance(value, datetime.date):
             raise self._no_time(row, value)
-        if getattr(value, "tzinfo", None) is not None:
+        self._has_zone.add(has_zone := getattr(value, "tzinfo", None) is not None)
+        if len(self._has_zone) > 1:
+            raise DataError(
+                f"series got times with and without a time zone in {self._time!r}, such as {value} "
+                f"in row {self.count + row:,}. Give all of them a zone in a map first."
+            )
+        if has_zone:
             return value.astimezone(datetime.UTC).replace(tzinfo=None)  # type: ignore[attr-defined]
         return value
 

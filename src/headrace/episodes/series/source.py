@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import functools
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -52,6 +53,13 @@ def series(
     >>> [(episode.meta["shop"], episode["day"].tolist()) for episode in episodes]
     [('a', [1]), ('b', [1, 2]), ('b', [9])]
     """
+    if isinstance(rows, str | os.PathLike | Mapping) or hasattr(type(rows), "iloc"):
+        raise TypeError(
+            f"series expected a dataset of rows, but got {type_name(rows)}. For a file, pass "
+            "hr.parquet(path) or hr.csv(path), and for columns hr.arrays(dict(columns))."
+        )
+    if isinstance(rows, Dataset) and rows._node.output.endless:
+        raise ValueError("series expected rows with an end. Repeat the samples, and not the rows.")
     names = () if by is None else (by,) if isinstance(by, str) else by
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise TypeError(

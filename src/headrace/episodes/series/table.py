@@ -131,9 +131,14 @@ class _Cutter:
             )
         if times.dtype.kind == "f":  # Steps of 0.1 differ by rounding, and are no gaps.
             rounding = np.spacing(np.maximum(abs(times[1:]), abs(times[:-1])))
-            return np.asarray(np.diff(times) - 2 * rounding > gap)
+            return np.asarray(np.diff(times) - np.minimum(2 * rounding, gap / 2) > gap)
         if isinstance(gap, datetime.timedelta):
             gap = np.timedelta64(gap)
+        if _is_in_months(np.asarray(gap).dtype) != _is_in_months(times.dtype):
+            raise DataError(
+                f"series cannot compare a gap of {gap} with {times.dtype}, since months differ in "
+                'length. For monthly dates, write np.timedelta64(31, "D").'
+            )
         wide = times.astype(np.int64, copy=False) if times.dtype.kind == "i" else times
         return np.asarray(np.diff(wide) > gap)
 
@@ -146,3 +151,7 @@ class _Cutter:
             f"twice. Add the column that tells those rows apart to by=, or drop one of them. To "
             "keep the rows in the order in which they come, leave out time=."
         )
+
+
+def _is_in_months(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "mM" and np.datetime_data(dtype)[0] in ("Y", "M")

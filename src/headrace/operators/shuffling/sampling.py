@@ -233,7 +233,7 @@ def _values_in_order(parent: Node, name: str, given: Any) -> Any:
     moves = (each.traits.role is Role.SHUFFLE or each.traits.redraws for each in parent.walk())
     if parent.output.epoch_dependent and any(moves):
         raise PipelineError(
-            f"sample's {name} go by position, but a stage before it gives another order in each "
-            "epoch. Leave that out: the draws are in a random order anyway."
+            f"The values in sample's {name} go by position, but a stage before it gives another "
+            "order in each epoch. Leave that out: the draws are in a random order anyway."
         )
     return given
