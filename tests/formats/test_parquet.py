@@ -297,6 +297,13 @@ def test_a_files_own_column_goes_before_its_folders_name(tmp_path):
     assert list(hr.parquet(tmp_path)) == [{"day": "first"}]
 
 
+def test_folders_that_differ_only_in_leading_zeros_stay_apart(tmp_path):
+    for name in "01234", "1234":
+        (tmp_path / f"zip={name}").mkdir()
+        write(tmp_path / f"zip={name}/a.parquet", {"x": [1]})
+    assert [row["zip"] for row in hr.parquet(tmp_path)] == ["01234", "1234"]
+
+
 def test_a_delta_table_is_not_read_with_its_deleted_rows(tmp_path):
     write(tmp_path / "part-0.parquet", {"x": [1]})
     (tmp_path / "_delta_log").mkdir()

@@ -130,8 +130,9 @@ def _values_in(path: str) -> dict[str, str | None]:
 
 
 def _are_integers(texts: list[str | None]) -> bool:
+    """Not where `id=01` and `id=1` would become one."""
+    distinct = arrow().array(set(texts), "string")
     try:
-        arrow().array(texts, "string").cast("int32")
+        return any(texts) and len(distinct.cast("int32").unique()) == len(distinct)
     except arrow().ArrowInvalid:
         return False
-    return any(texts)
