@@ -273,6 +273,7 @@ CASES = {
     ),
     "map, concurrent": lambda: records().map(lambda r: r["id"], concurrency=5).batch(3),
     "map, narrow": lambda: hr.range(60).map(str, concurrency=2).map(int).batch(4),
+    "map, at a rate": lambda: hr.range(30).map(double, concurrency=4, rate=2000),
     "map, async": lambda: hr.range(60).map(double, concurrency=8, retries=1, timeout=30),
     "map, async, batched": lambda: hr.range(60).map(double, batched=True, concurrency=3),
     "random_map": lambda: stream().random_map(jitter).random_map(jitter),

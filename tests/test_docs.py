@@ -25,6 +25,7 @@ sys.path.append({str(ROOT / "tests" / "episodes")!r})
 import lerobot_files
 lerobot_files.write_dataset(Path("demo_lerobot"), "v3.0", [9, 7])
 """
+MAY_SAY = r"(The cache in .* for its scaled frames,|skip_errors dropped) .*\n"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -32,7 +33,7 @@ def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path):
     text = page.read_text()
     if examples := re.findall(r"```python\n(.*?)```", text, re.S):
         script = "\n".join([PREAMBLE, LEROBOT * ("demo_lerobot" in text), *examples])
-        run_script(tmp_path, script, may_say=r"The cache in .* for its scaled frames, .*\n")
+        run_script(tmp_path, script, may_say=MAY_SAY)
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists(), target
 
@@ -43,6 +44,7 @@ def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path):
         ("demo_data.py", "Wrote demo_robot and series."),
         ("quickstart.py", "with prefetch:"),
         ("gym_rollouts.py", "update  60"),
+        ("http_cursor.py", "no finished page was fetched again."),
         ("http_pages.py", "1000 pages"),
         ("language_model.py", "The batches are the same."),
         ("time_series.py", "from the cache"),

@@ -143,8 +143,8 @@ def test_an_exception_that_cannot_be_pickled():
 
     with hr.range(5).map(fail).prefetch() as loader:
         before, error = until_error(loader)
-    assert (before, type(error)) == ([0, 1], hr.PipelineError)
-    assert "KeyError" in str(error)
+    assert (before, type(error)) == ([0, 1], KeyError)
+    assert error.args == ("held", None)
     assert "map(fail)" in full_text(error)
     assert load(hr.range(5).map(fail).skip_errors(1, KeyError)) == [0, 1, 3, 4]
 

@@ -31,6 +31,7 @@ from headrace.operators import (
     transform,
     windowing,
 )
+from headrace.operators.calls.policy import RetryOn
 from headrace.operators.packing import bucket, pack
 from headrace.operators.shuffling import high_water, permutation, sampling, splitting
 from headrace.support.arguments import type_name, whole_number
@@ -98,6 +99,8 @@ class Dataset(Recipe, Generic[T_co]):
         batched: Literal[False] = ...,
         concurrency: int = ...,
         retries: int = ...,
+        retry_on: RetryOn | None = ...,
+        rate: float | None = ...,
         timeout: float | None = ...,
     ) -> Dataset[U]: ...
     @overload
@@ -108,6 +111,8 @@ class Dataset(Recipe, Generic[T_co]):
         batched: Literal[False] = ...,
         concurrency: int = ...,
         retries: int = ...,
+        retry_on: RetryOn | None = ...,
+        rate: float | None = ...,
         seed: int | None = ...,
     ) -> Dataset[U]: ...
     @overload
@@ -118,6 +123,8 @@ class Dataset(Recipe, Generic[T_co]):
         batched: bool,
         concurrency: int = ...,
         retries: int = ...,
+        retry_on: RetryOn | None = ...,
+        rate: float | None = ...,
         timeout: float | None = ...,
         seed: int | None = ...,
     ) -> Dataset[Any]: ...
@@ -128,6 +135,8 @@ class Dataset(Recipe, Generic[T_co]):
         batched: bool = False,
         concurrency: int = 1,
         retries: int = 0,
+        retry_on: RetryOn | None = None,
+        rate: float | None = None,
         timeout: float | None = None,
         seed: int | None = None,
     ) -> Any:
@@ -135,13 +144,17 @@ class Dataset(Recipe, Generic[T_co]):
 
         `batched`: `fn` takes and returns any number of stacked, independent rows. `concurrency`:
         calls in flight over all workers, for I/O. `retries`: further tries after an exception,
-        with a pause that doubles. `timeout`: seconds for each try of an async `fn`. `seed`: sets
-        the global generators of `random`, NumPy and torch for each element.
+        with a pause that doubles. An HTTP error's `Retry-After` holds all calls, and a 4xx other
+        than 408 and 429 is final. `retry_on(error)` decides instead: false, true, or the seconds to
+        hold all calls for. `rate`: the most calls a second over all workers, retries included.
+        `timeout`: seconds for each try of an async `fn`. `seed`: sets the global generators of
+        `random`, NumPy and torch for each element.
 
         >>> list(hr.range(3).map(lambda x: 10 * x))
         [0, 10, 20]
         """
         calls: dict[str, Any] = {"concurrency": concurrency, "retries": retries, "timeout": timeout}
+        calls |= {"retry_on": retry_on, "rate": rate}
         if seed is None:
             return wrap(mapping.Map(self._node, fn, batched=batched, **calls))
         return wrap(seeded_stages.SeededMap(self._node, fn, seed, batched=batched, **calls))
@@ -498,6 +511,8 @@ class Dataset(Recipe, Generic[T_co]):
     ) -> Dataset[T_co]:
         """Drops and counts up to `limit` elements a pass whose reading or mapping raised `types`.
 
+        The first errors go to the `headrace` logger, and a loader has them in `stats()`.
+
         >>> list(hr.source(["1", "x", "3"]).map(int).skip_errors(1, ValueError))
         [1, 3]
         """
@@ -586,16 +601,16 @@ class Indexed(Dataset[T_co]):
         # fmt: off
         @overload  # type: ignore[no-overload-impl]
         def map(self, fn: Callable[[T_co], Awaitable[U]], *, batched: Literal[False] = ...,
-                concurrency: int = ..., retries: int = ..., timeout: float | None = ...,
-                ) -> Indexed[U]: ...
+                concurrency: int = ..., retries: int = ..., retry_on: RetryOn | None = ...,
+                rate: float | None = ..., timeout: float | None = ...) -> Indexed[U]: ...
         @overload
         def map(self, fn: Callable[[T_co], U], *, batched: Literal[False] = ...,
-                concurrency: int = ..., retries: int = ..., seed: int | None = ...,
-                ) -> Indexed[U]: ...
+                concurrency: int = ..., retries: int = ..., retry_on: RetryOn | None = ...,
+                rate: float | None = ..., seed: int | None = ...) -> Indexed[U]: ...
         @overload
         def map(self, fn: Callable[[Any], Any], *, batched: bool, concurrency: int = ...,
-                retries: int = ..., timeout: float | None = ..., seed: int | None = ...,
-                ) -> Indexed[Any]: ...
+                retries: int = ..., retry_on: RetryOn | None = ..., rate: float | None = ...,
+                timeout: float | None = ..., seed: int | None = ...) -> Indexed[Any]: ...
 
         def random_map(self, fn: Callable[[T_co, np.random.Generator], U], seed: int = 0,
                        ) -> Indexed[U]: ...

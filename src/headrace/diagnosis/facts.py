@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from headrace.graph.context.pacing import Pace
+from headrace.graph.context.tally import Waited
 from headrace.graph.node import Node
 from headrace.protocol.executor import Assignment
 from headrace.support.wording import printable
@@ -73,6 +75,9 @@ class Facts(NamedTuple):
     pixels: PixelWork = PixelWork()
     preparing_seconds: float = 0.0
     """The part of `opening_seconds` that was for pre-passes."""
+
+    waits: tuple[tuple[Pace, Waited], ...] = ()
+    """For a `rate` or a server. They are no part of any stage's seconds."""
 
     @property
     def wait_share(self) -> float:

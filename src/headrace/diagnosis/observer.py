@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from headrace.diagnosis.consumption import Consumption
 from headrace.diagnosis.facts import Facts, PixelWork, Work
+from headrace.diagnosis.paces import without_waits
 from headrace.diagnosis.stats import StageStats, Stats
 from headrace.diagnosis.verdict import judge
 from headrace.graph.access import is_read_by_position
@@ -38,6 +39,7 @@ class Observation(NamedTuple):
     taken_in_all: int
     phase: str | None
     """In place of the buffer's state, where there is no buffer."""
+
 
     @property
     def buffered(self) -> tuple[int, int]:
@@ -82,6 +84,7 @@ class Observation(NamedTuple):
             wait_seconds=self.consumption.wait_seconds + self.consumption.preparing_seconds,
             wait_share=facts.wait_share,
             skipped=report.skipped,
+            skipped_errors=report.totals.errors,
             workers=report.workers,
             worker_pids=report.worker_pids,
         )
@@ -93,7 +96,8 @@ class Observation(NamedTuple):
         last = (self.passes[-1].node if self.passes else self.node).number
         rows = metering.by_stage(report.meter, last + 1)
         return Facts(
-            stages=self._work(rows),
+            stages=without_waits(self._work(rows), report.totals),
+            waits=report.totals.waits,
             pixels=PixelWork(*rows[:, metering.IMAGES :].sum(axis=0).tolist()),
             mode=self.mode,
             workers=0 if self.settings.workers == 0 else max(1, report.workers),

@@ -47,10 +47,11 @@ def page_of(observation: Observation) -> str:
 
 def _verdict(stats: Stats) -> str:
     advice = "".join(f"<li>{escape(each)}</li>" for each in stats.advice)
+    errors = "".join(f"<p>Skipped {escape(str(each))}</p>" for each in stats.skipped_errors)
     return (
         f'<section id="verdict" class="{stats.slow_side}"><h1>{_HEADLINES[stats.slow_side]}</h1>'
         f"<p>{escape(stats.verdict)}</p>{advice and f'<h2>What to do</h2><ul>{advice}</ul>'}"
-        "</section>"
+        f"{errors}</section>"
     )
 
 

@@ -7,6 +7,7 @@ import html
 import textwrap
 from typing import Literal
 
+from headrace.graph.context.tally import SkippedError
 from headrace.support.wording import format_bytes, printable
 
 SlowSide = Literal["consumer", "producer", "bursts", "epochs", "unknown"]
@@ -81,6 +82,9 @@ class Stats:
     skipped: int
     """Failed elements that `skip_errors` has dropped, over all epochs."""
 
+    skipped_errors: tuple[SkippedError, ...] = ()
+    """The first of those, each with its `type`, `message`, `stage` and `element`."""
+
     workers: int
     worker_pids: tuple[int, ...]
     """Empty unless the workers are processes."""
@@ -114,6 +118,7 @@ class Stats:
             for row in cells
         ]
         lines += ["", *(f"{name:<19}{value}" for name, value in self._totals().items())]
+        lines += [f"Skipped {error}" for error in self.skipped_errors]
         lines += [self.buffer_state, "", *textwrap.wrap(self.verdict, _WIDTH)]
         for advice in self.advice:
             lines += textwrap.wrap(advice, _WIDTH, initial_indent="- ", subsequent_indent="  ")
@@ -129,11 +134,12 @@ class Stats:
 
         stages = "".join(row("td", cells) for cells in self._stage_cells())
         totals = "".join(row("td", pair) for pair in self._totals().items())
+        errors = "".join(f"<p>Skipped {html.escape(str(e))}</p>" for e in self.skipped_errors)
         advice = "".join(f"<li>{html.escape(each)}</li>" for each in self.advice)
         # These classes keep Jupyter from reading dollar signs in a name as mathematics.
         return (
             f'<div class="tex2jax_ignore mathjax_ignore"><table>{row("th", _HEADINGS)}{stages}'
-            f"</table><table>{totals}</table><p>{html.escape(self.buffer_state)}</p>"
+            f"</table><table>{totals}</table>{errors}<p>{html.escape(self.buffer_state)}</p>"
             f"<p><b>{html.escape(self.verdict)}</b></p><ul>{advice}</ul></div>"
         )
 

@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
+from headrace.diagnosis import paces
 from headrace.diagnosis.advice import advice_for
 from headrace.diagnosis.facts import Facts, Work
 from headrace.diagnosis.pixels import blame_decoding
@@ -41,14 +42,19 @@ def judge(facts: Facts) -> Verdict:
         opening = max(0.0, facts.opening_seconds - facts.preparing_seconds)
         facts = facts._replace(opening_seconds=opening)
     own, waited = facts.consumer_seconds, facts.stall_seconds + facts.opening_seconds
-    if not needed:
+    if not (needed or facts.waits):
         return Verdict("unknown", "No verdict yet: no stage has finished any work.")
     if not facts.taken:
         text = f"No verdict yet, as nothing has been taken. {_blame(slowest, facts)}"
         return Verdict("unknown", text, slowest if waited or not facts.is_full else None)
+    keeps_up = facts.recurring_share < NOTABLE_WAIT and facts.opening_seconds <= own
+    if facts.waits and not keeps_up:
+        strictest = max(facts.waits, key=lambda each: paces.least_seconds(*each))
+        if SPARE_CAPACITY * paces.least_seconds(*strictest) > max(needed, own):
+            return Verdict("producer", paces.explain(*strictest, own + waited))
     if not facts.workers:
         return _inline(facts, slowest)
-    if facts.recurring_share < NOTABLE_WAIT and facts.opening_seconds <= own:
+    if keeps_up:
         return _consumer(facts)
     if slowest.once > 0.5:
         text = f"The wait was for a pass that is made once. {_blame(slowest, facts)}"

@@ -7,6 +7,7 @@ from headrace.data.keys import counted_keys
 from headrace.executors.packing.local import LocalCodec
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import Replay, Scope, close_iterator
+from headrace.graph.context.tally import combined
 from headrace.graph.node import Node
 from headrace.graph.state.cursor import Cursor
 from headrace.protocol.executor import INTERRUPTED, Assignment, Tick
@@ -75,7 +76,8 @@ class InlineExecutor:
         scope = self._scope
         replay = scope.replay.done, scope.replay.total
         meter = summed([self._meter_before, scope.meter.table()])
-        return Report(skipped=scope.skipped, replay=replay, meter=meter)
+        totals = combined([scope.tally.totals()])
+        return Report(skipped=scope.skipped, replay=replay, meter=meter, totals=totals)
 
     def stacks(self) -> str:
         return ""

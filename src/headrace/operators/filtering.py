@@ -22,6 +22,7 @@ from headrace.graph.state.records import State, States, as_record, by_column
 from headrace.graph.state.rereading import FailedBefore, failing_again
 from headrace.graph.traits import Role, Traits
 from headrace.operators.calls.calling import Note, RowWise, Step, call_stacked
+from headrace.operators.calls.skipped import report_skipped
 from headrace.operators.checks.recounting import Recount
 from headrace.operators.mapping import Map
 from headrace.operators.selecting import Enumerate
@@ -165,6 +166,8 @@ class SkipErrors(Stateful):
                         of_job.new.append(skips.Skip(*where))
                     skipped += 1
                     run.scope.skipped += 1
+                    if block.kind is not FailedBefore:
+                        report_skipped(block, run.scope.tally)
                     if cursor.tracked:
                         marks.note(given + 1, (skipped,))
                     continue

@@ -1,5 +1,6 @@
 """`map` and `random_map`."""
 
+import copy
 import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -12,19 +13,28 @@ from headrace.data.keys import hash_ints
 from headrace.data.results import detach
 from headrace.graph.access import ElementWise
 from headrace.graph.context.event_loop import EventLoop
+from headrace.graph.context.pacing import Paced
 from headrace.graph.context.run import Run
 from headrace.graph.interfaces import Drawing
 from headrace.graph.node import Node, draw_random_numbers
 from headrace.graph.traits import Role
 from headrace.operators.calls import concurrent
-from headrace.operators.calls.calling import RowWise, Step, call_rows, call_stacked, with_seeds
+from headrace.operators.calls.calling import (
+    RowWise,
+    Step,
+    call_rows,
+    call_stacked,
+    one_by_one,
+    with_seeds,
+)
+from headrace.operators.calls.policy import CallPolicy, RetryOn
 from headrace.support.arguments import is_async, seconds, stage_name, type_name, whole_number
 from headrace.support.errors import PipelineError
 from headrace.support.tags import STAGE, tagged
 
 
 @tagged("operators.mapping.Map", f"{STAGE} _batched _is_async _fn step")
-class Map(RowWise):
+class Map(Paced, RowWise):
     traits = RowWise.traits._replace(role=Role.MAP, calls_by_row=True)
 
     def __init__(
@@ -36,9 +46,12 @@ class Map(RowWise):
         concurrency: int = 1,
         retries: int = 0,
         timeout: float | None = None,
+        rate: float | None = None,
+        retry_on: RetryOn | None = None,
     ) -> None:
         super().__init__(stage_name("map", fn, allow_async=True), parent)
         concurrency = whole_number(concurrency, "map's concurrency", 1)
+        policy = CallPolicy.checked(self.name, fn, retries, rate, retry_on)
         self._batched = batched
         self._is_async = is_async(fn)
         if timeout is not None:
@@ -48,13 +61,26 @@ class Map(RowWise):
                     "Make it async, or give the timeout to the blocking call inside it."
                 )
             fn = concurrent.TimeLimited(fn, seconds(timeout, "map's timeout"))
-        if whole_number(retries, "map's retries", 0):
-            fn = (concurrent.AsyncRetrying if self._is_async else concurrent.Retrying)(fn, retries)
+        self._plain_fn = fn
+        self._has_retries = bool(policy and policy.retries)
+        if policy is not None:
+            self.pace = policy.pace
+            fn = (concurrent.AsyncRetrying if self._is_async else concurrent.Retrying)(fn, policy)
         self._fn = fn
         if batched or self._is_async or concurrency > 1:
             self.traits = self.traits._replace(calls_by_row=False, concurrency=concurrency)
-        else:
+        elif rate is None:
             self.step = Step(self.name, fn)
+
+    def made_from(self) -> object:
+        """A rate changes no element, so adding one keeps a cache."""
+        if self.pace is None or self.pace.rate is None:
+            return super().made_from()
+        plain = copy.copy(self)
+        plain._fn, plain.pace = self._fn if self._has_retries else self._plain_fn, None
+        if self.traits.calls_by_row:
+            plain.step = Step(self.name, plain._fn)
+        return plain.made_from()
 
     def apply(self, blocks: Iterator[Block], run: Run) -> Iterator[Block]:
         if self.traits.concurrency == 1 and (self._batched or not self._is_async):
@@ -68,8 +94,11 @@ class Map(RowWise):
         return concurrent.map_rows(self, fn, self._is_async, blocks, run)
 
     def apply_block(self, block: Block, run: Run) -> Iterator[Block]:
-        if not self._batched:
+        if self.step:
             return self.apply_steps(block, run)
+        if not self._batched:
+            rows = one_by_one(block)
+            return (made for row in rows for made in call_rows(self.name, self._fn, row, run))
         if not self._is_async:
             return self._map_stacked(self._fn, block)
         loop = EventLoop.of(run.scope)

@@ -18,12 +18,14 @@ from headrace.data.blocks import Block, Failure, Rows
 from headrace.data.keys import Positions, source_keys
 from headrace.graph.access import ElementWise
 from headrace.graph.context.global_generators import no_threads
+from headrace.graph.context.pacing import Paced
 from headrace.graph.context.run import Run
 from headrace.graph.live import LiveIterator
 from headrace.graph.node import Node, Recipe
 from headrace.graph.prepass import PrePass
 from headrace.graph.state.cursor import Cursor
-from headrace.operators.calls.calling import Note
+from headrace.operators.calls.calling import Note, one_by_one
+from headrace.operators.calls.policy import CallPolicy, RetryOn
 from headrace.operators.calls.seeding import Seeded
 from headrace.operators.expand import ExpandByFunction, Parts
 from headrace.operators.filtering import Filter, IndexedFilter
@@ -33,7 +35,7 @@ from headrace.support.tags import IN_MEMORY, STAGE, tagged
 
 
 @tagged("operators.seeding.SeededMap", f"{STAGE} _fn _retries _seed _upstream_stages")
-class SeededMap(Seeded, ElementWise):
+class SeededMap(Paced, Seeded, ElementWise):
     def __init__(
         self,
         parent: Node,
@@ -44,6 +46,8 @@ class SeededMap(Seeded, ElementWise):
         concurrency: int = 1,
         retries: int = 0,
         timeout: float | None = None,
+        rate: float | None = None,
+        retry_on: RetryOn | None = None,
     ) -> None:
         super().__init__(stage_name("map", fn, allow_async=True), parent)
         if is_async(fn) or timeout is not None:
@@ -52,7 +56,9 @@ class SeededMap(Seeded, ElementWise):
             raise ValueError(no_threads(self.name, f"it has concurrency={concurrency}"))
         _refuse_batched(self.name, batched, "Put it after batch, without batched=True.")
         self._fn = fn
-        self._retries = whole_number(retries, "map's retries", 0)
+        self._policy = policy = CallPolicy.checked(self.name, fn, retries, rate, retry_on)
+        self._retries = policy.retries if policy else 0
+        self.pace = policy.pace if policy else None
         self._take_seed(seed, "map")
 
     def rename(self, name: str) -> None:
@@ -60,7 +66,10 @@ class SeededMap(Seeded, ElementWise):
         self.name = name
 
     def apply_block(self, block: Block, run: Run) -> Iterator[Block]:
-        return self._call_rows(self._fn, block, run, self._retries)
+        if self.pace is None or self.pace.rate is None:
+            return self._call_rows(self._fn, block, run, self._policy)
+        rows = one_by_one(block)
+        return (made for row in rows for made in self._call_rows(self._fn, row, run, self._policy))
 
 
 @tagged("operators.seeding.SeededFilter", f"{STAGE} _fn step _seed _upstream_stages")

@@ -11,6 +11,7 @@ parties arrive in the order in which they were sent.
 from typing import Any, NamedTuple
 
 from headrace.graph.context.skips import Skip, Skips
+from headrace.graph.context.tally import Totals
 from headrace.graph.state.records import State, States
 from headrace.protocol.losses import BisectRanges
 from headrace.protocol.packed_blocks import PackedBlock
@@ -176,6 +177,8 @@ class Output(NamedTuple):
 
     meter: bytes
     """The worker's table."""
+
+    totals: Totals | None = None
 
 
 class Stuck(NamedTuple):

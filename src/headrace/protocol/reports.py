@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from headrace.graph.context.tally import Totals, combined
 from headrace.protocol.losses import Lost
 
 MOST_LEVELS = 2000
@@ -60,6 +61,8 @@ class Report(NamedTuple):
     memory: int | None = None
     """The buffer's bound at present."""
 
+    totals: Totals = Totals()
+
     def then(self, later: Report) -> Report:
         """`later`, with the totals of this report from processes that have been replaced."""
         if not self.meter:
@@ -67,6 +70,7 @@ class Report(NamedTuple):
         return later._replace(
             skipped=self.skipped + later.skipped,
             meter=summed([self.meter, later.meter]),
+            totals=combined([self.totals, later.totals]),
             ready_at=self.ready_at,
             history=later.history and (self.history or History()).then(later.history),
         )

@@ -21,6 +21,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from headrace.graph.access import Split
+from headrace.graph.context.tally import combined
 from headrace.protocol.losses import Lost
 from headrace.protocol.messages import (
     Begin,
@@ -224,7 +225,7 @@ class Scheduler:
             self._job.runners[task.runner].on_returned(task, message.split)
 
     def _on_output(self, worker: WorkerState, output: Output) -> None:
-        worker.skipped, worker.meter = output.skipped, output.meter
+        worker.skipped, worker.meter, worker.totals = output.skipped, output.meter, output.totals
         worker.received_bytes += sum(packed.nbytes for packed in output.blocks)
         if output.ends_step and worker.stuck_in == output.task:
             worker.stuck_in = None
@@ -310,6 +311,7 @@ class Scheduler:
             replay=(done - before[0], total - before[1]),
             lost=self._lost,
             meter=summed([worker.meter for worker in everyone]),
+            totals=combined(worker.totals for worker in everyone),
             most_buffered=self._most_buffered,
             element_bytes=self._element_bytes,
             ready_at=self._ready_at,

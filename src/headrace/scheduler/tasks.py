@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+from headrace.graph.context.tally import Totals
 from headrace.graph.state.records import State, States
 from headrace.graph.state.remainder import InputSpan
 from headrace.protocol.packed_blocks import PackedBlock
@@ -81,5 +82,6 @@ class WorkerState:
     stuck_for_long: bool = False
     received_bytes: int = 0
     skipped: int = 0
+    totals: Totals | None = None
     meter: bytes = b""
     replayed: tuple[int, int] = (0, 0)

@@ -19,6 +19,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from headrace.graph.context.pacing import PACER, Hold, Permit, WantsPermit
 from headrace.graph.context.room import Line, Room
 from headrace.graph.context.scope import Scope, taking_turn
 from headrace.graph.node import Node
@@ -91,8 +92,21 @@ class Worker:
     def in_step(self) -> bool:
         return self._step is not None
 
-    def handle(self, message: Start | Pull | Cancel) -> None:
+    def follow_the_coordinators_pace(self) -> None:
+        """For a worker that has a process of its own."""
+
+        def send(message: WantsPermit | Hold) -> None:
+            if self.mailbox is not None:
+                self.mailbox.hold(0)  # The answer cannot wait for the end of the step.
+            self._send(message)
+
+        PACER.follow(send)
+
+    def handle(self, message: Start | Pull | Cancel | Permit | Hold) -> None:
         """Any thread may call this. It never waits for user code."""
+        if isinstance(message, Permit | Hold):
+            PACER.hear(message)
+            return
         with self._tasks_lock:
             if isinstance(message, Start):
                 self._scope.sharers = message.sharers
@@ -104,6 +118,7 @@ class Worker:
             return
         if isinstance(message, Cancel):
             task.over = True
+            task.waits.call_off()
         pull = message if isinstance(message, Pull) else None
         if task.start.concurrent:
             self._start_in_turn(task, pull)
@@ -135,6 +150,7 @@ class Worker:
         with self._tasks_lock:
             for task in self._tasks.values():
                 task.over = True
+                task.waits.call_off()
         self._inbox.put(None)
 
     def serve(self) -> None:
@@ -195,7 +211,7 @@ class Worker:
             if declined:
                 self._report(task, ends_step=True)
             else:
-                self._take_step(task, pull)
+                task.waits.around(self._take_step)(task, pull)
         if task.over and task.start.concurrent:
             self._close(task)
         elif task.over:
@@ -218,7 +234,8 @@ class Worker:
                     self._scope.tracer = self._tracer(pull)
                     self._step = task, started + pull.seconds
                     self._watchdog.arm(pull.seconds + WATCH_SECONDS)
-                    if self.mailbox is not None and not self._has_concurrent_tasks:
+                    must_listen = self._has_concurrent_tasks or PACER.is_used
+                    if self.mailbox is not None and not must_listen:
                         self.mailbox.hold(min(pull.seconds + WATCH_SECONDS, LONGEST_WATCH_SECONDS))
                 if not task.is_open:
                     task.open(self._codec, self.before_task)
@@ -262,7 +279,8 @@ class Worker:
             task.unsent_bytes = 0
             counts = self._scope.skipped, task.layers_used, self._meter.table()
             self._report_replay()
-            self._send(Output(task.start.task, blocks, ends_step, ended, seconds, *counts))
+            totals = self._scope.tally.totals()
+            self._send(Output(task.start.task, blocks, ends_step, ended, seconds, *counts, totals))
 
     def _report_replay(self) -> None:
         replay = self._scope.replay

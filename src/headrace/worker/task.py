@@ -18,6 +18,7 @@ from headrace.graph.access import open_task, state_layers_of
 from headrace.graph.context.room import Room
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import IDLE, Scope, close_iterator
+from headrace.graph.context.waits import Waits
 from headrace.graph.live import LiveIterator
 from headrace.graph.node import Node
 from headrace.graph.state.columns import Runs, pick
@@ -50,6 +51,7 @@ class WorkerTask:
         self._cursor = START
         self.unsent_bytes = 0
         self.begun = self.over = False
+        self.waits = Waits()
         self.stepping = threading.Lock()
 
     @property

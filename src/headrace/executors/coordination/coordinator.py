@@ -23,9 +23,12 @@ from collections.abc import Callable, Hashable, Iterator
 
 from headrace.executors.coordination.governor import Governor
 from headrace.executors.coordination.links import ThreadLink, WorkerLink
+from headrace.executors.coordination.pace_relay import PaceRelay
 from headrace.executors.coordination.readers import WaitingReader
 from headrace.executors.coordination.task_source import TaskSource
+from headrace.graph.context.pacing import Hold, WantsPermit
 from headrace.graph.context.scope import Replay, Scope
+from headrace.graph.context.tally import combined
 from headrace.graph.state.records import StreamPosition
 from headrace.protocol.executor import closed_early
 from headrace.protocol.messages import Begin, Delivery, FromWorker, Logged, Request, Settings, Start
@@ -73,6 +76,7 @@ class Coordinator:
         self._scope = Scope()
         """That of all serial stages."""
 
+        self._paces = PaceRelay(self.lock, self._links)
         self._timer = Watchdog(lambda: self._handle(events.TimerRang()))
         self._governor = Governor(settings, self._usage, self._allow)
         self._governor.look()
@@ -99,16 +103,21 @@ class Coordinator:
                 self._scope.skips, self._scope.replay = request.skips, Replay()
             self._handle(request)
 
-    def on_message(self, link: WorkerLink, message: FromWorker | Logged) -> None:
+    def on_message(
+        self, link: WorkerLink, message: FromWorker | Logged | WantsPermit | Hold
+    ) -> None:
         with self.lock:
             if isinstance(message, Logged):
                 self.deliver(message)
+            elif isinstance(message, WantsPermit | Hold):
+                self._paces.hear(link, message)
             else:
                 self._handle(events.Heard(link.state, message))
 
     def on_death(self, link: WorkerLink, how: str) -> None:
         with self.lock:
             del self._links[link.state]
+            self._paces.forget(link)
             self._handle(events.Died(link.state, f"Worker {link.pid}", how))
 
     def report(self, ask: Ask) -> Report:
@@ -123,6 +132,7 @@ class Coordinator:
                 worker_pids=pids,
                 replay=(done + scope.replay.done, total + scope.replay.total),
                 meter=summed([report.meter, scope.meter.table()]),
+                totals=combined([scope.tally.totals(), report.totals]),
                 starting=report.starting and bool(pids),
             )
 
@@ -143,6 +153,7 @@ class Coordinator:
             self._governor.close()
             links = [*self._serial_links, *self.workers]
             for link in links:
+                self._paces.forget(link)
                 link.stop()
         deadline = time.monotonic() + seconds
         for link in links:
@@ -194,6 +205,7 @@ class Coordinator:
 
     def _link(self, worker: WorkerState, link: WorkerLink) -> None:
         link.state, self._links[worker] = worker, link
+        self._paces.welcome(link)
 
     def _start_serial(self, job: int, segment: Segment) -> ThreadLink:
         assert segment.serial is not None

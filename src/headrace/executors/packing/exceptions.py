@@ -3,10 +3,14 @@
 import pickle
 import sys
 import traceback
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from headrace.executors.program.objects.classes import dumps
 from headrace.support.errors import PipelineError
+
+# An exception's attributes may refer back to it, so the search for parts that can travel must end.
+DEEPEST_PART = 4
 
 
 class WorkerTraceback(Exception):
@@ -32,7 +36,10 @@ def pack(error: BaseException, kind: type) -> PackedException:
         text = "".join(traceback.format_exception(error))
     notes = list(getattr(error, "__notes__", ()))
     summary = f"{type(error).__name__}: {_message(error)}"
-    return PackedException(_pickled(error), dumps(kind), summary, notes, text)
+    pickled = _pickled(error)
+    if (copy := _loads(pickled)) is not None and _message(copy) != _message(error):
+        notes.append(f"Before it left its process, it read: {summary}")
+    return PackedException(pickled, dumps(kind), summary, notes, text)
 
 
 def unpack(packed: PackedException) -> tuple[BaseException, type]:
@@ -49,9 +56,9 @@ def unpack(packed: PackedException) -> tuple[BaseException, type]:
     return error, _loads(packed.kind) or type(error)
 
 
-def _pickled(error: BaseException) -> bytes | None:
+def _pickled(error: BaseException, depth: int = 0) -> bytes | None:
     """Pickle calls the class with `args`, which is wrong for most with their own `__init__`."""
-    for candidate in (error, _WithoutInit(error)):
+    for candidate in (error, _WithoutInit(error, depth)):
         data = dumps(candidate)
         copy = _loads(data)
         if type(copy) is type(error) and (
@@ -62,8 +69,11 @@ def _pickled(error: BaseException) -> bytes | None:
 
 
 class _WithoutInit:
-    def __init__(self, error: BaseException) -> None:
+    """Pickles as the error's class and attributes, less what cannot leave the process."""
+
+    def __init__(self, error: BaseException, depth: int) -> None:
         self._error = error
+        self._depth = depth
 
     def __reduce__(self) -> tuple[Any, ...]:
         error: Any = self._error
@@ -76,7 +86,33 @@ class _WithoutInit:
         state = {
             n: getattr(error, n) for n in names if not n.startswith("__") and hasattr(error, n)
         }
-        return _rebuild, (cls, error.args, {**vars(error), **state})
+        state = {n: _portable(each, self._depth) for n, each in (vars(error) | state).items()}
+        return _rebuild, (cls, tuple(_portable(each, self._depth) for each in error.args), state)
+
+
+def _portable(value: Any, depth: int) -> Any:
+    """`value`, with None for each part that does not survive pickling, such as a socket."""
+    if _survives(value):
+        return value
+    if depth == DEEPEST_PART:
+        return None
+    if isinstance(value, BaseException):
+        return _loads(_pickled(value, depth + 1))
+    if isinstance(value, Mapping):
+        # The copy of a read-only view, such as aiohttp's headers, still ignores the case of keys.
+        if hasattr(value, "copy") and _survives(copy := value.copy()):
+            return copy
+        return {key: _portable(each, depth + 1) for key, each in value.items() if _survives(key)}
+    if isinstance(value, tuple | list):
+        parts = [_portable(each, depth + 1) for each in value]
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return tuple.__new__(type(value), parts)
+        return parts if isinstance(value, list) else tuple(parts)
+    return None
+
+
+def _survives(value: Any) -> bool:
+    return value is None or _loads(dumps(value)) is not None
 
 
 def _rebuild(cls: Any, args: tuple[Any, ...], state: dict[str, Any]) -> Any:

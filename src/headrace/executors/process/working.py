@@ -76,6 +76,7 @@ def main(
 
     mailbox = SocketMailbox(channel, handle, stop)
     worker.mailbox = mailbox
+    worker.follow_the_coordinators_pace()
 
     def listen() -> None:
         mailbox.listen()

@@ -53,6 +53,7 @@ class WorkerActor:
         self._replica, self._files = Replica(in_pool=True), shipping.ActorFiles()
         self._worker.before_task = self._replica.draws.before_task
         logs.send_through(self._say)
+        self._worker.follow_the_coordinators_pace()
         self._heard = threading.Semaphore(0)
         self._cleaning_up = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="headrace-worker", daemon=True)

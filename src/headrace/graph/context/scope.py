@@ -16,6 +16,7 @@ from typing import Any, Self, TypeVar
 
 from headrace.graph.context.room import Room
 from headrace.graph.context.skips import Skips
+from headrace.graph.context.tally import Tally
 from headrace.support import _native
 
 T = TypeVar("T")
@@ -71,6 +72,10 @@ class Scope:
     @functools.cached_property
     def meter(self) -> _native.Meter:
         return _native.Meter()
+
+    @functools.cached_property
+    def tally(self) -> Tally:
+        return Tally()
 
     @contextlib.contextmanager
     def idling(self) -> Iterator[None]:

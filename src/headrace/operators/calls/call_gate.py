@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from headrace.graph.context.room import Line, Room
 from headrace.graph.context.scope import Scope
+from headrace.graph.context.waits import Waits
 
 T = TypeVar("T")
 
@@ -32,6 +33,7 @@ class CallGate:
         self._lock = self._room.lock
         self._queued = self._nbytes = 0
         self._closed = False
+        self.waits = Waits()
         self.put_off = 0
         """How many calls have been, and are not yet taken back."""
 
@@ -69,6 +71,7 @@ class CallGate:
 
     def close(self) -> None:
         """Calls that start or finish after this do not count, as nobody keeps their results."""
+        self.waits.call_off()
         with self._lock:
             self._closed = True
             self._room.hold(-self._nbytes)

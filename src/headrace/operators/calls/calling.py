@@ -108,6 +108,11 @@ def call_rows(stage: str, fn: Callable[[Any], Any], block: Block, run: Run) -> I
     return call_steps([Step(stage, fn)], block, run)
 
 
+def one_by_one(block: Block) -> Iterator[Block]:
+    """For a stage with a rate, where a finished element must not wait for the next call's turn."""
+    return (block.select(slice(i, i + 1)) for i in range(len(block)))
+
+
 def with_seeds(block: Block, salt: int) -> Rows:
     """Uses up `block`, and gives each row in a pair with the hash of its key."""
     rows = block.rows()

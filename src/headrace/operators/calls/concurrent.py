@@ -23,22 +23,19 @@ import numpy as np
 from headrace.data.blocks import Block, Failure, separate_failures
 from headrace.data.results import detach
 from headrace.graph.context.event_loop import EventLoop
+from headrace.graph.context.pacing import Paced
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import IDLE, Scope, giving_up_turn
+from headrace.graph.context.waits import wait, wait_async
 from headrace.graph.node import Node
 from headrace.operators.calls.call_gate import CallGate, PutOff, Weighed
+from headrace.operators.calls.policy import CallPolicy
 from headrace.support import _native
 from headrace.support.system.threads import ThreadPool
 from headrace.support.tags import tagged
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
-
-FIRST_BACKOFF_SECONDS = 0.05
-LONGEST_BACKOFF_SECONDS = 10.0
-MOST_DOUBLINGS = 30
-MOST_JITTER = 0.5
-JITTER_STEPS = 1009  # A prime, so that a coarse clock still reaches all of them.
 
 # Calls are queued beyond those in flight, so that one slow call does not idle the rest.
 QUEUED_PER_CALL = 4
@@ -220,6 +217,8 @@ def _thread_submitter(
             seconds = time.perf_counter() - started
             scope.meter.add_call(stage.number, seconds, seconds - time.thread_time() + computed)
 
+    if isinstance(stage, Paced) and stage.pace:
+        call = gate.waits.around(call)
     return lambda argument, needed: pool.submit(call, gate.queued(argument), needed)
 
 
@@ -246,52 +245,45 @@ def _async_submitter(
 
 @tagged("operators.concurrent.Retrying", "_fn _retries")
 class Retrying:
-    def __init__(self, fn: Callable[[Any], Any], retries: int) -> None:
+    """`fn`, called when and as often as the policy says."""
+
+    def __init__(self, fn: Callable[[Any], Any], policy: CallPolicy) -> None:
         self._fn = fn
-        self._retries = retries
+        self._retries = policy.retries
+        self._policy = policy
 
     def __call__(self, argument: Any) -> Any:
-        for attempt in range(self._retries):
+        policy, attempt = self._policy, 0
+        while True:
+            if policy.may_wait():
+                for until in policy.waits():
+                    wait(until)
             try:
-                return self._fn(_copy_of(argument))
-            except Exception:
-                time.sleep(_backoff(attempt))
-        with self._last_try():
-            return self._fn(argument)
-
-    @contextlib.contextmanager
-    def _last_try(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            error.add_note(f"Tried {self._retries + 1} times.")
-            raise
-
-
-def _copy_of(element: Any) -> Any:
-    """A try may edit its element and then fail."""
-    return detach([element])[0]
-
-
-def _backoff(attempt: int) -> float:
-    # Jitter keeps failed calls from returning in step. The clock's leaves `random` alone.
-    jitter = 1 + MOST_JITTER * (time.perf_counter_ns() % JITTER_STEPS) / JITTER_STEPS
-    doubled = FIRST_BACKOFF_SECONDS * 2.0 ** min(attempt, MOST_DOUBLINGS)
-    return min(LONGEST_BACKOFF_SECONDS, doubled * jitter)
+                # A try may edit its element and then fail.
+                return self._fn(detach([argument])[0] if attempt < self._retries else argument)
+            except Exception as error:
+                if (pause := policy.pause_after(error, attempt)) is None:
+                    raise
+            wait(pause)
+            attempt += 1
 
 
 @tagged("operators.concurrent.AsyncRetrying", "_fn _retries")
 class AsyncRetrying(Retrying):
     async def __call__(self, argument: Any) -> Any:
-        import asyncio
-
-        for attempt in range(self._retries):
+        policy, attempt = self._policy, 0
+        while True:
+            if policy.may_wait():
+                for until in policy.waits():
+                    await wait_async(until)
             try:
-                return await self._fn(_copy_of(argument))
-            except Exception:
-                await asyncio.sleep(_backoff(attempt))
-        with self._last_try():
-            return await self._fn(argument)
+                copied = detach([argument])[0] if attempt < self._retries else argument
+                return await self._fn(copied)
+            except Exception as error:
+                if (pause := policy.pause_after(error, attempt)) is None:
+                    raise
+            await wait_async(pause)
+            attempt += 1
 
 
 @tagged("operators.concurrent.TimeLimited", "_fn _seconds")

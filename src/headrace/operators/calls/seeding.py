@@ -20,6 +20,7 @@ from headrace.graph.state.own_state import has_own_state
 from headrace.operators.calls import concurrent
 from headrace.operators.calls.calling import call_rows, with_seeds
 from headrace.operators.calls.iterating import iterator_of
+from headrace.operators.calls.policy import CallPolicy
 from headrace.support import _native
 from headrace.support.arguments import whole_number
 
@@ -50,12 +51,12 @@ class Seeded(Node):
         )
 
     def _call_rows(
-        self, fn: Callable[[Any], Any], block: Block, run: Run, retries: int = 0
+        self, fn: Callable[[Any], Any], block: Block, run: Run, policy: CallPolicy | None = None
     ) -> Iterator[Block]:
         """`fn` of each row of a block."""
         if self._seed is None:
             return call_rows(self.name, fn, block, run)
-        return self._draws(run).call_rows(fn, block, run, retries)
+        return self._draws(run).call_rows(fn, block, run, policy)
 
     def _keyed(self, fn: Callable[[Any], T], run: Run) -> Callable[[Any, int], T]:
         """`fn` as a function of one element and its key."""
@@ -113,7 +114,7 @@ class SeededDraws:
         return (_Resumable if has_own_state(iterator) else _SeededSteps)(iterator, self)
 
     def call_rows(
-        self, fn: Callable[[Any], Any], block: Block, run: Run, retries: int
+        self, fn: Callable[[Any], Any], block: Block, run: Run, policy: CallPolicy | None
     ) -> Iterator[Block]:
         """The caller's generators are put back once a block, as that costs more than seeding."""
         seeder = self.seeder
@@ -123,7 +124,7 @@ class SeededDraws:
             return fn(pair[0])
 
         # Each try is seeded anew, so a result does not depend on which try it came from.
-        tried = concurrent.Retrying(call, retries) if retries else call
+        tried = concurrent.Retrying(call, policy) if policy else call
         blocks = call_rows(self._stage, tried, with_seeds(block, self._salt), run)
         made = 0
         while made < len(block):
