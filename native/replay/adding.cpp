@@ -37,7 +37,9 @@ int64_t Ring::add(const Chunk& chunk, uint32_t stream) {
 void Ring::add_part(const Chunk& chunk, size_t start, uint32_t count, uint32_t number) {
   Stream& stream = streams[number];
   const int64_t first = header->added;
-  header->before = {first, number, stream};
+  header->before.number = number, header->before.stream = stream;
+  in_order();
+  header->before.added = first;
   set_changing(true);
   for (; header->streams <= number; ++header->streams) orphans[header->streams] = kNone;
   evict_before(first + count - capacity);

@@ -53,7 +53,7 @@ struct Header : Counters {
   bool is_changing;
   size_t description_size;
   struct {
-    int64_t added;  // It is `kNone` unless an add is under way.
+    int64_t added;  // It equals the ring's own only while an add is under way.
     uint32_t number;
     Stream stream;
   } before;
