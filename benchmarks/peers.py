@@ -34,6 +34,14 @@ TORCHCODEC = Install(
     link_ffmpeg,
 )
 
+CPPRB = Install("cpprb", ("--no-deps", "cpprb==11.0.0"), "import cpprb")
+
+STABLE_BASELINES = Install(
+    "stable-baselines3",
+    ("--no-deps", "stable-baselines3==2.9.2"),
+    "import stable_baselines3.common.buffers",
+)
+
 
 class OwnEnvironment(Install):
     """A peer that needs another Python. Its contenders run `python` themselves."""
@@ -54,7 +62,7 @@ LEROBOT = OwnEnvironment("lerobot", (), "")
 
 
 def main() -> None:
-    for peer in OPENCV, DALI, TORCHCODEC:
+    for peer in OPENCV, DALI, TORCHCODEC, CPPRB, STABLE_BASELINES:
         if peer.why_absent():
             print(f"Installing {peer.name} in {peer.folder}.", flush=True)
             peer.make()

@@ -4,6 +4,7 @@ from typing import Any
 
 from benchmarks.harness.workload import Workload
 from benchmarks.workloads import (
+    actors,
     cluster,
     convert,
     defaults,
@@ -21,6 +22,7 @@ from benchmarks.workloads import (
     parquet,
     photos,
     remote,
+    replay,
     rows,
     series,
     stall,
@@ -70,6 +72,8 @@ WORKLOADS: dict[str, Workload[Any]] = {
         convert.CONVERT,
         tables.STEPS,
         tables.TABLES,
+        replay.REPLAY,
+        actors.ON_POLICY,
         many_workers.MANY_WORKERS,
         pack.PACK,
         state.STATE,
