@@ -117,6 +117,22 @@ class TestOnSharedActors:
         batches = list(on_ray(hr.range(6).map(image).batch(2), to="torch"))
         assert torch.equal(torch.cat(batches), torch.from_numpy(np.stack([*map(image, range(6))])))
 
+    @pytest.mark.parametrize("lag", [0, 1, None])
+    def test_actors_follow_their_policy(self, on_ray, lag):
+        policy = hr.Shared(image(0))
+
+        def actor(index, rng):
+            while True:
+                yield index, int(policy.get()[-1, -1])
+
+        batches = iter(on_ray(hr.actors(actor, 5, policy=policy, lag=lag).batch(5)))
+        for version, (indices, seen) in zip(range(20), batches, strict=False):
+            if lag is not None:
+                assert indices.tolist() == [0, 1, 2, 3, 4]
+                assert version - lag <= seen.min() <= seen.max() <= version
+            policy.set(image(version + 1))
+        assert lag is not None or any(seen.min() == 20 for _, seen in batches)
+
     def test_a_generator_may_reuse_its_buffer(self, on_ray):
         def refilling():
             buffer = image(0)

@@ -42,8 +42,8 @@ Dataset.epoch(k)
 Dataset.filter(fn, *, batched=False, indexed=False, seed=None)
 Dataset.flat_map(fn, *, seed=None)
 Dataset.interleave(fn, cycle=None, run=1, *, seed=None)
-Dataset.map(fn, *, batched=False, concurrency=1, retries=0, retry_on=None, rate=None,
-    timeout=None, seed=None)
+Dataset.map(fn, *, batched=False, concurrency=1, retries=0, retry_on=None, rate=None, timeout=None,
+    seed=None)
 Dataset.pack(length, *, split=False, pad=0)
 Dataset.prefetch(size=None, *, memory=None, workers=None, mode='process', ordered=True, to=None,
     timeout=None)
@@ -111,6 +111,7 @@ Replay.update(ids, priorities)
 class Shared(value)
 Shared.get()
 Shared.set(value)
+Shared.version
 class StateError, a kind of HeadraceError
 class Statistics, a kind of Mapping
 Statistics.__getitem__
@@ -127,6 +128,7 @@ TrainerMixin.get_resumed_dataloader(dataloader, num_batches)
 TrainerMixin.get_test_dataloader(test_dataset)
 TrainerMixin.get_train_dataloader()
 class WorkerDied, a kind of HeadraceError
+actors(fn, count, *, policy=None, lag=None, seed=0)
 anchors(episodes, *, where=None, seed=None)
 array_record(paths, *, storage_options=None, local_cache=None, local_cache_size='100GB')
 arrays(tree)
@@ -180,6 +182,7 @@ Stats.buffer_state
 Stats.buffered_bytes
 Stats.buffered_elements
 Stats.depth
+Stats.lag
 Stats.memory_limit
 Stats.size_limit
 Stats.skipped

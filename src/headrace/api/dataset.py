@@ -19,6 +19,7 @@ from headrace.graph.access import RandomAccess
 from headrace.graph.node import Node, Recipe
 from headrace.graph.traits import look_at_sources
 from headrace.operators import (
+    acting,
     batching,
     expand,
     filtering,
@@ -75,7 +76,7 @@ class Dataset(Recipe, Generic[T_co]):
                 f"A dataset is made by a source, but hr.{type(self).__name__} was called with "
                 f"{type_name(node)}. Write hr.source(data), or hr.arrays(data) for arrays."
             )
-        self._node = node
+        self._node = acting.Afresh(node) if node.output.live and node.traits.reads_again else node
 
     def __init_subclass__(cls) -> None:
         if cls.__module__ != __name__:

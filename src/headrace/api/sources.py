@@ -6,11 +6,15 @@ import builtins
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeVar, overload
 
+import numpy as np
+
 from headrace.api.checks import default_seeds
 from headrace.api.checks.default_seeds import DEFAULT_SEED
 from headrace.api.dataset import Dataset, Indexed, wrap
 from headrace.api.loading.loader import Loader
+from headrace.graph.context.shared import Shared
 from headrace.graph.node import ENDLESS, Node
+from headrace.operators.acting import Actors
 from headrace.operators.combining import Concat, Zip
 from headrace.operators.mixing.finite import FiniteMix
 from headrace.operators.mixing.mix import Mix
@@ -240,3 +244,35 @@ def _nodes(caller: str, datasets: Iterable[Any]) -> list[Node]:
     if not nodes:
         raise ValueError(f"{caller} expected at least one dataset, but got none.")
     return nodes
+
+
+def actors(
+    fn: Callable[[int, np.random.Generator], Iterable[T] | AsyncIterable[T]],
+    count: int,
+    *,
+    policy: Shared[Any] | None = None,
+    lag: int | None = None,
+    seed: int = 0,
+) -> Dataset[T]:
+    """The elements of `count` generators `fn(index, rng)`, which run side by side on the workers.
+
+    The stream is live, and is never replayed. After a restore, a new epoch or a worker's death,
+    each actor starts again with an `rng` that it has not had. Each has its own global generators.
+
+    With `lag=k`, each actor makes one element for each version of `policy`, at most `k` ahead of
+    the trainer. They come in order of version, and then of actor. So `lag=0` is on-policy. With
+    `lag=None` the actors run free, and their elements come as they are made.
+
+    >>> policy = hr.Shared(0)
+    >>> def actor(index, rng):
+    ...     while True:
+    ...         yield policy.get() + index
+    >>> with hr.actors(actor, 2, policy=policy, lag=0).batch(2).take(3).prefetch() as loader:
+    ...     for batch in loader:
+    ...         print(batch)
+    ...         policy.set(policy.get() + 10)
+    [0 1]
+    [10 11]
+    [20 21]
+    """
+    return Dataset(Actors(fn, count, policy, lag, seed))

@@ -118,6 +118,7 @@ def _collate_by_name(items: list[Any], path: str, pad: Any, optional: bool) -> A
             raise _unlike(path, first, item)
         by_name.append(fields)
     names = tuple(dict.fromkeys(itertools.chain(_fields_of(first) or (), *by_name)))
+    _add_masked_fields(by_name, names)
     # Elements that have no field in common are of two kinds, and none is optional.
     may_differ &= bool(path) or any(all(name in each for each in by_name) for name in names)
     stacked = []
@@ -138,6 +139,32 @@ def _collate_by_name(items: list[Any], path: str, pad: Any, optional: bool) -> A
     elif kind is not None:
         kind = names
     return trees.unflatten((kind, (None,) * len(names)), stacked)
+
+
+def _add_masked_fields(by_name: list[dict[Any, Any]], names: tuple[Any, ...]) -> None:
+    """In the `info` of a vector environment, the mask `_name` tells which entries of `name` count.
+
+    A step in which none does has neither. It gets what Gymnasium gives the entries that do not.
+    """
+    for name in names:
+        if (mask := f"_{name}") not in names:
+            continue
+        like = next((each for each in by_name if name in each and _is_mask(each.get(mask))), None)
+        for fields in by_name:
+            if like and name not in fields and mask not in fields:
+                fields.update({name: _blank(like[name]), mask: _blank(like[mask])})
+
+
+def _is_mask(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == bool
+
+
+def _blank(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _blank(each) for name, each in value.items()}
+    if tensors.is_tensor(value):
+        return value.new_zeros(value.shape)
+    return np.full_like(value, None) if np.asarray(value).dtype.hasobject else np.zeros_like(value)
 
 
 def _fields_of(item: Any) -> dict[Any, Any] | None:

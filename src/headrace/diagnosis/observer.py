@@ -40,6 +40,7 @@ class Observation(NamedTuple):
     phase: str | None
     """In place of the buffer's state, where there is no buffer."""
 
+    lag: int | None
 
     @property
     def buffered(self) -> tuple[int, int]:
@@ -85,6 +86,7 @@ class Observation(NamedTuple):
             wait_share=facts.wait_share,
             skipped=report.skipped,
             skipped_errors=report.totals.errors,
+            lag=self.lag,
             workers=report.workers,
             worker_pids=report.worker_pids,
         )

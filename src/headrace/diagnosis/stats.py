@@ -85,6 +85,10 @@ class Stats:
     skipped_errors: tuple[SkippedError, ...] = ()
     """The first of those, each with its `type`, `message`, `stage` and `element`."""
 
+    lag: int | None = None
+    """Of `hr.actors`: how often the policy was set between the making of the latest element and
+    its arrival. For a batch, that of its last element."""
+
     workers: int
     worker_pids: tuple[int, ...]
     """Empty unless the workers are processes."""
@@ -166,6 +170,7 @@ class Stats:
             "taken this epoch": f"{self.taken_elements:,}",
             "waited": f"{self.wait_seconds:.3f} s, {self.wait_share:.1%} after start-up",
             "skipped": f"{self.skipped:,}",
+            **({} if self.lag is None else {"lag": f"{self.lag:,} versions of the policy"}),
             "workers": str(self.workers),
         }
 

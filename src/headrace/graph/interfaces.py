@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from headrace.data.keys import Positions
 from headrace.graph.access import Generating, Splittable, Stateful, state_layers_of
+from headrace.graph.context.shared import Shared
 from headrace.graph.node import Node, Stage
 from headrace.graph.state.records import StreamPosition
 from headrace.graph.state.remainder import Remainder
@@ -111,6 +112,15 @@ class OfOneRank(Stage):
     index: int
     count: int
     remainder: str | None
+
+
+class Acting(Splittable):
+    """A live source of `count` streams. A split is the index of one and the number of a start."""
+
+    count: int
+    policy: Shared[Any] | None
+    lag: int | None
+    """By how many rounds of one element each they may be ahead. None is any number."""
 
 
 class Sharding(OfOneRank):

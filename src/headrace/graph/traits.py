@@ -133,6 +133,9 @@ class OutputTraits(NamedTuple):
     watches: tuple[SourceWatch, ...] = ()
     """Those of all stages up to here. In a worker each has become None."""
 
+    live: bool = False
+    """Whether a source up to here gives other elements each time that it is read."""
+
     rank_salt: int = 0
     """It differs between ranks that read their own files. A stage that draws by position, and not
     by key, adds it to `random_stages`."""
@@ -163,6 +166,7 @@ def _together(inputs: Sequence[OutputTraits]) -> OutputTraits:
         padded=any(each.padded for each in inputs),
         hides_filler=next(filter(None, (each.hides_filler for each in inputs)), None),
         watches=tuple(watch for each in inputs for watch in each.watches),
+        live=any(each.live for each in inputs),
         rank_salt=max(each.rank_salt for each in inputs),
     )
 

@@ -49,6 +49,16 @@ class Begin(NamedTuple):
     size: int | None
     """In place of the settings' own."""
 
+    live_start: int = 0
+    """Actors draw by it. It is 0 at an epoch's start, and random after a restore or a death."""
+
+
+class Allow(NamedTuple):
+    """Lets the actors of the stage with this number make another round."""
+
+    job: int
+    stage: int
+
 
 class Resize(NamedTuple):
     """Changes the job's `size`."""
@@ -88,7 +98,7 @@ class Submit(NamedTuple):
     calls: list[Call]
 
 
-Request = Begin | Resize | Submit | Taken | Stalled
+Request = Begin | Allow | Resize | Submit | Taken | Stalled
 
 
 # From the scheduler to the loader.

@@ -63,6 +63,9 @@ class Report(NamedTuple):
 
     totals: Totals = Totals()
 
+    out_of_rounds: tuple[int, ...] = ()
+    """The numbers of the stages of actors that the consumer and everything else wait for."""
+
     def then(self, later: Report) -> Report:
         """`later`, with the totals of this report from processes that have been replaced."""
         if not self.meter:

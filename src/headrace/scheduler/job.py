@@ -11,6 +11,7 @@ from headrace.protocol.messages import Begin, Delivery
 from headrace.protocol.packed_blocks import DATA
 from headrace.scheduler.flow.task_sizer import TaskSizer
 from headrace.scheduler.planning.segments import Segment, SegmentKind
+from headrace.scheduler.runners.actors import FreeActorRunner, PacedActorRunner
 from headrace.scheduler.runners.base import Resources, SegmentPass, SegmentRunner
 from headrace.scheduler.runners.calls import CallRunner
 from headrace.scheduler.runners.splits import ConcurrentRunner, ExpansionRunner, ParallelRunner
@@ -28,6 +29,7 @@ _RUNNERS: dict[SegmentKind, type[SegmentRunner]] = {
     SegmentKind.INTERLEAVE: InterleaveRunner,
     SegmentKind.GENERATOR: GeneratorRunner,
     SegmentKind.SERIAL: SerialRunner,
+    SegmentKind.ACTORS: FreeActorRunner,
     SegmentKind.CALLS: CallRunner,
 }
 
@@ -54,6 +56,7 @@ class Job:
         sizer.restart(final=work.final, has_fixed_cost=segment.has_fixed_cost)
         takes_turns = segment.kind is SegmentKind.INTERLEAVE and segment.ordered
         kind = RoundRobinRunner if takes_turns else _RUNNERS[segment.kind]
+        kind = kind if segment.lag is None else PacedActorRunner
         runner = self.runners[work.key] = kind(work, self.resources, sizer)
         self.budget.streams += runner.streams
         return runner
@@ -75,6 +78,21 @@ class Job:
             runner.answer()
         for runner in self.runners.values():
             runner.schedule()
+
+    def paced_actors(self) -> list[PacedActorRunner]:
+        return [runner for runner in self.runners.values() if isinstance(runner, PacedActorRunner)]
+
+    def out_of_rounds(self) -> tuple[int, ...]:
+        """The stages of actors without which nothing at all can go on."""
+        stages = tuple(each.segment.stage for each in self.paced_actors() if each.is_out_of_rounds)
+        if not (stages and self.is_stalled) or self.resources.pool.is_busy:
+            return ()
+        # A serial segment that has credit is at work, unless it waits for one of its inputs.
+        runners = self.runners.values()
+        read_by_tasks = {id(runner.segment.upstream) for runner in runners}
+        waits = sum(each.is_awaited and id(each.segment) not in read_by_tasks for each in runners)
+        serial = sum(isinstance(each, SerialRunner) and not each.is_at_rest for each in runners)
+        return stages if waits >= serial else ()
 
     def _fill_buffer(self) -> None:
         commands = self.resources.commands

@@ -24,6 +24,7 @@ from headrace.graph.access import Split
 from headrace.graph.context.tally import combined
 from headrace.protocol.losses import Lost
 from headrace.protocol.messages import (
+    Allow,
     Begin,
     Calling,
     Delivery,
@@ -148,6 +149,7 @@ class Scheduler:
         resources = Resources(
             begin.job, self._commands, self._pool, budget, self._depth, begin.bisect_ranges
         )
+        resources.live_start = begin.live_start
         self._job = Job(begin, plan.root, resources, self._sizers)
 
     def _end_job(self) -> None:
@@ -161,6 +163,12 @@ class Scheduler:
     def _on_resize(self, resize: Resize) -> None:
         if job := self._current(resize.job):
             job.budget.size = resize.size
+
+    def _on_allow(self, allow: Allow) -> None:
+        job = self._current(allow.job)
+        for runner in job.paced_actors() if job else ():
+            if runner.segment.stage == allow.stage:
+                runner.allow_a_round()
 
     def _on_submit(self, submit: Submit) -> None:
         job = self._current(submit.job)
@@ -327,6 +335,7 @@ class Scheduler:
             full=job.is_over or job.root.is_at_rest,
             ended=job.is_over,
             depth=self._chosen_depth(job),
+            out_of_rounds=job.out_of_rounds(),
         )
 
     def _chosen_depth(self, job: Job) -> int | None:
@@ -353,6 +362,7 @@ class Scheduler:
 
 _HANDLERS: dict[type, Callable[[Scheduler, Any], None]] = {
     Begin: Scheduler._on_begin,
+    Allow: Scheduler._on_allow,
     Resize: Scheduler._on_resize,
     Submit: Scheduler._on_submit,
     Taken: Scheduler._on_taken,

@@ -5,6 +5,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
+from pickle import PickleBuffer
 from typing import Any
 
 import cloudpickle
@@ -44,3 +45,15 @@ def dumps(value: Any) -> bytes:
     stream = io.BytesIO()
     Pickler(stream, 5).dump(value)
     return stream.getvalue()
+
+
+def dumps_in_parts(value: Any, reduce: Callable[[Any], Any]) -> list[memoryview]:
+    """The pickle, and then the memory of each array in it. `reduce` may give None for any value."""
+
+    class WithReduce(Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            return reduce(value) or super().reducer_override(value)
+
+    stream, buffers = io.BytesIO(), list[PickleBuffer]()
+    WithReduce(stream, 5, buffer_callback=buffers.append).dump(value)
+    return [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]

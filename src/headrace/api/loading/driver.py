@@ -24,6 +24,7 @@ from headrace.api.loading import freshness
 from headrace.api.loading.freshness import Freshness
 from headrace.api.loading.options import PrefetchOptions
 from headrace.api.loading.receiver import Receiver
+from headrace.api.loading.rounds import Rounds
 from headrace.api.loading.turns import LOST_TO_AN_OLDER, Turn, Turns
 from headrace.checkpoint.format import StateFormat, resumed, skipping_stages
 from headrace.checkpoint.resume_point import ResumePoint
@@ -31,7 +32,7 @@ from headrace.diagnosis.consumption import Consumption
 from headrace.diagnosis.observer import Observation
 from headrace.graph.access import is_generator
 from headrace.graph.context.run import PREPASS_EPOCH
-from headrace.graph.interfaces import user_sources
+from headrace.graph.interfaces import Acting, user_sources
 from headrace.graph.node import Node, numbered
 from headrace.graph.traits import look_at_sources
 from headrace.protocol.executor import Assignment, Executor
@@ -42,6 +43,9 @@ from headrace.support.errors import PipelineError
 
 CLOSING_PATIENCE = 0.5
 STATS_PATIENCE = 3.0
+
+MOST_FREE_ACTORS = 32
+"""Beyond so many, and beyond the cores, actors share workers unless the user says otherwise."""
 
 
 class Driver:
@@ -71,7 +75,17 @@ class Driver:
 
     @functools.cached_property
     def settings(self) -> Settings:
+        """Actors that run free get a worker each, so that none has to wait for a slow one."""
+        actors = (node for node in self.node.walk() if isinstance(node, Acting))
+        free = sum(node.count for node in actors if node.lag is None)
+        if free and self.options.workers is None and not self.options.is_on_ray:
+            cores = self.options.limits().cores
+            return self.options._replace(workers=max(cores, min(free, MOST_FREE_ACTORS))).settings()
         return self.options.settings()
+
+    @property
+    def _has_actors(self) -> bool:
+        return self.node.output.live and any(isinstance(each, Acting) for each in self.node.walk())
 
     def running_executor(self) -> Executor:
         if self.is_closed:
@@ -158,6 +172,7 @@ class Driver:
             skipping=skipping_stages(self.node),
             freshness=self._freshness,
             keeps_first=any(map(is_generator, self.node.walk())),
+            rounds=Rounds(self.node, executor) if self._has_actors else None,
         )
         return turns.receiver
 
@@ -247,6 +262,7 @@ class Driver:
             taken_in_epoch=self.taken_in_epoch,
             taken_in_all=self.taken_in_all,
             phase=self._phase(report),
+            lag=receiver.rounds.lag if receiver and receiver.rounds else None,
         )
 
     def _phase(self, report: Report) -> str | None:

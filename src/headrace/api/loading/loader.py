@@ -170,6 +170,8 @@ class Loader(Generic[T_co]):
     def _fill_once(self, receiver: Receiver) -> Report:
         executor, pause = self._driver.running_executor(), FIRST_FILL_PAUSE
         executor.request(receiver.taken())
+        if receiver.rounds is not None:
+            receiver.rounds.allow_due()
         check = receiver.time_limit()
         with Progress("Filling the buffer", 1.0) as progress:
             while not (

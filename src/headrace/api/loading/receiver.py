@@ -13,6 +13,7 @@ After a death it has the executor restart, and begins a new job at its position.
 """
 
 import contextlib
+import os
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -21,6 +22,7 @@ from typing import Any, NamedTuple
 from headrace.api.loading.deadline import Deadline
 from headrace.api.loading.freshness import Freshness
 from headrace.api.loading.recovery import Deaths, not_replayable
+from headrace.api.loading.rounds import Rounds
 from headrace.checkpoint.resume_point import ResumePoint
 from headrace.data import trees
 from headrace.data.blocks import Block, Failure
@@ -66,10 +68,12 @@ class Receiver:
         skipping: Iterable[int] = (),
         freshness: Freshness | None = None,
         keeps_first: bool = False,
+        rounds: Rounds | None = None,
     ) -> None:
         """A resume needs the skips of the stages `skipping`. `keeps_first` allows `rewind`."""
         self._skipping = tuple(skipping)
         self._freshness = freshness
+        self.rounds = rounds
         self._keeps_first = keeps_first
         self._first: tuple[list[Any], States] | None = None
         self._put_aside: tuple[_Reading, PackedBlock | None] | None = None
@@ -89,7 +93,7 @@ class Receiver:
         self.error: BaseException | None = None
         if start.is_loaded:
             self._finish_the_pass_before()
-        self._begin({})
+        self._begin({}, is_fresh=not (start.is_loaded or start.taken))
 
     def _finish_the_pass_before(self) -> None:
         if self.start.before is not None and not self.count:
@@ -97,7 +101,7 @@ class Receiver:
             before = self.start.before._replace(is_loaded=False)
             Receiver(self._executor, self._jobs, before, consumption, self._timeout).refill()
 
-    def _begin(self, bisect_ranges: BisectRanges) -> None:
+    def _begin(self, bisect_ranges: BisectRanges, *, is_fresh: bool = False) -> None:
         self._finished = Taken(next(self._jobs), 0, 0, 0)
         self._packed: PackedBlock | None = None
         self._early: list[Delivery | Exception] = []
@@ -108,6 +112,9 @@ class Receiver:
         begin = Begin(
             self._finished.job, here.epoch, here.taken, here.state, bisect_ranges, known, size
         )
+        if self.rounds is not None:
+            self.rounds.begin(begin.job)
+            begin = begin._replace(live_start=0 if is_fresh else int.from_bytes(os.urandom(8)))
         self._executor.request(begin)
 
     @property
@@ -185,6 +192,8 @@ class Receiver:
             if self.rows:
                 return True
         self._first = None
+        if self.rounds is not None:
+            self.rounds.allow_due()
         packed = self._next_block()
         if packed is None:
             return False
@@ -201,6 +210,8 @@ class Receiver:
         self._packed = packed
         self._read(rows, packed.length, packed.states)
         self.error = None
+        if self.rounds is not None:
+            self.rounds.received(StreamPosition(self.count + 1, row(packed.states, 0)))
         return True
 
     @property
@@ -319,7 +330,8 @@ class Receiver:
                     self.error = None
                     if not since:
                         since = time.monotonic()
-                        tick = _both(self.time_limit(), tick)
+                        watch = self.rounds.watch() if self.rounds else None
+                        tick = _both(_both(self.time_limit(), watch), tick)
                         executor.request(Stalled(*self._finished))
                     executor.wait(tick)
                 elif delivery.job != job:

@@ -34,14 +34,17 @@ def no_threads(stage: str, cause: str) -> str:
     )
 
 
+def _is_beside_other_threads() -> bool:
+    thread = threading.current_thread().name
+    return thread == CALL_THREAD or (thread_mode_is_used and thread.startswith("headrace-"))
+
+
 class Seeder:
     """Within `with`, `seed` sets the generators. Leaving restores them."""
 
     def __init__(self, stage: str, *, nested: bool) -> None:
         # The loader has looked at its own stages. This is for a dataset that a function makes.
-        thread = threading.current_thread().name
-        ours = thread == CALL_THREAD or (thread_mode_is_used and thread.startswith("headrace-"))
-        if nested and ours:
+        if nested and _is_beside_other_threads():
             raise PipelineError(no_threads(stage, "it runs on one of a loader's threads"))
         self._key = 0
         self._torch: Any = None
@@ -85,18 +88,25 @@ class Seeder:
         if self._holder != threading.get_ident():
             yield
             return
-        states = random.getstate(), np.random.get_state(legacy=False)
-        torch_state = None if self._torch is None else self._torch.get_state()
+        states = self.states()
         self.__exit__()
         try:
             yield
         finally:
             self.__enter__()
-            self.seed(self._key)  # for torch, if those stages have imported it
-            random.setstate(states[0])
-            np.random.set_state(states[1])
-            if torch_state is not None:
-                self._torch.set_state(torch_state)
+            self.go_on(states)
+
+    def states(self) -> tuple[Any, Any, Any]:
+        torch_state = None if self._torch is None else self._torch.get_state()
+        return random.getstate(), np.random.get_state(legacy=False), torch_state
+
+    def go_on(self, states: tuple[Any, Any, Any]) -> None:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        if states[2] is not None:
+            self._torch.set_state(states[2])
+        elif self._torch is not None:  # It has been imported meanwhile.
+            self._torch.manual_seed(_native.mix(self._key, 3))
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
         """A function that imports torch itself must find it seeded, at its first call too."""
@@ -123,3 +133,28 @@ class Seeder:
 
             spec.loader.exec_module = execute_and_seed
         return spec
+
+
+class OwnGenerators:
+    """For code that takes turns with other code, and should draw as if it had the process alone.
+
+    Threads that run side by side cannot have that, and draw from the process's own generators.
+    """
+
+    def __init__(self, stage: str, key: int) -> None:
+        self._seeder = None if _is_beside_other_threads() else Seeder(stage, nested=False)
+        self._key = key
+        self._states: tuple[Any, Any, Any] | None = None
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        if (seeder := self._seeder) is None:
+            yield
+            return
+        with seeder:
+            if self._states is None:
+                seeder.seed(self._key)
+            else:
+                seeder.go_on(self._states)
+            yield
+            self._states = seeder.states()

@@ -131,7 +131,7 @@ def _label(value: Any) -> Hashable:
 _Population = _Evenly | _ByWeight | _ByClass
 
 
-@tagged("operators.sampling.Sample", f"{STAGE} seed _count replace _population")
+@tagged("operators.sampling.Sample", f"{STAGE} seed _count replace _population _described")
 class Sample(Drawing, IndexedStage):
     traits = Traits(only_chooses=True, redraws=True)
 

@@ -21,7 +21,7 @@ from headrace.graph.access import (
     state_layers_of,
 )
 from headrace.graph.context.run import Run
-from headrace.graph.interfaces import Expanding, UserSource
+from headrace.graph.interfaces import Acting, Expanding, UserSource
 from headrace.graph.node import ENDLESS, Node, on_top
 from headrace.graph.reordering import Reordered, split_chain
 from headrace.graph.state.cursor import START, Cursor
@@ -85,6 +85,10 @@ class _Planner:
 
     def segment(self, node: Node, downstream: _Downstream) -> Segment:
         """The segment that ends in `node`."""
+        if isinstance(node, Acting):
+            actors = Segment(node.name, SegmentKind.ACTORS, cycle=node.count, lag=node.lag)
+            actors.stage = node.number
+            return self._add(node, actors, downstream, tasks=node.count)
         if _runs_beside_a_generator(node):
             return self._add(node, Segment(node.name, SegmentKind.GENERATOR), downstream, tasks=1)
         if isinstance(node, Expanding):

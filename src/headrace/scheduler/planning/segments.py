@@ -28,8 +28,19 @@ class SegmentKind(enum.Enum):
     SERIAL = enum.auto()
     """The one task is the stages that depend on order, on a thread of the coordinator."""
 
+    ACTORS = enum.auto()
+    """A task is one actor, which stays on its worker. All of them are open at once."""
+
     CALLS = enum.auto()
     """A task is a call that the trainer has handed in, for a worker that it names."""
+
+
+_MAY_BLOCK = (
+    SegmentKind.GENERATOR,
+    SegmentKind.EXPANSION,
+    SegmentKind.INTERLEAVE,
+    SegmentKind.ACTORS,
+)
 
 
 @dataclasses.dataclass
@@ -51,6 +62,10 @@ class Segment:
 
     cycle: int = 0
     """How many tasks of an interleave are read side by side."""
+
+    stage: int = -1
+    lag: int | None = None
+    """For actors: their stage's number, and how many rounds they may be ahead."""
 
     layers: int = 0
     """How many stages wrap the state of the segment's input in their own."""
@@ -78,7 +93,7 @@ class Segment:
     @property
     def may_block(self) -> bool:
         """Whether its tasks run the user's iterators, which may wait for the consumer."""
-        return self.kind in (SegmentKind.GENERATOR, SegmentKind.EXPANSION, SegmentKind.INTERLEAVE)
+        return self.kind in _MAY_BLOCK
 
     def demand(self, final_elements: int) -> int | None:
         """How many of its elements make so many for the consumer, if that is known."""

@@ -46,6 +46,7 @@ class Resources:
     budget: Budget
     depth: Depth
     bisect_ranges: BisectRanges
+    live_start: int = 0
 
     lacks_workers: bool = False
     """Whether a task has found no worker, since the pool last grew."""
@@ -328,6 +329,10 @@ class SegmentRunner:
     def is_at_rest(self) -> bool:
         """Whether nothing more will be made until the reader takes something."""
         return not any(task.credits for task in self._running)
+
+    @property
+    def is_awaited(self) -> bool:
+        return self._wish is not None
 
     def wish(self, wish: WantsBlock | WantsStream) -> None:
         self._wish = wish

@@ -23,7 +23,7 @@ STEP_GROWTH = 2
 MOST_CYCLES_AHEAD = 16
 
 
-class _StreamRunner(SegmentRunner):
+class StreamRunner(SegmentRunner):
     is_movable = False
 
     def _is_content(self, task: Task) -> bool:
@@ -50,7 +50,7 @@ class _StreamRunner(SegmentRunner):
         super()._unassign(task)
 
 
-class GeneratorRunner(_StreamRunner):
+class GeneratorRunner(StreamRunner):
     """Its one task is the whole stream."""
 
     def _begin(self, position: StreamPosition) -> None:
@@ -103,7 +103,7 @@ class SerialRunner(GeneratorRunner):
         return self._step_bytes
 
 
-class InterleaveRunner(_StreamRunner, ExpansionRunner):
+class InterleaveRunner(StreamRunner, ExpansionRunner):
     """It keeps a cycle of streams open, whose blocks go to the reader as they come.
 
     While one stream is late, the others may run as far ahead as the credit window allows.

@@ -34,6 +34,12 @@ def rank_and_count() -> tuple[int, int]:
     return rank.number, rank.ranks
 
 
+def own_rank() -> int:
+    """It is 0 where nothing tells of ranks."""
+    rank = from_framework() or _from_environment()
+    return 0 if rank is None else rank.number
+
+
 def in_step() -> Rank | None:
     """The rank in a job that trains together. The tasks of srun or mpirun may be unrelated."""
     rank, count = (os.environ.get(name, "") for name in _VARIABLES[0])

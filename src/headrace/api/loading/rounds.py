@@ -1,0 +1,85 @@
+"""The trainer's side of `hr.actors`: it turns each `set` of a policy into a round of its actors.
+
+A round is allowed when the trainer comes back for data, and only one each time. A trainer that
+sets its policy after every minibatch would otherwise have several rounds made with one set of
+weights, and train on the later ones when they are stale. The other sets are not forgotten: each
+allows a round when the trainer would otherwise have to wait for ever.
+"""
+
+import time
+
+from headrace.graph.access import Stateful
+from headrace.graph.context.shared import SetWatch
+from headrace.graph.interfaces import Acting
+from headrace.graph.node import Node
+from headrace.graph.state.records import StreamPosition
+from headrace.protocol.executor import TICK_SECONDS, Executor, Tick
+from headrace.protocol.messages import Allow
+
+# A block that is on its way between two threads looks like none, so one look is not enough.
+_SURE_SECONDS = 1.0
+
+
+class Rounds:
+    """It serves one job at a time."""
+
+    def __init__(self, pipeline: Node, executor: Executor) -> None:
+        self._pipeline, self._executor = pipeline, executor
+        self._actors = [node for node in pipeline.walk() if isinstance(node, Acting)]
+        self._paced = [node for node in self._actors if node.lag is not None]
+        self.lag: int | None = None
+        """How many versions old the latest element was when it came to the trainer."""
+
+    def begin(self, job: int) -> None:
+        self._job = job
+        self._versions = {node.number: _version(node) for node in self._paced}
+        self._unused = dict.fromkeys(self._versions, 0)
+
+    def allow_due(self) -> None:
+        for node in self._paced:
+            before, self._versions[node.number] = self._versions[node.number], _version(node)
+            if sets := self._versions[node.number] - before:
+                self._unused[node.number] += sets - 1
+                self._executor.request(Allow(self._job, node.number))
+
+    def received(self, position: StreamPosition) -> None:
+        if len(self._actors) == 1 and self._actors[0].policy is not None:
+            made_with = _state_of_actors(self._pipeline, position)
+            self.lag = _version(self._actors[0]) - made_with if type(made_with) is int else None
+
+    def watch(self) -> Tick | None:
+        """For a wait that begins now. It raises if only a `set` that cannot come would end it."""
+        if not self._paced:
+            return None
+        watches: dict[int, tuple[float, SetWatch]] = {}
+
+        def tick() -> None:
+            self.allow_due()
+            report = self._executor.report(patience=TICK_SECONDS)
+            for node in self._paced:
+                if node.number not in report.out_of_rounds or node.policy is None:
+                    watches.pop(node.number, None)
+                elif self._unused[node.number]:
+                    self._unused[node.number] -= 1
+                    self._executor.request(Allow(self._job, node.number))
+                else:
+                    new = time.monotonic(), SetWatch(node.policy, node)
+                    since, watch = watches.setdefault(node.number, new)
+                    if time.monotonic() - since >= _SURE_SECONDS:
+                        watch.check()
+
+        return tick
+
+
+def _version(node: Acting) -> int:
+    return 0 if node.policy is None else node.policy.version
+
+
+def _state_of_actors(node: Node, position: StreamPosition | None) -> object:
+    """None if a stage on the way cannot tell where its input is."""
+    while position is not None and len(node.inputs) == 1:
+        if isinstance(node, Stateful):
+            position, node = node.input_position(position), node.counted_input
+        else:
+            node, position = node.inputs[0], position if node.traits.one_to_one else None
+    return position.state if position is not None and isinstance(node, Acting) else None
