@@ -63,7 +63,7 @@ def learn(target):
     replay.update(ids, error.detach().abs() + 0.01)
 
 
-with hr.actors(actor, ACTORS, policy=policy, lag=1).batch(ACTORS).prefetch() as loader:
+with hr.actors(actor, ACTORS, policy=policy, lag=1, seed=done).batch(ACTORS).prefetch() as loader:
     for update, returns in enumerate(loader, done + 1):
         target = copy.deepcopy(q)
         for _ in range(48):

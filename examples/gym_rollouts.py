@@ -8,18 +8,17 @@ import numpy as np
 
 import headrace as hr
 
-ACTORS, EPISODES_PER_UPDATE, UPDATES = 2, 8, 60
+ACTORS, UPDATES = 8, 60
 DISCOUNT, LEARNING_RATE = 0.99, 0.5
 
 # The trainer sets the policy's weights; the workers get the latest.
 policy = hr.Shared(np.zeros(4))
 
 
-def rollouts(seed):
+def rollouts(index, rng):
     """Plays for ever, an episode an element."""
     env = gym.make("CartPole-v1")
-    rng = np.random.default_rng(seed)
-    env.reset(seed=seed)
+    env.reset(seed=index)
     while True:
         weights = policy.get()
         observation, _ = env.reset()
@@ -45,14 +44,13 @@ def policy_gradient(steps):
     return np.linalg.lstsq(steps["score"], advantage, rcond=None)[0]
 
 
-batches = hr.range(ACTORS).interleave(rollouts).batch(EPISODES_PER_UPDATE, collate=end_to_end)
+batches = hr.actors(rollouts, ACTORS, policy=policy, lag=1).batch(ACTORS, collate=end_to_end)
 
 weights = policy.get()
-# A small buffer keeps the rollouts fresh: all that waits in it was played with older weights.
-with batches.take(UPDATES).prefetch(2) as loader:
+with batches.take(UPDATES).prefetch() as loader:
     for update, steps in enumerate(loader, start=1):
         weights = weights + LEARNING_RATE * policy_gradient(steps)
         policy.set(weights)
         if update == 1 or update % 10 == 0:
-            mean_return = len(steps["return"]) / EPISODES_PER_UPDATE
+            mean_return = len(steps["return"]) / ACTORS
             print(f"update {update:3}: mean return {mean_return:3.0f} of 500")

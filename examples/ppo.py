@@ -66,7 +66,8 @@ def learn(obs, action, old_log_p, reward, after, terminated, real):
         optimizer.step()
 
 
-with hr.actors(actor, ACTORS, policy=policy, lag=0).batch(ACTORS).prefetch(to="cpu") as loader:
+actors = hr.actors(actor, ACTORS, policy=policy, lag=0, seed=done)
+with actors.batch(ACTORS).prefetch(to="cpu") as loader:
     for update, (rollouts, returns) in enumerate(loader, done + 1):
         learn(*rollouts)
         policy.set(model["policy"].state_dict())

@@ -133,6 +133,12 @@ class TestOnSharedActors:
             policy.set(image(version + 1))
         assert lag is not None or any(seen.min() == 20 for _, seen in batches)
 
+    def test_a_replay_is_refused_at_once(self, on_ray):
+        replay = hr.Replay(10)
+        replay.add({"n": [1, 2]})
+        with pytest.raises(hr.PipelineError, match="cannot reach it"):
+            next(iter(on_ray(replay.steps({"n": 0}))))
+
     def test_a_generator_may_reuse_its_buffer(self, on_ray):
         def refilling():
             buffer = image(0)

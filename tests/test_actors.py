@@ -202,12 +202,9 @@ def test_learning_goes_on_after_a_killed_worker(lag):
         batches = iter(loader)
         before = train(batches, policy, 3)
         os.kill(before[-1]["pid"][-1], signal.SIGKILL)
-        with pytest.warns(RuntimeWarning, match="new workers"):
-            while (
-                not firsts(after := train(batches, policy, 1)) - firsts(before)
-                or after[0]["step"].min()
-            ):
-                pass
+        with pytest.warns(RuntimeWarning, match="new workers") as caught:
+            while not caught:
+                train(batches, policy, 1)
         after = train(batches, policy, 5)
     assert not firsts(before) & firsts(after)
     assert lag is None or all(b["lag"].max() <= lag and b["index"][0] == 0 for b in after)

@@ -167,7 +167,8 @@ def test_no_attribute_is_left_out_of_a_tag_by_mistake(met):
         for attribute in getattr(value, "_fields" if isinstance(value, tuple) else "__dict__")
         if attribute not in {*tag.fields.values(), *NOT_IN_THE_OUTPUT}
     }
-    assert not left_out - KEPT_TO_DIVIDE, "List each in its class's tag, or in NOT_IN_THE_OUTPUT."
+    unlisted = sorted(left_out - KEPT_TO_DIVIDE)
+    assert not unlisted, "List each in its class's tag, or in NOT_IN_THE_OUTPUT."
 
 
 class Drawing:

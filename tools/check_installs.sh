@@ -76,7 +76,7 @@ quick_start() {
   grep -q "with prefetch:" quickstart.log
   # The quick start needs only one of the native modules.
   env/bin/python -c "
-import importlib.resources, headrace.formats._jpeg, headrace.formats._records
+import importlib.resources, headrace.episodes._replay, headrace.formats._jpeg, headrace.formats._records
 assert importlib.resources.files('headrace').joinpath('py.typed').is_file()"
 }
 

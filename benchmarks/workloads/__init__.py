@@ -74,6 +74,7 @@ WORKLOADS: dict[str, Workload[Any]] = {
         tables.TABLES,
         replay.REPLAY,
         actors.ON_POLICY,
+        actors.SHORT,
         many_workers.MANY_WORKERS,
         pack.PACK,
         state.STATE,

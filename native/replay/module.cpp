@@ -131,6 +131,10 @@ class Bound {
     return locked(chunk.length * ring_.row_bytes >= kLongCopy, [&] { return ring_.add(chunk, number); });
   }
 
+  void cut_off(uint16_t stream) {
+    locked(false, [&] { ring_.cut_off(ring_.streams[stream]); });
+  }
+
   Request request(const std::vector<std::tuple<size_t, Shape, std::vector<int64_t>>>& given) const {
     std::vector<int64_t> all;
     for (const auto& each : given) all.insert(all.end(), std::get<2>(each).begin(), std::get<2>(each).end());
@@ -284,6 +288,7 @@ NB_MODULE(_replay, m) {
       .def("description", &Bound::description)
       .def("bind", &Bound::bind)
       .def("add", &Bound::add, nb::arg().none(), nb::arg().none())
+      .def("cut_off", &Bound::cut_off)
       .def("request", &Bound::request)
       .def("sample", &Bound::sample)
       .def("update", &Bound::update)

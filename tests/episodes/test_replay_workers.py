@@ -211,3 +211,35 @@ def test_a_long_wait_is_reported_and_ends_with_its_loader(monkeypatch, caplog):
         iter(loader)
         wait_until(lambda: time.sleep(0.01) or "has not been added yet" in caplog.text)
     wait_until(lambda: set(threading.enumerate()) <= before, 5)
+
+
+@pytest.mark.filterwarnings("ignore:.*new workers")
+@pytest.mark.parametrize("adder", ["actor", "trainer"])
+@pytest.mark.parametrize(("restart", "workers"), [("epoch", 0), ("epoch", 2), ("death", 2)])
+def test_the_episodes_of_restarted_actors_do_not_join(adder, restart, workers):
+    replay, policy = hr.Replay(10_000), hr.Shared(0)
+
+    def actor(index, rng):
+        for n in itertools.count():
+            step = {"n": [n], "is_last": [False]}
+            if adder == "actor":
+                replay.add(step, stream=index)
+            yield index, step, os.getpid()
+
+    def train(elements):
+        """Until each actor has taken five steps of its latest start."""
+        for index, step, pid in elements:
+            if adder == "trainer":
+                replay.add(step, stream=index)
+            policy.set(0) if index else None
+            if index and step["n"] == [4]:
+                return pid
+        raise AssertionError("The actors have ended.")
+
+    with hr.actors(actor, 2, policy=policy, lag=0).prefetch(workers=workers) as loader:
+        pid = train(elements := iter(loader))
+        os.kill(pid, signal.SIGKILL) if restart == "death" else None
+        train(elements if restart == "death" else loader)
+    values, valid = replay.sample(1000, {"n": [-1, 0]})
+    assert (valid["n"][:, 0] == (values["n"][:, 1] > 0)).all()
+    assert (np.diff(values["n"])[:, 0] == valid["n"][:, 0]).all()

@@ -38,6 +38,9 @@ class Ring:
         It is None unless `steps` is a dict by path with an array or a list that fits each column.
         """
 
+    def cut_off(self, stream: int, /) -> None:
+        """Ends the stream's unfinished episode where it is."""
+
     def request(self, parts: list[tuple[int, tuple[int, ...], list[int]]], /) -> Request:
         """For the number of each column, and the shape and the values of its offsets."""
 

@@ -18,6 +18,7 @@ import numpy as np
 from headrace.data.blocks import Block, Failure
 from headrace.data.keys import hash_ints
 from headrace.graph.context.global_generators import OwnGenerators
+from headrace.graph.context.origin import ORIGIN
 from headrace.graph.context.run import BLOCK_SECONDS, Run
 from headrace.graph.context.scope import close_iterator
 from headrace.graph.context.shared import Shared, wait_for_a_set
@@ -82,7 +83,7 @@ class Actors(Acting):
         self, start: int, first: int, run: Run
     ) -> Generator[tuple[Block, int], None, None]:
         """With no workers, an actor takes its step only when that is wanted."""
-        version, ended = self._version(), set[int]()
+        version, origin, ended = self._version(), object(), set[int]()
         with contextlib.ExitStack() as stack:
             actors = [
                 stack.enter_context(contextlib.closing(self._steps(index, start, 1, run)))
@@ -93,8 +94,11 @@ class Actors(Acting):
                     wait_for_a_set(self.policy, version + number - self.lag, self)
                 for index in range(0 if number else first, self.count):
                     step = next(actors[index], None)
-                    yield from [step] if step else ()
-                    ended |= set() if step else {index}
+                    if step is None:
+                        ended.add(index)
+                    else:
+                        ORIGIN.set(origin)
+                        yield step
                 if len(ended) == self.count:
                     return
 
@@ -118,11 +122,11 @@ class Actors(Acting):
     ) -> Generator[tuple[Block, int], None, None]:
         """One actor's blocks, each with the version that the policy had when it was begun."""
         key = hash_ints(self._seed, self._rank, index, run.epoch, start)
-        generators, live = OwnGenerators(self.name, key), None
+        generators, origin, live = OwnGenerators(self.name, key), object(), None
         try:
             while not (live and live.ended):
                 version = self._version()
-                with generators.in_use():
+                with generators.in_use(), _as_origin(origin):
                     if live is None:
                         made = self._fn(index, np.random.default_rng(key))
                         iterator = iterator_of(made, run, f"The function of {self.name}")
@@ -137,6 +141,15 @@ class Actors(Acting):
             yield Failure.at(self.name, key, error), self._version()
         finally:
             close_iterator(live and live.iterator)
+
+
+@contextlib.contextmanager
+def _as_origin(origin: object) -> Iterator[None]:
+    token = ORIGIN.set(origin)
+    try:
+        yield
+    finally:
+        ORIGIN.reset(token)
 
 
 class Afresh(Stage):

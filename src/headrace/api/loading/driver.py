@@ -275,7 +275,7 @@ class Driver:
         if self._freshness is not None and report.full and not report.ended:
             return (
                 f"The buffer is kept to {self._freshness.size:,} elements, since functions read a "
-                "Shared, whose updates a deeper one would delay. For more, pass a size."
+                "Shared or a Replay, whose updates a deeper one would delay. For more, pass a size."
             )
         return None
 

@@ -9,6 +9,7 @@ allows a round when the trainer would otherwise have to wait for ever.
 import time
 
 from headrace.graph.access import Stateful
+from headrace.graph.context.origin import ORIGIN
 from headrace.graph.context.shared import SetWatch
 from headrace.graph.interfaces import Acting
 from headrace.graph.node import Node
@@ -31,7 +32,7 @@ class Rounds:
         """How many versions old the latest element was when it came to the trainer."""
 
     def begin(self, job: int) -> None:
-        self._job = job
+        self._job, self._origin = job, object()
         self._versions = {node.number: _version(node) for node in self._paced}
         self._unused = dict.fromkeys(self._versions, 0)
 
@@ -43,6 +44,7 @@ class Rounds:
                 self._executor.request(Allow(self._job, node.number))
 
     def received(self, position: StreamPosition) -> None:
+        ORIGIN.set(self._origin)
         if len(self._actors) == 1 and self._actors[0].policy is not None:
             made_with = _state_of_actors(self._pipeline, position)
             self.lag = _version(self._actors[0]) - made_with if type(made_with) is int else None

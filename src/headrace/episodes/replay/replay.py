@@ -22,6 +22,7 @@ from headrace.episodes.replay.columns import RingColumns, arrays_of
 from headrace.episodes.replay.drawing import Sample, Sampler, key_of
 from headrace.episodes.replay.ring import Ring, RingOptions
 from headrace.episodes.replay.source import NO_ID, ReplaySteps
+from headrace.graph.context.origin import ORIGIN
 from headrace.support.arguments import type_name, whole_number
 from headrace.support.errors import DataError
 from headrace.support.system.machine import available_memory
@@ -64,7 +65,7 @@ class Replay:
 
         They continue the episode of `stream`, so give each environment its own number. An episode
         ends at a true `is_last`, or with no such column, with the call. A true `is_first` always
-        starts a new one.
+        starts a new one, and with no such column, so does a restart of `hr.actors`.
 
         >>> replay = hr.Replay(1000)
         >>> replay.add({"obs": [1, 2], "is_last": [False, False]}, stream=0)
@@ -73,6 +74,8 @@ class Replay:
         >>> [episode["obs"].tolist() for episode in replay.episodes()]
         [[1, 2, 3]]
         """
+        if (origin := ORIGIN.get()) is not None:
+            self._ring.note_origin(stream := _stream_number(stream), origin)
         too_long = self._ring.native.add(steps, stream)
         if too_long is None:
             too_long = self._add_checked(steps, stream)
@@ -84,12 +87,7 @@ class Replay:
             )
 
     def _add_checked(self, steps: object, stream: int) -> int | None:
-        ring, number = self._ring, whole_number(stream, "the stream of add", 0)
-        if number >= _replay.MOST_STREAMS:
-            raise ValueError(
-                f"Expected a stream below {_replay.MOST_STREAMS:,}, but add got {number:,}. Number "
-                "the environments from 0."
-            )
+        ring, number = self._ring, _stream_number(stream)
         # A number of NumPy's as the stream is no reason to copy the columns.
         if number is not stream and (too_long := ring.native.add(steps, number)) is not None:
             return too_long
@@ -237,6 +235,16 @@ class Replay:
         <Replay of 3 of 1,000 steps>
         """
         return _over(saving.load(Path(dir), _options))
+
+
+def _stream_number(stream: object) -> int:
+    number = whole_number(stream, "the stream of add", 0)
+    if number >= _replay.MOST_STREAMS:
+        raise ValueError(
+            f"Expected a stream below {_replay.MOST_STREAMS:,}, but add got {number:,}. Number "
+            "the environments from 0."
+        )
+    return number
 
 
 def _over(ring: Ring) -> Replay:

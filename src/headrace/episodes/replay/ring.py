@@ -50,6 +50,7 @@ class Ring:
         descriptor = self._file.descriptor
         self.native = _replay.Ring(descriptor, options.capacity, options.priority, file is None)
         self._columns: RingColumns | None = None
+        self._origins: dict[int, object] = {}
         _rings[self._file.token] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -77,6 +78,13 @@ class Ring:
         self._check_room(columns.row_bytes)
         self.native.define(columns.description(), columns.row_bytes)
         return self.columns() or columns
+
+    def note_origin(self, stream: int, origin: object) -> None:
+        """A stream's episode cannot go on with steps of another origin, unless they say so."""
+        if self._origins.get(stream) is not origin:
+            self._origins[stream], columns = origin, self.columns()
+            if columns is not None and "is_first" not in columns.layouts:
+                self.native.cut_off(stream)
 
     def has_other_users(self) -> bool:
         return self.may_be_elsewhere or threading.active_count() > 1
