@@ -29,6 +29,8 @@ NOT_IN_THE_OUTPUT = {
     "_iterable",
     "_held_length",
     "_as_tuple",
+    "_edges",
+    "most_distinct",
 }
 """The attributes that no tag lists, because the same elements come whatever they hold."""
 
@@ -168,7 +170,7 @@ def test_no_attribute_is_left_out_of_a_tag_by_mistake(met):
         if attribute not in {*tag.fields.values(), *NOT_IN_THE_OUTPUT}
     }
     unlisted = sorted(left_out - KEPT_TO_DIVIDE)
-    assert not unlisted, "List each in its class's tag, or in NOT_IN_THE_OUTPUT."
+    assert not unlisted, f"List in their tags, or in NOT_IN_THE_OUTPUT: {unlisted}"
 
 
 class Drawing:

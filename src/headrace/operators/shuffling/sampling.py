@@ -47,7 +47,7 @@ class _Evenly:
         return _native.permute(positions, self.length, key)
 
 
-@tagged("operators.sampling.ByWeight", "_weights")
+@tagged("operators.sampling.ByWeight", "_weights length")
 class _ByWeight:
     def __init__(self, given: Any) -> None:
         try:
@@ -186,7 +186,7 @@ class Sample(Drawing, IndexedStage):
             yield block.with_keys(extend(block.keys, source_keys(part)))
 
 
-@tagged("operators.sampling.SampleByFunction", f"{STAGE} seed _count replace _described prepass")
+@tagged("operators.sampling.SampleByFunction", f"{STAGE} seed _count replace _described prepass _population")
 class _SampleByFunction(NeedsPrePass, Sample):
     def population(self) -> _Population:
         found: _Population = self.prepass.result()

@@ -178,7 +178,7 @@ def _by_key(
     return list(parts)
 
 
-@tagged("operators.splitting.KeyedPart", f"{STAGE} _fn")
+@tagged("operators.splitting.KeyedPart", f"{STAGE} _fn step described")
 class _KeyedPart(Filter):
     described: dict[str, Any]
 
@@ -186,7 +186,7 @@ class _KeyedPart(Filter):
         return self.described
 
 
-@tagged("operators.splitting.IndexedKeyedPart", f"{STAGE} prepass")
+@tagged("operators.splitting.IndexedKeyedPart", f"{STAGE} prepass described")
 class _IndexedKeyedPart(IndexedFilter):
     described: dict[str, Any]
 
