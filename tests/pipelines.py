@@ -12,6 +12,7 @@ import itertools
 import random
 
 import numpy as np
+from extensions import EXTENSION_CASES, SCANS, SEEDED_SCAN
 from support import NUMPY_2
 from table_files import TABLE_CASES, jsonls, large_groups
 from tar_files import SHARD_CASES
@@ -308,6 +309,7 @@ CASES = {
     ).skip_errors(8),
     "flat_map of iterators with a state": lambda: hr.range(7).flat_map(Counter),
     "generate, with a state": lambda: hr.generate(Counter).filter(lambda i: i % 3).batch(2),
+    **SCANS,
     "transform, with a state": lambda: hr.range(60).filter(lambda i: i % 3).transform(RunningSum),
     "filters in a row": lambda: (
         hr.range(40).filter(lambda i: i % 2).map(int, concurrency=2).filter(lambda i: i % 3)
@@ -461,6 +463,7 @@ FILE_CASES = {
     "pool of video": video_pool,
     **TABLE_CASES,
     **SHARD_CASES,
+    **EXTENSION_CASES,
     "files": files_of,
     "cache on disk": lambda folder: documents(30).filter(size_of).cache(folder / "c").shuffle(),
     "mix of files": lambda folder: hr.mix([tfrecords(folder), hr.range(3)], [5, 1]).take(36),
@@ -551,6 +554,7 @@ SEEDED_CASES = {
     "interleave": lambda: hr.range(6).interleave(draws, 3, 2, seed=0).shuffle(buffer=3),
     "interleave, with a state": lambda: hr.range(6).interleave(DrawingCounter, seed=0),
     "transform": lambda: hr.range(30).transform(between_draws, seed=0),
+    "scan": SEEDED_SCAN,
     "transform, with a state": lambda: hr.range(30).transform(DrawingSum, seed=0),
     "transform after draws with no seed": lambda: (
         hr.range(30).map(lambda i: drawn(i)[0]).transform(between_draws, seed=0)

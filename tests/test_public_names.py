@@ -139,6 +139,7 @@ csv(paths, *, columns=None, types=None, fill=None, names=None, skip=None, delimi
     local_cache=None, local_cache_size='100GB')
 decode_image(data, *, channels=None, dtype=numpy.uint8, box=None, size=None, fit='stretch',
     method=None, upright=False, palette=None)
+ext
 files(paths, *, storage_options=None)
 frames(files, *, channels=None, dtype=None, palette=None)
 generate(fn, *, seed=None)
@@ -174,6 +175,11 @@ write_tfrecord(dataset, path, *, shards=1, workers=0)
 zarr_episodes(paths, *, split=None, max_steps=None, groups=None, ends=None, final_step=False,
     bgr=None, fill_missing=False, storage_options=None, local_cache=None, local_cache_size='100GB')
 zip(datasets, *, strict=True)
+ext.check(dataset, *, limit=1000)
+ext.index_files(paths, index, read, *, storage_options=None, local_cache=None,
+    local_cache_size='100GB')
+ext.scan(dataset, step, state, *, finish=None, seed=None)
+ext.stream_files(paths, read, *, storage_options=None, local_cache=None, local_cache_size='100GB')
 class Stats
 Stats.advice
 Stats.as_dict()
@@ -243,7 +249,8 @@ def own_members(cls):
 
 def public_objects():
     objects, names = {}, sorted([*hr.__all__, "DataLoader"])
-    for name, value in ({name: getattr(hr, name) for name in names} | RECORDS).items():
+    of_ext = {f"ext.{name}": getattr(hr.ext, name) for name in hr.ext.__all__}
+    for name, value in ({name: getattr(hr, name) for name in names} | of_ext | RECORDS).items():
         objects[name] = value
         if inspect.isclass(value):
             objects |= {f"{name}.{key}": member for key, member in own_members(value).items()}

@@ -63,6 +63,7 @@ _plugins.modules["viewer"] = "headrace.episodes.viewing.showing"
 _disk_cache.extensions.append("headrace.episodes.on_disk")
 
 if _typing.TYPE_CHECKING:
+    from headrace import ext
     from headrace.api.dataset import Dataset, Indexed
     from headrace.api.loading.loader import Loader
     from headrace.api.sources import actors, arrays, concat, generate, mix, range, source, zip
@@ -104,6 +105,8 @@ else:
     def __getattr__(name: str) -> object:
         if name == "__version__":
             return _importlib.import_module("importlib.metadata").version("headrace")
+        if name == "ext":
+            return _importlib.import_module("headrace.ext")
         if name not in _LATE:
             raise AttributeError(f"module 'headrace' has no attribute {name!r}", name=name)
         module = _importlib.import_module(f"headrace.{_LATE[name]}")
@@ -138,6 +141,7 @@ __all__ = [
     "concat",
     "csv",
     "decode_image",
+    "ext",
     "files",
     "frames",
     "generate",

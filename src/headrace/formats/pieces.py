@@ -82,7 +82,11 @@ class Pieces(NamedTuple):
     @classmethod
     def build(cls, blocks: Iterator[Block]) -> Pieces:
         """Each element of `blocks` has the bounds of one file's pieces."""
-        cuts = [np.asarray(row, np.int64) for block in raising(blocks) for row in block.rows()]
+        return cls.of([row for block in raising(blocks) for row in block.rows()])
+
+    @classmethod
+    def of(cls, bounds: list[Any]) -> Pieces:
+        cuts = [np.asarray(each, np.int64) for each in bounds]
         files = np.repeat(np.arange(len(cuts)), [len(each) - 1 for each in cuts])
         numbers = np.concatenate([np.arange(len(each) - 1) for each in cuts])
         starts = np.concatenate([each[:-1] for each in cuts])
@@ -90,8 +94,13 @@ class Pieces(NamedTuple):
         return cls(files, numbers, starts, stops, np.concatenate([[0], np.cumsum(stops - starts)]))
 
 
-def cutting(name: str, count: int, cuts: Callable[[int], Any]) -> PrePass[Pieces]:
-    return PrePass(f"Indexing {count:,} {name} files", EachFile(name, count, cuts), Pieces.build)
+Build = Callable[[Iterator[Block]], Pieces]
+
+
+def cutting(
+    name: str, count: int, cuts: Callable[[int], Any], build: Build = Pieces.build
+) -> PrePass[Pieces]:
+    return PrePass(f"Indexing {count:,} {name} files", EachFile(name, count, cuts), build)
 
 
 @tagged("formats.pieces.PieceNumbers", f"{SOURCE} hidden=prepass")
@@ -205,10 +214,16 @@ class CountedFiles(IndexedFiles):
 
     prepass: PrePass[Pieces]
 
-    def __init__(self, name: str, refs: list[FileRef], cuts: Callable[[int], Any]) -> None:
+    def __init__(
+        self,
+        name: str,
+        refs: list[FileRef],
+        cuts: Callable[[int], Any],
+        build: Build = Pieces.build,
+    ) -> None:
         super().__init__(name)
         self.refs = refs
-        self.prepass = cutting(name, len(refs), cuts)
+        self.prepass = cutting(name, len(refs), cuts, build)
 
     def read_piece(
         self, piece: int, rows: Positions, run: Run, *, scattered: bool

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
-from headrace.data.blocks import Block
+from headrace.data.blocks import Block, Failure
 from headrace.data.keys import Positions
 from headrace.graph.access import Generating
 from headrace.graph.context.run import Run
@@ -30,16 +30,20 @@ class Transform(Seeded, Generating, Stage):
     traits = Traits(reads_again=True)
 
     def __init__(
-        self, parent: Node, fn: Callable[[Iterator[Any]], Any], seed: int | None = None
+        self,
+        parent: Node,
+        fn: Callable[[Iterator[Any]], Any],
+        seed: int | None = None,
+        name: str = "",
     ) -> None:
-        super().__init__(stage_name("transform", fn), parent)
+        super().__init__(name or stage_name("transform", fn), parent)
         hides_filler = self.name if self.output.padded else None
         self.output = self.output._replace(endless=False, hides_filler=hides_filler)
         self._fn = fn
         self._take_seed(seed, "transform")
 
-    def iterate(self, split: None, run: Run, cursor: Cursor) -> Iterator[LiveIterator]:
-        elements = _Elements(self.parent, run.wanting(1), cursor.upstream())
+    def iterate(self, split: None, run: Run, cursor: Cursor) -> Iterator[Block | LiveIterator]:
+        elements = Elements(self.parent, run.wanting(1), cursor.upstream())
 
         def start() -> Any:
             if self._seed is None:
@@ -71,7 +75,7 @@ def _with_input(snapshots: States, source: Cursor) -> States:
     return by_column(IteratorState, taken_at=saved.taken_at, own=saved.own, **inputs)
 
 
-class _Elements:
+class Elements:
     """Not a generator, so that a function which catches an element's error can go on after it."""
 
     while_reading: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
@@ -82,6 +86,9 @@ class _Elements:
         self._run = run
         self._forgets = False
         self.blocks: Iterator[Block] | None = None
+        self.failure: Failure | None = None
+        """That of the element whose error it has just raised. An error that ends it has none."""
+
         self.restart(cursor)
 
     def restart(self, cursor: Cursor) -> None:
@@ -103,12 +110,14 @@ class _Elements:
 
     def __next__(self) -> Any:
         if not self._rows:
+            self.failure = None
             with self.while_reading():
                 self.blocks = self.blocks or self._node.stream(self._run, self.cursor)
-                block = next(self.blocks)
+                block = next(self.blocks).opened()
             self._read += len(block)
             if self._forgets:
                 self.cursor.state_at(self._read)
+            self.failure = block if isinstance(block, Failure) else None
             self._rows = block.rows()
             self._rows.reverse()
         return self._rows.pop()

@@ -10,6 +10,7 @@ import json
 import math
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -39,6 +40,11 @@ def has_own_state(iterator: object) -> bool:
     if isinstance(iterator, getattr(sys.modules.get("datasets"), "IterableDataset", ())):
         return False
     return hasattr(iterator, "state_dict") and hasattr(iterator, "load_state_dict")
+
+
+def is_within_a_step(iterator: object) -> bool:
+    """Whether it holds outputs that its state leaves out, so that an earlier state has to serve."""
+    return getattr(iterator, "is_within_a_step", False) is True
 
 
 class DatasetPass:
@@ -119,7 +125,8 @@ class Snapshots:
     def __next__(self) -> Any:
         element = next(self._iterator)
         self._count += 1
-        taken = self._take() if time.perf_counter() >= self._due else self._latest
+        is_due = time.perf_counter() >= self._due and not is_within_a_step(self._iterator)
+        taken = self._take() if is_due else self._latest
         # A state that stays the same, as one with only the epoch does, tells nothing of the count.
         if taken[1] == self._latest[1]:
             self._digest = running_digests([element], self._digest).item()
@@ -130,7 +137,7 @@ class Snapshots:
 
     def since(self, earlier: tuple[int, str, int], digest: int) -> None:
         """After a replay: goes by the state that it began from, if the state is still that."""
-        if earlier[1] == self._latest[1]:
+        if earlier[1] == self._latest[1] or is_within_a_step(self._iterator):
             self._latest, self._digest = earlier, digest
             self._marks.note(self._count, (*earlier, digest))
 
@@ -162,8 +169,9 @@ def saved(owner: Any) -> str:
     except Exception as error:  # it matters only to someone who saves a state
         name = type(owner.dataset if type(owner) is DatasetPass else owner).__name__
         return Unsavable(
-            f"The state_dict() of {name} cannot be saved: {error}. Expected numbers, text, bytes, "
-            "arrays, tensors, and dicts, lists and tuples of them."
+            f"{getattr(owner, 'state_name', f'The state_dict() of {name}')} cannot be saved: "
+            f"{error}. Expected numbers, text, bytes, arrays, tensors, and dicts, lists, tuples, "
+            "sets and deques of them."
         )
 
 
@@ -179,6 +187,10 @@ def _encoded(value: Any) -> Any:
         return list(map(_encoded, value))
     if type(value) is tuple:
         return {"tuple": list(map(_encoded, value))}
+    if type(value) is set:
+        return {"set": list(map(_encoded, value))}
+    if type(value) is deque:
+        return {"deque": [list(map(_encoded, value)), value.maxlen]}
     if isinstance(value, Mapping):
         return {"dict": [[_encoded(key), _encoded(each)] for key, each in value.items()]}
     if type(value) is bytes:
@@ -199,6 +211,10 @@ def _decoded(value: Any) -> Any:
     [(kind, contents)] = value.items()
     if kind == "tuple":
         return tuple(map(_decoded, contents))
+    if kind == "set":
+        return set(map(_decoded, contents))
+    if kind == "deque":
+        return deque(map(_decoded, contents[0]), contents[1])
     if kind == "dict":
         return dict(map(_decoded, contents))
     if kind == "bytes":

@@ -16,7 +16,7 @@ from headrace.graph.context.global_generators import Seeder, no_threads
 from headrace.graph.context.run import Run
 from headrace.graph.context.scope import IDLE, close_iterator
 from headrace.graph.node import Node, draw_random_numbers
-from headrace.graph.state.own_state import has_own_state
+from headrace.graph.state.own_state import has_own_state, is_within_a_step
 from headrace.operators.calls import concurrent
 from headrace.operators.calls.calling import call_rows, with_seeds
 from headrace.operators.calls.iterating import iterator_of
@@ -159,6 +159,10 @@ class _Resumable(_SeededSteps):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._draws.start(lambda: self._iterator.load_state_dict(state["own"]))
+
+    @property
+    def is_within_a_step(self) -> bool:
+        return is_within_a_step(self._iterator)
 
     def resumed_after(self, count: int) -> None:
         self._count = count

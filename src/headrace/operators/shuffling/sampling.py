@@ -186,7 +186,10 @@ class Sample(Drawing, IndexedStage):
             yield block.with_keys(extend(block.keys, source_keys(part)))
 
 
-@tagged("operators.sampling.SampleByFunction", f"{STAGE} seed _count replace _described prepass _population")
+@tagged(
+    "operators.sampling.SampleByFunction",
+    f"{STAGE} seed _count replace _described prepass _population",
+)
 class _SampleByFunction(NeedsPrePass, Sample):
     def population(self) -> _Population:
         found: _Population = self.prepass.result()

@@ -10,7 +10,7 @@ import pytest
 
 pytest.importorskip("torch")
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 RANDOM_RETURN = 22
 
 
