@@ -10,7 +10,7 @@ from support import run_script
 from tfds_files import SAMPLES, needs_samples
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 # What the pages take for granted.
 PREAMBLE = f"""
@@ -132,7 +132,7 @@ def test_element_types_flow_through_a_pipeline(tmp_path):
 
 
 def test_the_guarantees_name_tests_that_exist():
-    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/guarantees.md").read_text()))
+    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/reference/guarantees.md").read_text()))
     code = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     assert named
     assert named - set(re.findall(r"def (test_\w+)", code)) == set()

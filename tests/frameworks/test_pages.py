@@ -13,7 +13,7 @@ os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK
 
 DOCS = Path(__file__).parents[2] / "docs"
 # By name, since other pages use the same fence for code that needs a cluster or a bucket.
-PAGES = ["frameworks.md", "from-dataloader.md", "from-grain.md", "from-tf-data.md"]
+PAGES = ["guides/pytorch.md", "reference/frameworks.md", "reference/dataloader.md", "migrating.md"]
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -55,7 +55,7 @@ def _patch(package: str) -> None:
     except (AttributeError, ImportError) as error:
         warnings.warn(
             f"This version of {package} cannot take Headrace's loaders: {error}. Install the one "
-            "that docs/frameworks.md lists.",
+            "that docs/reference/frameworks.md lists.",
             stacklevel=2,
         )
 
