@@ -15,7 +15,7 @@ PYTEST := $(BIN)/python -m pytest -q
 PYTEST_CORE := $(PYTEST) -n 4 --dist worksteal $(FRAMEWORK_FILES:%=--ignore=%) --ignore=tests/interop
 
 .PHONY: test-core test-frameworks test-data-loader test-ray
-.PHONY: demo test quick lint interop bench soak fuzz wheel installs compilers
+.PHONY: demo test quick lint docs interop bench soak fuzz wheel installs compilers
 
 demo: .venv/installed-base
 	$(BIN)/python examples/quickstart.py
@@ -24,7 +24,7 @@ demo: .venv/installed-base
 # The part that can use all cores comes last.
 test: .venv/installed-dev
 	$(MAKE) --no-print-directory --keep-going -j 2 \
-		test-frameworks lint test-ray test-data-loader test-core
+		test-frameworks lint docs test-ray test-data-loader test-core
 
 test-core: .venv/installed-dev
 	$(PYTEST_CORE) -m "not framework" $(ARGS)
@@ -47,6 +47,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
+
+docs: .venv/installed-docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 # LeRobot itself reads what we write. It needs Python 3.12 and its own torch, of several GB.
 interop: .venv/installed-test .venv-lerobot/installed
@@ -84,4 +87,4 @@ $(BIN)/python:
 # Compiling all of the large frameworks takes minutes. What is imported gets compiled then.
 .venv/installed-%: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".$(if $(filter base,$*),,[$*])"
-	touch $@ .venv/installed-base $(if $(filter dev,$*),.venv/installed-test)
+	touch $@ .venv/installed-base $(if $(filter dev,$*),.venv/installed-test .venv/installed-docs)

@@ -10,7 +10,7 @@ from support import run_script
 from tfds_files import SAMPLES, needs_samples
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 # What the pages take for granted.
 PREAMBLE = f"""
@@ -28,7 +28,7 @@ lerobot_files.write_dataset(Path("demo_lerobot"), "v3.0", [9, 7])
 MAY_SAY = r"(The cache in .* for its scaled frames,|skip_errors dropped) .*\n"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path):
     text = page.read_text()
     if examples := re.findall(r"```python\n(.*?)```", text, re.S):

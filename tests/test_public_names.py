@@ -286,6 +286,12 @@ def test_names_and_signatures_are_as_pinned():
     assert [described(name, value) for name, value in PUBLIC.items()] == pinned
 
 
+def test_the_api_reference_has_every_name():
+    pages = "".join(page.read_text() for page in (ROOT / "docs/api").glob("*.md"))
+    names = {*hr.__all__, "DataLoader", *(f"ext.{name}" for name in hr.ext.__all__)} - {"ext"}
+    assert sorted(re.findall(r"^::: headrace\.(.+)", pages, re.M)) == sorted(names)
+
+
 def test_the_package_shows_only_what_it_exports():
     assert {name for name in dir(hr) if not name.startswith("_")} == set(hr.__all__)
 
