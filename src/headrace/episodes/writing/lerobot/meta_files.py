@@ -8,7 +8,8 @@ from typing import Any
 from headrace.data.keys import Array
 from headrace.episodes.writing.contents import LEROBOT_COLUMNS, SEAM_COLUMNS
 from headrace.episodes.writing.lerobot import packing, statistics
-from headrace.episodes.writing.lerobot.pieces import TASK, arrow
+from headrace.episodes.writing.lerobot.pieces import TASK
+from headrace.episodes.writing.lerobot.plain_columns import arrow
 from headrace.formats.writing.drafts import DraftFolder, sync
 
 FILE_MEGABYTES = 200

@@ -13,11 +13,10 @@ from headrace.episodes.writing.lerobot import statistics
 from headrace.episodes.writing.lerobot.pieces import (
     TASK,
     Header,
-    arrow,
-    packets_in,
     pieces_in,
     rate_of,
 )
+from headrace.episodes.writing.lerobot.plain_columns import PlainColumn, arrow
 from headrace.formats.media.video_encoding import Mp4Writer
 from headrace.formats.writing.drafts import DraftFolder, sync
 
@@ -79,11 +78,11 @@ class Packer:
                 codec = header.features[camera]["info"]["video.codec"]
                 writer = Mp4Writer(paths[-1], codec, rate_of(header.fps), delay)
                 videos[camera] = stack.enter_context(contextlib.closing(writer))
-            for header, table in pieces_in(segment):
-                row, steps = self._steps(header, table, with_seams=with_seams)
+            for header, columns in pieces_in(segment):
+                row, steps = self._steps(header, columns, with_seams=with_seams)
                 row |= {f"data/{key}": each for key, each in place_of(number).items()}
                 for camera, video in videos.items():
-                    place = place_of(number) | _add_clip(video, table[camera], header)
+                    place = place_of(number) | _add_clip(video, columns[camera], header)
                     row |= {f"videos/{camera}/{key}": each for key, each in place.items()}
                 print(json.dumps(row), file=listing)
                 rows = rows or stack.enter_context(_rows_writer(paths[0], steps.schema))
@@ -92,27 +91,30 @@ class Packer:
             sync(path)
         segment.unlink()
 
-    def _steps(self, header: Header, table: Any, *, with_seams: bool) -> tuple[dict[str, Any], Any]:
+    def _steps(
+        self, header: Header, columns: dict[str, PlainColumn], *, with_seams: bool
+    ) -> tuple[dict[str, Any], Any]:
         """The episode's row in the list, and its steps with their bookkeeping."""
-        tasks, frames = table[TASK].to_pylist(), np.arange(len(table))
+        tasks = [part.decode() for part in columns[TASK].parts]
+        frames = np.arange(len(tasks))
         row = {
             "episode_index": self.episodes,
             "tasks": list(dict.fromkeys(tasks)),
-            "length": len(table),
+            "length": len(tasks),
             "dataset_from_index": self.rows,
-            "dataset_to_index": self.rows + len(table),
+            "dataset_to_index": self.rows + len(tasks),
         }
-        self._count(len(table), list(dict.fromkeys(tasks)))
+        self._count(len(tasks), list(dict.fromkeys(tasks)))
         added: dict[str, Any] = {
             "timestamp": (frames / float(rate_of(header.fps))).astype(np.float32),
             "frame_index": frames,
-            "episode_index": np.full(len(table), self.episodes - 1),
-            "index": frames + (self.rows - len(table)),
+            "episode_index": np.full(len(tasks), self.episodes - 1),
+            "index": frames + (self.rows - len(tasks)),
             "task_index": np.array([self.tasks[task] for task in tasks]),
         }
         features = self._draft.journal.notes["features"]  # in the order of the first episode
-        stored = {name: table[name] for name in features if name not in header.delays}
-        seams = {name: table[name] for name in SEAM_COLUMNS if with_seams}
+        stored = {name: columns[name].to_arrow() for name in features if name not in header.delays}
+        seams = {name: columns[name].to_arrow() for name in SEAM_COLUMNS if with_seams}
         pictures = {name: {"_type": "Image"} for name in stored if _is_image(features[name])}
         about = {"huggingface": json.dumps({"info": {"features": pictures}})}
         stats = header.stats | {name: statistics.of_numbers(each) for name, each in added.items()}
@@ -126,15 +128,15 @@ def _is_image(feature: dict[str, Any]) -> bool:
 
 def _delays(segment: Path) -> dict[str, tuple[Header, int]]:
     found: dict[str, tuple[Header, int]] = {}
-    for header, _ in pieces_in(segment, with_tables=False):
+    for header, _ in pieces_in(segment, with_columns=False):
         for camera, delay in header.delays.items():
             found[camera] = header, max(delay, found.get(camera, (header, 0))[1])
     return found
 
 
-def _add_clip(video: Mp4Writer, column: Any, header: Header) -> dict[str, Any]:
+def _add_clip(video: Mp4Writer, column: PlainColumn, header: Header) -> dict[str, Any]:
     start, rate = video.count, rate_of(header.fps)
-    video.add(packets_in(column))
+    video.add(column.packets())
     return {"from_timestamp": float(start / rate), "to_timestamp": float(video.count / rate)}
 
 

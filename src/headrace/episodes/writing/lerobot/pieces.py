@@ -1,6 +1,6 @@
-"""An episode's piece: a line of JSON that describes it, and then its steps as an Arrow table.
+"""An episode's piece: a line of JSON that describes it, and then the bytes of its columns.
 
-A video is a column of that table too, with a packet in each row. What depends on the episode's
+A video is such a column too, with a packet for each step. What depends on the episode's
 place in the dataset, such as its `index`, is added when the piece is packed.
 """
 
@@ -30,11 +30,11 @@ from headrace.episodes.writing.contents import (
 from headrace.episodes.writing.images import image_files, image_layout, lossless
 from headrace.episodes.writing.lerobot import statistics
 from headrace.episodes.writing.lerobot.clips import clip_of, unequal_frames
+from headrace.episodes.writing.lerobot.plain_columns import PlainColumn
 from headrace.formats.media.images import size_of
-from headrace.formats.media.video_encoding import Packet, delay_of
+from headrace.formats.media.video_encoding import delay_of
 from headrace.formats.writing.driver import Unwritable
 from headrace.support.arguments import type_name
-from headrace.support.extras import require
 
 TASK = "task"
 
@@ -46,10 +46,6 @@ _RESERVED_META = (
     *("episode_index", "tasks", "length", "stats", "splits"),
     *("data", "videos", "meta", "dataset_from_index", "dataset_to_index"),
 )
-
-
-def arrow(module: str = "pyarrow") -> Any:
-    return require(module, extra="lerobot", purpose="hr.write_lerobot")
 
 
 class Settings(NamedTuple):
@@ -67,7 +63,8 @@ class Header(NamedTuple):
     delays: dict[str, int]
     stats: dict[str, statistics.Stats]
     meta: dict[str, Any]
-    table_bytes: int
+    columns: dict[str, tuple[str, list[int], list[int]]]
+    """The kind and the shape of each, and the sizes of its parts."""
 
 
 def rate_of(fps: float) -> Fraction:
@@ -85,19 +82,18 @@ def piece_of(settings: Settings, threads: int, episode: object) -> tuple[Header,
     return builder.finish()
 
 
-def pieces_in(path: Path, *, with_tables: bool = True) -> Iterator[tuple[Header, Any]]:
+def pieces_in(
+    path: Path, *, with_columns: bool = True
+) -> Iterator[tuple[Header, dict[str, PlainColumn]]]:
     with path.open("rb") as file:
         while line := file.readline():
-            header = Header(*json.loads(line))
-            if with_tables:
-                yield header, arrow().ipc.open_stream(file.read(header.table_bytes)).read_all()
-            else:
-                file.seek(header.table_bytes, 1)
-                yield header, None
-
-
-def packets_in(column: Any) -> list[Packet]:
-    return [Packet(**row) for row in column.to_pylist()]
+            header, columns = Header(*json.loads(line)), {}
+            for name, (kind, shape, sizes) in header.columns.items():
+                if with_columns:
+                    columns[name] = PlainColumn(kind, shape, list(map(file.read, sizes)))
+                else:
+                    file.seek(sum(sizes), 1)
+            yield header, columns
 
 
 class _Builder:
@@ -113,7 +109,7 @@ class _Builder:
         self._features: dict[str, dict[str, Any]] = {}
         self._stats: dict[str, statistics.Stats] = {}
         self._delays: dict[str, int] = {}
-        self._arrays: dict[str, Any] = {}
+        self._columns: dict[str, PlainColumn] = {}
 
     def _by_feature(self, key: str) -> dict[str, Array]:
         if not isinstance(self._meta.get(key), Mapping):
@@ -134,10 +130,10 @@ class _Builder:
             self._add_values(stored, values)
 
     def _add_values(self, name: str, values: Array) -> None:
-        pa, shape = arrow(), list(values.shape[1:]) or [1]
+        shape = list(values.shape[1:]) or [1]
         feature = {"dtype": values.dtype.name, "shape": shape, "names": None}
         if shape == [1] and is_text(values):
-            self._arrays[name] = _texts(name, values.ravel().tolist())
+            self._columns[name] = _text_column(name, values.ravel().tolist())
             self._features[name] = feature | {"dtype": "string"}
             return
         if values.dtype.hasobject or not values.size or len(shape) > _MOST_AXES:
@@ -147,13 +143,10 @@ class _Builder:
                 f"each step, but {name!r} holds {held} in the shape {values.shape[1:]}, or its "
                 "shapes vary. Pad it, or leave it out with episode.keep or episode.replace."
             )
-        array = pa.array(values.ravel())
-        for size in reversed(shape) if shape != [1] else ():
-            array = pa.FixedSizeListArray.from_arrays(array, size)
         labels = self._names.get(name)
         if labels is not None and list(labels.shape) == shape and is_text(labels):
-            feature["names"] = _texts(name, labels.tolist()).to_pylist()
-        self._arrays[name], self._features[name] = array, feature
+            feature["names"] = _texts(name, labels.tolist())
+        self._columns[name], self._features[name] = PlainColumn.of_numbers(values), feature
         self._stats[name] = statistics.of_numbers(values)
 
     def _add_camera(self, name: str, column: Column, layout: StepLayout) -> None:
@@ -168,8 +161,7 @@ class _Builder:
             for step, data in enumerate(files if None in layout.shape else ()):
                 if size_of(data) != shape[:2]:
                     raise unequal_frames(name, shape, size_of(data), step)
-            kind = arrow().struct({"bytes": arrow().binary(), "path": arrow().string()})
-            self._arrays[name] = arrow().array([(data, None) for data in files], kind)
+            self._columns[name] = PlainColumn("image", [], list(map(bytes, files)))
         self._features[name] = {
             "dtype": "video" if is_video else "image",
             "shape": list(shape),
@@ -194,9 +186,7 @@ class _Builder:
             raise Unwritable(f"the camera {name!r} needs a name that a folder can have. Rename it.")
         options = self._video if isinstance(self._video, Mapping) else None
         encoding, packets = clip_of(name, column, size, rate_of(self._fps), options, self._threads)
-        pa = arrow()
-        kind = pa.struct({"data": pa.binary(), "frame": pa.int64(), "is_key": pa.bool_()})
-        self._arrays[name], self._delays[name] = pa.array(packets, kind), delay_of(packets)
+        self._columns[name], self._delays[name] = PlainColumn.of_packets(packets), delay_of(packets)
         return {
             "video.height": size[0],
             "video.width": size[1],
@@ -208,23 +198,22 @@ class _Builder:
         }
 
     def finish(self) -> tuple[Header, bytes]:
-        pa, contents = arrow(), self._contents
+        contents = self._contents
         tasks = tasks_of(contents.episode) or [""] * contents.length
-        table = pa.table(self._arrays | contents.seams | {TASK: _texts(TASK, tasks)})
-        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as stream:
-            stream.write_table(table)
-        data, meta = sink.getvalue(), _own_meta(self._meta)
+        seams = {name: PlainColumn.of_numbers(each) for name, each in contents.seams.items()}
+        columns = self._columns | seams | {TASK: _text_column(TASK, tasks)}
         header = Header(
             self._fps,
             self._features,
             contents.is_stitched,
             self._delays,
             self._stats,
-            meta,
-            len(data),
+            _own_meta(self._meta),
+            {name: (*each[:2], list(map(len, each.parts))) for name, each in columns.items()},
         )
-        piece = b"".join((json.dumps(header).encode(), b"\n", data))
-        return header._replace(stats={}), piece
+        parts = (part for column in columns.values() for part in column.parts)
+        piece = b"".join((json.dumps(header).encode(), b"\n", *parts))
+        return header._replace(stats={}, columns={}), piece
 
 
 def _dotted(names: Names) -> str:
@@ -232,10 +221,14 @@ def _dotted(names: Names) -> str:
     return ".".join(names).replace("/", ".")
 
 
-def _texts(name: str, texts: list[Any]) -> Any:
+def _text_column(name: str, texts: list[Any]) -> PlainColumn:
+    return PlainColumn("string", [], [text.encode() for text in _texts(name, texts)])
+
+
+def _texts(name: str, texts: list[Any]) -> list[str]:
     try:
-        return arrow().array(texts, arrow().string())
-    except (arrow().ArrowInvalid, UnicodeError):
+        return [(text if isinstance(text, bytes) else text.encode()).decode() for text in texts]
+    except UnicodeError:
         raise Unwritable(
             f"LeRobot stores text as UTF-8, but {name!r} holds other bytes. Leave it out, or for "
             "image files make a column with hr.frames."
@@ -252,7 +245,7 @@ def _own_meta(meta: dict[str, Any]) -> dict[str, Any]:
         for key in groups:
             group = group.setdefault(key, {})
         if array.dtype.hasobject:
-            texts = _texts("/".join(names), array.ravel().tolist()).to_pylist()
+            texts = _texts("/".join(names), array.ravel().tolist())
             array = np.array(texts, object).reshape(array.shape)
         group[last] = array.tolist()
     return tree

@@ -15,7 +15,8 @@ from headrace.episodes.writing.contents import UNLIKE_COLUMNS, as_rate, refuse_u
 from headrace.episodes.writing.lerobot import packing
 from headrace.episodes.writing.lerobot.clips import check_options
 from headrace.episodes.writing.lerobot.meta_files import FILE_MEGABYTES, write_meta
-from headrace.episodes.writing.lerobot.pieces import Header, Settings, arrow, piece_of
+from headrace.episodes.writing.lerobot.pieces import Header, Settings, piece_of
+from headrace.episodes.writing.lerobot.plain_columns import arrow
 from headrace.formats.writing.drafts import DraftFolder, draft_for, local_path, visible_entries
 from headrace.formats.writing.driver import Unwritable, Writer, write
 from headrace.support.arguments import type_name
@@ -39,7 +40,7 @@ def write_lerobot(
     """Writes episodes as a LeRobot dataset of version 3.0, and returns its folder.
 
     Numbers are stored exactly. Indices, timestamps, tasks and statistics are made anew. Nothing
-    appears until all is written, and after a kill the same call goes on where it stopped.
+    appears until all is written, and after a kill the same call on a dataset goes on where it was.
 
     Args:
         episodes: A finite dataset, a list, or another iterable of episodes with the same columns.

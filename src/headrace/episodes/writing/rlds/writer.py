@@ -40,7 +40,7 @@ def write_rlds(
 
     Numbers are stored exactly, image files are copied, and other frames become PNG. `is_first` and
     `is_last` are made anew. Nothing appears until all is written, and after a kill the same call
-    goes on where it stopped.
+    on a dataset goes on where it stopped.
 
     Args:
         episodes: A finite dataset, a list, or another iterable of episodes with the same columns.
