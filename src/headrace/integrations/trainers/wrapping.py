@@ -115,5 +115,6 @@ def unknown_version(package: str, lacking: str, *, extra: str) -> PipelineError:
     version = getattr(sys.modules.get(package), "__version__", "here")
     return PipelineError(
         f"To resume exactly, a Loader expected {package} to have {lacking}, but the version "
-        f"{version} has none. Install the one that docs/reference/frameworks.md lists for the extra {extra}."
+        f"{version} has none. Install the one that docs/reference/frameworks.md lists for the "
+        f"extra {extra}."
     )
