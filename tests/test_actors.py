@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import pytest
-from support import Log, full_text, load, run_script
+from support import Log, full_text, load, run_script, wait_until
 
 import headrace as hr
 from headrace.api.loading import rounds
@@ -74,6 +74,7 @@ def test_actors_run_ahead_by_their_lag_and_no_more(tmp_path):
     with hr.actors(actor, 3, policy=policy, lag=1).prefetch(100) as loader:
         loader.fill()
         assert len(log.lines()) == 6
+        assert len(list(itertools.islice(loader, 3))) == 3
         policy.set(1)
         loader.fill()
         assert sorted(log.lines()) == sorted("012" * 3)
@@ -309,3 +310,57 @@ def test_a_writer_that_is_killed_leaves_the_last_value_whole(tmp_path):
         print(np.sum(reader[0](*reader[1]).get()), value.version)
     """
     assert run_script(tmp_path, script) == "0.0 0\n"
+
+
+@pytest.mark.parametrize("fills", [False, True])
+def test_a_loop_that_sets_first_is_on_policy(executor, fills):
+    policy, actors = paced()
+    with actors.batch(COUNT).prefetch(**executor) as loader:
+        batches, lags = iter(loader), []
+        loader.fill() if fills else time.sleep(0.2)
+        for version in range(1, 6):
+            policy.set(version)
+            lags.append(version - next(batches)["seen"].min())
+            time.sleep(0.02)
+    assert lags[fills:] == [0] * (5 - fills)
+
+
+@pytest.mark.parametrize("ends", [False, True])
+def test_repeated_actors_stay_on_policy(executor, ends):
+    policy = hr.Shared(0)
+
+    def actor(index, rng):
+        return itertools.islice(reporting(policy)(index, rng), 2 if ends else None)
+
+    batches = hr.actors(actor, 2, policy=policy, lag=0).batch(2)
+    with (batches if ends else batches.take(2)).repeat().prefetch(**executor) as loader:
+        for version, batch in zip(range(7), loader, strict=False):
+            assert batch["seen"].tolist() == [version] * 2 and set(batch["step"]) == {version % 2}
+            time.sleep(0.02)
+            policy.set(version + 1)
+
+
+def test_fill_ends_where_the_lag_allows_no_more(mode):
+    with paced(2)[1].batch(COUNT).prefetch(10, mode=mode, timeout=30) as loader:
+        loader.fill()
+        wait_until(lambda: loader.stats().buffered_elements == 3)
+        assert "lag allows" in loader.stats().buffer_state
+
+
+def test_an_actor_may_edit_its_weights_in_place(executor):
+    policy = hr.Shared(np.zeros(1))
+
+    def actor(index, rng):
+        weights = policy.get()
+        weights += 10**index
+        yield weights.item()
+
+    assert sorted(load(hr.actors(actor, 3), **executor)) == [1, 10, 100] and policy.get() == 0
+
+
+def test_the_lag_shows_an_actor_that_reads_its_weights_only_once(executor):
+    policy = hr.Shared(0)
+    actors = hr.actors(lambda *_: itertools.repeat({"seen": policy.get()}), 1, policy=policy, lag=0)
+    with actors.prefetch(**executor) as loader:
+        train(loader, policy, 4)
+        assert loader.stats().lag == 3

@@ -8,6 +8,8 @@
 
 #include <cmath>
 #include <cstring>
+#include <map>
+#include <utility>
 
 #include "../common/numpy.h"
 #include "drawing.h"
@@ -67,6 +69,8 @@ struct Column {
   }
 };
 
+constexpr int64_t kContested = -1;
+
 struct Request {
   struct Part {
     size_t column;
@@ -112,7 +116,7 @@ class Bound {
     columns_ = std::move(columns);
   }
 
-  std::optional<int64_t> add(nb::handle steps, nb::handle stream) {
+  std::optional<int64_t> add(nb::handle steps, nb::handle stream, uint64_t writer) {
     if (!PyDict_CheckExact(steps.ptr()) || columns_.empty() || size_t(PyDict_GET_SIZE(steps.ptr())) != columns_.size()) return {};
     uint32_t number;
     if (!PyLong_CheckExact(stream.ptr()) || !nb::try_cast(stream, number) || number >= kMostStreams) return {};
@@ -128,7 +132,13 @@ class Bound {
     chunk.length = size_t(PyArray_DIM(as_array(arrays[0]), 0));
     if (is_first_ >= 0) chunk.is_first = chunk.columns[size_t(is_first_)];
     if (is_last_ >= 0) chunk.is_last = chunk.columns[size_t(is_last_)];
-    return locked(chunk.length * ring_.row_bytes >= kLongCopy, [&] { return ring_.add(chunk, number); });
+    return locked(chunk.length * ring_.row_bytes >= kLongCopy, [&] {
+      bool& has_open_episode = has_open_episode_[{writer, number}];
+      if (!take_over(number, writer, std::exchange(has_open_episode, false))) return kContested;
+      const int64_t too_long = ring_.add(chunk, number);
+      has_open_episode = ring_.streams[number].length > 0;
+      return too_long;
+    });
   }
 
   void cut_off(uint16_t stream) {
@@ -235,6 +245,18 @@ class Bound {
   }
 
  private:
+  // No episode goes on with another writer's steps, unless is_first decides that. The lower half of
+  // a writer's number is the same after its restart. It is false if two writers take turns.
+  bool take_over(uint32_t stream, uint64_t writer, bool has_open_episode) {
+    const uint64_t before = ring_.writers[stream];
+    if (before == writer) return true;
+    const bool is_restart = uint32_t(before) == uint32_t(writer);
+    if (has_open_episode && !is_restart) return false;
+    if (is_restart || is_first_ < 0) ring_.cut_off(ring_.streams[stream]);
+    ring_.writers[stream] = writer;
+    return true;
+  }
+
   struct Unlock {
     Ring& ring;
     ~Unlock() { ring.unlock(); }
@@ -261,6 +283,7 @@ class Bound {
   Ring ring_;
   const double exponent_;
   std::vector<Column> columns_;
+  std::map<std::pair<uint64_t, uint32_t>, bool> has_open_episode_;  // by writer and stream
   int is_first_ = -1, is_last_ = -1;
 };
 
@@ -278,6 +301,7 @@ void as_os_error(const std::exception_ptr& thrown, void*) {
 NB_MODULE(_replay, m) {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
   nb::register_exception_translator(as_os_error);
+  m.attr("CONTESTED") = kContested;
   m.attr("MOST_STEPS") = kMostSteps;
   m.attr("MOST_STREAMS") = kMostStreams;
   nb::class_<Request>(m, "Request").def_ro("sample_bytes", &Request::sample_bytes);
@@ -287,7 +311,7 @@ NB_MODULE(_replay, m) {
       .def("define", &Bound::define)
       .def("description", &Bound::description)
       .def("bind", &Bound::bind)
-      .def("add", &Bound::add, nb::arg().none(), nb::arg().none())
+      .def("add", &Bound::add, nb::arg().none(), nb::arg().none(), nb::arg())
       .def("cut_off", &Bound::cut_off)
       .def("request", &Bound::request)
       .def("sample", &Bound::sample)

@@ -31,7 +31,8 @@ void unmap(char* start, size_t bytes) { munmap(start, aligned(bytes + 1)); }
 constexpr size_t kDescriptionAt = kAlignment;
 constexpr size_t kStreamsAt = kDescriptionAt + kMostDescription;
 constexpr size_t kOrphansAt = kStreamsAt + kMostStreams * sizeof(Stream);
-constexpr size_t kLinksAt = kOrphansAt + kMostStreams * sizeof(int64_t);
+constexpr size_t kWritersAt = kOrphansAt + kMostStreams * sizeof(int64_t);
+constexpr size_t kLinksAt = kWritersAt + kMostStreams * sizeof(uint64_t);
 
 size_t stream_numbers_at(size_t capacity) { return kLinksAt + aligned(capacity * sizeof(Links)); }
 size_t tree_at(size_t capacity) { return stream_numbers_at(capacity) + aligned(capacity * sizeof(uint16_t)); }
@@ -50,6 +51,7 @@ Ring::Ring(int file, uint32_t capacity, bool has_weights, bool is_new)
   description_ = control_ + kDescriptionAt;
   streams = reinterpret_cast<Stream*>(control_ + kStreamsAt);
   orphans = reinterpret_cast<int64_t*>(control_ + kOrphansAt);
+  writers = reinterpret_cast<uint64_t*>(control_ + kWritersAt);
   links = reinterpret_cast<Links*>(control_ + kLinksAt);
   stream_of_ = reinterpret_cast<uint16_t*>(control_ + stream_numbers_at(capacity));
   tree.place(reinterpret_cast<double*>(control_ + tree_at(capacity)));

@@ -113,6 +113,8 @@ class Ring {
   Stream* streams;
   // For each stream, the step whose predecessor was overwritten last. It may be gone itself.
   int64_t* orphans;
+  // For each stream, who added to it last. It is not saved.
+  uint64_t* writers;
   Links* links;
   SumTree tree;
   std::vector<Field> fields;

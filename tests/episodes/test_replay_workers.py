@@ -243,3 +243,40 @@ def test_the_episodes_of_restarted_actors_do_not_join(adder, restart, workers):
     values, valid = replay.sample(1000, {"n": [-1, 0]})
     assert (valid["n"][:, 0] == (values["n"][:, 1] > 0)).all()
     assert (np.diff(values["n"])[:, 0] == valid["n"][:, 0]).all()
+
+
+def counting_steps(index=0, rng=None):
+    return ({"n": [n], "is_last": [n % 10 == 9]} for n in itertools.count())
+
+
+@pytest.mark.parametrize("from_actors", [False, True])
+def test_an_evaluation_cuts_off_no_episode(executor, from_actors):
+    replay = hr.Replay(100)
+    steps = hr.actors(counting_steps, 1) if from_actors else hr.generate(counting_steps)
+    with hr.actors(lambda *_: [0], 1).prefetch(**executor) as evaluation:
+        for step in steps.take(20):
+            assert step["n"][0] % 7 != 4 or list(evaluation) == [0]
+            replay.add(step)
+    assert [len(episode) for episode in replay.episodes()] == [10, 10]
+
+
+def test_a_restart_is_noticed_beside_other_actors():
+    replay, others = hr.Replay(100), iter(hr.actors(counting_steps, 1))
+    with hr.actors(counting_steps, 1).take(4).prefetch(mode="thread") as loader:
+        for _ in range(2):
+            for step, _ in zip(loader, others, strict=False):
+                replay.add(step)
+    values, valid = replay.sample(200, {"n": [0, 1]})
+    assert (np.diff(values["n"])[:, 0] == valid["n"][:, 1]).all()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_two_actors_on_one_stream_are_refused(workers):
+    replay, policy = hr.Replay(100), hr.Shared(0)
+    actors = hr.actors(lambda *_: map(replay.add, counting_steps()), 2, policy=policy, lag=0)
+    with (
+        actors.batch(2).take(5).prefetch(workers=workers) as loader,
+        pytest.raises(hr.DataError, match="stream=index"),
+    ):
+        for _ in loader:
+            policy.set(0)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from headrace.diagnosis.facts import Facts, Work
 from headrace.diagnosis.pixels import pixel_advice
 from headrace.graph.access import is_generator
+from headrace.graph.interfaces import Acting
 from headrace.graph.node import Node
 from headrace.graph.traits import Role
 
@@ -49,7 +50,8 @@ def _widening(stage: Work, facts: Facts, factor: float) -> Iterator[str]:
         )
     elif node.traits.role is Role.GENERATE and stage.assignment.most <= facts.workers:
         cycle = stage.assignment.most
-        yield f"Only {cycle} of its iterators are open at once. Raise interleave's cycle."
+        more = "the number of actors" if isinstance(node, Acting) else "interleave's cycle"
+        yield f"Only {cycle} of its iterators are open at once. Raise {more}."
     elif facts.mode == "thread" and not waits:
         yield 'Threads share one GIL with the consumer. Use mode="process".'
     elif waits:

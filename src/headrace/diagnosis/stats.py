@@ -86,8 +86,8 @@ class Stats:
     """The first of those, each with its `type`, `message`, `stage` and `element`."""
 
     lag: int | None = None
-    """Of `hr.actors`: how often the policy was set between the making of the latest element and
-    its arrival. For a batch, that of its last element."""
+    """Of `hr.actors`: by how many versions the weights that made the latest element were behind
+    when it arrived. For a batch, that of its last element. It is None after `mix` or `repeat`."""
 
     workers: int
     worker_pids: tuple[int, ...]

@@ -6,6 +6,7 @@ import numpy as np
 
 from headrace.data.keys import Array, Positions
 
+CONTESTED: int
 MOST_STEPS: int
 MOST_STREAMS: int
 
@@ -32,8 +33,9 @@ class Ring:
     def bind(self, columns: list[tuple[str, np.dtype[Any], tuple[int, ...]]], /) -> None:
         """Tells this process the path, dtype and shape of each column. All below need that."""
 
-    def add(self, steps: object, stream: object, /) -> int | None:
-        """0 once they are added, or the length of an episode that is too long.
+    def add(self, steps: object, stream: object, writer: int, /) -> int | None:
+        """0 once they are added, or the length of an episode that is too long, or `CONTESTED` if
+        another writer has added to the stream within this one's episode.
 
         It is None unless `steps` is a dict by path with an array or a list that fits each column.
         """

@@ -8,6 +8,7 @@ The stream is live: nothing is replayed, and the state is only the policy's vers
 from __future__ import annotations
 
 import contextlib
+import inspect
 import itertools
 import os
 from collections.abc import Callable, Generator, Iterator
@@ -18,7 +19,7 @@ import numpy as np
 from headrace.data.blocks import Block, Failure
 from headrace.data.keys import hash_ints
 from headrace.graph.context.global_generators import OwnGenerators
-from headrace.graph.context.origin import ORIGIN
+from headrace.graph.context.origin import ACTOR, Actor, Start
 from headrace.graph.context.run import BLOCK_SECONDS, Run
 from headrace.graph.context.scope import close_iterator
 from headrace.graph.context.shared import Shared, wait_for_a_set
@@ -47,6 +48,11 @@ class Actors(Acting):
         lag: int | None,
         seed: int,
     ) -> None:
+        if inspect.isgenerator(fn) or inspect.isasyncgen(fn):
+            raise TypeError(
+                f"actors expected a function of (index, rng), but got the generator that calling "
+                f"{fn.__name__} returns. Pass the function itself, and not a call of it."
+            )
         super().__init__(stage_name("actors", fn))
         if not isinstance(policy, Shared | None):
             raise TypeError(
@@ -62,7 +68,7 @@ class Actors(Acting):
                 "environments, give each actor a vector of them."
             )
         self.lag = None if lag is None else whole_number(lag, "the lag of actors", 0)
-        self.policy, self._fn = policy, fn
+        self.policy, self._fn, self._identity = policy, fn, int.from_bytes(os.urandom(4))
         self._seed, self._rank = whole_number(seed, "the seed of actors"), own_rank()
         self.output = self.output._replace(live=True, sharded=True, epoch_dependent=self.name)
 
@@ -83,8 +89,9 @@ class Actors(Acting):
         self, start: int, first: int, run: Run
     ) -> Generator[tuple[Block, int], None, None]:
         """With no workers, an actor takes its step only when that is wanted."""
-        version, origin, ended = self._version(), object(), set[int]()
+        version, origin, ended = self._version(), Start(), set[int]()
         with contextlib.ExitStack() as stack:
+            stack.callback(setattr, origin, "is_over", True)
             actors = [
                 stack.enter_context(contextlib.closing(self._steps(index, start, 1, run)))
                 for index in range(self.count)
@@ -97,7 +104,7 @@ class Actors(Acting):
                     if step is None:
                         ended.add(index)
                     else:
-                        ORIGIN.set(origin)
+                        origin.note_data()
                         yield step
                 if len(ended) == self.count:
                     return
@@ -120,20 +127,21 @@ class Actors(Acting):
     def _steps(
         self, index: int, start: int, most: int, run: Run
     ) -> Generator[tuple[Block, int], None, None]:
-        """One actor's blocks, each with the version that the policy had when it was begun."""
+        """One actor's blocks, each with the version of the policy that the actor had last read."""
         key = hash_ints(self._seed, self._rank, index, run.epoch, start)
-        generators, origin, live = OwnGenerators(self.name, key), object(), None
+        generators, live = OwnGenerators(self.name, key), None
+        actor, first_version = Actor(hash_ints(self._identity, index)), self._version()
         try:
             while not (live and live.ended):
-                version = self._version()
-                with generators.in_use(), _as_origin(origin):
+                with generators.in_use(), _as(actor):
                     if live is None:
                         made = self._fn(index, np.random.default_rng(key))
                         iterator = iterator_of(made, run, f"The function of {self.name}")
                         live = LiveIterator(iterator, key)
                     live.pull(most, run.block_bytes, BLOCK_SECONDS)
                 if (block := live.cut()) is not None:
-                    yield block, version
+                    read = actor.values.get(self.policy) if self.policy else None
+                    yield block, read[0] if read else first_version
             if live.error is not None:
                 raise live.error
         except Exception as error:
@@ -144,12 +152,12 @@ class Actors(Acting):
 
 
 @contextlib.contextmanager
-def _as_origin(origin: object) -> Iterator[None]:
-    token = ORIGIN.set(origin)
+def _as(actor: Actor) -> Iterator[None]:
+    token = ACTOR.set(actor)
     try:
         yield
     finally:
-        ORIGIN.reset(token)
+        ACTOR.reset(token)
 
 
 class Afresh(Stage):

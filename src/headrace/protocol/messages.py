@@ -54,10 +54,11 @@ class Begin(NamedTuple):
 
 
 class Allow(NamedTuple):
-    """Lets the actors of the stage with this number make another round."""
+    """Lets the actors of the stage with this number make more rounds."""
 
     job: int
     stage: int
+    rounds: int = 1
 
 
 class Resize(NamedTuple):

@@ -66,6 +66,9 @@ class Report(NamedTuple):
     out_of_rounds: tuple[int, ...] = ()
     """The numbers of the stages of actors that the consumer and everything else wait for."""
 
+    is_at_lag: bool = False
+    """Whether nothing more can be made until a policy is set."""
+
     def then(self, later: Report) -> Report:
         """`later`, with the totals of this report from processes that have been replaced."""
         if not self.meter:

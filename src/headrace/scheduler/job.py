@@ -85,7 +85,7 @@ class Job:
     def out_of_rounds(self) -> tuple[int, ...]:
         """The stages of actors without which nothing at all can go on."""
         stages = tuple(each.segment.stage for each in self.paced_actors() if each.is_out_of_rounds)
-        if not (stages and self.is_stalled) or self.resources.pool.is_busy:
+        if not stages or self.resources.pool.is_busy:
             return ()
         # A serial segment that has credit is at work, unless it waits for one of its inputs.
         runners = self.runners.values()

@@ -165,10 +165,8 @@ class Scheduler:
             job.budget.size = resize.size
 
     def _on_allow(self, allow: Allow) -> None:
-        job = self._current(allow.job)
-        for runner in job.paced_actors() if job else ():
-            if runner.segment.stage == allow.stage:
-                runner.allow_a_round()
+        if job := self._current(allow.job):
+            job.resources.rounds[allow.stage] += allow.rounds
 
     def _on_submit(self, submit: Submit) -> None:
         job = self._current(submit.job)
@@ -329,13 +327,15 @@ class Scheduler:
         )
         if (job := self._job) is None:
             return report
+        stages = job.out_of_rounds()
         return report._replace(
             elements=job.budget.delivered.elements + job.root.window.unread_elements,
             nbytes=job.budget.delivered.nbytes + job.root.window.unread_bytes,
-            full=job.is_over or job.root.is_at_rest,
+            full=job.is_over or job.root.is_at_rest or bool(stages),
             ended=job.is_over,
             depth=self._chosen_depth(job),
-            out_of_rounds=job.out_of_rounds(),
+            out_of_rounds=stages if job.is_stalled else (),
+            is_at_lag=bool(stages),
         )
 
     def _chosen_depth(self, job: Job) -> int | None:

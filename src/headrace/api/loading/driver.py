@@ -272,6 +272,8 @@ class Driver:
             return "With workers=0 nothing is made ahead."
         if self.turns.receiver is None:
             return "Work starts at the next iter() or fill()."
+        if report.is_at_lag:
+            return "The actors are as far ahead as their lag allows, and wait for policy.set()."
         if self._freshness is not None and report.full and not report.ended:
             return (
                 f"The buffer is kept to {self._freshness.size:,} elements, since functions read a "

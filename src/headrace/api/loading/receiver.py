@@ -178,6 +178,8 @@ class Receiver:
         self._read([], 0, None)
         rows.clear()
         self._consumption.end()
+        if self.rounds is not None:
+            self.rounds.end()
 
     def _read(self, rows: list[Any], length: int, states: States) -> None:
         count, before, index = self._locate()
@@ -192,8 +194,6 @@ class Receiver:
             if self.rows:
                 return True
         self._first = None
-        if self.rounds is not None:
-            self.rounds.allow_due()
         packed = self._next_block()
         if packed is None:
             return False
@@ -270,6 +270,8 @@ class Receiver:
         if self.error is not None:
             raise self.error
         while True:
+            if self.rounds is not None:
+                self.rounds.allow_due()
             try:
                 packed = self._await_block()
             except Lost as lost:
@@ -339,10 +341,14 @@ class Receiver:
                         executor.codec.receive(delivery.packed)
                 elif delivery.packed is None:
                     self.ended, self.error = True, None
+                    if self.rounds is not None:
+                        self.rounds.end()
                     self._consumption.end()
                 else:
                     self._wants_acknowledgement = delivery.wants_acknowledgement
                     self.skips += delivery.skips
+                    if self.rounds is not None:
+                        self.rounds.note_data()
                     return delivery.packed
             return None
         finally:

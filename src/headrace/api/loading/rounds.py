@@ -3,13 +3,14 @@
 A round is allowed when the trainer comes back for data, and only one each time. A trainer that
 sets its policy after every minibatch would otherwise have several rounds made with one set of
 weights, and train on the later ones when they are stale. The other sets are not forgotten: each
-allows a round when the trainer would otherwise have to wait for ever.
+allows a round when the trainer would otherwise have to wait for ever. The first rounds wait for the
+trainer too, so that they have the weights of its first request.
 """
 
 import time
 
 from headrace.graph.access import Stateful
-from headrace.graph.context.origin import ORIGIN
+from headrace.graph.context.origin import Start
 from headrace.graph.context.shared import SetWatch
 from headrace.graph.interfaces import Acting
 from headrace.graph.node import Node
@@ -31,20 +32,45 @@ class Rounds:
         self.lag: int | None = None
         """How many versions old the latest element was when it came to the trainer."""
 
+        self._start = Start()
+
     def begin(self, job: int) -> None:
-        self._job, self._origin = job, object()
+        self.end()
+        self._job, self._start = job, Start()
+        self._has_asked, self._in_use = False, set[int]()
+        """The stages of which the trainer may have got data since their last round was allowed."""
+
         self._versions = {node.number: _version(node) for node in self._paced}
         self._unused = dict.fromkeys(self._versions, 0)
 
+    def end(self) -> None:
+        self._start.is_over = True
+
     def allow_due(self) -> None:
+        """A round that began before the trainer has had any of the last one would be stale."""
         for node in self._paced:
             before, self._versions[node.number] = self._versions[node.number], _version(node)
-            if sets := self._versions[node.number] - before:
+            sets = self._versions[node.number] - before
+            if not self._has_asked:
+                self._executor.request(Allow(self._job, node.number, (node.lag or 0) + 1))
+            elif sets and node.number in self._in_use:
                 self._unused[node.number] += sets - 1
+                self._in_use.remove(node.number)
                 self._executor.request(Allow(self._job, node.number))
+            else:
+                self._unused[node.number] += sets
+        self._has_asked = True
+
+    def _count_other_threads_sets(self) -> None:
+        for node in self._paced:
+            before, self._versions[node.number] = self._versions[node.number], _version(node)
+            self._unused[node.number] += self._versions[node.number] - before
+
+    def note_data(self) -> None:
+        self._start.note_data()
+        self._in_use.update(self._versions)
 
     def received(self, position: StreamPosition) -> None:
-        ORIGIN.set(self._origin)
         if len(self._actors) == 1 and self._actors[0].policy is not None:
             made_with = _state_of_actors(self._pipeline, position)
             self.lag = _version(self._actors[0]) - made_with if type(made_with) is int else None
@@ -56,7 +82,7 @@ class Rounds:
         watches: dict[int, tuple[float, SetWatch]] = {}
 
         def tick() -> None:
-            self.allow_due()
+            self._count_other_threads_sets()
             report = self._executor.report(patience=TICK_SECONDS)
             for node in self._paced:
                 if node.number not in report.out_of_rounds or node.policy is None:

@@ -38,7 +38,8 @@ class RingColumns:
             if path in _FLAGS and (dtype.kind != "b" or shape):
                 raise DataError(
                     f"Expected one bool for each step in {path!r}, but got {dtype} of shape "
-                    f"{shape}. Convert it with .astype(bool).ravel()."
+                    f"{shape}. Convert it with .astype(bool). Add each environment of a vector to "
+                    "a stream of its own."
                 )
         self.row_bytes = sum(d.itemsize * math.prod(shape) for d, shape in self.layouts.values())
 
@@ -72,13 +73,15 @@ class RingColumns:
         for path, (dtype, shape) in self.layouts.items():
             array = by_path[path]
             if (array.dtype, array.shape[1:]) != (dtype, shape):
-                fix = f"Convert it with np.asarray(values, {str(dtype)!r})"
+                fix = "Give the first steps too a dtype that holds all values"
+                if "f" == dtype.kind == array.dtype.kind or np.can_cast(array.dtype, dtype):
+                    fix = f"Convert it with np.asarray(values, {str(dtype)!r})"
                 if array.shape[1:] != shape:
                     fix = "The first axis counts the steps, so give a single one as [value]"
                 raise DataError(
                     f"Expected {dtype} of shape {shape} for each step in {path!r}, as in the first "
                     f"steps of this Replay, but add got {array.dtype} of shape {array.shape[1:]}. "
-                    f"{fix}, or mend the first steps."
+                    f"{fix}."
                 )
         return by_path
 
@@ -90,7 +93,11 @@ def arrays_of(steps: object) -> dict[Names, Array] | None:
             f"add expected an Episode or a dict of columns, but got {type_name(steps)}. For a list "
             "of steps, write add(hr.Episode(steps))."
         )
-    episode = steps if isinstance(steps, Episode) else Episode(steps)
+    try:
+        episode = steps if isinstance(steps, Episode) else Episode(steps)
+    except TypeError as error:
+        error.add_note("add takes a list or an array for each column. Give one step as [value].")
+        raise
     if episode.paths and not len(episode):
         return None
     each = zip(episode._schema.names, episode._columns, strict=True)

@@ -22,13 +22,16 @@ from headrace.episodes.replay.columns import RingColumns, arrays_of
 from headrace.episodes.replay.drawing import Sample, Sampler, key_of
 from headrace.episodes.replay.ring import Ring, RingOptions
 from headrace.episodes.replay.source import NO_ID, ReplaySteps
-from headrace.graph.context.origin import ORIGIN
+from headrace.graph.context import origin
 from headrace.support.arguments import type_name, whole_number
 from headrace.support.errors import DataError
 from headrace.support.system.machine import available_memory
 from headrace.support.wording import format_bytes
 
 _MOST_SAMPLERS = 64
+
+_PROCESS = 1 << 31
+"""It marks the number of a writer that is a process, and no actor."""
 
 
 class Replay:
@@ -74,11 +77,18 @@ class Replay:
         >>> [episode["obs"].tolist() for episode in replay.episodes()]
         [[1, 2, 3]]
         """
-        if (origin := ORIGIN.get()) is not None:
-            self._ring.note_origin(stream := _stream_number(stream), origin)
-        too_long = self._ring.native.add(steps, stream)
+        if (actor := origin.ACTOR.get()) is None and origin.latest:
+            self._ring.follow_actors(stream := _stream_number(stream))
+        writer = _PROCESS | os.getpid() if actor is None else actor.writer
+        too_long = self._ring.native.add(steps, stream, writer)
         if too_long is None:
-            too_long = self._add_checked(steps, stream)
+            too_long = self._add_checked(steps, stream, writer)
+        if too_long == _replay.CONTESTED:
+            raise DataError(
+                f"Expected one actor or process to add all of an episode, but another has added to "
+                f"stream {stream} in the middle of one. Give each environment its own stream, as "
+                "in add(steps, stream=index). Do not add from a map, whose calls have no order."
+            )
         if too_long:
             raise DataError(
                 f"Expected episodes that fit into the Replay's {self._ring.options.capacity:,} "
@@ -86,15 +96,18 @@ class Replay:
                 "or end episodes sooner with a true is_last."
             )
 
-    def _add_checked(self, steps: object, stream: int) -> int | None:
+    def _add_checked(self, steps: object, stream: int, writer: int) -> int | None:
         ring, number = self._ring, _stream_number(stream)
         # A number of NumPy's as the stream is no reason to copy the columns.
-        if number is not stream and (too_long := ring.native.add(steps, number)) is not None:
+        if (
+            number is not stream
+            and (too_long := ring.native.add(steps, number, writer)) is not None
+        ):
             return too_long
         if (arrays := arrays_of(steps)) is None:
             return 0
         columns = ring.columns() or ring.define(RingColumns.of(arrays))
-        too_long = ring.native.add(columns.checked(arrays), number)
+        too_long = ring.native.add(columns.checked(arrays), number, writer)
         assert too_long is not None
         return too_long
 

@@ -20,11 +20,12 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
 import numpy as np
 
 from headrace.data import tensors, trees
+from headrace.graph.context.origin import ACTOR
 from headrace.support.errors import PipelineError
 from headrace.support.system.memory_file import MemoryFile, aligned
 
@@ -80,7 +81,14 @@ class Shared(Generic[T]):
                 version, offset, size = _header(file)
                 if version != self._version:
                     self._value, self._version = _read(file, offset, size), version
-        return self._value
+        if (actor := ACTOR.get()) is None:
+            return self._value
+        # Actors share workers, and one may add noise to its weights in place.
+        with self._lock:
+            version, value = self._version, self._value
+        if (own := actor.values.get(self)) is None or own[0] != version:
+            own = actor.values[self] = version, trees.owned(value)
+        return cast(T, own[1])
 
     @property
     def version(self) -> int:
@@ -254,7 +262,8 @@ class SetWatch:
             f"{actors.name} has lag={actors.lag}, so its {actors.count} actors wait for the next "
             "policy.set(), but the trainer waits for more of their elements. Call set() once for "
             f"each {actors.count} elements, as after each batch({actors.count}), with no filter "
-            "before that; or let the actors run free with lag=None."
+            "before that; or let the actors run free with lag=None. If an actor has ended or "
+            "failed, a round has fewer elements: catch errors within the actor, so that it goes on."
         )
 
     def check(self) -> None:

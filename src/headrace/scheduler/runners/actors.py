@@ -69,17 +69,24 @@ class PacedActorRunner(FreeActorRunner):
     """
 
     def _begin(self, position: StreamPosition) -> None:
-        assert self.segment.lag is not None
-        self._rounds = self.segment.lag + 1
+        self._rounds = self._rounds_read = 0
         self._first = position.count % self.segment.cycle
         """A resume goes on within the round that it was saved in."""
 
         super()._begin(position)
         self._order.rotate(-self._first)
 
-    def allow_a_round(self) -> None:
-        self._rounds += 1
-        self._wanting.update(self._running)
+    def schedule(self) -> None:
+        if rounds := self._resources.rounds.pop(self.segment.stage, 0):
+            self._rounds += rounds
+            self._wanting.update(self._running)
+        super().schedule()
+
+    def close(self) -> None:
+        """The rounds that nobody has read are left to the next turn of a `repeat`."""
+        self._resources.rounds[self.segment.stage] += self._rounds - self._rounds_read
+        self._rounds = self._rounds_read
+        super().close()
 
     def _round_of(self, task: Task) -> int:
         """That of the next element that it could get credit for."""
@@ -99,7 +106,11 @@ class PacedActorRunner(FreeActorRunner):
 
     def pop(self) -> PackedBlock | None:
         task = self._order[0] if self._order else None
-        if (packed := self._take_from(task)) is not None and self._order and self._order[0] is task:
+        if task is None or (packed := self._take_from(task)) is None:
+            return None
+        read = task.made - sum(each.elements for each in task.blocks)
+        self._rounds_read = max(self._rounds_read, read + (task.span.start < self._first))
+        if self._order and self._order[0] is task:
             self._order.rotate(-1)
         return packed
 

@@ -12,9 +12,9 @@ many tasks run. The subclasses say where tasks come from, and which worker may t
 """
 
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -47,6 +47,8 @@ class Resources:
     depth: Depth
     bisect_ranges: BisectRanges
     live_start: int = 0
+    rounds: Counter[int] = field(default_factory=Counter)
+    """For each stage of actors, the rounds that are allowed and that no runner has taken."""
 
     lacks_workers: bool = False
     """Whether a task has found no worker, since the pool last grew."""
