@@ -1,12 +1,17 @@
 """`hr.ext`. Its cases in `extensions.py` go through the conformance tests too."""
 
+import collections
 import dataclasses
+import datetime
 import gzip
 import io
 import itertools
 import os
+import signal
 import time
+import zipfile
 from functools import partial
+from xml.etree import ElementTree
 
 import extensions
 import numpy as np
@@ -175,6 +180,7 @@ def test_check_passes_what_is_sound(tmp_path):
             self.parts = [np.array([float("nan"), len(text)]), np.array([text], object)]
 
     hr.ext.check(indexed(tmp_path).shuffle().map(lambda text: (Plain(text), float("nan"))))
+    hr.ext.check(hr.range(2).map(lambda i: ElementTree.Element("a", id=str(i))))
     hr.ext.check(scanned(hr.range(9).repeat()), limit=30)
 
 
@@ -187,9 +193,15 @@ def test_check_finds_what_a_step_keeps_outside_its_state():
         hr.ext.check(hr.ext.scan(hr.range(30), forgetful, Held()))
 
 
-def test_check_finds_a_read_that_does_not_seek(tmp_path):
-    rows = hr.ext.index_files(note_files(tmp_path), offsets_in, lambda f, _: next(notes_in(f)))
-    with pytest.raises(AssertionError, match="Indexing from the end gave another element 1"):
+def test_check_finds_a_read_that_depends_on_the_one_before(tmp_path):
+    last = [0]
+
+    def read(_, offset):
+        step, last[0] = offset - last[0] if offset else 0, offset
+        return step
+
+    rows = hr.ext.index_files(note_files(tmp_path, counts=[9]), offsets_in, read)
+    with pytest.raises(AssertionError, match="Indexing from the end differs at element 1"):
         hr.ext.check(rows)
 
 
@@ -200,3 +212,98 @@ def test_check_names_the_field_that_differs():
     calls = itertools.count()
     with pytest.raises(AssertionError, match="ended after 0 of 3"):
         hr.ext.check(hr.range(3).filter(lambda _: next(calls) < 3))
+
+
+@dataclasses.dataclass
+class Anything:
+    value: object = None
+    other: object = None
+
+
+def test_a_restored_state_has_its_types_and_shares_what_it_shared():
+    def step(state, number):
+        state.value[number % 2]["words"].update({"the": 1})
+        if number % 4 == 0:
+            state.other = [[*(state.other or [[]])[0], session := []], session]
+        state.other[1].append(np.full(2, number))
+        yield state.value[0]["words"]["the"], state.other[0]
+
+    counters = collections.defaultdict(lambda: collections.defaultdict(collections.Counter))
+    hr.ext.check(hr.ext.scan(hr.range(12), step, Anything(counters)))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: np.ma.masked_all(2), "field 'value', it holds a MaskedArray"),
+        (lambda: [array := np.zeros(4), array[:2]], "share memory"),
+        (lambda: [collections.defaultdict(lambda: 1)], "a factory of your own"),
+        (lambda: datetime.date(2000, 1, 1), "type date"),
+    ],
+)
+def test_a_state_that_could_not_be_restored_is_refused(make, message):
+    def step(state, number):
+        state.value = make()
+        yield number
+
+    with hr.ext.scan(hr.range(3), step, Anything()).prefetch(workers=0) as loader:
+        assert list(itertools.islice(loader, 2)) == [0, 1]
+        with pytest.raises(hr.StateError, match=message):
+            loader.state_dict()
+
+
+@pytest.mark.filterwarnings("ignore:.*new workers")
+def test_a_death_with_such_a_state_says_why_it_cannot_go_on():
+    def step(state, number):
+        state.value = datetime.date(2000, 1, 1)
+        yield os.getpid()
+
+    with hr.ext.scan(hr.range(10**9), step, Anything()).prefetch(2) as loader:
+        elements = iter(loader)
+        os.kill(next(elements), signal.SIGKILL)
+        with pytest.raises(hr.HeadraceError, match="type date"):
+            list(elements)
+
+
+def test_a_state_that_grows_is_taken_ever_more_rarely(monkeypatch):
+    def distinct(state, number):
+        state.seen.add(number)
+        yield number
+
+    lengths, take = [], own_state.saved
+    monkeypatch.setattr(
+        own_state, "saved", lambda it: lengths.append(len(text := take(it))) or text
+    )
+    assert len(load(hr.ext.scan(hr.range(5000), distinct, Held()), workers=0)) == 5000
+    assert len(lengths) < 2000
+
+
+def test_another_initial_state_is_refused_and_so_is_one_of_the_class():
+    with hr.ext.scan(hr.range(3), extensions.several, Held()).prefetch() as loader:
+        state = saved(loader)
+    with pytest.raises(hr.StateError, match="initial state"):
+        hr.ext.scan(hr.range(3), extensions.several, Held(seen={1})).prefetch().load_state_dict(
+            state
+        )
+    with pytest.raises(TypeError, match="'seen' belongs to the class"):
+        hr.ext.scan(
+            hr.range(3), print, dataclasses.make_dataclass("S", [], namespace={"seen": set()})()
+        )
+
+
+def test_a_container_is_opened_once_and_a_file_is_rewound(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        for number in range(300):
+            archive.writestr(str(number), str(number))
+    opened = []
+    rows = hr.ext.index_files(
+        tmp_path / "a.zip",
+        lambda archive: range(len(archive.filelist)),
+        lambda archive, number: int(archive.read(archive.filelist[number])),
+        opener=lambda file: opened.append(file.name) or zipfile.ZipFile(file),
+    )
+    assert sorted(rows.shuffle()) == list(rows) == list(range(300)) and len(opened) == 1
+    assert load(rows) == list(range(300))
+    np.save(tmp_path / "a.npy", np.arange(3))
+    rows = hr.ext.index_files(tmp_path / "a.npy", lambda _: range(3), lambda f, i: np.load(f)[i])
+    assert list(rows) == [0, 1, 2]

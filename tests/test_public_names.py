@@ -176,7 +176,7 @@ zarr_episodes(paths, *, split=None, max_steps=None, groups=None, ends=None, fina
     bgr=None, fill_missing=False, storage_options=None, local_cache=None, local_cache_size='100GB')
 zip(datasets, *, strict=True)
 ext.check(dataset, *, limit=1000)
-ext.index_files(paths, index, read, *, storage_options=None, local_cache=None,
+ext.index_files(paths, index, read, *, opener=None, storage_options=None, local_cache=None,
     local_cache_size='100GB')
 ext.scan(dataset, step, state, *, finish=None, seed=None)
 ext.stream_files(paths, read, *, storage_options=None, local_cache=None, local_cache_size='100GB')

@@ -43,7 +43,7 @@ def check(dataset: Dataset[Any], *, limit: int = 1000) -> None:
         for got in itertools.islice(elements, limit - start):
             if count == len(expected):
                 raise AssertionError(f"{way} gave more than the plain loop's {count:,}. {hint}")
-            _require_same(got, expected[count], f"{way} gave another element {count:,}", hint)
+            _require_same(got, expected[count], f"{way} differs at element {count:,}", hint)
             count += 1
         if count < len(expected):
             raise AssertionError(f"{way} ended after {count:,} of {len(expected):,}. {hint}")
@@ -81,8 +81,8 @@ def _require_same(got: Any, expected: Any, problem: str, hint: str, path: str = 
         if own is None and theirs is None and _are_equal(got, expected):
             return
     raise AssertionError(
-        f"{problem} than the plain loop. In {trees.describe_path(path)}, it has "
-        f"{got!r:.{_SHOWN_LETTERS}} for {expected!r:.{_SHOWN_LETTERS}}. {hint}"
+        f"{problem} from the plain loop. As {trees.describe_path(path)}, it has "
+        f"{got!r:.{_SHOWN_LETTERS}} in place of {expected!r:.{_SHOWN_LETTERS}}. {hint}"
     )
 
 
@@ -96,7 +96,10 @@ def _parts(value: Any) -> Mapping[Any, Any] | None:
     has_no_equality = not any(
         "__eq__" in vars(base) for base in type(value).__mro__[:-1]
     ) and not callable(value)
-    return getattr(value, "__dict__", None) if has_no_equality else None
+    if not has_no_equality or value is None:
+        return None
+    state = value.__getstate__()
+    return state if isinstance(state, dict) else {"state": state}
 
 
 def _are_equal(got: Any, expected: Any) -> bool:

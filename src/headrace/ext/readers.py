@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import inspect
 import io
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple, TypeVar
@@ -34,6 +38,7 @@ from headrace.storage import (
     resolve,
 )
 from headrace.support.arguments import stage_name
+from headrace.support.bounded_cache import BoundedCache
 from headrace.support.tags import SOURCE, tagged
 
 T = TypeVar("T")
@@ -42,6 +47,9 @@ ROWS_PER_PIECE = 1024
 """The order of `shuffle(buffer=)` depends on this, so it is fixed."""
 
 _IN_ORDER_BYTES = 1 << 18
+_OPEN_CONTAINERS = 32
+
+_containers: BoundedCache[tuple[_Lent, Any]] = BoundedCache(_OPEN_CONTAINERS)
 
 
 def stream_files(
@@ -75,9 +83,10 @@ def stream_files(
 
 def index_files(
     paths: Paths,
-    index: Callable[[BinaryIO], Iterable[int]],
-    read: Callable[[BinaryIO, int], T],
+    index: Callable[[Any], Iterable[int]],
+    read: Callable[[Any, int], T],
     *,
+    opener: Callable[[BinaryIO], Any] | None = None,
     storage_options: StorageOptions = None,
     local_cache: CacheFolder = None,
     local_cache_size: int | str = "100GB",
@@ -90,7 +99,9 @@ def index_files(
         paths: A path, a glob, a brace range, an fsspec URL or a list of them.
         index: `index(file)` gives a whole number for each row, such as its offset. It runs once
             for each file, on the workers.
-        read: `read(file, number)` returns that row. The file may be at any position.
+        read: `read(file, number)` returns that row. It gets the file at its start.
+        opener: For a container that is slow to open, such as `zipfile.ZipFile`. `index` and `read`
+            get `opener(file)` in place of the file, and a worker keeps that for later rows.
         storage_options: For the fsspec file system of URLs.
         local_cache: A folder in which to keep what is fetched from URLs, for all ranks and runs.
         local_cache_size: The most that it holds. What was used longest ago makes room.
@@ -105,8 +116,10 @@ def index_files(
     """
     stage_name("index_files", index)
     name = stage_name("index_files", read)
+    if inspect.isgeneratorfunction(read):
+        raise TypeError(f"{name} expected a function that returns one row, but this one yields.")
     refs = resolve(paths, remote_options(storage_options, local_cache, local_cache_size))
-    return Indexed(_IndexedRows(name, _stamped(refs), index, read))
+    return Indexed(_IndexedRows(name, _stamped(refs), index, read, opener))
 
 
 @tagged("ext.readers.File")
@@ -119,6 +132,21 @@ class _File(NamedTuple):
         with self.ref.open(self.stamp) as handle:
             yield _Lent(handle, io.DEFAULT_BUFFER_SIZE if scattered else _IN_ORDER_BYTES)
 
+    @contextlib.contextmanager
+    def open_with(self, opener: Any, *, scattered: bool) -> Iterator[tuple[_Lent, Any]]:
+        """The file, and what the user's functions get. Each thread has containers of its own."""
+
+        def kept() -> tuple[_Lent, Any]:
+            handle = self.ref.open(self.stamp)
+            weakref.finalize(file := _Lent(handle, io.DEFAULT_BUFFER_SIZE), handle.close)
+            return file, opener(file)
+
+        if opener is not None:
+            yield _containers.get((self, opener, threading.get_ident()), kept)
+            return
+        with self.open(scattered=scattered) as file:
+            yield file, file
+
     def name_in(self, error: BaseException, where: str) -> None:
         """A store that cannot be reached says nothing of the data, so that is never skipped."""
         if isinstance(error, Unreachable):
@@ -126,9 +154,35 @@ class _File(NamedTuple):
         error.add_note(f"Raised for {self.ref}, {where}.")
 
 
+class _SeekingLate(io.RawIOBase):
+    """It seeks only to read, so a rewind before each row keeps what the buffer has fetched."""
+
+    def __init__(self, file: io.BufferedReader[Any], size: int) -> None:
+        self._file, self._size, self._position = file, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self._size)[whence]) < 0:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._position)
+        count = self._file.readinto(buffer)
+        self._position += count
+        return count
+
+
 class _Lent(io.BufferedReader):
     def __init__(self, handle: FileHandle, buffer_bytes: int) -> None:
-        super().__init__(handle.seekable(), buffer_bytes)
+        fetching = io.BufferedReader(handle.seekable(), buffer_bytes)
+        super().__init__(_SeekingLate(fetching, handle.stamp.size))
         self.check_unchanged, self._path = handle.check_unchanged, handle.path
 
     @property
@@ -189,10 +243,10 @@ class _Index(Pieces):
         return index
 
 
-def _index_of(files: list[_File], index: Callable[..., Any], number: int) -> Positions:
+def _index_of(files: list[_File], index: Callable[..., Any], opener: Any, number: int) -> Positions:
     try:
-        with files[number].open(scattered=True) as file:
-            given = index(file)
+        with files[number].open_with(opener, scattered=True) as (file, opened):
+            given = index(opened)
             numbers = np.asarray(list(given) if isinstance(given, Iterator) else given)
             file.check_unchanged()
         if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
@@ -207,30 +261,39 @@ def _index_of(files: list[_File], index: Callable[..., Any], number: int) -> Pos
     return numbers.astype(np.int64)
 
 
-@tagged("ext.readers.IndexedRows", f"{SOURCE} _files _index _read refs hidden=prepass")
+@tagged("ext.readers.IndexedRows", f"{SOURCE} _files _index _read _opener refs hidden=prepass")
 class _IndexedRows(CountedFiles):
     prepass: PrePass[Any]
 
     def __init__(
-        self, name: str, files: list[_File], index: Callable[..., Any], read: Callable[..., Any]
+        self,
+        name: str,
+        files: list[_File],
+        index: Callable[..., Any],
+        read: Callable[..., Any],
+        opener: Any,
     ) -> None:
-        survey = partial(_index_of, files, index)
+        survey = partial(_index_of, files, index, opener)
         super().__init__(name, [file.ref for file in files], survey, _Index.build)
-        self._files, self._index, self._read = files, index, read
+        self._files, self._index, self._read, self._opener = files, index, read, opener
 
     def only_files(self, chosen: slice) -> Node:
-        return _IndexedRows(self.name, self._files[chosen], self._index, self._read)
+        return _IndexedRows(self.name, self._files[chosen], self._index, self._read, self._opener)
 
     def read_piece(
         self, piece: int, rows: Positions, run: Run, *, scattered: bool
     ) -> Iterator[Block]:
         index, keys = self.prepass.result(), self.keys(piece, rows)
         source, numbers = self._files[index.files[piece]], index.numbers_of_rows[keys].tolist()
-        with source.open(scattered=scattered) as file:
+        with source.open_with(self._opener, scattered=scattered) as (file, opened):
+
+            def read(number: int) -> Any:
+                if opened is file:
+                    file.seek(0)
+                return self._read(opened, number)
+
             done = 0
-            for block in call_rows(
-                self.name, partial(self._read, file), Rows(numbers[:], keys), run
-            ):
+            for block in call_rows(self.name, read, Rows(numbers[:], keys), run):
                 file.check_unchanged()
                 if isinstance(block, Failure):
                     source.name_in(block.error, f"at {numbers[done]:,}")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import inspect
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,6 +18,7 @@ from typing import Any, Self, TypeVar
 from headrace.api.dataset import Dataset
 from headrace.data import trees
 from headrace.data.blocks import Block, Failure
+from headrace.ext import scan_state
 from headrace.graph.context.run import Run
 from headrace.graph.live import read_live
 from headrace.graph.node import Node
@@ -71,7 +73,7 @@ def scan(
     return Dataset(Scan(dataset._node, step, state, finish, seed))
 
 
-@tagged("ext.scanning.Scan", f"{STAGE} _fn _seed _upstream_stages _fields")
+@tagged("ext.scanning.Scan", f"{STAGE} _fn _seed _upstream_stages _fields _initial")
 class Scan(Transform):
     def __init__(
         self,
@@ -88,14 +90,24 @@ class Scan(Transform):
                 f"scan expected an instance of a dataclass as its state, but got {got}. Declare "
                 "its fields with @dataclass, and pass State()."
             )
+        for attribute, value in vars(type(state)).items():
+            if isinstance(value, list | set | dict | deque) and not attribute.startswith("__"):
+                raise TypeError(
+                    f"scan expected all of {type_name(state)} to be fields, but {attribute!r} "
+                    f"belongs to the class. Write {attribute}: {type_name(value)} = "
+                    f"field(default_factory={type_name(value)})."
+                )
         start = partial(_Steps, step, finish, copy.deepcopy(state))
         if isinstance(problem := own_state.saved(start(None)), Unsavable):
             raise TypeError(str(problem))
         super().__init__(parent, start, seed, name=name)
-        self._fields = sorted(field.name for field in dataclasses.fields(state))
+        self._fields = sorted(_fields_of(state))
+        self._initial = zlib.crc32(
+            scan_state.as_text(_fields_of(state), is_canonical=True).encode()
+        )
 
     def arguments(self) -> dict[str, Any]:
-        return super().arguments() | {"state": self._fields}
+        return super().arguments() | {"state": self._fields, "initial state": self._initial}
 
     def iterate(self, split: None, run: Run, cursor: Cursor) -> Iterator[Block]:
         for block in read_live(super().iterate(split, run, cursor), run):
@@ -175,19 +187,14 @@ class _Steps:
 
     def state_dict(self) -> dict[str, Any]:
         """The count of steps makes each state new, even where the fields are as they were."""
-        names = [field.name for field in dataclasses.fields(self._state)]
-        fields = {name: getattr(self._state, name) for name in names}
-        return {
-            "steps": self._steps,
-            "has_ended": self._has_ended,
-            "fields": getattr(self._state, "__dict__", {}) | fields,
-        }
+        fields = scan_state.as_text(_fields_of(self._state))
+        return {"steps": self._steps, "has_ended": self._has_ended, "fields": fields}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._steps, self._has_ended = state["steps"], state["has_ended"]
-        for name, value in state["fields"].items():
-            if isinstance(value, dict) and isinstance(own := getattr(self._state, name, 0), dict):
-                value, contents = copy.copy(own), value  # A Counter or a defaultdict stays one.
-                value.clear()
-                value.update(contents)
-            object.__setattr__(self._state, name, value)  # The dataclass may be frozen.
+        scan_state.restore(self._state, state["fields"])
+
+
+def _fields_of(state: Any) -> dict[str, Any]:
+    declared = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
+    return declared | getattr(state, "__dict__", {})

@@ -10,7 +10,6 @@ import json
 import math
 import sys
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -22,6 +21,7 @@ from headrace.data.keys import Positions
 from headrace.graph.context.scope import close_iterator
 from headrace.graph.state.logs import Marks
 from headrace.graph.state.records import State, States, Unsavable, by_column
+from headrace.support.errors import StateError
 
 # A state this cheap is taken after every element. A dearer one gets a share of the time, and the
 # elements since the last one are replayed.
@@ -31,6 +31,10 @@ TIME_SHARE = 0.03
 # The first states are slow to take even if they are cheap, so they are not yet judged.
 WARM_UP_STATES = 4
 WARM_UP_SECONDS = 0.004
+
+# A state that has grown by this factor is judged anew, unless it still has only so many letters.
+GROWTH = 2
+SMALL_LENGTH = 500
 
 _OF_DATASET, _OF_ITERATOR = "the dataset's state", "the iterator's state"
 
@@ -114,7 +118,7 @@ class Snapshots:
         self._iterator = iterator
         self._count = count
         self._inputs = inputs
-        self._least_cost = math.inf
+        self._least_cost, self._judged_length = math.inf, 0
         self._first = count
         self._latest, self._digest = self._take(), 0
         self._marks = Marks(count, (*self._latest, 0))
@@ -145,6 +149,8 @@ class Snapshots:
         started = time.perf_counter()
         text = saved(self._iterator)
         now = time.perf_counter()
+        if len(text) > GROWTH * self._judged_length + SMALL_LENGTH:
+            self._least_cost, self._judged_length = math.inf, len(text)
         self._least_cost = min(self._least_cost, now - started)
         given = self._count - self._first
         warming = given < WARM_UP_STATES or given * self._least_cost < WARM_UP_SECONDS
@@ -165,62 +171,57 @@ class Snapshots:
 
 def saved(owner: Any) -> str:
     try:
-        return json.dumps(_encoded(owner.state_dict()), separators=(",", ":"))
+        return json.dumps(encoded(owner.state_dict()), separators=(",", ":"))
     except Exception as error:  # it matters only to someone who saves a state
         name = type(owner.dataset if type(owner) is DatasetPass else owner).__name__
         return Unsavable(
             f"{getattr(owner, 'state_name', f'The state_dict() of {name}')} cannot be saved: "
-            f"{error}. Expected numbers, text, bytes, arrays, tensors, and dicts, lists, tuples, "
-            "sets and deques of them."
+            f"{error}. Expected real numbers, text, bytes, arrays, tensors, and dicts, lists and "
+            "tuples of them."
         )
 
 
 def restore(iterator: Any, text: str) -> None:
-    iterator.load_state_dict(_decoded(json.loads(text)))
+    if isinstance(text, Unsavable):
+        raise StateError(str(text))
+    iterator.load_state_dict(decoded(json.loads(text)))
 
 
-def _encoded(value: Any) -> Any:
+def encoded(value: Any) -> Any:
     """As JSON that keeps what JSON would lose. Each object has one key, which names its kind."""
     if value is None or type(value) in (bool, int, float, str):
         return value
     if type(value) is list:
-        return list(map(_encoded, value))
+        return list(map(encoded, value))
     if type(value) is tuple:
-        return {"tuple": list(map(_encoded, value))}
-    if type(value) is set:
-        return {"set": list(map(_encoded, value))}
-    if type(value) is deque:
-        return {"deque": [list(map(_encoded, value)), value.maxlen]}
+        return {"tuple": list(map(encoded, value))}
     if isinstance(value, Mapping):
-        return {"dict": [[_encoded(key), _encoded(each)] for key, each in value.items()]}
+        return {"dict": [[encoded(key), encoded(each)] for key, each in value.items()]}
     if type(value) is bytes:
         return {"bytes": base64.b64encode(value).decode()}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcmMSU":
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         return {kind: [value.dtype.str, value.shape, base64.b64encode(value.tobytes()).decode()]}
     if tensors.is_plain(value):
-        return {"tensor": [tensors.dtype_name(value.dtype), _encoded(tensors.as_array(value))]}
-    raise TypeError(f"it holds a value of type {type(value).__name__}")
+        return {"tensor": [tensors.dtype_name(value.dtype), encoded(tensors.as_array(value))]}
+    of_dtype = f" of {value.dtype}" if isinstance(value, np.ndarray) else ""
+    raise TypeError(f"it holds a value of type {type(value).__name__}{of_dtype}")
 
 
-def _decoded(value: Any) -> Any:
+def decoded(value: Any) -> Any:
     if isinstance(value, list):
-        return list(map(_decoded, value))
+        return list(map(decoded, value))
     if not isinstance(value, dict):
         return value
     [(kind, contents)] = value.items()
     if kind == "tuple":
-        return tuple(map(_decoded, contents))
-    if kind == "set":
-        return set(map(_decoded, contents))
-    if kind == "deque":
-        return deque(map(_decoded, contents[0]), contents[1])
+        return tuple(map(decoded, contents))
     if kind == "dict":
-        return dict(map(_decoded, contents))
+        return dict(map(decoded, contents))
     if kind == "bytes":
         return base64.b64decode(contents)
     if kind == "tensor":
-        return tensors.from_array(_decoded(contents[1]), contents[0])
+        return tensors.from_array(decoded(contents[1]), contents[0])
     dtype, shape, data = contents
     array = np.frombuffer(bytearray(base64.b64decode(data)), dtype).reshape(shape)
     return array if kind == "array" else array[()]
