@@ -211,6 +211,14 @@ def test_learning_goes_on_after_a_killed_worker(lag):
     assert lag is None or all(b["lag"].max() <= lag and b["index"][0] == 0 for b in after)
 
 
+def test_free_actors_keep_to_the_buffers_size(mode, tmp_path):
+    log = Log(tmp_path / "log")
+    actors = hr.actors(lambda index, _: map(log.add, itertools.repeat(index)), 2)
+    with actors.prefetch(6, mode=mode) as loader:
+        loader.fill()
+        assert 0 < len(log.lines()) <= 6
+
+
 def test_no_free_actor_waits_for_a_slow_one():
     def actor(index, rng):
         while True:

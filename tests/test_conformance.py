@@ -109,4 +109,4 @@ def test_every_operator_restores_in_a_new_process(tmp_path):
                 rests[case] = [digest(element) for element in loader]
         print(json.dumps(rests))
     """
-    assert json.loads(run_script(tmp_path, code)) == expected
+    assert json.loads(run_script(tmp_path, code, may_say=r"skip_errors dropped .*\n")) == expected

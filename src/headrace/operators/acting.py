@@ -34,7 +34,6 @@ from headrace.support.arguments import stage_name, type_name, whole_number
 from headrace.support.system.ranks import own_rank
 
 MOST_ACTORS = 4096
-_ELEMENTS_AT_ONCE = 1024
 
 
 class Actors(Acting):
@@ -78,8 +77,7 @@ class Actors(Acting):
 
     def read_split(self, split: Any, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         index, start = split
-        most = _ELEMENTS_AT_ONCE if self.lag is None else 1
-        return self._tracked(self._steps(index, start, most, run), cursor)
+        return self._tracked(self._steps(index, start, run, lambda: run.scope.wanted), cursor)
 
     def stream(self, run: Run, cursor: Cursor = START) -> Iterator[Block]:
         start = int.from_bytes(os.urandom(8)) if cursor.count else 0
@@ -93,7 +91,7 @@ class Actors(Acting):
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, origin, "is_over", True)
             actors = [
-                stack.enter_context(contextlib.closing(self._steps(index, start, 1, run)))
+                stack.enter_context(contextlib.closing(self._steps(index, start, run, lambda: 1)))
                 for index in range(self.count)
             ]
             for number in itertools.count():
@@ -125,7 +123,7 @@ class Actors(Acting):
                 yield block
 
     def _steps(
-        self, index: int, start: int, most: int, run: Run
+        self, index: int, start: int, run: Run, wanted: Callable[[], int]
     ) -> Generator[tuple[Block, int], None, None]:
         """One actor's blocks, each with the version of the policy that the actor had last read."""
         key = hash_ints(self._seed, self._rank, index, run.epoch, start)
@@ -138,7 +136,7 @@ class Actors(Acting):
                         made = self._fn(index, np.random.default_rng(key))
                         iterator = iterator_of(made, run, f"The function of {self.name}")
                         live = LiveIterator(iterator, key)
-                    live.pull(most, run.block_bytes, BLOCK_SECONDS)
+                    live.pull(wanted(), run.block_bytes, BLOCK_SECONDS)
                 if (block := live.cut()) is not None:
                     read = actor.values.get(self.policy) if self.policy else None
                     yield block, read[0] if read else first_version

@@ -81,6 +81,7 @@ class WorkerTask:
             if self._live is not None:
                 count, nbytes = self._read_live(self._live, most, most_bytes, deadline)
             else:
+                self._scope.wanted = most
                 block, self._leftover = self._leftover or next(self._blocks, None), None
                 if block is None:
                     break

@@ -55,6 +55,9 @@ class Scope:
     tracer: Callable[[str, int], None] | None = None
     """Told of the stage and the key before each call, while the loader looks for a crash."""
 
+    wanted = 1
+    """How many more elements a worker's step may give, for a source that must not run ahead."""
+
     skips = Skips()
     """The current job's, where that runs its serial stages."""
 
