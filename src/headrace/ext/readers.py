@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import inspect
 import io
 import threading
@@ -37,6 +36,7 @@ from headrace.storage import (
     remote_options,
     resolve,
 )
+from headrace.storage.refs import Seekable
 from headrace.support.arguments import stage_name
 from headrace.support.bounded_cache import BoundedCache
 from headrace.support.tags import SOURCE, tagged
@@ -154,23 +154,12 @@ class _File(NamedTuple):
         error.add_note(f"Raised for {self.ref}, {where}.")
 
 
-class _SeekingLate(io.RawIOBase):
+class _SeekingLate(Seekable):
     """It seeks only to read, so a rewind before each row keeps what the buffer has fetched."""
 
     def __init__(self, file: io.BufferedReader[Any], size: int) -> None:
-        self._file, self._size, self._position = file, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if (position := offset + (0, self._position, self._size)[whence]) < 0:
-            raise OSError(errno.EINVAL, "Invalid argument")
-        self._position = position
-        return position
+        super().__init__(0, size)
+        self._file = file
 
     def readinto(self, buffer: Any) -> int:
         self._file.seek(self._position)

@@ -144,9 +144,10 @@ class FileHandle:
         raise NotImplementedError
 
 
-class _Positioned(io.RawIOBase):
-    def __init__(self, file: FileHandle, start: int, stop: int) -> None:
-        self._file = file
+class Seekable(io.RawIOBase):
+    """A file object whose `seek` only notes the position. A subclass reads from there."""
+
+    def __init__(self, start: int, stop: int) -> None:
         self._position = start
         self._stop = stop
 
@@ -165,6 +166,12 @@ class _Positioned(io.RawIOBase):
             raise OSError(errno.EINVAL, "Invalid argument")
         self._position = position
         return position
+
+
+class _Positioned(Seekable):
+    def __init__(self, file: FileHandle, start: int, stop: int) -> None:
+        super().__init__(start, stop)
+        self._file = file
 
     def read(self, size: int = -1) -> bytes:
         left = max(0, self._stop - self._position)

@@ -49,8 +49,7 @@ class Rounds:
     def allow_due(self) -> None:
         """A round that began before the trainer has had any of the last one would be stale."""
         for node in self._paced:
-            before, self._versions[node.number] = self._versions[node.number], _version(node)
-            sets = self._versions[node.number] - before
+            sets = self._new_sets(node)
             if not self._has_asked:
                 self._executor.request(Allow(self._job, node.number, (node.lag or 0) + 1))
             elif sets and node.number in self._in_use:
@@ -61,10 +60,10 @@ class Rounds:
                 self._unused[node.number] += sets
         self._has_asked = True
 
-    def _count_other_threads_sets(self) -> None:
-        for node in self._paced:
-            before, self._versions[node.number] = self._versions[node.number], _version(node)
-            self._unused[node.number] += self._versions[node.number] - before
+    def _new_sets(self, node: Acting) -> int:
+        """How often its policy has been set since the last call."""
+        before, self._versions[node.number] = self._versions[node.number], _version(node)
+        return self._versions[node.number] - before
 
     def note_data(self) -> None:
         self._start.note_data()
@@ -82,7 +81,8 @@ class Rounds:
         watches: dict[int, tuple[float, SetWatch]] = {}
 
         def tick() -> None:
-            self._count_other_threads_sets()
+            for node in self._paced:  # Another thread may set the policy during the wait.
+                self._unused[node.number] += self._new_sets(node)
             report = self._executor.report(patience=TICK_SECONDS)
             for node in self._paced:
                 if node.number not in report.out_of_rounds or node.policy is None:

@@ -32,7 +32,8 @@ TIME_SHARE = 0.03
 WARM_UP_STATES = 4
 WARM_UP_SECONDS = 0.004
 
-# A state that has grown by this factor is judged anew, unless it still has only so many letters.
+# The cost of a state is measured anew once its text has grown by this factor and
+# this many characters. Otherwise one that started small would count as cheap for ever.
 GROWTH = 2
 SMALL_LENGTH = 500
 
