@@ -308,7 +308,7 @@ def test_the_time_that_a_caches_frames_took_is_not_held_against_the_pipeline(
     with batches.prefetch(mode="thread", workers=1) as loader:
         loader.fill()
         for _ in loader:
-            time.sleep(0.05)
+            time.sleep(0.4)  # so long that a pause of a busy machine is under 3% of the loop
         assert loader.stats().slow_side == "consumer"
 
 
