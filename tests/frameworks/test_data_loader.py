@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from support import SLOW, descendants, run_script, start_script
+from support import SLOW, descendants, is_running, run_script, start_script, wait_until
 
 import headrace as hr
 
@@ -376,15 +376,13 @@ def test_nothing_is_left_when_the_trainer_ends(end, tmp_path):
     """
     with start_script(tmp_path, code, stdin=-1) as trainer:
         assert trainer.stdout.readline() == "[0, 0]\n"
+        # The first batch may come before the second worker has been started.
+        wait_until(lambda: len(descendants(trainer.pid)) == 8)
         children = descendants(trainer.pid)
         if end == "kill":
             trainer.kill()
         assert trainer.communicate("\n", timeout=60)[1] == ""
-    deadline = time.monotonic() + 20
-    while any(each.is_running() and each.status() != "zombie" for each in children):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    assert len(children) == 8
+    wait_until(lambda: not any(map(is_running, children)))
 
 
 @pytest.mark.parametrize("in_order", [True, False])
