@@ -233,3 +233,46 @@ def test_labels_may_be_corrected_after_a_split():
     train, _ = hr.arrays(labels).split([0.8, 0.2])
     labels[:3] = 1, 0, 1
     assert len(list(train)) == 32
+
+
+EPISODES = [hr.Episode({"x": np.arange(20) + 20 * n, "y": np.zeros(20)}) for n in range(3)]
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+@pytest.mark.parametrize(
+    "overlapping",
+    [
+        lambda: data().window(4, shift=1),
+        lambda: data().window(2, shift=2, stride=2).map(len).shuffle(),
+        lambda: data().filter(bool).window(4, shift=3).cache(),
+        lambda: hr.concat([data(), hr.steps(EPISODES, {"x": [-1, 0], "y": 0})]),
+        lambda: hr.steps(EPISODES, {"x": range(4)}, complete=True).batch(2),
+        lambda: hr.anchors(EPISODES),
+    ],
+)
+def test_windows_that_share_rows_are_split_only_on_request(overlapping, shuffle):
+    with pytest.raises(hr.PipelineError, match=r"overlap.*Split the episodes.*allow_overlap=True"):
+        overlapping().split([0.8, 0.2], shuffle=shuffle)
+    parts = overlapping().split([0.8, 0.2], shuffle=shuffle, allow_overlap=True)
+    assert sum(map(len, parts)) == len(overlapping())
+
+
+@pytest.mark.parametrize(
+    ("windows", "key"),
+    [
+        (lambda: data().window(4), None),
+        (lambda: data().window(2, shift=3, stride=2), None),
+        (lambda: hr.steps(EPISODES).map(lambda step: step["x"]), None),
+        (lambda: hr.steps(EPISODES, {"x": 0, "y": [1]}).map(lambda pair: pair[0]["x"]), None),
+        (lambda: hr.steps(EPISODES, {"x": [0, 1]}).map(lambda p: p[0]["x"]), lambda x: x[0] // 20),
+    ],
+)
+def test_windows_that_are_split_share_no_row(windows, key):
+    parts = windows().split([0.5, 0.5], key=key)
+    train, held_out = ({row for each in part for row in np.ravel(each)} for part in parts)
+    assert train and held_out and not train & held_out
+
+
+def test_data_that_repeats_behind_a_cache_is_not_split():
+    with pytest.raises(hr.PipelineError, match="data that repeats"):
+        data().repeat(2).cache().split([0.8, 0.2])

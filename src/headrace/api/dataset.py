@@ -336,18 +336,21 @@ class Dataset(Recipe, Generic[T_co]):
         *,
         key: Callable[[T_co], object] | None = None,
         shuffle: bool = True,
+        allow_overlap: bool = False,
     ) -> tuple[Self, ...]:
         """Random, disjoint parts that hold the same elements in every epoch.
 
         `fractions` sum to 1, or are counts. With `shuffle=False` the parts are consecutive. With
         `key`, which a stream needs, an element's side follows from a hash of `key(element)`. So a
-        group stays together, and stays on its side when the data grows.
+        group stays together, and stays on its side when the data grows. Without `key`, windows
+        and samples that share rows are refused, unless you pass `allow_overlap`.
 
         >>> train, held_out = hr.range(10).split([0.8, 0.2])
         >>> len(train), len(held_out)
         (8, 2)
         """
-        return tuple(map(wrap, splitting.split(self._node, fractions, seed, key, shuffle)))  # type: ignore[arg-type]
+        parts = splitting.split(self._node, fractions, seed, key, shuffle, allow_overlap)
+        return tuple(map(wrap, parts))  # type: ignore[arg-type]
 
     def shard(
         self,

@@ -65,6 +65,9 @@ class Traits(NamedTuple):
     redraws: bool = False
     """Each position gives another element of its input in each epoch, by a random draw."""
 
+    overlaps: bool = False
+    """Neighbouring elements hold some of the same rows of its input."""
+
     calls_by_row: bool = False
     """It calls the user's function once for each element, though `batched=True` is possible."""
 

@@ -90,6 +90,9 @@ class Window(Stacking):
             drop_remainder,
         )
         self._key = key
+        self.traits = self.traits._replace(
+            overlaps=math.lcm(self._shift, self._stride) < self._span
+        )
         refuse_idle_seed(seed, key, "window", "key")
         self._take_seed(seed, "window")
         if not self._has_runs and size > 1:

@@ -135,7 +135,7 @@ _FIELDS = f"{NODE} hidden=prepass _open _chooses _seed _options"
 
 @tagged("episodes.sampling.Anchors", _FIELDS)
 class Anchors(StepSource):
-    traits = Traits(samples="by position")
+    traits = Traits(samples="by position", overlaps=True)
     prepass: PrePass[_Prepared]
     _reads_columns = False
     _seed: int | None = None
@@ -233,6 +233,7 @@ class Anchors(StepSource):
 
 @tagged("episodes.sampling.Steps", _FIELDS)
 class Steps(Anchors):
+    traits = Traits(samples="by position")
     _reads_columns = True
 
     def columns_read(self, number: int, run: Run) -> Iterable[lazy.Column]:
@@ -295,6 +296,8 @@ class Windows(Steps):
             sides = (-int(used.min()), int(used.max())) if complete else (0, 0)
             reach = Reach(*sides, stops_at_seams=not seams)
         super().__init__("steps", episodes, where, seed, limit, offsets, reach)
+        overlaps = any(each.size and np.ptp(each) for each in self._offsets.values())
+        self.traits = self.traits._replace(overlaps=overlaps)
 
     def arguments(self) -> dict[str, Any]:
         offsets = {path: each.tolist() for path, each in self._offsets.items()}

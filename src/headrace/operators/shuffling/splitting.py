@@ -18,7 +18,7 @@ from headrace.graph.access import IndexedStage
 from headrace.graph.context.run import Run
 from headrace.graph.interfaces import Drawing
 from headrace.graph.node import Node, watch
-from headrace.graph.prepass import has_prepass, refuse_epoch_dependent
+from headrace.graph.prepass import has_prepass, origins_of, refuse_epoch_dependent
 from headrace.graph.traits import Role, Traits
 from headrace.operators.checks.same_lengths import SameLengths, SameOrder
 from headrace.operators.filtering import Filter, IndexedFilter
@@ -89,6 +89,7 @@ def split(
     seed: int,
     key: Callable[[Any], object] | None,
     shuffle: bool,
+    allow_overlap: bool,
 ) -> list[Node]:
     edges, total = _edges(fractions)
     seed = whole_number(seed, "split's seed")
@@ -100,6 +101,8 @@ def split(
             )
         return _by_key(parent, edges, seed, key)
     _refuse_leaks(parent)
+    if not allow_overlap:
+        _refuse_overlap(parent)
     parent = _with_fixed_order(parent)
     order = SameOrder(parent, "split")
     parts = [Part(parent, each, total, seed if shuffle else None, order) for each in edges]
@@ -146,12 +149,24 @@ def _refuse_leaks(parent: Node) -> None:
             )
 
 
+def _refuse_overlap(node: Node) -> None:
+    if node.traits.overlaps:
+        raise PipelineError(
+            f"split expected elements that share no data, but those of {node.name} overlap, so "
+            f"held-out rows would be trained on. Split the episodes or rows before {node.name} "
+            "(rows with shuffle=False), or keep each group on one side with key=. If the overlap "
+            "does no harm, pass allow_overlap=True."
+        )
+    for each in origins_of(node):
+        _refuse_overlap(each)
+
+
 def _whole(node: Node) -> Iterator[Node]:
     """The stages of which it gives every element, with no new draws."""
     yield node
-    passes_all = node.traits.gives_all or node.traits.role is Role.CONCAT
+    passes_all = node.traits.gives_all or node.traits.role in (Role.CONCAT, Role.CACHE)
     if passes_all or (node.traits.one_to_one and not isinstance(node, Drawing)):
-        for each in node.inputs:
+        for each in origins_of(node):
             yield from _whole(each)
 
 
