@@ -18,12 +18,17 @@ from headrace.formats.writing.drafts import DraftFolder, local_path, sync
 from headrace.formats.writing.driver import Unwritable, Workers, length_of, write
 from headrace.support.arguments import type_name, whole_number
 from headrace.support.errors import DataError
+from headrace.support.system.machine import usable_cores
 
 _GZIP_LEVEL = 6  # zlib's default, which is much quicker than the 9 of Python's gzip
 
 
 def write_tfrecord(
-    dataset: Iterable[Any], path: str | os.PathLike[str], *, shards: int = 1, workers: int = 0
+    dataset: Iterable[Any],
+    path: str | os.PathLike[str],
+    *,
+    shards: int = 1,
+    workers: int | None = 0,
 ) -> list[str]:
     """Writes each element as a record, and returns the paths of the files.
 
@@ -38,13 +43,16 @@ def write_tfrecord(
         path: Of a local file. If it ends in `.gz`, the records are compressed with GZIP.
         shards: With more than one, the files are `path-00000-of-0000N` and so on. Each has an equal
             run of the elements, so that `hr.tfrecord(f"{path}-*")` gives them back in order.
-        workers: So many processes run a `Dataset` and serialise its elements, as in `prefetch`.
+        workers: So many processes run a `Dataset` and serialise its elements. None is one for
+            each core.
 
     >>> paths = hr.write_tfrecord(hr.range(10).map(lambda n: {"n": n}), "n.tfrecord", shards=2)
     >>> len(paths), hr.tfrecord(paths)[9]
     (2, {'n': array([9])})
     """
     shards = whole_number(shards, "write_tfrecord's shards", 1)
+    if workers is None:
+        workers = usable_cores()
     workers = whole_number(workers, "write_tfrecord's workers", 0)
     if isinstance(dataset, str | bytes | os.PathLike | Mapping) or not isinstance(
         dataset, Iterable

@@ -32,7 +32,7 @@ def resize(
     *,
     fit: Fit = "stretch",
     box: Sequence[int] | None = None,
-    method: Method = "bilinear",
+    method: Method | None = None,
 ) -> npt.NDArray[Any]:
     """Images of shape (..., height, width, channels), all cropped and scaled alike, in a new array.
 
@@ -42,8 +42,8 @@ def resize(
         fit: "stretch" fills `size`. "pad" keeps the proportions, and puts zeros on two sides.
             "crop" keeps them too, and cuts two sides off.
         box: The (top, left, height, width) of the part to use.
-        method: "bilinear" is antialiased. "nearest" blends nothing, as depth and labels need, and
-            takes any dtype.
+        method: "bilinear", the default, is antialiased. "nearest" blends nothing, as depth and
+            labels need, and takes any dtype.
 
     >>> history = np.full((2, 480, 640, 3), 255, np.uint8)
     >>> hr.resize(history, (4, 4), fit="pad")[0, :, 0, 0].tolist()
@@ -51,6 +51,7 @@ def resize(
     """
     if hasattr(images, "paths"):
         raise TypeError("resize expected an array, but got an episode. Call episode.resize(size).")
+    method = "bilinear" if method is None else method
     scaling, array = checked_scaling(size, fit, method), np.asarray(images)
     if array.dtype.kind in "OSUV":
         raise TypeError(
