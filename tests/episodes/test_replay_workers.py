@@ -245,6 +245,49 @@ def test_the_episodes_of_restarted_actors_do_not_join(adder, restart, workers):
     assert (np.diff(values["n"])[:, 0] == valid["n"][:, 0]).all()
 
 
+def assert_no_joins(replay):
+    values, valid = replay.sample(5000, {"n": [0, 1]})
+    assert (np.diff(values["n"])[:, 0] == valid["n"][:, 1]).all()
+    assert valid["n"][:, 1].any()
+
+
+@pytest.mark.filterwarnings("ignore:.*new workers")
+@pytest.mark.parametrize(("kept", "added_at_once"), [(1, 1), (3, 1), (0, 7), (0, 1000)])
+def test_steps_that_are_added_late_do_not_join_after_a_death(kept, added_at_once, caplog):
+    replay, policy, waiting = hr.Replay(10_000), hr.Shared(0), []
+
+    def actor(index, rng):
+        return (({"n": [n], "is_last": [False]}, os.getpid()) for n in itertools.count())
+
+    with hr.actors(actor, 1, policy=policy, lag=0).take(40).prefetch(workers=1) as loader:
+        for count, (step, pid) in enumerate(loader):
+            waiting.append(step)
+            if len(waiting) >= kept + added_at_once:
+                for _ in range(added_at_once):
+                    replay.add(waiting.pop(0))
+            os.kill(pid, signal.SIGKILL) if count == 16 else None
+            policy.set(0)
+    for step in waiting:
+        replay.add(step)
+    assert len(replay) == 40 and caplog.text.count("in a column is_first") == 1
+    values, valid = replay.sample(5000, {"n": [0, 1]})
+    assert (np.diff(values["n"])[:, 0] == valid["n"][:, 1]).all()
+    assert valid["n"][:, 1].mean() > 0.6 or added_at_once == 1000
+
+
+@pytest.mark.parametrize("adder", ["after each epoch", "after each loader", "a map"])
+def test_the_episodes_of_two_epochs_do_not_join(adder, executor):
+    replay, steps = hr.Replay(1000), hr.actors(counting_steps, 1).take(4)
+    if adder == "a map":
+        steps, executor = steps.map(replay.add), executor | {"workers": min(1, executor["workers"])}
+    with steps.prefetch(**executor) as loader:
+        for _ in range(3):
+            epoch = list(steps.prefetch(**executor) if adder == "after each loader" else loader)
+            for step in filter(None, epoch):
+                replay.add(step)
+    assert_no_joins(replay)
+
+
 def counting_steps(index=0, rng=None):
     return ({"n": [n], "is_last": [n % 10 == 9]} for n in itertools.count())
 
@@ -266,8 +309,7 @@ def test_a_restart_is_noticed_beside_other_actors():
         for _ in range(2):
             for step, _ in zip(loader, others, strict=False):
                 replay.add(step)
-    values, valid = replay.sample(200, {"n": [0, 1]})
-    assert (np.diff(values["n"])[:, 0] == valid["n"][:, 1]).all()
+    assert_no_joins(replay)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -19,7 +19,7 @@ import numpy as np
 from headrace.data.blocks import Block, Failure
 from headrace.data.keys import hash_ints
 from headrace.graph.context.global_generators import OwnGenerators
-from headrace.graph.context.origin import ACTOR, Actor, Start
+from headrace.graph.context.origin import ACTOR, Actor, Pass
 from headrace.graph.context.run import BLOCK_SECONDS, Run
 from headrace.graph.context.scope import close_iterator
 from headrace.graph.context.shared import Shared, wait_for_a_set
@@ -87,9 +87,9 @@ class Actors(Acting):
         self, start: int, first: int, run: Run
     ) -> Generator[tuple[Block, int], None, None]:
         """With no workers, an actor takes its step only when that is wanted."""
-        version, origin, ended = self._version(), Start(), set[int]()
+        version, origin, ended = self._version(), Pass(), set[int]()
         with contextlib.ExitStack() as stack:
-            stack.callback(setattr, origin, "is_over", True)
+            stack.callback(origin.end)
             actors = [
                 stack.enter_context(contextlib.closing(self._steps(index, start, run, lambda: 1)))
                 for index in range(self.count)

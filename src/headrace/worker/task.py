@@ -39,7 +39,7 @@ class WorkerTask:
     def __init__(self, start: Start, programs: Callable[[], list[Node]], scope: Scope) -> None:
         self.start = start
         self._programs = programs
-        self._scope, self._meter = scope, scope.meter
+        self._scope, self._meter, scope.epoch = scope, scope.meter, start.epoch
         self._name = "the pipeline"
         self._blocks: Iterator[Block | LiveIterator] | None = None
         self._live: LiveIterator | None = None

@@ -113,7 +113,7 @@ class Receiver:
             self._finished.job, here.epoch, here.taken, here.state, bisect_ranges, known, size
         )
         if self.rounds is not None:
-            self.rounds.begin(begin.job)
+            self.rounds.begin(begin.job, self)
             begin = begin._replace(live_start=0 if is_fresh else int.from_bytes(os.urandom(8)))
         self._executor.request(begin)
 

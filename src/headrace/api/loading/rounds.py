@@ -10,7 +10,7 @@ trainer too, so that they have the weights of its first request.
 import time
 
 from headrace.graph.access import Stateful
-from headrace.graph.context.origin import Start
+from headrace.graph.context.origin import Pass, Reader
 from headrace.graph.context.shared import SetWatch
 from headrace.graph.interfaces import Acting
 from headrace.graph.node import Node
@@ -23,7 +23,7 @@ _SURE_SECONDS = 1.0
 
 
 class Rounds:
-    """It serves one job at a time."""
+    """It serves one pass, which has a new job after each death."""
 
     def __init__(self, pipeline: Node, executor: Executor) -> None:
         self._pipeline, self._executor = pipeline, executor
@@ -32,11 +32,11 @@ class Rounds:
         self.lag: int | None = None
         """How many versions old the latest element was when it came to the trainer."""
 
-        self._start = Start()
+        self._pass = Pass()
 
-    def begin(self, job: int) -> None:
-        self.end()
-        self._job, self._start = job, Start()
+    def begin(self, job: int, reader: Reader) -> None:
+        self._job = job
+        self._pass.begin(reader)
         self._has_asked, self._in_use = False, set[int]()
         """The stages of which the trainer may have got data since their last round was allowed."""
 
@@ -44,7 +44,7 @@ class Rounds:
         self._unused = dict.fromkeys(self._versions, 0)
 
     def end(self) -> None:
-        self._start.is_over = True
+        self._pass.end()
 
     def allow_due(self) -> None:
         """A round that began before the trainer has had any of the last one would be stale."""
@@ -66,7 +66,7 @@ class Rounds:
         return self._versions[node.number] - before
 
     def note_data(self) -> None:
-        self._start.note_data()
+        self._pass.note_data()
         self._in_use.update(self._versions)
 
     def received(self, position: StreamPosition) -> None:

@@ -23,6 +23,7 @@ from headrace.episodes.replay.drawing import Sample, Sampler, key_of
 from headrace.episodes.replay.ring import Ring, RingOptions
 from headrace.episodes.replay.source import NO_ID, ReplaySteps
 from headrace.graph.context import origin
+from headrace.graph.context.scope import active_scope
 from headrace.support.arguments import type_name, whole_number
 from headrace.support.errors import DataError
 from headrace.support.system.machine import available_memory
@@ -77,9 +78,7 @@ class Replay:
         >>> [episode["obs"].tolist() for episode in replay.episodes()]
         [[1, 2, 3]]
         """
-        if (actor := origin.ACTOR.get()) is None and origin.latest:
-            self._ring.follow_actors(stream := _stream_number(stream))
-        writer = _PROCESS | os.getpid() if actor is None else actor.writer
+        writer = self._writer(stream)
         too_long = self._ring.native.add(steps, stream, writer)
         if too_long is None:
             too_long = self._add_checked(steps, stream, writer)
@@ -95,6 +94,18 @@ class Replay:
                 f"steps, but one of stream {stream} would have {too_long:,}. Raise the capacity, "
                 "or end episodes sooner with a true is_last."
             )
+
+    def _writer(self, stream: int) -> int:
+        """A number for the caller, whose upper half changes when that starts again."""
+        if (actor := origin.ACTOR.get()) is not None:
+            return actor.writer
+        if (scope := active_scope()) and scope.epoch and self._ring.needs_watching():
+            return scope.epoch % (1 << 32) << 32 | _PROCESS | os.getpid()
+        if origin.latest:
+            self._ring.follow_actors(_stream_number(stream))
+        else:
+            self._ring.restarts.own_streams.add(_stream_number(stream))
+        return _PROCESS | os.getpid()
 
     def _add_checked(self, steps: object, stream: int, writer: int) -> int | None:
         ring, number = self._ring, _stream_number(stream)
@@ -251,6 +262,8 @@ class Replay:
 
 
 def _stream_number(stream: object) -> int:
+    if type(stream) is int and 0 <= stream < _replay.MOST_STREAMS:
+        return stream
     number = whole_number(stream, "the stream of add", 0)
     if number >= _replay.MOST_STREAMS:
         raise ValueError(

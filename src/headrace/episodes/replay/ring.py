@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from headrace.episodes import _replay
 from headrace.episodes.replay.columns import RingColumns
-from headrace.graph.context import origin
+from headrace.episodes.replay.restarts import RestartWatch
 from headrace.support.errors import PipelineError
 from headrace.support.system.machine import available_memory
 from headrace.support.system.memory_file import MemoryFile
@@ -51,7 +51,7 @@ class Ring:
         descriptor = self._file.descriptor
         self.native = _replay.Ring(descriptor, options.capacity, options.priority, file is None)
         self._columns: RingColumns | None = None
-        self._givers: dict[int, tuple[int, list[origin.Start]]] = {}
+        self.restarts = RestartWatch()
         _rings[self._file.token] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -80,19 +80,17 @@ class Ring:
         self.native.define(columns.description(), columns.row_bytes)
         return self.columns() or columns
 
-    def follow_actors(self, stream: int) -> None:
-        """For the trainer's adds. It cuts an episode off if the actors that it came from are gone.
+    def needs_watching(self) -> bool:
+        """Whether an episode can go on over several adds, with nothing to mark a new one."""
+        columns = self.columns()
+        return columns is None or (
+            "is_last" in columns.layouts and "is_first" not in columns.layouts
+        )
 
-        Those are taken to be the ones that were giving data when the trainer began the stream.
-        Actors that start later, as for an evaluation, do not count.
-        """
-        time, givers = self._givers.get(stream, (0, []))
-        has_restarted = any(start.is_over for start in givers)
-        if has_restarted and (columns := self.columns()) and "is_first" not in columns.layouts:
+    def follow_actors(self, stream: int) -> None:
+        """For the trainer's adds. It cuts an episode off if its actors may have started again."""
+        if self.needs_watching() and self.restarts.is_break(stream) and self.columns():
             self.native.cut_off(stream)
-        if has_restarted or not givers:
-            givers = [*{each for each in givers if not each.is_over}, *origin.givers_since(time)]
-        self._givers[stream] = origin.latest, givers
 
     def has_other_users(self) -> bool:
         return self.may_be_elsewhere or threading.active_count() > 1

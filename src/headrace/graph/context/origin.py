@@ -4,11 +4,12 @@ Actors that start again have new environments, and their old episodes will never
 `Replay` looks here, so that it does not take a new episode for the rest of an old one.
 """
 
+import collections
 import itertools
 import os
 import weakref
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol
 
 
 class Actor:
@@ -25,27 +26,60 @@ class Actor:
 ACTOR: ContextVar[Actor | None] = ContextVar("actor", default=None)
 
 
-class Start:
-    """One start of a pipeline's actors, as the trainer sees it."""
+class Reader(Protocol):
+    @property
+    def count(self) -> int:
+        """How many elements the trainer has taken."""
+
+
+class Pass:
+    """One pass over a pipeline's actors, as the trainer sees it.
+
+    After a death, the actors start again within the pass.
+    """
 
     def __init__(self) -> None:
-        self.is_over = False
         self.gave_at = 0
+        self.restarted_at = 0
+        """How many elements had been taken at the latest death."""
+
+        self._has_ended = False
+        self._reader: weakref.ref[Reader] | None = None
+        self._first = self._taken = 0
+
+    def begin(self, reader: Reader) -> None:
+        """For each start of its actors on workers."""
+        if self._reader is None:
+            self._reader, self._first = weakref.ref(reader), reader.count
+        self.restarted_at, self._has_ended = self.taken(), False
+
+    def taken(self) -> int:
+        if self._reader and (reader := self._reader()):
+            self._taken = reader.count - self._first
+        return self._taken
 
     def note_data(self) -> None:
         global latest
         self.gave_at = latest = next(_clock)
-        _starts[id(self)] = self
+        if self not in _recent:
+            _recent.append(self)
+
+    def end(self) -> None:
+        self.taken()  # The reader may be gone when a Replay asks.
+        self._has_ended = True
+
+    @property
+    def is_over(self) -> bool:
+        return self._has_ended or (self._reader is not None and self._reader() is None)
 
 
 latest = 0
 """Counts the times that any actors have given this process data."""
 
 _clock = itertools.count(1)
-_starts: weakref.WeakValueDictionary[int, Start] = weakref.WeakValueDictionary()
+_recent: collections.deque[Pass] = collections.deque(maxlen=16)
 
 
-def givers_since(time: int) -> list[Start]:
-    """Those that have given data since `latest` had that value, and may give more."""
-    starts = (reference() for reference in _starts.valuerefs())
-    return [start for start in starts if start and start.gave_at > time and not start.is_over]
+def passes_since(time: int) -> list[Pass]:
+    """Those that have given data since `latest` had that value."""
+    return [each for each in list(_recent) if each.gave_at > time]

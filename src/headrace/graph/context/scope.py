@@ -58,6 +58,9 @@ class Scope:
     wanted = 1
     """How many more elements a worker's step may give, for a source that must not run ahead."""
 
+    epoch = 0
+    """In a worker, that of its latest task."""
+
     skips = Skips()
     """The current job's, where that runs its serial stages."""
 
