@@ -165,6 +165,8 @@ def test_padding_is_forgiven_even_after_data_that_looks_like_it(layout, padding)
 
 def test_restart_intervals_below_the_last_row_are_passed_over():
     plain = encode(PHOTO, "JPEG", restart_marker_rows=1, subsampling=0)
+    if b"\xff\xdd" not in plain:
+        pytest.skip("this Pillow cannot write restart markers")
     shorter = replaced(plain, b"\xff\xc0", 5, struct.pack(">H", 24))
     assert np.array_equal(hr.decode_image(shorter), by_pillow(plain)[:24])
 
