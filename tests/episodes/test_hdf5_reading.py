@@ -235,7 +235,7 @@ def test_the_extra_is_named_when_missing(path):
         step = hr.hdf5_episodes("a.hdf5")[0][0]  # and the process ends cleanly with a file open
         """,
     )
-    assert 'pip install ".[hdf5]"' in output
+    assert 'pip install "h5py>=3.11" (or in a clone of Headrace: pip install ".[hdf5]")' in output
 
 
 @pytest.mark.skipif("HEADRACE_SAMPLES" not in os.environ, reason="needs HEADRACE_SAMPLES")
