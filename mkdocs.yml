@@ -76,9 +76,7 @@ nav:
           - reference/episodes.md
           - reference/images.md
           - reference/replay.md
-          - reference/checking.md
-          - reference/viewing.md
-          - reference/writing.md
+          - reference/curating.md
       - Files:
           - reference/remote.md
           - formats/tables.md

@@ -289,7 +289,7 @@ def test_names_and_signatures_are_as_pinned():
 def test_the_api_reference_has_every_name():
     pages = "".join(page.read_text() for page in (ROOT / "docs/api").glob("*.md"))
     names = {*hr.__all__, "DataLoader", *(f"ext.{name}" for name in hr.ext.__all__)} - {"ext"}
-    names.add("episodes.statistics.FieldStatistics")
+    names |= {f"{each.__module__}.{name}".partition(".")[2] for name, each in RECORDS.items()}
     assert sorted(re.findall(r"^::: headrace\.(.+)", pages, re.M)) == sorted(names)
 
 

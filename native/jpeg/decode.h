@@ -2,6 +2,12 @@
 //
 // It gives exactly the pixels of libjpeg-turbo with its accurate transform and smooth chroma, or
 // none: a file that is unusual or damaged in any way is left to that library, and to its errors.
+// The common kind is baseline, with no restart markers, and grey or YCbCr at 4:4:4, 4:2:2 or 4:2:0.
+//
+// Its speed comes from Huffman tables that are kept between images and give two coefficients a
+// look-up, from filling flat blocks with no transform, and from kernels for AVX2 and AVX-512. Another
+// family of processors needs its own Kernels (kernels.h) and unstuff (scan.h).
+// tests/formats/test_jpeg.py holds each set that the machine can run against the library.
 #pragma once
 
 #include <vector>

@@ -12,8 +12,12 @@ import headrace as hr
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
 
 DOCS = Path(__file__).parents[2] / "docs"
-# By name, since other pages use the same fence for code that needs a cluster or a bucket.
-PAGES = ["guides/pytorch.md", "reference/frameworks.md", "reference/dataloader.md", "migrating.md"]
+# The example of scaling.md needs a cluster, so on_ray.py runs it.
+PAGES = [
+    os.path.relpath(page, DOCS)
+    for page in [DOCS.parent / "README.md", *sorted(DOCS.rglob("*.md"))]
+    if "```py\n" in page.read_text() and page.name != "scaling.md"
+]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -22,6 +26,7 @@ def test_a_page_runs(page, tmp_path, monkeypatch):
     code = "\n".join(re.findall(r"```py\n(.*?)```", (DOCS / page).read_text(), re.S))
     scope = {"__name__": "example"}
     assert code
+    pytest.importorskip("torch")
     for module in re.findall(r"^import (\w+)", code, re.M):
         pytest.importorskip(module)
     monkeypatch.chdir(tmp_path)

@@ -17,4 +17,8 @@ then gives it the variables that the trainer has now. The steps are:
 3. `modules/` adds the state of libraries and of the process. In a worker, it applies all that.
 4. `draws/` decides which random generators need a stream of their own in each worker.
 5. `checks/` refuses a program that would silently give other results in workers.
+
+A shipment always stands alone, so a worker that starts late needs no history. Pickling again is the
+test for a change, because it is exact and asks nothing of the user's objects. Only long containers
+and arrays, for which that would be slow, are compared by a native digest.
 """

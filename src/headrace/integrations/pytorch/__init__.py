@@ -6,4 +6,8 @@
 
 `data_loader.py` is the public class. `draws.py` and `own_states.py` save and restore what decides
 the order, and `changes.py` tells when persistent workers have an old copy of the dataset.
+
+The launcher is started through `multiprocessing`, so under fork the workers are copies of the
+trainer, and no program is sent. Every result says where its worker is after it. So a resume, a
+recovery and an older iterator that goes on are one thing: new workers, each told where to start.
 """
