@@ -21,12 +21,68 @@ from headrace.cli.profiling import DEFAULT_SECONDS, profile
 _BROKEN_PIPE = 141
 _EXIT_CODES = """exit codes:
   0    all is well
-  1    the data is damaged or incomplete, or the pipeline raised an exception
+  1    the data is damaged or incomplete, or the pipeline raised or gave nothing
   2    a wrong argument, path or name
   3    no format that the command reads
   4    a library is not installed
-  5    profile: the pipeline does not keep up
+  5    profile with --step-ms: the verdict is "producer" or "bursts"
   130  interrupted"""
+
+_JSON_HELP = (
+    "print one JSON object, with version, exit_code, and error if the command cannot finish"
+)
+
+_DETAILS = {
+    "inspect": """\
+Files whose paths differ only in numbers count as one dataset, as do more than
+30 files with one suffix in one folder. Fields are inferred from the first
+20,000 elements, or from 3 seconds of reading. None in a shape marks an axis
+that varies. --verify does not decode the images of TFDS and RLDS; check does.
+
+--json adds:
+  datasets     each with path, format, count, splits, fields, meta, load, faults
+               and more; count is null if counting would take long
+  other_files  up to 100 files that belong to no dataset, of other_file_count""",
+    "check": """\
+kinds of damage (exit code 1):
+  missing         a local file is absent
+  unreadable      a file, value or frame cannot be read
+  frame_count     a video has more or fewer frames than rows
+  not_finite      a value is NaN or infinite
+  unlike_columns  an episode's columns, dtypes or shapes differ from most others
+
+kinds of warning (exit code 0):
+  spare_frame     a video has one frame too many
+  time_jump       a time fails to rise, or rises by over 1.5 median gaps
+  wrong_rate      timestamp disagrees with fps by over 10%
+  empty           an episode has no steps
+  duplicate       an episode copies another in any split, but for indices and times
+  constant        a dimension never changes in the dataset
+  idle            no action or state moves for a second, or 20 steps without fps
+
+--json adds:
+  damage, warnings, counts
+                  the numbers of findings, by severity and by kind
+  findings        each with kind, severity, split, episode, name, file, column,
+                  steps, dimensions, problem and fix; steps has up to 100 ranges
+  findings_left_out
+                  the number of findings beyond 10,000 of a kind
+  splits          for each split, or for "all": episodes, steps, keep and clips;
+                  keep has the episodes that are not damaged, empty or duplicates,
+                  and clips their [episode, start, stop] that are not idle""",
+    "view": """\
+The page lists up to 200 episodes, and plays as many as fit. To see more of an
+episode, name fewer with --episodes.
+
+--json adds output, bytes, episodes, listed, played, thinned and unreadable.""",
+    "convert": "--json adds path, episodes, bytes and other_splits.",
+    "profile": """\
+The file runs without its __main__ block, and what it prints goes to stderr.
+Ctrl-C ends the run early, and still prints the result.
+
+--json adds step_ms, elements, seconds, elements_per_second, startup_seconds,
+stats, report, trace, and ended_by: "data", "steps", "seconds" or "interrupted".""",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -79,11 +135,11 @@ def _parser() -> argparse.ArgumentParser:
             name,
             help=purpose,
             description=f"{purpose[0].upper()}{purpose[1:]}.",
-            epilog=_EXIT_CODES,
+            epilog=f"{_DETAILS[name]}\n\n{_EXIT_CODES}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        each.add_argument("--json", action="store_true", help="print one JSON object")
+        each.add_argument("--json", action="store_true", help=_JSON_HELP)
         each.set_defaults(run=run)
         return each
 
