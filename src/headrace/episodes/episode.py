@@ -270,6 +270,8 @@ class Episode:
         Indices are clamped to the episode, so negative ones do not wrap. With `within`, they are
         clamped to the stitched segment that holds that step.
 
+        `within` may be an array that broadcasts against `indices`.
+
         >>> values, valid = hr.Episode({"a": [10, 20, 30]}).at([-1, 0, 3], ["a"])
         >>> values["a"].tolist(), valid.tolist()
         ([10, 10, 30], [False, True, False])
@@ -290,6 +292,8 @@ class Episode:
 
         With no path, a notebook displays the page and gets None. Anywhere else the page goes into
         a new temporary folder, and its address is printed.
+
+        The page plays at `meta["fps"]`, or else at 10 steps a second.
 
         >>> hr.Episode({"action": [0.0, 0.5, 1.0]}, {"fps": 30}).show("episode.html").name
         'episode.html'

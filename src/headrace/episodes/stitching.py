@@ -23,6 +23,8 @@ def stitch(episodes: Iterable[Episode]) -> Episode:
     Its `meta` is the first input's, with all of theirs under "segments".
     It has no "fps" if theirs differ.
 
+    An input that was itself stitched becomes one segment.
+
     >>> episode = hr.Episode({"x": [1, 2, 3]})
     >>> stitched = hr.stitch([episode[:2], episode[2:], episode[:1]])
     >>> stitched["x"].tolist(), stitched["segment"].tolist(), stitched["segment_step"].tolist()

@@ -43,6 +43,8 @@ def statistics(
     counts once. NaN is an error, unless `skip_nan` leaves it out of its dimension. The pass runs on
     `workers` processes, as in `prefetch`.
 
+    With `skip_nan`, `count` is the smallest count of any dimension. Infinity is always an error.
+
     >>> episodes = [hr.Episode({"action": [0.0, 2.0]}), hr.Episode({"action": [4.0]})]
     >>> stats = hr.statistics(episodes, ["action"])
     >>> float(stats["action"].mean), float(stats["action"].quantile(0.75))

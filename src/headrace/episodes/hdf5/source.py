@@ -38,6 +38,20 @@ def hdf5_episodes(
     A column's path is its dataset's, such as `"obs/agentview_image"`. Columns are read, and images
     decoded, only when they are asked for.
 
+    An episode has a step for each row of `actions`, `action` or `joint_action`, or without those,
+    of `obs`, `observations` or `observation`. Its `meta` has `file`, `episode` (the group's name,
+    or its number in the file), the attributes of its group and that group's parents, and the
+    datasets that are not columns. `meta["attributes"]` has the attributes of what lies inside the
+    group, by path.
+
+    A dataset that you give as `ends` is read by the end of its name:
+
+    - `ends`: the row after each episode.
+    - `len`, `lens`, `length` or `lengths`: the length of each episode.
+    - `start`, `starts` or `first`: the first row of each episode, or a flag on that row.
+    - `_index`, `_idx`, `_id` or `_ids`: the episode number of each row.
+    - Anything else: a flag on the last row of each episode.
+
     Args:
         paths: A path, a glob, a brace range, an fsspec URL or a list of them.
         split: The name of a list of episodes under `mask`, such as robomimic's `"train"`.

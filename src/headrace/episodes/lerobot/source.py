@@ -71,6 +71,16 @@ def lerobot(
     `dir` may be an fsspec URL, with `storage_options` such as credentials. What is fetched is
     kept in the folder `local_cache`, if there is one, up to `local_cache_size`.
 
+    Indexing the result goes by position, which differs from `episode_index` if the numbers have
+    gaps. `meta["stats"]` describes the whole dataset as it was stored, so use `hr.statistics` after
+    you select or edit episodes.
+
+    A camera may be depth if it has `is_depth_map`, one channel, or "depth" in its name. Its first
+    frame then decides. Video of over 8 bits gives float32 distances if the metadata has fields such
+    as `video.depth_min`, in its `depth_unit` or else in millimetres. Other such video and 16-bit
+    image files give uint16, unscaled, and a float TIFF gives float32. `meta["units"]` has the units
+    that are known.
+
     >>> episodes = hr.lerobot("demo_lerobot")
     >>> [len(episode) for episode in episodes], episodes[0]["observation.state"].shape
     ([9, 7], (9, 3))

@@ -43,6 +43,9 @@ def zarr_episodes(
     layouts of `hdf5_episodes` are read too, with the same options. Columns are read, and frames
     decoded, only when they are asked for.
 
+    An episode's `meta` has `file`, `episode`, the attributes, and the store's other arrays in full.
+    If such an array has an entry for each episode, index it with `meta["episode"]`.
+
     Args:
         paths: A folder or a zip; or a glob, a brace range, an fsspec URL or a list of them.
         fill_missing: Reads a chunk that is not there as the array's fill value. Zarr 3 leaves out

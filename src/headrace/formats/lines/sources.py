@@ -31,6 +31,9 @@ def text(
     `Indexed`: the first use of `len`, `[]`, `shard` or a full `shuffle` then finds where the lines
     lie, which iterating does not need.
 
+    Lines may end in LF, CRLF or CR. In a file whose lines end in LF, a lone CR does not end a line,
+    so that parallel corpora stay aligned.
+
     Args:
         paths: A path, a glob, a brace range, an fsspec URL or a list of them.
         encoding: That of files with no byte-order mark.
@@ -109,6 +112,10 @@ def csv(
 
     This call reads the first megabyte to choose each column's type: bool, int64, float64 or else
     text, which codes such as `007` are too. A later value that does not fit is a `DataError`.
+
+    Outside text columns, an empty cell, `NA`, `N/A`, `#N/A`, `#NA`, `<NA>`, `null`, `None` and `\N`
+    are missing values, in upper or lower case. Without `fill`, they become NaN among floats and
+    None otherwise. A column with no name is named by its position, as in `column_1`.
 
     Args:
         paths: A path, a glob, a brace range, an fsspec URL or a list of them.

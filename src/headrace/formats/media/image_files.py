@@ -39,6 +39,10 @@ def decode_image(
     JPEG, PNG, WebP, GIF, BMP, TIFF, PPM, JPEG 2000 and AVIF are told by content, up to 80 million
     pixels.
 
+    With `dtype=np.uint16`, 8-bit values are multiplied by 257, so that white stays white. `size`
+    gives the pixels that `resize` would, except for small differences in a rotated image, or in a
+    JPEG box of over 10 million pixels.
+
     Args:
         data: The bytes of the file.
         channels: 1 to 4, to convert to; 3 makes grey and transparent images fit in one batch with

@@ -62,6 +62,9 @@ def tfrecord(
     Both checksums of every record are verified. A record that is damaged, or does not match
     `features`, raises `DataError` at its place; `skip_errors` counts it and reads on.
 
+    If a feature and a feature list share a key, the list is named `"feature_lists/<key>"`, in
+    `features` too. Without `features`, a key that holds no list at all gives an empty bool array.
+
     Args:
         paths: A path, a glob, a brace range such as `"data-{000..127}.tfrecord"`, an fsspec URL,
             or a list of them. The matches of each are sorted, and having none is an error.

@@ -47,6 +47,11 @@ def parquet(
     Numbers and lists of them come as NumPy values. A null is NaN among floats, NaT among times,
     and None otherwise. A row group is decoded whole, so shuffle large data with `buffer=`.
 
+    In a folder, names that start with `_` or a dot are skipped. Partition folders become columns if
+    they lie below the folder that you pass, from the first wildcard of a pattern on, or anywhere in
+    the entries of a list. The path of a single file gives none. Such a column is int32 if all its
+    values fit and stay distinct, and otherwise text. `__HIVE_DEFAULT_PARTITION__` is a null.
+
     Args:
         paths: A file, a folder, a glob, a brace range, an fsspec URL or a list of them. Folders
             within, such as `year=2024`, become columns.

@@ -55,6 +55,9 @@ def tfds(
 ) -> Indexed[dict[str, Any]]:
     """A nested dict for each record of a dataset that TensorFlow Datasets prepared, in file order.
 
+    If the dataset has several configurations, it reads the default one that `.config/metadata.json`
+    names. For another, pass its folder. A percentage in `split` is rounded to the nearest record.
+
     Args:
         dir: The folder with `dataset_info.json`, or the dataset's folder above it, of which the
             latest version is read. It may be an fsspec URL.

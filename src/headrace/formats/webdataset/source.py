@@ -62,6 +62,9 @@ def webdataset(
     "cls": ...}`. Unless a shard is compressed, the result is an `Indexed`: the first use of `len`,
     `[]` or a full `shuffle` then finds where the samples lie, which iterating does not need.
 
+    Field names are in lower case. An `id` stays text to keep its leading zeros, whereas the
+    webdataset package makes it an integer.
+
     Args:
         paths: A path, a glob, a brace range such as `"train-{000..127}.tar"`, an fsspec URL, or a
             list of them.

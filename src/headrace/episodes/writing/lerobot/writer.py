@@ -42,6 +42,15 @@ def write_lerobot(
     Numbers are stored exactly. Indices, timestamps, tasks and statistics are made anew. Nothing
     appears until all is written, and after a kill the same call on a dataset goes on where it was.
 
+    Tasks come from a column such as `task` or `language_instruction`, or else from `meta`. Among
+    several such columns, one that you replaced is used. A column of yours with a name that LeRobot
+    reserves gets a prefix, as in `original_timestamp`. Values of shape `(1,)` are read back as
+    scalars.
+
+    `meta` is stored, except for what describes the old dataset: LeRobot's `stats`, `splits`,
+    `tasks` and `episode_index`, and the `segments` of a stitched episode. Values other than
+    numbers, text and arrays become JSON text.
+
     Args:
         episodes: A finite dataset, a list, or another iterable of episodes with the same columns.
         dir: A local folder that does not exist yet, or is empty.

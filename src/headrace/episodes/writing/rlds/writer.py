@@ -42,6 +42,10 @@ def write_rlds(
     `is_last` are made anew. Nothing appears until all is written, and after a kill the same call
     on a dataset goes on where it stopped.
 
+    LeRobot's `observation.state` becomes `observation/state`, and its `index`, `episode_index` and
+    `task_index` are dropped. `meta` is stored as in `write_lerobot`, and must have the same fields
+    in every episode.
+
     Args:
         episodes: A finite dataset, a list, or another iterable of episodes with the same columns.
         dir: A local folder that is new or empty, or that holds other splits of the same columns.
