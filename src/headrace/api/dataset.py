@@ -252,6 +252,10 @@ class Dataset(Recipe, Generic[T_co]):
         With `buffer` (elements, or bytes as "8GB") reads stay sequential: files are permuted, and
         elements shuffled within the buffer.
 
+        A buffer in bytes counts each element at about its pickled size. Files, and the inputs of a
+        `flat_map` or `interleave`, are permuted only if no stage that depends on order, such as
+        `batch`, lies between them and the shuffle.
+
         >>> sorted(hr.range(5).shuffle())
         [0, 1, 2, 3, 4]
         """
@@ -321,6 +325,8 @@ class Dataset(Recipe, Generic[T_co]):
         classes come equally often. Either is a value for each element, or a function that is
         evaluated once for all of them, at first need.
 
+        With `replace=False`, no element comes twice, and `n` defaults to as many as can be drawn.
+
         >>> draws = hr.range(100).sample(50, balance=lambda x: x < 10)
         >>> sum(x < 10 for x in draws)
         25
@@ -367,6 +373,10 @@ class Dataset(Recipe, Generic[T_co]):
         all ranks the same length, and "keep" gives each element to exactly one. With `by="files"`,
         each rank reads only its own files, so the ranks' lengths may differ.
 
+        With `by="files"`, `remainder` may only be "keep", and the number of ranks cannot change at
+        a restore. Synchronous training hangs if one rank ends early, so `repeat` the data and train
+        for a number of steps.
+
         >>> list(hr.range(5).shard(1, 2, remainder="keep"))
         [1, 3]
         """
@@ -396,6 +406,10 @@ class Dataset(Recipe, Generic[T_co]):
         up the last batch, and adds a field of this name that is false for all filler, `shard`'s
         too. `collate`: your own function from a list of elements to a batch. `seed`: sets the
         global generators for each call of `collate`.
+
+        A field that holds NumPy values must be in every element. Python values that some dicts lack
+        become an object array, with None in the gaps. If the elements are tuples, the mask is added
+        as the last item.
 
         >>> next(iter(hr.source([[1], [2, 3]]).batch(2, pad=0))).tolist()
         [[1, 0], [2, 3]]
@@ -436,6 +450,9 @@ class Dataset(Recipe, Generic[T_co]):
         With `contiguous`, so is each place where an element was dropped or a file ends. Either
         gives a stream. `seed` sets the global generators for each call of `key`.
 
+        Adding `contiguous` changes the draws of random stages that follow a stage such as `concat`,
+        `repeat` or `flat_map`.
+
         >>> [w.tolist() for w in hr.range(4).window(3, shift=1, drop_remainder=True)]
         [[0, 1, 2], [1, 2, 3]]
         >>> [w.tolist() for w in hr.range(6).filter(lambda x: x != 3).window(2, contiguous=True)]
@@ -467,6 +484,9 @@ class Dataset(Recipe, Generic[T_co]):
         must be shorter than the last boundary. `drop_remainder` and `mask` treat each bucket's
         short last batch as `batch` does. `seed` sets the global generators for each `length` call.
 
+        With `tokens`, a bucket's batch size is `tokens // (boundary - 1)`. If `pad` is a dict,
+        `pad_to="boundary"` applies only to the fields that it names.
+
         >>> [b.tolist() for b in hr.source([[1], [2, 3, 4], [5, 6]]).bucket(len, [3], [2, 2])]
         [[[1, 0], [5, 6]], [[2, 3, 4]]]
         """
@@ -490,6 +510,9 @@ class Dataset(Recipe, Generic[T_co]):
         Sequences stay whole, and an overlong one is an error, unless `split`, which joins them in
         order and cuts wherever a row ends. `pad` fills up a row: a number, or a dict of them by
         path, with 0 for the fields that it leaves out.
+
+        `segment_ids` and `positions` are int32, and are always padded with 0. An empty sequence
+        adds no segment.
 
         >>> [row] = hr.source([{"tokens": [7, 8]}, {"tokens": [9]}]).pack(4)
         >>> {name: array.tolist() for name, array in row.items()}
@@ -528,6 +551,10 @@ class Dataset(Recipe, Generic[T_co]):
         With `path`, it is kept in a file in that folder, which later runs use too, unless the
         pipeline, its functions or its input files have changed.
 
+        The file is `data.cache`, or after a `shard`, one for each rank, such as
+        `shard-0-of-4.cache`. A file of the older format 1 is still read, but its elements have no
+        checksums. Delete it to have it rebuilt with them.
+
         >>> odd = hr.range(10).filter(lambda x: x % 2).cache()
         >>> len(odd), odd[-1]
         (5, 9)
@@ -560,6 +587,9 @@ class Dataset(Recipe, Generic[T_co]):
         seconds without an element, it raises `TimeoutError` with each worker's stack. `to` gives
         tensors for arrays: "torch", "jax", a device of either, or a JAX sharding.
         `mode="ray"` runs the workers on the Ray cluster that this process is connected to.
+
+        With `ordered=False`, elements overtake each other in an `interleave` if there is one, or
+        else in the last maps and filters. `timeout` has no effect with `workers=0`.
 
         >>> with hr.range(4).map(lambda x: x * x).prefetch() as loader:
         ...     list(loader)

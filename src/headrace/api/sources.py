@@ -40,6 +40,9 @@ def source(obj: Any, *, seed: int | None = None) -> Any:
 
     `seed` sets the global generators of `random`, NumPy and torch for each element that is read.
 
+    If `obj` has `__getitems__`, as in torch, that reads several indices in one call. With `seed`,
+    it gets one index at a time.
+
     >>> hr.source(["a", "b", "c"])[1]
     'b'
     """
@@ -202,6 +205,8 @@ def mix(
 
     `stop="first"` ends when an input has no element left for its turn. With `stop="all"` the others
     go on without it, until each element has come once.
+
+    Weights count elements, and need not sum to 1. An input of weight 0 is never read.
 
     >>> mixed = hr.mix({"a": hr.source(["a"]), "b": hr.source(["b"])}, {"a": 3, "b": 1})
     >>> list(mixed.take(100)).count("a")

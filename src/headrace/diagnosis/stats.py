@@ -31,7 +31,7 @@ class StageStats:
     elements_in: int
     elements_out: int
     seconds: float
-    """Its own, without its inputs'. Calls that overlap add up."""
+    """Its own, without its inputs'. Calls that overlap add up. Waits for a `rate` do not count."""
 
     share: float
     """Of all stages' seconds."""
@@ -55,6 +55,9 @@ class Stats:
     """The stage that holds the consumer up, if any does."""
 
     slow_side: SlowSide
+    """It is "consumer", "producer", "bursts", "epochs" or "unknown". If a `rate` or a server's
+    `Retry-After` sets the pace, it is "producer", with no `bottleneck`."""
+
     verdict: str
     advice: tuple[str, ...]
 

@@ -28,6 +28,9 @@ def as_tf_dataset(loader: Loader[Any], *, signature: Any = None) -> Any:
 
     `signature`, a tree of `tf.TensorSpec`, is inferred from the first few elements unless given.
 
+    The loader is then rewound, so a generator starts twice. The first axis has no fixed size. Nor
+    has an axis that varies among those elements, or the second axis if the pipeline pads.
+
     >>> with hr.arrays(np.ones((5, 3), "float32")).batch(2).prefetch(workers=0) as loader:
     ...     dataset = hr.as_tf_dataset(loader)
     ...     dataset.element_spec.shape.as_list(), [len(batch) for batch in dataset]

@@ -36,6 +36,9 @@ class Loader(Generic[T_co]):
     look at one element does not count as an epoch. The elements are yours: writable, and never
     overwritten.
 
+    It has a `len` if its dataset is an `Indexed`, or is a stream whose source has `__len__` and
+    whose stages keep the count predictable.
+
     >>> with hr.range(100).batch(10).prefetch(memory="1MB") as loader:
     ...     loader.fill()
     ...     loader.stats().buffered_elements

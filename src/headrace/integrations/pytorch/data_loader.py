@@ -39,6 +39,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     worker dies, its work is redone. A dataset's own state is saved every `snapshot_every_n_steps`
     batches of a worker, and those since are made again at a resume.
 
+    With workers and a map-style dataset, the global generators are seeded for each batch, from
+    torch's base seed and the rank. So random augmentations differ from torch's, and
+    `torch.manual_seed` or `generator` controls them. For the same draws in each validation, seed
+    its `generator` again first.
+
     >>> loader = hr.DataLoader(range(5), batch_size=2, num_workers=1)
     >>> list(loader)
     [tensor([0, 1]), tensor([2, 3]), tensor([4])]

@@ -4,6 +4,8 @@
 - Of a `Loader`, it has to learn where an epoch ends, which rows are filler, and that its length is
   already that of one rank.
 - It saves what is registered for checkpointing on the first rank only.
+
+It needs version 1.0. Version 0.25 misses the end of an epoch, and those between are untested.
 """
 
 from __future__ import annotations

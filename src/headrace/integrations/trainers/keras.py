@@ -2,6 +2,9 @@
 
 Keras refuses any iterable that it does not know, and has no hook for another. But it takes an
 instance of its `DataAdapter`, so a loader is put into one on its way to the epoch's iterator.
+
+Each epoch of Keras reads the loader's next epoch. With `steps_per_epoch`, it goes on where the last
+one stopped. Before Keras 3.16, the TensorFlow backend counts one step too many at a stream's end.
 """
 
 from __future__ import annotations

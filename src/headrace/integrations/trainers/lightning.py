@@ -8,6 +8,8 @@ Lightning's loop tells a loader too little:
 - With `max_steps`, a resume can leave its count of epochs ahead of the data's.
 - After a stream's last batch, a resume goes on counting batches where it should start from 0.
 - It starts the shorter of several loaders over within an epoch.
+
+Versions before 2.5.3 do not signal a resume. With `overfit_batches`, every epoch repeats epoch 0.
 """
 
 import contextlib

@@ -27,6 +27,10 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
     Each rank's position in the training data is saved in each checkpoint, and restored from it.
     It comes first among the bases.
 
+    The position is in the checkpoint's file `headrace_state_<rank>`, which `ignore_data_skip=True`
+    ignores. It needs Transformers 5.27.1. Older versions carry gradients past the end of a stream,
+    so a resumed run would differ.
+
     >>> import transformers
     >>> class Trainer(hr.TrainerMixin, transformers.Trainer):
     ...     pass
