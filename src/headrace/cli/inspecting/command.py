@@ -39,7 +39,7 @@ _OF_PAGES = "Parquet pages match their checksums, where the writer stored any."
 _OF_HDF5 = "Chunks match their checksums, where the writer stored any."
 _OF_ZARR = "All chunks decode, and match their checksums where a zip or a codec has any."
 _OF_TAR = "Each header matches its checksum. A tar has none for its members' contents."
-_OF_CACHE = "The index and the summary match their checksums. The elements have none."
+_OF_CACHE = "All checksums match. In format version 1, the elements have none."
 _NONE = "The format has no checksums."
 
 _FORMATS = {
