@@ -277,3 +277,14 @@ def test_a_bad_call_is_refused_and_changes_nothing(call, error, says):
 def test_a_bad_start_is_refused(call, error, says):
     with pytest.raises(error, match=says):
         call()
+
+
+def test_trimmed_episodes_do_not_join_but_the_parts_of_one_do():
+    replay, flags = hr.Replay(100), {"is_first": np.arange(9) == 0, "is_last": np.arange(9) == 8}
+    for number in range(3):
+        episode = hr.Episode({"n": np.arange(9) + 100 * number} | flags, {"file": f"{number}.npy"})
+        replay.add(episode[2:4])
+        replay.add(episode[4:7])
+    values, valid = replay.sample(1000, {"n": [0, 1]})
+    assert (np.diff(values["n"])[:, 0] == valid["n"][:, 1]).all()
+    assert set(values["n"][~valid["n"][:, 1], 0]) == {6, 106}

@@ -96,8 +96,10 @@ def arrays_of(steps: object) -> dict[Names, Array] | None:
     try:
         episode = steps if isinstance(steps, Episode) else Episode(steps)
     except TypeError as error:
-        error.add_note("add takes a list or an array for each column. Give one step as [value].")
-        raise
+        expected = str(error).partition(". ")[0]  # The rest is advice for an Episode.
+        raise TypeError(
+            f"{expected}. add takes a list or an array for each column. Give one step as [value]."
+        ) from None
     if episode.paths and not len(episode):
         return None
     each = zip(episode._schema.names, episode._columns, strict=True)

@@ -69,7 +69,8 @@ class Replay:
 
         They continue the episode of `stream`, so give each environment its own number. An episode
         ends at a true `is_last`, or with no such column, with the call. A true `is_first` always
-        starts a new one, and with no such column, so does a restart of `hr.actors`.
+        starts a new one, and with no such column, so does a restart of `hr.actors`. So does an
+        `Episode` whose `meta` differs from that of the one before.
 
         >>> replay = hr.Replay(1000)
         >>> replay.add({"obs": [1, 2], "is_last": [False, False]}, stream=0)
@@ -117,6 +118,8 @@ class Replay:
             return too_long
         if (arrays := arrays_of(steps)) is None:
             return 0
+        if isinstance(steps, Episode) and "is_last" in steps:
+            ring.follow_meta(number, steps.meta)
         columns = ring.columns() or ring.define(RingColumns.of(arrays))
         too_long = ring.native.add(columns.checked(arrays), number, writer)
         assert too_long is not None

@@ -7,6 +7,7 @@ import threading
 import weakref
 from typing import Any, NamedTuple
 
+from headrace.data.digests import running_digests
 from headrace.episodes import _replay
 from headrace.episodes.replay.columns import RingColumns
 from headrace.episodes.replay.restarts import RestartWatch
@@ -52,6 +53,7 @@ class Ring:
         self.native = _replay.Ring(descriptor, options.capacity, options.priority, file is None)
         self._columns: RingColumns | None = None
         self.restarts = RestartWatch()
+        self._metas: dict[int, int] = {}
         _rings[self._file.token] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -91,6 +93,13 @@ class Ring:
         """For the trainer's adds. It cuts an episode off if its actors may have started again."""
         if self.needs_watching() and self.restarts.is_break(stream) and self.columns():
             self.native.cut_off(stream)
+
+    def follow_meta(self, stream: int, meta: dict[str, Any]) -> None:
+        """Episodes that differ in `meta` are not parts of one, though slices may lack the flags."""
+        digest = running_digests([meta], 0).item(0)
+        if self._metas.setdefault(stream, digest) != digest and self.columns():
+            self.native.cut_off(stream)
+        self._metas[stream] = digest
 
     def has_other_users(self) -> bool:
         return self.may_be_elsewhere or threading.active_count() > 1
