@@ -219,3 +219,11 @@ def test_tensors_stay_tensors(dtype):
         assert (type(found), found.dtype) == (type(action), getattr(library, floats))
         assert found.tolist() == [[2, 7], [-2, 30]]
         assert stats["action"].denormalize(found, skip=[1]).tolist() == [[6, 7], [-2, 30]]
+
+
+def test_a_path_that_a_conversion_has_renamed_is_not_passed_over():
+    rows = [{"action": float(n), "observation": {"state": float(n)}} for n in range(3)]
+    stats = hr.statistics(rows, ["action", "observation/state"], workers=0)
+    assert stats.normalize({"action": 1.0}) == {"action": 0}
+    with pytest.raises(hr.DataError, match=r"'observation/state', but .* 'observation\.state'"):
+        stats.normalize({"action": 1.0, "observation.state": 2.0})

@@ -273,6 +273,8 @@ class Statistics(Mapping[str, FieldStatistics]):
         leaves, structure = trees.flatten(element)
         paths = element.paths if isinstance(element, Episode) else tuple(trees.paths(structure))
         known = [path for path in self._fields if path in paths]
+        if len(known) < len(self._fields):
+            self._refuse_other_spellings(paths)
         if not known and type(element) is tuple and element and isinstance(element[0], Mapping):
             return self._converted(convert, element[0], skip), *element[1:]
         if not known:
@@ -289,6 +291,17 @@ class Statistics(Mapping[str, FieldStatistics]):
             if path in self._fields:
                 leaves[i] = convert(self[path], leaves[i], skip=skips.get(path))
         return trees.unflatten(structure, leaves)
+
+    def _refuse_other_spellings(self, paths: tuple[str, ...]) -> None:
+        """A conversion turns `observation/state` into `observation.state`, and back."""
+        absent = {path.replace(".", "/"): path for path in self._fields if path not in paths}
+        for path in paths:
+            if path not in self._fields and (ours := absent.get(path.replace(".", "/"))):
+                raise DataError(
+                    f"The statistics are of {ours!r}, but the element has {path!r}, which would "
+                    f"stay as it is. Compute them from this data, or use "
+                    f"statistics[{ours!r}].normalize(array)."
+                )
 
     def _by_path(self, skip: Any, paths: list[str]) -> Mapping[str, Skip]:
         if isinstance(skip, Mapping):
