@@ -442,3 +442,10 @@ def test_statistics_cover_all_epochs_and_name_the_slow_part():
     assert [stage.elements_out for stage in stats.stages] == [12, 12]
     assert (stats.slow_side, stats.bottleneck.name) == ("producer", "collate_fn")
     assert "prefetch(" not in str(stats)
+
+
+def test_a_pipeline_whose_draws_would_repeat_in_each_epoch_is_refused():
+    noisy = hr.range(4).random_map(lambda i, rng: rng.random())
+    with pytest.raises(hr.PipelineError, match=r"random_map.*every epoch.*prefetch"):
+        hr.DataLoader(noisy, batch_size=4)
+    assert next(iter(hr.DataLoader(noisy.epoch(0), batch_size=4))).tolist() == list(noisy)

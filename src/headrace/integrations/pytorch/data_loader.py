@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from headrace.support.arguments import whole_number
+from headrace.support.errors import PipelineError
 from headrace.support.extras import require
 
 if TYPE_CHECKING:
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 else:
     torch = require("torch", extra="torch", purpose="hr.DataLoader")
 
+from headrace.api.dataset import Dataset
 from headrace.diagnosis.stats import Stats
 from headrace.integrations.pytorch import changes, draws, own_states, states
 from headrace.integrations.pytorch.epoch import EpochProgress, EpochSeeds
@@ -74,6 +76,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         in_order: bool = True,
         snapshot_every_n_steps: int | None = 1,
     ) -> None:
+        if isinstance(dataset, Dataset) and (stage := dataset._node.output.epoch_dependent):
+            raise PipelineError(
+                f"A DataLoader reads its dataset by index, so {stage} would draw the same numbers "
+                'in every epoch. Use dataset.batch(n).prefetch(to="torch") in its place, or pass '
+                "dataset.epoch(0) if one draw is what you want."
+            )
         self.snapshot_every_n_steps = whole_number(
             snapshot_every_n_steps or 1, "snapshot_every_n_steps", 1
         )
