@@ -372,3 +372,14 @@ def test_the_lag_shows_an_actor_that_reads_its_weights_only_once(executor):
     with actors.prefetch(**executor) as loader:
         train(loader, policy, 4)
         assert loader.stats().lag == 3
+
+
+@pytest.mark.parametrize(("batch", "warnings"), [(2, 1), (4, 0)])
+def test_a_set_within_a_round_is_reported_if_it_makes_data_stale(batch, warnings, caplog):
+    policy = hr.Shared(0)
+    actors = hr.actors(lambda *_: iter(policy.get, None), 4, policy=policy, lag=0)
+    with actors.batch(batch).take(8).prefetch(workers=2) as loader:
+        for _ in loader:
+            policy.set(policy.get() + 1)
+            policy.set(policy.get() + 1)
+    assert caplog.text.count("as with batch(4)") == warnings

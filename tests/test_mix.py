@@ -255,3 +255,14 @@ def test_other_changes_are_refused(before, now, says):
         states, _ = states_and_elements(loader, 3)
     with pytest.raises(hr.StateError, match=says):
         now.prefetch(workers=0).load_state_dict(states[-1])
+
+
+@pytest.mark.parametrize(("names", "warns"), [("aB", True), ("abc", False), ("a", False)])
+def test_an_input_that_may_only_be_misspelt_at_a_restore_is_reported(names, warns, caplog):
+    def loader(names):
+        return hr.mix({name: hr.range(9) for name in names}).take(8).prefetch(workers=0)
+
+    with loader("ab") as first, loader(names) as second:
+        list(zip(range(4), first, strict=False))
+        second.load_state_dict(first.state_dict())
+    assert ("had 'b', which this one lacks, and not 'B'" in caplog.text) == warns

@@ -7,6 +7,7 @@ allows a round when the trainer would otherwise have to wait for ever. The first
 trainer too, so that they have the weights of its first request.
 """
 
+import logging
 import time
 
 from headrace.graph.access import Stateful
@@ -32,7 +33,7 @@ class Rounds:
         self.lag: int | None = None
         """How many versions old the latest element was when it came to the trainer."""
 
-        self._pass = Pass()
+        self._pass, self._has_warned = Pass(), False
 
     def begin(self, job: int, reader: Reader) -> None:
         self._job = job
@@ -73,6 +74,14 @@ class Rounds:
         if len(self._actors) == 1 and self._actors[0].policy is not None:
             made_with = _state_of_actors(self._pipeline, position)
             self.lag = _version(self._actors[0]) - made_with if type(made_with) is int else None
+            if self.lag and self._actors[0].lag == 0 and not self._has_warned:
+                self._has_warned = True
+                logging.getLogger("headrace").warning(
+                    "%s has lag=0, but an element came whose weights are out of date, as the "
+                    "policy was set within a round. To stay on-policy, take all %d elements of a "
+                    "round before each set, as with batch(%d).",
+                    *(self._actors[0].name, self._actors[0].count, self._actors[0].count),
+                )
 
     def watch(self) -> Tick | None:
         """For a wait that begins now. It raises if only a `set` that cannot come would end it."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import json
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self, cast
@@ -63,6 +64,13 @@ class Mix(Mixing, Merging):
         names, weights = tuple(before), tuple(each.weight for each in before.values())
         earlier = parse(phases) if phases else [MixPhase(0, names, weights, (0,) * len(names))]
         later = changed(earlier, self._first_phase(), names, held, self.seed, can_drop=can_drop)
+        gone = [name for name in names if name not in self.names and before[name].weight]
+        if gone and (new := [name for name in self.names if name not in names]):
+            logging.getLogger("headrace").warning(
+                "The saved mix had %s, which this one lacks, and not %s, which will be read from "
+                "the start. If an input was only renamed, give it its old name.",
+                *(", ".join(map(repr, gone)), ", ".join(map(repr, new))),
+            )
         return json.dumps(later, separators=(",", ":")) if held.stop else ""
 
     def with_pieces_permuted(self, permute: Callable[[Node], Node]) -> Node:
