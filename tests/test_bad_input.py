@@ -110,3 +110,25 @@ def test_the_longest_pipeline_runs(executor):
     for _ in range(49):
         dataset = dataset.batch(1).unbatch()
     assert load(dataset, **executor) == [1, 2, 3, 4, 5]
+
+
+EPISODES = [hr.Episode({"x": [1, 2, 3]})]
+
+
+@pytest.mark.parametrize(
+    ("slip", "says"),
+    [
+        (lambda: hr.range(3).batch(2).state_dict(), r"call prefetch\(\) first"),
+        (lambda: hr.range(3).map(lambda x, rng: x), "use random_map"),
+        (lambda: hr.source(hr.Shared), r"Pass an object of it: hr.source\(Shared\("),
+        (lambda: hr.actors(2, range), "order of the arguments"),
+        (lambda: hr.steps({"x": 0}, EPISODES), r"hr.steps\(episodes, offsets\)"),
+        (lambda: len(hr.steps([{"x": 1}])), "hr.series"),
+        (lambda: len(hr.steps(EPISODES, where=lambda e: len(e) > 1)), "filter them first"),
+        (lambda: len(hr.steps(EPISODES, where=lambda e: np.where(e["x"]))), "np.flatnonzero"),
+        (lambda: hr.Replay(9).add({"x": 1.0}), r"^Expected [^.]*'x'[^.]*\. add takes .*\[value\]"),
+    ],
+)
+def test_a_newcomers_slip_is_shown_its_fix(slip, says):
+    with pytest.raises((TypeError, AttributeError, hr.DataError), match=says):
+        slip()

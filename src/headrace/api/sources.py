@@ -90,6 +90,8 @@ def _why_no_source(obj: object) -> str | None:
         )
     if any(hasattr(kind, method) for method in ("__iter__", "__aiter__", "__getitem__")):
         return None
+    if isinstance(obj, type):
+        return f"the class {obj.__name__}. Pass an object of it: hr.source({obj.__name__}(...))."
     return f"{type_name(obj)}." + (" For a function use hr.generate(fn)." if callable(obj) else "")
 
 

@@ -334,8 +334,9 @@ def _objects(items: list[Any]) -> Array:
 
 def _unlike(path: str, first: Any, other: Any) -> DataError:
     nulls = " parquet and csv take fill= for nulls." if first is None or other is None else ""
+    where = f" in {describe_path(path)}" if path else ""
     return DataError(
-        f"Expected all elements to be alike in {describe_path(path)}, but got {_sketch(first)} "
+        f"Expected all elements to be alike{where}, but got {_sketch(first)} "
         f"and {_sketch(other)}. Make them alike in a map first, or pass collate= to batch.{nulls}"
     )
 

@@ -57,7 +57,10 @@ def judge(facts: Facts) -> Verdict:
     if keeps_up:
         return _consumer(facts)
     if slowest.once > 0.5:
-        text = f"The wait was for a pass that is made once. {_blame(slowest, facts)}"
+        text = (
+            "The wait was for work that is done only once, such as filling a cache, so later "
+            f"epochs will not have it. {_blame(slowest, facts)}"
+        )
         return Verdict("producer", text, slowest, advice_for(slowest, facts, 2.0))
     capacity = facts.stages[-1].elements_out / max(1e-9, needed)
     demand = facts.taken / max(1e-9, own)
@@ -106,7 +109,7 @@ def _blame(stage: Work, facts: Facts) -> str:
     share = stage.seconds / max(1e-9, sum(each.seconds for each in facts.stages))
     return (
         f"The slowest stage is {stage.label}, with {share:.0%} of the work: "
-        f"{format_seconds(stage.seconds_each)} an element.{blame_decoding(facts)}"
+        f"{format_seconds(stage.seconds_each)} for each of its elements.{blame_decoding(facts)}"
     )
 
 

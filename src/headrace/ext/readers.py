@@ -49,7 +49,7 @@ ROWS_PER_PIECE = 1024
 _IN_ORDER_BYTES = 1 << 18
 _OPEN_CONTAINERS = 32
 
-_containers: BoundedCache[tuple[_Lent, Any]] = BoundedCache(_OPEN_CONTAINERS)
+_containers: BoundedCache[tuple[OpenFile, Any]] = BoundedCache(_OPEN_CONTAINERS)
 
 
 def stream_files(
@@ -128,17 +128,17 @@ class _File(NamedTuple):
     stamp: Stamp
 
     @contextlib.contextmanager
-    def open(self, *, scattered: bool = False) -> Iterator[_Lent]:
+    def open(self, *, scattered: bool = False) -> Iterator[OpenFile]:
         with self.ref.open(self.stamp) as handle:
-            yield _Lent(handle, io.DEFAULT_BUFFER_SIZE if scattered else _IN_ORDER_BYTES)
+            yield OpenFile(handle, io.DEFAULT_BUFFER_SIZE if scattered else _IN_ORDER_BYTES)
 
     @contextlib.contextmanager
-    def open_with(self, opener: Any, *, scattered: bool) -> Iterator[tuple[_Lent, Any]]:
+    def open_with(self, opener: Any, *, scattered: bool) -> Iterator[tuple[OpenFile, Any]]:
         """The file, and what the user's functions get. Each thread has containers of its own."""
 
-        def kept() -> tuple[_Lent, Any]:
+        def kept() -> tuple[OpenFile, Any]:
             handle = self.ref.open(self.stamp)
-            weakref.finalize(file := _Lent(handle, io.DEFAULT_BUFFER_SIZE), handle.close)
+            weakref.finalize(file := OpenFile(handle, io.DEFAULT_BUFFER_SIZE), handle.close)
             return file, opener(file)
 
         if opener is not None:
@@ -168,7 +168,9 @@ class _SeekingLate(Seekable):
         return count
 
 
-class _Lent(io.BufferedReader):
+class OpenFile(io.BufferedReader):
+    """What the user's functions get. Python's errors show its name, as for `open(file)`."""
+
     def __init__(self, handle: FileHandle, buffer_bytes: int) -> None:
         fetching = io.BufferedReader(handle.seekable(), buffer_bytes)
         super().__init__(_SeekingLate(fetching, handle.stamp.size))

@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Hashable, Iterator
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,12 @@ class Map(Paced, RowWise):
         retry_on: RetryOn | None = None,
     ) -> None:
         super().__init__(stage_name("map", fn, allow_async=True), parent)
+        if type(fn) is FunctionType and fn.__code__.co_argcount == 2 and not fn.__defaults__:
+            raise TypeError(
+                f"{self.name} expected a function of one element, but got one of two arguments. "
+                "For a random generator as the second, use random_map. A tuple comes as one "
+                "argument, so unpack it inside."
+            )
         concurrency = whole_number(concurrency, "map's concurrency", 1)
         policy = CallPolicy.checked(self.name, fn, retries, rate, retry_on)
         self._batched = batched

@@ -43,7 +43,7 @@ def stage_name(operator_name: str, fn: Callable[..., Any], *, allow_async: bool 
     if not callable(fn):
         raise TypeError(
             f"{operator_name} expected a function, but got {type_name(fn)}. "
-            "Pass the function itself, without calling it."
+            "Check the order of the arguments, and pass the function without calling it."
         )
     if not allow_async and is_async(fn):
         raise TypeError(

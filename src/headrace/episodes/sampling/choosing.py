@@ -50,7 +50,8 @@ def choose_within(reach: Reach, where: Where | None, paths: list[str], episode: 
     if not isinstance(episode, Episode):
         raise DataError(
             f"Expected an Episode, but got {type_name(episode)}. "
-            "Make one from a dict of columns with .map(hr.Episode)."
+            "Group a table's rows with "
+            "hr.series, or make one from each dict of columns with .map(hr.Episode)."
         )
     length, seams = len(episode), None
     if length:
@@ -62,6 +63,12 @@ def choose_within(reach: Reach, where: Where | None, paths: list[str], episode: 
         return Choice(length, None, seams)
     chosen = where(episode) if where and length else slice(None)
     if not isinstance(chosen, slice):
+        if np.ndim(chosen) != 1:
+            raise TypeError(
+                "Expected where to return a mask of the episode's steps, their indices or a slice, "
+                f"but got {type_name(chosen)} of shape {np.shape(chosen)}. To choose whole "
+                "episodes, filter them first. For indices, use np.flatnonzero."
+            )
         refuse_numbers_as_mask(np.asarray(chosen), length, may_repeat=False)
     steps = np.asarray(steps_at(chosen, length), np.int64)
     if is_trimmed:

@@ -283,7 +283,8 @@ class Windows(Steps):
         if not isinstance(offsets, Mapping) or not offsets:
             raise TypeError(
                 'steps expected offsets by path, such as {"action": range(16)}, but got '
-                f"{'none' if isinstance(offsets, Mapping) else type_name(offsets)}."
+                f"{'none' if isinstance(offsets, Mapping) else type_name(offsets)}. The call is "
+                "hr.steps(episodes, offsets)."
             )
         self._offsets = {
             path: whole_numbers(each, f"the offsets of {path!r}").copy()
