@@ -18,6 +18,8 @@ Pipeline = Callable[[Series], Any]
 
 SLICE_SECONDS = 0.02
 PACE = 1.3
+CALIBRATIONS = 3
+LEAST_WAIT_SHARE = 0.1
 
 
 def shuffled_rows(_: Series) -> Any:
@@ -102,9 +104,14 @@ def paced(dataset: Any, period: float, seconds: float) -> Any:
 
 def measure_advice(advice: str, data: Series, seconds: float) -> Figures:
     slow = per_row(data)
-    with slow.prefetch() as loader:
-        rate = stall.mean_rate(iter(loader), len(data.expected_batches()), seconds / 2)
-    before = paced(slow, 1 / (PACE * rate), seconds)
+    # If the machine speeds up after the rate was taken, the consumer no longer outruns the
+    # pipeline, and there is rightly nothing to advise.
+    for _ in range(CALIBRATIONS):
+        with slow.prefetch() as loader:
+            rate = stall.mean_rate(iter(loader), len(data.expected_batches()), seconds / 2)
+        before = paced(slow, 1 / (PACE * rate), seconds)
+        if before.wait_share > LEAST_WAIT_SHARE:
+            break
     require(advice in " ".join(before.advice), f"the verdict was {before}")
     after = paced(_ADVISED[advice](data), 1 / (PACE * rate), seconds)
     return Figures(100 * after.wait_share, {"% before": 100 * before.wait_share})
