@@ -95,8 +95,8 @@ class Dataset(Recipe, Generic[T_co]):
     if not TYPE_CHECKING:  # Type checkers should still report unknown attributes.
 
         def __getattr__(self, name: str) -> Any:
-            is_a_loaders = not name.startswith("_") and hasattr(Loader, name)
-            fix = " A Loader has, so call prefetch() first." if is_a_loaders else ""
+            belongs_to_loader = not name.startswith("_") and hasattr(Loader, name)
+            fix = " A Loader has, so call prefetch() first." if belongs_to_loader else ""
             message = f"{type(self).__name__!r} object has no attribute {name!r}.{fix}"
             raise AttributeError(message, name=name, obj=self)
 

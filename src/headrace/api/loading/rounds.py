@@ -33,7 +33,8 @@ class Rounds:
         self.lag: int | None = None
         """How many versions old the latest element was when it came to the trainer."""
 
-        self._pass, self._has_warned = Pass(), False
+        self._pass = Pass()
+        self._has_warned = False
 
     def begin(self, job: int, reader: Reader) -> None:
         self._job = job
@@ -72,15 +73,18 @@ class Rounds:
 
     def received(self, position: StreamPosition) -> None:
         if len(self._actors) == 1 and self._actors[0].policy is not None:
+            [actors] = self._actors
             made_with = _state_of_actors(self._pipeline, position)
-            self.lag = _version(self._actors[0]) - made_with if type(made_with) is int else None
-            if self.lag and self._actors[0].lag == 0 and not self._has_warned:
+            self.lag = _version(actors) - made_with if type(made_with) is int else None
+            if self.lag and actors.lag == 0 and not self._has_warned:
                 self._has_warned = True
                 logging.getLogger("headrace").warning(
                     "%s has lag=0, but an element came whose weights are out of date, as the "
                     "policy was set within a round. To stay on-policy, take all %d elements of a "
                     "round before each set, as with batch(%d).",
-                    *(self._actors[0].name, self._actors[0].count, self._actors[0].count),
+                    actors.name,
+                    actors.count,
+                    actors.count,
                 )
 
     def watch(self) -> Tick | None:

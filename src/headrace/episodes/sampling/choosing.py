@@ -49,8 +49,7 @@ def choose(where: Where | None, paths: list[str], episode: Any) -> Choice:
 def choose_within(reach: Reach, where: Where | None, paths: list[str], episode: Any) -> Choice:
     if not isinstance(episode, Episode):
         raise DataError(
-            f"Expected an Episode, but got {type_name(episode)}. "
-            "Group a table's rows with "
+            f"Expected an Episode, but got {type_name(episode)}. Group a table's rows with "
             "hr.series, or make one from each dict of columns with .map(hr.Episode)."
         )
     length, seams = len(episode), None

@@ -69,7 +69,8 @@ class Mix(Mixing, Merging):
             logging.getLogger("headrace").warning(
                 "The saved mix had %s, which this one lacks, and not %s, which will be read from "
                 "the start. If an input was only renamed, give it its old name.",
-                *(", ".join(map(repr, gone)), ", ".join(map(repr, new))),
+                ", ".join(map(repr, gone)),
+                ", ".join(map(repr, new)),
             )
         return json.dumps(later, separators=(",", ":")) if held.stop else ""
 
